@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.20)
+project(finback LANGUAGES CXX)
+
+option(FINBACK_WERROR "Treat warnings as errors" OFF)
+option(FINBACK_PYTHON "Build the Python module" ON)
+option(FINBACK_KERNEL_TESTS "Build the kernel tests, which need no Python" OFF)
+option(FINBACK_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, for tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE native)
+if(MSVC)
+  target_compile_options(settings INTERFACE /W3 /fp:precise)
+else()
+  # A compiler that fused multiplies and adds as it pleased would make results depend on the batch.
+  target_compile_options(settings INTERFACE
+    -Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${FINBACK_WERROR}>:-Werror>)
+endif()
+
+find_package(Threads REQUIRED)
+add_library(core STATIC
+  native/attention.cpp native/isa.cpp native/plan.cpp native/pool.cpp native/sampler.cpp)
+target_link_libraries(core PUBLIC settings Threads::Threads)
+
+# Only the kernels are compiled for a particular CPU; isa.cpp chooses among them at run time.
+function(add_kernels isa)
+  add_library(${isa} OBJECT native/kernels/kernels.cpp)
+  target_link_libraries(${isa} PRIVATE settings)
+  target_compile_definitions(${isa} PRIVATE FINBACK_ISA=${isa} FINBACK_SIMD_HEADER="simd/${isa}.h")
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${isa}>)
+endfunction()
+
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+
+add_kernels(portable)
+if(processor MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(settings INTERFACE FINBACK_X86)
+  if(MSVC)
+    add_kernels(avx2 /arch:AVX2)
+    add_kernels(avx512 /arch:AVX512)
+  else()
+    set(avx2_flags -mavx2 -mfma -mf16c)
+    add_kernels(avx2 ${avx2_flags})
+    if(FINBACK_EMULATE_AVX512)
+      target_compile_definitions(settings INTERFACE FINBACK_EMULATE_AVX512)
+      add_kernels(avx512 ${avx2_flags} -Wno-psabi -I${PROJECT_SOURCE_DIR}/tests/native)
+    else()
+      # GCC 12 warns of the deliberately undefined vectors in its own AVX-512 headers.
+      add_kernels(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni
+        "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+    endif()
+  endif()
+elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
+  target_compile_definitions(settings INTERFACE FINBACK_ARM)
+  add_kernels(neon $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-march=armv8.2-a+dotprod>)
+endif()
+
+if(FINBACK_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS native/bindings.cpp)
+  target_link_libraries(_core PRIVATE core)
+  install(TARGETS _core LIBRARY DESTINATION finback)
+endif()
+
+if(FINBACK_KERNEL_TESTS)
+  add_executable(test_kernels tests/native/test_kernels.cpp)
+  target_link_libraries(test_kernels PRIVATE core)
+endif()

@@ -1,0 +1,228 @@
+// finback._core. Arrays are borrowed, never copied: whoever builds a plan keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "plan.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace finback {
+namespace {
+
+template <class T, int Rank>
+using Array = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<const int32_t, 1>;
+using Vector = Array<const float, 1>;
+
+template <class T>
+std::span<T> span(const Array<T, 1>& array) {
+  return {array.data(), array.size()};
+}
+
+int extent(const auto& array, int axis) { return static_cast<int>(array.shape(axis)); }
+
+void require(bool condition, const char* message) {
+  if (!condition) throw nb::value_error(message);
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw nb::value_error("this CPU lacks that instruction set");
+}
+
+void bind_data(nb::module_& m) {
+  m.attr("BLOCK") = kBlock;
+  m.attr("PANEL") = kPanel;
+  m.attr("BLOCK_BYTES") = sizeof(Block);
+
+  nb::enum_<Format>(m, "Format")
+      .value("fp32", Format::kFp32)
+      .value("fp16", Format::kFp16)
+      .value("bf16", Format::kBf16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4)
+      .value("int8_zeros", Format::kInt8Zeros)
+      .value("int4_zeros", Format::kInt4Zeros);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Array<const uint8_t, 3> tiles, Format format) {
+            require(tiles.shape(2) == tile_bytes(format), "these tiles have another format");
+            new (self) Matrix{tiles.data(), format, extent(tiles, 0), extent(tiles, 1)};
+          },
+          "tiles"_a.noconvert(), "format"_a);
+
+  nb::class_<Table>(m, "Table")
+      .def(
+          "__init__",
+          [](Table* self, Array<const uint8_t, 2> rows, Format format) {
+            const int block_bytes = static_cast<int>(tile_bytes(format) / kPanel);
+            require(format <= Format::kInt8 && extent(rows, 1) % block_bytes == 0,
+                    "these rows have another format");
+            new (self) Table{rows.data(), format, extent(rows, 0), extent(rows, 1) / block_bytes};
+          },
+          "rows"_a.noconvert(), "format"_a);
+
+  nb::class_<Activation>(m, "Activation")
+      .def(
+          "__init__",
+          [](Activation* self, int width, std::optional<Array<float, 2>> values,
+             std::optional<Array<uint8_t, 1>> blocks) {
+            require(width % kBlock == 0 && (!values || extent(*values, 1) == width),
+                    "an activation's width must be whole blocks");
+            new (self)
+                Activation{values ? values->data() : nullptr,
+                           blocks ? reinterpret_cast<Block*>(blocks->data()) : nullptr, width};
+          },
+          "width"_a, "values"_a.noconvert().none(), "blocks"_a.noconvert().none());
+
+  nb::class_<Projection>(m, "Projection")
+      .def(
+          "__init__",
+          [](Projection* self, Matrix weight, std::optional<Vector> bias,
+             std::optional<Activation> residual, Activation out) {
+            require((!bias || extent(*bias, 0) == out.width) &&
+                        (!residual || residual->width == out.width),
+                    "a bias or residual does not fit its output");
+            new (self) Projection{weight, bias ? bias->data() : nullptr,
+                                  residual ? residual->values : nullptr, out};
+          },
+          "weight"_a, "bias"_a.noconvert().none(), "residual"_a.none(), "out"_a);
+}
+
+void bind_plan(nb::module_& m) {
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int>(), "threads"_a)
+      .def_prop_ro("sleeping", &Pool::sleeping);
+
+  nb::class_<Plan>(m, "Plan")
+      .def(
+          "__init__",
+          [](Plan* self, Pool& pool, const std::string& isa, int max_rows) {
+            new (self) Plan(pool, kernels_named(isa), max_rows);
+          },
+          nb::keep_alive<1, 2>())
+      .def("embed", &Plan::embed)
+      .def("angles", [](Plan& self, Vector frequencies, float gain,
+                        Activation out) { self.angles(span(frequencies), gain, out); })
+      .def("norm", [](Plan& self, Activation x, Vector weight, int groups, float epsilon,
+                      Activation out) { self.norm(x, span(weight), groups, epsilon, out); })
+      .def("linear", &Plan::linear)
+      .def("gated", &Plan::gated)
+      .def("attention",
+           [](Plan& self, nb::ndarray<nb::ndim<5>, nb::c_contig> pages, int heads, int head_size,
+              Activation q, Activation k, Activation v, Activation angles, float scale,
+              Activation out) {
+             const int padded = round_up(head_size, kPanel);
+             require(extent(pages, 2) == 2 && extent(pages, 3) == kPanel &&
+                         extent(pages, 4) == padded && pages.itemsize() >= 2,
+                     "a cache is [page, kv head, 2, 32, padded head size]");
+             const Cache cache{static_cast<uint8_t*>(pages.data()),
+                               pages.itemsize() == 2,
+                               heads,
+                               extent(pages, 1),
+                               head_size,
+                               padded};
+             self.attention(cache, extent(pages, 0), q, k, v, angles, scale, out);
+           })
+      .def("narrow", &Plan::narrow)
+      .def("run", [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages,
+                     Ints page_starts, Ints wanted) {
+        const nb::gil_scoped_release unlocked;
+        self.run({span(tokens), span(positions), span(row_starts), span(pages), span(page_starts),
+                  span(wanted)});
+      });
+}
+
+void bind_sampler(nb::module_& m) {
+  m.attr("NOT_FINITE") = kNotFinite;
+  m.attr("NOTHING_ALLOWED") = kNothingAllowed;
+
+  nb::class_<Settings>(m, "Settings")
+      .def(nb::init<float, float, float, int, float, float, float,
+                    std::vector<std::pair<int32_t, float>>, uint64_t, int>(),
+           "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
+           "presence_penalty"_a, "frequency_penalty"_a, "bias"_a, "seed"_a, "logprobs"_a);
+
+  using DrawTuple = std::tuple<const Settings*, int, Ints, int, Ints>;
+  using Pair = std::pair<int32_t, float>;
+  nb::class_<Sampler>(m, "Sampler")
+      .def(
+          "__init__",
+          [](Sampler* self, Pool& pool, const std::string& isa, Activation logits, int vocabulary,
+             std::optional<std::pair<Table, Activation>> finer) {
+            std::optional<Refinement> refinement;
+            if (finer) refinement = {finer->first, finer->second};
+            new (self) Sampler(pool, kernels_named(isa), logits, vocabulary, refinement);
+          },
+          "pool"_a, "isa"_a, "logits"_a, "vocabulary"_a, "refinement"_a.none(),
+          nb::keep_alive<1, 2>())
+      .def("sample", [](Sampler& self, const std::vector<DrawTuple>& rows) {
+        const nb::gil_scoped_release unlocked;
+        std::vector<Draw> draws;
+        for (const auto& [settings, position, history, prompt_length, mask] : rows) {
+          draws.push_back({settings, position, span(history), prompt_length, span(mask)});
+        }
+        std::vector<std::tuple<int32_t, float, std::vector<Pair>>> results;
+        for (const Choice& choice : self.sample(draws)) {
+          std::vector<Pair> best;
+          for (const Scored& top : choice.best) best.emplace_back(top.token, top.score);
+          results.emplace_back(choice.picked.token, choice.picked.score, std::move(best));
+        }
+        return results;
+      });
+}
+
+void search_scales(const std::string& isa, Array<const float, 2> weights, Vector importance,
+                   int bits, bool symmetric, Array<uint8_t, 2> codes, Array<float, 2> scales,
+                   Array<uint8_t, 2> zeros) {
+  const size_t blocks = scales.shape(1), block = blocks ? weights.shape(1) / blocks : 0;
+  require((bits == 4 || bits == 8) && block % 16 == 0 && scales.size() * block == weights.size() &&
+              importance.size() == blocks * block && codes.size() == weights.size() &&
+              zeros.size() == scales.size(),
+          "blocks are multiples of 16 weights, at 4 or 8 bits");
+  const Kernels& kernels = kernels_named(isa);
+  const Grid grid{bits, static_cast<int>(block), symmetric};
+  const nb::gil_scoped_release unlocked;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    kernels.search_scale(weights.data() + i * block, importance.data() + i % blocks * block, grid,
+                         codes.data() + i * block, scales.data() + i, zeros.data() + i);
+  }
+}
+
+}  // namespace
+}  // namespace finback
+
+NB_MODULE(_core, m) {
+  using namespace finback;
+  nb::set_leak_warnings(false);  // a model may well be open when the interpreter exits
+  bind_data(m);
+  bind_plan(m);
+  bind_sampler(m);
+  m.def("search_scales", search_scales);
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  m.def("stream", [](Pool& pool, const std::string& isa, Array<const float, 2> rows) {
+    const Kernels& kernels = kernels_named(isa);
+    std::vector<float> sums(rows.shape(0));
+    const nb::gil_scoped_release unlocked;
+    pool.run(extent(rows, 0), [&](int row, int) {
+      sums[row] = kernels.stream(rows.data() + row * rows.shape(1), extent(rows, 1));
+    });
+    return sums;
+  });
+}

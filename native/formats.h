@@ -1,0 +1,74 @@
+// How weights, activations and the KV cache lie in memory. Every instruction set reads the same
+// bytes, so one packed copy serves them all. finback/runners/native/layout.py writes the weights.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace finback {
+
+constexpr int kBlock = 32;  // columns that share a scale
+constexpr int kPanel = 32;  // matrix rows stored side by side, and positions in a page of the cache
+constexpr int kSpan = 256;  // attention is cut at multiples of this, whatever the batch or threads
+
+static_assert(kPanel == kBlock, "a panel's outputs are quantised as one block");
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+// The `Zeros` forms carry a zero point per block; the others centre their codes on 8 or 128.
+enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4, kInt8Zeros, kInt4Zeros };
+
+static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+static constexpr int lesser(int a, int b) { return a < b ? a : b; }
+static constexpr bool is_quantized(Format format) { return format >= Format::kInt8; }
+
+// A tile is one block of one panel. Its floats lie column by column. Its codes lie in 32-bit
+// lanes of one row each, so a product broadcasts the activations and never sums across a vector:
+//   int8  8 x [32 rows][4 columns]
+//   int4  4 x [32 rows][4 columns in the low nibbles, the next 4 in the high ones]
+// Then come 32 fp16 scales, and for the `Zeros` forms 32 fp16 zero points.
+static constexpr size_t tile_bytes(Format format) {
+  constexpr size_t kBytesPerRow[] = {128, 64, 64, 34, 18, 36, 20};
+  return kPanel * kBytesPerRow[static_cast<int>(format)];
+}
+
+// Weights for products, as [panel][block] tiles padded with zeros.
+struct Matrix {
+  const uint8_t* tiles;
+  Format format;
+  int panels, blocks;
+};
+
+// Weights that are read by row. An int8 row is its codes, then an fp16 scale for each block.
+struct Table {
+  const uint8_t* data;
+  Format format;
+  int rows, blocks;
+};
+
+// 32 activations at 8 bits.
+struct Block {
+  int8_t codes[kBlock];
+  float scale;
+  float offset;  // -8 * scale * sum(codes): what centring unsigned nibbles adds to a product
+};
+
+// A value of the graph, in the forms that its readers need; a form that none needs is null.
+struct Activation {
+  float* values;  // [row][width]
+  Block* blocks;  // [block][row], over the rows of the current pass
+  int width;      // a multiple of kBlock
+};
+
+// One layer's cache: [page][kv head][keys, values], each of kPanel * padded_size numbers.
+// Keys lie as [channel][position] and values as [channel / 32][position][32]. Both are thus
+// float panels, and attention runs on the same inner loop as a float matrix product.
+struct Cache {
+  uint8_t* data;
+  bool half;  // fp16, or else fp32
+  int heads, kv_heads, head_size, padded_size;
+};
+
+}  // namespace finback

@@ -1,0 +1,13 @@
+// Choosing kernels at run time.
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace finback {
+
+// The kernels that this CPU can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+}  // namespace finback

@@ -1,0 +1,127 @@
+// Attention over a paged cache, one span of positions at a time.
+#pragma once
+
+#include "kernels/product.h"
+#include "kernels/rows.h"
+
+namespace finback {
+namespace {
+
+// Turns the pairs (i, i + size / 2). `angles` holds their cosines, then their sines.
+void rotate(const float* x, const float* angles, int size, float scale, float* __restrict out) {
+  const int half = size / 2;
+  for (int i = 0; i < half; ++i) {
+    const float cos = angles[i], sin = angles[half + i];
+    out[i] = (x[i] * cos - x[half + i] * sin) * scale;
+    out[half + i] = (x[half + i] * cos + x[i] * sin) * scale;
+  }
+}
+
+template <class T>
+T* keys_of(const Cache& cache, int page, int kv_head) {
+  const size_t head = static_cast<size_t>(page) * cache.kv_heads + kv_head;
+  return reinterpret_cast<T*>(cache.data) + head * 2 * kPanel * cache.padded_size;
+}
+
+template <class T>
+T* values_of(const Cache& cache, int page, int kv_head) {
+  return keys_of<T>(cache, page, kv_head) + kPanel * cache.padded_size;
+}
+
+template <class T>
+void append_as(const Cache& cache, int page, int slot, int kv_head, const float* key,
+               const float* value) {
+  T* keys = keys_of<T>(cache, page, kv_head) + slot;
+  T* values = values_of<T>(cache, page, kv_head) + slot * kPanel;
+  for (int c = 0; c < cache.head_size; c += kLanes) {
+    T narrowed[kLanes];
+    store(narrowed, load(key + c, cache.head_size - c, 0));
+    for (int i = 0; i < kLanes; ++i) keys[(c + i) * kPanel] = narrowed[i];
+    store(values + c / kPanel * kPanel * kPanel + c % kPanel,
+          load(value + c, cache.head_size - c, 0));
+  }
+}
+
+void append(const Cache& cache, int page, int slot, int kv_head, const float* key,
+            const float* value) {
+  (cache.half ? append_as<Half> : append_as<float>)(cache, page, slot, kv_head, key, value);
+}
+
+// All query heads of the group, for all rows of the tile, share one read of the span.
+template <class T>
+void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
+               const float* queries, float* partial) {
+  constexpr size_t kScoreStride = kSpan + 16;  // off a power of two, to spread over cache sets
+  alignas(64) float scores[kTileQueries * kScoreStride];
+  const int group = cache.heads / cache.kv_heads, count = tile.rows * group;
+  const int length = lesser(kSpan, tile.position + tile.rows - span * kSpan);
+  const int pages = ceil_div(length, kPanel);
+  const int32_t* page_ids = tile.pages + span * (kSpan / kPanel);
+  const size_t stride = cache.padded_size + kSoftmaxFloats;
+
+  // What is read next, in order: each page's keys, each page's values, the next span's keys.
+  const bool last_span = (span + 1) * kSpan >= tile.position + tile.rows;
+  const auto part = [&](int i) -> const T* {
+    if (i < pages) return keys_of<T>(cache, page_ids[i], kv_head);
+    if (i < 2 * pages) return values_of<T>(cache, page_ids[i - pages], kv_head);
+    return keys_of<T>(cache, page_ids[last_span ? 0 : pages], kv_head);
+  };
+
+  for (int q = 0; q < count; ++q) {
+    std::memset(scores + q * kScoreStride, 0, pages * kPanel * sizeof(float));
+  }
+  for (int p = 0; p < pages; ++p) {
+    const size_t size = cache.head_size;
+    FloatProduct<T>{part(p), part(p + 1),         cache.head_size, queries,
+                    size,    scores + p * kPanel, kScoreStride}
+        .run(count);
+  }
+
+  for (int q = 0; q < count; ++q) {
+    float* row = scores + q * kScoreStride;
+    const int reach = tile.position + q / group + 1 - span * kSpan;
+    const int visible = reach > 0 ? lesser(reach, kSpan) : 0;
+    const float peak = largest(row, visible);
+    const Softmax softmax{peak, exponentiate(row, visible, peak, 1, row)};
+    for (int i = visible; i < length; ++i) row[i] = 0;
+    std::memset(partial + q * stride, 0, cache.padded_size * sizeof(float));
+    std::memcpy(partial + q * stride + cache.padded_size, &softmax, sizeof softmax);
+  }
+
+  for (int p = 0; p < pages; ++p) {
+    const int depth = lesser(kPanel, length - p * kPanel);
+    const T *values = part(pages + p), *upcoming = part(pages + p + 1);
+    for (int c = 0; c < cache.padded_size; c += kPanel) {
+      FloatProduct<T>{values + c * kPanel, upcoming + c * kPanel, depth, scores + p * kPanel,
+                      kScoreStride,        partial + c,           stride}
+          .run(count);
+    }
+  }
+}
+
+void attend(const Cache& cache, const QueryTile& tile, int kv_head, int span, const float* queries,
+            float* partial) {
+  (cache.half ? attend_as<Half> : attend_as<float>)(cache, tile, kv_head, span, queries, partial);
+}
+
+// Folds a later span into the spans before it. Spans must come in order.
+void merge(const Cache& cache, const QueryTile& tile, int span, const float* partial,
+           float* total) {
+  const int group = cache.heads / cache.kv_heads, size = cache.padded_size;
+  for (int q = 0; q < tile.rows * group; ++q) {
+    if (tile.position + q / group < span * kSpan) continue;
+    float* sums = total + q * (size + kSoftmaxFloats);
+    const float* more = partial + q * (size + kSoftmaxFloats);
+    const auto a = read<Softmax>(sums + size), b = read<Softmax>(more + size);
+    const float peak = a.peak > b.peak ? a.peak : b.peak;
+    const float keep = expf(a.peak - peak), take = expf(b.peak - peak);
+    for (int c = 0; c < size; c += kLanes) {
+      store(sums + c, fma(load(more + c), splat(take), mul(load(sums + c), splat(keep))));
+    }
+    const Softmax merged{peak, a.mass * keep + b.mass * take};
+    std::memcpy(sums + size, &merged, sizeof merged);
+  }
+}
+
+}  // namespace
+}  // namespace finback

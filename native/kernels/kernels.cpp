@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, which FINBACK_ISA and FINBACK_SIMD_HEADER name.
+#include "kernels/kernels.h"
+
+#include "kernels/attention.h"
+#include "kernels/product.h"
+#include "kernels/rows.h"
+#include "kernels/scales.h"
+
+#define FINBACK_QUOTE(name) #name
+#define FINBACK_NAME(name) FINBACK_QUOTE(name)
+
+namespace finback::isa {
+
+extern const Kernels FINBACK_ISA = {
+    .name = FINBACK_NAME(FINBACK_ISA),
+    .read_row = read_row,
+    .rms_norm = rms_norm,
+    .quantize = quantize,
+    .swiglu = swiglu,
+    .dot = dot,
+    .largest = largest,
+    .finite = finite,
+    .exponentiate = exponentiate,
+    .product = product,
+    .stream = stream,
+    .rotate = rotate,
+    .append = append,
+    .attend = attend,
+    .merge = merge,
+    .search_scale = search_scale,
+};
+
+}  // namespace finback::isa

@@ -1,0 +1,81 @@
+// From logits to tokens.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "pool.h"
+#include "scratch.h"
+
+namespace finback {
+
+struct Settings {
+  float temperature, top_p, min_p;
+  int top_k;  // 0 is off
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  std::vector<std::pair<int32_t, float>> bias;
+  uint64_t seed;
+  int logprobs;  // how many of the best to report; -1 for no logprobs at all
+};
+
+// What to draw from one row of logits.
+struct Draw {
+  const Settings* settings;
+  int position;
+  std::span<const int32_t> history;  // the prompt and then the reply, if a penalty is on
+  int prompt_length;
+  std::span<const int32_t> mask;  // a bit for each allowed token; empty allows all
+};
+
+struct Scored {
+  int32_t token;
+  float score;
+};
+
+constexpr int32_t kNotFinite = -1, kNothingAllowed = -2;  // in place of a token
+
+struct Choice {
+  Scored picked;  // scores here are log-probabilities, before penalties and temperature
+  std::vector<Scored> best;
+};
+
+// A finer copy of the output layer, and that layer's input.
+struct Refinement {
+  Table table;
+  Activation input;
+};
+
+class Sampler {
+ public:
+  // Tokens from `vocabulary` on are padding, and are never drawn.
+  Sampler(Pool& pool, const Kernels& kernels, Activation logits, int vocabulary,
+          std::optional<Refinement> refinement);
+
+  Sampler(const Sampler&) = delete;
+
+  // Draws from the first rows of the logits, whose best entries it refines in place.
+  std::vector<Choice> sample(std::span<const Draw> draws);
+
+ private:
+  struct Workspace {
+    Scratch<float> scores, weights, row;
+    Scratch<Scored> candidates;
+  };
+
+  Choice choose(const Draw& draw, int row, Workspace& work) const;
+  const float* adjust(const Draw& draw, const float* logits, float* scores) const;
+  void refine(const float* scores, int row, float* logits, Workspace& work) const;
+  int32_t draw_token(const Draw& draw, const float* scores, Workspace& work) const;
+  std::span<Scored> best(const float* scores, int count, Workspace& work) const;
+
+  Pool& pool_;
+  const Kernels& kernels_;
+  const Activation logits_;
+  const int vocabulary_;
+  const std::optional<Refinement> refinement_;
+  std::vector<Workspace> workspaces_;
+};
+
+}  // namespace finback

@@ -1,0 +1,104 @@
+// AVX2 with FMA and F16C. See common.h for the contract.
+#pragma once
+
+#include <immintrin.h>
+
+#include "simd/common.h"
+
+namespace finback {
+namespace {
+
+using Floats = __m256;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+constexpr bool kCentredBytes = true;
+
+FINBACK_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+FINBACK_INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
+FINBACK_INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+FINBACK_INLINE Floats load(const BFloat* p) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(p)), 16));
+}
+FINBACK_INLINE void store(float* p, Floats x) { _mm256_storeu_ps(p, x); }
+FINBACK_INLINE void store(Half* p, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+FINBACK_INLINE void store(int8_t* p, Floats x) {
+  const __m256i ints = _mm256_cvtps_epi32(x);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
+}
+
+FINBACK_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
+FINBACK_INLINE Floats sub(Floats a, Floats b) { return _mm256_sub_ps(a, b); }
+FINBACK_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
+FINBACK_INLINE Floats div(Floats a, Floats b) { return _mm256_div_ps(a, b); }
+FINBACK_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FINBACK_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+FINBACK_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FINBACK_INLINE Floats nearest(Floats x) {
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+FINBACK_INLINE Floats pow2(Floats n) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtps_epi32(add(n, splat(127))), 23));
+}
+
+template <Floats (*Combine)(Floats, Floats)>
+FINBACK_INLINE float reduce(Floats x) {
+  x = Combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = Combine(x, _mm256_permute_ps(x, 0b01001110));
+  return _mm256_cvtss_f32(Combine(x, _mm256_permute_ps(x, 0b10110001)));
+}
+FINBACK_INLINE float sum(Floats x) { return reduce<add>(x); }
+FINBACK_INLINE float largest(Floats x) { return reduce<max>(x); }
+
+struct Codes {
+  __m256i chunks[kChunks];
+};
+
+FINBACK_INLINE __m256i load_chunk(const uint8_t* p, int chunk) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p + chunk * kChunkBytes));
+}
+FINBACK_INLINE __m256i broadcast(const int8_t* x, int chunk) {
+  return _mm256_set1_epi32(read<int32_t>(x + 4 * chunk));
+}
+
+FINBACK_INLINE void unpack4(const uint8_t* p, Codes& w) {
+  const __m256i nibble = _mm256_set1_epi8(15);
+  FINBACK_UNROLL for (int c = 0; c < kChunks / 2; ++c) {
+    const __m256i bytes = load_chunk(p, c);
+    w.chunks[2 * c] = _mm256_and_si256(bytes, nibble);
+    w.chunks[2 * c + 1] = _mm256_and_si256(_mm256_srli_epi16(bytes, 4), nibble);
+  }
+}
+
+FINBACK_INLINE void unpack8(const uint8_t* p, Codes& w) {
+  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
+    w.chunks[c] = _mm256_xor_si256(load_chunk(p, c), _mm256_set1_epi8(-128));
+  }
+}
+
+// A whole block fits 16 bits (16 * 15 * 127 = 30,480), so it is widened only once. The adds
+// never saturate; the saturating form only keeps compilers from reordering them into spills.
+FINBACK_INLINE Floats dot4(const Codes& w, const int8_t* x) {
+  __m256i total = _mm256_maddubs_epi16(w.chunks[0], broadcast(x, 0));
+  FINBACK_UNROLL for (int c = 1; c < kChunks; ++c) {
+    total = _mm256_adds_epi16(total, _mm256_maddubs_epi16(w.chunks[c], broadcast(x, c)));
+  }
+  return _mm256_cvtepi32_ps(_mm256_madd_epi16(total, _mm256_set1_epi16(1)));
+}
+
+// Unsigned bytes would saturate the multiply-add, so the weights' signs move to the activations.
+FINBACK_INLINE Floats dot8(const Codes& w, const int8_t* x) {
+  __m256i total = _mm256_setzero_si256();
+  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w.chunks[c]),
+                                               _mm256_sign_epi8(broadcast(x, c), w.chunks[c]));
+    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+  return _mm256_cvtepi32_ps(total);
+}
+
+}  // namespace
+}  // namespace finback

@@ -1,0 +1,84 @@
+// AVX-512 with VNNI. See common.h for the contract.
+#pragma once
+
+#if defined(FINBACK_EMULATE_AVX512)
+#include "avx512_emulation.h"  // in tests/native
+#else
+#include <immintrin.h>
+#endif
+
+#include "simd/common.h"
+
+namespace finback {
+namespace {
+
+using Floats = __m512;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+constexpr bool kCentredBytes = false;
+
+FINBACK_INLINE __m256i load_shorts(const void* p) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+
+FINBACK_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
+FINBACK_INLINE Floats load(const float* p) { return _mm512_loadu_ps(p); }
+FINBACK_INLINE Floats load(const Half* p) { return _mm512_cvtph_ps(load_shorts(p)); }
+FINBACK_INLINE Floats load(const BFloat* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_shorts(p)), 16));
+}
+FINBACK_INLINE void store(float* p, Floats x) { _mm512_storeu_ps(p, x); }
+FINBACK_INLINE void store(Half* p, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+FINBACK_INLINE void store(int8_t* p, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
+}
+
+FINBACK_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
+FINBACK_INLINE Floats sub(Floats a, Floats b) { return _mm512_sub_ps(a, b); }
+FINBACK_INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
+FINBACK_INLINE Floats div(Floats a, Floats b) { return _mm512_div_ps(a, b); }
+FINBACK_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FINBACK_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+FINBACK_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+FINBACK_INLINE Floats nearest(Floats x) {
+  return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+FINBACK_INLINE Floats pow2(Floats n) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtps_epi32(add(n, splat(127))), 23));
+}
+FINBACK_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
+FINBACK_INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
+
+struct Codes {
+  __m512i chunks[kChunks];
+};
+
+FINBACK_INLINE void unpack4(const uint8_t* p, Codes& w) {
+  const __m512i nibble = _mm512_set1_epi8(15);
+  FINBACK_UNROLL for (int c = 0; c < kChunks / 2; ++c) {
+    const __m512i bytes = _mm512_loadu_si512(p + c * kChunkBytes);
+    w.chunks[2 * c] = _mm512_and_si512(bytes, nibble);
+    w.chunks[2 * c + 1] = _mm512_and_si512(_mm512_srli_epi16(bytes, 4), nibble);
+  }
+}
+
+FINBACK_INLINE void unpack8(const uint8_t* p, Codes& w) {
+  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
+    w.chunks[c] = _mm512_loadu_si512(p + c * kChunkBytes);
+  }
+}
+
+FINBACK_INLINE Floats dot8(const Codes& w, const int8_t* x) {
+  __m512i total = _mm512_setzero_si512();
+  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
+    total = _mm512_dpbusd_epi32(total, w.chunks[c], _mm512_set1_epi32(read<int32_t>(x + 4 * c)));
+  }
+  return _mm512_cvtepi32_ps(total);
+}
+
+FINBACK_INLINE Floats dot4(const Codes& w, const int8_t* x) { return dot8(w, x); }
+
+}  // namespace
+}  // namespace finback

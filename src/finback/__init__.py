@@ -1,0 +1,22 @@
+"""Finback: a fast, dependable engine for DeepSeek-R1 and its distills."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from finback.errors import FinbackError, InputError
+from finback.params import SamplingParams
+
+if TYPE_CHECKING:
+    from finback.llm import LLM
+    from finback.text.reply import Delta, Reply
+
+__all__ = ["LLM", "Delta", "FinbackError", "InputError", "Reply", "SamplingParams"]
+
+_LAZY = {"LLM": "finback.llm", "Delta": "finback.text.reply", "Reply": "finback.text.reply"}
+
+
+def __getattr__(name: str) -> Any:
+    # These pull in NumPy and the tokenizer, which `finback --help` should not wait for.
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'finback' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from finback.cli.main import main
+
+main()

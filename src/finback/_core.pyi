@@ -1,0 +1,122 @@
+"""The C++ core; see native/bindings.cpp."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes: TypeAlias = NDArray[np.uint8]
+_Floats: TypeAlias = NDArray[np.float32]
+_Ints: TypeAlias = NDArray[np.int32]
+
+BLOCK: int
+PANEL: int
+BLOCK_BYTES: int
+NOT_FINITE: int
+NOTHING_ALLOWED: int
+
+class Format(enum.Enum):
+    fp32 = 0
+    fp16 = 1
+    bf16 = 2
+    int8 = 3
+    int4 = 4
+    int8_zeros = 5
+    int4_zeros = 6
+
+class Matrix:
+    def __init__(self, tiles: _Bytes, format: Format) -> None: ...
+
+class Table:
+    def __init__(self, rows: _Bytes, format: Format) -> None: ...
+
+class Activation:
+    def __init__(self, width: int, values: _Floats | None, blocks: _Bytes | None) -> None: ...
+
+class Projection:
+    def __init__(
+        self, weight: Matrix, bias: _Floats | None, residual: Activation | None, out: Activation
+    ) -> None: ...
+
+class Pool:
+    def __init__(self, threads: int) -> None: ...
+    @property
+    def sleeping(self) -> int: ...
+
+class Plan:
+    def __init__(self, pool: Pool, isa: str, max_rows: int, /) -> None: ...
+    def embed(self, table: Table, out: Activation, /) -> None: ...
+    def angles(self, frequencies: _Floats, gain: float, out: Activation, /) -> None: ...
+    def norm(
+        self, x: Activation, weight: _Floats, groups: int, epsilon: float, out: Activation, /
+    ) -> None: ...
+    def linear(self, x: Activation, projections: Sequence[Projection], /) -> None: ...
+    def gated(self, x: Activation, gate: Projection, up: Projection, /) -> None: ...
+    def attention(
+        self,
+        pages: NDArray[Any],
+        heads: int,
+        head_size: int,
+        q: Activation,
+        k: Activation,
+        v: Activation,
+        angles: Activation,
+        scale: float,
+        out: Activation,
+        /,
+    ) -> None: ...
+    def narrow(self, copies: Sequence[tuple[Activation, Activation]], /) -> None: ...
+    def run(
+        self,
+        tokens: _Ints,
+        positions: _Ints,
+        row_starts: _Ints,
+        pages: _Ints,
+        page_starts: _Ints,
+        wanted: _Ints,
+        /,
+    ) -> None: ...
+
+class Settings:
+    def __init__(
+        self,
+        temperature: float,
+        top_p: float,
+        min_p: float,
+        top_k: int,
+        repetition_penalty: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+        bias: Sequence[tuple[int, float]],
+        seed: int,
+        logprobs: int,
+    ) -> None: ...
+
+class Sampler:
+    def __init__(
+        self,
+        pool: Pool,
+        isa: str,
+        logits: Activation,
+        vocabulary: int,
+        refinement: tuple[Table, Activation] | None,
+    ) -> None: ...
+    def sample(
+        self, draws: Sequence[tuple[Settings, int, _Ints, int, _Ints]], /
+    ) -> list[tuple[int, float, list[tuple[int, float]]]]: ...
+
+def instruction_sets() -> list[str]: ...
+def stream(pool: Pool, isa: str, rows: _Floats, /) -> list[float]: ...
+def search_scales(
+    isa: str,
+    weights: _Floats,
+    importance: _Floats,
+    bits: int,
+    symmetric: bool,
+    codes: _Bytes,
+    scales: _Floats,
+    zeros: _Bytes,
+    /,
+) -> None: ...

@@ -1,0 +1,84 @@
+"""What every source of a model becomes."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from finback.checkpoint.config import GenerationConfig, ModelConfig
+from finback.checkpoint.fields import Fields
+from finback.errors import InputError
+from finback.quant.encoding import Encoding, Rows
+
+log = logging.getLogger(__name__)
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_SLAB_VALUES = 1 << 20
+_ADVICE = "Check that the config and the weights belong together."
+
+
+class Weight(Protocol):
+    """A tensor that is read only when asked, and only in part. Safe across threads."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def encoding(self) -> Encoding: ...
+
+    def rows(self, start: int, stop: int) -> Rows: ...
+
+
+def slabs(shape: tuple[int, ...], multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """Ranges of rows, a few megabytes each, so that memory never follows the model's size."""
+    step = max(1, _SLAB_VALUES // math.prod(shape[1:]) // multiple) * multiple
+    return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors under their Hugging Face names."""
+
+    tensors: Mapping[str, Weight]
+    fingerprint: str  # changes whenever the tensors may have
+
+    def __getitem__(self, name: str) -> Weight:
+        return self.tensors[name]
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    definition: Callable[[], str]  # reads tokenizer.json, which is too large to keep
+    origin: str  # where that is from, for messages
+    config: Fields  # tokenizer_config.json
+    chat_template: str | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a Hub id or a folder: what `finback models` knows it by
+    config: ModelConfig
+    generation: GenerationConfig
+    tokenizer: TokenizerFiles
+    # Opening the weights may download them, so it waits until the model is known to fit.
+    open_weights: Callable[[Shapes], Weights]
+
+    def weights(self, wanted: Shapes) -> Weights:
+        """The weights, once they are known to be the tensors that the model needs."""
+        weights = self.open_weights(wanted)
+        for name, shape in wanted.items():
+            if name not in weights.tensors:
+                raise InputError(
+                    f"{self.name} has no tensor {name}, which its config calls for. {_ADVICE}"
+                )
+            if weights[name].shape != shape:
+                raise InputError(
+                    f"{self.name}: {name} has the shape {list(weights[name].shape)}, but its "
+                    f"config calls for {list(shape)}. {_ADVICE}"
+                )
+        spare = [name for name in weights.tensors if name not in wanted]
+        if spare := [name for name in spare if not name.endswith(("inv_freq", "lm_head.weight"))]:
+            log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
+        return weights

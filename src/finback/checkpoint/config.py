@@ -1,0 +1,124 @@
+"""A model's shapes and its defaults for sampling."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from finback.checkpoint.fields import Fields
+from finback.checkpoint.rope import Rope, read_rope
+from finback.errors import InputError
+from finback.params import SamplingParams
+
+log = logging.getLogger(__name__)
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str
+    vocab_size: int  # rows of the output layer, which may be more than the tokenizer's tokens
+    hidden_size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    norm_epsilon: float
+    rope: Rope
+    tied_embeddings: bool
+    biased: frozenset[str]  # the projections that have a bias, such as "q_proj"
+    head_norms: bool  # whether queries and keys are normalised head by head
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    sampling: SamplingParams  # only what the files set
+    stop_tokens: frozenset[int]
+
+
+def read_config(config: Fields) -> ModelConfig:
+    architecture = config.need("model_type", str)
+    _refuse_unsupported(config, architecture)
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads, layers = config.count("num_key_value_heads", heads), config.count("num_hidden_layers")
+    head_size = config.count("head_dim", 128 if architecture == "qwen3" else hidden // heads)
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
+    if head_size % 2:
+        raise config.error("head_dim", f"must be even, not {head_size}")
+    context = config.count("max_position_embeddings", 2048 if architecture == "llama" else 32768)
+    return ModelConfig(
+        architecture=architecture,
+        vocab_size=config.count("vocab_size"),
+        hidden_size=hidden,
+        mlp_size=config.count("intermediate_size"),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context=_within_window(config, layers, context),
+        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
+        rope=read_rope(config, head_size, context),
+        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+        biased=_biased(config, architecture),
+        head_norms=architecture == "qwen3",
+    )
+
+
+def read_generation(generation: Fields, config: Fields) -> GenerationConfig:
+    chosen: dict[str, Any] = {key: generation.data.get(key) for key in _SAMPLING_KEYS}
+    do_sample = generation.get("do_sample", bool, None)
+    if do_sample is False or (do_sample and chosen["temperature"] is None):
+        chosen["temperature"] = float(do_sample)
+    try:
+        sampling = SamplingParams(**chosen)
+    except InputError as error:
+        raise InputError(f"{generation.file}: {error}") from None
+    stops = generation.token_ids("eos_token_id") or config.token_ids("eos_token_id")
+    return GenerationConfig(sampling, frozenset(stops))
+
+
+def _refuse_unsupported(config: Fields, architecture: str) -> None:
+    if architecture not in ARCHITECTURES:
+        raise config.error(
+            "model_type",
+            f"is {architecture!r}, but this version runs only {', '.join(ARCHITECTURES)} models. "
+            "`finback models list` shows some",
+        )
+    if config.data.get("quantization_config"):
+        method = config.section("quantization_config").get("quant_method", str, "an unknown method")
+        raise config.error(
+            "quantization_config",
+            f"says that the weights were quantised by {method}, which is not supported. "
+            "Open the original bf16 or fp16 model, which Finback quantises itself",
+        )
+    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
+        raise config.error("hidden_act", f"is {activation!r}, but only silu is supported")
+    for key in ("use_mrope", "rope_interleaved"):
+        if config.get(key, bool, False):
+            raise config.error(key, "is not supported")
+
+
+def _biased(config: Fields, architecture: str) -> frozenset[str]:
+    if architecture == "qwen2":
+        return frozenset({"q_proj", "k_proj", "v_proj"})
+    attention = config.get("attention_bias", bool, False)
+    mlp = architecture == "llama" and config.get("mlp_bias", bool, False)
+    names = ("q", "k", "v", "o") * attention + ("gate", "up", "down") * mlp
+    return frozenset(f"{name}_proj" for name in names)
+
+
+def _within_window(config: Fields, layers: int, context: int) -> int:
+    """Within its window, sliding attention is full attention; so the context ends there."""
+    window = config.get("sliding_window", int, context)
+    kinds = config.get("layer_types", list, None)
+    some = (
+        "sliding_attention" in kinds if kinds else config.get("max_window_layers", int, 28) < layers
+    )
+    if config.get("use_sliding_window", bool, False) and some and window < context:
+        log.warning("The model uses sliding attention, so its context is held to %d.", window)
+        return window
+    return context

@@ -1,0 +1,101 @@
+"""Typed access to a model's JSON files, with errors that name the file and the field."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from finback.errors import InputError
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+            )
+
+
+def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object. A field that is null counts as absent."""
+
+    data: Mapping[str, Any]
+    file: str
+    prefix: str = ""
+
+    @classmethod
+    def read(cls, path: Path | None) -> Self:
+        """The object in a file, or an empty one where there is no file."""
+        if path is None:
+            return cls({}, "")
+        try:
+            data = json.loads(read_text(path))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
+        if not isinstance(data, dict):
+            raise InputError(f"{path} must hold a JSON object. Mend or replace it.")
+        return cls(data, str(path))
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.file}: {self.prefix}{key} {problem}.")
+
+    def get(self, key: str, kind: type[T], default: D) -> T | D:
+        return default if self.data.get(key) is None else self.need(key, kind)
+
+    def need(self, key: str, kind: type[T]) -> T:
+        value = self.data.get(key)
+        if value is None:
+            raise self.error(key, "is missing")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value)[:60]}")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.need(key, int) if default is None else self.get(key, int, default)
+        return int(self._positive(key, value))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.need(key, float) if default is None else self.get(key, float, default)
+        return self._positive(key, value)
+
+    def token_ids(self, key: str) -> list[int]:
+        """A field that holds one token id or a list of them."""
+        value = self.data.get(key)
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            raise self.error(key, f"must be a token id or a list of them, not {json.dumps(value)}")
+        return ids
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self.get(key, dict, {}), self.file, f"{self.prefix}{key}.")
+
+    def _positive(self, key: str, value: float) -> float:
+        if value <= 0:
+            raise self.error(key, f"must be above zero, not {value}")
+        return value

@@ -1,0 +1,225 @@
+"""Models on the Hugging Face Hub, kept in its usual cache."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import constants
+
+from finback import progress
+from finback.checkpoint.source import Folder
+from finback.errors import FinbackError, InputError
+from finback.storage import require_space
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_LARGE_SUFFIXES = (".safetensors",)
+
+
+@dataclass(frozen=True)
+class HubId:
+    repo: str
+    subfolder: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = _HUB_ID.fullmatch(text)
+        return cls(match[1], match[2].lstrip("/")) if match else None
+
+    def __str__(self) -> str:
+        return f"{self.repo}/{self.subfolder}".rstrip("/")
+
+    @property
+    def cache(self) -> Path:
+        return Path(constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
+
+    def cached(self, revision: str | None) -> Folder | None:
+        """What the cache holds of that revision, without asking the Hub."""
+        commit = revision or "main"
+        if (ref := self.cache / "refs" / commit).is_file():
+            commit = ref.read_text(encoding="utf-8").strip()
+        snapshot = self.cache / "snapshots" / commit / self.subfolder
+        return Folder(snapshot, str(self)) if snapshot.is_dir() else None
+
+    def downloaded_bytes(self) -> int:
+        files = [*self.cache.glob("blobs/*"), *self.cache.glob(f"snapshots/*/{self.subfolder}/*")]
+        return sum(file.stat().st_size for file in {f.resolve() for f in files if f.is_file()})
+
+    def remove_download(self) -> int:
+        """Removes the whole repository from the cache, and returns the bytes freed."""
+        from huggingface_hub import scan_cache_dir
+
+        size = self.downloaded_bytes()
+        if self.cache.exists():
+            # The Hub's client knows which blobs other repositories share.
+            scanned = scan_cache_dir(self.cache.parent)
+            mine = [repo for repo in scanned.repos if repo.repo_path == self.cache.resolve()]
+            commits = [revision.commit_hash for repo in mine for revision in repo.revisions]
+            scanned.delete_revisions(*commits).execute()
+            shutil.rmtree(self.cache, ignore_errors=True)
+        return size
+
+
+class HubRepo:
+    """One commit of a repository, whose files come as they are asked for."""
+
+    def __init__(self, model: HubId, revision: str | None) -> None:
+        from huggingface_hub import HfApi
+
+        self.name, self._model, self._revision = str(model), model, revision or "main"
+        with self._explained():
+            info = HfApi().model_info(model.repo, revision=revision)
+        self._commit = str(info.sha)
+        self._prefix = f"{model.subfolder}/".lstrip("/")
+        paths = [file.rfilename for file in info.siblings or ()]
+        self.files: Collection[str] = {
+            path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)
+        }
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        from huggingface_hub import hf_hub_download
+
+        paths = [self._prefix + name for name in names]
+        repo, commit, quiet = self._model.repo, self._commit, _reporter(lambda _: None)
+        with self._explained():
+            if large := [path for path in paths if path.endswith(_LARGE_SUFFIXES)]:
+                self._download_blobs(large)
+            found = [hf_hub_download(repo, p, revision=commit, tqdm_class=quiet) for p in paths]
+            if large:
+                self._remember_commit()
+        return [Path(str(path)) for path in found]
+
+    def _download_blobs(self, paths: Sequence[str]) -> None:
+        """Puts large files where the Hub's client looks for them.
+
+        That client would neither resume them after a kill nor check their hashes.
+        """
+        from filelock import FileLock
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        blobs = self._model.cache / "blobs"
+        blobs.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._model.cache / "finback.lock"):
+            missing = []
+            for path in paths:
+                if not (self._model.cache / "snapshots" / self._commit / path).exists():
+                    url = hf_hub_url(self._model.repo, path, revision=self._commit)
+                    file = get_hf_file_metadata(url)
+                    blob = blobs / re.sub(r"[^\w-]", "_", str(file.etag))
+                    if not blob.exists():
+                        missing.append(_Download(path, url, blob, file.size or 0))
+            if not missing:
+                return
+            total, done = sum(m.size for m in missing), sum(m.received for m in missing)
+            require_space(blobs, total - done, "Free some space, or move the cache with HF_HOME.")
+            with progress.track(f"Downloading {self.name}", total) as advance:
+                advance(done)
+                for download in missing:
+                    download.complete(advance)
+
+    def _remember_commit(self) -> None:
+        """Only now that the weights are here does the revision's name move to this commit."""
+        if self._revision != self._commit:
+            ref = self._model.cache / "refs" / self._revision
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(self._commit, encoding="utf-8")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except FinbackError:
+            raise
+        except errors.HFValidationError:
+            raise InputError(f"{self.name} is neither a folder nor a valid Hub id.") from None
+        except errors.RevisionNotFoundError:
+            raise InputError(
+                f"{self.name} has no revision {self._revision!r}. Check --revision."
+            ) from None
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: BaseException) -> FinbackError:
+        from huggingface_hub import errors
+
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            error = error.__cause__
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        unknown = isinstance(error, errors.RepositoryNotFoundError) or status == 404
+        if unknown and not isinstance(error, errors.GatedRepoError):
+            return InputError(
+                f"{self.name} is neither a folder here nor a model on the Hub. "
+                "Check the name; a private model needs HF_TOKEN."
+            )
+        if status in (401, 403):
+            return FinbackError(
+                f"The Hub refused {self.name} (HTTP {status}). If the model is gated, accept its "
+                "terms and set HF_TOKEN; otherwise download it elsewhere and pass its folder."
+            )
+        reason = next(iter(str(error).splitlines()), type(error).__name__)
+        return FinbackError(
+            f"{self.name} is not fully downloaded, and fetching it failed ({reason}). "
+            "Check the connection and run this again; the download will resume."
+        )
+
+
+@dataclass(frozen=True)
+class _Download:
+    name: str
+    url: str
+    blob: Path  # named by its hash
+    size: int
+
+    @property
+    def partial(self) -> Path:
+        return self.blob.with_name(f"{self.blob.name}.finback.incomplete")
+
+    @property
+    def received(self) -> int:
+        return self.partial.stat().st_size if self.partial.exists() else 0
+
+    def complete(self, advance: Callable[[int], None]) -> None:
+        from huggingface_hub.file_download import http_get
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        with self.partial.open("ab") as file:
+            if self.received < self.size:
+                http_get(
+                    self.url,
+                    file,
+                    resume_size=self.received,
+                    headers=build_hf_headers(),
+                    expected_size=self.size,
+                    tqdm_class=_reporter(advance),
+                )
+        if not self._intact():
+            self.partial.unlink()
+            raise FinbackError(f"{self.name} arrived damaged and was discarded. Run this again.")
+        self.partial.replace(self.blob)
+
+    def _intact(self) -> bool:
+        if not _SHA256.fullmatch(self.blob.name):
+            return self.received == self.size
+        with self.partial.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == self.blob.name
+
+
+def _reporter(advance: Callable[[int], None]) -> Any:
+    """A stand-in for the tqdm class, through which the Hub's client reports bytes."""
+    from tqdm import tqdm
+
+    class Reporter(tqdm):  # type: ignore[misc]
+        def __init__(self, *_: Any, **__: Any) -> None:
+            super().__init__(disable=True)
+
+        def update(self, n: int = 1) -> None:
+            advance(n)
+
+    return Reporter

@@ -1,0 +1,58 @@
+"""Where a model's files are: the interface, and a local folder."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from finback.errors import InputError
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def files(self) -> Collection[str]:
+        """Relative paths, with forward slashes."""
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        """Local paths of these files, downloaded if need be."""
+
+
+def fetch_optional(source: Source, name: str) -> Path | None:
+    return source.fetch([name])[0] if name in source.files else None
+
+
+class Folder:
+    def __init__(self, root: Path, name: str | None = None) -> None:
+        self.root = root.resolve()
+        self.name = name or str(self.root)
+
+    @cached_property
+    def files(self) -> Collection[str]:
+        return {path.name for path in self.root.iterdir() if path.is_file()}
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return [self.path(name) for name in names]
+
+    def path(self, name: str) -> Path:
+        """A model folder is data: nothing in it may lead to a file elsewhere."""
+        path = self.root / name
+        # A snapshot in the Hub's cache links to blobs that are kept further up in that cache.
+        caches = [
+            folder.parent.parent
+            for folder in self.root.parents
+            if folder.name == "snapshots" and folder.parent.name.startswith("models--")
+        ]
+        target = path.resolve()
+        is_blob = path.is_symlink() and any(
+            target.is_relative_to(cache) and "blobs" in target.relative_to(cache).parts
+            for cache in caches
+        )
+        if not (target.is_relative_to(self.root) or is_blob):
+            raise InputError(
+                f"{path} leads outside the model's folder, to {target}. "
+                "Put the file itself in the folder."
+            )
+        return path

@@ -1,0 +1,83 @@
+"""Safetensors files, read and written a few rows at a time.
+
+The safetensors library checks a file. It does not read it here, since it maps the whole file,
+which counts as memory, nor write it, since it wants every tensor at once.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from finback.checkpoint.fields import refuse_lfs_pointer
+from finback.errors import InputError
+from finback.quant.encoding import BF16, FLOAT_TYPES, FP16, FP32, Encoding
+
+_ENCODINGS = {"F32": FP32, "F16": FP16, "BF16": BF16}
+_DATA_ALIGNMENT = 4096
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # in bytes, from the beginning of the file
+    stop: int
+
+    @property
+    def encoding(self) -> Encoding:
+        if self.dtype not in _ENCODINGS:
+            raise InputError(
+                f"{self.path}: {self.name} is stored as {self.dtype}, but only "
+                f"{', '.join(_ENCODINGS)} can be read. Open the unquantised model."
+            )
+        return _ENCODINGS[self.dtype]
+
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        dtype = FLOAT_TYPES[self.encoding.precision]
+        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        data = np.fromfile(
+            self.path, np.uint8, (stop - start) * row_bytes, offset=self.start + start * row_bytes
+        )
+        return data.view(dtype).reshape(stop - start, *self.shape[1:])
+
+
+def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """The tensors and the metadata of a file that is whole."""
+    refuse_lfs_pointer(path)
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({error}). Delete it and fetch it again."
+        ) from None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = {}
+    for name, entry in header.items():
+        start, stop = (8 + length + offset for offset in entry["data_offsets"])
+        tensors[name] = StoredTensor(path, name, entry["dtype"], tuple(entry["shape"]), start, stop)
+    return tensors, metadata
+
+
+def byte_header(shapes: Mapping[str, tuple[int, ...]], metadata: Mapping[str, str]) -> bytes:
+    """The start of a file of uint8 tensors, whose bytes are to follow in this order."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape)
+        header[name] = {"dtype": "U8", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text

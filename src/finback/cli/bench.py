@@ -1,0 +1,69 @@
+"""finback bench"""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from finback.cli import options
+from finback.params import LoadOptions
+from finback.storage import format_size
+
+app = typer.Typer(help="Measure speed.", no_args_is_help=True)
+
+
+@app.command()
+@options.with_options
+def speed(
+    load: LoadOptions,
+    model: options.ModelArgument = None,
+    model_flag: options.ModelFlag = None,
+    prefill: Annotated[
+        list[int] | None, typer.Option(min=1, help="A prompt length to time. Repeatable.")
+    ] = None,
+    depth: Annotated[
+        list[int] | None, typer.Option(min=0, help="A context length to decode at. Repeatable.")
+    ] = None,
+    streams: Annotated[
+        list[int] | None, typer.Option(min=1, help="A number of streams at once. Repeatable.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode in each run.")] = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each row.")] = 3,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Tokens per second on this machine. With no rows named: prefill 512, depth 0, 16 streams."""
+    from finback.cli.display import note
+    from finback.cli.tables import print_table
+    from finback.measure.speed import measure_speed
+
+    if not (prefill or depth or streams):
+        prefill, depth, streams = [512], [0], [16]
+    name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
+    with options.open_lazily(name, load) as llm:
+        report = measure_speed(
+            llm,
+            prefill=prefill or [],
+            depths=depth or [],
+            streams=streams or [],
+            tokens=tokens,
+            repeats=repeats,
+            announce=lambda work: note(f"Measuring {work}"),
+        )
+    if as_json:
+        print(json.dumps(asdict(report)))
+        return
+    print(f"{report.model}, {report.precision}")
+    print(f"{report.cpu}, {report.instruction_set}, {report.threads} threads\n")
+    rows = [
+        (
+            row.work,
+            f"{row.median:.1f}",
+            f"{row.least:.1f} to {row.most:.1f}",
+            f"{row.bandwidth_share:.0%}" if row.bandwidth_share else "",
+        )
+        for row in report.rows
+    ]
+    print_table(("Work", "Tokens/s", "Range", "Of bandwidth"), rows)
+    print(f"\nMemory bandwidth {format_size(report.bandwidth)}/s")
+    print(f"Peak memory {format_size(report.peak_memory)}")

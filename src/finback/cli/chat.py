@@ -1,0 +1,22 @@
+"""finback chat"""
+
+from finback.cli import options
+from finback.params import LoadOptions, SamplingParams
+
+
+@options.with_options
+def command(
+    load: LoadOptions,
+    params: SamplingParams,
+    model: options.ModelArgument = None,
+    model_flag: options.ModelFlag = None,
+    system: options.SystemFlag = None,
+) -> None:
+    """Hold a conversation. MODEL defaults to r1-1.5b."""
+    from finback.cli.repl import Repl, read_lines
+
+    name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
+    with options.open_lazily(name, load) as llm:
+        llm.prompter.prompt("Hello")  # a model that cannot chat says so before it is loaded
+        llm.load()
+        Repl(llm, params, system).run(read_lines(name))

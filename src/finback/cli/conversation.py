@@ -1,0 +1,68 @@
+"""A chat's turns: which of them fit the context, and their file."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from finback.checkpoint.fields import Fields
+from finback.errors import InputError
+from finback.storage import write_whole
+from finback.text.messages import Message, read_message
+
+FORMAT, VERSION = "finback-chat", 1
+
+
+@dataclass
+class Conversation:
+    system: str | None = None
+    turns: list[Message] = field(default_factory=list)
+    first: int = 0  # turns before this no longer reach the model, but are still saved
+
+    def messages(self) -> list[dict[str, str]]:
+        """What the model is given."""
+        return self._with_system(self.turns[self.first :])
+
+    def fit(self, length: Callable[[list[dict[str, str]]], int], limit: int) -> int:
+        """Leaves out the oldest turns until the prompt is within the limit. Returns how many."""
+        questions = [i for i, turn in enumerate(self.turns) if turn.role == "user"]
+        later = [i for i in questions if i > self.first]
+        dropped = 0
+        while later and length(self.messages()) > limit:
+            self.first, dropped = later.pop(0), dropped + 1
+        return dropped
+
+    def save(self, path: Path) -> None:
+        if path.exists() and not _is_chat(path):
+            raise InputError(f"{path} exists and is not a saved chat. Choose another name.")
+        document = {"format": FORMAT, "version": VERSION, "messages": self._with_system(self.turns)}
+        with write_whole(path.resolve()) as file:
+            file.write(json.dumps(document, ensure_ascii=False, indent=2).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        document = Fields.read(path)
+        if document.data.get("format") != FORMAT:
+            raise InputError(f"{path} is not a chat that Finback saved.")
+        if document.need("version", int) > VERSION:
+            raise InputError(f"{path} was saved by a newer Finback. Upgrade to open it.")
+        entries = enumerate(document.need("messages", list))
+        messages = [read_message(entry, f"{path}: messages[{i}]") for i, entry in entries]
+        system = "\n\n".join(m.content for m in messages if m.role == "system")
+        return cls(system or None, [m for m in messages if m.role != "system"])
+
+    def _with_system(self, turns: list[Message]) -> list[dict[str, str]]:
+        opening = [Message("system", self.system)] if self.system else []
+        return [
+            {key: text for key, text in asdict(message).items() if text or key == "content"}
+            for message in opening + turns
+        ]
+
+
+def _is_chat(path: Path) -> bool:
+    try:
+        Conversation.load(path)
+    except (InputError, OSError):
+        return False
+    return True

@@ -1,0 +1,127 @@
+"""Showing a reply as it comes: the answer on stdout, all else on stderr."""
+
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from finback.llm import LLM, Stream
+from finback.params import SamplingParams
+from finback.text.messages import Messages
+from finback.text.reply import Reply
+
+# All that a terminal would obey, but for tab and newline; and what reverses the text's direction.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def note(text: str, end: str = "\n") -> None:
+    """Dimmed, on stderr."""
+    console = Console(stderr=True)
+    console.print(Text(harmless(text), style="dim"), end=end, soft_wrap=True)
+
+
+class _PlainAnswer:
+    def __init__(self) -> None:
+        self._last = "\n"
+
+    def write(self, text: str) -> None:
+        print(text, end="", flush=True)
+        self._last = text[-1]
+
+    def close(self) -> None:
+        if self._last != "\n":
+            print(flush=True)
+
+
+def show_reply(llm: LLM, messages: Messages, params: SamplingParams) -> Reply:
+    """Ctrl-C ends the reply, and what it has said so far is returned."""
+    with (
+        llm.stream(messages, params) as stream,
+        _on_interrupt(stream.cancel),
+        ExitStack() as ending,
+    ):
+        write = _answer_writer(ending)
+        with ExitStack() as thought:
+            if params.think == "hide":
+                thought.enter_context(_spinner(stream))
+            delta = next(stream, None)
+            if delta and delta.reasoning:
+                thought.callback(note, "\n")
+            while delta and delta.reasoning:
+                note(delta.reasoning, end="")
+                delta = next(stream, None)
+        if delta:
+            write(delta.text)
+        for delta in stream:
+            write(delta.text)
+        return stream.result()
+
+
+def closing_line(llm: LLM, reply: Reply) -> None:
+    usage, timings, deployment = reply.usage, reply.timings, llm.deployment
+    if reply.finish_reason == "length":
+        limit = "the context's end" if usage.total_tokens == llm.context else "--max-tokens"
+        still = usage.reasoning_tokens and not reply.text
+        note(f"The reply reached {limit}{' while it was still thinking' if still else ''}.")
+    elif reply.finish_reason == "abort":
+        note("Stopped.")
+    thinking = f" ({usage.reasoning_tokens} thinking)" if usage.reasoning_tokens else ""
+    parts = [f"{usage.completion_tokens} tokens{thinking}"]
+    if timings.time_to_first_token is not None:
+        parts.append(f"first in {timings.time_to_first_token:.2f} s")
+    if timings.tokens_per_second:
+        parts.append(f"{timings.tokens_per_second:.1f} tok/s")
+    threads = f"{deployment.threads} thread{'s' * (deployment.threads > 1)}"
+    note(" · ".join([*parts, f"{deployment.precision}, {deployment.instruction_set}, {threads}"]))
+
+
+def _answer_writer(ending: ExitStack) -> Callable[[str], None]:
+    if not sys.stdout.isatty():
+        plain = _PlainAnswer()
+        ending.callback(plain.close)
+        return plain.write
+
+    from finback.cli.markdown import MarkdownStream
+
+    markdown = MarkdownStream(Console())
+    ending.callback(markdown.close)
+    return lambda text: markdown.write(harmless(text))
+
+
+@contextmanager
+def _spinner(stream: Stream) -> Iterator[None]:
+    spinner, console = Spinner("dots", style="dim"), Console(stderr=True)
+
+    def frame() -> Spinner:
+        spinner.update(text=Text(f"Thinking: {stream.reasoning_tokens} tokens", style="dim"))
+        return spinner
+
+    if not console.is_terminal:
+        yield
+        return
+    with Live(get_renderable=frame, console=console, transient=True, redirect_stdout=False):
+        yield
+
+
+@contextmanager
+def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
+    """A handler, not an exception, which could strike between a token's arrival and its record."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

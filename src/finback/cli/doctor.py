@@ -1,0 +1,77 @@
+"""finback doctor"""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+from finback import storage
+from finback.cli import options
+
+_PACKAGES = ("finback", "numpy", "tokenizers", "huggingface_hub", "torch", "triton")
+
+
+def command(as_json: options.JsonFlag = False) -> None:
+    """Show what Finback finds on this machine."""
+    from finback.cli.tables import print_table
+
+    facts = _facts()
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        print_table(("", ""), [(k.replace("_", " "), _spelled(k, v)) for k, v in facts.items()])
+
+
+def _facts() -> dict[str, Any]:
+    from huggingface_hub import constants
+
+    from finback import _core, machine
+
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": machine.cpu_name(),
+        "instruction_set": machine.instruction_set(),
+        "instruction_sets": _core.instruction_sets(),
+        "threads": machine.default_threads(),
+        "logical_cpus": os.cpu_count(),
+        "available_memory": machine.available_memory(),
+        "gpus": _gpus(),
+        "onnxruntime_providers": _providers(),
+        "home": str(storage.home()),
+        "hub_cache": constants.HF_HUB_CACHE,
+        "versions": versions,
+    }
+
+
+def _gpus() -> list[str]:
+    queries = [("nvidia-smi", "--list-gpus"), ("rocm_agent_enumerator",)]
+    found = []
+    for query in queries:
+        if shutil.which(query[0]):
+            with suppress(OSError, subprocess.SubprocessError):
+                found += subprocess.check_output(query, text=True, timeout=10).splitlines()
+    return [name.split(" (UUID")[0] for name in found if name != "gfx000"]
+
+
+def _providers() -> list[str]:
+    try:
+        import onnxruntime
+    except ImportError:
+        return []
+    return list(onnxruntime.get_available_providers())
+
+
+def _spelled(key: str, value: Any) -> str:
+    if key.endswith("memory"):
+        return storage.format_size(value)
+    if isinstance(value, dict):
+        value = [f"{name} {version}" for name, version in value.items()]
+    return ", ".join(value) or "none" if isinstance(value, list) else str(value)

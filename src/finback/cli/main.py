@@ -1,0 +1,87 @@
+"""The `finback` command. Commands import what is heavy only when they run."""
+
+import io
+import logging
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from finback.cli import bench, chat, doctor, models, run
+from finback.errors import FinbackError, InputError
+
+app = typer.Typer(
+    name="finback",
+    help="Run DeepSeek-R1's distills, fast.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    },
+)
+app.command("run")(run.command)
+app.command("chat")(chat.command)
+app.add_typer(bench.app, name="bench")
+app.add_typer(models.app, name="models")
+app.command("doctor")(doctor.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("finback", version("finback"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Add details and tracebacks. It may stand anywhere.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since a progress bar stands in for stderr while it runs.
+        print(self.format(record), file=sys.stderr)
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs a command line and returns its exit status."""
+    flags = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
+    verbose = "--verbose" in flags
+    rest = [flag for flag in flags if flag != "--verbose"] + list(arguments[len(flags) :])
+    log = logging.getLogger("finback")
+    log.handlers = [_Notices()]
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    try:
+        app(rest, prog_name="finback")
+    except SystemExit as done:
+        return int(done.code or 0)
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        message = str(error)
+        if not isinstance(error, FinbackError | OSError):
+            message = f"{error!r}. This is a bug in Finback; please report it, with --verbose."
+        print(f"error: {message}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def main() -> None:
+    # Some locales cannot spell what a model says, and a pipe on Windows would use one of them.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    sys.exit(execute(sys.argv[1:]))

@@ -1,0 +1,107 @@
+"""Flags that commands share. Most are made from the dataclasses in finback.params."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+import typer
+
+from finback.errors import InputError
+from finback.params import LoadOptions, Options, SamplingParams
+
+if TYPE_CHECKING:
+    from finback.llm import LLM
+
+DEFAULT_MODEL = "r1-1.5b"
+
+_MODEL_HELP = "A short name such as r1-1.5b, a Hub id or a folder."
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)
+]
+ModelFlag = Annotated[str | None, typer.Option("--model", "-m", help="MODEL, as a flag.")]
+SystemFlag = Annotated[str | None, typer.Option("--system", help="A system prompt.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _biases(text: str) -> dict[int, float]:
+    try:
+        return {int(token): bias for token, bias in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        raise InputError(f'--logit-bias takes JSON such as {{"1234": -100}}, not {text}.') from None
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise InputError(f"{text!r} is not a size. Write it as 4000000, 500MB or 4GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+# Fields that the shell spells differently from Python: their type there, and how to read it.
+_SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    "stop": (list[str] | None, list),
+    "stop_token_ids": (list[int] | None, list),
+    "logit_bias": (str | None, _biases),
+    "kv_cache_memory": (str | None, _size),
+}
+_PANELS: dict[type[Options], str] = {LoadOptions: "Model", SamplingParams: "Reply"}
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command one flag for each field of its LoadOptions and SamplingParams parameters."""
+    signature = inspect.signature(command)
+    groups = {
+        name: p.annotation for name, p in signature.parameters.items() if p.annotation in _PANELS
+    }
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        for name, group in groups.items():
+            values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(group)}
+            for key, (_, read) in _SPELLINGS.items():
+                if values.get(key) is not None:
+                    values[key] = read(values[key])
+            arguments[name] = group(**values)
+        command(**arguments)
+
+    parameters = [p for p in signature.parameters.values() if p.name not in groups]
+    parameters += [flag for group in groups.values() for flag in _flags(group)]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
+    types = get_type_hints(group) | {name: kind for name, (kind, _) in _SPELLINGS.items()}
+    for field in dataclasses.fields(group):
+        long = field.name.replace("_", "-")
+        names = [f"--{long}/--no-{long}" if field.default is True else f"--{long}"]
+        names += filter(None, [field.metadata["short"]])
+        flag = typer.Option(*names, help=field.metadata["help"], rich_help_panel=_PANELS[group])
+        yield inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=field.default,
+            annotation=Annotated[types[field.name], flag],
+        )
+
+
+def one_model(argument: str | None, flag: str | None, default: str | None = None) -> str:
+    if argument is not None and flag is not None:
+        raise InputError(f"Two models were given, {argument} and {flag}. Keep one.")
+    for model in (argument, flag, default):
+        if model is not None:
+            return model
+    raise InputError(
+        "No model was given. Name one, such as r1-1.5b; `finback models list` has more."
+    )
+
+
+def open_lazily(model: str, load: LoadOptions) -> "LLM":
+    from finback.llm import LLM
+
+    return LLM(model, lazy=True, **vars(load))

@@ -1,0 +1,56 @@
+"""finback run"""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from finback.cli import options
+from finback.errors import InputError
+from finback.params import LoadOptions, SamplingParams
+
+
+@options.with_options
+def command(
+    load: LoadOptions,
+    params: SamplingParams,
+    model: options.ModelArgument = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="The question. Default: standard input.")
+    ] = None,
+    model_flag: options.ModelFlag = None,
+    system: options.SystemFlag = None,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Answer one question. Only the answer goes to stdout."""
+    from finback.cli.display import closing_line, show_reply
+
+    if model_flag is not None and prompt is None:
+        model, prompt = None, model
+    name = options.one_model(model, model_flag)
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": _question(prompt)})
+
+    with options.open_lazily(name, load) as llm:
+        if as_json:
+            reply = llm.chat(messages, params)
+            fields = {key: value for key, value in asdict(reply).items() if value is not None}
+            print(json.dumps(fields))
+        else:
+            reply = show_reply(llm, messages, params)
+        closing_line(llm, reply)
+    if reply.finish_reason == "abort":
+        raise typer.Exit(130)
+
+
+def _question(prompt: str | None) -> str:
+    if prompt == "-" or (prompt is None and sys.stdin and not sys.stdin.isatty()):
+        try:
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        except UnicodeDecodeError:
+            raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+    if not prompt or prompt.isspace():
+        raise InputError("There is no prompt. Give one after the model, or on standard input.")
+    return prompt

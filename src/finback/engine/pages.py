@@ -1,0 +1,103 @@
+"""Who holds which page of the KV cache."""
+
+from collections import Counter, OrderedDict
+
+from finback.engine.prefix import ROOT, PrefixIndex
+from finback.engine.request import Request
+
+
+class PagePool:
+    """A page is held by requests, idle (held by none, but still worth finding) or free.
+
+    A page that has never been used takes no memory. So once `keep` pages have been touched, idle
+    ones are evicted before new ones are taken; `keep=0` turns reuse of prefixes off.
+    """
+
+    def __init__(self, page_count: int, page_size: int, keep: int) -> None:
+        self.page_count, self.page_size = page_count, page_size
+        self.touched = 0
+        self._keep = min(keep, page_count)
+        self._index = PrefixIndex(page_size)
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._free: list[int] = []
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def admit(self, request: Request, copies: list[tuple[int, int]]) -> bool:
+        """Gives a request pages for all its tokens, reusing what is cached of them."""
+        # The last token is always computed, since its logits are needed.
+        reusable = request.scored if request.score_prompt else len(request.tokens) - 1
+        match = self._index.match(request.tokens[:reusable])
+        shared = sum(page in self._holders for page in match.pages)
+        if self._pages_for(request) - shared > self.page_count - self.held:
+            return False
+        request.pages = [self._hold(page) for page in match.pages]
+        request.computed = match.length
+        self.grow(request)
+        if match.partial is not None:
+            # Even if growing evicted that page, nothing writes to it before this copy is made.
+            copies.append((match.partial, request.pages[len(match.pages)]))
+        return True
+
+    def grow(self, request: Request) -> bool:
+        while len(request.pages) < self._pages_for(request):
+            if self.held == self.page_count:
+                return False
+            request.pages.append(self._hold(self._take()))
+        return True
+
+    def advance(self, request: Request, count: int) -> None:
+        """Notes that more tokens are computed, and lets others find the pages that they fill."""
+        first = request.computed // self.page_size
+        request.computed += count
+        for number in range(first, request.computed // self.page_size):
+            self._file(request, number)
+
+    def release(self, request: Request) -> None:
+        if request.computed % self.page_size:
+            self._file(request, request.computed // self.page_size)
+        # Last page first: a page must go idle, and so be evicted, before the one it is filed under.
+        while request.pages:
+            self._drop(request.pages.pop())
+        request.computed = 0
+
+    def _pages_for(self, request: Request) -> int:
+        return -(-len(request.tokens) // self.page_size)
+
+    def _file(self, request: Request, number: int) -> None:
+        if not self._keep:
+            return
+        start, own = number * self.page_size, request.pages[number]
+        tokens = request.tokens[start : min(start + self.page_size, request.computed)]
+        filed = self._index.add(request.pages[number - 1] if number else ROOT, tokens, own)
+        if filed != own:  # another request computed the same page
+            request.pages[number] = self._hold(filed)
+            self._drop(own)
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._idle and self.touched >= self._keep:
+            page, _ = self._idle.popitem(last=False)
+            self._index.remove(page)
+            return page
+        self.touched += 1
+        return self.touched - 1
+
+    def _hold(self, page: int) -> int:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
+        return page
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._index:
+            self._idle[page] = None
+        else:
+            self._free.append(page)

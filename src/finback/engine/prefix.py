@@ -1,0 +1,60 @@
+"""Finding the pages that already hold a prompt's beginning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+ROOT = -1
+
+Run = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Match:
+    pages: list[int]  # whole pages, to be shared
+    partial: int | None  # a page that begins as the prompt goes on, to be copied
+    length: int  # tokens, in all of these
+
+
+class PrefixIndex:
+    """A tree of pages, each under the one before it. Tokens are compared, never only hashed."""
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._children: dict[int, dict[Run, int]] = {}
+        self._places: dict[int, tuple[int, Run]] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._places
+
+    def add(self, parent: int, tokens: Sequence[int], page: int) -> int:
+        """Files a page, unless one with these tokens is there. Returns the one that is filed."""
+        run = tuple(tokens)
+        filed = self._children.setdefault(parent, {}).setdefault(run, page)
+        self._places[filed] = parent, run
+        return filed
+
+    def remove(self, page: int) -> None:
+        """Forgets a page, which must have nothing under it."""
+        assert page not in self._children
+        parent, run = self._places.pop(page)
+        del self._children[parent][run]
+        if not self._children[parent]:
+            del self._children[parent]
+
+    def match(self, tokens: Sequence[int]) -> Match:
+        pages: list[int] = []
+        while True:
+            start = len(pages) * self._page_size
+            run = tuple(tokens[start : start + self._page_size])
+            children = self._children.get(pages[-1] if pages else ROOT, {})
+            if len(run) < self._page_size or run not in children:
+                break
+            pages.append(children[run])
+        options = ((_common_length(run, other), page) for other, page in children.items())
+        length, page = max(options, default=(0, None))
+        return Match(pages, page if length else None, start + length)
+
+
+def _common_length(a: Run, b: Run) -> int:
+    return sum(takewhile(bool, map(int.__eq__, a, b)))

@@ -1,0 +1,67 @@
+"""A request, and what the engine says about it."""
+
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from finback.runners.base import Drawn, Mask, Sampling
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Guide(Protocol):
+    """Whatever about a request depends on text. It is called on the engine's thread."""
+
+    def mask(self) -> Mask | None:
+        """The tokens that may come next, or None for all."""
+
+    def advance(self, token: int) -> bool:
+        """Takes the next token, and says whether the reply ends with it."""
+
+
+@dataclass(slots=True)
+class Update:
+    time: float  # by time.perf_counter
+    drawn: Drawn | None = None
+    finish_reason: FinishReason | None = None  # set on a request's last update
+    error: Exception | None = None
+
+
+class Request:
+    """Prefill and decode are one thing: computing `tokens` from `computed` to their end."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        *,
+        max_tokens: int,
+        stop_tokens: Collection[int] = (),
+        guide: Guide | None = None,
+        score_prompt: bool = False,
+    ) -> None:
+        self.tokens = array("i", prompt)
+        self.prompt_length = len(prompt)
+        self.sampling = sampling
+        self.max_tokens = max_tokens
+        self.stop_tokens = stop_tokens
+        self.guide = guide
+        self.score_prompt = score_prompt  # report the logits after every token, and add none
+        # Called on the engine's thread, so it must be quick and must not raise.
+        self.listener: Callable[[Update], None] = lambda _: None
+
+        self.arrival: float | None = None  # by time.perf_counter
+        self.pages: list[int] = []
+        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.scored = 0  # prompt tokens whose logits have been reported
+        self.cached_tokens: int | None = None  # of the prompt, those found in the cache
+        self.finished = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length

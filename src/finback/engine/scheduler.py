@@ -1,0 +1,68 @@
+"""Choosing the work of each step."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from finback.engine.pages import PagePool
+from finback.engine.request import Request
+
+
+@dataclass
+class Work:
+    counts: dict[Request, int] = field(default_factory=dict)  # tokens to compute for each
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Scheduler:
+    """Streams that are decoding go first, so that a long prompt never stalls them."""
+
+    def __init__(self, pages: PagePool, max_rows: int, max_requests: int) -> None:
+        self.pages = pages
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+        self.preemptions = 0
+        self._max_rows, self._max_requests = max_rows, min(max_requests, max_rows)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        (self.running if request.pages else self.waiting).remove(request)
+        self.pages.release(request)
+
+    def schedule(self) -> Work:
+        self._make_room()
+        work, budget = Work(), self._max_rows
+        for request in sorted(self.running, key=lambda request: request.pending > 1):
+            if budget:
+                work.counts[request] = min(request.pending, budget)
+                budget -= work.counts[request]
+        while budget and (request_in := self._admit(work)):
+            work.counts[request_in] = min(request_in.pending, budget)
+            budget -= work.counts[request_in]
+        return work
+
+    def _make_room(self) -> None:
+        """When pages run out the newest request waits; computing it again gives the same text."""
+        index = 0
+        while index < len(self.running):
+            if self.pages.grow(self.running[index]):
+                index += 1
+            else:
+                newest = self.running.pop()
+                self.pages.release(newest)
+                self.waiting.appendleft(newest)
+                self.preemptions += 1
+
+    def _admit(self, work: Work) -> Request | None:
+        full = len(self.running) == self._max_requests
+        if full or not self.waiting or not self.pages.admit(self.waiting[0], work.copies):
+            return None
+        self.running.append(request := self.waiting.popleft())
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+        return request

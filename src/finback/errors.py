@@ -1,0 +1,9 @@
+"""Errors whose message is meant for the user: each names the cause and the next step."""
+
+
+class FinbackError(Exception):
+    """Something outside the user's input went wrong. The command line exits 1."""
+
+
+class InputError(FinbackError, ValueError):
+    """A model, prompt or option cannot be used. The command line exits 2."""

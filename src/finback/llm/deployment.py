@@ -1,0 +1,123 @@
+"""How a checkpoint will run on this machine. All is decided, or refused, before any long work."""
+
+import logging
+from dataclasses import dataclass
+from typing import get_args
+
+from finback import machine
+from finback.checkpoint.base import Checkpoint
+from finback.engine.engine import Engine
+from finback.engine.pages import PagePool
+from finback.engine.scheduler import Scheduler
+from finback.errors import FinbackError, InputError
+from finback.models import dense
+from finback.models.footprint import Footprint, footprint
+from finback.models.graph import Graph
+from finback.models.precision import with_precision
+from finback.params import LoadOptions, Precision
+from finback.runners.native.layout import packed_weights
+from finback.runners.native.packed import open_packed
+from finback.runners.native.runner import NativeRunner
+from finback.storage import format_size
+
+log = logging.getLogger(__name__)
+
+_PAGE = NativeRunner.page_size
+_KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_memory is given
+
+
+@dataclass(frozen=True)
+class Deployment:
+    checkpoint: Checkpoint
+    options: LoadOptions
+    graph: Graph
+    precision: Precision
+    threads: int
+    instruction_set: str
+    context: int
+    page_count: int
+
+    def start(self, vocabulary: int) -> Engine:
+        """Downloads and packs the weights if need be."""
+        options, checkpoint = self.options, self.checkpoint
+        weights = checkpoint.weights(self.graph.shapes)
+        contents = packed_weights(self.graph)
+        runner = NativeRunner(
+            self.graph,
+            open_packed(checkpoint.name, self.precision, weights, contents, self.threads),
+            vocabulary=vocabulary,
+            threads=self.threads,
+            max_rows=options.max_num_batched_tokens,
+            page_count=self.page_count,
+        )
+        page_bytes = _PAGE * footprint(self.graph).kv_per_token
+        keep = (options.kv_cache_memory or _KEPT_PREFIXES) // page_bytes
+        pages = PagePool(self.page_count, _PAGE, keep if options.enable_prefix_caching else 0)
+        return Engine(runner, Scheduler(pages, runner.max_rows, options.max_num_seqs))
+
+
+def check_device(options: LoadOptions) -> None:
+    if options.device not in ("auto", "cpu"):
+        raise InputError(f"This version cannot run on {options.device}. Use -e cpu.")
+    if options.runner not in (None, "native"):
+        raise InputError(f"This version has no {options.runner} runner. Use --runner native.")
+
+
+def deploy(checkpoint: Checkpoint, options: LoadOptions) -> Deployment:
+    precision = options.precision or "int4"
+    graph = with_precision(dense.build(checkpoint.config), precision)
+    size, memory = footprint(graph), machine.available_memory()
+    if not size.fits(memory):
+        raise _too_large(checkpoint, precision, size, memory)
+
+    capacity = size.tokens_within(memory)
+    if options.kv_cache_memory:
+        capacity = _asked_capacity(options.kv_cache_memory, size, memory)
+    pages = capacity // _PAGE
+    context = _context(checkpoint.config.context, options.max_model_len, pages * _PAGE)
+    if not options.kv_cache_memory:
+        pages = min(pages, options.max_num_seqs * -(-context // _PAGE))
+    threads = options.threads or machine.default_threads()
+    isa = machine.instruction_set()
+    return Deployment(checkpoint, options, graph, precision, threads, isa, context, pages)
+
+
+def _too_large(
+    checkpoint: Checkpoint, asked: Precision, size: Footprint, memory: int
+) -> FinbackError:
+    graph = dense.build(checkpoint.config)
+    fitting = [p for p in get_args(Precision) if footprint(with_precision(graph, p)).fits(memory)]
+    advice = (
+        f"It would fit with -p {' or -p '.join(fitting)}."
+        if fitting
+        else "Free some memory, or pick a smaller model from `finback models list`."
+    )
+    return FinbackError(
+        f"{checkpoint.name} needs {format_size(size.least_memory)} of memory in {asked}, but only "
+        f"{format_size(memory)} is available. {advice}"
+    )
+
+
+def _asked_capacity(asked: int, size: Footprint, memory: int) -> int:
+    least, most = _PAGE * size.kv_per_token, memory - size.weights
+    if not least <= asked <= most:
+        raise InputError(
+            f"kv_cache_memory must be from {least} (one page) to {most} (all the memory beside "
+            f"the weights), not {asked}."
+        )
+    return asked // size.kv_per_token
+
+
+def _context(longest: int, asked: int | None, capacity: int) -> int:
+    if asked is None:
+        if capacity < longest:
+            log.info("Memory holds a context of %d of the model's %d tokens.", capacity, longest)
+        return min(longest, capacity)
+    if asked > longest:
+        raise InputError(f"max_model_len is {asked}, but the model has only {longest} positions.")
+    if asked > capacity:
+        raise FinbackError(
+            f"A context of {asked} tokens does not fit in the memory for the cache, which holds "
+            f"{capacity}. Lower --max-model-len."
+        )
+    return asked

@@ -1,0 +1,62 @@
+"""The models on this machine: listing, fetching and removing them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from finback.checkpoint import dummy
+from finback.checkpoint.catalog import CATALOG
+from finback.checkpoint.hub import HubId
+from finback.checkpoint.locate import open_checkpoint, resolve
+from finback.errors import InputError
+from finback.models import dense
+from finback.models.footprint import footprint
+from finback.models.precision import with_precision
+from finback.runners.native import packed
+
+
+@dataclass
+class Holding:
+    source: str
+    short_name: str | None = None
+    memory: int | None = None  # bytes that it needs in int4
+    downloaded: int = 0
+    packed: dict[str, int] = field(default_factory=dict)  # bytes, by variant
+
+
+def list_models() -> list[Holding]:
+    """Every short name that can be run, and every other model that has a packed copy."""
+    found: dict[str, Holding] = {}
+    for name, entry in CATALOG.items():
+        if entry.config:
+            graph = with_precision(dense.build(dummy.dummy_checkpoint(entry).config), "int4")
+            found[entry.repo] = Holding(entry.repo, name, footprint(graph).least_memory)
+    for copy in packed.list_copies():
+        holding = found.setdefault(copy.model, Holding(copy.model))
+        holding.packed[copy.variant] = copy.path.stat().st_size
+    for holding in found.values():
+        if hub_id := HubId.parse(holding.source):
+            holding.downloaded = hub_id.downloaded_bytes()
+    return list(found.values())
+
+
+def pull_model(model: str, revision: str | None) -> str:
+    checkpoint = open_checkpoint(model, revision, refresh=True)
+    checkpoint.weights(dense.build(checkpoint.config).shapes)
+    return checkpoint.name
+
+
+def remove_model(model: str, *, packed_only: bool) -> int:
+    """Returns the bytes freed."""
+    try:
+        place = resolve(model)
+    except InputError:  # a folder may be gone and still have its copies
+        place = Path(model).expanduser().resolve()
+    files = packed.files_of(str(place)) + packed.files_of(str(place) + dummy.SUFFIX)
+    freed = sum(file.stat().st_size for file in files)
+    for file in files:
+        file.unlink()
+    if isinstance(place, HubId) and not packed_only:
+        freed += place.remove_download()
+    if not freed:
+        raise InputError(f"Nothing of {model} is stored here. `finback models list` shows what is.")
+    return freed

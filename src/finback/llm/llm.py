@@ -1,0 +1,141 @@
+"""The `LLM` class."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+
+from finback.checkpoint.locate import open_checkpoint
+from finback.engine.engine import Engine
+from finback.engine.request import Request
+from finback.errors import FinbackError, InputError
+from finback.llm.deployment import check_device, deploy
+from finback.llm.requests import RequestMaker
+from finback.llm.stream import Inbox, Stream
+from finback.params import LoadOptions, SamplingParams
+from finback.quant.encoding import Floats
+from finback.text.messages import Messages
+from finback.text.prompt import Prompt, Prompter
+from finback.text.reply import Reply
+from finback.text.tokenizer import Tokenizer
+
+
+class LLM:
+    """An open model. Calls from several threads run together, in one batch.
+
+    `model` is a short name, a Hub id or a folder, and `options` are the fields of `LoadOptions`.
+    With `lazy`, the weights are fetched and loaded only once a valid request needs them.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, lazy: bool = False, **options: Any
+    ) -> None:
+        chosen = LoadOptions(**options)
+        check_device(chosen)
+        dummy = chosen.load_format == "dummy"
+        checkpoint = open_checkpoint(model, chosen.revision, random_weights=dummy)
+        self.config = checkpoint.config
+        self.deployment = deploy(checkpoint, chosen)
+        self.tokenizer = Tokenizer(checkpoint.tokenizer)
+        self.prompter = Prompter(
+            self.tokenizer, checkpoint.tokenizer.chat_template, chosen.chat_template
+        )
+        self.requests = RequestMaker(
+            self.tokenizer, checkpoint.generation, self.config.vocab_size, self.context
+        )
+        self._engine: Engine | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        if not lazy:
+            self.load()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self.deployment.context
+
+    def load(self) -> Engine:
+        """Loads the weights, unless that is done, and returns the engine that runs them."""
+        with self._lock:
+            if self._closed:
+                raise FinbackError("The model has been closed. Open it again.")
+            if self._engine is None:
+                self._engine = self.deployment.start(
+                    min(self.tokenizer.size, self.config.vocab_size)
+                )
+                weakref.finalize(self, self._engine.close)
+            return self._engine
+
+    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Reply:
+        """Answers a question, or the last of some messages."""
+        with self.stream(messages, params) as stream:
+            return stream.result()
+
+    def stream(self, messages: Messages, params: SamplingParams | None = None) -> Stream:
+        """Like `chat`, piece by piece."""
+        params = params or SamplingParams()
+        prompt = self.prompter.prompt(messages, think=params.think != "off")
+        return self._start([(prompt, params)])[0]
+
+    def generate(
+        self,
+        prompts: str | Iterable[str | Iterable[int]],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Reply]:
+        """Continues raw prompts, as one batch: no template, and no reasoning is split off."""
+        raw = [self._raw_prompt(p) for p in ([prompts] if isinstance(prompts, str) else prompts)]
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(raw)
+        if len(each) != len(raw):
+            raise InputError(f"There are {len(raw)} prompts, but {len(each)} sets of parameters.")
+        with ExitStack() as running:
+            streams = [running.enter_context(s) for s in self._start(zip(raw, each, strict=True))]
+            return [stream.result() for stream in streams]
+
+    def logits(self, token_ids: Iterable[int]) -> Floats:
+        """The logits after each of the tokens, as [tokens, vocabulary]."""
+        request = self.requests.scoring(token_ids)
+        logits = np.empty((request.prompt_length, self.config.vocab_size), np.float32)
+        inbox = Inbox(request)
+        self.load().submit([request])
+        try:
+            for row in logits:
+                update = inbox.get()
+                if update.drawn is None:
+                    raise update.error or FinbackError("The request was cancelled.")
+                row[:] = update.drawn.logits
+        finally:
+            self._cancel(request)
+        return logits
+
+    def close(self) -> None:
+        """Ends all requests, and gives back the threads and the memory."""
+        with self._lock:
+            self._closed = True
+        if self._engine:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _raw_prompt(self, prompt: str | Iterable[int]) -> Prompt:
+        if isinstance(prompt, str):
+            return Prompt(self.tokenizer.encode_prompt(prompt))
+        return Prompt(self.requests.token_ids(prompt, "A prompt that is not text"))
+
+    def _start(self, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> list[Stream]:
+        transcripts = [self.requests.generation(prompt, params) for prompt, params in prompts]
+        engine = self.load()
+        streams = [Stream(transcript, self._cancel) for transcript in transcripts]
+        engine.submit(transcript.request for transcript in transcripts)
+        return streams
+
+    def _cancel(self, request: Request) -> None:
+        if self._engine:
+            self._engine.cancel(request)

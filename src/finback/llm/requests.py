@@ -1,0 +1,98 @@
+"""From a prompt and the user's settings to a request that the engine can take."""
+
+import logging
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from finback.checkpoint.config import GenerationConfig
+from finback.engine.request import Request
+from finback.errors import InputError
+from finback.params import SamplingParams
+from finback.runners.base import Sampling
+from finback.text.prompt import Prompt
+from finback.text.reader import Reader, StopGuide
+from finback.text.reply import Transcript
+from finback.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_R1_MARKER = "<｜Assistant｜>"
+_R1_DEFAULTS = SamplingParams(temperature=0.6, top_p=0.95)  # DeepSeek's advice
+
+
+class RequestMaker:
+    def __init__(
+        self, tokenizer: Tokenizer, generation: GenerationConfig, vocab_size: int, context: int
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
+        self._end_tokens = {t for t in (*generation.stop_tokens, tokenizer.eos) if t is not None}
+        self._defaults = [generation.sampling]
+        if _R1_MARKER in tokenizer.markers:
+            self._defaults.append(_R1_DEFAULTS)
+
+    def sampling(self, params: SamplingParams) -> Sampling:
+        """The user's settings, else the model's. A model that has none is decoded greedily."""
+        chosen: dict[str, Any] = {}
+        for layer in (*reversed(self._defaults), params):
+            chosen |= {k: v for k in _MODEL_DEFAULTS if (v := getattr(layer, k)) is not None}
+        chosen["top_k"] = min(max(chosen.get("top_k", 0), 0), self._vocab_size)
+        bias = params.logit_bias or {}
+        return Sampling(
+            **chosen,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=tuple(zip(self.token_ids(bias, "logit_bias"), bias.values(), strict=True)),
+            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+            logprobs=params.logprobs,
+        )
+
+    def generation(self, prompt: Prompt, params: SamplingParams) -> Transcript:
+        keep = params.truncate_prompt_tokens
+        if keep and len(prompt.tokens) > keep:
+            log.warning(
+                "The prompt was cut from %d tokens to its last %d.", len(prompt.tokens), keep
+            )
+            prompt = replace(prompt, tokens=prompt.tokens[-keep:])
+        self._check_length(prompt.tokens, self._context - 1)
+        room = self._context - len(prompt.tokens)
+        stop_tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+        request = Request(
+            self.token_ids(prompt.tokens, "The prompt"),
+            self.sampling(params),
+            max_tokens=min(params.max_tokens or room, room),
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._end_tokens,
+            guide=StopGuide(Reader(self._tokenizer, prompt, stops)) if stops else None,
+        )
+        reader = Reader(self._tokenizer, prompt, stops)
+        return Transcript(request, reader, hide_reasoning=params.think == "hide")
+
+    def scoring(self, token_ids: Iterable[int]) -> Request:
+        tokens = self.token_ids(token_ids, "The prompt")
+        self._check_length(tokens, self._context)
+        return Request(tokens, Sampling(), max_tokens=0, score_prompt=True)
+
+    def token_ids(self, tokens: Iterable[Any], what: str) -> list[int]:
+        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+            raise InputError(f"{what} must be a list of token ids, not {tokens!r:.60}.")
+        tokens = list(tokens)
+        for token in tokens:
+            is_integer = type(token) is int or isinstance(token, Integral)
+            if not (is_integer and 0 <= int(token) < self._vocab_size):
+                raise InputError(
+                    f"{what} holds {token!r:.60}, but ids run from 0 to {self._vocab_size - 1}."
+                )
+        return [int(token) for token in tokens]
+
+    def _check_length(self, tokens: Sequence[int], most: int) -> None:
+        if not tokens:
+            raise InputError("The prompt is empty. Give it at least one token.")
+        if len(tokens) > most:
+            raise InputError(
+                f"The prompt has {len(tokens)} tokens, but the context of {self._context} has room "
+                f"for {most}. Shorten it, or keep its end with --truncate-prompt-tokens."
+            )

@@ -1,0 +1,121 @@
+"""What this process may use of the machine: cores, memory and instruction sets."""
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from finback import _core
+from finback.errors import InputError
+
+ROOT = Path("/")
+
+
+def instruction_set() -> str:
+    supported = _core.instruction_sets()
+    wanted = os.environ.get("FINBACK_ISA") or supported[0]
+    if wanted not in supported:
+        raise InputError(
+            f"FINBACK_ISA is {wanted!r}, but this CPU runs only {', '.join(supported)}. "
+            "Choose one of those, or unset it."
+        )
+    return wanted
+
+
+def default_threads(root: Path = ROOT) -> int:
+    """The fast physical cores that affinity allows, within the container's quota."""
+    quotas = [int(quota) for quota in _cpu_quotas(root)]
+    return max(1, min([_fast_cores(root, allowed_cpus()), *quotas]))
+
+
+def allowed_cpus() -> set[int]:
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):
+        return set(process.cpu_affinity() or ())
+    return set(range(os.cpu_count() or 1))
+
+
+def available_memory(root: Path = ROOT) -> int:
+    """Bytes that can be taken without swapping or passing the container's limit."""
+    amounts = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # The rest of a group's usage is page cache, which the kernel gives back.
+            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            amounts.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
+    return max(0, min(amounts))
+
+
+def peak_memory() -> int:
+    """The most that this process has had resident, mapped weights included."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    # getrusage would also count the parent's memory at the time of the fork.
+    if peak := _field(ROOT / "proc/self/status", "VmHWM"):
+        return int(peak.split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def cpu_name() -> str:
+    name = _field(ROOT / "proc/cpuinfo", "model name") or _sysctl("machdep.cpu.brand_string")
+    return name or platform.processor() or platform.machine()
+
+
+def _fast_cores(root: Path, cpus: set[int]) -> int:
+    folder = root / "sys/devices/system/cpu"
+    if not folder.is_dir():
+        cores = int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+        return min(cores, len(cpus))
+    # Intel lists its performance cores; Arm rates every core, and little ones rate under half.
+    cpus = cpus & _cpu_list(_read(root / "sys/devices/cpu_core/cpus")) or cpus
+    capacity = {cpu: int(_read(folder / f"cpu{cpu}/cpu_capacity") or 1) for cpu in cpus}
+    fast = [cpu for cpu in cpus if capacity[cpu] > 0.6 * max(capacity.values())]
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _control_groups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        quota = quota or _read(group / "cpu.cfs_quota_us")
+        if quota.isdigit():
+            yield int(quota) / int(period or _read(group / "cpu.cfs_period_us"))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all above it, in version 1 or 2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _cpu_list(text: str) -> set[int]:
+    ranges = [part.split("-") for part in text.split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8").strip()
+    except OSError:
+        return ""
+
+
+def _field(path: Path, name: str) -> str:
+    lines = (line for line in _read(path).splitlines() if line.startswith(name))
+    return next(lines, "").partition(":")[2].strip()
+
+
+def _sysctl(name: str) -> str:
+    if platform.system() != "Darwin":
+        return ""
+    return subprocess.run(["sysctl", "-n", name], capture_output=True, text=True).stdout.strip()

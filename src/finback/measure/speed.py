@@ -1,0 +1,134 @@
+"""Tokens per second on this machine, through the same calls that a user makes."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from finback import _core, machine
+from finback.errors import InputError
+from finback.llm import LLM
+from finback.models.footprint import footprint
+from finback.params import SamplingParams
+from finback.runners.native.buffers import reserve
+
+_PROBE_BYTES = 1 << 30  # well past any CPU's caches
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kind of work, in tokens per second."""
+
+    work: str
+    median: float
+    least: float
+    most: float
+    bandwidth_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    precision: str
+    cpu: str
+    instruction_set: str
+    threads: int
+    bandwidth: float  # bytes per second
+    peak_memory: int
+    rows: list[Row]
+
+
+class Workloads:
+    """Each method runs once and returns tokens per second. Prompts are random tokens."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+        self._random = np.random.default_rng(0)
+        self._contexts: dict[int, list[int]] = {}
+
+    def prefill(self, length: int) -> float:
+        [reply] = self._llm.generate([self._tokens(length)], _exactly(1))
+        return (length - reply.usage.cached_tokens) / reply.timings.total_time
+
+    def decode(self, depth: int, count: int) -> float:
+        """The context is computed on the first call; later ones find it in the cache."""
+        context = self._contexts.setdefault(depth, self._tokens(max(depth, 1)))
+        [reply] = self._llm.generate([context], _exactly(count + 1))
+        return reply.timings.tokens_per_second or 0.0
+
+    def streams(self, streams: int, count: int) -> float:
+        prompts = [self._tokens(1) for _ in range(streams)]
+        start = time.perf_counter()
+        self._llm.generate(prompts, _exactly(count))
+        return streams * count / (time.perf_counter() - start)
+
+    def _tokens(self, count: int) -> list[int]:
+        return list(self._random.integers(self._llm.config.vocab_size, size=count).tolist())
+
+
+def measure_speed(
+    llm: LLM,
+    *,
+    prefill: Sequence[int],
+    depths: Sequence[int],
+    streams: Sequence[int],
+    tokens: int,
+    repeats: int,
+    announce: Callable[[str], None] = lambda _: None,
+) -> Report:
+    longest = max([1 + tokens, *prefill, *(depth + tokens for depth in depths)]) + 1
+    if longest > llm.context:
+        raise InputError(
+            f"The benchmark needs a context of {longest}, but the model has {llm.context}. "
+            "Lower --depth, --prefill or --tokens."
+        )
+    work, deployment = Workloads(llm), llm.deployment
+    work.decode(0, 2)  # loads the weights and brings them into memory
+
+    def repeated(name: str, run: Callable[..., float], *args: int) -> tuple[str, list[float]]:
+        announce(name)
+        return name, [run(*args) for _ in range(repeats)]
+
+    size = footprint(deployment.graph)
+    results = [(*repeated(f"prefill {n}", work.prefill, n), 0) for n in prefill]
+    for depth in depths:
+        read = size.read_per_token(depth + tokens // 2)
+        results.append((*repeated(f"decode at depth {depth}", work.decode, depth, tokens), read))
+    results += [(*repeated(f"{n} streams, total", work.streams, n, tokens), 0) for n in streams]
+
+    peak = machine.peak_memory()  # before the probe adds to it
+    announce("memory bandwidth")
+    bandwidth = memory_bandwidth(deployment.threads)
+    rows = []
+    for name, rates, read in results:
+        median = statistics.median(rates)
+        rows.append(Row(name, median, min(rates), max(rates), median * read / bandwidth or None))
+    return Report(
+        deployment.checkpoint.name,
+        deployment.precision,
+        machine.cpu_name(),
+        deployment.instruction_set,
+        deployment.threads,
+        bandwidth,
+        peak,
+        rows,
+    )
+
+
+def memory_bandwidth(threads: int) -> float:
+    """Bytes per second at which these threads read memory, at best, with nothing to compute."""
+    rows = min(_PROBE_BYTES, machine.available_memory() // 2) >> 18
+    data = reserve((max(rows, 1), 1 << 16), np.float32, huge_pages=True)
+    data[:] = 1
+    pool, isa, best = _core.Pool(threads), machine.instruction_set(), 0.0
+    for _ in range(10):
+        start = time.perf_counter()
+        _core.stream(pool, isa, data)
+        best = max(best, data.nbytes / (time.perf_counter() - start))
+    return best
+
+
+def _exactly(tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)

@@ -1,0 +1,1 @@
+"""Each model, written once as a graph that knows no device."""

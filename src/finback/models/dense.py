@@ -1,0 +1,42 @@
+"""Llama, Qwen2 and Qwen3: one decoder, which differs in its biases and its norms on heads."""
+
+from finback.checkpoint.config import ModelConfig
+from finback.models.graph import Builder, Graph, Value
+
+EMBEDDING = "model.embed_tokens"
+
+
+def build(config: ModelConfig) -> Graph:
+    g = Builder()
+    x = g.embed(EMBEDDING, config.vocab_size, config.hidden_size)
+    for index in range(config.layers):
+        x = _layer(g, config, f"model.layers.{index}", x)
+    x = g.norm("model.norm", x, config.norm_epsilon)
+    tied_to = EMBEDDING if config.tied_embeddings else None
+    return g.finish(logits=g.linear("lm_head", x, config.vocab_size, tied_to=tied_to))
+
+
+def _layer(g: Builder, config: ModelConfig, layer: str, x: Value) -> Value:
+    def linear(name: str, x: Value, width: int) -> Value:
+        return g.linear(f"{layer}.{name}", x, width, bias=name.split(".")[-1] in config.biased)
+
+    def norm(name: str, x: Value, size: int | None = None) -> Value:
+        return g.norm(f"{layer}.{name}", x, config.norm_epsilon, size)
+
+    size = config.head_size
+    h = norm("input_layernorm", x)
+    q = linear("self_attn.q_proj", h, config.heads * size)
+    k = linear("self_attn.k_proj", h, config.kv_heads * size)
+    v = linear("self_attn.v_proj", h, config.kv_heads * size)
+    if config.head_norms:
+        q, k = norm("self_attn.q_norm", q, size), norm("self_attn.k_norm", k, size)
+    h = g.attention(f"{layer}.self_attn", q, k, v, size, config.rope)
+    x = g.add(f"{layer}.attended", x, linear("self_attn.o_proj", h, x.width))
+
+    h = norm("post_attention_layernorm", x)
+    gate, up = (
+        linear("mlp.gate_proj", h, config.mlp_size),
+        linear("mlp.up_proj", h, config.mlp_size),
+    )
+    h = g.swiglu(f"{layer}.mlp.act_fn", gate, up)
+    return g.add(layer, x, linear("mlp.down_proj", h, x.width))

@@ -1,0 +1,155 @@
+"""The options of a model and of a request, declared once for Python and the shell."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, get_args
+
+from finback.errors import InputError
+
+Precision = Literal["int4", "int8", "fp16", "bf16", "fp32"]
+Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
+RunnerName = Literal["native", "torch", "onnxruntime"]
+LoadFormat = Literal["auto", "dummy"]
+Think = Literal["show", "hide", "off"]
+
+
+class Rule(NamedTuple):
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+def number(low: float, high: float, *, above: bool = False) -> Rule:
+    wanted = f"a number above {low:g} and up to" if above else f"a number from {low:g} to"
+    return Rule(
+        f"{wanted} {high:g}",
+        lambda x: _is(x, Real) and low <= x <= high and not (above and x == low),
+    )
+
+
+def integer(low: float = -math.inf, high: float = math.inf) -> Rule:
+    bounds = f" from {low} to {high}" if high < math.inf else f" of {low} or more"
+    return Rule(
+        "a whole number" + bounds * (low > -math.inf),
+        lambda x: _is(x, Integral) and low <= x <= high,
+    )
+
+
+def one_of(choices: Any) -> Rule:
+    return Rule("one of " + ", ".join(get_args(choices)), lambda x: x in get_args(choices))
+
+
+def _is(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _each(items: Any, holds: Callable[[Any], bool]) -> bool:
+    return isinstance(items, list | tuple) and all(map(holds, items))
+
+
+FLAG = Rule("true or false", lambda x: isinstance(x, bool))
+TEXT = Rule("text", lambda x: isinstance(x, str | os.PathLike))
+STRINGS = Rule(
+    "a string or a list of strings, none of them empty",
+    lambda x: _each([x] if isinstance(x, str) else x, lambda s: isinstance(s, str) and s != ""),
+)
+TOKENS = Rule("a list of token ids", lambda x: _each(x, integer(0).holds))
+BIASES = Rule(
+    "a mapping from token ids to numbers from -100 to 100",
+    lambda x: (
+        isinstance(x, Mapping)
+        and all(integer(0).holds(k) and number(-100, 100).holds(v) for k, v in x.items())
+    ),
+)
+
+
+def option(rule: Rule, help: str, default: Any = None, short: str | None = None) -> Any:
+    return field(default=default, metadata={"rule": rule, "help": help, "short": short})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks each field against its rule."""
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value, rule = getattr(self, entry.name), entry.metadata["rule"]
+            if value is None:
+                object.__setattr__(self, entry.name, entry.default)
+            elif not rule.holds(value):
+                raise InputError(f"{entry.name} must be {rule.wanted}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    """How a model is opened: the keyword arguments of `LLM`."""
+
+    precision: Precision | None = option(
+        one_of(Precision), "How weights are stored. Default: int4 on a CPU.", short="-p"
+    )
+    device: Device = option(one_of(Device), "Where the model runs.", "auto", short="-e")
+    runner: RunnerName | None = option(one_of(RunnerName), "What computes it. Default: by device.")
+    threads: int | None = option(
+        integer(1, 1024), "CPU threads. Default: the fast physical cores that may be used."
+    )
+    revision: str | None = option(TEXT, "A branch, tag or commit on the Hub.")
+    chat_template: str | None = option(
+        TEXT, "A template in place of the model's: a file, Jinja text, or text with {input}."
+    )
+    max_model_len: int | None = option(
+        integer(2), "The context in tokens. Default: the model's, or as much as memory holds."
+    )
+    max_num_seqs: int = option(integer(1, 4096), "The most requests that run at once.", 64)
+    max_num_batched_tokens: int = option(integer(1, 65536), "The most tokens in one step.", 256)
+    kv_cache_memory: int | None = option(
+        integer(1), "Bytes for the KV cache, taken as used. Default: most of the free memory."
+    )
+    enable_prefix_caching: bool = option(FLAG, "Reuse the cache of earlier prompts.", True)
+    load_format: LoadFormat = option(
+        one_of(LoadFormat), "dummy runs the model's shapes with random weights.", "auto"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Options):
+    """How a reply is generated. A field left unset takes the model's default.
+
+    Penalties, bias, temperature, top-k, top-p and min-p apply in that order.
+    """
+
+    max_tokens: int | None = option(
+        integer(1), "The most tokens to generate, thinking included. Default: the context's rest."
+    )
+    temperature: float | None = option(number(0, 100), "0 always takes the likeliest token.")
+    top_k: int | None = option(integer(-1), "Draw from the k likeliest tokens; 0 or -1 is off.")
+    top_p: float | None = option(
+        number(0, 1, above=True), "Draw from the likeliest tokens that make up this probability."
+    )
+    min_p: float | None = option(
+        number(0, 1), "Drop tokens below this share of the likeliest one's probability."
+    )
+    repetition_penalty: float | None = option(
+        number(0.01, 100), "Above 1, discourages tokens of the prompt and the reply."
+    )
+    presence_penalty: float = option(
+        number(-2, 2), "Taken off the logit of each token already in the reply.", 0.0
+    )
+    frequency_penalty: float = option(number(-2, 2), "The same, once for each occurrence.", 0.0)
+    logit_bias: Mapping[int, float] | None = option(
+        BIASES, 'Added to logits, by token id: {"1234": -100}.'
+    )
+    logprobs: int | None = option(
+        integer(0, 1000), "Report each token's log-probability, and so many of the likeliest."
+    )
+    seed: int | None = option(integer(), "The same seed gives the same reply.")
+    stop: str | Sequence[str] | None = option(STRINGS, "End the answer before this text.")
+    stop_token_ids: Sequence[int] | None = option(TOKENS, "End the reply at this token.")
+    ignore_eos: bool = option(FLAG, "Go on past the model's end marker.", False)
+    truncate_prompt_tokens: int | None = option(
+        integer(1), "Keep only so many of the prompt's last tokens."
+    )
+    think: Think = option(
+        one_of(Think), "Show the thinking, hide it, or have the model answer without any.", "show"
+    )

@@ -1,0 +1,32 @@
+"""Progress of long work, on stderr."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from finback.storage import format_size
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def track(description: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the bytes just done. A terminal gets a bar, a log one line."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        log.info("%s (%s)", description, format_size(total_bytes))
+        yield lambda _: None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total_bytes)
+        yield lambda done: bar.advance(task, done)

@@ -1,0 +1,1 @@
+"""Weight encodings and quantisers, as functions of arrays."""

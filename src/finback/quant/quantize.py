@@ -1,0 +1,41 @@
+"""Turning rows of weights into another encoding."""
+
+import numpy as np
+
+from finback import _core, machine
+from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Floats, Rows, pad, to_floats
+
+
+def search(weights: Floats, encoding: Encoding, importance: Floats | None = None) -> Blocks:
+    """Gives each block the fp16 scale with the least squared error, weighted by column."""
+    rows, columns = weights.shape
+    padded = np.ascontiguousarray(pad(weights, 1, encoding.block))
+    importance = np.ones(columns, np.float32) if importance is None else importance
+    codes = np.empty(padded.shape, np.uint8)
+    scales = np.empty((rows, padded.shape[1] // encoding.block), np.float32)
+    zeros = np.empty(scales.shape, np.uint8)
+    _core.search_scales(
+        machine.instruction_set(),
+        padded,
+        pad(importance, encoding.block),
+        encoding.bits,
+        encoding.symmetric,
+        codes,
+        scales,
+        zeros,
+    )
+    return Blocks(encoding, codes.reshape(rows, -1, encoding.block), scales, zeros, columns)
+
+
+def convert(rows: Rows, encoding: Encoding) -> Rows:
+    """The rows in `encoding`. Rows that have it already are not rounded again."""
+    if isinstance(rows, Blocks) and rows.encoding == encoding:
+        return rows
+    if encoding.quantized:
+        return search(to_floats(rows), encoding)
+    with np.errstate(over="ignore"):
+        return to_floats(rows).astype(FLOAT_TYPES[encoding.precision], copy=False)
+
+
+def is_finite(rows: Rows) -> bool:
+    return bool(np.isfinite(rows.scales if isinstance(rows, Blocks) else to_floats(rows)).all())

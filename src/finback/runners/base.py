@@ -1,0 +1,100 @@
+"""The seam between the engine and whatever computes the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback.quant.encoding import Floats
+
+Ints: TypeAlias = NDArray[np.int32]
+Mask: TypeAlias = Ints  # token t is allowed if bit t % 32 of word t // 32 is set
+
+NO_INTS: Ints = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A request's settings with nothing left unset."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0  # below 2**64
+    logprobs: int | None = None
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+@dataclass(slots=True)
+class Draw:
+    """A token to be drawn after one row of the batch."""
+
+    row: int
+    position: int  # of the new token; the noise depends on it and on the seed alone
+    sampling: Sampling
+    history: Ints  # the prompt and the reply so far, or nothing if there is no penalty
+    prompt_length: int
+    keep_logits: bool = False
+
+
+@dataclass(slots=True)
+class Batch:
+    """Some consecutive tokens from each of several sequences.
+
+    Sequence s owns the rows from row_starts[s] up to row_starts[s + 1], and the page table from
+    page_starts[s] up to page_starts[s + 1].
+    """
+
+    tokens: Ints
+    positions: Ints
+    row_starts: Ints
+    pages: Ints
+    page_starts: Ints
+    copies: Sequence[tuple[int, int]]  # (from, to) pages, copied in this order before the pass
+    draws: Sequence[Draw]
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own log-probabilities, before penalties, bias and temperature."""
+
+    token: int
+    logprob: float
+    top: Mapping[int, float]  # likeliest first
+
+
+@dataclass(slots=True)
+class Drawn:
+    token: int
+    logprobs: Logprobs | None = None
+    logits: Floats | None = None
+    fault: str | None = None  # why there is no token; the batch's other draws stand
+
+
+class Runner(Protocol):
+    @property
+    def page_size(self) -> int: ...
+
+    @property
+    def page_count(self) -> int: ...
+
+    @property
+    def max_rows(self) -> int: ...
+
+    def submit(self, batch: Batch) -> Any:
+        """Starts a forward pass, and returns a handle on it."""
+
+    def collect(self, handle: Any, masks: Mapping[int, Mask]) -> list[Drawn]:
+        """Makes that pass's draws. Masks go by a draw's index."""
+
+    def close(self) -> None: ...

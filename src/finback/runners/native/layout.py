@@ -1,0 +1,86 @@
+"""Weights in the byte order that the kernels read; native/formats.h describes it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback import _core
+from finback._core import BLOCK, PANEL
+from finback.models.graph import Embed, Graph, Linear, Param
+from finback.quant.encoding import Blocks, Bytes, Rows, pad
+
+Order = Literal["matrix", "vector", "table"]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A weight as the runner holds it: tiled for products, or row by row."""
+
+    param: Param
+    order: Order
+
+    @property
+    def key(self) -> str:
+        return f"{self.param.name}/{self.order}/{self.param.encoding}"
+
+    @property
+    def format(self) -> _core.Format:
+        encoding = self.param.encoding
+        return _core.Format[encoding.precision + ("" if encoding.symmetric else "_zeros")]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In bytes."""
+        encoding, shape = self.param.encoding, self.param.shape
+        blocks = -(-shape[-1] // BLOCK)
+        extras = 0 if not encoding.quantized else 2 if encoding.symmetric else 4
+        block_bytes = BLOCK * encoding.bits // 8 + extras
+        if self.order == "matrix":
+            return -(-shape[0] // PANEL), blocks, PANEL * block_bytes
+        return (*shape[:-1], blocks * block_bytes)
+
+    def pack(self, rows: Rows) -> Bytes:
+        """The bytes of some rows, which for a matrix must begin a panel."""
+        if isinstance(rows, Blocks):
+            return _integer_tiles(rows) if self.order == "matrix" else _integer_table(rows)
+        if self.order == "matrix":
+            panels = pad(rows, PANEL, BLOCK)
+            return _bytes(panels.reshape(-1, PANEL, panels.shape[1]).transpose(0, 2, 1))
+        return _bytes(pad(rows, BLOCK) if self.order == "vector" else pad(rows, 1, BLOCK))
+
+
+def packed_weights(graph: Graph) -> list[Packed]:
+    """Everything that the graph reads. Tables go last: only their rows may end off a cache line."""
+    found: list[Packed] = []
+    for node in graph.nodes:
+        found += [Packed(param, "vector") for param in node.params if len(param.shape) == 1]
+        if isinstance(node, Embed):
+            found.append(Packed(node.table, "table"))
+        elif isinstance(node, Linear):
+            found.append(Packed(node.weight, "matrix"))
+            found += [Packed(node.finer, "table")] if node.finer else []
+    return sorted(dict.fromkeys(found), key=lambda packed: packed.order == "table")
+
+
+def _integer_tiles(rows: Blocks) -> Bytes:
+    panels, blocks = -(-len(rows) // PANEL), rows.codes.shape[1]
+    # Four columns of one row make a lane.
+    lanes: NDArray[Any] = pad(rows.codes, PANEL).view(np.uint32).reshape(panels, PANEL, blocks, -1)
+    if rows.encoding.bits == 4:
+        lanes = lanes[..., 0::2] | lanes[..., 1::2] << 4
+    parts = [lanes.transpose(0, 2, 3, 1)]
+    for extra in (rows.scales, rows.zeros)[: 1 if rows.encoding.symmetric else 2]:
+        halves = pad(extra.astype(np.float16), PANEL)
+        parts.append(halves.reshape(panels, PANEL, blocks).transpose(0, 2, 1))
+    return np.concatenate([_bytes(part).reshape(panels, blocks, -1) for part in parts], axis=2)
+
+
+def _integer_table(rows: Blocks) -> Bytes:
+    scales = _bytes(rows.scales.astype(np.float16))
+    return np.concatenate([rows.codes.reshape(len(rows), -1), scales], axis=1)
+
+
+def _bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).view(np.uint8)

@@ -1,0 +1,51 @@
+"""Where Finback keeps files, and how it writes them."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from finback.errors import FinbackError
+
+
+def home() -> Path:
+    chosen = os.environ.get("FINBACK_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("finback", False)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def write_whole(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears at `path` complete and on disk, or not at all."""
+    partial = partial_path(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, size: int, advice: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise FinbackError(
+            f"{format_size(size)} must be written to {folder}, which has {format_size(free)} "
+            f"free. {advice}"
+        )
+
+
+def format_size(size: float) -> str:
+    for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 0), ("kB", 1e3, 0)):
+        if size >= scale:
+            return f"{size / scale:.{digits}f} {unit}"
+    return f"{size:.0f} bytes"

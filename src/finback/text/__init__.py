@@ -1,0 +1,1 @@
+"""Between text and tokens: templates on the way in, thoughts, answers and stops on the way out."""

@@ -1,0 +1,65 @@
+"""Chat messages, from the forms that clients send to the one that templates expect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from finback.errors import InputError
+from finback.text.tokenizer import valid_text
+
+Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+
+
+def read_message(message: Any, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{where} must have a role and content, but is {message!r:.60}.")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise InputError(f"{where} has the role {role!r}. Use one of {', '.join(_ROLES)}.")
+    if message.get("tool_calls"):
+        raise InputError(f"{where} has tool calls, which are not supported. Send them as text.")
+    if message.get("content") is None and role != "assistant":
+        raise InputError(f"{where} has no content.")
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    return Message(_ROLES[role], _text(message.get("content"), where), _text(reasoning, where))
+
+
+def normalize(messages: Messages) -> list[Message]:
+    """One system message, in front, and turns that alternate.
+
+    The distills' template keeps only the last system message, and others reject two turns of one
+    speaker in a row, so both are joined here.
+    """
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Sequence) or not messages:
+        raise InputError("A chat needs text, or a list of messages with a role and content each.")
+    read = [read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    joined: list[Message] = []
+    for message in sorted(read, key=lambda message: message.role != "system"):
+        if joined and joined[-1].role == message.role:
+            message = replace(message, content=f"{joined.pop().content}\n\n{message.content}")
+        joined.append(message)
+    return joined
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return valid_text(content or "")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return valid_text("\n".join(part["text"] for part in content))
+    raise InputError(f"{where} must hold text or a list of text parts; the model reads no other.")
+
+
+def _is_text_part(part: Any) -> bool:
+    is_text = isinstance(part, Mapping) and part.get("type") == "text"
+    return is_text and isinstance(part.get("text"), str)

@@ -1,0 +1,100 @@
+"""A reply, whole and in pieces."""
+
+from dataclasses import dataclass, field
+
+from finback.engine.request import FinishReason, Request, Update
+from finback.runners.base import Logprobs
+from finback.text.reader import Reader
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a streamed reply. It holds reasoning or text, never both."""
+
+    reasoning: str = ""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt
+    completion_tokens: int
+    reasoning_tokens: int  # of the completion
+    total_tokens: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    time_to_first_token: float | None  # seconds
+    tokens_per_second: float | None  # from the first token to the last
+    total_time: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    reasoning: str
+    text: str
+    finish_reason: FinishReason
+    token_ids: list[int] = field(repr=False)
+    usage: Usage
+    timings: Timings
+    logprobs: list[Logprobs] | None = field(repr=False)
+
+
+class Transcript:
+    """Turns a request's updates into deltas, and in the end into the reply that they add up to."""
+
+    def __init__(self, request: Request, reader: Reader, *, hide_reasoning: bool) -> None:
+        self.request, self.reader = request, reader
+        self.reply: Reply | None = None
+        self._hide_reasoning = hide_reasoning
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._deltas: list[Delta] = []
+        self._first = self._last = 0.0  # when those tokens came
+
+    def read(self, update: Update) -> list[Delta]:
+        if update.error:
+            raise update.error
+        pieces = []
+        if drawn := update.drawn:
+            self._first, self._last = self._first if self._tokens else update.time, update.time
+            self._tokens.append(drawn.token)
+            self._logprobs += [drawn.logprobs] if drawn.logprobs else []
+            if drawn.token not in self.request.stop_tokens:
+                pieces.append(self.reader.feed(drawn.token))
+        if update.finish_reason:
+            pieces.append(self.reader.flush())
+
+        deltas = [Delta(reasoning=r) for r, _ in pieces if r and not self._hide_reasoning]
+        deltas += [Delta(text=text) for _, text in pieces if text]
+        self._deltas += deltas
+        if update.finish_reason:
+            self.reply = self._finish(
+                "stop" if self.reader.stopped else update.finish_reason, update
+            )
+        return deltas
+
+    def _finish(self, reason: FinishReason, last: Update) -> Reply:
+        prompt, count = self.request.prompt_length, len(self._tokens)
+        started, decoding = self.request.arrival or last.time, self._last - self._first
+        return Reply(
+            reasoning="".join(delta.reasoning for delta in self._deltas),
+            text="".join(delta.text for delta in self._deltas),
+            finish_reason=reason,
+            token_ids=self._tokens,
+            usage=Usage(
+                prompt_tokens=prompt,
+                cached_tokens=self.request.cached_tokens or 0,
+                completion_tokens=count,
+                reasoning_tokens=self.reader.reasoning_tokens,
+                total_tokens=prompt + count,
+            ),
+            timings=Timings(
+                time_to_first_token=self._first - started if count else None,
+                tokens_per_second=(count - 1) / decoding if decoding > 0 else None,
+                total_time=last.time - started,
+            ),
+            logprobs=None if self.request.sampling.logprobs is None else self._logprobs,
+        )

@@ -1,0 +1,129 @@
+"""Chat templates: the model's own, or one that the user gives."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from finback.checkpoint.fields import read_text
+from finback.errors import InputError
+from finback.text.messages import Message
+from finback.text.tokenizer import END_THINK, Tokenizer
+
+log = logging.getLogger(__name__)
+
+_INPUT = "{input}"
+
+
+class Template(Protocol):
+    source: str
+
+    def render(self, messages: Sequence[Message], *, think: bool) -> str:
+        """The conversation, up to where the assistant's next reply begins."""
+
+
+def load_template(given: str | os.PathLike[str], tokenizer: Tokenizer) -> Template:
+    """A file's path, Jinja text, or one user turn around {input}."""
+    source = os.fspath(given)
+    if "{" not in source:
+        if not (path := Path(source).expanduser()).is_file():
+            raise InputError(
+                f"The chat template {source!r} is not a file, Jinja text or text with {_INPUT}."
+            )
+        # The last line's end is the editor's, not the prompt's; Jinja drops it too.
+        source = read_text(path).removesuffix("\n")
+    source = repair_markers(source, tokenizer)
+    if _INPUT in source and "{{" not in source and "{%" not in source:
+        return TurnTemplate(source, tokenizer)
+    template = JinjaTemplate(source, tokenizer)
+    if "probe" not in template.render([Message("user", "probe")], think=True):
+        raise InputError(f"The chat template drops the user's message. Use `messages` or {_INPUT}.")
+    return template
+
+
+def repair_markers(source: str, tokenizer: Tokenizer) -> str:
+    """R1's markers hold ｜ and ▁, which people type as | and _, and model cards print so."""
+    for marker in sorted(m for m in tokenizer.markers if "｜" in m or "▁" in m):
+        lookalike = re.escape(marker).replace("｜", "[｜|]").replace("▁", "[▁_]")
+        for typed in sorted(set(re.findall(lookalike, source)) - tokenizer.markers):
+            log.warning("The chat template's %s was read as the model's marker %s.", typed, marker)
+            source = source.replace(typed, marker)
+    return source
+
+
+class JinjaTemplate:
+    """Runs in Jinja's sandbox, with the settings and helpers that transformers gives templates."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        environment.globals |= tokenizer.special_tokens
+        try:
+            # These tags only mark the assistant's text for training.
+            bare = re.sub(r"({%-?)\s*(end)?generation\s*(-?%})", _as_condition, source)
+            self._template = environment.from_string(bare)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(
+                f"The chat template has a mistake in line {error.lineno}: {error.message}"
+            ) from None
+
+    def render(self, messages: Sequence[Message], *, think: bool) -> str:
+        plain = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            return self._template.render(
+                messages=plain, add_generation_prompt=True, enable_thinking=think, tools=None
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InputError(f"The chat template failed on these messages: {error}") from error
+
+
+class TurnTemplate:
+    """One user turn around {input}. A BOS in front of it opens the conversation, not each turn."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        bos = tokenizer.special_tokens.get("bos_token", "")
+        # ChatML's <|im_start|> doubles as a BOS, but there it opens every turn.
+        self._opening = bos if source.startswith(bos) and source.count(bos) == 1 else ""
+        # A shell passes "\n" on as two characters.
+        self._turn = source.removeprefix(self._opening).replace("\\n", "\n")
+        self._eos = tokenizer.special_tokens.get("eos_token", "")
+
+    def render(self, messages: Sequence[Message], *, think: bool) -> str:
+        text = self._opening
+        for message in messages:
+            if message.role == "user":
+                text += self._turn.replace(_INPUT, message.content)
+            elif message.role == "assistant":
+                text = re.sub(r"<think>\s*\Z", "", text)
+                text += message.content.split(END_THINK)[-1] + self._eos
+            else:
+                text += message.content
+        return text
+
+
+def _as_condition(tag: re.Match[str]) -> str:
+    return f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}"
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)

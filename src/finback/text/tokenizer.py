@@ -1,0 +1,141 @@
+"""A model's tokenizer. The rules are tokenizer.json's, whatever class its config declares."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from finback.checkpoint.base import TokenizerFiles
+from finback.checkpoint.fields import Fields
+from finback.errors import InputError
+
+THINK, END_THINK = "<think>", "</think>"
+
+# A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
+TYPED = "\udfff"
+
+
+class Tokenizer:
+    def __init__(self, files: TokenizerFiles) -> None:
+        definition = files.definition()
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(
+                f"{files.origin} is not a valid tokenizer ({error}). Fetch it again."
+            ) from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+        added = self._inner.get_added_tokens_decoder()
+        self.size: int = max([self._inner.get_vocab_size(False), *(i + 1 for i in added)])
+        self.special_tokens = {
+            name: text
+            for name in ("bos_token", "eos_token", "unk_token", "pad_token")
+            if (text := _token_text(files.config, name))
+        }
+        self.bos, self.eos = (self._id_of(name) for name in ("bos_token", "eos_token"))
+        self.markers = frozenset(
+            token.content
+            for token in added.values()
+            if len(token.content) > 1
+            and (token.special or token.content[0] + token.content[-1] == "<>")
+        )
+        self._hidden = {
+            i
+            for i, token in added.items()
+            if token.special and token.content not in (THINK, END_THINK)
+        }
+        self._added = any_of(token.content for token in added.values())
+        by_default = self._inner.encode("").ids[:1] == [self.bos]
+        self._adds_bos = files.config.get("add_bos_token", bool, by_default)
+
+    def encode(self, text: str) -> list[int]:
+        """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text."""
+        if TYPED not in text:
+            return _encode(self._inner, text)
+        tokens = []
+        for piece in self._added.split(text):
+            tokenizer = self._plain if TYPED in piece else self._inner
+            tokens += _encode(tokenizer, piece.replace(TYPED, ""))
+        return tokens
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt, with one BOS if the model wants one."""
+        tokens = self.encode(valid_text(text))
+        if self._adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Markers included."""
+        return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def decoder(self, after: int | None = None) -> "Decoder":
+        """`after` is the token before the first, for tokenizers that drop a leading space."""
+        whole = after is not None and "\ufffd" not in self.decode([after])
+        return Decoder(self._inner, self._hidden, after if whole else None)
+
+    def _id_of(self, name: str) -> int | None:
+        text = self.special_tokens.get(name)
+        return self._inner.token_to_id(text) if text else None
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """The same vocabulary, shared and not copied, without the added tokens."""
+        plain = tokenizers.Tokenizer(self._inner.model)
+        plain.normalizer, plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        return plain
+
+
+class Decoder:
+    """Text token by token. A character that spans tokens is held until it is whole."""
+
+    def __init__(self, inner: tokenizers.Tokenizer, hidden: set[int], after: int | None) -> None:
+        self._inner, self._hidden = inner, hidden
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._held: list[int] = []
+        if after is not None:
+            self._stream.step(inner, after)
+
+    def feed(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        text: str | None = self._stream.step(self._inner, token)
+        if text is None:
+            self._held.append(token)
+        else:
+            self._held.clear()
+        return text or ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, []
+        return str(self._inner.decode(held, skip_special_tokens=False))
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts, as group 1."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+
+
+def valid_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text is not valid Unicode at character {error.start}. Send it as UTF-8."
+        ) from None
+    return text
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def _token_text(config: Fields, name: str) -> str | None:
+    if isinstance(config.data.get(name), dict):
+        return config.section(name).need("content", str)
+    return config.get(name, str, None)
