@@ -29,8 +29,12 @@ struct FloatProduct {
   float* out;
   size_t out_stride;
 
-  // Three quarters of the registers hold sums.
+  // Three quarters of the registers hold sums, but Clang spills unless it has some to spare.
+#if defined(__clang__)
+  static constexpr int kRows = lesser(8, (kRegisters * 3 / 4 - 1) / kPanelVectors);
+#else
   static constexpr int kRows = lesser(8, kRegisters * 3 / 4 / kPanelVectors);
+#endif
 
   template <int Rows = kRows>
   void run(int rows, int row = 0) const {
@@ -52,10 +56,12 @@ struct FloatProduct {
     }
     for (size_t k = 0, end = depth; k < end; ++k) {
       prefetch<kPanel * sizeof(T)>(upcoming + k * kPanel);
+      Floats factors[Rows];
+      FINBACK_UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(inputs[r * x_stride + k]);
       FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Floats weights = load(w + k * kPanel + v * kLanes);
         FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
-          sums[r][v] = fma(splat(inputs[r * x_stride + k]), weights, sums[r][v]);
+          sums[r][v] = fma(factors[r], weights, sums[r][v]);
         }
       }
     }
@@ -81,55 +87,93 @@ void float_product(const uint8_t* tiles, int blocks, const float* x, int rows, f
   }
 }
 
-// Weights are unpacked once and stay in registers while the rows stream past them, so prefill
-// needs no unpacked copy and any number of rows runs at full speed.
+// out[row][32] += x[row] * one tile. A block's integer sums are exact in any order, so however the
+// rows are grouped, each output takes the same two float operations for each block.
 template <Format kFormat>
-FINBACK_INLINE void integer_rows(const uint8_t* tile, int blocks, const Block* x, int total_rows,
-                                 int rows, float* __restrict out) {
-  constexpr bool kNibbles = kFormat == Format::kInt4 || kFormat == Format::kInt4Zeros;
-  constexpr bool kZeros = kFormat == Format::kInt4Zeros || kFormat == Format::kInt8Zeros;
-  constexpr int kHeld = kRegisters / 16;  // vectors of weight rows; each takes eight registers
-  // The zero point that is still in the unpacked codes of a symmetric block, and what has gone.
-  constexpr float kLeft = kNibbles ? 8 : kCentredBytes ? 0 : 128;
-  constexpr float kGone = kNibbles ? 0 : 128 - kLeft;
+struct IntegerProduct {
+  const uint8_t* tile;
+  const Block* x;
+  float* __restrict out;
 
-  for (int b = 0; b < blocks; ++b, tile += tile_bytes(kFormat), x += total_rows) {
-    prefetch<tile_bytes(kFormat)>(tile + kPrefetchDistance);
-    const Half* scales = reinterpret_cast<const Half*>(tile + kPanel * (kNibbles ? 16 : 32));
-    FINBACK_UNROLL for (int first = 0; first < kPanel; first += kHeld * kLanes) {
-      Codes codes[kHeld];
-      Floats scale[kHeld], eighths[kHeld];  // the zero point, in the unit of Block::offset
-      FINBACK_UNROLL for (int h = 0; h < kHeld; ++h) {
-        const int lane = first + h * kLanes;
-        kNibbles ? unpack4(tile + 4 * lane, codes[h]) : unpack8(tile + 4 * lane, codes[h]);
-        scale[h] = load(scales + lane);
-        const Floats zero = kZeros ? sub(load(scales + kPanel + lane), splat(kGone)) : splat(kLeft);
-        eighths[h] = mul(zero, splat(0.125f));
+  static constexpr bool kNibbles = kFormat == Format::kInt4 || kFormat == Format::kInt4Zeros;
+  static constexpr bool kZeros = kFormat == Format::kInt4Zeros || kFormat == Format::kInt8Zeros;
+  // Of a symmetric block's zero point, what unpacking leaves in the codes and what it takes off.
+  static constexpr float kLeft = kNibbles ? 8 : kCentredBytes ? 0 : 128;
+  static constexpr float kTaken = kNibbles ? 0 : 128 - kLeft;
+  // Half the registers hold sums: for many rows and few vectors, or the other way round.
+  static constexpr int kSums = kRegisters / 2, kRows = kSums / 2;
+
+  template <int Rows = kRows>
+  FINBACK_INLINE void run(int rows, int row = 0) const {
+    constexpr int kVectors = lesser(kPanelVectors, Rows * 8 <= kSums   ? 8
+                                                   : Rows * 4 <= kSums ? 4
+                                                                       : 2);
+    for (; row + Rows <= rows; row += Rows) {
+      FINBACK_RELOAD;
+      FINBACK_UNROLL for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+        in_registers<Rows, kVectors>(row, first);
       }
-      for (int r = 0; r < rows; ++r) {
-        FINBACK_UNROLL for (int h = 0; h < kHeld; ++h) {
-          Floats part = kNibbles ? dot4(codes[h], x[r].codes) : dot8(codes[h], x[r].codes);
-          if constexpr (!kZeros && kLeft == 0) {
-            part = mul(part, splat(x[r].scale));
-          } else if constexpr (!kZeros && kLeft == 8) {
-            part = fma(part, splat(x[r].scale), splat(x[r].offset));
+    }
+    if constexpr (Rows > 1) {
+      if (row < rows) run<(Rows > 4 ? Rows / 2 : Rows - 1)>(rows, row);
+    }
+  }
+
+  FINBACK_INLINE Codes unpack(int column, int lane) const {
+    if (!kNibbles) return bytes(tile + column * kPanel + 4 * lane);
+    const uint8_t* packed = tile + column / 8 * 4 * kPanel + 4 * lane;
+    return column % 8 ? high_nibbles(packed) : low_nibbles(packed);
+  }
+
+  template <int Rows, int Vectors>
+  FINBACK_INLINE void in_registers(int row, int first) const {
+    Sums4 nibble_sums[Rows][Vectors] = {};
+    Sums8 byte_sums[Rows][Vectors] = {};
+    FINBACK_UNROLL for (int column = 0; column < kBlock; column += 4) {
+      Codes w[Vectors];
+      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = unpack(column, first + v * kLanes);
+      FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Codes inputs = broadcast(x[row + r].codes + column);
+        FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+          if constexpr (kNibbles) {
+            nibble_sums[r][v] = dot4(nibble_sums[r][v], w[v], inputs);
           } else {
-            part = fma(part, splat(x[r].scale), mul(eighths[h], splat(x[r].offset)));
+            byte_sums[r][v] = dot8(byte_sums[r][v], w[v], inputs);
           }
-          float* sums = out + r * kPanel + first + h * kLanes;
-          store(sums, fma(part, scale[h], load(sums)));
         }
       }
     }
+    FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
+      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Floats sums = kNibbles ? finish4(nibble_sums[r][v]) : finish8(byte_sums[r][v]);
+        accumulate(sums, row + r, first + v * kLanes);
+      }
+    }
   }
-}
+
+  FINBACK_INLINE void accumulate(Floats sums, int row, int lane) const {
+    const Half* scales = reinterpret_cast<const Half*>(tile + kPanel * (kNibbles ? 16 : 32)) + lane;
+    const Floats scale = splat(x[row].scale), offset = splat(x[row].offset);
+    if constexpr (kZeros) {
+      const Floats eighths = mul(sub(load(scales + kPanel), splat(kTaken)), splat(0.125f));
+      sums = fma(sums, scale, mul(eighths, offset));
+    } else if constexpr (kLeft == 0) {
+      sums = mul(sums, scale);
+    } else {
+      sums = fma(sums, scale, kLeft == 8 ? offset : mul(splat(kLeft / 8), offset));
+    }
+    float* outputs = out + row * kPanel + lane;
+    store(outputs, fma(sums, load(scales), load(outputs)));
+  }
+};
 
 template <Format kFormat>
-void integer_product(const uint8_t* tiles, int blocks, const Block* x, int total_rows, int rows,
+void integer_product(const uint8_t* tile, int blocks, const Block* x, int total_rows, int rows,
                      float* out) {
-  // The same code twice: knowing of a single row, the compiler keeps its sums in registers.
-  if (rows == 1) return integer_rows<kFormat>(tiles, blocks, x, total_rows, 1, out);
-  integer_rows<kFormat>(tiles, blocks, x, total_rows, rows, out);
+  for (int b = 0; b < blocks; ++b, tile += tile_bytes(kFormat), x += total_rows) {
+    prefetch<tile_bytes(kFormat)>(tile + kPrefetchDistance);
+    IntegerProduct<kFormat>{tile, x, out}.run(rows);
+  }
 }
 
 // out[rows][32] = rows `row`... of x, times one panel of w.

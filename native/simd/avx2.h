@@ -53,52 +53,45 @@ FINBACK_INLINE float reduce(Floats x) {
 FINBACK_INLINE float sum(Floats x) { return reduce<add>(x); }
 FINBACK_INLINE float largest(Floats x) { return reduce<max>(x); }
 
-struct Codes {
-  __m256i chunks[kChunks];
-};
+using Codes = __m256i;
+using Sums4 = __m256i;
+using Sums8 = __m256i;
 
-FINBACK_INLINE __m256i load_chunk(const uint8_t* p, int chunk) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p + chunk * kChunkBytes));
+FINBACK_INLINE Codes load_bytes(const uint8_t* p) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
 }
-FINBACK_INLINE __m256i broadcast(const int8_t* x, int chunk) {
-  return _mm256_set1_epi32(read<int32_t>(x + 4 * chunk));
+FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
+  return _mm256_and_si256(load_bytes(p), _mm256_set1_epi8(15));
 }
+FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
+  return _mm256_and_si256(_mm256_srli_epi16(load_bytes(p), 4), _mm256_set1_epi8(15));
+}
+FINBACK_INLINE Codes bytes(const uint8_t* p) {
+  return _mm256_xor_si256(load_bytes(p), _mm256_set1_epi8(-128));
+}
+FINBACK_INLINE Codes broadcast(const int8_t* x) { return _mm256_set1_epi32(read<int32_t>(x)); }
 
-FINBACK_INLINE void unpack4(const uint8_t* p, Codes& w) {
-  const __m256i nibble = _mm256_set1_epi8(15);
-  FINBACK_UNROLL for (int c = 0; c < kChunks / 2; ++c) {
-    const __m256i bytes = load_chunk(p, c);
-    w.chunks[2 * c] = _mm256_and_si256(bytes, nibble);
-    w.chunks[2 * c + 1] = _mm256_and_si256(_mm256_srli_epi16(bytes, 4), nibble);
-  }
+// Keeps the compiler from regrouping a chain of adds, which takes registers that are not there.
+FINBACK_INLINE __m256i pin(__m256i x) {
+#if defined(__GNUC__)
+  __asm__("" : "+x"(x));
+#endif
+  return x;
 }
+FINBACK_INLINE __m256i add_pairs(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
-FINBACK_INLINE void unpack8(const uint8_t* p, Codes& w) {
-  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
-    w.chunks[c] = _mm256_xor_si256(load_chunk(p, c), _mm256_set1_epi8(-128));
-  }
+// A whole block adds up in 16 bits (16 * 15 * 127 = 30,480), so it is widened only once.
+FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) {
+  return pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(w, x)));
 }
-
-// A whole block fits 16 bits (16 * 15 * 127 = 30,480), so it is widened only once. The adds
-// never saturate; the saturating form only keeps compilers from reordering them into spills.
-FINBACK_INLINE Floats dot4(const Codes& w, const int8_t* x) {
-  __m256i total = _mm256_maddubs_epi16(w.chunks[0], broadcast(x, 0));
-  FINBACK_UNROLL for (int c = 1; c < kChunks; ++c) {
-    total = _mm256_adds_epi16(total, _mm256_maddubs_epi16(w.chunks[c], broadcast(x, c)));
-  }
-  return _mm256_cvtepi32_ps(_mm256_madd_epi16(total, _mm256_set1_epi16(1)));
-}
+FINBACK_INLINE Floats finish4(Sums4 sums) { return _mm256_cvtepi32_ps(add_pairs(sums)); }
 
 // Unsigned bytes would saturate the multiply-add, so the weights' signs move to the activations.
-FINBACK_INLINE Floats dot8(const Codes& w, const int8_t* x) {
-  __m256i total = _mm256_setzero_si256();
-  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w.chunks[c]),
-                                               _mm256_sign_epi8(broadcast(x, c), w.chunks[c]));
-    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  }
-  return _mm256_cvtepi32_ps(total);
+FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+  return pin(_mm256_add_epi32(sums, add_pairs(pairs)));
 }
+FINBACK_INLINE Floats finish8(Sums8 sums) { return _mm256_cvtepi32_ps(sums); }
 
 }  // namespace
 }  // namespace finback

@@ -51,34 +51,23 @@ FINBACK_INLINE Floats pow2(Floats n) {
 FINBACK_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
 FINBACK_INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 
-struct Codes {
-  __m512i chunks[kChunks];
-};
+using Codes = __m512i;
+using Sums4 = __m512i;
+using Sums8 = __m512i;
 
-FINBACK_INLINE void unpack4(const uint8_t* p, Codes& w) {
-  const __m512i nibble = _mm512_set1_epi8(15);
-  FINBACK_UNROLL for (int c = 0; c < kChunks / 2; ++c) {
-    const __m512i bytes = _mm512_loadu_si512(p + c * kChunkBytes);
-    w.chunks[2 * c] = _mm512_and_si512(bytes, nibble);
-    w.chunks[2 * c + 1] = _mm512_and_si512(_mm512_srli_epi16(bytes, 4), nibble);
-  }
+FINBACK_INLINE Codes bytes(const uint8_t* p) { return _mm512_loadu_si512(p); }
+FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
+  return _mm512_and_si512(bytes(p), _mm512_set1_epi8(15));
 }
-
-FINBACK_INLINE void unpack8(const uint8_t* p, Codes& w) {
-  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
-    w.chunks[c] = _mm512_loadu_si512(p + c * kChunkBytes);
-  }
+FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
+  return _mm512_and_si512(_mm512_srli_epi16(bytes(p), 4), _mm512_set1_epi8(15));
 }
+FINBACK_INLINE Codes broadcast(const int8_t* x) { return _mm512_set1_epi32(read<int32_t>(x)); }
 
-FINBACK_INLINE Floats dot8(const Codes& w, const int8_t* x) {
-  __m512i total = _mm512_setzero_si512();
-  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
-    total = _mm512_dpbusd_epi32(total, w.chunks[c], _mm512_set1_epi32(read<int32_t>(x + 4 * c)));
-  }
-  return _mm512_cvtepi32_ps(total);
-}
-
-FINBACK_INLINE Floats dot4(const Codes& w, const int8_t* x) { return dot8(w, x); }
+FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) { return _mm512_dpbusd_epi32(sums, w, x); }
+FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) { return dot8(sums, w, x); }
+FINBACK_INLINE Floats finish8(Sums8 sums) { return _mm512_cvtepi32_ps(sums); }
+FINBACK_INLINE Floats finish4(Sums4 sums) { return finish8(sums); }
 
 }  // namespace
 }  // namespace finback

@@ -5,9 +5,11 @@
 //   splat, load, store        loads widen fp16 and bf16; stores narrow to fp16 and int8
 //   add, sub, mul, div, fma, min, max, nearest, pow2
 //   sum, largest              across the lanes
-//   Codes, unpack4, unpack8   32 columns of kLanes rows of a tile, held in registers
-//   dot4, dot8                their exact products with 32 int8 activations, a row to a lane
-//   kCentredBytes             whether unpack8 takes 128 off the codes; unpack4 never centres
+//   Codes                     four columns of codes in each lane, read by
+//     low_nibbles, high_nibbles, bytes, or broadcast from four int8 activations
+//   kCentredBytes             whether `bytes` takes 128 off; nibbles always stay unsigned
+//   Sums4, dot4, finish4      exact sums of nibbles times activations, over one block at most
+//   Sums8, dot8, finish8      the same for bytes
 //
 // min and max return their second argument if it is NaN, so that clamping hides no fault.
 // All is in an unnamed namespace: the linker must never swap one set's code for another's.
@@ -17,14 +19,21 @@
 
 #include "formats.h"
 
+// FINBACK_RELOAD stops a compiler from hoisting loads out of a loop only to spill them.
 #if defined(__GNUC__)
 #define FINBACK_INLINE inline __attribute__((always_inline))
-#define FINBACK_UNROLL _Pragma("GCC unroll 16")
+#if defined(__clang__)
+#define FINBACK_UNROLL _Pragma("unroll")
+#else
+#define FINBACK_UNROLL _Pragma("GCC unroll 32")
+#endif
+#define FINBACK_RELOAD __asm__ volatile("" ::: "memory")
 #define FINBACK_PREFETCH(address) __builtin_prefetch(address)
 #else
 #include <intrin.h>
 #define FINBACK_INLINE __forceinline
 #define FINBACK_UNROLL
+#define FINBACK_RELOAD
 #if defined(_M_ARM64)
 #define FINBACK_PREFETCH(address) __prefetch(address)
 #else
@@ -34,9 +43,6 @@
 
 namespace finback {
 namespace {
-
-constexpr int kChunks = kBlock / 4;      // groups of four columns in a block
-constexpr int kChunkBytes = kPanel * 4;  // from one such group of a tile to the next
 
 template <class T>
 FINBACK_INLINE T read(const void* address) {

@@ -46,38 +46,27 @@ FINBACK_INLINE Floats pow2(Floats n) {
 FINBACK_INLINE float sum(Floats x) { return vaddvq_f32(x); }
 FINBACK_INLINE float largest(Floats x) { return vmaxvq_f32(x); }
 
-struct Codes {
-  int8x16_t chunks[kChunks];
-};
+using Codes = int8x16_t;
+using Sums4 = int32x4_t;
+using Sums8 = int32x4_t;
 
-FINBACK_INLINE void unpack4(const uint8_t* p, Codes& w) {
-  FINBACK_UNROLL for (int c = 0; c < kChunks / 2; ++c) {
-    const uint8x16_t bytes = vld1q_u8(p + c * kChunkBytes);
-    w.chunks[2 * c] = vreinterpretq_s8_u8(vandq_u8(bytes, vdupq_n_u8(15)));
-    w.chunks[2 * c + 1] = vreinterpretq_s8_u8(vshrq_n_u8(bytes, 4));
-  }
+FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
+  return vreinterpretq_s8_u8(vandq_u8(vld1q_u8(p), vdupq_n_u8(15)));
+}
+FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
+  return vreinterpretq_s8_u8(vshrq_n_u8(vld1q_u8(p), 4));
+}
+FINBACK_INLINE Codes bytes(const uint8_t* p) {
+  return vreinterpretq_s8_u8(veorq_u8(vld1q_u8(p), vdupq_n_u8(128)));
+}
+FINBACK_INLINE Codes broadcast(const int8_t* x) {
+  return vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(x)));
 }
 
-FINBACK_INLINE void unpack8(const uint8_t* p, Codes& w) {
-  FINBACK_UNROLL for (int c = 0; c < kChunks; ++c) {
-    w.chunks[c] = vreinterpretq_s8_u8(veorq_u8(vld1q_u8(p + c * kChunkBytes), vdupq_n_u8(128)));
-  }
-}
-
-// The by-lane form broadcasts for free, so two loads feed all eight products.
-FINBACK_INLINE Floats dot8(const Codes& w, const int8_t* x) {
-  int32x4_t total = vdupq_n_s32(0);
-  FINBACK_UNROLL for (int c = 0; c < kChunks; c += 4) {
-    const int8x16_t columns = vld1q_s8(x + 4 * c);
-    total = vdotq_laneq_s32(total, w.chunks[c], columns, 0);
-    total = vdotq_laneq_s32(total, w.chunks[c + 1], columns, 1);
-    total = vdotq_laneq_s32(total, w.chunks[c + 2], columns, 2);
-    total = vdotq_laneq_s32(total, w.chunks[c + 3], columns, 3);
-  }
-  return vcvtq_f32_s32(total);
-}
-
-FINBACK_INLINE Floats dot4(const Codes& w, const int8_t* x) { return dot8(w, x); }
+FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) { return vdotq_s32(sums, w, x); }
+FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) { return dot8(sums, w, x); }
+FINBACK_INLINE Floats finish8(Sums8 sums) { return vcvtq_f32_s32(sums); }
+FINBACK_INLINE Floats finish4(Sums4 sums) { return finish8(sums); }
 
 }  // namespace
 }  // namespace finback

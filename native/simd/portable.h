@@ -70,40 +70,51 @@ FINBACK_INLINE void store(int8_t* p, Floats x) {
   for (int i = 0; i < kLanes; ++i) p[i] = static_cast<int8_t>(to_bits(x.at[i] + kRounder));
 }
 
-struct Codes {
-  int16_t rows[kLanes][kBlock];
+// The four columns of a lane are kept apart until the end, so all else goes element by element.
+template <class T>
+struct Columns {
+  T at[4 * kLanes];
 };
+using Codes = Columns<int16_t>;
+using Sums4 = Columns<int16_t>;
+using Sums8 = Columns<int32_t>;
 
-FINBACK_INLINE void unpack4(const uint8_t* p, Codes& w) {
-  for (int c = 0; c < kChunks / 2; ++c) {
-    for (int row = 0; row < kLanes; ++row) {
-      const uint8_t* bytes = p + c * kChunkBytes + 4 * row;
-      for (int i = 0; i < 4; ++i) {
-        w.rows[row][8 * c + i] = bytes[i] & 15;
-        w.rows[row][8 * c + 4 + i] = bytes[i] >> 4;
-      }
-    }
-  }
+template <class T, class Element>
+FINBACK_INLINE Columns<T> columns(Element element) {
+  Columns<T> result;
+  for (int i = 0; i < 4 * kLanes; ++i) result.at[i] = static_cast<T>(element(i));
+  return result;
 }
 
-FINBACK_INLINE void unpack8(const uint8_t* p, Codes& w) {
-  for (int c = 0; c < kChunks; ++c) {
-    for (int row = 0; row < kLanes; ++row) {
-      const uint8_t* bytes = p + c * kChunkBytes + 4 * row;
-      for (int i = 0; i < 4; ++i) w.rows[row][4 * c + i] = static_cast<int16_t>(bytes[i] - 128);
-    }
-  }
+FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
+  return columns<int16_t>([&](int i) { return p[i] & 15; });
+}
+FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
+  return columns<int16_t>([&](int i) { return p[i] >> 4; });
+}
+FINBACK_INLINE Codes bytes(const uint8_t* p) {
+  return columns<int16_t>([&](int i) { return p[i] - 128; });
+}
+FINBACK_INLINE Codes broadcast(const int8_t* x) {
+  const uint32_t word = read<uint32_t>(x), words[kLanes] = {word, word, word, word};
+  return columns<int16_t>([&](int i) { return reinterpret_cast<const int8_t*>(words)[i]; });
 }
 
-FINBACK_INLINE Floats dot8(const Codes& w, const int8_t* x) {
-  return lanes([&](int row) {
-    int32_t total = 0;
-    for (int i = 0; i < kBlock; ++i) total += w.rows[row][i] * x[i];
-    return static_cast<float>(total);
+template <class T>
+FINBACK_INLINE Columns<T> dot8(const Columns<T>& sums, const Codes& w, const Codes& x) {
+  return columns<T>([&](int i) { return sums.at[i] + static_cast<int16_t>(w.at[i] * x.at[i]); });
+}
+template <class T>
+FINBACK_INLINE Floats finish8(const Columns<T>& sums) {
+  return lanes([&](int i) {
+    const T* lane = sums.at + 4 * i;
+    return static_cast<float>(lane[0] + lane[1] + lane[2] + lane[3]);
   });
 }
-
-FINBACK_INLINE Floats dot4(const Codes& w, const int8_t* x) { return dot8(w, x); }
+FINBACK_INLINE Sums4 dot4(const Sums4& sums, const Codes& w, const Codes& x) {
+  return dot8(sums, w, x);
+}
+FINBACK_INLINE Floats finish4(const Sums4& sums) { return finish8(sums); }
 
 }  // namespace
 }  // namespace finback

@@ -152,6 +152,13 @@ def _write(path: Path, header: bytes, size: int, parts: Iterator[Bytes], title: 
 def _map(path: Path, start: int, contents: Sequence[Packed]) -> dict[Packed, Bytes]:
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if hasattr(mmap, "MADV_RANDOM"):
+        # Tables are touched by row, and read-ahead would make all of them resident.
+        streamed = start + sum(math.prod(p.shape) for p in contents if p.order != "table")
+        streamed -= streamed % mmap.PAGESIZE
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_RANDOM, streamed)
+            mapping.madvise(getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL), 0, streamed)
     arrays = {}
     for packed in contents:
         size = math.prod(packed.shape)

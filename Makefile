@@ -1,0 +1,66 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+MODEL ?= smollm2-360m
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+export PROMPT
+
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard native/*.* native/*/*.*)
+SYSTEM_PACKAGES := clang cmake g++-aarch64-linux-gnu libsimde-dev qemu-user
+
+.PHONY: run test test-all lint format bench system-packages clean
+
+run: $(VENV)/.finback
+	@$(BIN)/finback run "$(MODEL)" "$$PROMPT"
+
+test: $(VENV)/.finback $(VENV)/.group-test
+	$(BIN)/pytest -m "not slow"
+
+test-all: $(VENV)/.finback $(VENV)/.group-test system-packages
+	$(BIN)/pytest
+
+lint: $(VENV)/.finback $(VENV)/.group-lint warnings-g++ warnings-clang++
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h)
+
+format: $(VENV)/.group-lint
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h)
+
+bench: $(VENV)/.finback $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# On Debian and Ubuntu. Elsewhere, install their like by hand; tests that miss one say so.
+system-packages:
+	@if command -v apt-get >/dev/null && ! dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1; then \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq $(SYSTEM_PACKAGES); \
+	fi
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	@touch $@
+
+.PRECIOUS: $(VENV)/.group-%
+$(VENV)/.group-%: pyproject.toml $(VENV)/.pip
+	$(BIN)/pip install --quiet --group $*
+	@touch $@
+
+$(VENV)/.finback: CMakeLists.txt $(NATIVE) $(VENV)/.group-build
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	@touch $@
+
+# The core, with warnings as errors, under the compiler that the target names.
+warnings-%: $(VENV)/.group-lint
+	cmake -S . -B build/$@ --log-level=WARNING -DCMAKE_CXX_COMPILER=$* -DFINBACK_WERROR=ON \
+		-DFINBACK_KERNEL_TESTS=ON -DPython_EXECUTABLE="$(abspath $(BIN))/python"
+	cmake --build build/$@ --parallel 2

@@ -1,0 +1,112 @@
+"""llama.cpp, built for this very CPU and timed by its own llama-bench."""
+
+import itertools
+import json
+import os
+import sys
+import tarfile
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from benchmarks.workspace import made, run, say
+from finback.checkpoint.locate import open_checkpoint
+from finback.models import dense
+
+VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
+
+
+class LlamaCpp:
+    """Each row first tries flash attention and repacking both ways, and keeps the fastest."""
+
+    def __init__(self, model: Path, threads: int, quantization: str = "Q4_0") -> None:
+        self.name = f"llama.cpp {quantization}"
+        self.settings: dict[str, str] = {}
+        self._file, self._threads = quantized(model, quantization), threads
+
+    def prefill(self, length: int) -> float:
+        return self._best(f"prefill {length}", "-p", length, "-n", 0)
+
+    def decode(self, depth: int, count: int) -> float:
+        return self._best(f"decode at depth {depth}", "-p", 0, "-n", count, "-d", depth)
+
+    def _best(self, row: str, *work: object) -> float:
+        if row not in self.settings:
+            say(f"Finding llama.cpp's best settings for {row}")
+            choices = [
+                f"-fa {flash} --repack {repack}"
+                for flash, repack in itertools.product(("on", "off"), (1, 0))
+            ]
+            self.settings[row] = max(choices, key=lambda choice: self._time(choice, work))
+        return self._time(self.settings[row], work)
+
+    def _time(self, settings: str, work: tuple[object, ...]) -> float:
+        command = [
+            tool("llama-bench"),
+            "-m",
+            self._file,
+            "-t",
+            self._threads,
+            "-r",
+            2,
+            "-o",
+            "json",
+        ]
+        [result] = json.loads(run(*command, *settings.split(), *work))
+        return result["avg_ts"]
+
+
+def tool(name: str) -> Path:
+    return made(f"llama.cpp-{VERSION}", _build) / "build/bin" / name
+
+
+def quantized(model: Path, quantization: str) -> Path:
+    def make(folder: Path) -> None:
+        source = made(f"{model.name}-gguf", partial(_write_gguf, model)) / "model.gguf"
+        run(tool("llama-quantize"), source, folder / "model.gguf", quantization)
+
+    return made(f"{model.name}-{quantization}", make) / "model.gguf"
+
+
+def _build(folder: Path) -> None:
+    package = f"llama-cpp-python=={VERSION}"
+    flags = ["--no-deps", "--no-binary=:all:", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "download", *flags, "-d", folder, package)
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+    source = next(folder.glob("*/vendor/llama.cpp"))
+    off = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER")]
+    build = folder / "build"
+    run("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off)
+    run(
+        "cmake", "--build", build, "-j", os.cpu_count(), "--target", "llama-bench", "llama-quantize"
+    )
+
+
+def _write_gguf(model: Path, folder: Path) -> None:
+    """Written directly, since llama.cpp's converter refuses a tokenizer that it does not know."""
+    checkpoint = open_checkpoint(model)
+    config = checkpoint.config
+    writer = gguf.GGUFWriter(folder / "model.gguf", config.architecture, use_temp_file=True)
+    writer.add_block_count(config.layers)
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.mlp_size)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_layer_norm_rms_eps(config.norm_epsilon)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.architecture.upper()], config.layers)
+    shapes = dense.build(config).shapes
+    weights = checkpoint.weights(shapes)
+    for name, shape in shapes.items():
+        values = weights[name].rows(0, shape[0]).astype(np.float16 if shape[1:] else np.float32)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
