@@ -16,6 +16,7 @@ from finback.checkpoint.locate import open_checkpoint
 from finback.models import dense
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
+FLASH, REPACK = ["-fa on", "-fa off"], ["--repack 1", "--repack 0"]
 
 
 class LlamaCpp:
@@ -27,18 +28,18 @@ class LlamaCpp:
         self._file, self._threads = quantized(model, quantization), threads
 
     def prefill(self, length: int) -> float:
-        return self._best(f"prefill {length}", "-p", length, "-n", 0)
+        return self._best(f"prefill {length}", REPACK, "-p", length, "-n", 0)
 
     def decode(self, depth: int, count: int) -> float:
-        return self._best(f"decode at depth {depth}", "-p", 0, "-n", count, "-d", depth)
+        # Filling a deep context takes minutes, and repacking has no bearing on attention.
+        known = [r for r in REPACK if r in self.settings.get("decode at depth 0", "")]
+        work = ("-p", 0, "-n", count, "-d", depth)
+        return self._best(f"decode at depth {depth}", known or REPACK, *work)
 
-    def _best(self, row: str, *work: object) -> float:
+    def _best(self, row: str, repack: list[str], *work: object) -> float:
         if row not in self.settings:
             say(f"Finding llama.cpp's best settings for {row}")
-            choices = [
-                f"-fa {flash} --repack {repack}"
-                for flash, repack in itertools.product(("on", "off"), (1, 0))
-            ]
+            choices = map(" ".join, itertools.product(FLASH, repack))
             self.settings[row] = max(choices, key=lambda choice: self._time(choice, work))
         return self._time(self.settings[row], work)
 

@@ -31,10 +31,11 @@ struct FloatProduct {
 
   // Three quarters of the registers hold sums, but Clang spills unless it has some to spare.
 #if defined(__clang__)
-  static constexpr int kRows = lesser(8, (kRegisters * 3 / 4 - 1) / kPanelVectors);
+  static constexpr int kSums = kRegisters * 3 / 4 - 1;
 #else
-  static constexpr int kRows = lesser(8, kRegisters * 3 / 4 / kPanelVectors);
+  static constexpr int kSums = kRegisters * 3 / 4;
 #endif
+  static constexpr int kRows = kSums < kPanelVectors ? 1 : lesser(8, kSums / kPanelVectors);
 
   template <int Rows = kRows>
   void run(int rows, int row = 0) const {

@@ -4,11 +4,15 @@
 #include "simd/common.h"
 #include "simd/half.h"
 
+// Unrolled, these loops take minutes to compile and run no faster.
+#undef FINBACK_UNROLL
+#define FINBACK_UNROLL
+
 namespace finback {
 namespace {
 
 constexpr int kLanes = 4;
-constexpr int kRegisters = 16;
+constexpr int kRegisters = 8;  // a Codes takes two
 constexpr bool kCentredBytes = true;
 
 struct Floats {

@@ -1,5 +1,6 @@
 """What this process may use of the machine: cores, memory and instruction sets."""
 
+import ctypes
 import os
 import platform
 import subprocess
@@ -61,6 +62,12 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def release_free_memory() -> None:
+    """glibc holds on to what parsing a tokenizer and packing freed, some 100 MB, unless asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def cpu_name() -> str:

@@ -10,6 +10,7 @@ from finback.checkpoint.config import GenerationConfig, ModelConfig
 from finback.checkpoint.fields import Fields
 from finback.errors import InputError
 from finback.quant.encoding import Encoding, Rows
+from finback.quant.quantize import convert, is_finite
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,16 @@ class Weights:
 
     def __getitem__(self, name: str) -> Weight:
         return self.tensors[name]
+
+    def read(self, name: str, encoding: Encoding, start: int, stop: int) -> Rows:
+        """Some rows, in the encoding that they are wanted in."""
+        rows = convert(self[name].rows(start, stop), encoding)
+        if not is_finite(rows):
+            raise InputError(
+                f"{name} holds values that are not finite, or too large for {encoding}. "
+                "Try -p fp32; if that fails too, the checkpoint is damaged."
+            )
+        return rows
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import get_args
 
 from finback import machine
 from finback.checkpoint.base import Checkpoint
+from finback.checkpoint.cache import CacheFile
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
@@ -15,7 +16,6 @@ from finback.models.footprint import Footprint, footprint
 from finback.models.graph import Graph
 from finback.models.precision import with_precision
 from finback.params import LoadOptions, Precision
-from finback.runners.native.layout import packed_weights
 from finback.runners.native.packed import open_packed
 from finback.runners.native.runner import NativeRunner
 from finback.storage import format_size
@@ -41,15 +41,16 @@ class Deployment:
         """Downloads and packs the weights if need be."""
         options, checkpoint = self.options, self.checkpoint
         weights = checkpoint.weights(self.graph.shapes)
-        contents = packed_weights(self.graph)
+        file = CacheFile(checkpoint.name, self.precision)
         runner = NativeRunner(
             self.graph,
-            open_packed(checkpoint.name, self.precision, weights, contents, self.threads),
+            open_packed(file, self.graph, weights, self.threads),
             vocabulary=vocabulary,
             threads=self.threads,
             max_rows=options.max_num_batched_tokens,
             page_count=self.page_count,
         )
+        machine.release_free_memory()
         page_bytes = _PAGE * footprint(self.graph).kv_per_token
         keep = (options.kv_cache_memory or _KEPT_PREFIXES) // page_bytes
         pages = PagePool(self.page_count, _PAGE, keep if options.enable_prefix_caching else 0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from finback.checkpoint import dummy
+from finback.checkpoint import cache, dummy
 from finback.checkpoint.catalog import CATALOG
 from finback.checkpoint.hub import HubId
 from finback.checkpoint.locate import open_checkpoint, resolve
@@ -11,7 +11,6 @@ from finback.errors import InputError
 from finback.models import dense
 from finback.models.footprint import footprint
 from finback.models.precision import with_precision
-from finback.runners.native import packed
 
 
 @dataclass
@@ -30,7 +29,7 @@ def list_models() -> list[Holding]:
         if entry.config:
             graph = with_precision(dense.build(dummy.dummy_checkpoint(entry).config), "int4")
             found[entry.repo] = Holding(entry.repo, name, footprint(graph).least_memory)
-    for copy in packed.list_copies():
+    for copy in cache.list_files():
         holding = found.setdefault(copy.model, Holding(copy.model))
         holding.packed[copy.variant] = copy.path.stat().st_size
     for holding in found.values():
@@ -51,7 +50,7 @@ def remove_model(model: str, *, packed_only: bool) -> int:
         place = resolve(model)
     except InputError:  # a folder may be gone and still have its copies
         place = Path(model).expanduser().resolve()
-    files = packed.files_of(str(place)) + packed.files_of(str(place) + dummy.SUFFIX)
+    files = cache.paths_of(str(place)) + cache.paths_of(str(place) + dummy.SUFFIX)
     freed = sum(file.stat().st_size for file in files)
     for file in files:
         file.unlink()

@@ -7,11 +7,11 @@ import numpy as np
 
 from finback import _core, machine
 from finback.models.graph import Graph, Linear
-from finback.quant.encoding import Bytes
 from finback.runners.base import NO_INTS, Batch, Drawn, Logprobs, Mask, Sampling
-from finback.runners.native.layout import Packed
 from finback.runners.native.lowering import Program
+from finback.runners.native.packed import PackedCopy
 
+_ROWS_PER_RELEASE = 32
 _FAULTS = {
     _core.NOT_FINITE: "The model computed logits that are not finite. Try -p fp32; "
     "if that fails too, its weights are damaged.",
@@ -25,7 +25,7 @@ class NativeRunner:
     def __init__(
         self,
         graph: Graph,
-        weights: Mapping[Packed, Bytes],
+        weights: PackedCopy,
         *,
         vocabulary: int,
         threads: int,
@@ -33,12 +33,13 @@ class NativeRunner:
         page_count: int,
     ) -> None:
         self.max_rows, self.page_count = max_rows, page_count
+        self._weights, self._rows_since_release = weights, 0
         isa = machine.instruction_set()
         self.pool = _core.Pool(threads)
         head = next(node for node in graph.of_kind(Linear) if node.out == graph.outputs["logits"])
         self._program = program = Program(
             graph,
-            weights,
+            weights.arrays,
             _core.Plan(self.pool, isa, max_rows),
             max_rows=max_rows,
             page_count=page_count,
@@ -55,6 +56,10 @@ class NativeRunner:
         for source, target in batch.copies:
             for cache in self._program.caches:
                 cache[target] = cache[source]
+        self._rows_since_release += len(batch.tokens)
+        if self._rows_since_release > _ROWS_PER_RELEASE:
+            self._weights.release_tables()
+            self._rows_since_release = 0
         wanted = np.array([draw.row for draw in batch.draws], np.int32)
         self._program.plan.run(
             batch.tokens, batch.positions, batch.row_starts, batch.pages, batch.page_starts, wanted
@@ -77,7 +82,7 @@ class NativeRunner:
         return results
 
     def close(self) -> None:
-        del self._sampler, self._logits, self._program, self.pool
+        del self._sampler, self._logits, self._program, self._weights, self.pool
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,98 @@
+import hashlib
+import json
+
+import pytest
+from support.hub import Hub
+from support.shell import finback
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def hub(script, home, tmp_path, monkeypatch):
+    files = {file.name: file.read_bytes() for file in script(["Hm"], ["Yes"]).iterdir()}
+    extras = {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph", "README.md": b"card"}
+    server = Hub(files | extras | {f"small/{name}": data for name, data in files.items()})
+    server.blobs = tmp_path / "hub/models--acme--tiny/blobs"
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    yield server
+    server.stop()
+
+
+def ask(model="acme/tiny", *flags, **options):
+    return finback("run", model, "Well?", *flags, **options)
+
+
+def test_fetches_only_what_it_needs_and_then_works_offline(hub):
+    first = ask()
+    assert first.stdout == "Yes\n"
+    assert f"Downloading acme/tiny ({len(hub.files[WEIGHTS]) / 1000:.0f} kB)" in first.stderr
+    wanted = ["config.json", WEIGHTS, "tokenizer.json", "tokenizer_config.json"]
+    assert sorted(name for name, _ in hub.downloads) == wanted
+    hub.stop()
+    again = ask()
+    assert again.stdout == "Yes\n"
+    assert "Downloading" not in again.stderr and "Packing" not in again.stderr
+
+
+def test_a_subfolder_at_a_revision(hub):
+    assert ask("acme/tiny/small", "--revision", "v1").stdout == "Yes\n"
+    assert all(name.startswith("small/") for name, _ in hub.downloads)
+    assert "no revision 'v2'" in ask("acme/tiny", "--revision", "v2", status=2).stderr
+
+
+def test_a_refusal_is_reported_and_a_token_lifts_it(hub):
+    hub.token = "hf_secret"
+    refused = ask(status=1)
+    assert "The Hub refused acme/tiny" in refused.stderr and "HF_TOKEN" in refused.stderr
+    assert refused.stdout == ""
+    assert ask(env={"HF_TOKEN": "hf_secret"}).stdout == "Yes\n"
+
+
+def test_an_unknown_model_and_an_unreachable_hub(hub):
+    assert "neither a folder here nor a model on the Hub" in ask("acme/other", status=2).stderr
+    assert "not fully downloaded" in ask(env={"HF_HUB_OFFLINE": "1"}, status=1).stderr
+
+
+def test_a_download_that_was_cut_short_resumes(hub):
+    data = hub.files[WEIGHTS]
+    hub.blobs.mkdir(parents=True)
+    (hub.blobs / f"{hashlib.sha256(data).hexdigest()}.finback.incomplete").write_bytes(data[:5000])
+    assert ask().stdout == "Yes\n"
+    assert [start for name, start in hub.downloads if name == WEIGHTS] == [5000]
+
+
+def test_a_damaged_download_never_passes_for_a_model(hub):
+    hub.tamper = lambda name, data: data[:-1] + b"\x01" if name == WEIGHTS else data
+    assert "arrived damaged" in ask(status=1).stderr
+    hub.tamper = lambda name, data: data
+    assert ask().stdout == "Yes\n"
+
+
+def test_what_cannot_work_is_refused_before_the_weights_are_fetched(hub):
+    assert "has room for" in ask("acme/tiny", "--max-model-len", 4, status=2).stderr
+    huge = json.loads(hub.files["config.json"]) | {"intermediate_size": 10**10}
+    hub.files["huge/config.json"] = json.dumps(huge).encode()
+    hub.files |= {f"huge/{name}": hub.files[name] for name in (WEIGHTS, "tokenizer.json")}
+    assert "of memory in int4" in ask("acme/tiny/huge", status=1).stderr
+    assert not [name for name, _ in hub.downloads if name.endswith(WEIGHTS)]
+
+
+def test_pull_list_and_remove(hub):
+    def holding():
+        listed = json.loads(finback("models", "list", "--json").stdout)
+        return next((model for model in listed if model["source"] == "acme/tiny"), None)
+
+    finback("models", "pull", "acme/tiny")
+    assert ask(env={"HF_HUB_OFFLINE": "1"}).stdout == "Yes\n"
+    assert list(holding()["packed"]) == ["int4"]
+    assert holding()["downloaded"] > len(hub.files[WEIGHTS])
+    finback("models", "rm", "acme/tiny", "--packed-only")
+    assert hub.blobs.exists()
+    finback("models", "rm", "acme/tiny")
+    assert holding() is None and not hub.blobs.exists()
+    assert "Nothing of acme/tiny" in finback("models", "rm", "acme/tiny", status=2).stderr

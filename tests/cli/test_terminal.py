@@ -1,0 +1,89 @@
+"""The command line on a real pseudo-terminal."""
+
+import io
+import os
+
+import pexpect
+import pytest
+from rich.console import Console
+from support.shell import COMMAND
+
+from finback.cli.markdown import MarkdownStream
+
+
+def spawn(*arguments):
+    env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    command = [*COMMAND[1:], *map(str, arguments)]
+    return pexpect.spawn(COMMAND[0], command, env=env, encoding="utf-8", timeout=60)
+
+
+def test_thinking_is_dim_markdown_is_rendered_and_controls_are_harmless(script):
+    model = script(["Hm", "\x1b[2J"], ["**bold**", " \x1b]0;title\x07", "\u009b31m", "&#27;"])
+    screen = spawn("run", model, "?").read()
+    assert "\x1b[2mHm" in screen and "\x1b[1mbold" in screen
+    assert r"\x1b[2J" in screen and r"\x1b]0;title\x07\x9b31m&#27;" in screen
+    assert not any(control in screen for control in ("\x1b[2J", "\x1b]", "\x07", "\u009b"))
+
+
+def test_hidden_thinking_shows_a_count(tiny_model):
+    flags = ["--think", "hide", "--ignore-eos", "--logit-bias", '{"499": -100}']
+    screen = spawn("run", tiny_model("qwen2"), "?", *flags).read()
+    assert "Thinking: " in screen and "while it was still thinking" in screen
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_chat(script, home):
+    child = spawn("chat", script(["Hm"], ["on", "\n\n"], loop=True))
+    child.expect(">>>")
+    child.send("one\x1b\rtwo\r")
+    child.expect("Hm")
+    child.sendintr()
+    child.expect("Stopped")
+    child.expect(">>>")
+    child.send("\x1b[A")
+    child.expect("two")
+    child.sendintr()
+    child.expect("leaves")
+    child.expect(">>>")
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+    assert "+one\n+two" in (home / "history").read_text(encoding="utf-8")
+
+
+DOCUMENT = r"""# Title
+
+Some *text* with <tags>, \(x_1\)
+and a second line.
+
+1. one
+
+   more of one
+2. two
+
+```python
+a = 1
+
+b = 2
+```
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+\[
+\boxed{4}
+\]"""
+
+
+@pytest.mark.parametrize("step", [1, 7])
+def test_markdown_comes_out_the_same_however_it_streams(step):
+    def lines(pieces):
+        stream = MarkdownStream(Console(file=(screen := io.StringIO()), width=60))
+        for piece in pieces:
+            stream.write(piece)
+        stream.close()
+        return [line.rstrip() for line in screen.getvalue().splitlines() if line.strip()]
+
+    whole = lines([DOCUMENT])
+    assert lines(DOCUMENT[i : i + step] for i in range(0, len(DOCUMENT), step)) == whole
+    assert r"Some text with <tags>, \(x_1\)" in whole and whole[-3:] == ["\\[", r"\boxed{4}", "\\]"]

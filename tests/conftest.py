@@ -1,0 +1,74 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import scripted, tiny
+
+from finback import LLM, FinbackError, _core
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    os.environ["FINBACK_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty FINBACK_HOME, with a name that trips careless code."""
+    folder = tmp_path / "hôme 家 [1]"
+    monkeypatch.setenv("FINBACK_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture(params=_core.instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("FINBACK_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """By its name in support.tiny, a folder that must not be changed."""
+    root = tmp_path_factory.mktemp("tiny")
+    return lambda name: root / name if (root / name).exists() else tiny.save(name, root / name)
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    """A tiny Qwen2 of the test's own."""
+    return tiny.copy(tiny_model("qwen2"), tmp_path / "mödel 模型")
+
+
+@pytest.fixture(scope="session")
+def llm(tiny_model, shared_home):
+    with LLM(tiny_model("qwen2")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def script(tmp_path_factory):
+    """Writes a model that says what it is told to; see support.scripted."""
+    return lambda *args, **kwargs: scripted.save(tmp_path_factory.mktemp("script"), *args, **kwargs)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of SmolLM2-135M-Instruct."""
+    from finback.checkpoint.locate import resolve
+    from finback.llm.library import pull_model
+
+    try:
+        pull_model("smollm2-135m", None)
+    except FinbackError as error:
+        if not resolve("smollm2-135m").cached(None):
+            pytest.skip(str(error))
+    return resolve("smollm2-135m").cached(None).root

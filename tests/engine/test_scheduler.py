@@ -1,0 +1,179 @@
+"""The engine without a model: a runner that only stores tokens checks every page that is read."""
+
+import queue
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from finback import FinbackError
+from finback.engine.engine import Engine
+from finback.engine.pages import PagePool
+from finback.engine.request import Request
+from finback.engine.scheduler import Scheduler
+from finback.runners.base import Drawn, Sampling
+
+PAGE = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class Recorder:
+    def __init__(self, page_count):
+        self.cache = np.full((page_count, PAGE), -1)
+        self.steps = []  # the rows of each sequence
+        self.before_step = lambda: None
+
+    def submit(self, batch):
+        self.before_step()
+        self.steps.append(np.diff(batch.row_starts).tolist())
+        for source, target in batch.copies:
+            self.cache[target] = self.cache[source]
+        contexts = []
+        for s, table in enumerate(np.split(batch.pages, batch.page_starts[1:-1])):
+            for row in range(*batch.row_starts[s : s + 2]):
+                position = batch.positions[row]
+                self.cache[table[position // PAGE], position % PAGE] = batch.tokens[row]
+                contexts.append((table, position + 1))
+        wanted = (contexts[draw.row] for draw in batch.draws)
+        return [next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted]
+
+    def collect(self, handle, masks):
+        return [Drawn(int(masks[i][0]) if i in masks else token) for i, token in enumerate(handle)]
+
+    def close(self):
+        pass
+
+
+class Rig:
+    def __init__(self, pages=100, rows=8, requests=8, keep=100):
+        self.runner, self.pages = Recorder(pages), PagePool(pages, PAGE, keep)
+        self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests))
+        self.ended = queue.SimpleQueue()
+
+    def request(self, prompt, max_tokens, **options):
+        def listen(update):
+            if update.finish_reason:
+                request.end = update
+                self.ended.put(request)
+
+        request = Request(prompt, Sampling(), max_tokens=max_tokens, **options)
+        request.listener = listen
+        return request
+
+    def run(self, *requests):
+        self.engine.submit(requests)
+        for _ in requests:
+            self.ended.get(timeout=60)
+        return requests[0]
+
+
+jobs = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 10))
+
+
+@settings(max_examples=300)
+@given(
+    waves=st.lists(st.lists(jobs, min_size=1, max_size=6), min_size=1, max_size=5),
+    pages=st.integers(6, 20),
+    rows=st.integers(1, 12),
+    keep=st.integers(0, 20),
+)
+def test_every_request_reads_exactly_its_own_tokens(waves, pages, rows, keep):
+    rig = Rig(pages, rows, keep=keep)
+    for wave in waves:
+        requests = [rig.request(*job) for job in wave]
+        rig.run(*requests)
+        for request, (prompt, count) in zip(requests, wave, strict=True):
+            wanted = list(prompt)
+            for _ in range(count):
+                wanted.append(next_token(wanted))
+            assert list(request.tokens) == wanted
+        assert rig.pages.held == 0
+    assert max(map(sum, rig.runner.steps)) <= rows
+    rig.engine.close()
+
+
+@pytest.mark.parametrize("common", range(11))
+def test_exactly_the_common_prefix_is_reused(common):
+    rig = Rig()
+    rig.run(rig.request(range(10, 20), 1))
+    assert rig.run(rig.request([*range(10, 10 + common), 99, 98], 1)).cached_tokens == common
+
+
+def test_a_long_prompt_comes_in_chunks_and_stalls_no_stream():
+    rig = Rig(rows=8)
+    rig.run(rig.request([1], 6), rig.request([2] * 30, 1))
+    assert rig.runner.steps == [[1, 7]] * 4 + [[1, 2], [1]]
+
+
+def test_a_request_joins_as_soon_as_another_leaves():
+    rig = Rig(requests=2)
+    rig.run(rig.request([1], 5), rig.request([2], 2), rig.request([3, 4], 2))
+    assert rig.runner.steps == [[1, 1], [1, 1], [1, 2], [1, 1], [1]]
+
+
+def test_pages_are_taken_only_as_needed_and_idle_ones_are_bounded():
+    rig = Rig(pages=1000, keep=5)
+    rig.run(rig.request([1], 4))
+    assert rig.pages.touched == 1
+    for first in range(50):
+        rig.run(rig.request([first] * 7, 1))
+    assert rig.pages.touched == 5
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2], ids=["decoding", "in prefill", "waiting"])
+def test_cancelling_stops_the_work_within_a_step(victim):
+    rig = Rig(requests=2)
+    requests = [rig.request([1], 20), rig.request([2] * 60, 1), rig.request([3], 1)]
+    rig.runner.before_step = lambda: (
+        len(rig.runner.steps) == 2 and rig.engine.cancel(requests[victim])
+    )
+    rig.run(*requests)
+    assert [r.end.finish_reason == "abort" for r in requests] == [i == victim for i in range(3)]
+    assert requests[victim].generated == [3, 0, 0][victim]
+    assert rig.pages.held == 0
+
+
+class Counting:
+    """Allows only the next number, and stops at 13."""
+
+    def __init__(self, fail=None):
+        self.next, self.fail = 10, fail
+
+    def mask(self):
+        assert self.fail != "mask"
+        return np.array([self.next])
+
+    def advance(self, token):
+        assert self.fail != "advance"
+        self.next += 1
+        return token == 13
+
+
+@pytest.mark.parametrize("fail", ["mask", "advance"])
+def test_a_guide_masks_and_stops_and_its_failure_is_its_own(fail):
+    rig = Rig()
+    broken, guided = (rig.request([1], 50, guide=Counting(f)) for f in (fail, None))
+    rig.run(broken, guided)
+    assert isinstance(broken.end.error, AssertionError)
+    assert (list(guided.tokens), guided.end.finish_reason) == ([1, 10, 11, 12, 13], "stop")
+
+
+def test_if_the_runner_fails_every_request_hears_at_once():
+    rig = Rig(requests=1)
+    rig.runner.before_step = lambda: 1 / 0
+    requests = rig.request([1], 5), rig.request([2], 5)
+    rig.run(*requests)
+    assert all("ZeroDivisionError" in str(request.end.error) for request in requests)
+    with pytest.raises(FinbackError, match="engine has stopped"):
+        rig.engine.submit([rig.request([1], 1)])
+
+
+def test_closing_ends_the_thread():
+    before = set(threading.enumerate())
+    Rig().engine.close()
+    assert set(threading.enumerate()) <= before

@@ -1,0 +1,83 @@
+"""Logits beside those of transformers."""
+
+import numpy as np
+import pytest
+from support import oracle, shared, tiny
+
+from finback import LLM, SamplingParams
+from finback.checkpoint.catalog import CATALOG
+from finback.checkpoint.dummy import dummy_checkpoint
+from finback.models import dense
+
+TOKENS = tiny.tokens(300)  # past one span of attention, and past the scaled ropes' original length
+INT8_ACTIVATIONS = 2e-3  # of KL; both integer precisions round their activations alike
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_fp32(tiny_model, isa, name):
+    logits = LLM(tiny_model(name), precision="fp32").logits(TOKENS)
+    assert oracle.relative_error(logits, oracle.logits(tiny_model(name), TOKENS)) <= 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama-biased"])
+@pytest.mark.parametrize(
+    ("precision", "bound"),
+    [("fp16", 1e-5), ("bf16", 1e-5), ("int8", INT8_ACTIVATIONS), ("int4", INT8_ACTIVATIONS)],
+)
+def test_narrower_precisions(tiny_model, tmp_path, isa, name, precision, bound):
+    """Beside the same rounded weights, so that only activations and the cache can differ."""
+    llm = LLM(tiny_model(name), precision=precision)
+    rounded = tiny.rounded(tiny_model(name), llm.deployment.graph, tmp_path / name)
+    assert oracle.mean_kl(oracle.logits(rounded, TOKENS), llm.logits(TOKENS)) < bound
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.7])
+def test_decoding_gives_the_greedy_tokens_of_transformers(tiny_model, penalty):
+    folder, prompt = tiny_model("qwen3"), TOKENS[:240]
+    params = SamplingParams(
+        temperature=0, max_tokens=40, ignore_eos=True, repetition_penalty=penalty
+    )
+    [reply] = LLM(folder, precision="fp32").generate([prompt], params)
+    options = {"repetition_penalty": penalty, "suppress_tokens": range(tiny.TOKENS, 523)}
+    assert reply.token_ids == oracle.greedy(folder, prompt, 40, **options)
+
+
+def test_keys_with_huge_biases_survive_fp16(folder):
+    def enlarge(tensors):
+        for kind in "qk":  # their product is past fp16's range; the slowest pair barely turns
+            tensors[f"model.layers.0.self_attn.{kind}_proj.bias"][7::16] = 600
+
+    tiny.edit_weights(folder, enlarge)
+    tokens = TOKENS[:1] * 8
+    logits = LLM(folder, precision="fp16").logits(tokens)
+    assert oracle.mean_kl(oracle.logits(folder, tokens), logits) < 1e-4
+
+
+@pytest.mark.parametrize("name", [name for name, entry in CATALOG.items() if entry.config])
+def test_every_short_name_asks_for_the_tensors_that_transformers_has(name):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**CATALOG[name].config)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    theirs = {tensor: tuple(weight.shape) for tensor, weight in model.named_parameters()}
+    assert dense.build(dummy_checkpoint(CATALOG[name]).config).shapes == theirs
+
+
+def test_smollm_in_fp32(smollm):
+    llm = LLM(smollm, precision="fp32")
+    tokens = llm.tokenizer.encode("The fin whale is the second largest animal on Earth. " * 30)
+    assert oracle.relative_error(llm.logits(tokens), oracle.logits(smollm, tokens)) <= 1e-4
+
+
+def test_what_quantising_costs_smollm(smollm):
+    tokens = LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())
+    windows = np.reshape(tokens[:2048], (4, 512))
+    exact = oracle.logits(smollm, windows)
+    for precision, bound in (("int8", 0.005), ("int4", 0.15)):
+        llm = LLM(smollm, precision=precision)
+        kl = np.mean(
+            [oracle.mean_kl(e, llm.logits(w)) for e, w in zip(exact, windows, strict=True)]
+        )
+        assert kl <= bound

@@ -1,0 +1,87 @@
+"""Builds test_kernels.cpp and runs it here, through SIMDe, and under qemu."""
+
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from finback import _core
+
+ROOT = Path(__file__).parents[2]
+ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+ARM += ["-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+
+on_x86_linux = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs x86-64 Linux"
+)
+
+
+def need(*tools):
+    for tool in tools:
+        if not (shutil.which(tool) or Path(tool).exists()):
+            pytest.skip(f"needs {tool}")
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def build(name, *options):
+    need("cmake")
+    folder = ROOT / "build" / f"test-{name}"
+    common = ["-DFINBACK_PYTHON=OFF", "-DFINBACK_KERNEL_TESTS=ON", "-DFINBACK_WERROR=ON"]
+    run("cmake", "-S", ROOT, "-B", folder, *common, *options)
+    run("cmake", "--build", folder, "--parallel", 2)
+    return folder / "test_kernels"
+
+
+def passed(*command):
+    return re.findall(r"testing (\w+)", run(*command))
+
+
+def test_this_cpu():
+    assert passed(build("host")) == _core.instruction_sets()
+
+
+@pytest.mark.slow
+@on_x86_linux
+def test_avx512_through_simde():
+    need("/usr/include/simde")
+    assert "avx512" in passed(build("simde", "-DFINBACK_EMULATE_AVX512=ON"))
+
+
+@pytest.mark.slow
+@on_x86_linux
+@pytest.mark.parametrize(
+    ("cpu", "expected"), [("cortex-a76", ["neon", "portable"]), ("cortex-a53", ["portable"])]
+)
+def test_arm_with_and_without_dot_product(cpu, expected):
+    need("aarch64-linux-gnu-g++", "qemu-aarch64")
+    assert passed("qemu-aarch64", "-cpu", cpu, build("aarch64", *ARM)) == expected
+
+
+@pytest.mark.slow
+@on_x86_linux
+def test_x86_without_avx():
+    need("qemu-x86_64")
+    assert passed("qemu-x86_64", "-cpu", "Nehalem", build("host")) == ["portable"]
+
+
+@pytest.mark.slow
+@on_x86_linux
+def test_no_stray_access_or_undefined_behaviour():
+    flags = "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all"
+    assert passed(build("sanitized", flags, "-DFINBACK_WERROR=OFF"))
+
+
+@on_x86_linux
+def test_kernels_share_no_code_that_the_linker_could_mix_up():
+    objects = list(build("host").parent.glob("CMakeFiles/*/native/kernels/*.o"))
+    assert len(objects) == 3
+    for file in objects:
+        assert not re.findall(r" [TW] .*", run("nm", "--demangle", file))

@@ -1,0 +1,292 @@
+// Every kernel against a slow exact version, on each instruction set that the CPU has. It needs
+// no Python, so it also runs cross-compiled under qemu.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "isa.h"
+#include "plan.h"
+#include "simd/half.h"
+
+using namespace finback;
+
+namespace {
+
+using Vector = std::vector<float>;
+
+std::mt19937 generator(1);
+int checks = 0, failures = 0;
+
+void near(const char* what, double got, double wanted, double tolerance) {
+  ++checks;
+  if (std::abs(got - wanted) <= tolerance) return;
+  if (++failures <= 20) std::printf("%s: %.9g, not %.9g +- %.3g\n", what, got, wanted, tolerance);
+}
+
+void expect(const char* what, bool holds) { near(what, holds, 1, 0); }
+
+Vector normal(size_t count, float deviation = 1) {
+  std::normal_distribution<float> distribution(0, deviation);
+  Vector values(count);
+  for (float& value : values) value = distribution(generator);
+  return values;
+}
+
+float rounded_to_half(float x) { return to_float(to_half(x)); }
+
+template <class T>
+void put(std::vector<uint8_t>& bytes, size_t offset, T value) {
+  std::memcpy(&bytes[offset], &value, sizeof value);
+}
+
+void test_half() {
+  for (int bits = 0; bits < 0x7bff; ++bits) {
+    const int exponent = bits >> 10, fraction = bits & 1023;
+    const float low = to_float(Half(bits)), high = to_float(Half(bits + 1));
+    near("half", low, std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25), 0);
+    expect("half, there and back", to_half(-low) == Half(bits | 0x8000));
+    expect("half, ties to even", to_half((low + high) / 2) == Half(bits + bits % 2));
+  }
+  expect("half, overflow", std::isinf(rounded_to_half(65520)) && std::isnan(rounded_to_half(NAN)));
+}
+
+void test_rows(const Kernels& k) {
+  for (const int size : {1, 7, 32, 45, 200}) {
+    const Vector x = normal(size, 8), weight = normal(size);
+    Vector out(size + 16);
+    const double squares = std::inner_product(x.begin(), x.end(), x.begin(), 0.0);
+    near("dot", k.dot(x.data(), x.data(), size), squares, 1e-6 * squares);
+    k.rms_norm(x.data(), weight.data(), size, 0.5f, out.data());
+    for (int i = 0; i < size; ++i) {
+      near("rms_norm", out[i], x[i] * weight[i] / std::sqrt(squares / size + 0.5), 1e-5);
+    }
+    const float peak = k.largest(x.data(), size);
+    near("largest", peak, *std::max_element(x.begin(), x.end()), 0);
+    const float mass = k.exponentiate(x.data(), size, peak, 0.5f, out.data());
+    near("mass", mass, std::accumulate(out.begin(), out.begin() + size, 0.0), 1e-6 * mass);
+    for (int i = 0; i < size; ++i) {
+      near("exponentiate", out[i] / std::exp(0.5 * (x[i] - peak)), 1, 3e-7);
+    }
+    Vector faulty = x;
+    faulty.back() = INFINITY;
+    expect("finite", k.finite(x.data(), size) && !k.finite(faulty.data(), size));
+  }
+
+  const Vector gate = normal(256, 40), up = normal(256);
+  Vector out = up;
+  k.swiglu(gate.data(), out.data(), 256);
+  for (int i = 0; i < 256; ++i) {
+    const double wanted = gate[i] / (1 + std::exp(-static_cast<double>(gate[i]))) * up[i];
+    near("swiglu", out[i], wanted, 1e-6 * std::abs(wanted) + 1e-30);
+  }
+  near("stream", k.stream(up.data(), 256), std::accumulate(up.begin(), up.end(), 0.0), 1e-4);
+
+  Block block;
+  k.quantize(gate.data(), &block);
+  for (int i = 0; i < kBlock; ++i) {
+    near("quantize", block.codes[i] * block.scale, gate[i], 0.5001 * block.scale);
+  }
+  out[5] = NAN;
+  k.quantize(out.data(), &block);
+  expect("quantize keeps a NaN", std::isnan(block.scale));
+}
+
+// Writes random weights as formats.h lays them out, and returns their values as [row][column].
+Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t>& bytes) {
+  const int width = blocks * kBlock;
+  const bool nibbles = format == Format::kInt4 || format == Format::kInt4Zeros;
+  const int levels = nibbles ? 16 : 256;
+  bytes.assign(blocks * tile_bytes(format), 0);
+  Vector values = normal(kPanel * width);
+  for (int row = 0; row < kPanel; ++row) {
+    for (int b = 0; b < blocks; ++b) {
+      const size_t tile = b * tile_bytes(format), scales = tile + kPanel * (nibbles ? 16 : 32);
+      const float scale = rounded_to_half(normal(1, 0.01f)[0]);
+      const bool zeros = format >= Format::kInt8Zeros;
+      const int zero = zeros ? generator() % levels : levels / 2;
+      if (is_quantized(format)) put(bytes, scales + 2 * row, to_half(scale));
+      if (zeros) put(bytes, scales + 2 * (kPanel + row), to_half(zero));
+      for (int c = 0; c < kBlock; ++c) {
+        float& value = values[row * width + b * kBlock + c];
+        const size_t index = c * kPanel + row;
+        const int code = extreme ? row % 2 * (levels - 1) : generator() % levels;
+        if (format == Format::kFp32) {
+          put(bytes, tile + 4 * index, value);
+        } else if (format == Format::kFp16) {
+          put(bytes, tile + 2 * index, to_half(value = rounded_to_half(value)));
+        } else if (format == Format::kBf16) {
+          value = from_bits(to_bits(value) & 0xffff0000);
+          put(bytes, tile + 2 * index, static_cast<uint16_t>(to_bits(value) >> 16));
+        } else {
+          const int chunk = nibbles ? c / 8 : c / 4, shift = nibbles ? c / 4 % 2 * 4 : 0;
+          bytes[tile + (chunk * kPanel + row) * 4 + c % 4] |= code << shift;
+          value = static_cast<float>(code - zero) * scale;
+        }
+      }
+    }
+  }
+  return values;
+}
+
+// `extreme` makes every code and activation as large as can be, to catch a sum that saturates.
+void test_product(const Kernels& k, Format format, int rows, bool extreme) {
+  const int blocks = 5, width = blocks * kBlock;
+  std::vector<uint8_t> bytes;
+  const Vector w = random_panel(format, blocks, extreme, bytes);
+  Vector x = normal(rows * width);
+  std::vector<Block> quantized(rows * blocks);
+  for (int i = 0; i < rows * blocks && is_quantized(format); ++i) {
+    Block& block = quantized[i % blocks * rows + i / blocks];
+    if (extreme) std::fill_n(&x[i * kBlock], kBlock, i % 2 ? 3.f : -1.f);
+    k.quantize(&x[i * kBlock], &block);
+    for (int c = 0; c < kBlock; ++c) x[i * kBlock + c] = block.codes[c] * block.scale;
+  }
+
+  const Matrix matrix{bytes.data(), format, 1, blocks};
+  const Activation input{x.data(), quantized.data(), width};
+  Vector together(rows * kPanel), alone(kPanel);
+  k.product(matrix, 0, input, rows, 0, rows, together.data());
+  for (int r = 0; r < rows; ++r) {
+    k.product(matrix, 0, input, rows, r, 1, alone.data());
+    for (int n = 0; n < kPanel; ++n) {
+      double exact = 0, magnitude = 0;
+      for (int c = 0; c < width; ++c) {
+        exact += static_cast<double>(w[n * width + c]) * x[r * width + c];
+        magnitude += std::abs(w[n * width + c] * x[r * width + c]);
+      }
+      near("product", together[r * kPanel + n], exact, 1e-6 * magnitude + 1e-9);
+      near("product, alone", alone[n], together[r * kPanel + n], 0);
+    }
+  }
+}
+
+void test_table(const Kernels& k) {
+  std::vector<uint8_t> bytes(2 * 68);
+  std::iota(bytes.begin(), bytes.end(), 100);
+  put(bytes, 68 + 64, to_half(0.5f));
+  put(bytes, 68 + 66, to_half(-2.f));
+  float row[64];
+  k.read_row({bytes.data(), Format::kInt8, 2, 2}, 1, row);
+  for (int i = 0; i < 64; ++i) near("read_row", row[i], (40 + i) * (i < 32 ? 0.5 : -2), 0);
+}
+
+struct AttentionCase {
+  int heads, kv_heads, size, length;
+  bool half;
+  Vector q = normal(length * 256), k = normal(length * 256), v = normal(length * 256);
+  Vector frequencies = normal(size / 2, 0.1f);
+
+  // Through a plan, in chunks, over pages in reverse order.
+  Vector run(const Kernels& kernels, int threads, int chunk) const {
+    const int page_count = ceil_div(length, kPanel), padded = round_up(size, kPanel);
+    Vector cache(page_count * kv_heads * 2 * kPanel * padded, NAN), result(length * 256);
+    std::vector<Vector> buffers(5, Vector(chunk * 256));
+    const auto buffer = [&](int i) { return Activation{buffers[i].data(), nullptr, 256}; };
+    Pool pool(threads);
+    Plan plan(pool, kernels, chunk);
+    plan.angles(frequencies, 1, buffer(3));
+    plan.attention({reinterpret_cast<uint8_t*>(cache.data()), half, heads, kv_heads, size, padded},
+                   page_count, buffer(0), buffer(1), buffer(2), buffer(3), 0.3f, buffer(4));
+    std::vector<int32_t> pages(page_count), positions(length);
+    std::iota(pages.rbegin(), pages.rend(), 0);
+    std::iota(positions.begin(), positions.end(), 0);
+    for (int start = 0; start < length; start += chunk) {
+      const int rows = std::min(chunk, length - start);
+      std::copy_n(&q[start * 256], rows * 256, buffers[0].begin());
+      std::copy_n(&k[start * 256], rows * 256, buffers[1].begin());
+      std::copy_n(&v[start * 256], rows * 256, buffers[2].begin());
+      const int32_t row_starts[] = {0, rows}, page_starts[] = {0, page_count};
+      const auto at = std::span(positions).subspan(start, rows);
+      plan.run({at, at, row_starts, pages, page_starts, {}});
+      std::copy_n(buffers[4].begin(), rows * 256, &result[start * 256]);
+    }
+    return result;
+  }
+
+  float turned(const Vector& x, int position, int head, int c) const {
+    const float* values = &x[position * 256 + head * size];
+    const int pair = c % (size / 2);
+    const float angle = static_cast<float>(position) * frequencies[pair];
+    return values[c] * std::cos(angle) +
+           (c == pair ? -values[c + size / 2] : values[pair]) * std::sin(angle);
+  }
+
+  void check(const Vector& result, int position, int head) const {
+    const int kv_head = head / (heads / kv_heads);
+    const auto cached = [&](float x) -> double { return half ? rounded_to_half(x) : x; };
+    std::vector<double> sums(size);
+    double mass = 0;
+    for (int p = 0; p <= position; ++p) {
+      double score = 0;
+      for (int c = 0; c < size; ++c) {
+        score += turned(q, position, head, c) * cached(turned(k, p, kv_head, c));
+      }
+      const double weight = std::exp(0.3 * score);
+      mass += weight;
+      for (int c = 0; c < size; ++c) sums[c] += weight * cached(v[p * 256 + kv_head * size + c]);
+    }
+    for (int c = 0; c < size; ++c) {
+      near("attention", result[position * 256 + head * size + c], sums[c] / mass, 2e-5);
+    }
+  }
+};
+
+void test_attention(const Kernels& k, const AttentionCase& test) {
+  const Vector result = test.run(k, 1, 200);
+  for (const int position : {0, 31, 32, 255, 256, 257, test.length - 1}) {
+    for (int head = 0; head < test.heads; ++head) test.check(result, position, head);
+  }
+  expect("attention, in other chunks", test.run(k, 3, 7) == result);
+}
+
+void test_scales(const Kernels& k, Grid grid) {
+  const int top = (1 << grid.bits) - 1, middle = (top + 1) / 2;
+  const Vector ones(grid.block, 1);
+  double searched = 0, plain = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    const Vector w = normal(grid.block, 0.3f);
+    std::vector<uint8_t> codes(grid.block);
+    float scale;
+    uint8_t zero;
+    k.search_scale(w.data(), ones.data(), grid, codes.data(), &scale, &zero);
+    expect("a scale is fp16",
+           scale == rounded_to_half(scale) && (!grid.symmetric || zero == middle));
+    const auto by_size = [](float a, float b) { return std::abs(a) < std::abs(b); };
+    const float step = *std::max_element(w.begin(), w.end(), by_size) / -middle;
+    for (int i = 0; i < grid.block; ++i) {
+      const float nearest = std::clamp<float>(std::rint(w[i] / scale) + zero, 0, top);
+      near("a code is the nearest", std::abs((codes[i] - zero) * scale - w[i]),
+           std::abs((nearest - zero) * scale - w[i]), 1e-6);
+      searched += std::pow((codes[i] - zero) * scale - w[i], 2);
+      plain += std::pow(std::min<float>(std::rint(w[i] / step), middle - 1) * step - w[i], 2);
+    }
+  }
+  expect("the search loses less than rounding", searched < (grid.bits == 4 ? 0.93 : 1.02) * plain);
+}
+
+}  // namespace
+
+int main() {
+  test_half();
+  for (const Kernels* kernels : supported_kernels()) {
+    std::printf("testing %s\n", kernels->name);
+    test_rows(*kernels);
+    test_table(*kernels);
+    for (int format = 0; format <= static_cast<int>(Format::kInt4Zeros); ++format) {
+      for (const int rows : {1, 2, 3, 4, 5, 7, 14, kTileRows}) {
+        test_product(*kernels, static_cast<Format>(format), rows, false);
+      }
+      test_product(*kernels, static_cast<Format>(format), 5, true);
+    }
+    test_attention(*kernels, {6, 2, 40, 530, true});
+    test_attention(*kernels, {3, 3, 10, 260, false});
+    for (const Grid grid : {Grid{4, 32, true}, {4, 64, false}, {8, 32, true}, {8, 16, false}}) {
+      test_scales(*kernels, grid);
+    }
+  }
+  std::printf("%d of %d checks failed\n", failures, checks);
+  return failures != 0;
+}

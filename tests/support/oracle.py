@@ -1,0 +1,44 @@
+"""What transformers says."""
+
+import numpy as np
+
+
+def model(folder):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def logits(folder, tokens):
+    """`tokens` is one sequence, or several of one length."""
+    import torch
+
+    batch = torch.tensor(tokens).reshape(-1, np.shape(tokens)[-1])
+    with torch.no_grad():
+        return model(folder)(batch).logits.numpy().reshape(*np.shape(tokens), -1)
+
+
+def greedy(folder, tokens, count, **options):
+    import torch
+
+    limits = {"max_new_tokens": count, "eos_token_id": None, "do_sample": False}
+    return (
+        model(folder)
+        .generate(torch.tensor([tokens]), **limits | options)[0, len(tokens) :]
+        .tolist()
+    )
+
+
+def log_softmax(scores):
+    shifted = scores.astype(np.float64) - scores.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def mean_kl(exact, rough):
+    p, q = log_softmax(exact), log_softmax(rough)
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def relative_error(got, wanted):
+    return np.abs(got - wanted).max() / np.abs(wanted).max()

@@ -1,0 +1,77 @@
+"""Checkpoints that say what a test wants: one-hot embeddings, idle layers, a head that maps
+each token to the next. They ignore attention, so they prove nothing about the cache."""
+
+import itertools
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from finback.checkpoint import dummy
+from finback.checkpoint.config import read_config
+from finback.checkpoint.fields import Fields
+from finback.models import dense
+from support import tiny
+
+# The three ways in which R1's templates end; support.shared has the official ones.
+TEMPLATES = {
+    "first": dummy.TEMPLATE.replace("<think>\\n", ""),
+    "later": dummy.TEMPLATE,
+    "0528": (
+        "{{ bos_token }}{% for m in messages %}{{ '<｜User｜>' + m.content + '<｜Assistant｜>' "
+        "if m.role == 'user' else m.content.split('</think>')[-1] + eos_token }}{% endfor %}"
+    ),
+}
+
+_ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SPELLING = dict(
+    zip(_PRINTABLE + sorted(set(range(256)) - set(_PRINTABLE)), _ALPHABET, strict=True)
+)
+
+
+def save(folder, thought, answer, *, template=TEMPLATES["later"], whole_tags=True, loop=False):
+    """`thought` and `answer` are lists of tokens, as text or bytes. With `loop`, the answer
+    repeats for ever."""
+    vocabulary = [*_ALPHABET, "ĊĊ", *dummy.MARKERS[: 6 if whole_tags else 4]]
+    markers = vocabulary[257:]
+
+    def new(pieces):
+        # A suffix that decodes to nothing lets the same text be two tokens.
+        start = len(vocabulary)
+        for piece in pieces:
+            data = piece if isinstance(piece, bytes) else piece.encode()
+            vocabulary.append("".join(map(_SPELLING.get, data)) + f"№{len(vocabulary)}")
+        return vocabulary[start:]
+
+    opening = ["<think>"] if whole_tags else new(["<th", "ink", ">"])
+    closing = ["</think>"] if whole_tags else new(["</", "think", ">"])
+    said = new(answer)
+    chain = ["<｜Assistant｜>", *opening, "Ċ", *new([*thought, "\n"]), *closing, "ĊĊ", *said]
+    chain.append(said[0] if loop else dummy.EOS)
+
+    ids = {piece: i for i, piece in enumerate(vocabulary)}
+    tokenizer = Tokenizer(models.BPE(ids, [("Ċ", "Ċ")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(Regex(r"№\d+"), ""), decoders.ByteLevel()]
+    )
+    tokenizer.add_tokens([AddedToken(m, special="▁" in m, normalized=False) for m in markers])
+    tiny.write_tokenizer(folder, tokenizer.to_str(), template)
+
+    following = dict.fromkeys(vocabulary, said[0]) | dict(itertools.pairwise(chain))
+    _write_model(folder, [ids[following[piece]] for piece in vocabulary])
+    return folder
+
+
+def _write_model(folder, following):
+    size = len(following)
+    config = {"model_type": "llama", "vocab_size": size, "hidden_size": size, "head_dim": 16}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}
+    tiny.write_json(folder / "config.json", config | {"max_position_embeddings": 1 << 20})
+    shapes = dense.build(read_config(Fields(config, ""))).shapes
+    tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    tensors["model.embed_tokens.weight"] += np.eye(size)
+    tensors["model.norm.weight"] += 1
+    tensors["lm_head.weight"][following, range(size)] = 4
+    save_file(tensors, folder / "model.safetensors")

@@ -1,0 +1,58 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from support import shared, tiny
+
+from finback import LLM, InputError
+from finback.checkpoint.dummy import BOS
+
+
+@given(st.text(st.sampled_from(" \n\taé家🐋\ufffd"), max_size=20))
+def test_text_streams_back_exactly_and_in_whole_characters(llm, text):
+    decoder = llm.tokenizer.decoder()
+    pieces = [*map(decoder.feed, llm.tokenizer.encode(text)), decoder.flush()]
+    assert "".join(pieces) == text
+
+
+def test_a_raw_prompt_has_exactly_one_bos(folder):
+    inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, tiny.MARKERS.bos)]
+    )
+    inner.enable_truncation(2)
+    inner.save(str(folder / "tokenizer.json"))
+    tiny.edit_json(folder / "config.json", bos_token_id=tiny.MARKERS.eos)  # as the distills have it
+    llm = LLM(folder, lazy=True)
+    wanted = [tiny.MARKERS.bos, *llm.tokenizer.encode("Hello")]
+    assert len(wanted) == 6
+    assert (
+        llm.tokenizer.encode_prompt("Hello") == llm.tokenizer.encode_prompt(BOS + "Hello") == wanted
+    )
+    assert llm.prompter.prompt("Hello").tokens.count(tiny.MARKERS.bos) == 1
+
+    tiny.edit_json(folder / "tokenizer_config.json", add_bos_token=False)
+    assert LLM(folder, lazy=True).tokenizer.encode_prompt("Hello") == wanted[1:]
+
+
+@pytest.mark.parametrize("card", ["DeepSeek-R1-Distill-Qwen-1.5B", "DeepSeek-R1"])
+def test_stock_tokenizer_configs_load_unedited(folder, card):
+    stock = shared.path(f"model-cards/{card}/tokenizer_config.json")
+    (folder / "tokenizer_config.json").write_bytes(stock.read_bytes())
+    tokenizer = LLM(folder, lazy=True).tokenizer
+    assert (tokenizer.bos, tokenizer.eos) == (tiny.MARKERS.bos, tiny.MARKERS.eos)
+    assert tokenizer.decode(tokenizer.encode(" a  b\n\nc ")) == " a  b\n\nc "
+
+
+def test_a_sentencepiece_continuation_keeps_its_leading_space(folder):
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
+    inner.decoder = tokenizers.decoders.Metaspace()
+    inner.save(str(folder / "tokenizer.json"))
+    tokenizer = LLM(folder, lazy=True).tokenizer
+    assert (tokenizer.decoder().feed(1), tokenizer.decoder(after=0).feed(1)) == ("b", " b")
+
+
+def test_text_that_is_not_unicode_is_refused(llm):
+    for ask in (llm.chat, llm.generate):
+        with pytest.raises(InputError, match="not valid Unicode at character 3"):
+            ask("caf\udce9")
