@@ -4,6 +4,7 @@ import io
 import os
 
 import pexpect
+import pyte
 import pytest
 from rich.console import Console
 from support.shell import COMMAND
@@ -78,11 +79,25 @@ b = 2
 @pytest.mark.parametrize("step", [1, 7])
 def test_markdown_comes_out_the_same_however_it_streams(step):
     def lines(pieces):
-        stream = MarkdownStream(Console(file=(screen := io.StringIO()), width=60))
+        """What is left on a screen of 8 lines and above it, after a redraw for every piece."""
+        output, screen = io.StringIO(), pyte.HistoryScreen(60, 8, history=1000)
+        stream = MarkdownStream(
+            Console(
+                file=output,
+                width=60,
+                height=8,
+                force_interactive=True,
+                force_terminal=True,
+                _environ={},
+            )
+        )
         for piece in pieces:
             stream.write(piece)
+            stream._live.refresh()
         stream.close()
-        return [line.rstrip() for line in screen.getvalue().splitlines() if line.strip()]
+        pyte.Stream(screen).feed(output.getvalue().replace("\n", "\r\n"))
+        above = ["".join(line[x].data for x in range(60)) for line in screen.history.top]
+        return [line.rstrip() for line in above + screen.display if line.strip()]
 
     whole = lines([DOCUMENT])
     assert lines(DOCUMENT[i : i + step] for i in range(0, len(DOCUMENT), step)) == whole

@@ -17,8 +17,10 @@ app = typer.Typer(
     help="Run DeepSeek-R1's distills, fast.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={
+        "max_content_width": 100,
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.markdown import Markdown
-from rich.segment import SegmentLines
+from rich.segment import Segment, SegmentLines
 
 # Rich would drop anything that looks like HTML, and the backslashes of a model's LaTeX.
 _PARSER = (
@@ -59,7 +59,9 @@ class MarkdownStream:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines = console.render_lines(_render(self._open), options.reset_height(), pad=False)
-        yield SegmentLines(lines[-max(1, console.height - 2) :], new_lines=True)
+        # No newline after the last: Live would not count that line, and so fail to erase the first.
+        for number, line in enumerate(lines[-max(1, console.height - 2) :]):
+            yield from [Segment.line()] * (number > 0) + line
 
     def _print(self, text: str) -> None:
         lines = self._console.render_lines(_render(text), pad=False)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from finback.errors import InputError
-from finback.params import LoadOptions, Options, SamplingParams
+from finback.params import LoadOptions, Options
 
 if TYPE_CHECKING:
     from finback.llm import LLM
@@ -48,14 +48,15 @@ _SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),
 }
-_PANELS: dict[type[Options], str] = {LoadOptions: "Model", SamplingParams: "Reply"}
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command one flag for each field of its LoadOptions and SamplingParams parameters."""
+    """Gives a command one flag for each field of each of its Options parameters."""
     signature = inspect.signature(command)
     groups = {
-        name: p.annotation for name, p in signature.parameters.items() if p.annotation in _PANELS
+        name: parameter.annotation
+        for name, parameter in signature.parameters.items()
+        if inspect.isclass(parameter.annotation) and issubclass(parameter.annotation, Options)
     }
 
     @functools.wraps(command)
@@ -81,7 +82,7 @@ def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
         long = field.name.replace("_", "-")
         names = [f"--{long}/--no-{long}" if field.default is True else f"--{long}"]
         names += filter(None, [field.metadata["short"]])
-        flag = typer.Option(*names, help=field.metadata["help"], rich_help_panel=_PANELS[group])
+        flag = typer.Option(*names, help=field.metadata["help"])
         yield inspect.Parameter(
             field.name,
             inspect.Parameter.KEYWORD_ONLY,

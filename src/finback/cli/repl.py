@@ -21,7 +21,8 @@ HELP = '''\
 /save FILE   save the conversation
 /load FILE   go on with a saved one
 /exit        leave; so does Ctrl-D
-Alt-Enter starts a new line, and """ opens and closes a block of lines. Ctrl-C stops a reply.'''
+Alt-Enter starts a new line, and """ opens and closes a block of lines.
+Ctrl-C stops a reply.'''
 
 _FENCE = '"""'
 
