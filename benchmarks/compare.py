@@ -46,9 +46,11 @@ def print_speed(model: Path, threads: int, rounds: int) -> None:
     engines = {llama.name: llama, "Finback": ours, genai.name: genai}
     rates, bandwidths = defaultdict(list), []
     for row, work in WORK.items():
-        work(ours), work(genai)  # to warm up, and to fill the context; llama-bench does its own
+        work(ours), work(genai)  # to fill the context
         for turn in range(rounds):
             for name, engine in engines.items():
+                if engine is not llama:  # llama-bench warms up before every run, and so do these
+                    engine.decode(0, TOKENS)
                 rates[row, name].append(work(engine))
             bandwidths.append(memory_bandwidth(threads) / 1e9)
             say(f"{row}, turn {turn + 1}: {[round(rates[row, n][-1], 1) for n in engines]}")
@@ -68,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="r1-1.5b", help="the short name whose shapes to run")
     parser.add_argument("--threads", type=int, default=machine.default_threads())
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     model = random_model(arguments.model)
     with tempfile.TemporaryDirectory(dir=ROOT) as home:

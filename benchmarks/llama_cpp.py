@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import sys
 import tarfile
 from functools import partial
@@ -11,7 +12,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.workspace import made, run, say
+from benchmarks.workspace import ROOT, made, run, say
+from finback import machine
 from finback.checkpoint.locate import open_checkpoint
 from finback.models import dense
 
@@ -20,11 +22,15 @@ FLASH, REPACK = ["-fa on", "-fa off"], ["--repack 1", "--repack 0"]
 
 
 class LlamaCpp:
-    """Each row first tries flash attention and repacking both ways, and keeps the fastest."""
+    """Once on each machine, every row tries flash attention and repacking both ways."""
 
     def __init__(self, model: Path, threads: int, quantization: str = "Q4_0") -> None:
         self.name = f"llama.cpp {quantization}"
+        machine_and_model = f"{machine.cpu_name()}-{threads}-{model.name}-{quantization}"
+        self._saved = ROOT / f"settings-{re.sub(r'[^A-Za-z0-9_.]+', '-', machine_and_model)}.json"
         self.settings: dict[str, str] = {}
+        if self._saved.exists():
+            self.settings = json.loads(self._saved.read_bytes())
         self._file, self._threads = quantized(model, quantization), threads
 
     def prefill(self, length: int) -> float:
@@ -41,6 +47,7 @@ class LlamaCpp:
             say(f"Finding llama.cpp's best settings for {row}")
             choices = map(" ".join, itertools.product(FLASH, repack))
             self.settings[row] = max(choices, key=lambda choice: self._time(choice, work))
+            self._saved.write_text(json.dumps(self.settings), encoding="utf-8")
         return self._time(self.settings[row], work)
 
     def _time(self, settings: str, work: tuple[object, ...]) -> float:

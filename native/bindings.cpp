@@ -57,11 +57,13 @@ void bind_data(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Array<const uint8_t, 3> tiles, Format format) {
-            require(tiles.shape(2) == tile_bytes(format), "these tiles have another format");
-            new (self) Matrix{tiles.data(), format, extent(tiles, 0), extent(tiles, 1)};
+          [](Matrix* self, Array<const uint8_t, 3> tiles, Format format, int parts) {
+            require(tiles.shape(2) == tile_bytes(format) && parts > 0,
+                    "these tiles have another format");
+            new (self)
+                Matrix{tiles.data(), format, extent(tiles, 0), extent(tiles, 1) / parts, parts};
           },
-          "tiles"_a.noconvert(), "format"_a);
+          "tiles"_a.noconvert(), "format"_a, "parts"_a);
 
   nb::class_<Table>(m, "Table")
       .def(

@@ -39,6 +39,7 @@ struct Matrix {
   const uint8_t* tiles;
   Format format;
   int panels, blocks;
+  int parts = 1;  // tiles for each block, which add up: how a block can have two scales
 };
 
 // Weights that are read by row. An int8 row is its codes, then an fp16 scale for each block.

@@ -22,7 +22,7 @@ FINBACK_INLINE void prefetch(const void* address) {
 template <class T>
 struct FloatProduct {
   const T* w;
-  const T* upcoming;  // prefetched at the pace at which `w` is read
+  const T* upcoming;  // as many values as `w` has, to be prefetched meanwhile
   int depth;
   const float* x;
   size_t x_stride;
@@ -39,14 +39,14 @@ struct FloatProduct {
 
   template <int Rows = kRows>
   void run(int rows, int row = 0) const {
-    for (; row + Rows <= rows; row += Rows) in_registers<Rows>(row);
+    for (; row + Rows <= rows; row += Rows) in_registers<Rows>(row, rows);
     if constexpr (Rows > 1) {
       if (row < rows) run<Rows - 1>(rows, row);
     }
   }
 
   template <int Rows>
-  FINBACK_INLINE void in_registers(int row) const {
+  FINBACK_INLINE void in_registers(int row, int rows) const {
     const float* inputs = x + row * x_stride;
     float* outputs = out + row * out_stride;
     Floats sums[Rows][kPanelVectors];
@@ -55,8 +55,11 @@ struct FloatProduct {
         sums[r][v] = load(outputs + r * out_stride + v * kLanes);
       }
     }
-    for (size_t k = 0, end = depth; k < end; ++k) {
-      prefetch<kPanel * sizeof(T)>(upcoming + k * kPanel);
+    // Each group of rows fetches its share of what is upcoming, so that memory is never idle.
+    const T* ahead = upcoming + depth * kPanel * row / rows;
+    const size_t pace = ceil_div(kPanel * Rows, rows);
+    for (size_t k = 0, end = depth; k < end; ++k, ahead += pace) {
+      prefetch<kPanel * sizeof(T)>(ahead);
       Floats factors[Rows];
       FINBACK_UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(inputs[r * x_stride + k]);
       FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -169,23 +172,25 @@ struct IntegerProduct {
 };
 
 template <Format kFormat>
-void integer_product(const uint8_t* tile, int blocks, const Block* x, int total_rows, int rows,
+void integer_product(const uint8_t* tile, const Matrix& w, const Block* x, int total_rows, int rows,
                      float* out) {
-  for (int b = 0; b < blocks; ++b, tile += tile_bytes(kFormat), x += total_rows) {
-    prefetch<tile_bytes(kFormat)>(tile + kPrefetchDistance);
-    IntegerProduct<kFormat>{tile, x, out}.run(rows);
+  for (int b = 0; b < w.blocks; ++b, x += total_rows) {
+    for (int part = 0; part < w.parts; ++part, tile += tile_bytes(kFormat)) {
+      prefetch<tile_bytes(kFormat)>(tile + kPrefetchDistance);
+      IntegerProduct<kFormat>{tile, x, out}.run(rows);
+    }
   }
 }
 
 // out[rows][32] = rows `row`... of x, times one panel of w.
 void product(const Matrix& w, int panel, const Activation& x, int total_rows, int row, int rows,
              float* out) {
-  const uint8_t* tiles = w.tiles + panel * (w.blocks * tile_bytes(w.format));
+  const uint8_t* tiles = w.tiles + panel * (w.blocks * w.parts * tile_bytes(w.format));
   const auto floats = [&](auto kernel) {
     kernel(tiles, w.blocks, x.values + static_cast<size_t>(row) * x.width, rows, out);
   };
   const auto integers = [&](auto kernel) {
-    kernel(tiles, w.blocks, x.blocks + row, total_rows, rows, out);
+    kernel(tiles, w, x.blocks + row, total_rows, rows, out);
   };
   std::memset(out, 0, rows * kPanel * sizeof(float));
   switch (w.format) {

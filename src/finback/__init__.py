@@ -4,19 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from finback.errors import FinbackError, InputError
-from finback.params import SamplingParams
 
 if TYPE_CHECKING:
     from finback.llm import LLM
+    from finback.llm.building import build
+    from finback.params import SamplingParams
     from finback.text.reply import Delta, Reply
 
-__all__ = ["LLM", "Delta", "FinbackError", "InputError", "Reply", "SamplingParams"]
+__all__ = ["LLM", "Delta", "FinbackError", "InputError", "Reply", "SamplingParams", "build"]
 
-_LAZY = {"LLM": "finback.llm", "Delta": "finback.text.reply", "Reply": "finback.text.reply"}
+_LAZY = {
+    "SamplingParams": "finback.params",
+    "build": "finback.llm.building",
+    "LLM": "finback.llm",
+    "Delta": "finback.text.reply",
+    "Reply": "finback.text.reply",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # These pull in NumPy and the tokenizer, which `finback --help` should not wait for.
+    # Most of these pull in NumPy and the tokenizer, which `finback --help` should not wait for.
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'finback' has no attribute {name!r}")

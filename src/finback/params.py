@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -13,6 +14,7 @@ Precision = Literal["int4", "int8", "fp16", "bf16", "fp32"]
 Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
 RunnerName = Literal["native", "torch", "onnxruntime"]
 LoadFormat = Literal["auto", "dummy"]
+Quantizer = Literal["search", "rtn", "gptq"]
 Think = Literal["show", "hide", "off"]
 
 
@@ -55,6 +57,14 @@ STRINGS = Rule(
     "a string or a list of strings, none of them empty",
     lambda x: _each([x] if isinstance(x, str) else x, lambda s: isinstance(s, str) and s != ""),
 )
+NAMES = Rule("a list of names", lambda x: _each(x, lambda name: isinstance(name, str)))
+ONNX_NAME = Rule(
+    "a file's name that ends in .onnx",
+    lambda x: isinstance(x, str) and bool(re.fullmatch(r"\w[\w. -]*\.onnx", x)),
+)
+BLOCK_SIZE = Rule(
+    "16, 32, 64, 128 or 256", lambda x: _is(x, Integral) and x in (16, 32, 64, 128, 256)
+)
 TOKENS = Rule("a list of token ids", lambda x: _each(x, integer(0).holds))
 BIASES = Rule(
     "a mapping from token ids to numbers from -100 to 100",
@@ -83,14 +93,13 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(Options):
-    """How a model is opened: the keyword arguments of `LLM`."""
+class ModelOptions(Options):
+    """Which model is meant, and in what form: for running it and for building from it."""
 
     precision: Precision | None = option(
         one_of(Precision), "How weights are stored. Default: int4 on a CPU.", short="-p"
     )
     device: Device = option(one_of(Device), "Where the model runs.", "auto", short="-e")
-    runner: RunnerName | None = option(one_of(RunnerName), "What computes it. Default: by device.")
     threads: int | None = option(
         integer(1, 1024), "CPU threads. Default: the fast physical cores that may be used."
     )
@@ -101,15 +110,53 @@ class LoadOptions(Options):
     max_model_len: int | None = option(
         integer(2), "The context in tokens. Default: the model's, or as much as memory holds."
     )
+    load_format: LoadFormat = option(
+        one_of(LoadFormat), "dummy runs the model's shapes with random weights.", "auto"
+    )
+    quantizer: Quantizer | None = option(
+        one_of(Quantizer),
+        "search (the default) needs no data; gptq loses least and takes minutes; rtn is the "
+        "published folders' plain rounding.",
+    )
+    quant_block_size: int | None = option(BLOCK_SIZE, "Weights that share a scale. Default: 32.")
+    quant_asymmetric: bool = option(FLAG, "Give each block a zero point.", False)
+    calibration: str | None = option(
+        TEXT, "A file of text or JSON Lines for gptq. Default: text that the model writes."
+    )
+    calibration_tokens: int = option(integer(2), "How much of that text gptq uses.", 16384)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(ModelOptions):
+    """How a model is run: the keyword arguments of `LLM`."""
+
+    runner: RunnerName | None = option(one_of(RunnerName), "What computes it. Default: by device.")
     max_num_seqs: int = option(integer(1, 4096), "The most requests that run at once.", 64)
     max_num_batched_tokens: int = option(integer(1, 65536), "The most tokens in one step.", 256)
     kv_cache_memory: int | None = option(
         integer(1), "Bytes for the KV cache, taken as used. Default: most of the free memory."
     )
     enable_prefix_caching: bool = option(FLAG, "Reuse the cache of earlier prompts.", True)
-    load_format: LoadFormat = option(
-        one_of(LoadFormat), "dummy runs the model's shapes with random weights.", "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(Options):
+    """How an ONNX folder is laid out."""
+
+    pipeline: bool = option(FLAG, "Write the four stages that NPU tools start from.", False)
+    filename: str = option(ONNX_NAME, "The graph's file.", "model.onnx")
+    accuracy_level: int | None = option(
+        integer(0, 4), "MatMulNBits' attribute. Default: 4 (int8 activations) on a CPU, else 0."
     )
+    quantize_embedding: bool | None = option(FLAG, "Store the embedding at 8 bits.")
+    nodes_to_exclude: Sequence[str] | None = option(
+        NAMES, "A product to leave unquantised, such as /lm_head/MatMul."
+    )
+    prune_lm_head: bool = option(FLAG, "Give logits for the last position only.", False)
+    include_hidden_states: bool = option(FLAG, "Also output the last hidden states.", False)
+    num_hidden_layers: int | None = option(integer(1), "Keep only the first layers, for tests.")
+    enable_cuda_graph: bool = option(FLAG, "Have GenAI replay CUDA graphs.", False)
+    self_check: bool = option(FLAG, "Run the folder once, if onnxruntime is installed.", True)
 
 
 @dataclass(frozen=True, kw_only=True)

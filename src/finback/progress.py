@@ -11,10 +11,12 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def track(description: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the bytes just done. A terminal gets a bar, a log one line."""
+def track(description: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the amount just done. A terminal gets a bar, a log one line."""
     if not (sys.stderr and sys.stderr.isatty()):
-        log.info("%s (%s)", description, format_size(total_bytes))
+        log.info(
+            "%s (%s)", description, format_size(total) if unit == "bytes" else f"{total} {unit}"
+        )
         yield lambda _: None
         return
 
@@ -24,9 +26,9 @@ def track(description: str, total_bytes: int) -> Iterator[Callable[[int], None]]
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
+        progress.DownloadColumn() if unit == "bytes" else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=total_bytes)
+        task = bar.add_task(description, total=total)
         yield lambda done: bar.advance(task, done)

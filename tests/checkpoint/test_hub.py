@@ -96,3 +96,17 @@ def test_pull_list_and_remove(hub):
     finback("models", "rm", "acme/tiny")
     assert holding() is None and not hub.blobs.exists()
     assert "Nothing of acme/tiny" in finback("models", "rm", "acme/tiny", status=2).stderr
+
+
+def test_a_build_downloads_into_the_cache_that_it_is_given(hub, tmp_path):
+    hub.token = "hf_secret"
+    flags = [
+        "-o",
+        tmp_path / "out",
+        "-c",
+        tmp_path / "mine",
+        "--extra_options",
+        "hf_token=hf_secret",
+    ]
+    finback("build", "-m", "acme/tiny", *flags)
+    assert (tmp_path / "mine/models--acme--tiny/blobs").exists() and not hub.blobs.exists()

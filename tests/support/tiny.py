@@ -46,13 +46,16 @@ CONFIGS = {
         },
     ),
 }
+# Whole blocks and plain rope, for comparing with tools that handle nothing else.
+EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
+_ALL = CONFIGS | {f"{kind}-even": (kind, EVEN) for kind in ("qwen2", "qwen3", "llama")}
 
 
 def save(name, folder):
     import torch
     import transformers
 
-    kind, changes = CONFIGS[name]
+    kind, changes = _ALL[name]
     config = transformers.AutoConfig.for_model(kind, **(_COMMON | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)

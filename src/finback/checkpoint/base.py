@@ -9,8 +9,8 @@ from typing import Protocol
 from finback.checkpoint.config import GenerationConfig, ModelConfig
 from finback.checkpoint.fields import Fields
 from finback.errors import InputError
-from finback.quant.encoding import Encoding, Rows
-from finback.quant.quantize import convert, is_finite
+from finback.quant.encoding import BF16, FP16, FP32, Encoding, Rows
+from finback.quant.quantize import Quantize, convert, is_finite, search
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +44,20 @@ class Weights:
 
     tensors: Mapping[str, Weight]
     fingerprint: str  # changes whenever the tensors may have
+    quantize: Quantize = search
+
+    @property
+    def widest_float(self) -> Encoding:
+        """The float type that holds every matrix exactly."""
+        kinds = {weight.encoding for weight in self.tensors.values() if len(weight.shape) > 1}
+        return kinds.pop() if kinds in ({FP16}, {BF16}) else FP32
 
     def __getitem__(self, name: str) -> Weight:
         return self.tensors[name]
 
     def read(self, name: str, encoding: Encoding, start: int, stop: int) -> Rows:
         """Some rows, in the encoding that they are wanted in."""
-        rows = convert(self[name].rows(start, stop), encoding)
+        rows = convert(self[name].rows(start, stop), encoding, self.quantize)
         if not is_finite(rows):
             raise InputError(
                 f"{name} holds values that are not finite, or too large for {encoding}. "

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from finback.checkpoint.fields import refuse_lfs_pointer
 from finback.errors import InputError
-from finback.quant.encoding import BF16, FLOAT_TYPES, FP16, FP32, Encoding
+from finback.quant.encoding import BF16, FLOAT_TYPES, FP16, FP32, Bytes, Encoding
 
 _ENCODINGS = {"F32": FP32, "F16": FP16, "BF16": BF16}
 _DATA_ALIGNMENT = 4096
@@ -43,11 +43,14 @@ class StoredTensor:
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         dtype = FLOAT_TYPES[self.encoding.precision]
-        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
-        data = np.fromfile(
-            self.path, np.uint8, (stop - start) * row_bytes, offset=self.start + start * row_bytes
+        return self.bytes(start, stop).view(dtype).reshape(stop - start, *self.shape[1:])
+
+    def bytes(self, start: int, stop: int) -> Bytes:
+        """Those of some rows."""
+        size = (self.stop - self.start) // self.shape[0]
+        return np.fromfile(
+            self.path, np.uint8, (stop - start) * size, offset=self.start + start * size
         )
-        return data.view(dtype).reshape(stop - start, *self.shape[1:])
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:

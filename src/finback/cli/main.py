@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from finback.cli import bench, chat, doctor, models, run
+from finback.cli import bench, build, chat, doctor, eval, models, run
 from finback.errors import FinbackError, InputError
 
 app = typer.Typer(
@@ -27,7 +27,9 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("chat")(chat.command)
+app.command("build", cls=build.Command)(build.command)
 app.add_typer(bench.app, name="bench")
+app.add_typer(eval.app, name="eval")
 app.add_typer(models.app, name="models")
 app.command("doctor")(doctor.command)
 

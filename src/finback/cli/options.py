@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from finback.errors import InputError
-from finback.params import LoadOptions, Options
+from finback.params import FLAG, LoadOptions, Options
 
 if TYPE_CHECKING:
     from finback.llm import LLM
@@ -45,6 +45,7 @@ def _size(text: str) -> int:
 _SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "stop": (list[str] | None, list),
     "stop_token_ids": (list[int] | None, list),
+    "nodes_to_exclude": (list[str] | None, list),
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),
 }
@@ -80,7 +81,8 @@ def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
     types = get_type_hints(group) | {name: kind for name, (kind, _) in _SPELLINGS.items()}
     for field in dataclasses.fields(group):
         long = field.name.replace("_", "-")
-        names = [f"--{long}/--no-{long}" if field.default is True else f"--{long}"]
+        negatable = field.metadata["rule"] is FLAG and field.default is not False
+        names = [f"--{long}/--no-{long}" if negatable else f"--{long}"]
         names += filter(None, [field.metadata["short"]])
         flag = typer.Option(*names, help=field.metadata["help"])
         yield inspect.Parameter(

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import get_args
 
 from finback import machine
-from finback.checkpoint.base import Checkpoint
+from finback.checkpoint.base import Checkpoint, Weights
 from finback.checkpoint.cache import CacheFile
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
 from finback.errors import FinbackError, InputError
+from finback.llm.model import Model
 from finback.models import dense
 from finback.models.footprint import Footprint, footprint
 from finback.models.graph import Graph
-from finback.models.precision import with_precision
+from finback.models.precision import Recipe, with_precision
 from finback.params import LoadOptions, Precision
+from finback.quant.encoding import Encoding
 from finback.runners.native.packed import open_packed
 from finback.runners.native.runner import NativeRunner
 from finback.storage import format_size
@@ -28,24 +30,25 @@ _KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_m
 
 @dataclass(frozen=True)
 class Deployment:
-    checkpoint: Checkpoint
+    model: Model
     options: LoadOptions
     graph: Graph
-    precision: Precision
-    threads: int
+    precision: str  # with the quantiser and its options, unless they are the usual ones
     instruction_set: str
     context: int
     page_count: int
 
-    def start(self, vocabulary: int) -> Engine:
-        """Downloads and packs the weights if need be."""
-        options, checkpoint = self.options, self.checkpoint
-        weights = checkpoint.weights(self.graph.shapes)
-        file = CacheFile(checkpoint.name, self.precision)
+    @property
+    def threads(self) -> int:
+        return self.model.threads
+
+    def start(self, weights: Weights) -> Engine:
+        """Packs the weights if need be."""
+        options, file = self.options, CacheFile(self.model.checkpoint.name, self.precision)
         runner = NativeRunner(
             self.graph,
             open_packed(file, self.graph, weights, self.threads),
-            vocabulary=vocabulary,
+            vocabulary=self.model.vocabulary,
             threads=self.threads,
             max_rows=options.max_num_batched_tokens,
             page_count=self.page_count,
@@ -64,9 +67,9 @@ def check_device(options: LoadOptions) -> None:
         raise InputError(f"This version has no {options.runner} runner. Use --runner native.")
 
 
-def deploy(checkpoint: Checkpoint, options: LoadOptions) -> Deployment:
-    precision = options.precision or "int4"
-    graph = with_precision(dense.build(checkpoint.config), precision)
+def deploy(model: Model, recipe: Recipe, options: LoadOptions) -> Deployment:
+    checkpoint, precision = model.checkpoint, str(recipe)
+    graph = with_precision(dense.build(checkpoint.config), recipe)
     size, memory = footprint(graph), machine.available_memory()
     if not size.fits(memory):
         raise _too_large(checkpoint, precision, size, memory)
@@ -78,16 +81,14 @@ def deploy(checkpoint: Checkpoint, options: LoadOptions) -> Deployment:
     context = _context(checkpoint.config.context, options.max_model_len, pages * _PAGE)
     if not options.kv_cache_memory:
         pages = min(pages, options.max_num_seqs * -(-context // _PAGE))
-    threads = options.threads or machine.default_threads()
     isa = machine.instruction_set()
-    return Deployment(checkpoint, options, graph, precision, threads, isa, context, pages)
+    return Deployment(model, options, graph, precision, isa, context, pages)
 
 
-def _too_large(
-    checkpoint: Checkpoint, asked: Precision, size: Footprint, memory: int
-) -> FinbackError:
+def _too_large(checkpoint: Checkpoint, asked: str, size: Footprint, memory: int) -> FinbackError:
     graph = dense.build(checkpoint.config)
-    fitting = [p for p in get_args(Precision) if footprint(with_precision(graph, p)).fits(memory)]
+    sizes = {p: footprint(with_precision(graph, Recipe(Encoding(p)))) for p in get_args(Precision)}
+    fitting = [precision for precision, other in sizes.items() if other.fits(memory)]
     advice = (
         f"It would fit with -p {' or -p '.join(fitting)}."
         if fitting
@@ -114,8 +115,6 @@ def _context(longest: int, asked: int | None, capacity: int) -> int:
         if capacity < longest:
             log.info("Memory holds a context of %d of the model's %d tokens.", capacity, longest)
         return min(longest, capacity)
-    if asked > longest:
-        raise InputError(f"max_model_len is {asked}, but the model has only {longest} positions.")
     if asked > capacity:
         raise FinbackError(
             f"A context of {asked} tokens does not fit in the memory for the cache, which holds "

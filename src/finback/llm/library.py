@@ -10,7 +10,7 @@ from finback.checkpoint.locate import open_checkpoint, resolve
 from finback.errors import InputError
 from finback.models import dense
 from finback.models.footprint import footprint
-from finback.models.precision import with_precision
+from finback.models.precision import Recipe, with_precision
 
 
 @dataclass
@@ -27,7 +27,7 @@ def list_models() -> list[Holding]:
     found: dict[str, Holding] = {}
     for name, entry in CATALOG.items():
         if entry.config:
-            graph = with_precision(dense.build(dummy.dummy_checkpoint(entry).config), "int4")
+            graph = with_precision(dense.build(dummy.dummy_checkpoint(entry).config), Recipe())
             found[entry.repo] = Holding(entry.repo, name, footprint(graph).least_memory)
     for copy in cache.list_files():
         holding = found.setdefault(copy.model, Holding(copy.model))

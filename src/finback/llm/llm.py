@@ -9,19 +9,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from finback.checkpoint.locate import open_checkpoint
 from finback.engine.engine import Engine
 from finback.engine.request import Request
 from finback.errors import FinbackError, InputError
 from finback.llm.deployment import check_device, deploy
+from finback.llm.model import Model
+from finback.llm.quantizing import prepared_weights
 from finback.llm.requests import RequestMaker
 from finback.llm.stream import Inbox, Stream
 from finback.params import LoadOptions, SamplingParams
 from finback.quant.encoding import Floats
 from finback.text.messages import Messages
-from finback.text.prompt import Prompt, Prompter
+from finback.text.prompt import Prompt
 from finback.text.reply import Reply
-from finback.text.tokenizer import Tokenizer
 
 
 class LLM:
@@ -36,16 +36,15 @@ class LLM:
     ) -> None:
         chosen = LoadOptions(**options)
         check_device(chosen)
-        dummy = chosen.load_format == "dummy"
-        checkpoint = open_checkpoint(model, chosen.revision, random_weights=dummy)
-        self.config = checkpoint.config
-        self.deployment = deploy(checkpoint, chosen)
-        self.tokenizer = Tokenizer(checkpoint.tokenizer)
-        self.prompter = Prompter(
-            self.tokenizer, checkpoint.tokenizer.chat_template, chosen.chat_template
+        self.model = opened = Model(model, chosen)
+        self.config, self.tokenizer, self.prompter = (
+            opened.config,
+            opened.tokenizer,
+            opened.prompter,
         )
+        self.deployment = deploy(opened, opened.recipe, chosen)
         self.requests = RequestMaker(
-            self.tokenizer, checkpoint.generation, self.config.vocab_size, self.context
+            self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
         )
         self._engine: Engine | None = None
         self._closed = False
@@ -64,9 +63,8 @@ class LLM:
             if self._closed:
                 raise FinbackError("The model has been closed. Open it again.")
             if self._engine is None:
-                self._engine = self.deployment.start(
-                    min(self.tokenizer.size, self.config.vocab_size)
-                )
+                weights = prepared_weights(self.model, self.deployment.graph)
+                self._engine = self.deployment.start(weights)
                 weakref.finalize(self, self._engine.close)
             return self._engine
 

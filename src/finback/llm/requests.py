@@ -24,21 +24,30 @@ _R1_MARKER = "<｜Assistant｜>"
 _R1_DEFAULTS = SamplingParams(temperature=0.6, top_p=0.95)  # DeepSeek's advice
 
 
+def end_tokens(tokenizer: Tokenizer, generation: GenerationConfig) -> set[int]:
+    return {token for token in (*generation.stop_tokens, tokenizer.eos) if token is not None}
+
+
+def default_sampling(tokenizer: Tokenizer, generation: GenerationConfig) -> SamplingParams:
+    fallback = _R1_DEFAULTS if _R1_MARKER in tokenizer.markers else SamplingParams()
+    return replace(fallback, **_given(generation.sampling))
+
+
+def _given(params: SamplingParams) -> dict[str, Any]:
+    return {key: value for key in _MODEL_DEFAULTS if (value := getattr(params, key)) is not None}
+
+
 class RequestMaker:
     def __init__(
         self, tokenizer: Tokenizer, generation: GenerationConfig, vocab_size: int, context: int
     ) -> None:
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
-        self._end_tokens = {t for t in (*generation.stop_tokens, tokenizer.eos) if t is not None}
-        self._defaults = [generation.sampling]
-        if _R1_MARKER in tokenizer.markers:
-            self._defaults.append(_R1_DEFAULTS)
+        self._end_tokens = end_tokens(tokenizer, generation)
+        self._defaults = default_sampling(tokenizer, generation)
 
     def sampling(self, params: SamplingParams) -> Sampling:
         """The user's settings, else the model's. A model that has none is decoded greedily."""
-        chosen: dict[str, Any] = {}
-        for layer in (*reversed(self._defaults), params):
-            chosen |= {k: v for k in _MODEL_DEFAULTS if (v := getattr(layer, k)) is not None}
+        chosen = _given(self._defaults) | _given(params)
         chosen["top_k"] = min(max(chosen.get("top_k", 0), 0), self._vocab_size)
         bias = params.logit_bias or {}
         return Sampling(

@@ -106,7 +106,7 @@ def measure_speed(
         median = statistics.median(rates)
         rows.append(Row(name, median, min(rates), max(rates), median * read / bandwidth or None))
     return Report(
-        deployment.checkpoint.name,
+        llm.model.checkpoint.name,
         deployment.precision,
         machine.cpu_name(),
         deployment.instruction_set,

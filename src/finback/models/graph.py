@@ -40,6 +40,11 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Input(Node):
+    """Rows that the caller gives, where a graph is a section of a model."""
+
+
+@dataclass(frozen=True)
 class Embed(Node):
     """The table's rows for the batch's tokens."""
 

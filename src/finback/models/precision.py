@@ -1,22 +1,51 @@
 """Choosing an encoding for each weight of a finished graph."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
+from finback.errors import InputError
 from finback.models.graph import Embed, Graph, Linear, Node, Param
-from finback.params import Precision
-from finback.quant.encoding import INT4, INT8, Encoding
+from finback.params import ModelOptions, Quantizer
+from finback.quant.encoding import FP16, INT4, INT8, Encoding
 
 # Small under grouped attention, and the cause of over a quarter of what 4 bits lose.
 _SENSITIVE = ("k_proj", "v_proj")
 
 
-def with_precision(graph: Graph, precision: Precision) -> Graph:
-    encoding = Encoding(precision)
-    careful = INT8 if encoding == INT4 else encoding
+@dataclass(frozen=True)
+class Recipe:
+    encoding: Encoding = INT4
+    quantizer: Quantizer = "search"
+
+    @classmethod
+    def of(cls, options: ModelOptions) -> Self:
+        block, symmetric = options.quant_block_size or Encoding.block, not options.quant_asymmetric
+        quantizer = options.quantizer or ("gptq" if options.calibration else "search")
+        recipe = cls(Encoding(options.precision or "int4", block, symmetric), quantizer)
+        if options.calibration and quantizer != "gptq":
+            raise InputError(f"{quantizer} takes no calibration text. Use --quantizer gptq.")
+        if not recipe.encoding.quantized and recipe != cls(Encoding(recipe.encoding.precision)):
+            raise InputError(
+                f"{options.precision} is not quantised, so a quantiser's options do not apply. "
+                "Drop them, or use -p int4 or -p int8."
+            )
+        return recipe
+
+    def __str__(self) -> str:
+        return f"{self.encoding}{'' if self.quantizer == 'search' else '-' + self.quantizer}"
+
+
+def with_precision(graph: Graph, recipe: Recipe) -> Graph:
+    """rtn treats all products alike, as the published folders do; the others spare some."""
+    encoding = careful = table = recipe.encoding
+    if recipe.quantizer == "rtn":
+        table = FP16
+    elif encoding.quantized:
+        table, careful = INT8, INT8 if encoding.bits == 4 else encoding
 
     def choose(node: Node) -> Node:
         if isinstance(node, Embed):
-            return replace(node, table=_encoded(node.table, careful))
+            return replace(node, table=_encoded(node.table, table))
         if not isinstance(node, Linear):
             return node
         if node.out.name.endswith(_SENSITIVE):

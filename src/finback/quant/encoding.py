@@ -73,6 +73,22 @@ def to_floats(rows: Rows) -> Floats:
     return rows.decode() if isinstance(rows, Blocks) else rows.astype(np.float32, copy=False)
 
 
+def pack_codes(codes: Bytes, bits: int) -> Bytes:
+    """Two 4-bit codes to a byte along the last axis, the first in the low nibble."""
+    return (
+        codes
+        if bits == 8
+        else (codes[..., 0::2] | codes[..., 1::2] << 4).astype(np.uint8, copy=False)
+    )
+
+
+def unpack_codes(data: Bytes, bits: int) -> Bytes:
+    if bits == 8:
+        return np.ascontiguousarray(data)
+    wide = data.astype("<u2")
+    return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)
+
+
 def pad(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
     """Appends zeros until each leading axis is a multiple of its number."""
     widths = [(0, -size % n) for size, n in zip(array.shape, multiples, strict=False)]

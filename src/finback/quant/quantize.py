@@ -1,9 +1,13 @@
 """Turning rows of weights into another encoding."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from finback import _core, machine
 from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Floats, Rows, pad, to_floats
+
+Quantize = Callable[[Floats, Encoding], Blocks]
 
 
 def search(weights: Floats, encoding: Encoding, importance: Floats | None = None) -> Blocks:
@@ -27,12 +31,12 @@ def search(weights: Floats, encoding: Encoding, importance: Floats | None = None
     return Blocks(encoding, codes.reshape(rows, -1, encoding.block), scales, zeros, columns)
 
 
-def convert(rows: Rows, encoding: Encoding) -> Rows:
+def convert(rows: Rows, encoding: Encoding, quantize: Quantize = search) -> Rows:
     """The rows in `encoding`. Rows that have it already are not rounded again."""
     if isinstance(rows, Blocks) and rows.encoding == encoding:
         return rows
     if encoding.quantized:
-        return search(to_floats(rows), encoding)
+        return quantize(to_floats(rows), encoding)
     with np.errstate(over="ignore"):
         return to_floats(rows).astype(FLOAT_TYPES[encoding.precision], copy=False)
 

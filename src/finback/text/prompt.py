@@ -27,7 +27,9 @@ class Prompter:
             self._template = load_template(given, tokenizer)
         elif own is not None:
             self._template = JinjaTemplate(own, tokenizer)
-        sources = (own or "") + (self._template.source if self._template else "")
+        self.source = self._template.source if self._template else None
+        self.is_jinja = isinstance(self._template, JinjaTemplate)
+        sources = (own or "") + (self.source or "")
         self.thinks = THINK in tokenizer.markers or THINK in sources or END_THINK in sources
         self._markers = any_of(tokenizer.markers | {THINK, END_THINK})
         self._all_but_tags = any_of(tokenizer.markers - {THINK, END_THINK})

@@ -43,14 +43,11 @@ class Tokenizer:
             if len(token.content) > 1
             and (token.special or token.content[0] + token.content[-1] == "<>")
         )
-        self._hidden = {
-            i
-            for i, token in added.items()
-            if token.special and token.content not in (THINK, END_THINK)
-        }
+        self.special = {i for i, token in added.items() if token.special}
+        self._hidden = {i for i in self.special if added[i].content not in (THINK, END_THINK)}
         self._added = any_of(token.content for token in added.values())
         by_default = self._inner.encode("").ids[:1] == [self.bos]
-        self._adds_bos = files.config.get("add_bos_token", bool, by_default)
+        self.adds_bos = files.config.get("add_bos_token", bool, by_default)
 
     def encode(self, text: str) -> list[int]:
         """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text."""
@@ -65,7 +62,7 @@ class Tokenizer:
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt, with one BOS if the model wants one."""
         tokens = self.encode(valid_text(text))
-        if self._adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
+        if self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens
 

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from finback import _core
 from finback._core import BLOCK
 from finback.models.graph import Value
+from finback.quant.encoding import Floats
 from finback.runners.native.fusion import Gated, Step, reads, writes
 
 
@@ -40,10 +41,16 @@ class Buffer:
     def __init__(self, form: Form, rows: int) -> None:
         width = -(-form.width // BLOCK) * BLOCK
         self.form = form
-        self.floats = reserve((rows, width), np.float32) if form.floats else None
+        self._floats = reserve((rows, width), np.float32) if form.floats else None
         block_bytes = rows * width // BLOCK * _core.BLOCK_BYTES
         self._blocks = reserve((block_bytes,), np.uint8) if form.blocks else None
-        self.activation = _core.Activation(width, self.floats, self._blocks)
+        self.activation = _core.Activation(width, self._floats, self._blocks)
+
+    @property
+    def rows(self) -> Floats:
+        """Without their padding."""
+        assert self._floats is not None
+        return self._floats[:, : self.form.width]
 
 
 Buffers = dict[Value, Buffer]

@@ -4,7 +4,18 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from finback.models.graph import Add, Attention, Embed, Graph, Linear, Node, Norm, SwiGLU, Value
+from finback.models.graph import (
+    Add,
+    Attention,
+    Embed,
+    Graph,
+    Input,
+    Linear,
+    Node,
+    Norm,
+    SwiGLU,
+    Value,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Narrow:
     values: tuple[Value, ...]
 
 
-Step: TypeAlias = Embed | Norm | Attention | Products | Gated | Narrow
+Step: TypeAlias = Input | Embed | Norm | Attention | Products | Gated | Narrow
 
 
 def fuse(graph: Graph) -> list[Step]:
@@ -51,7 +62,7 @@ def fuse(graph: Graph) -> list[Step]:
 
     steps: list[Step] = []
     for node in graph.nodes:
-        if isinstance(node, Embed | Norm | Attention):
+        if isinstance(node, Input | Embed | Norm | Attention):
             steps.append(node)
         elif isinstance(node, SwiGLU):
             gate, up = (linears[value] for value in node.inputs)

@@ -1,6 +1,6 @@
 """Weights in the byte order that the kernels read; native/formats.h describes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -31,6 +31,11 @@ class Packed:
         return _core.Format[encoding.precision + ("" if encoding.symmetric else "_zeros")]
 
     @property
+    def parts(self) -> int:
+        """Tiles for each 32 columns: a tile has one scale, so blocks of 16 need two."""
+        return max(1, BLOCK // self.param.encoding.block)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """In bytes."""
         encoding, shape = self.param.encoding, self.param.shape
@@ -38,13 +43,13 @@ class Packed:
         extras = 0 if not encoding.quantized else 2 if encoding.symmetric else 4
         block_bytes = BLOCK * encoding.bits // 8 + extras
         if self.order == "matrix":
-            return -(-shape[0] // PANEL), blocks, PANEL * block_bytes
+            return -(-shape[0] // PANEL), blocks * self.parts, PANEL * block_bytes
         return (*shape[:-1], blocks * block_bytes)
 
     def pack(self, rows: Rows) -> Bytes:
         """The bytes of some rows, which for a matrix must begin a panel."""
         if isinstance(rows, Blocks):
-            return _integer_tiles(rows) if self.order == "matrix" else _integer_table(rows)
+            return _integer_tiles(_in_32s(rows)) if self.order == "matrix" else _integer_table(rows)
         if self.order == "matrix":
             panels = pad(rows, PANEL, BLOCK)
             return _bytes(panels.reshape(-1, PANEL, panels.shape[1]).transpose(0, 2, 1))
@@ -62,6 +67,21 @@ def packed_weights(graph: Graph) -> list[Packed]:
             found.append(Packed(node.weight, "matrix"))
             found += [Packed(node.finer, "table")] if node.finer else []
     return sorted(dict.fromkeys(found), key=lambda packed: packed.order == "table")
+
+
+def _in_32s(rows: Blocks) -> Blocks:
+    """The same weights in runs of 32 codes. A larger block repeats its scale; a block of 16 takes
+    a run of its own, in which the other half is zero."""
+    count, block = -(-rows.columns // BLOCK), rows.encoding.block
+    if block >= BLOCK:
+        codes = rows.codes.reshape(len(rows), -1, BLOCK)[:, :count]
+        scales = rows.scales.repeat(block // BLOCK, 1)[:, :count]
+        zeros = rows.zeros.repeat(block // BLOCK, 1)[:, :count]
+        return replace(rows, codes=np.ascontiguousarray(codes), scales=scales, zeros=zeros)
+    halves, scales, zeros = pad(rows.codes, 1, 2), pad(rows.scales, 1, 2), pad(rows.zeros, 1, 2)
+    codes = zeros[..., None].repeat(BLOCK, 2)
+    codes[:, 0::2, :block], codes[:, 1::2, block:] = halves[:, 0::2], halves[:, 1::2]
+    return replace(rows, codes=codes, scales=scales, zeros=zeros)
 
 
 def _integer_tiles(rows: Blocks) -> Bytes:

@@ -10,7 +10,7 @@ from finback import _core
 from finback._core import PANEL
 from finback.checkpoint.rope import Rope
 from finback.models.footprint import kv_bytes
-from finback.models.graph import Attention, Embed, Graph, Linear, Norm, Param, Value
+from finback.models.graph import Attention, Embed, Graph, Input, Linear, Norm, Param, Value
 from finback.quant.encoding import Bytes, Floats
 from finback.runners.native.buffers import Buffer, Buffers, Form, allocate, reserve
 from finback.runners.native.fusion import Gated, Narrow, Products, Step, fuse
@@ -32,6 +32,7 @@ class Program:
     ) -> None:
         self.plan = plan
         self.buffers: Buffers = {}
+        self.inputs: dict[Value, Floats] = {}
         self.caches: list[NDArray[Any]] = []
         self._weights, self._max_rows, self._page_count = weights, max_rows, page_count
         self._cache_type = np.dtype(f"f{kv_bytes(graph)}")
@@ -52,6 +53,8 @@ class Program:
         source: dict[Value | None, _core.Activation] = {v: b.activation for v, b in inputs.items()}
         target = {v: b.activation for v, b in outputs.items()}
         match step:
+            case Input(out):
+                self.inputs[out] = outputs[out].rows
             case Embed(out, _, table):
                 self.plan.embed(self.table(table), target[out])
             case Norm(out, (x,), weight, epsilon):
@@ -83,7 +86,7 @@ class Program:
         self, linear: Linear, out: _core.Activation, residual: _core.Activation | None = None
     ) -> _core.Projection:
         packed = Packed(linear.weight, "matrix")
-        matrix = _core.Matrix(self._weights[packed], packed.format)
+        matrix = _core.Matrix(self._weights[packed], packed.format, packed.parts)
         bias = self._vector(linear.bias) if linear.bias else None
         return _core.Projection(matrix, bias, residual, out)
 

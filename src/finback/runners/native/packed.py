@@ -26,10 +26,13 @@ class PackedCopy:
         self.arrays = {
             p: data[stored[p.key].start : stored[p.key].stop].reshape(p.shape) for p in contents
         }
-        tables = min(stored[p.key].start for p in contents if p.order == "table")
-        self._tables = tables - tables % mmap.PAGESIZE
+        tables = [stored[p.key] for p in contents if p.order == "table"]
+        self._tables = tables[0].start - tables[0].start % mmap.PAGESIZE
         self._advise("MADV_HUGEPAGE", 0, self._tables)
-        self._advise("MADV_RANDOM", self._tables)
+        if len(tables) > 1:
+            # A token reads one row of the embedding, but hundreds of the finer output layer,
+            # which would each wait for a cold disk if that table had no read-ahead either.
+            self._advise("MADV_RANDOM", self._tables, tables[1].start - self._tables)
 
     def release_tables(self) -> None:
         """The kernel maps far more than the row that was touched, so in time it would map all."""

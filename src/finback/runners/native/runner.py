@@ -46,8 +46,7 @@ class NativeRunner:
             kept=[head.out, *head.inputs],
         )
         logits, hidden = program.buffers[head.out], program.buffers[head.inputs[0]]
-        assert logits.floats is not None
-        self._logits = logits.floats[:, : head.out.width]
+        self._logits = logits.rows
         finer = (program.table(head.finer), hidden.activation) if head.finer else None
         self._sampler = _core.Sampler(self.pool, isa, logits.activation, vocabulary, finer)
 

@@ -1,0 +1,1 @@
+"""Running a model a block at a time, to gather what GPTQ needs and to apply it."""

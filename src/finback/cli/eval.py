@@ -1,0 +1,48 @@
+"""finback eval"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from finback.cli import options
+from finback.params import LoadOptions
+from finback.storage import format_size
+
+app = typer.Typer(help="Measure how good the answers are.", no_args_is_help=True)
+
+
+@app.command()
+@options.with_options
+def quality(
+    load: LoadOptions,
+    model: options.ModelArgument = None,
+    model_flag: options.ModelFlag = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Text or JSON Lines. Default: a built-in mixed sample.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="The most tokens to score.")] = 2048,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """What a precision costs, beside the unquantised model."""
+    from finback.cli.tables import print_table
+    from finback.measure.quality import measure_quality
+
+    with options.open_lazily(options.one_model(model, model_flag), load) as llm:
+        report = measure_quality(llm, data, tokens)
+    scores = report.scores
+    if as_json:
+        fields = asdict(report)
+        fields |= fields.pop("scores")
+        print(json.dumps(fields))
+        return
+    print(f"{report.model}, {scores.tokens} tokens\n")
+    exact = ("", "", f"{scores.reference_perplexity:.3f}")
+    rough = (f"{scores.mean_kl:.4f}", f"{scores.same_top_token:.1%}", f"{scores.perplexity:.3f}")
+    rows = [
+        (report.reference_precision, format_size(report.reference_size), *exact),
+        (report.precision, format_size(report.size), *rough),
+    ]
+    print_table(("Precision", "Size", "Mean KL", "Same top token", "Perplexity"), rows)

@@ -1,0 +1,1 @@
+"""Lowering a graph to an ONNX Runtime GenAI folder."""

@@ -1,0 +1,106 @@
+"""A folder that appears whole or not at all, and never replaces anything but an earlier build."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from finback import storage
+from finback.checkpoint.fields import Fields
+from finback.errors import FinbackError, InputError
+
+MANIFEST = "finback.json"
+FORMAT, VERSION = "finback-build", 1
+
+_STAGING = ".finback-partial"
+
+
+def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
+    with storage.write_whole(path) as file:
+        file.write(json.dumps(document, ensure_ascii=False, indent=indent).encode() + b"\n")
+
+
+def check_replaceable(folder: Path) -> list[Path]:
+    """The files of an earlier build, which are all that the folder may hold."""
+    if not folder.exists():
+        return []
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give -o a new or an empty folder.")
+    ours: list[Any] = []
+    with suppress(InputError, OSError):
+        manifest = Fields.read(folder / MANIFEST)
+        if manifest.data.get("format") == FORMAT:
+            ours = [*manifest.need("files", list), MANIFEST]
+    found = [path for path in sorted(folder.iterdir()) if not path.name.startswith(_STAGING)]
+    if foreign := [path.name for path in found if path.name not in ours or not path.is_file()]:
+        raise InputError(
+            f"{folder} holds {foreign[0]}, which no build wrote, so it is left alone. "
+            "Give -o a new or an empty folder."
+        )
+    return found
+
+
+@contextmanager
+def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Path]:
+    """Gives a hidden folder to write into, whose files then become `folder`."""
+    # A mount point or the working directory cannot be swapped for another folder.
+    fixed = folder.is_dir() and (
+        os.path.ismount(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
+    )
+    staging = folder / _STAGING if fixed else folder.with_name(f"{_STAGING}-{folder.name}")
+    try:
+        staging.parent.mkdir(parents=True, exist_ok=True)
+        with _alone(staging, folder):
+            try:
+                shutil.rmtree(staging, ignore_errors=True)  # what a build that was killed left
+                storage.require_space(staging.parent, size, "Free some, or give -o another folder.")
+                staging.mkdir()
+                yield staging
+                files = sorted(path.name for path in staging.iterdir())
+                identity = {"format": FORMAT, "version": VERSION, "files": files}
+                write_json(staging / MANIFEST, {**identity, **manifest})
+                _publish(staging, folder, fixed)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise FinbackError(
+            f"{folder} could not be written: {error}. Nothing is left of it."
+        ) from error
+
+
+@contextmanager
+def _alone(staging: Path, folder: Path) -> Iterator[None]:
+    path = staging.with_name(f"{staging.name}.lock")
+    try:
+        lock = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        raise FinbackError(f"Another build is writing {folder}. Wait for it to end.") from None
+    try:
+        with lock:
+            yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _publish(staging: Path, folder: Path, fixed: bool) -> None:
+    """At no moment does the folder hold a config or a graph whose other files are missing."""
+    for path in sorted(check_replaceable(folder), key=_rank, reverse=True):
+        path.unlink()
+    if fixed:
+        for path in sorted(staging.iterdir(), key=_rank):
+            path.replace(folder / path.name)
+        return
+    if folder.exists():
+        shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        folder.rmdir()
+    staging.rename(folder)
+
+
+def _rank(path: Path) -> tuple[bool, bool, bool]:
+    return path.name == "genai_config.json", path.suffix == ".onnx", path.name != MANIFEST

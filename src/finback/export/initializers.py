@@ -1,0 +1,107 @@
+"""A graph's weights, in the layouts that ONNX Runtime's operators read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback.checkpoint.base import Weights, slabs
+from finback.checkpoint.rope import Rope
+from finback.export.data import DataFile, Piece, Slot
+from finback.models.graph import Param
+from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Rows, pack_codes, pad, to_floats
+
+_Place = Callable[[int, Rows], list[Piece]]
+
+
+class Initializers:
+    """Gives each tensor a slot and the jobs that fill it, once, however many graphs use it."""
+
+    def __init__(self, data: DataFile, weights: Weights, floats: Encoding, context: int) -> None:
+        self._data, self._weights, self._floats, self._context = data, weights, floats, context
+        self._dtype = FLOAT_TYPES[floats.precision]
+        self._made: dict[object, list[Slot]] = {}
+
+    def plain(self, name: str, params: Sequence[Param]) -> Slot:
+        """Float tensors, one after the other along their first axis."""
+        if (key := ("plain", name)) not in self._made:
+            slot = self._data.reserve(name, self._dtype, (_rows(params), *params[0].shape[1:]))
+            self._fill(params, self._floats, lambda at, rows: [slot.rows(at, to_floats(rows))])
+            self._made[key] = [slot]
+        return self._made[key][0]
+
+    def transposed(self, name: str, params: Sequence[Param]) -> Slot:
+        """For MatMul: [in, out]."""
+        if (key := ("transposed", name)) not in self._made:
+            slot = self._data.reserve(name, self._dtype, (params[0].shape[1], _rows(params)))
+            # Slabs of many rows, since each row of a slab adds only one number to each write.
+            self._fill(params, self._floats, lambda at, r: slot.columns(at, to_floats(r)), 512)
+            self._made[key] = [slot]
+        return self._made[key][0]
+
+    def blocks(self, name: str, params: Sequence[Param]) -> list[Slot]:
+        """For MatMulNBits: codes, scales and perhaps zero points."""
+        encoding, key = params[0].encoding, tuple(params)
+        if key in self._made:
+            return self._made[key]
+        rows, count, bits = _rows(params), -(-params[0].shape[1] // encoding.block), encoding.bits
+        reserve = self._data.reserve
+        slots = self._made[key] = [
+            reserve(f"{name}_Q{bits}", np.uint8, (rows, count, encoding.block * bits // 8)),
+            reserve(f"{name}_scales", self._dtype, (rows, count)),
+        ]
+        if not encoding.symmetric:
+            slots.append(reserve(f"{name}_zero_points", np.uint8, (rows, -(-count * bits // 8))))
+
+        def place(start: int, blocks: Rows) -> list[Piece]:
+            assert isinstance(blocks, Blocks)
+            zeros = pack_codes(pad(blocks.zeros, 1, 8 // bits), bits)
+            parts: tuple[NDArray[Any], ...] = (pack_codes(blocks.codes, bits), blocks.scales, zeros)
+            return [slot.rows(start, part) for slot, part in zip(slots, parts, strict=False)]
+
+        self._fill(params, encoding, place)
+        return slots
+
+    def table(self, param: Param) -> list[Slot]:
+        """For GatherBlockQuantized. An output layer that is tied to it lies on the same bytes."""
+        codes, *others = self.blocks(param.name, [param])
+        flat = replace(
+            codes, name=f"{codes.name}_rows", shape=(codes.shape[0], codes.size // codes.shape[0])
+        )
+        return [flat, *others]
+
+    def rope(self, rope: Rope) -> list[Slot]:
+        """Cosines and sines, as [position, pair]."""
+        if rope in self._made:
+            return self._made[rope]
+        shape = (self._context, len(rope.frequencies))
+        slots = [
+            self._data.reserve(name, self._dtype, shape) for name in ("cos_cache", "sin_cache")
+        ]
+
+        def job(start: int, stop: int) -> Iterator[Piece]:
+            positions = np.arange(start, stop, dtype=np.float32)
+            angles = np.outer(positions, np.array(rope.frequencies, np.float32))
+            for slot, function in zip(slots, (np.cos, np.sin), strict=True):
+                yield slot.rows(start, function(angles) * rope.gain)
+
+        self._data.jobs += [partial(job, *rows) for rows in slabs(shape)]
+        self._made[rope] = slots
+        return slots
+
+    def _fill(
+        self, params: Sequence[Param], encoding: Encoding, place: _Place, multiple: int = 1
+    ) -> None:
+        def job(name: str, first: int, start: int, stop: int) -> list[Piece]:
+            return place(first + start, self._weights.read(name, encoding, start, stop))
+
+        for index, param in enumerate(params):
+            ranges = slabs(param.shape, multiple)
+            self._data.jobs += [partial(job, param.name, _rows(params[:index]), *r) for r in ranges]
+
+
+def _rows(params: Sequence[Param]) -> int:
+    return sum(param.shape[0] for param in params)

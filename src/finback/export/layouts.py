@@ -1,0 +1,176 @@
+"""The two layouts of a folder: one decoder, or a pipeline of four stages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from finback.export.builder import Dims, OnnxBuilder
+from finback.export.initializers import Initializers
+from finback.export.lowering import Lowering, Positions, scope_of
+from finback.export.target import Target
+from finback.models.graph import Attention, Embed, Graph, Node
+from finback.params import BuildOptions
+from finback.quant.encoding import BF16, FLOAT_TYPES
+
+WINDOW = 64
+
+_BATCH, _TOKENS = "batch_size", "sequence_length"
+_PAST, _TOTAL = "past_sequence_length", "total_sequence_length"
+_DECODER_CACHE = (
+    "past_key_values.%d.key",
+    "past_key_values.%d.value",
+    "present.%d.key",
+    "present.%d.value",
+)
+_PIPELINE_CACHE = ("past_keys_%d", "past_values_%d", "present_keys_%d", "present_values_%d")
+
+
+@dataclass(frozen=True)
+class Layout:
+    models: dict[str, ir.Model]  # by file name
+    decoder: dict[str, Any]  # what genai_config.json says of them
+
+
+class _Stage:
+    """One file's graph."""
+
+    def __init__(self, graph: Graph, initializers: Initializers, target: Target) -> None:
+        self.onnx = OnnxBuilder()
+        self.lowering = Lowering(graph, self.onnx, initializers, target)
+        self.floats = DataType.from_numpy(FLOAT_TYPES[target.floats.precision])
+        self._widens_logits = target.floats == BF16
+        embed, *self.body, self.head = graph.nodes
+        assert isinstance(embed, Embed)
+        self.embedding, self.hidden = embed, self.head.inputs[0]
+
+    def layers(
+        self,
+        last: ir.Value,
+        total: ir.Value,
+        ids: ir.Value | None,
+        names: Sequence[str],
+        batch: int | str,
+    ) -> None:
+        def dims(node: Attention, length: str) -> Dims:
+            return [batch, node.kv_heads, length, node.head_size]
+
+        def cache(layer: int, node: Attention) -> tuple[ir.Value, ir.Value]:
+            keys, values = (
+                self.onnx.input(n % layer, self.floats, dims(node, _PAST)) for n in names[:2]
+            )
+            return keys, values
+
+        self.lowering.lower(self.body, Positions(last, total, ids, cache))
+        for layer, (node, *presents) in enumerate(self.lowering.presents):
+            for name, value in zip(names[2:], presents, strict=True):
+                self.onnx.output(value, name % layer, self.floats, dims(node, _TOTAL))
+
+    def logits(self, rows: Dims) -> None:
+        self.lowering.lower([self.head])
+        logits, dtype = self.lowering.values[self.head.out], self.floats
+        if self._widens_logits:
+            dtype = DataType.FLOAT
+            logits = self.onnx.op(scope_of(self.head.out), "Cast", logits, to=int(dtype))
+        self.onnx.output(logits, "logits", dtype, [*rows, self.head.out.width], first=True)
+
+    def take(self, node: Node, name: str, rows: Dims) -> None:
+        self.lowering.values[node.out] = self.onnx.input(name, self.floats, [*rows, node.out.width])
+
+    def give(self, node: Node, name: str, rows: Dims) -> None:
+        value = self.lowering.values[node.out]
+        self.onnx.output(value, name, self.floats, [*rows, node.out.width], first=True)
+
+
+def decoder(
+    graph: Graph, initializers: Initializers, target: Target, options: BuildOptions
+) -> Layout:
+    stage, rows = _Stage(graph, initializers, target), [_BATCH, _TOKENS]
+    onnx, values = stage.onnx, stage.lowering.values
+    tokens = onnx.input("input_ids", DataType.INT64, rows)
+    mask = onnx.input("attention_mask", DataType.INT64, [_BATCH, _TOTAL])
+    ids = onnx.input("position_ids", DataType.INT64, rows) if target.is_directml else None
+
+    scope, int32 = "/model/attention_mask", int(DataType.INT32)
+    last = onnx.op(scope, "Sub", onnx.op(scope, "ReduceSum", mask, [1], keepdims=0), [1])
+    last = onnx.op(f"{scope}/last", "Cast", last, to=int32)
+    total = onnx.op(scope, "Gather", onnx.op(scope, "Shape", mask), 1, axis=0)
+    total = onnx.op(f"{scope}/total", "Cast", total, to=int32)
+
+    stage.lowering.embed(stage.embedding, tokens)
+    stage.layers(last, total, ids, _DECODER_CACHE, _BATCH)
+    if options.include_hidden_states:
+        stage.give(stage.body[-1], "hidden_states", rows)
+    if options.prune_lm_head:
+        final = onnx.op("/lm_head/prune", "Gather", values[stage.hidden], -1, axis=1)
+        values[stage.hidden] = onnx.op("/lm_head/prune", "Unsqueeze", final, [1])
+    stage.logits([_BATCH, 1] if options.prune_lm_head else rows)
+
+    named = ["input_ids", "attention_mask"] + ["position_ids"] * target.is_directml
+    settings = {"filename": options.filename, **_bindings({n: n for n in named}, _DECODER_CACHE)}
+    return Layout({options.filename: onnx.finish()}, settings)
+
+
+def pipeline(
+    graph: Graph, initializers: Initializers, target: Target, options: BuildOptions
+) -> Layout:
+    """The prompt processor and the token generator are the same layers, on the same bytes."""
+    into, out_of = "input_hidden_states", "output_hidden_states"
+    stages = {}
+
+    stages["embedding"] = stage = _Stage(graph, initializers, target)
+    stage.lowering.embed(
+        stage.embedding, stage.onnx.input("input_ids", DataType.INT32, [1, _TOKENS])
+    )
+    stage.give(stage.embedding, into, [1, _TOKENS])
+
+    for name, length in (("prompt-processor", WINDOW), ("token-generator", 1)):
+        stages[name] = stage = _Stage(graph, initializers, target)
+        stage.take(stage.embedding, into, [1, length])
+        last = stage.onnx.input("past_seq_len", DataType.INT32, [1, 1])
+        total = stage.onnx.input("total_seq_len", DataType.INT32, [1])
+        stage.layers(last, total, None, _PIPELINE_CACHE, 1)
+        stage.give(stage.body[-1], out_of, [1, length])
+
+    stages["transformer-head"] = stage = _Stage(graph, initializers, target)
+    stage.take(stage.body[-1], out_of, [1, _TOKENS])
+    stage.logits([1, _TOKENS])
+
+    models, entries = {}, dict[str, dict[str, Any]]()
+    for name, stage in stages.items():
+        file = f"{PurePath(options.filename).stem}-{name}.onnx"
+        models[file] = model = stage.onnx.finish()
+        inputs, outputs = (
+            [v.name for v in ends] for ends in (model.graph.inputs, model.graph.outputs)
+        )
+        entries[name] = {"filename": file, "inputs": inputs, "outputs": outputs}
+    entries["prompt-processor"]["run_on_token_gen"] = False
+    entries["token-generator"]["run_on_prompt"] = False
+
+    named = {"input_ids": "input_ids", _PAST: "past_seq_len", _TOTAL: "total_seq_len"}
+    window = {
+        "window_size": WINDOW,
+        "pad_value": 0,
+        "alignment": "left",
+        "slide_key_value_cache": False,
+    }
+    settings = {
+        **_bindings(named, _PIPELINE_CACHE),
+        "sliding_window": window,
+        "pipeline": [entries],
+    }
+    return Layout(models, settings)
+
+
+def _bindings(inputs: dict[str, str], cache: Sequence[str]) -> dict[str, Any]:
+    return {
+        "inputs": inputs | {"past_key_names": cache[0], "past_value_names": cache[1]},
+        "outputs": {
+            "logits": "logits",
+            "present_key_names": cache[2],
+            "present_value_names": cache[3],
+        },
+    }

@@ -1,0 +1,57 @@
+"""What each execution provider can run."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from finback.checkpoint.config import ModelConfig
+from finback.errors import InputError
+from finback.params import BuildOptions, Device, Precision
+from finback.quant.encoding import FP16, FP32, Encoding
+
+# A pair for which ONNX Runtime has no attention or no matrix product, and the nearest that it has.
+_NEAREST: dict[tuple[Device, Precision], Precision] = {
+    ("cpu", "bf16"): "fp32",
+    ("cuda", "fp32"): "bf16",
+    ("dml", "fp32"): "fp16",
+    ("dml", "bf16"): "fp16",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: Device
+    floats: Encoding  # of activations, the cache, scales, and weights that are not quantised
+    accuracy_level: int  # MatMulNBits' attribute: 4 rounds activations to int8, 0 leaves them
+
+    @classmethod
+    def of(cls, device: Device, encoding: Encoding, options: BuildOptions) -> Self:
+        device, precision = "cpu" if device == "auto" else device, encoding.precision
+        if device == "qnn" or (options.pipeline and device != "cpu"):
+            raise InputError(
+                "A pipeline is built with --pipeline -e cpu. Compiling its stages for an NPU is "
+                "the job of its vendor's tools."
+            )
+        if device == "rocm":
+            raise InputError("ONNX Runtime GenAI has no ROCm provider. The nearest is -e dml.")
+        if nearest := _NEAREST.get((device, precision)):
+            raise InputError(
+                f"ONNX Runtime cannot run {precision} on {device}. The nearest that it can is "
+                f"-p {nearest} -e {device}."
+            )
+        floats = encoding if not encoding.quantized else FP32 if device == "cpu" else FP16
+        level = 4 if device == "cpu" else 0
+        return cls(
+            device, floats, level if options.accuracy_level is None else options.accuracy_level
+        )
+
+    @property
+    def is_directml(self) -> bool:
+        """It takes no packed QKV, no rope inside attention and no quantised embedding."""
+        return self.device == "dml"
+
+    def check(self, config: ModelConfig) -> None:
+        if config.head_size % 16:
+            raise InputError(
+                f"ONNX Runtime's attention needs a head size that is a multiple of 16, and this "
+                f"model's is {config.head_size}. `finback run` takes it as it is."
+            )

@@ -1,0 +1,38 @@
+"""A model that is open but not loaded: what running it and building from it both start with."""
+
+import os
+
+from finback import machine
+from finback.checkpoint.locate import open_checkpoint
+from finback.errors import InputError
+from finback.models.precision import Recipe
+from finback.params import ModelOptions
+from finback.text.corpus import read_windows
+from finback.text.prompt import Prompter
+from finback.text.tokenizer import Tokenizer
+
+
+class Model:
+    def __init__(self, name: str | os.PathLike[str], options: ModelOptions) -> None:
+        self.name, self.options, self.recipe = name, options, Recipe.of(options)
+        dummy = options.load_format == "dummy"
+        self.checkpoint = open_checkpoint(name, options.revision, random_weights=dummy)
+        self.config = self.checkpoint.config
+        self.context = options.max_model_len or self.config.context
+        if self.context > self.config.context:
+            raise InputError(
+                f"max_model_len is {self.context}, but the model has only "
+                f"{self.config.context} positions."
+            )
+        self.threads = options.threads or machine.default_threads()
+        files = self.checkpoint.tokenizer
+        self.tokenizer = Tokenizer(files)
+        self.prompter = Prompter(self.tokenizer, files.chat_template, options.chat_template)
+
+    @property
+    def vocabulary(self) -> int:
+        """How many tokens can be drawn: the output layer may have more rows, as padding."""
+        return min(self.tokenizer.size, self.config.vocab_size)
+
+    def read_windows(self, file: str | os.PathLike[str], tokens: int) -> list[list[int]]:
+        return read_windows(file, self.tokenizer, self.prompter, tokens, self.context)

@@ -1,0 +1,34 @@
+"""Round to nearest, bit for bit as ONNX Runtime's quantiser does it."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from finback.quant.encoding import Blocks, Encoding, Floats, pad
+
+
+def rtn(weights: Floats, encoding: Encoding, float_type: DTypeLike = np.float32) -> Blocks:
+    """`float_type` is that of the graph, in which weights and scales are held before rounding."""
+
+    def held(values: Floats) -> Floats:
+        return values.astype(float_type, copy=False).astype(np.float32, copy=False)
+
+    rows, columns = weights.shape
+    blocks = held(pad(weights, 1, encoding.block)).reshape(rows, -1, encoding.block)
+    low, high = np.minimum(blocks.min(2), 0), np.maximum(blocks.max(2), 0)
+    top, middle = np.float32(2**encoding.bits - 1), np.float32(2 ** (encoding.bits - 1))
+    with np.errstate(all="ignore"):
+        if encoding.symmetric:
+            scales, zeros = np.where(high > -low, high, low) / -middle, np.full_like(low, middle)
+        else:
+            scales = (high - low) / top
+            zeros = _nearest(np.where(scales != 0, -low / scales, 0), top)
+        scales = held(scales)
+        codes = _nearest(
+            blocks * np.where(scales != 0, 1 / scales, 0)[..., None] + zeros[..., None], top
+        )
+        return Blocks(encoding, codes.astype(np.uint8), scales, zeros.astype(np.uint8), columns)
+
+
+def _nearest(values: Floats, top: np.float32) -> Floats:
+    """Halves go up, as in C. Adding just under a half keeps the sum itself from rounding up."""
+    return np.asarray(np.floor(np.clip(values, 0, top) + np.float32(0.5 - 2**-25)))

@@ -1,0 +1,82 @@
+"""What stock onnxruntime and onnxruntime-genai do with a folder."""
+
+import contextlib
+import io
+import runpy
+import sys
+import warnings
+from unittest import mock
+
+import numpy as np
+
+
+def stock_build(source, folder, precision="int4", provider="cpu", *extra):
+    paths = ["-i", source, "-o", folder, "-c", folder.parent / "builder-cache"]
+    words = [
+        *paths,
+        "-p",
+        precision,
+        "-e",
+        provider,
+        *(["--extra_options", *extra] if extra else []),
+    ]
+    with (
+        mock.patch.object(sys, "argv", ["builder", *map(str, words)]),
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+    return folder
+
+
+def generator(folder, **search):
+    """On the CPU, whatever the folder was built for."""
+    import onnxruntime_genai as og
+
+    config = og.Config(str(folder))
+    config.clear_providers()
+    model = og.Model(config)
+    params = og.GeneratorParams(model)
+    params.set_search_options(**{"do_sample": False} | search)
+    return og.Generator(model, params)
+
+
+def greedy(folder, prompt, count):
+    """The tokens, and the logits from which each was chosen."""
+    running = generator(folder, max_length=1024, min_length=1024)
+    running.append_tokens(np.array(prompt, np.int32))
+    tokens, rows = [], []
+    for _ in range(count):
+        rows.append(np.array(running.get_logits()).ravel())
+        running.generate_next_token()
+        tokens.append(int(running.get_next_tokens()[0]))
+    return tokens, np.stack(rows)
+
+
+def outputs(graph, tokens):
+    """Of one pass of plain onnxruntime over a decoder graph, by name."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    feeds = {"input_ids": [tokens], "attention_mask": [[1] * len(tokens)]}
+    feeds["position_ids"] = [range(len(tokens))]
+    types = {"tensor(int64)": np.int64, "tensor(float)": np.float32, "tensor(float16)": np.float16}
+    inputs = {}
+    for each in session.get_inputs():
+        if each.name not in feeds:
+            size = each.shape[3] if isinstance(each.shape[3], int) else _head_size(graph)
+            feeds[each.name] = np.zeros((1, each.shape[1], 0, size))
+        inputs[each.name] = np.array(feeds[each.name], types[each.type])
+    names = [each.name for each in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def logits(graph, tokens):
+    return outputs(graph, tokens)["logits"][0].astype(np.float32)
+
+
+def _head_size(graph):
+    import json
+
+    settings = json.loads((graph.parent / "genai_config.json").read_bytes())
+    return settings["model"]["decoder"]["head_size"]
