@@ -153,11 +153,12 @@ void bind_sampler(nb::module_& m) {
 
   nb::class_<Settings>(m, "Settings")
       .def(nb::init<float, float, float, int, float, float, float,
-                    std::vector<std::pair<int32_t, float>>, uint64_t, int>(),
+                    std::vector<std::pair<int32_t, float>>, uint64_t, int, bool>(),
            "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
-           "presence_penalty"_a, "frequency_penalty"_a, "bias"_a, "seed"_a, "logprobs"_a);
+           "presence_penalty"_a, "frequency_penalty"_a, "bias"_a, "seed"_a, "logprobs"_a,
+           "logprobs_after_penalties"_a);
 
-  using DrawTuple = std::tuple<const Settings*, int, Ints, int, Ints>;
+  using DrawTuple = std::tuple<const Settings*, int, Ints, int, Ints, Ints>;
   using Pair = std::pair<int32_t, float>;
   nb::class_<Sampler>(m, "Sampler")
       .def(
@@ -173,8 +174,9 @@ void bind_sampler(nb::module_& m) {
       .def("sample", [](Sampler& self, const std::vector<DrawTuple>& rows) {
         const nb::gil_scoped_release unlocked;
         std::vector<Draw> draws;
-        for (const auto& [settings, position, history, prompt_length, mask] : rows) {
-          draws.push_back({settings, position, span(history), prompt_length, span(mask)});
+        for (const auto& [settings, position, history, prompt_length, banned, mask] : rows) {
+          draws.push_back(
+              {settings, position, span(history), prompt_length, span(banned), span(mask)});
         }
         std::vector<std::tuple<int32_t, float, std::vector<Pair>>> results;
         for (const Choice& choice : self.sample(draws)) {

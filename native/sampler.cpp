@@ -59,7 +59,8 @@ std::vector<Choice> Sampler::sample(std::span<const Draw> draws) {
   const auto outside = [&](int32_t token) { return token < 0 || token >= logits_.width; };
   for (const Draw& draw : draws) {
     const auto& bias = draw.settings->bias;
-    if (std::any_of(draw.history.begin(), draw.history.end(), outside) ||
+    if (std::any_of(draw.banned.begin(), draw.banned.end(), outside) ||
+        std::any_of(draw.history.begin(), draw.history.end(), outside) ||
         std::any_of(bias.begin(), bias.end(), [&](auto entry) { return outside(entry.first); }) ||
         (!draw.mask.empty() && std::ssize(draw.mask) * 32 < vocabulary_)) {
       throw std::invalid_argument("a history, bias or mask does not fit the vocabulary");
@@ -76,14 +77,16 @@ Choice Sampler::choose(const Draw& draw, int row, Workspace& work) const {
   float* logits = logits_.values + static_cast<size_t>(row) * logits_.width;
   if (!kernels_.finite(logits, vocabulary_)) return {{kNotFinite, 0}, {}};
   if (refinement_) refine(adjust(draw, logits, work.scores.get()), row, logits, work);
-  Choice choice{{draw_token(draw, adjust(draw, logits, work.scores.get()), work), 0}, {}};
+  const float* scores = adjust(draw, logits, work.scores.get());
+  Choice choice{{draw_token(draw, scores, work), 0}, {}};
 
   if (draw.settings->logprobs >= 0 && choice.picked.token >= 0) {
-    const float peak = kernels_.largest(logits, vocabulary_);
+    const float* basis = draw.settings->logprobs_after_penalties ? scores : logits;
+    const float peak = kernels_.largest(basis, vocabulary_);
     const float log_mass =
-        std::log(kernels_.exponentiate(logits, vocabulary_, peak, 1, work.weights.get()));
-    choice.picked.score = logits[choice.picked.token] - peak - log_mass;
-    for (const Scored& top : best(logits, draw.settings->logprobs, work)) {
+        std::log(kernels_.exponentiate(basis, vocabulary_, peak, 1, work.weights.get()));
+    choice.picked.score = basis[choice.picked.token] - peak - log_mass;
+    for (const Scored& top : best(basis, draw.settings->logprobs, work)) {
       choice.best.push_back({top.token, top.score - peak - log_mass});
     }
   }
@@ -93,7 +96,8 @@ Choice Sampler::choose(const Draw& draw, int row, Workspace& work) const {
 // Penalties, bias and mask. Returns the logits themselves where there are none.
 const float* Sampler::adjust(const Draw& draw, const float* logits, float* scores) const {
   const Settings& s = *draw.settings;
-  if (draw.history.empty() && s.bias.empty() && draw.mask.empty()) return logits;
+  if (draw.history.empty() && s.bias.empty() && draw.banned.empty() && draw.mask.empty())
+    return logits;
   std::copy_n(logits, logits_.width, scores);
   // These two start from the logit, so a token that occurs twice is still penalised once.
   const auto repeated = [&](int32_t token) {
@@ -106,6 +110,7 @@ const float* Sampler::adjust(const Draw& draw, const float* logits, float* score
   for (const int32_t token : reply) scores[token] = repeated(token) - s.presence_penalty;
   for (const int32_t token : reply) scores[token] -= s.frequency_penalty;
   for (const auto& [token, bias] : s.bias) scores[token] += bias;
+  for (const int32_t token : draw.banned) scores[token] = -INFINITY;
   if (!draw.mask.empty()) {
     for (int token = 0; token < vocabulary_; ++token) {
       scores[token] = draw.mask[token / 32] >> token % 32 & 1 ? scores[token] : -INFINITY;

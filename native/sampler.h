@@ -18,6 +18,7 @@ struct Settings {
   std::vector<std::pair<int32_t, float>> bias;
   uint64_t seed;
   int logprobs;  // how many of the best to report; -1 for no logprobs at all
+  bool logprobs_after_penalties;
 };
 
 // What to draw from one row of logits.
@@ -26,6 +27,7 @@ struct Draw {
   int position;
   std::span<const int32_t> history;  // the prompt and then the reply, if a penalty is on
   int prompt_length;
+  std::span<const int32_t> banned;
   std::span<const int32_t> mask;  // a bit for each allowed token; empty allows all
 };
 

@@ -1,8 +1,12 @@
 import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import scripted, tiny
+from support import genai, scripted, tiny
 
 from finback import LLM, FinbackError, _core
 
@@ -72,3 +76,26 @@ def smollm():
         if not resolve("smollm2-135m").cached(None):
             pytest.skip(str(error))
     return resolve("smollm2-135m").cached(None).root
+
+
+@pytest.fixture(scope="session")
+def stock(tiny_model, tmp_path_factory):
+    """What GenAI's own builder makes of a tiny model: a folder that must not be changed."""
+
+    @cache
+    def folder(precision="fp32", provider="cpu", *extra, name="qwen2-even"):
+        out = tmp_path_factory.mktemp("stock") / "out"
+        return genai.stock_build(tiny_model(name), out, precision, provider, *extra)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def old_python():
+    """An environment of its own, for onnxruntime-genai 0.6 and Optimum."""
+    folder = Path(__file__).parents[1] / "build" / "old-tools"
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    pins = ["onnxruntime-genai==0.6.0", "onnxruntime==1.20.1", "transformers==4.57.6"]
+    pins += ["torch==2.13.0", "optimum-onnx==0.1.0", "onnxscript"]
+    subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *pins], check=True)
+    return folder / "bin/python"

@@ -92,6 +92,7 @@ class Settings:
         bias: Sequence[tuple[int, float]],
         seed: int,
         logprobs: int,
+        logprobs_after_penalties: bool,
     ) -> None: ...
 
 class Sampler:
@@ -104,7 +105,7 @@ class Sampler:
         refinement: tuple[Table, Activation] | None,
     ) -> None: ...
     def sample(
-        self, draws: Sequence[tuple[Settings, int, _Ints, int, _Ints]], /
+        self, draws: Sequence[tuple[Settings, int, _Ints, int, _Ints, _Ints]], /
     ) -> list[tuple[int, float, list[tuple[int, float]]]]: ...
 
 def instruction_sets() -> list[str]: ...

@@ -57,6 +57,7 @@ STRINGS = Rule(
     "a string or a list of strings, none of them empty",
     lambda x: _each([x] if isinstance(x, str) else x, lambda s: isinstance(s, str) and s != ""),
 )
+OBJECT = Rule("a JSON object", lambda x: isinstance(x, dict))
 NAMES = Rule("a list of names", lambda x: _each(x, lambda name: isinstance(name, str)))
 ONNX_NAME = Rule(
     "a file's name that ends in .onnx",
@@ -97,7 +98,9 @@ class ModelOptions(Options):
     """Which model is meant, and in what form: for running it and for building from it."""
 
     precision: Precision | None = option(
-        one_of(Precision), "How weights are stored. Default: int4 on a CPU.", short="-p"
+        one_of(Precision),
+        "How weights are stored. Default: int4, or an ONNX model's own.",
+        short="-p",
     )
     device: Device = option(one_of(Device), "Where the model runs.", "auto", short="-e")
     threads: int | None = option(
@@ -131,6 +134,9 @@ class LoadOptions(ModelOptions):
     """How a model is run: the keyword arguments of `LLM`."""
 
     runner: RunnerName | None = option(one_of(RunnerName), "What computes it. Default: by device.")
+    genai_overlay: Mapping[str, Any] | None = option(
+        OBJECT, "JSON to lay over an ONNX folder's genai_config.json."
+    )
     max_num_seqs: int = option(integer(1, 4096), "The most requests that run at once.", 64)
     max_num_batched_tokens: int = option(integer(1, 65536), "The most tokens in one step.", 256)
     kv_cache_memory: int | None = option(
@@ -197,6 +203,21 @@ class SamplingParams(Options):
     truncate_prompt_tokens: int | None = option(
         integer(1), "Keep only so many of the prompt's last tokens."
     )
+    do_sample: bool | None = option(FLAG, "Off is temperature 0.")
+    min_length: int | None = option(
+        integer(0), "Allow no end before so many tokens, prompt included."
+    )
+    max_length: int | None = option(integer(1), "The most tokens, prompt included.")
+    no_repeat_ngram_size: int | None = option(
+        integer(0), "Let no run of so many tokens come twice."
+    )
+    num_beams: int | None = option(integer(1, 32), "Above 1, search with so many beams.")
+    num_return_sequences: int | None = option(integer(1, 32), "How many of the beams to return.")
+    length_penalty: float | None = option(
+        number(-10, 10), "A beam scores its log-probability over its length to this power."
+    )
+    early_stopping: bool | None = option(FLAG, "End the search once enough beams have ended.")
+    diversity_penalty: float | None = option(number(-100, 100), "Has no effect, as in GenAI.")
     think: Think = option(
         one_of(Think), "Show the thinking, hide it, or have the model answer without any.", "show"
     )

@@ -5,6 +5,8 @@ import pytest
 from support.hub import Hub
 from support.shell import finback
 
+from finback import build
+
 WEIGHTS = "model.safetensors"
 
 
@@ -110,3 +112,15 @@ def test_a_build_downloads_into_the_cache_that_it_is_given(hub, tmp_path):
     ]
     finback("build", "-m", "acme/tiny", *flags)
     assert (tmp_path / "mine/models--acme--tiny/blobs").exists() and not hub.blobs.exists()
+
+
+def test_of_a_repository_of_onnx_variants_only_one_is_fetched(hub, script, tmp_path):
+    built = build(script(["Hm"], ["Yes"]), tmp_path / "built", precision="fp32")
+    folders = ["1.5B/cpu_and_mobile/cpu-int4", "1.5B/gpu/gpu-int4", "7B/cpu_and_mobile/cpu-int4"]
+    hub.files = {f"{f}/{file.name}": file.read_bytes() for f in folders for file in built.iterdir()}
+    for name, chosen in (("acme/tiny", folders[0]), ("acme/tiny/7B", folders[2])):
+        hub.downloads.clear()
+        assert ask(name).stdout == "Yes\n"
+        assert hub.downloads and all(file.startswith(chosen) for file, _ in hub.downloads)
+    hub.stop()
+    assert ask("acme/tiny/7B").stdout == "Yes\n"

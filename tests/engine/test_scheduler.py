@@ -51,7 +51,7 @@ class Recorder:
 
 class Rig:
     def __init__(self, pages=100, rows=8, requests=8, keep=100):
-        self.runner, self.pages = Recorder(pages), PagePool(pages, PAGE, keep)
+        self.runner, self.pages = Recorder(pages), PagePool(pages, PAGE, keep, reuse=keep > 0)
         self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests))
         self.ended = queue.SimpleQueue()
 

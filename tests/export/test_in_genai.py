@@ -2,8 +2,6 @@
 
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime_genai as og
@@ -192,21 +190,11 @@ print(json.dumps([tokens, generator.get_sequence(0).tolist()[len(tokens):]]))
 """
 
 
-@pytest.fixture(scope="session")
-def genai_0_6():
-    """The Python of an environment of its own."""
-    folder = Path(__file__).parents[2] / "build" / "genai-0.6"
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    pins = ["onnxruntime-genai==0.6.0", "onnxruntime==1.20.1"]
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *pins], check=True)
-    return folder / "bin/python"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["smollm", "like_r1"])
-def test_an_rtn_folder_runs_in_genai_0_6(request, genai_0_6, tmp_path, source):
+def test_an_rtn_folder_runs_in_genai_0_6(request, old_python, tmp_path, source):
     source = request.getfixturevalue(source)
     folder, text = build(source, tmp_path / "out", quantizer="rtn"), "Héllo! One, two, three, four,"
-    tokens, said = json.loads(subprocess.check_output([genai_0_6, "-c", OLD_GENAI, folder, text]))
+    tokens, said = json.loads(subprocess.check_output([old_python, "-c", OLD_GENAI, folder, text]))
     assert tokens == LLM(source, lazy=True).tokenizer.encode_prompt(text)
     assert said == genai.greedy(folder, tokens, 8)[0]

@@ -86,7 +86,7 @@ def test_a_bad_request(llm, call, message):
     [
         ({"precision": "int3"}, "precision must be one of"),
         ({"threads": 0}, "threads must be"),
-        ({"device": "cuda"}, "cannot run on cuda"),
+        ({"device": "cuda"}, "cannot run on cuda, which needs an ONNX folder"),
         ({"max_model_len": 5000}, "only 1024 positions"),
         ({"kv_cache_memory": 10}, "one page"),
         ({"revision": "v1"}, "has no revisions"),

@@ -8,7 +8,7 @@ from transformers import generation
 
 from finback import _core, machine
 from finback.runners.base import NO_INTS, Sampling
-from finback.runners.native.runner import _settings
+from finback.runners.sampler import _settings
 
 LOGITS = np.random.default_rng(0).standard_normal(50).astype(np.float32) * 2
 
@@ -22,7 +22,9 @@ def sample(logits, draws=1, *, history=(), prompt=0, mask=NO_INTS, vocabulary=No
     isa, size = machine.instruction_set(), vocabulary or len(logits)
     sampler = _core.Sampler(_core.Pool(2), isa, activation, size, None)
     chosen, past = _settings(Sampling(**settings)), np.array(history, np.int32)
-    return sampler.sample([(chosen, position, past, prompt, mask) for position in range(draws)])
+    return sampler.sample(
+        [(chosen, position, past, prompt, NO_INTS, mask) for position in range(draws)]
+    )
 
 
 def tokens(*args, **kwargs):

@@ -46,8 +46,8 @@ CONFIGS = {
         },
     ),
 }
-# Whole blocks and plain rope, for comparing with tools that handle nothing else.
-EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
+# Whole blocks, plain rope and no padding rows, to compare with tools that need them.
+EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "vocab_size": TOKENS}
 _ALL = CONFIGS | {f"{kind}-even": (kind, EVEN) for kind in ("qwen2", "qwen3", "llama")}
 
 

@@ -2,15 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from finback.checkpoint.config import GenerationConfig, ModelConfig
 from finback.checkpoint.fields import Fields
 from finback.errors import InputError
 from finback.quant.encoding import BF16, FP16, FP32, Encoding, Rows
 from finback.quant.quantize import Quantize, convert, is_finite, search
+
+if TYPE_CHECKING:
+    from finback.checkpoint.onnx.folder import OnnxModel
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,10 @@ def slabs(shape: tuple[int, ...], multiple: int = 1) -> Iterator[tuple[int, int]
     """Ranges of rows, a few megabytes each, so that memory never follows the model's size."""
     step = max(1, _SLAB_VALUES // math.prod(shape[1:]) // multiple) * multiple
     return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    return " ".join(f"{f.resolve().name}:{f.stat().st_size}:{f.stat().st_mtime_ns}" for f in files)
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,7 @@ class Checkpoint:
     tokenizer: TokenizerFiles
     # Opening the weights may download them, so it waits until the model is known to fit.
     open_weights: Callable[[Shapes], Weights]
+    onnx: "OnnxModel | None" = None
 
     def weights(self, wanted: Shapes) -> Weights:
         """The weights, once they are known to be the tensors that the model needs."""

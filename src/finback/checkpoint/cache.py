@@ -115,8 +115,9 @@ def list_files() -> list[CacheFile]:
 
 
 def paths_of(model: str) -> list[Path]:
-    """All that was written for a model, damaged and unfinished files too."""
-    return sorted(_folder().glob(f"*{_stem(model)}.*"))
+    """All that was written for a model or its variants, damaged and unfinished files too."""
+    models = {model, *(f.model for f in list_files() if f.model.startswith(f"{model}/"))}
+    return sorted(path for each in models for path in _folder().glob(f"*{_stem(each)}.*"))
 
 
 def _folder() -> Path:

@@ -19,24 +19,26 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 class ModelConfig:
     architecture: str
     vocab_size: int  # rows of the output layer, which may be more than the tokenizer's tokens
-    hidden_size: int
-    mlp_size: int
+    context: int
     layers: int
-    heads: int
     kv_heads: int
     head_size: int
-    context: int
-    norm_epsilon: float
-    rope: Rope
-    tied_embeddings: bool
-    biased: frozenset[str]  # the projections that have a bias, such as "q_proj"
-    head_norms: bool  # whether queries and keys are normalised head by head
+    # The rest is unknown, and not needed, for an ONNX graph that runs as it is.
+    hidden_size: int = 0
+    mlp_size: int = 0
+    heads: int = 0
+    norm_epsilon: float = 0.0
+    rope: Rope = Rope(())
+    tied_embeddings: bool = False
+    biased: frozenset[str] = frozenset()  # the projections that have a bias, such as "q_proj"
+    head_norms: bool = False  # whether queries and keys are normalised head by head
 
 
 @dataclass(frozen=True)
 class GenerationConfig:
     sampling: SamplingParams  # only what the files set
     stop_tokens: frozenset[int]
+    max_length: int | None = None  # the default context, where it is less than the model has
 
 
 def read_config(config: Fields) -> ModelConfig:

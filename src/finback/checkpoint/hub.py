@@ -18,7 +18,7 @@ from finback.storage import require_space
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_LARGE_SUFFIXES = (".safetensors",)
+_SMALL_SUFFIXES = (".json", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class HubId:
         commit = revision or "main"
         if (ref := self.cache / "refs" / commit).is_file():
             commit = ref.read_text(encoding="utf-8").strip()
-        snapshot = self.cache / "snapshots" / commit / self.subfolder
-        return Folder(snapshot, str(self)) if snapshot.is_dir() else None
+        snapshot = self.cache / "snapshots" / commit
+        return Folder(snapshot, self.repo) if snapshot.is_dir() else None
 
     def downloaded_bytes(self) -> int:
         files = [*self.cache.glob("blobs/*"), *self.cache.glob(f"snapshots/*/{self.subfolder}/*")]
@@ -71,23 +71,18 @@ class HubRepo:
     def __init__(self, model: HubId, revision: str | None) -> None:
         from huggingface_hub import HfApi
 
-        self.name, self._model, self._revision = str(model), model, revision or "main"
+        self.name, self._model, self._revision = model.repo, model, revision or "main"
         with self._explained():
             info = HfApi().model_info(model.repo, revision=revision)
         self._commit = str(info.sha)
-        self._prefix = f"{model.subfolder}/".lstrip("/")
-        paths = [file.rfilename for file in info.siblings or ()]
-        self.files: Collection[str] = {
-            path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)
-        }
+        self.files: Collection[str] = {file.rfilename for file in info.siblings or ()}
 
-    def fetch(self, names: Sequence[str]) -> list[Path]:
+    def fetch(self, paths: Sequence[str]) -> list[Path]:
         from huggingface_hub import hf_hub_download
 
-        paths = [self._prefix + name for name in names]
         repo, commit, quiet = self._model.repo, self._commit, _reporter(lambda _: None)
         with self._explained():
-            if large := [path for path in paths if path.endswith(_LARGE_SUFFIXES)]:
+            if large := [path for path in paths if not path.endswith(_SMALL_SUFFIXES)]:
                 self._download_blobs(large)
             found = [hf_hub_download(repo, p, revision=commit, tqdm_class=quiet) for p in paths]
             if large:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from finback.checkpoint.base import Checkpoint, Shapes, TokenizerFiles, Weight, Weights
+from finback.checkpoint.base import Checkpoint, Shapes, TokenizerFiles, Weight, Weights, fingerprint
 from finback.checkpoint.config import read_config, read_generation
 from finback.checkpoint.fields import Fields, read_text
 from finback.checkpoint.source import Source, fetch_optional
@@ -12,7 +12,6 @@ from finback.errors import InputError
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _UNSUPPORTED = {
     ".gguf": "GGUF, llama.cpp's format",
-    ".onnx": "ONNX",
     ".bin": "a pickle, which could run code",
     ".pt": "a pickle, which could run code",
     ".pth": "a pickle, which could run code",
@@ -20,7 +19,7 @@ _UNSUPPORTED = {
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
-    if _SINGLE not in source.files and _INDEX not in source.files:
+    if not has_weights(source):
         for name in sorted(source.files):
             refuse_other_format(f"{source.name}/{name}")
     for name in ("config.json", "tokenizer.json"):
@@ -39,6 +38,10 @@ def read_checkpoint(source: Source) -> Checkpoint:
         read_tokenizer_files(source),
         partial(_open_weights, source, shards),
     )
+
+
+def has_weights(source: Source) -> bool:
+    return _SINGLE in source.files or _INDEX in source.files
 
 
 def is_complete(source: Source) -> bool:
@@ -81,14 +84,13 @@ def read_tokenizer_files(source: Source) -> TokenizerFiles:
 
 def _open_weights(source: Source, shards: list[str], wanted: Shapes) -> Weights:
     tensors: dict[str, Weight] = {}
-    stamps = []
-    for path in source.fetch(shards):
+    paths = source.fetch(shards)
+    for path in paths:
         tensors |= read_header(path)[0]
-        stamps.append(f"{path.resolve().name}:{path.stat().st_size}:{path.stat().st_mtime_ns}")
     # Of two tied tensors, a writer may have kept either.
     if "lm_head.weight" in tensors and "lm_head.weight" not in wanted:
         tensors.setdefault("model.embed_tokens.weight", tensors["lm_head.weight"])
-    return Weights(tensors, " ".join(stamps))
+    return Weights(tensors, fingerprint(paths))
 
 
 def _incomplete(source: Source, name: str) -> InputError:

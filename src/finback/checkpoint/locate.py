@@ -2,34 +2,39 @@
 
 import difflib
 import os
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 from finback.checkpoint import dummy, huggingface
 from finback.checkpoint.base import Checkpoint
 from finback.checkpoint.catalog import CATALOG
 from finback.checkpoint.hub import HubId, HubRepo
-from finback.checkpoint.source import Folder, Source
+from finback.checkpoint.onnx import variants
+from finback.checkpoint.source import Folder, Source, Subfolder
 from finback.errors import InputError
+from finback.params import LoadOptions, ModelOptions
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str],
-    revision: str | None = None,
-    *,
-    random_weights: bool = False,
-    refresh: bool = False,
+    model: str | os.PathLike[str], options: ModelOptions | None = None, *, refresh: bool = False
 ) -> Checkpoint:
-    """Reads all but the weights. The Hub is asked only if the cache falls short, or to refresh."""
+    """The Hub is asked only if the cache falls short, or to refresh."""
+    options = options or ModelOptions()
     entry = CATALOG.get(model.lower()) if isinstance(model, str) else None
     if entry and entry.config is None:
         raise InputError(
             f"{model} is the 671B model, whose architecture this version cannot run. "
             "`finback models list` shows the distills."
         )
-    if entry and random_weights:
+    if entry and options.load_format == "dummy":
         return dummy.dummy_checkpoint(entry)
-    checkpoint = huggingface.read_checkpoint(_source(resolve(model), revision, refresh))
-    return dummy.with_random_weights(checkpoint) if random_weights else checkpoint
+    place = resolve(model)
+    if isinstance(place, Path):
+        checkpoint = _open_local(place, options)
+    else:
+        cached = None if refresh else _open_cached(place, options)
+        checkpoint = cached or _read(HubRepo(place, options.revision), place.subfolder, options)
+    return dummy.with_random_weights(checkpoint) if options.load_format == "dummy" else checkpoint
 
 
 def resolve(model: str | os.PathLike[str]) -> HubId | Path:
@@ -40,6 +45,8 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path:
     path = Path(text).expanduser()
     if text and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         return path.resolve()
+    if path.suffix == ".onnx" and os.path.isfile(path):  # noqa: PTH113
+        return path.parent.resolve() / path.name
     huggingface.refuse_other_format(text)
     if os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{text} is a file. Pass the model's folder, {path.absolute().parent}.")
@@ -50,10 +57,45 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path:
     raise InputError(f"{text!r} is not a short name, a folder or a Hub id. {advice}")
 
 
-def _source(place: HubId | Path, revision: str | None, refresh: bool) -> Source:
-    if isinstance(place, Path):
-        if revision:
-            raise InputError(f"{place} is a folder, which has no revisions. Drop --revision.")
-        return Folder(place)
-    cached = None if refresh else place.cached(revision)
-    return cached if cached and huggingface.is_complete(cached) else HubRepo(place, revision)
+def _open_local(path: Path, options: ModelOptions) -> Checkpoint:
+    if options.revision:
+        raise InputError(f"{path} is a folder, which has no revisions. Drop --revision.")
+    root = path if path.is_dir() else path.parent
+    # Exports keep their graphs in onnx/, and the tokenizer above it.
+    if not (root / "tokenizer.json").exists() and (root.parent / "tokenizer.json").exists():
+        root = root.parent if any(root.glob("*.onnx")) else root
+    return _read(Folder(root), "/".join(path.relative_to(root).parts), options)
+
+
+def _open_cached(place: HubId, options: ModelOptions) -> Checkpoint | None:
+    if (cached := place.cached(options.revision)) is None:
+        return None
+    here = Subfolder(cached, PurePosixPath(place.subfolder))
+    if huggingface.is_complete(here) and not wants_onnxruntime(options):
+        return huggingface.read_checkpoint(here)
+    found = variants.find_variants(cached.files, place.subfolder)
+    # The cache knows nothing of variants that it lacks, so one of its own must plainly suit.
+    if any(variant.suits(options.device, options.precision) for variant in found):
+        with suppress(InputError):
+            return _read(cached, place.subfolder, options)
+    return None
+
+
+def _read(source: Source, within: str, options: ModelOptions) -> Checkpoint:
+    """Safetensors, unless there are only ONNX graphs or the options call for ONNX Runtime."""
+    here, as_it_is = Subfolder(source, PurePosixPath(within)), wants_onnxruntime(options)
+    found = variants.find_variants(source.files, within)
+    if not found or (huggingface.has_weights(here) and not as_it_is):
+        return huggingface.read_checkpoint(here)
+
+    from finback.checkpoint.onnx.folder import read_folder
+
+    chosen = variants.choose(found, source.name, options.device, options.precision)
+    overlay = options.genai_overlay if isinstance(options, LoadOptions) else None
+    return read_folder(source, chosen, lifting=not as_it_is, overlay=overlay)
+
+
+def wants_onnxruntime(options: ModelOptions) -> bool:
+    if not isinstance(options, LoadOptions):
+        return False
+    return options.runner == "onnxruntime" or options.device not in ("auto", "cpu")

@@ -1,11 +1,15 @@
 """Where a model's files are: the interface, and a local folder."""
 
+import itertools
+import os
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from finback.errors import InputError
+
+_MOST_FOLDERS = 200
 
 
 class Source(Protocol):
@@ -16,12 +20,23 @@ class Source(Protocol):
     def files(self) -> Collection[str]:
         """Relative paths, with forward slashes."""
 
-    def fetch(self, names: Sequence[str]) -> list[Path]:
+    def fetch(self, names: Sequence[str], /) -> list[Path]:
         """Local paths of these files, downloaded if need be."""
 
 
 def fetch_optional(source: Source, name: str) -> Path | None:
     return source.fetch([name])[0] if name in source.files else None
+
+
+class Subfolder:
+    def __init__(self, source: Source, path: PurePosixPath) -> None:
+        self._source, self._prefix = source, "".join(f"{part}/" for part in path.parts)
+        self.name = f"{source.name}/{self._prefix}".rstrip("/")
+        inside = (name for name in source.files if name.startswith(self._prefix))
+        self.files = {name.removeprefix(self._prefix) for name in inside}
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return self._source.fetch([self._prefix + name for name in names])
 
 
 class Folder:
@@ -31,7 +46,13 @@ class Folder:
 
     @cached_property
     def files(self) -> Collection[str]:
-        return {path.name for path in self.root.iterdir() if path.is_file()}
+        # Only so far, in case this is someone's home and no model at all.
+        found: set[str] = set()
+        for folder, inner, names in itertools.islice(os.walk(self.root), _MOST_FOLDERS):
+            inner[:] = sorted(name for name in inner if not name.startswith("."))
+            paths = (Path(folder, name) for name in names)
+            found |= {path.relative_to(self.root).as_posix() for path in paths if path.is_file()}
+        return found
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         return [self.path(name) for name in names]

@@ -65,6 +65,8 @@ def show_reply(llm: LLM, messages: Messages, params: SamplingParams) -> Reply:
             write(delta.text)
         for delta in stream:
             write(delta.text)
+        for other in stream.result().alternatives or ():
+            write(f"\n\n---\n\n{other.text}")
         return stream.result()
 
 
@@ -83,7 +85,7 @@ def closing_line(llm: LLM, reply: Reply) -> None:
     if timings.tokens_per_second:
         parts.append(f"{timings.tokens_per_second:.1f} tok/s")
     threads = f"{deployment.threads} thread{'s' * (deployment.threads > 1)}"
-    note(" · ".join([*parts, f"{deployment.precision}, {deployment.instruction_set}, {threads}"]))
+    note(" · ".join([*parts, f"{deployment.precision}, {deployment.backend}, {threads}"]))
 
 
 def _answer_writer(ending: ExitStack) -> Callable[[str], None]:

@@ -30,6 +30,7 @@ def _facts() -> dict[str, Any]:
     from huggingface_hub import constants
 
     from finback import _core, machine
+    from finback.runners.onnxruntime.providers import installed
 
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
@@ -44,7 +45,7 @@ def _facts() -> dict[str, Any]:
         "logical_cpus": os.cpu_count(),
         "available_memory": machine.available_memory(),
         "gpus": _gpus(),
-        "onnxruntime_providers": _providers(),
+        "onnxruntime_providers": installed(),
         "home": str(storage.home()),
         "hub_cache": constants.HF_HUB_CACHE,
         "versions": versions,
@@ -59,14 +60,6 @@ def _gpus() -> list[str]:
             with suppress(OSError, subprocess.SubprocessError):
                 found += subprocess.check_output(query, text=True, timeout=10).splitlines()
     return [name.split(" (UUID")[0] for name in found if name != "gfx000"]
-
-
-def _providers() -> list[str]:
-    try:
-        import onnxruntime
-    except ImportError:
-        return []
-    return list(onnxruntime.get_available_providers())
 
 
 def _spelled(key: str, value: Any) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "r1-1.5b"
 
-_MODEL_HELP = "A short name such as r1-1.5b, a Hub id or a folder."
+_MODEL_HELP = "A short name such as r1-1.5b, a Hub id, a folder or an .onnx file."
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)
 ]
@@ -34,6 +34,13 @@ def _biases(text: str) -> dict[int, float]:
         raise InputError(f'--logit-bias takes JSON such as {{"1234": -100}}, not {text}.') from None
 
 
+def _overlay(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"--genai-overlay takes JSON: {error}.") from None
+
+
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
@@ -46,6 +53,7 @@ _SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "stop": (list[str] | None, list),
     "stop_token_ids": (list[int] | None, list),
     "nodes_to_exclude": (list[str] | None, list),
+    "genai_overlay": (str | None, _overlay),
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),
 }

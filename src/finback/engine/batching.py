@@ -1,10 +1,11 @@
 """From a step's work to the flat arrays that a runner takes."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from finback.engine.request import Request
 from finback.engine.scheduler import Work
-from finback.runners.base import NO_INTS, Batch, Draw
+from finback.runners.base import NO_INTS, Batch, Draw, Ints
 
 
 def make_batch(work: Work) -> tuple[Batch, list[Request]]:
@@ -16,13 +17,9 @@ def make_batch(work: Work) -> tuple[Batch, list[Request]]:
     draws, owners = [], []
     for request, count in work.counts.items():
         start, stop = request.computed, request.computed + count
-        sampling, scoring = request.sampling, request.score_prompt
-        for position in range(
-            max(start, request.scored if scoring else len(request.tokens) - 1), stop
-        ):
-            row = len(tokens) + position - start
-            history = np.array(request.tokens, np.int32) if sampling.penalizes else NO_INTS
-            draws.append(Draw(row, position + 1, sampling, history, request.prompt_length, scoring))
+        first = request.scored if request.score_prompt else len(request.tokens) - 1
+        for position in range(max(start, first), stop):
+            draws.append(make_draw(request, len(tokens) + position - start, position))
             owners.append(request)
         tokens += request.tokens[start:stop]
         positions += range(start, stop)
@@ -40,3 +37,30 @@ def make_batch(work: Work) -> tuple[Batch, list[Request]]:
         draws=draws,
     )
     return batch, owners
+
+
+def make_draw(request: Request, row: int, position: int) -> Draw:
+    """For the token that follows this position."""
+    sampling = request.sampling
+    history = np.array(request.tokens, np.int32) if sampling.penalizes else NO_INTS
+    return Draw(
+        row,
+        position + 1,
+        sampling,
+        history,
+        request.prompt_length,
+        _banned(request),
+        request.keep_logits,
+    )
+
+
+def _banned(request: Request) -> Ints:
+    banned, size = NO_INTS, request.sampling.no_repeat_ngram_size
+    if len(request.tokens) < request.sampling.min_length:
+        banned = np.array(list(request.stop_tokens), np.int32)
+    if 0 < size <= len(request.tokens):
+        tokens = np.array(request.tokens, np.int32)
+        runs = sliding_window_view(tokens, size)
+        begun = (runs[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1)
+        banned = np.concatenate([banned, runs[begun, -1]])
+    return banned

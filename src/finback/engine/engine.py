@@ -3,8 +3,10 @@
 import threading
 import time
 from collections.abc import Iterable
+from functools import partial
 
 from finback.engine.batching import make_batch
+from finback.engine.beams import BeamSearch
 from finback.engine.request import FinishReason, Request, Update
 from finback.engine.scheduler import Scheduler
 from finback.errors import FinbackError
@@ -19,6 +21,7 @@ class Engine:
         self._changed = threading.Condition()
         self._arrivals: list[Request] = []
         self._cancelled: list[Request] = []
+        self._searches: dict[Request, BeamSearch] = {}
         self._failure: FinbackError | None = None  # why the engine has stopped
         self._thread = threading.Thread(target=self._run, name="finback-engine", daemon=True)
         self._thread.start()
@@ -68,10 +71,25 @@ class Engine:
             arrivals, self._arrivals = self._arrivals, []
             cancelled, self._cancelled = self._cancelled, []
         for request in arrivals:
-            self.scheduler.add(request)
+            if request.beams:
+                finish = partial(self._end_search, request)
+                self._searches[request] = BeamSearch(
+                    request, request.beams, self.scheduler.add, finish
+                )
+                self._searches[request].begin()
+            else:
+                self.scheduler.add(request)
         for request in cancelled:
+            if request in self._searches:
+                self._end_search(request, Update(time.perf_counter(), None, "abort"))
             self._report(request, None, "abort")
         return self._failure is None
+
+    def _end_search(self, request: Request, last: Update) -> None:
+        request.finished = True
+        for step in self._searches.pop(request).steps:
+            self._report(step, None, "abort")
+        request.listener(last)
 
     def _step(self) -> None:
         work = self.scheduler.schedule()

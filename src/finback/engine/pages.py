@@ -1,5 +1,7 @@
 """Who holds which page of the KV cache."""
 
+import math
+import time
 from collections import Counter, OrderedDict
 
 from finback.engine.prefix import ROOT, PrefixIndex
@@ -10,16 +12,16 @@ class PagePool:
     """A page is held by requests, idle (held by none, but still worth finding) or free.
 
     A page that has never been used takes no memory. So once `keep` pages have been touched, idle
-    ones are evicted before new ones are taken; `keep=0` turns reuse of prefixes off.
+    ones are evicted before new ones are taken. Without `reuse`, only beams share prefixes.
     """
 
-    def __init__(self, page_count: int, page_size: int, keep: int) -> None:
+    def __init__(self, page_count: int, page_size: int, keep: int, *, reuse: bool = True) -> None:
         self.page_count, self.page_size = page_count, page_size
         self.touched = 0
-        self._keep = min(keep, page_count)
+        self._keep, self._reuse = min(keep, page_count), reuse
         self._index = PrefixIndex(page_size)
         self._holders: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[int, float] = OrderedDict()  # since when, longest first
         self._free: list[int] = []
 
     @property
@@ -30,12 +32,16 @@ class PagePool:
         """Gives a request pages for all its tokens, reusing what is cached of them."""
         # The last token is always computed, since its logits are needed.
         reusable = request.scored if request.score_prompt else len(request.tokens) - 1
-        match = self._index.match(request.tokens[:reusable])
+        match = self._index.match(request.tokens[: reusable if self._shares(request) else 0])
         shared = sum(page in self._holders for page in match.pages)
         if self._pages_for(request) - shared > self.page_count - self.held:
             return False
         request.pages = [self._hold(page) for page in match.pages]
         request.computed = match.length
+        if match.partial is not None and match.extends and match.partial in self._idle:
+            # Writing on in that page loses nothing of it, so it stays filed and needs no copy.
+            request.pages.append(self._hold(match.partial))
+            return self.grow(request)
         self.grow(request)
         if match.partial is not None:
             # Even if growing evicted that page, nothing writes to it before this copy is made.
@@ -46,7 +52,7 @@ class PagePool:
         while len(request.pages) < self._pages_for(request):
             if self.held == self.page_count:
                 return False
-            request.pages.append(self._hold(self._take()))
+            request.pages.append(self._hold(self._take(request)))
         return True
 
     def advance(self, request: Request, count: int) -> None:
@@ -68,19 +74,26 @@ class PagePool:
         return -(-len(request.tokens) // self.page_size)
 
     def _file(self, request: Request, number: int) -> None:
-        if not self._keep:
+        if not self._shares(request):
             return
         start, own = number * self.page_size, request.pages[number]
+        if own in self._index:  # under the fewer tokens that it held
+            self._index.remove(own)
         tokens = request.tokens[start : min(start + self.page_size, request.computed)]
         filed = self._index.add(request.pages[number - 1] if number else ROOT, tokens, own)
         if filed != own:  # another request computed the same page
             request.pages[number] = self._hold(filed)
             self._drop(own)
 
-    def _take(self) -> int:
+    def _shares(self, request: Request) -> bool:
+        return self._reuse or request.spares_since is not None
+
+    def _take(self, request: Request) -> int:
         if self._free:
             return self._free.pop()
-        if self._idle and self.touched >= self._keep:
+        oldest = next(iter(self._idle.values()), math.inf)
+        evictable = self.touched >= self._keep and oldest < (request.spares_since or math.inf)
+        if evictable or self.touched == self.page_count:
             page, _ = self._idle.popitem(last=False)
             self._index.remove(page)
             return page
@@ -98,6 +111,6 @@ class PagePool:
             return
         del self._holders[page]
         if page in self._index:
-            self._idle[page] = None
+            self._idle[page] = time.perf_counter()
         else:
             self._free.append(page)

@@ -14,6 +14,7 @@ class Match:
     pages: list[int]  # whole pages, to be shared
     partial: int | None  # a page that begins as the prompt goes on, to be copied
     length: int  # tokens, in all of these
+    extends: bool  # whether the prompt has all the tokens of that partial page
 
 
 class PrefixIndex:
@@ -51,9 +52,10 @@ class PrefixIndex:
             if len(run) < self._page_size or run not in children:
                 break
             pages.append(children[run])
-        options = ((_common_length(run, other), page) for other, page in children.items())
-        length, page = max(options, default=(0, None))
-        return Match(pages, page if length else None, start + length)
+        commons = ((_common_length(run, other), other, page) for other, page in children.items())
+        options = ((length, length == len(other), page) for length, other, page in commons)
+        length, extends, page = max(options, default=(0, False, None))
+        return Match(pages, page if length else None, start + length, extends)
 
 
 def _common_length(a: Run, b: Run) -> int:

@@ -20,12 +20,28 @@ class Guide(Protocol):
         """Takes the next token, and says whether the reply ends with it."""
 
 
+@dataclass(frozen=True)
+class Beams:
+    width: int
+    returns: int
+    length_penalty: float
+    early_stopping: bool
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    tokens: tuple[int, ...]
+    score: float
+    finish_reason: FinishReason
+
+
 @dataclass(slots=True)
 class Update:
     time: float  # by time.perf_counter
     drawn: Drawn | None = None
     finish_reason: FinishReason | None = None  # set on a request's last update
     error: Exception | None = None
+    hypotheses: Sequence[Hypothesis] = ()  # all that a beam search has to say, best first
 
 
 class Request:
@@ -40,6 +56,7 @@ class Request:
         stop_tokens: Collection[int] = (),
         guide: Guide | None = None,
         score_prompt: bool = False,
+        beams: Beams | None = None,
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
@@ -48,6 +65,10 @@ class Request:
         self.stop_tokens = stop_tokens
         self.guide = guide
         self.score_prompt = score_prompt  # report the logits after every token, and add none
+        self.keep_logits = score_prompt
+        self.beams = beams
+        # Of a beam's step: pages that went idle after this time are its siblings' parents.
+        self.spares_since: float | None = None
         # Called on the engine's thread, so it must be quick and must not raise.
         self.listener: Callable[[Update], None] = lambda _: None
 
@@ -57,6 +78,15 @@ class Request:
         self.scored = 0  # prompt tokens whose logits have been reported
         self.cached_tokens: int | None = None  # of the prompt, those found in the cache
         self.finished = False
+
+    def step(self, tokens: Sequence[int], sampling: Sampling, spares_since: float) -> "Request":
+        """A request for the one token that follows these in a reply to this prompt."""
+        step = Request(
+            self.tokens, sampling, max_tokens=len(tokens) + 1, stop_tokens=self.stop_tokens
+        )
+        step.tokens.extend(tokens)
+        step.spares_since = spares_since
+        return step
 
     @property
     def pending(self) -> int:

@@ -44,15 +44,17 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     destination = Path(output).expanduser().resolve()
     folder.check_replaceable(destination)
 
-    opened = Model(model, what)
+    opened, recipe = Model(model, what), Recipe.of(what)
+    if opened.checkpoint.onnx:
+        raise InputError(f"{opened.checkpoint.name} is ONNX already. Build from its safetensors.")
     config = replace(opened.config, layers=how.num_hidden_layers or opened.config.layers)
     target.check(config)
-    graph = _with_exceptions(with_precision(dense.build(config), opened.recipe), how)
+    graph = _with_exceptions(with_precision(dense.build(config), recipe), how)
     text = _text_settings(opened)
     documents = settings.tokenizer_files(text, opened.context)
 
     weights = prepared_weights(opened, graph)
-    if opened.recipe.quantizer == "rtn":
+    if recipe.quantizer == "rtn":
         float_type = FLOAT_TYPES[target.floats.precision]
         weights = replace(weights, quantize=partial(rtn, float_type=float_type))
     data = DataFile(f"{how.filename}.data")
@@ -62,7 +64,7 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     )
     genai_config = settings.genai_config(config, opened.context, layout.decoder, text, target, how)
 
-    manifest = {"source": Path(opened.checkpoint.name).name, "precision": str(opened.recipe)}
+    manifest = {"source": Path(opened.checkpoint.name).name, "precision": str(recipe)}
     manifest |= {"device": target.device, "finback": metadata.version("finback")}
     with folder.staged(destination, data.size + _SMALL_FILES, manifest) as staging:
         for name in list(documents):

@@ -11,6 +11,7 @@ from finback.errors import InputError
 from finback.models import dense
 from finback.models.footprint import footprint
 from finback.models.precision import Recipe, with_precision
+from finback.params import ModelOptions
 
 
 @dataclass
@@ -39,8 +40,9 @@ def list_models() -> list[Holding]:
 
 
 def pull_model(model: str, revision: str | None) -> str:
-    checkpoint = open_checkpoint(model, revision, refresh=True)
-    checkpoint.weights(dense.build(checkpoint.config).shapes)
+    checkpoint = open_checkpoint(model, ModelOptions(revision=revision), refresh=True)
+    if not checkpoint.onnx:  # whose files have come already
+        checkpoint.weights(dense.build(checkpoint.config).shapes)
     return checkpoint.name
 
 

@@ -5,14 +5,17 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
+from finback.checkpoint.locate import wants_onnxruntime
 from finback.engine.engine import Engine
 from finback.engine.request import Request
 from finback.errors import FinbackError, InputError
-from finback.llm.deployment import check_device, deploy
+from finback.llm import on_native
+from finback.llm.deployment import Deployment
 from finback.llm.model import Model
 from finback.llm.quantizing import prepared_weights
 from finback.llm.requests import RequestMaker
@@ -27,7 +30,7 @@ from finback.text.reply import Reply
 class LLM:
     """An open model. Calls from several threads run together, in one batch.
 
-    `model` is a short name, a Hub id or a folder, and `options` are the fields of `LoadOptions`.
+    `model` is a short name, a Hub id, a folder or an .onnx file; `options` are `LoadOptions`.
     With `lazy`, the weights are fetched and loaded only once a valid request needs them.
     """
 
@@ -35,14 +38,15 @@ class LLM:
         self, model: str | os.PathLike[str], *, lazy: bool = False, **options: Any
     ) -> None:
         chosen = LoadOptions(**options)
-        check_device(chosen)
+        if chosen.runner == "torch" or (chosen.runner == "native" and wants_onnxruntime(chosen)):
+            raise InputError(f"This version has no {chosen.runner} runner for -e {chosen.device}.")
         self.model = opened = Model(model, chosen)
         self.config, self.tokenizer, self.prompter = (
             opened.config,
             opened.tokenizer,
             opened.prompter,
         )
-        self.deployment = deploy(opened, opened.recipe, chosen)
+        self.deployment = _deploy(opened, chosen)
         self.requests = RequestMaker(
             self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
         )
@@ -63,8 +67,7 @@ class LLM:
             if self._closed:
                 raise FinbackError("The model has been closed. Open it again.")
             if self._engine is None:
-                weights = prepared_weights(self.model, self.deployment.graph)
-                self._engine = self.deployment.start(weights)
+                self._engine = self.deployment.start(partial(prepared_weights, self.model))
                 weakref.finalize(self, self._engine.close)
             return self._engine
 
@@ -101,10 +104,7 @@ class LLM:
         self.load().submit([request])
         try:
             for row in logits:
-                update = inbox.get()
-                if update.drawn is None:
-                    raise update.error or FinbackError("The request was cancelled.")
-                row[:] = update.drawn.logits
+                row[:] = inbox.get_drawn().logits
         finally:
             self._cancel(request)
         return logits
@@ -137,3 +137,22 @@ class LLM:
     def _cancel(self, request: Request) -> None:
         if self._engine:
             self._engine.cancel(request)
+
+
+def _deploy(model: Model, options: LoadOptions) -> Deployment:
+    onnx, name = model.checkpoint.onnx, model.checkpoint.name
+    if onnx is None and wants_onnxruntime(options):
+        raise InputError(
+            f"{name} cannot run on {options.runner or options.device}, which needs an ONNX folder. "
+            "`finback build` makes one; -e cpu runs it as it is."
+        )
+    if onnx is None:
+        return on_native.deploy(model, model.recipe, options)
+
+    from finback.llm import on_onnxruntime
+
+    if onnx.obstacle and options.runner == "native":
+        raise InputError(f"The native runner cannot take {name}, since {onnx.obstacle}.")
+    if onnx.obstacle or on_onnxruntime.has_its_device(onnx, options):
+        return on_onnxruntime.deploy(model, onnx, options)
+    return on_native.deploy(model, model.recipe, options)

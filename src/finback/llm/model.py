@@ -7,6 +7,7 @@ from finback.checkpoint.locate import open_checkpoint
 from finback.errors import InputError
 from finback.models.precision import Recipe
 from finback.params import ModelOptions
+from finback.quant.encoding import Encoding
 from finback.text.corpus import read_windows
 from finback.text.prompt import Prompter
 from finback.text.tokenizer import Tokenizer
@@ -14,11 +15,21 @@ from finback.text.tokenizer import Tokenizer
 
 class Model:
     def __init__(self, name: str | os.PathLike[str], options: ModelOptions) -> None:
-        self.name, self.options, self.recipe = name, options, Recipe.of(options)
-        dummy = options.load_format == "dummy"
-        self.checkpoint = open_checkpoint(name, options.revision, random_weights=dummy)
+        self.name, self.options = name, options
+        self.recipe: Recipe | None = Recipe.of(options)  # None keeps the weights as they are
+        self.checkpoint = open_checkpoint(name, options)
+        if onnx := self.checkpoint.onnx:
+            plain = (
+                self.recipe == Recipe(Encoding(options.precision or "int4"))
+                and not options.quantizer
+            )
+            if plain and options.precision in (None, onnx.precision):
+                self.recipe = None
         self.config = self.checkpoint.config
-        self.context = options.max_model_len or self.config.context
+        usual = min(
+            self.checkpoint.generation.max_length or self.config.context, self.config.context
+        )
+        self.context = options.max_model_len or usual
         if self.context > self.config.context:
             raise InputError(
                 f"max_model_len is {self.context}, but the model has only "

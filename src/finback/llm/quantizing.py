@@ -10,8 +10,8 @@ from finback import progress
 from finback.checkpoint.base import Weights
 from finback.checkpoint.cache import CacheFile
 from finback.errors import FinbackError, InputError
-from finback.llm.deployment import deploy
 from finback.llm.model import Model
+from finback.llm.on_native import deploy
 from finback.llm.requests import RequestMaker
 from finback.llm.stream import Stream
 from finback.models.graph import Graph
@@ -47,7 +47,7 @@ _STREAMS = 16
 
 def prepared_weights(model: Model, graph: Graph) -> Weights:
     """Downloads them if need be, and for GPTQ calibrates them unless that has been done."""
-    options, recipe = model.options, model.recipe
+    options, recipe = model.options, model.recipe or Recipe()
     given = options.calibration and model.read_windows(
         options.calibration, options.calibration_tokens
     )
@@ -81,7 +81,7 @@ def _own_text(model: Model) -> list[list[int]]:
         deployment = deploy(model, Recipe(), options)
     except FinbackError as error:
         raise InputError(f"{error} With --calibration FILE it need not be loaded whole.") from None
-    engine = deployment.start(model.checkpoint.weights(deployment.graph.shapes))
+    engine = deployment.start(lambda graph: model.checkpoint.weights(graph.shapes))
     maker = RequestMaker(model.tokenizer, model.checkpoint.generation, model.vocabulary, window)
     questions, text, left = enumerate(itertools.cycle(_QUESTIONS)), [], wanted
     try:

@@ -4,11 +4,12 @@ import logging
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from finback.checkpoint.config import GenerationConfig
-from finback.engine.request import Request
+from finback.engine.request import Beams, Request
 from finback.errors import InputError
 from finback.params import SamplingParams
 from finback.runners.base import Sampling
@@ -19,7 +20,24 @@ from finback.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "min_length",
+    "no_repeat_ngram_size",
+)
+_SEARCH = (
+    "do_sample",
+    "seed",
+    "num_beams",
+    "num_return_sequences",
+    "length_penalty",
+    "early_stopping",
+    "diversity_penalty",
+)
 _R1_MARKER = "<｜Assistant｜>"
 _R1_DEFAULTS = SamplingParams(temperature=0.6, top_p=0.95)  # DeepSeek's advice
 
@@ -34,7 +52,9 @@ def default_sampling(tokenizer: Tokenizer, generation: GenerationConfig) -> Samp
 
 
 def _given(params: SamplingParams) -> dict[str, Any]:
-    return {key: value for key in _MODEL_DEFAULTS if (value := getattr(params, key)) is not None}
+    return {
+        key: value for key in _SAMPLING + _SEARCH if (value := getattr(params, key)) is not None
+    }
 
 
 class RequestMaker:
@@ -43,11 +63,17 @@ class RequestMaker:
     ) -> None:
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
         self._end_tokens = end_tokens(tokenizer, generation)
+        self._warned = False
         self._defaults = default_sampling(tokenizer, generation)
 
     def sampling(self, params: SamplingParams) -> Sampling:
         """The user's settings, else the model's. A model that has none is decoded greedily."""
-        chosen = _given(self._defaults) | _given(params)
+        merged = self._merged(params)
+        chosen = {key: merged[key] for key in _SAMPLING if key in merged}
+        if merged.get("do_sample") is False:
+            chosen["temperature"] = 0
+        elif merged.get("do_sample") and params.temperature is None:
+            chosen["temperature"] = chosen.get("temperature") or 1.0
         chosen["top_k"] = min(max(chosen.get("top_k", 0), 0), self._vocab_size)
         bias = params.logit_bias or {}
         return Sampling(
@@ -55,7 +81,7 @@ class RequestMaker:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logit_bias=tuple(zip(self.token_ids(bias, "logit_bias"), bias.values(), strict=True)),
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+            seed=secrets.randbits(64) if "seed" not in merged else int(merged["seed"]) % 2**64,
             logprobs=params.logprobs,
         )
 
@@ -66,23 +92,55 @@ class RequestMaker:
                 "The prompt was cut from %d tokens to its last %d.", len(prompt.tokens), keep
             )
             prompt = replace(prompt, tokens=prompt.tokens[-keep:])
-        self._check_length(prompt.tokens, self._context - 1)
-        room = self._context - len(prompt.tokens)
-        stop_tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        request = self.request(prompt, params)
         stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-        request = Request(
+        new_reader = partial(Reader, self._tokenizer, prompt, stops)
+        if stops and not request.beams:  # beams are cut at a stop string afterwards
+            request.guide = StopGuide(new_reader())
+        return Transcript(request, new_reader, hide_reasoning=params.think == "hide")
+
+    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        limit = min(params.max_length or self._context, self._context)
+        self._check_length(prompt.tokens, limit, limit - 1)
+        room = limit - len(prompt.tokens)
+        stop_tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        ends = {token for token in self._end_tokens if token < self._vocab_size}
+        return Request(
             self.token_ids(prompt.tokens, "The prompt"),
             self.sampling(params),
             max_tokens=min(params.max_tokens or room, room),
-            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._end_tokens,
-            guide=StopGuide(Reader(self._tokenizer, prompt, stops)) if stops else None,
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | ends,
+            beams=self._beams(params),
         )
-        reader = Reader(self._tokenizer, prompt, stops)
-        return Transcript(request, reader, hide_reasoning=params.think == "hide")
+
+    def _merged(self, params: SamplingParams) -> dict[str, Any]:
+        merged = _given(self._defaults) | _given(params)
+        if params.temperature and params.do_sample is None:  # asking for one is asking to sample
+            merged["do_sample"] = True
+        return merged
+
+    def _beams(self, params: SamplingParams) -> Beams | None:
+        merged = self._merged(params)
+        width, returns = merged.get("num_beams", 1), merged.get("num_return_sequences", 1)
+        if merged.get("diversity_penalty") and not self._warned:
+            self._warned = True
+            log.warning("diversity_penalty has no effect: there are no groups of beams.")
+        if returns > width:
+            raise InputError(f"num_return_sequences is {returns}, so num_beams must be as many.")
+        if width == 1:
+            return None
+        samples = params.do_sample or (params.do_sample is None and params.temperature)
+        if (
+            samples and params.temperature != 0 and params.top_k != 1
+        ) or params.logprobs is not None:
+            raise InputError("Beam search does not sample or report logprobs. Drop those options.")
+        return Beams(
+            width, returns, merged.get("length_penalty", 1.0), merged.get("early_stopping", True)
+        )
 
     def scoring(self, token_ids: Iterable[int]) -> Request:
         tokens = self.token_ids(token_ids, "The prompt")
-        self._check_length(tokens, self._context)
+        self._check_length(tokens, self._context, self._context)
         return Request(tokens, Sampling(), max_tokens=0, score_prompt=True)
 
     def token_ids(self, tokens: Iterable[Any], what: str) -> list[int]:
@@ -97,11 +155,11 @@ class RequestMaker:
                 )
         return [int(token) for token in tokens]
 
-    def _check_length(self, tokens: Sequence[int], most: int) -> None:
+    def _check_length(self, tokens: Sequence[int], context: int, most: int) -> None:
         if not tokens:
             raise InputError("The prompt is empty. Give it at least one token.")
         if len(tokens) > most:
             raise InputError(
-                f"The prompt has {len(tokens)} tokens, but the context of {self._context} has room "
+                f"The prompt has {len(tokens)} tokens, but the context of {context} has room "
                 f"for {most}. Shorten it, or keep its end with --truncate-prompt-tokens."
             )

@@ -7,6 +7,8 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from finback.engine.request import Request, Update
+from finback.errors import FinbackError
+from finback.runners.base import Drawn
 from finback.text.reply import Delta, Reply, Transcript
 
 
@@ -19,6 +21,12 @@ class Inbox:
         while True:
             with suppress(Empty):
                 return self._updates.get(timeout=0.2)  # Windows delivers Ctrl-C only between waits
+
+    def get_drawn(self) -> Drawn:
+        update = self.get()
+        if update.drawn is None:
+            raise update.error or FinbackError("The request was cancelled.")
+        return update.drawn
 
 
 class Stream:

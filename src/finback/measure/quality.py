@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finback import progress
+from finback.errors import InputError
 from finback.llm import LLM
-from finback.models.footprint import footprint
+from finback.models import dense
 from finback.quant.encoding import Floats
 
 SAMPLE = Path(__file__).with_name("sample.txt")
@@ -41,7 +42,9 @@ class Report:
 def measure_quality(llm: LLM, data: str | os.PathLike[str] | None, tokens: int) -> Report:
     model = llm.model
     windows = model.read_windows(data or SAMPLE, tokens)
-    stored = model.checkpoint.weights(llm.deployment.graph.shapes).widest_float
+    if model.checkpoint.onnx:
+        raise InputError("An ONNX model has no unquantised self to compare with. Name its source.")
+    stored = model.checkpoint.weights(dense.build(model.config).shapes).widest_float
     same = {name: getattr(model.options, name) for name in ("revision", "threads", "load_format")}
     with LLM(model.name, precision=stored.precision, lazy=True, **same) as reference:
         llm.load()
@@ -54,7 +57,7 @@ def measure_quality(llm: LLM, data: str | os.PathLike[str] | None, tokens: int) 
                 return window, exact[:, : model.vocabulary], rough[:, : model.vocabulary]
 
             scores = score(map(scored, windows))
-    size, exact_size = (footprint(each.deployment.graph).weights for each in (llm, reference))
+    size, exact_size = (each.deployment.size.weights for each in (llm, reference))
     return Report(
         model.checkpoint.name, llm.deployment.precision, str(stored), size, exact_size, scores
     )

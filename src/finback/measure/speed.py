@@ -10,7 +10,6 @@ import numpy as np
 from finback import _core, machine
 from finback.errors import InputError
 from finback.llm import LLM
-from finback.models.footprint import footprint
 from finback.params import SamplingParams
 from finback.runners.native.buffers import reserve
 
@@ -91,7 +90,7 @@ def measure_speed(
         announce(name)
         return name, [run(*args) for _ in range(repeats)]
 
-    size = footprint(deployment.graph)
+    size = deployment.size
     results = [(*repeated(f"prefill {n}", work.prefill, n), 0) for n in prefill]
     for depth in depths:
         read = size.read_per_token(depth + tokens // 2)
@@ -109,7 +108,7 @@ def measure_speed(
         llm.model.checkpoint.name,
         deployment.precision,
         machine.cpu_name(),
-        deployment.instruction_set,
+        deployment.backend,
         deployment.threads,
         bandwidth,
         peak,

@@ -1,12 +1,14 @@
 """Choosing an encoding for each weight of a finished graph."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
 
+from finback.checkpoint.base import Weights
 from finback.errors import InputError
 from finback.models.graph import Embed, Graph, Linear, Node, Param
 from finback.params import ModelOptions, Quantizer
-from finback.quant.encoding import FP16, INT4, INT8, Encoding
+from finback.quant.encoding import FP16, FP32, INT4, INT8, Encoding
 
 # Small under grouped attention, and the cause of over a quarter of what 4 bits lose.
 _SENSITIVE = ("k_proj", "v_proj")
@@ -55,6 +57,27 @@ def with_precision(graph: Graph, recipe: Recipe) -> Graph:
         return replace(node, weight=_encoded(node.weight, encoding), finer=finer)
 
     return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+
+
+def as_stored(graph: Graph, weights: Weights) -> Graph:
+    """Each matrix keeps its encoding, so nothing is rounded again."""
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, Linear):
+            return replace(node, weight=_encoded(node.weight, weights[node.weight.name].encoding))
+        if isinstance(node, Embed):
+            stored = weights[node.table.name].encoding
+            # A table is floats or plain int8, and fp32 holds any other form exactly.
+            held = stored if stored == INT8 or not stored.quantized else FP32
+            return replace(node, table=_encoded(node.table, held))
+        return node
+
+    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+
+
+def main_encoding(graph: Graph) -> Encoding:
+    """That of the most products."""
+    return Counter(node.weight.encoding for node in graph.of_kind(Linear)).most_common(1)[0][0]
 
 
 def _encoded(param: Param, encoding: Encoding) -> Param:

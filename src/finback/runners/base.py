@@ -29,6 +29,9 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # below 2**64
     logprobs: int | None = None
+    logprobs_after_penalties: bool = False
+    min_length: int = 0  # of the prompt and the reply together
+    no_repeat_ngram_size: int = 0
 
     @property
     def penalizes(self) -> bool:
@@ -44,6 +47,7 @@ class Draw:
     sampling: Sampling
     history: Ints  # the prompt and the reply so far, or nothing if there is no penalty
     prompt_length: int
+    banned: Ints
     keep_logits: bool = False
 
 

@@ -1,9 +1,10 @@
 """A reply, whole and in pieces."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from finback.engine.request import FinishReason, Request, Update
-from finback.runners.base import Logprobs
+from finback.runners.base import Drawn, Logprobs
 from finback.text.reader import Reader
 
 
@@ -40,13 +41,16 @@ class Reply:
     usage: Usage
     timings: Timings
     logprobs: list[Logprobs] | None = field(repr=False)
+    alternatives: "list[Reply] | None" = None  # the other beams that were asked for, best first
 
 
 class Transcript:
     """Turns a request's updates into deltas, and in the end into the reply that they add up to."""
 
-    def __init__(self, request: Request, reader: Reader, *, hide_reasoning: bool) -> None:
-        self.request, self.reader = request, reader
+    def __init__(
+        self, request: Request, new_reader: Callable[[], Reader], *, hide_reasoning: bool
+    ) -> None:
+        self.request, self.reader, self._new_reader = request, new_reader(), new_reader
         self.reply: Reply | None = None
         self._hide_reasoning = hide_reasoning
         self._tokens: list[int] = []
@@ -57,6 +61,8 @@ class Transcript:
     def read(self, update: Update) -> list[Delta]:
         if update.error:
             raise update.error
+        if update.hypotheses:
+            return self._read_beams(update)
         pieces = []
         if drawn := update.drawn:
             self._first, self._last = self._first if self._tokens else update.time, update.time
@@ -75,6 +81,20 @@ class Transcript:
                 "stop" if self.reader.stopped else update.finish_reason, update
             )
         return deltas
+
+    def _read_beams(self, update: Update) -> list[Delta]:
+        best, *rest = update.hypotheses
+        others = [
+            Transcript(self.request, self._new_reader, hide_reasoning=self._hide_reasoning)
+            for _ in rest
+        ]
+        for transcript, beam in zip([self, *others], [best, *rest], strict=True):
+            for token in beam.tokens:
+                transcript.read(Update(update.time, Drawn(token)))
+            transcript.read(Update(update.time, None, beam.finish_reason))
+        if self.reply and others:
+            self.reply = replace(self.reply, alternatives=[t.reply for t in others if t.reply])
+        return list(self._deltas)
 
     def _finish(self, reason: FinishReason, last: Update) -> Reply:
         prompt, count = self.request.prompt_length, len(self._tokens)

@@ -80,10 +80,13 @@ class JinjaTemplate:
 
     def render(self, messages: Sequence[Message], *, think: bool) -> str:
         plain = [{"role": message.role, "content": message.content} for message in messages]
+        return self.run(
+            messages=plain, add_generation_prompt=True, enable_thinking=think, tools=None
+        )
+
+    def run(self, **variables: Any) -> str:
         try:
-            return self._template.render(
-                messages=plain, add_generation_prompt=True, enable_thinking=think, tools=None
-            )
+            return self._template.render(**variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise InputError(f"The chat template failed on these messages: {error}") from error
 

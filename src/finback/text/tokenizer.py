@@ -70,10 +70,12 @@ class Tokenizer:
         """Markers included."""
         return str(self._inner.decode(tokens, skip_special_tokens=False))
 
-    def decoder(self, after: int | None = None) -> "Decoder":
+    def decoder(self, after: int | None = None, hidden: set[int] | None = None) -> "Decoder":
         """`after` is the token before the first, for tokenizers that drop a leading space."""
         whole = after is not None and "\ufffd" not in self.decode([after])
-        return Decoder(self._inner, self._hidden, after if whole else None)
+        return Decoder(
+            self._inner, self._hidden if hidden is None else hidden, after if whole else None
+        )
 
     def _id_of(self, name: str) -> int | None:
         text = self.special_tokens.get(name)

@@ -1,0 +1,109 @@
+"""Recognising attention, in the builder's grouped-query and multi-head forms."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from finback.checkpoint.onnx import operators
+from finback.checkpoint.onnx.operators import Norm, Product
+from finback.checkpoint.onnx.plumbing import Plumbing
+from finback.checkpoint.onnx.walker import ANY, Walker, require
+
+
+@dataclass(frozen=True)
+class Attention:
+    projections: list[Product]  # Q, K and V
+    head_norms: list[Norm]  # of Q and K, or none
+    tables: tuple[str, str]  # rope's cosines and sines
+    cache: tuple[str, str, str, str]  # past keys and values, then present ones
+    heads: int
+
+
+def attention(walker: Walker, plumbing: Plumbing, value: str) -> Attention:
+    multi_head = walker.kind(value) == "MultiHeadAttention"
+    found, scale = (_multi_head if multi_head else _grouped)(walker, plumbing, value)
+    size = 2 * walker.tensor(found.tables[0]).shape[1]
+    require(found.projections[0].weight.shape[0] == found.heads * size, "rope turns part of a head")
+    require(
+        not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6), f"{value} has the scale {scale}"
+    )
+    return found
+
+
+def _grouped(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
+    allowed: dict[str, Any] = dict.fromkeys(("num_heads", "kv_num_heads", "scale"), ANY) | {
+        "do_rotary": [0, 1]
+    }
+    allowed |= {"local_window_size": [-1], "softcap": [0], "smooth_softmax": [-1, 0]}
+    allowed |= {"rotary_interleaved": [0]}
+    inputs, form, outputs = walker.take(value, "GroupQueryAttention", 9, **allowed)
+    q, k, v, past_keys, past_values, last, total, cos, sin = inputs
+    heads, kv_heads, tables = form["num_heads"], form["kv_num_heads"], (cos, sin)
+    if not form.get("do_rotary"):
+        q, k, tables = _rotated(walker, plumbing, q, k)
+    context, half = walker.tensor(tables[0]).shape
+    plumbing.check_lengths(last, total, context)
+
+    if k:
+        projections, norms = _projections(walker, q, k, v, 2 * half)
+    else:
+        widths = [count * 2 * half for count in (heads, kv_heads, kv_heads)]
+        projections, norms = operators.product(walker, q).split(widths), []
+    require(projections[1].weight.shape[0] == kv_heads * 2 * half, f"{value} has other KV heads")
+    cache = (past_keys, past_values, outputs[1], outputs[2])
+    return Attention(projections, norms, tables, cache, heads), form.get("scale", 0)
+
+
+def _multi_head(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
+    allowed: dict[str, Any] = {"num_heads": ANY, "scale": ANY, "unidirectional": [0]}
+    inputs, form, outputs = walker.take(value, "MultiHeadAttention", 8, **allowed)
+    q, k, v, bias, padding, mask, past_keys, past_values = inputs
+    require(mask and not bias and not padding, f"{value} is masked or biased in an unknown way")
+    context, half = walker.tensor(_rotary(walker, q)[2]).shape
+    heads, cache = form["num_heads"], (past_keys, past_values, outputs[1], outputs[2])
+    if not past_keys:
+        k, past_keys, present_keys = plumbing.trace_repeat(k, heads, 2 * half)
+        v, past_values, present_values = plumbing.trace_repeat(v, heads, 2 * half)
+        cache = (past_keys, past_values, present_keys, present_values)
+    plumbing.check_causal(mask, context)
+    q, k, tables = _rotated(walker, plumbing, q, k)
+    projections, norms = _projections(walker, q, k, v, 2 * half)
+    return Attention(projections, norms, tables, cache, heads), form.get("scale", 0)
+
+
+def _rotary(walker: Walker, value: str) -> list[str]:
+    allowed: dict[str, Any] = {
+        "interleaved": [0],
+        "num_heads": [0],
+        "rotary_embedding_dim": [0],
+        "scale": [1],
+    }
+    return walker.take(value, "RotaryEmbedding", 4, **allowed)[0]
+
+
+def _rotated(
+    walker: Walker, plumbing: Plumbing, q: str, k: str
+) -> tuple[str, str, tuple[str, str]]:
+    (q, positions, cos, sin), (k, *others) = _rotary(walker, q), _rotary(walker, k)
+    require(others == [positions, cos, sin], "queries and keys have different ropes")
+    plumbing.check_positions(positions, walker.tensor(cos).shape[0])
+    return q, k, (cos, sin)
+
+
+def _projections(
+    walker: Walker, q: str, k: str, v: str, size: int
+) -> tuple[list[Product], list[Norm]]:
+    if walker.kind(q) != "Reshape":
+        return [operators.product(walker, value) for value in (q, k, v)], []
+    products, norms = [], []
+    for value in (q, k):
+        normed, together = walker.take(value, "Reshape", 2)[0]
+        norms.append(operators.norm(walker, normed))
+        projected, apart = walker.take(norms[-1].total, "Reshape", 2)[0]
+        products.append(operators.product(walker, projected))
+        shapes = [walker.constant(shape).tolist() for shape in (apart, together)]
+        require(
+            shapes == [[0, -1, size], [0, -1, products[-1].weight.shape[0]]],
+            f"{value} is reshaped oddly",
+        )
+    return [*products, operators.product(walker, v)], norms

@@ -1,0 +1,149 @@
+"""Lifting: reading a known decoder's graph back into a config and weights.
+
+The walk goes from the logits to the tokens, by edges and never by names. Anything that it does
+not account for stops it, and the graph then runs in ONNX Runtime as it is.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from finback.checkpoint.base import Weight
+from finback.checkpoint.config import ModelConfig
+from finback.checkpoint.onnx import operators
+from finback.checkpoint.onnx.attention import Attention, attention
+from finback.checkpoint.onnx.graph_file import GraphFile
+from finback.checkpoint.onnx.operators import Norm, Product
+from finback.checkpoint.onnx.plumbing import Plumbing
+from finback.checkpoint.onnx.tables import fit_rope
+from finback.checkpoint.onnx.walker import NotLiftable, Walker, require
+
+T = TypeVar("T")
+
+_CACHE = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention: Attention
+    parts: Mapping[str, Norm | Product]  # by their Hugging Face names
+
+
+def lift(file: GraphFile, names: Mapping[str, str]) -> tuple[ModelConfig, dict[str, Weight]]:
+    try:
+        return _lift(Walker(file), names)
+    except (
+        KeyError,
+        IndexError,
+        TypeError,
+        ValueError,
+        ZeroDivisionError,
+        RecursionError,
+    ) as error:
+        raise NotLiftable(f"the graph is malformed: {error!r}") from None
+
+
+def _lift(walker: Walker, names: Mapping[str, str]) -> tuple[ModelConfig, dict[str, Weight]]:
+    plumbing = Plumbing(walker, names["input_ids"], names["attention_mask"], names["position_ids"])
+    head, final = _head(walker, names["logits"])
+    layers: list[_Layer] = []
+    norm = final
+    while len(norm.terms) == 2:
+        require(len(layers) < len(walker.file.inputs), "there are more layers than caches")
+        layer, norm = _layer(walker, plumbing, norm)
+        layers.insert(0, layer)
+    tokens, table = operators.embedding(walker, norm.total)
+    require(tokens == names["input_ids"], "the embedding does not read the tokens")
+    walker.finish()
+
+    caches = [layer.attention.cache for layer in layers]
+    expected = [tuple(names[key] % i for key in _CACHE) for i in range(len(layers))]
+    require(caches == expected, "the caches are wired across layers")
+
+    parts: dict[str, Norm | Product] = {"lm_head": head, "model.norm": final}
+    for index, layer in enumerate(layers):
+        parts |= {f"model.layers.{index}.{name}": part for name, part in layer.parts.items()}
+    weights = {f"{name}.weight": part.weight for name, part in parts.items()}
+    weights |= {f"{n}.bias": p.bias for n, p in parts.items() if isinstance(p, Product) and p.bias}
+    epsilon = _same([part.epsilon for part in parts.values() if isinstance(part, Norm)], "epsilon")
+    return _config(walker, layers, table, epsilon), weights | {"model.embed_tokens.weight": table}
+
+
+def _head(walker: Walker, logits: str) -> tuple[Product, Norm]:
+    if walker.kind(logits) == "Cast":
+        [logits], _, _ = walker.take(logits, "Cast", 1, to=[1])
+    head = operators.product(walker, logits)
+    require(head.bias is None, "the output layer has a bias")
+    x = head.x
+    if walker.kind(x) == "Unsqueeze":  # logits for the last position only
+        last, axes = walker.take(x, "Unsqueeze", 2)[0]
+        (x, index), form, _ = walker.take(last, "Gather", 2, axis=[1])
+        picked = (walker.constant(index).tolist(), walker.constant(axes).tolist(), form)
+        require(picked == (-1, [1], {"axis": 1}), "the output layer reads another position")
+    return head, operators.norm(walker, x)
+
+
+def _layer(walker: Walker, plumbing: Plumbing, following: Norm) -> tuple[_Layer, Norm]:
+    """The layer whose result a norm reads, and the layer's own first norm."""
+    residual, branch = following.terms
+    down = operators.product(walker, branch)
+    silu, up_value = sorted(walker.take(down.x, "Mul", 2)[0], key=lambda v: walker.kind(v) != "Mul")
+    sigmoid, gate_value = sorted(
+        walker.take(silu, "Mul", 2)[0], key=lambda v: walker.kind(v) != "Sigmoid"
+    )
+    require(walker.take(sigmoid, "Sigmoid", 1)[0] == [gate_value], f"{silu} is not SiLU")
+    gate, up = operators.product(walker, gate_value), operators.product(walker, up_value)
+    middle = operators.norm(walker, _same([gate.x, up.x], "input of an MLP"))
+    require(len(middle.terms) == 2 and middle.total == residual, f"{residual} is not the residual")
+
+    residual, branch = middle.terms
+    output = operators.product(walker, branch)
+    attended = attention(walker, plumbing, output.x)
+    first = operators.norm(walker, _same([p.x for p in attended.projections], "input of attention"))
+    require(first.total == residual, f"{residual} is not the residual")
+
+    parts: dict[str, Norm | Product] = {
+        "input_layernorm": first,
+        "post_attention_layernorm": middle,
+    }
+    parts |= {"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": down}
+    parts |= zip(
+        (f"self_attn.{n}_proj" for n in "qkvo"), (*attended.projections, output), strict=True
+    )
+    parts |= zip(("self_attn.q_norm", "self_attn.k_norm"), attended.head_norms, strict=False)
+    return _Layer(attended, parts), first
+
+
+def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float) -> ModelConfig:
+    def outline(layer: _Layer) -> object:
+        shapes = {
+            n: (p.weight.shape, isinstance(p, Product) and bool(p.bias))
+            for n, p in layer.parts.items()
+        }
+        return shapes, layer.attention.tables, layer.attention.heads
+
+    _same([outline(layer) for layer in layers], "shape of a layer")
+    parts, attended = layers[0].parts, layers[0].attention
+    cos, sin = map(walker.tensor, attended.tables)
+    biased = {n.split(".")[1] for n, p in parts.items() if isinstance(p, Product) and p.bias}
+    size, kv_width = 2 * cos.shape[1], parts["self_attn.k_proj"].weight.shape[0]
+    return ModelConfig(
+        architecture="qwen3" if attended.head_norms else "qwen2" if biased else "llama",
+        vocab_size=table.shape[0],
+        context=cos.shape[0],
+        hidden_size=table.shape[1],
+        mlp_size=parts["mlp.up_proj"].weight.shape[0],
+        layers=len(layers),
+        heads=attended.heads,
+        kv_heads=kv_width // size,
+        head_size=size,
+        norm_epsilon=epsilon,
+        rope=fit_rope(cos, sin),
+        biased=frozenset(biased),
+        head_norms=bool(attended.head_norms),
+    )
+
+
+def _same(values: list[T], what: str) -> T:
+    require(all(value == values[0] for value in values), f"there is more than one {what}")
+    return values[0]

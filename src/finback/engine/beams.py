@@ -1,0 +1,103 @@
+"""Beam search, by the rules of ONNX Runtime GenAI.
+
+A beam's step is an ordinary request for one token. It finds its parent's pages in the prefix
+index, so beams share all that they have in common and the scheduler needs to know nothing of them.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from finback.engine.request import Beams, FinishReason, Hypothesis, Request, Update
+
+
+@dataclass(frozen=True)
+class _Beam:
+    tokens: tuple[int, ...] = ()
+    logprob: float = 0.0
+
+
+class BeamSearch:
+    """Runs on the engine's thread. The request hears nothing until the search is over."""
+
+    def __init__(
+        self,
+        request: Request,
+        settings: Beams,
+        start: Callable[[Request], None],
+        finish: Callable[[Update], None],
+    ) -> None:
+        self.steps: list[Request] = []  # of this round
+        self._request, self._settings, self._start, self._finish = request, settings, start, finish
+        self._sampling = replace(
+            request.sampling,
+            temperature=0,
+            logprobs=2 * settings.width,
+            logprobs_after_penalties=True,
+        )
+        self._open: list[_Beam] = []
+        self._candidates: dict[int, list[_Beam]] = {}
+        self._finished: list[Hypothesis] = []
+        self._round_began = time.perf_counter()
+
+    def begin(self) -> None:
+        self._extend([_Beam()])
+
+    def _extend(self, beams: list[_Beam]) -> None:
+        request, since = self._request, self._round_began
+        self._open, self._candidates, self._round_began = beams, {}, time.perf_counter()
+        self.steps = [request.step(beam.tokens, self._sampling, since) for beam in beams]
+        for index, step in enumerate(self.steps):
+            step.listener = partial(self._hear, index)
+            self._start(step)
+
+    def _hear(self, index: int, update: Update) -> None:
+        if self._request.finished:
+            return
+        if not (update.drawn and update.drawn.logprobs):
+            self._finish(update)
+            return
+        if self._request.cached_tokens is None:
+            self._request.cached_tokens = self.steps[index].cached_tokens
+        beam, top = self._open[index], update.drawn.logprobs.top
+        self._candidates[index] = [
+            _Beam((*beam.tokens, token), beam.logprob + logprob)
+            for token, logprob in top.items()
+            if logprob > -math.inf
+        ]
+        if len(self._candidates) == len(self._open):
+            self._choose([beam for _, beams in sorted(self._candidates.items()) for beam in beams])
+
+    def _choose(self, candidates: list[_Beam]) -> None:
+        width, going_on = self._settings.width, list[_Beam]()
+        candidates.sort(key=lambda beam: -beam.logprob)
+        length = self._request.prompt_length + len(candidates[0].tokens)
+        for rank, beam in enumerate(candidates[: 2 * width]):
+            if beam.tokens[-1] not in self._request.stop_tokens:
+                going_on.append(beam)
+            elif rank < width:
+                self._keep([beam], length - 1, "stop")
+            if len(going_on) == width:
+                break
+
+        hopeless = len(self._finished) == width and (
+            self._settings.early_stopping
+            or self._finished[-1].score >= self._score(candidates[0], length - 1)
+        )
+        if going_on and not hopeless:
+            if len(going_on[0].tokens) < self._request.max_tokens:
+                self._extend(going_on)
+                return
+            self._keep(going_on, length, "length")
+        best = self._finished[: self._settings.returns]
+        self._finish(Update(time.perf_counter(), None, best[0].finish_reason, hypotheses=best))
+
+    def _keep(self, beams: Sequence[_Beam], length: int, reason: FinishReason) -> None:
+        self._finished += [Hypothesis(b.tokens, self._score(b, length), reason) for b in beams]
+        self._finished.sort(key=lambda hypothesis: -hypothesis.score)
+        del self._finished[self._settings.width :]
+
+    def _score(self, beam: _Beam, length: int) -> float:
+        return float(beam.logprob / length**self._settings.length_penalty)

@@ -1,0 +1,98 @@
+"""Config and Model."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finback.checkpoint.fields import Fields
+from finback.checkpoint.onnx.settings import overlaid
+from finback.checkpoint.onnx.variants import SETTINGS
+from finback.errors import FinbackError
+from finback.llm import LLM
+
+if TYPE_CHECKING:
+    from finback.text.grammar import Vocabulary
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    """GenAI raises nothing else, and scripts catch that."""
+    try:
+        yield
+    except (FinbackError, OSError, json.JSONDecodeError) as error:
+        raise RuntimeError(str(error)) from error
+
+
+class Config:
+    @runtime_errors()
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.document: dict[str, Any] = dict(Fields.read(self.path / SETTINGS).data)
+        self._cleared: dict[str, dict[str, str]] = {}  # options outlive clear_providers
+
+    def clear_providers(self) -> None:
+        self._cleared |= self._providers()
+        self._set_providers({})
+
+    def append_provider(self, name: str) -> None:
+        providers = self._providers()
+        providers.setdefault(name.lower(), self._cleared.get(name.lower(), {}))
+        self._set_providers(providers)
+
+    def set_provider_option(self, name: str, key: str, value: str) -> None:
+        self.append_provider(name)
+        self._set_providers(overlaid(self._providers(), {name.lower(): {key: value}}))
+
+    @runtime_errors()
+    def overlay(self, text: str) -> None:
+        self.document = overlaid(self.document, json.loads(text))
+
+    def _providers(self) -> dict[str, dict[str, str]]:
+        session = self.document.get("model", {}).get("decoder", {}).get("session_options", {})
+        listed = session.get("provider_options", [])
+        return {name.lower(): options for entry in listed for name, options in entry.items()}
+
+    def _set_providers(self, providers: dict[str, dict[str, str]]) -> None:
+        session = {"provider_options": [{name: options} for name, options in providers.items()]}
+        self.document = overlaid(
+            self.document, {"model": {"decoder": {"session_options": session}}}
+        )
+
+
+class Model:
+    """`options` are Finback's own, such as runner="onnxruntime"."""
+
+    @runtime_errors()
+    def __init__(self, config: Config | str | os.PathLike[str], **options: Any) -> None:
+        config = config if isinstance(config, Config) else Config(config)
+        model = Fields(config.document, str(config.path / SETTINGS)).section("model")
+        if config._providers().keys() - {"cpu"}:
+            options.setdefault("runner", "onnxruntime")  # which insists on those providers
+        threads = (
+            model.section("decoder").section("session_options").get("intra_op_num_threads", int, 0)
+        )
+        options.setdefault("threads", threads or None)
+        # A generator's max_length may pass the folder's, so that must not become the context.
+        overlay = overlaid(config.document, {"search": {"max_length": 0}})
+        self.llm = LLM(config.path, genai_overlay=overlay, **options)
+        onnx = self.llm.model.checkpoint.onnx
+        assert onnx is not None
+        self.settings = onnx.settings
+        self.search = {**onnx.settings.search, **config.document.get("search", {})}
+        self.type = self.settings.model_type
+        self.device_type = next(iter(config._providers()), "cpu").upper()
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        from finback.text.grammar import Vocabulary
+
+        definition = self.llm.model.checkpoint.tokenizer.definition()
+        return Vocabulary(
+            definition,
+            max(self.llm.config.vocab_size, self.llm.tokenizer.size),
+            self.settings.eos[0],
+        )

@@ -1,0 +1,1 @@
+"""The runner for graphs that run in ONNX Runtime as they are."""

@@ -1,0 +1,153 @@
+"""One call of a folder's graphs: its stages in order, with tensors passed by name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from finback.checkpoint.config import ModelConfig
+from finback.checkpoint.onnx.folder import OnnxModel
+from finback.checkpoint.onnx.settings import Stage
+from finback.errors import InputError
+from finback.runners.onnxruntime.cache import Cache, CacheForm
+
+_BRANCH = "use_cache_branch"  # of Optimum's merged decoders
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: OnnxModel,
+        config: ModelConfig,
+        device: str,
+        open_session: Callable[[Stage], Any],
+    ) -> None:
+        self._settings, self._graphs, self._open = model.settings, model.graphs, open_session
+        self._ports = {n: p for graph in model.graphs.values() for n, p in graph.inputs.items()}
+        self.form = self._cache_form(config, device)
+        self._check_inputs()
+        logits = self._settings.names["logits"]
+        [dims, *_] = (g.outputs[logits].dims for g in model.graphs.values() if logits in g.outputs)
+        self.last_row_only = len(dims) == 2 or dims[1:2] == (1,)
+        # The mask that GenAI's builder writes for it takes a past only with a single token.
+        nodes = (node for graph in model.graphs.values() for node in graph.graph.node)
+        self.extends_singly = any(node.op_type == "MultiHeadAttention" for node in nodes)
+        self._sessions = {stage.name: open_session(stage) for stage in self._settings.stages}
+        self._stored: dict[str, Any] = {}  # the outputs that later stages, or calls, read
+
+    def call(
+        self, cache: Cache, tokens: Sequence[int], position: int, *, logits: bool
+    ) -> NDArray[Any]:
+        """Computes the tokens from this position on, and returns their logits if asked."""
+        cache.prepare(position, len(tokens))
+        name = self._settings.names["logits"]
+        self._stored |= self._managed(cache, tokens, position)
+        for stage in self._settings.stages:
+            is_head = stage.is_lm_head or self._outputs(stage) == [name]
+            runs = stage.run_on_prompt if len(tokens) > 1 else stage.run_on_token_gen
+            if runs and (logits or not is_head):
+                self._run(stage, cache)
+        if not self.form.shared:
+            cache.length = position + len(tokens)
+        result = self._stored.pop(name, None)
+        return result.numpy().reshape(-1, result.shape()[-1]) if logits else np.empty(0)
+
+    def _run(self, stage: Stage, cache: Cache) -> None:
+        stages, form = self._settings.stages, self.form
+        if 0 <= stage.reset_session < len(stages):
+            self._sessions.pop(stages[stage.reset_session].name, None)
+        if stage.name not in self._sessions:
+            self._sessions[stage.name] = self._open(stage)
+        session, outputs = self._sessions[stage.name], self._outputs(stage)
+        binding, pasts = (
+            session.io_binding(),
+            {present: past for past, present in form.presents.items()},
+        )
+        for name in self._inputs(stage):
+            binding.bind_ortvalue_input(
+                name, cache.values[name] if name in cache.values else self._stored[name]
+            )
+        for name in outputs:
+            if name in pasts and form.shared:
+                binding.bind_ortvalue_output(name, cache.values[pasts[name]])
+            else:
+                binding.bind_output(name, form.device if name in pasts else "cpu")
+        options = onnxruntime.RunOptions()
+        for key, value in stage.session.run_entries.items():
+            options.add_run_config_entry(key, value)
+        session.run_with_iobinding(binding, options)
+        for name, value in zip(outputs, binding.get_outputs(), strict=True):
+            if name not in pasts:
+                self._stored[stage.forwarded.get(name, name)] = value
+            elif not form.shared:
+                cache.values[pasts[name]] = value
+
+    def _managed(self, cache: Cache | None, tokens: Sequence[int], position: int) -> dict[str, Any]:
+        """The inputs that say what and where the tokens are, as far as the graphs take them."""
+        names, window, end = self._settings.names, self._settings.window, position + len(tokens)
+        mask = np.ones(end, np.bool_)
+        if (port := self._ports.get(names["attention_mask"])) and (width := port.dims[-1]):
+            mask = (np.arange(width) < end)[:: -1 if window and not window.pads_last else 1]
+        # With a total, the other length is the last slot's index, as GroupQueryAttention takes it.
+        has_total = names["total_sequence_length"] in self._ports
+        values: dict[str, Any] = {
+            names["input_ids"]: tokens,
+            names["attention_mask"]: mask,
+            names["position_ids"]: np.arange(position, end),
+            names["past_sequence_length"]: end - 1 if has_total else position,
+            names["total_sequence_length"]: cache.length if cache and self.form.shared else end,
+            names["current_sequence_length"]: end,
+            _BRANCH: position > 0,
+        }
+        feeds = {}
+        for name in values.keys() & self._ports.keys():
+            port = self._ports[name]
+            array = np.array(values[name], port.dtype, ndmin=len(port.dims), order="C")
+            feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+        return feeds
+
+    def _inputs(self, stage: Stage) -> list[str]:
+        return list(self._graphs[stage.filename].inputs)
+
+    def _outputs(self, stage: Stage) -> list[str]:
+        return list(stage.outputs or self._graphs[stage.filename].outputs)
+
+    def _cache_form(self, config: ModelConfig, device: str) -> CacheForm:
+        names = self._settings.names
+        presents = {
+            names[f"past_{kind}_names"].replace("%d", str(i)): names[
+                f"present_{kind}_names"
+            ].replace("%d", str(i))
+            for i in range(config.layers)
+            for kind in ("key", "value")
+        }
+        first = next(iter(presents))
+        readers = {
+            n.op_type for g in self._graphs.values() for n in g.graph.node if first in n.input
+        }
+        port = self._ports[first]
+        shared = bool(port.dims[2]) or readers == {"GroupQueryAttention"}
+        shared |= "EPContext" in readers and self._settings.search.get(
+            "past_present_share_buffer", False
+        )
+        shape = (config.kv_heads, config.head_size)
+        return CacheForm(presents, port.dtype, *shape, device, shared, port.dims[2], config.context)
+
+    def _check_inputs(self) -> None:
+        known: set[str] = {*self._managed(None, [0], 0), *self.form.presents}
+        for stage in self._settings.stages:
+            graph = self._graphs[stage.filename]
+            listed: Mapping[str, object] = dict.fromkeys(stage.inputs or graph.inputs)
+            for name in graph.inputs:
+                if name not in known or name not in listed:
+                    raise InputError(
+                        f"{graph.path} needs the input {name}, which nothing gives it."
+                    )
+            for name in self._outputs(stage):
+                if name not in graph.outputs:
+                    raise InputError(
+                        f"The stage {stage.name} lists {name}, which {graph.path} lacks."
+                    )
+                known.add(stage.forwarded.get(name, name))

@@ -1,0 +1,106 @@
+"""Which execution provider runs each stage, and with what options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from finback.checkpoint.onnx.graph_file import GraphFile
+from finback.checkpoint.onnx.settings import Stage
+from finback.errors import FinbackError, InputError
+from finback.params import Device
+
+Providers = Mapping[str, Mapping[str, str]]  # options by GenAI's name; the CPU is implied
+
+# ONNX Runtime's name for each, and the package that has it.
+_KNOWN = {
+    "cuda": ("CUDAExecutionProvider", "onnxruntime-gpu"),
+    "rocm": ("ROCMExecutionProvider", "onnxruntime-rocm"),
+    "dml": ("DmlExecutionProvider", "onnxruntime-directml"),
+    "qnn": ("QNNExecutionProvider", "onnxruntime-qnn"),
+    "openvino": ("OpenVINOExecutionProvider", "onnxruntime-openvino"),
+    "webgpu": ("WebGpuExecutionProvider", "onnxruntime-webgpu"),
+    "vitisai": ("VitisAIExecutionProvider", "onnxruntime-vitisai"),
+}
+_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
+# Graph capture needs fixed buffers, and this runner's grow.
+_CAPTURE = ("enable_cuda_graph", "enable_graph_capture")
+
+
+def installed() -> list[str]:
+    try:
+        import onnxruntime
+    except ImportError:
+        return []
+    return list(onnxruntime.get_available_providers())
+
+
+def is_installed(name: str) -> bool:
+    return name in _KNOWN and _KNOWN[name][0] in installed()
+
+
+def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: bool) -> Providers:
+    """The config's, or the device's. In a pipeline, a stage that names none stays on the CPU."""
+    own = stage.session.providers
+    if device == "cpu" or (is_pipeline and not own and device == "qnn"):
+        chosen: Providers = {}
+    else:
+        chosen = own if device == "auto" else {device: own.get(device, {})}
+    missing = [name for name in chosen if not is_installed(name)]
+    if graph.is_compiled and (missing or not chosen):
+        package = _KNOWN.get(next(iter(own), "qnn"), _KNOWN["qnn"])[1]
+        raise FinbackError(
+            f"The stage {stage.name} is compiled for an NPU, and nothing else can run it. It needs "
+            f"a machine with that NPU, and {package}. Here, use the model's CPU folder."
+        )
+    if missing and missing[0] not in _KNOWN:
+        raise InputError(f"The provider {missing[0]} is not supported. -e cpu runs on the CPU.")
+    if missing:
+        raise FinbackError(
+            f"ONNX Runtime's {missing[0]} provider is not installed. Replace onnxruntime with "
+            f"`pip install {_KNOWN[missing[0]][1]}`, or run on the CPU with -e cpu."
+        )
+    if not installed():
+        raise FinbackError("This model runs in ONNX Runtime: `pip install onnxruntime`.")
+    return chosen
+
+
+def open_session(
+    stage: Stage, graph: GraphFile, providers: Providers, threads: int | None, default_threads: int
+) -> Any:
+    """`threads` are the user's, which win over the config's."""
+    import onnxruntime
+
+    given = {
+        "intra_op_num_threads": default_threads,
+        "log_severity_level": 3,
+        **stage.session.options,
+    }
+    given["intra_op_num_threads"] = threads or given["intra_op_num_threads"]
+    options = onnxruntime.SessionOptions()
+    if (level := given.pop("graph_optimization_level", _LEVELS[-1])) not in _LEVELS:
+        raise InputError(
+            f"graph_optimization_level must be one of {', '.join(_LEVELS)}, not {level}."
+        )
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    for key, value in given.items():
+        setattr(options, key.replace("log_id", "logid"), value)
+    for key, value in stage.session.entries.items():
+        options.add_session_config_entry(key, value)
+    if "dml" in providers:
+        options.enable_mem_pattern = False  # which DirectML cannot do
+
+    listed = [
+        (_KNOWN[name][0], {key: value for key, value in each.items() if key not in _CAPTURE})
+        for name, each in providers.items()
+    ]
+    try:
+        session = onnxruntime.InferenceSession(
+            str(graph.path), options, [*listed, ("CPUExecutionProvider", {})], enable_fallback=False
+        )
+    except Exception as error:  # ONNX Runtime's errors have no common base
+        raise FinbackError(f"ONNX Runtime could not load {graph.path}: {error}") from error
+    for name, _ in listed:
+        if name not in session.get_providers():
+            raise FinbackError(
+                f"{name} is installed but did not start. Check its drivers, or use -e cpu."
+            )
+    return session

@@ -1,0 +1,95 @@
+"""The onnxruntime runner. A page here is a whole sequence's cache, and sequences take turns."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from finback import _core
+from finback.checkpoint.config import ModelConfig
+from finback.checkpoint.onnx.settings import Settings
+from finback.runners.base import Batch, Drawn, Mask
+from finback.runners.onnxruntime.cache import Cache
+from finback.runners.onnxruntime.pipeline import Pipeline
+from finback.runners.sampler import Sampler
+
+_PREFILL_GAIN = 4  # roughly how much faster than decoding a prefill is
+
+
+class OnnxRuntimeRunner:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        settings: Settings,
+        config: ModelConfig,
+        *,
+        vocabulary: int,
+        max_rows: int,
+        page_count: int,
+    ) -> None:
+        self.page_size, self.page_count, self.max_rows = config.context, page_count, max_rows
+        self._pipeline, self._window = pipeline, settings.window
+        self._pad = settings.pad if 0 <= settings.pad < config.vocab_size else 0
+        self._caches: dict[int, Cache] = {}
+        self._sampler = Sampler.alone(_core.Pool(1), max_rows, config.vocab_size, vocabulary)
+
+    def submit(self, batch: Batch) -> Batch:
+        for source, target in batch.copies:
+            if source != target:
+                self._caches[target] = self._caches[source].copy()
+        wanted = {draw.row: index for index, draw in enumerate(batch.draws)}
+        for page, (start, stop) in zip(
+            batch.pages.tolist(), itertools.pairwise(batch.row_starts), strict=True
+        ):
+            if page not in self._caches:
+                self._caches[page] = Cache(self._pipeline.form)
+            cache, first = self._caches[page], int(batch.positions[start])
+            cache.tokens[first:] = batch.tokens[start:stop].tolist()
+            draws = {
+                row - start + first: wanted[row] for row in range(start, stop) if row in wanted
+            }
+            self._compute(cache, first, draws)
+        return batch
+
+    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[Drawn]:
+        return self._sampler.draw(handle.draws, masks)
+
+    def close(self) -> None:
+        del self._pipeline, self._caches, self._sampler
+
+    def _compute(self, cache: Cache, first: int, draws: dict[int, int]) -> None:
+        """`draws` gives, for each position whose logits are wanted, the sampler's row for them."""
+        for start, stop, padding in self._calls(first, len(cache.tokens), sorted(draws)):
+            rows = [position for position in range(start, stop) if position in draws]
+            tokens = cache.tokens[start:stop] + [self._pad] * padding
+            logits = self._pipeline.call(cache, tokens, start, logits=bool(rows))
+            for position in rows:
+                # Counted from the end, which also finds the only row of a pruned head.
+                row = logits[position - stop - padding]
+                self._sampler.logits[draws.pop(position)] = row.astype(np.float32, copy=False)
+
+    def _calls(self, start: int, end: int, wanted: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+        """Ranges of positions to compute, each with the number of pads that follow it."""
+        last_only, window = self._pipeline.last_row_only, self._window
+        for stop in sorted({*(position + 1 for position in wanted if last_only), end}):
+            size = window.size if window else stop - start
+            if self._pipeline.extends_singly and not window and start and size > 1:
+                # All again, or else token by token, whichever is quicker.
+                start, size = (0, stop) if size * _PREFILL_GAIN > stop else (start, 1)
+            while stop - start >= size > 0:
+                yield start, (start := start + size), 0
+            left = stop - start
+            if (
+                left > 1
+                and window
+                and window.pads_last
+                and not last_only
+                and start + size <= self.page_size
+            ):
+                yield start, stop, size - left  # what the pads leave in the cache is written over
+            elif left > 1 and stop >= size:
+                # Right-aligned. Pads in front would be attended to, so earlier tokens stand there.
+                yield stop - size, stop, 0
+            else:
+                yield from ((position, position + 1, 0) for position in range(start, stop))
+            start = stop

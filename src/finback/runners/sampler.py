@@ -1,0 +1,75 @@
+"""The C++ sampler, for any runner whose logits are on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Self
+
+from finback import _core, machine
+from finback.runners.base import NO_INTS, Draw, Drawn, Logprobs, Mask, Sampling
+from finback.runners.native.buffers import Buffer, Form
+
+_FAULTS = {
+    _core.NOT_FINITE: "The model computed logits that are not finite. Try -p fp32; "
+    "if that fails too, its weights are damaged.",
+    _core.NOTHING_ALLOWED: "The request's constraints allow no token here. Loosen them.",
+}
+
+
+class Sampler:
+    """Draw i is made from row i of `logits`."""
+
+    def __init__(
+        self,
+        pool: _core.Pool,
+        logits: Buffer,
+        vocabulary: int,
+        finer: tuple[_core.Table, _core.Activation] | None = None,
+    ) -> None:
+        self.logits = logits.rows
+        self._inner = _core.Sampler(
+            pool, machine.instruction_set(), logits.activation, vocabulary, finer
+        )
+
+    @classmethod
+    def alone(cls, pool: _core.Pool, rows: int, width: int, vocabulary: int) -> Self:
+        """With logits of its own, for the caller to fill."""
+        return cls(pool, Buffer(Form(width, floats=True, blocks=False), rows), vocabulary)
+
+    def draw(self, draws: Sequence[Draw], masks: Mapping[int, Mask]) -> list[Drawn]:
+        rows = [
+            (
+                _settings(d.sampling),
+                d.position,
+                d.history,
+                d.prompt_length,
+                d.banned,
+                masks.get(i, NO_INTS),
+            )
+            for i, d in enumerate(draws)
+        ]
+        results = []
+        for i, (token, logprob, top) in enumerate(self._inner.sample(rows)):
+            drawn = Drawn(token, fault=_FAULTS.get(token))
+            if draws[i].sampling.logprobs is not None:
+                drawn.logprobs = Logprobs(token, logprob, dict(top))
+            if draws[i].keep_logits:
+                drawn.logits = self.logits[i].copy()
+            results.append(drawn)
+        return results
+
+
+@lru_cache(maxsize=1024)
+def _settings(sampling: Sampling) -> _core.Settings:
+    return _core.Settings(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        top_k=sampling.top_k,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        bias=sampling.logit_bias,
+        seed=sampling.seed,
+        logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+        logprobs_after_penalties=sampling.logprobs_after_penalties,
+    )

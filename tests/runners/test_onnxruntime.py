@@ -1,0 +1,126 @@
+import json
+from types import SimpleNamespace
+
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+from support import shared, tiny
+
+from finback import LLM, FinbackError, InputError, SamplingParams, build
+from finback.checkpoint.fields import Fields
+from finback.checkpoint.onnx.settings import read_settings
+from finback.runners.onnxruntime import providers
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+PROMPT = [tiny.MARKERS.eos, 522, *tiny.tokens(1010)]  # 522 is the pad
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("built")
+    return [
+        build(tiny_model("qwen2"), root / str(p), precision="fp32", pipeline=p)
+        for p in (False, True)
+    ]
+
+
+def window(**options):
+    return {"model": {"decoder": {"sliding_window": options}}}
+
+
+@pytest.fixture(scope="module", params=["single", "left", "right"])
+def opened(request, folders):
+    if request.param == "single":
+        return LLM(folders[0], runner="onnxruntime", max_num_batched_tokens=50)
+    return LLM(folders[1], genai_overlay=window(alignment=request.param))
+
+
+@pytest.fixture(scope="module")
+def native(folders):
+    return LLM(folders[0])
+
+
+def said(llm, *prompts):
+    return [reply.token_ids for reply in llm.generate(prompts, GREEDY)]
+
+
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 200, 1012])
+def test_the_single_graphs_tokens(opened, native, length):
+    prompt = [length % 400, *PROMPT][:length]
+    assert said(opened, prompt) == said(native, prompt)
+
+
+def test_three_turns_each_rewinding_part_of_the_last(opened, native):
+    prompt = PROMPT[:30]
+    for turn in range(3):
+        [reply] = opened.generate([prompt], GREEDY)
+        assert [reply.token_ids] == said(native, prompt)
+        assert turn == 0 or reply.usage.cached_tokens == len(prompt) - 45
+        prompt = prompt + reply.token_ids[:5] + tiny.tokens(45, turn)
+
+
+def test_several_sequences_at_once(opened, native):
+    prompts = [PROMPT[:40] + tiny.tokens(n + 1, n) for n in range(10)]
+    assert said(opened, *prompts) == said(native, *prompts)
+
+
+def test_stage_options(folders, native, tmp_path):
+    """Forwarded names, a session that is dropped and reopened, and a stage's own options."""
+    folder = tiny.copy(folders[1], tmp_path / "out")
+    settings = json.loads((folder / "genai_config.json").read_bytes())
+    stages = settings["model"]["decoder"]["pipeline"][0]
+    model = onnx.load(folder / "model-embedding.onnx", load_external_data=False)
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "rows"
+    (folder / "model-embedding.onnx").write_bytes(model.SerializeToString())
+    stages["embedding"] |= {"outputs": ["rows"], "session_options": {"intra_op_num_threads": 1}}
+    tiny.write_json(folder / "genai_config.json", settings)
+    with pytest.raises(InputError, match="needs the input input_hidden_states"):
+        LLM(folder)
+
+    stages["embedding"]["output_names_forwarder"] = {"rows": "input_hidden_states"}
+    stages["token-generator"]["reset_session_idx"] = 1
+    tiny.write_json(folder / "genai_config.json", settings)
+    llm = LLM(folder)
+    for prompt in (PROMPT[:70], PROMPT[5:90]):
+        assert said(llm, prompt) == said(native, prompt)
+
+
+def test_the_sliding_uint8_cache_is_refused_by_name(folders):
+    with pytest.raises(InputError, match="slide_key_value_cache is on"):
+        LLM(folders[1], genai_overlay=window(slide_key_value_cache=True))
+
+
+def test_the_published_qnn_config_hands_each_stage_its_own_options(monkeypatch, caplog):
+    path, seen = shared.path("qnn-pipeline/genai_config.json"), {}
+
+    def session(file, options, listed, **_):
+        seen[file] = (listed, options.intra_op_num_threads)
+        return SimpleNamespace(get_providers=lambda: [name for name, _ in listed])
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["QNNExecutionProvider"])
+    for stage in read_settings(Fields.read(path)).stages:
+        graph = SimpleNamespace(path=stage.name, is_compiled="_ctx" in stage.filename)
+        providers.open_session(
+            stage, graph, providers.providers_for(stage, graph, "qnn", True), None, 3
+        )
+
+    published = json.loads(path.read_bytes())["model"]["decoder"]["pipeline"][0]
+    cpu = ("CPUExecutionProvider", {})
+    assert seen["embedding"] == seen["transformer-head"] == ([cpu], 3) and not caplog.text
+    for name in ("prompt-processor", "token-generator"):
+        options = published[name]["session_options"]["provider_options"][0]["qnn"]
+        assert seen[name] == ([("QNNExecutionProvider", options), cpu], 12)
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu", "qnn"])
+def test_a_compiled_stage_says_that_it_needs_an_npu(folders, tmp_path, device):
+    folder = tiny.copy(folders[1], tmp_path / "out")
+    model = onnx.load(file := folder / "model-prompt-processor.onnx", load_external_data=False)
+    ends = [[value.name for value in end] for end in (model.graph.input, model.graph.output)]
+    del model.graph.node[:]
+    model.graph.node.append(helper.make_node("EPContext", *ends, domain="com.microsoft"))
+    file.write_bytes(model.SerializeToString())
+    with pytest.raises(FinbackError, match="prompt-processor is compiled for an NPU"):
+        LLM(folder, device=device)
