@@ -21,7 +21,7 @@ def main() -> None:
     prefill, decode = defaultdict(list), defaultdict(list)
     for _ in range(parser.parse_args().rounds):
         for name, engine in engines.items():
-            engine.decode(0, 8)
+            engine.decode(0, 64)  # to warm up
             prefill[name].append(engine.prefill(512))
             decode[name].append(engine.decode(0, 64))
     print("| Tokens/s | Prefill 512 | Ratio | Decode | Ratio |\n|---|---|---|---|---|")
