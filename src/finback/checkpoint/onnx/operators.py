@@ -75,7 +75,10 @@ def embedding(walker: Walker, value: str) -> tuple[str, Weight]:
     """The tokens that it takes, and its table."""
     if walker.kind(value) != "GatherBlockQuantized":
         table, tokens = walker.take(value, "Gather", 2, axis=[0])[0]
-        return tokens, floats(walker, table)
+        tied = walker.kind(table) == "Transpose"  # to the output layer's [in, out]
+        if tied:
+            [table], _, _ = walker.take(table, "Transpose", 1, perm=[[1, 0]])
+        return tokens, floats(walker, table, transposed=tied)
     allowed = {"bits": [4, 8], "block_size": ANY, "gather_axis": [0], "quantize_axis": [1, -1]}
     (codes, tokens, *parts), form, _ = walker.take(value, "GatherBlockQuantized", 4, **allowed)
     data, bits = walker.tensor(codes), form.get("bits", 4)

@@ -1,6 +1,7 @@
 """Following a graph's edges backwards, with an account of every node that was understood."""
 
 from collections.abc import Mapping
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,10 @@ class Walker:
             else:
                 sources.add(name)
         self._understood |= found
-        return [self._nodes[index] for index in sorted(found)], sources
+        # Old builders wrote their nodes out of order.
+        before = {i: {self._makers.get(name, -1) for name in self._nodes[i].input} for i in found}
+        order = TopologicalSorter(before).static_order()
+        return [self._nodes[index] for index in order if index in found], sources
 
     def evaluate(
         self, nodes: list[onnx.NodeProto], wanted: list[str], feeds: Mapping[str, NDArray[Any]]
