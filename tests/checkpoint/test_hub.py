@@ -118,6 +118,8 @@ def test_of_a_repository_of_onnx_variants_only_one_is_fetched(hub, script, tmp_p
     built = build(script(["Hm"], ["Yes"]), tmp_path / "built", precision="fp32")
     folders = ["1.5B/cpu_and_mobile/cpu-int4", "1.5B/gpu/gpu-int4", "7B/cpu_and_mobile/cpu-int4"]
     hub.files = {f"{f}/{file.name}": file.read_bytes() for f in folders for file in built.iterdir()}
+    for folder in folders:  # files with the same bytes would be fetched only once
+        hub.files[f"{folder}/genai_config.json"] += b" " * len(folder)
     for name, chosen in (("acme/tiny", folders[0]), ("acme/tiny/7B", folders[2])):
         hub.downloads.clear()
         assert ask(name).stdout == "Yes\n"

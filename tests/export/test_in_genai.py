@@ -179,7 +179,7 @@ OLD_GENAI = """
 import json, sys
 import onnxruntime_genai as og
 model = og.Model(sys.argv[1])
-tokens = og.Tokenizer(model).encode(sys.argv[2]).tolist()
+tokens = [int(token) for token in og.Tokenizer(model).encode(sys.argv[2])]
 params = og.GeneratorParams(model)
 params.set_search_options(max_length=len(tokens) + 8, do_sample=False)
 generator = og.Generator(model, params)
