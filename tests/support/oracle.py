@@ -23,6 +23,7 @@ def greedy(folder, tokens, count, **options):
     import torch
 
     limits = {"max_new_tokens": count, "eos_token_id": None, "do_sample": False}
+    limits["attention_mask"] = torch.ones(1, len(tokens))  # or it would mask a chat's pad tokens
     return (
         model(folder)
         .generate(torch.tensor([tokens]), **limits | options)[0, len(tokens) :]
