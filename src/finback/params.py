@@ -143,6 +143,10 @@ class LoadOptions(ModelOptions):
         integer(1), "Bytes for the KV cache, taken as used. Default: most of the free memory."
     )
     enable_prefix_caching: bool = option(FLAG, "Reuse the cache of earlier prompts.", True)
+    gpu_memory_utilization: float | None = option(
+        number(0, 1, above=True), "The share of a GPU's memory to fill. Default: 0.9."
+    )
+    enforce_eager: bool = option(FLAG, "On a GPU, replay no graphs and overlap no steps.", False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,6 +49,7 @@ class Draw:
     prompt_length: int
     banned: Ints
     keep_logits: bool = False
+    given: int | None = None  # a prompt's token, to report with its logprob in place of the drawn
 
 
 @dataclass(slots=True)
@@ -56,7 +57,8 @@ class Batch:
     """Some consecutive tokens from each of several sequences.
 
     Sequence s owns the rows from row_starts[s] up to row_starts[s + 1], and the page table from
-    page_starts[s] up to page_starts[s + 1].
+    page_starts[s] up to page_starts[s + 1]. A negative token, ~i, stands for draw i of the batch
+    before; only a runner that `overlaps` is given one.
     """
 
     tokens: Ints
@@ -94,6 +96,10 @@ class Runner(Protocol):
 
     @property
     def max_rows(self) -> int: ...
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether one more pass may be submitted before the last is collected, with no masks."""
 
     def submit(self, batch: Batch) -> Any:
         """Starts a forward pass, and returns a handle on it."""

@@ -16,6 +16,7 @@ _ROWS_PER_RELEASE = 32
 
 class NativeRunner:
     page_size = _core.PANEL
+    overlaps = False
 
     def __init__(
         self,

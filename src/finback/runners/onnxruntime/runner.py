@@ -17,6 +17,8 @@ _PREFILL_GAIN = 4  # roughly how much faster than decoding a prefill is
 
 
 class OnnxRuntimeRunner:
+    overlaps = False
+
     def __init__(
         self,
         pipeline: Pipeline,
