@@ -7,3 +7,7 @@ class FinbackError(Exception):
 
 class InputError(FinbackError, ValueError):
     """A model, prompt or option cannot be used. The command line exits 2."""
+
+
+class PromptTooLongError(InputError):
+    """The prompt leaves no room in the context. Clients that trim their history look for this."""

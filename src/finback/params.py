@@ -1,4 +1,4 @@
-"""The options of a model and of a request, declared once for Python and the shell."""
+"""The options of a model and of a request, declared once for Python, the shell and HTTP."""
 
 import math
 import os
@@ -59,6 +59,7 @@ STRINGS = Rule(
 )
 OBJECT = Rule("a JSON object", lambda x: isinstance(x, dict))
 NAMES = Rule("a list of names", lambda x: _each(x, lambda name: isinstance(name, str)))
+WORD = Rule("one word", lambda x: isinstance(x, str) and x.isascii() and x.isidentifier())
 ONNX_NAME = Rule(
     "a file's name that ends in .onnx",
     lambda x: isinstance(x, str) and bool(re.fullmatch(r"\w[\w. -]*\.onnx", x)),
@@ -150,6 +151,31 @@ class LoadOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServeOptions(Options):
+    """Where a server listens, and whom it answers."""
+
+    served_model_name: Sequence[str] | None = option(
+        NAMES, "The names that requests may give. Default: MODEL as typed."
+    )
+    host: str = option(TEXT, "The address to listen on; 0.0.0.0 is all.", "127.0.0.1")
+    port: int | None = option(integer(0, 65535), "Default: 8000. 0 takes any free port.")
+    server_port: int | None = option(integer(0, 65535), "The same; it wins over --port.")
+    max_queue: int = option(integer(0), "The most sequences that wait, beyond which: 429.", 1024)
+    api_key: Sequence[str] | None = option(
+        NAMES, "A key that requests must bear. Default: $FINBACK_API_KEY or $VLLM_API_KEY."
+    )
+    allowed_hosts: Sequence[str] | None = option(
+        NAMES, "Host names to answer to, beside loopback's. Default: any, unless on loopback."
+    )
+    allowed_origins: Sequence[str] | None = option(
+        NAMES, "Origins whose pages may call the API, or *. Default: only the server's own."
+    )
+    metrics_prefix: str = option(WORD, "With vllm, that engine's dashboards work.", "finback")
+    timeout_keep_alive: int = option(integer(1), "Seconds to keep an idle connection.", 75)
+    shutdown_timeout: int = option(integer(0), "Seconds for replies to end after SIGTERM.", 600)
+
+
+@dataclass(frozen=True, kw_only=True)
 class BuildOptions(Options):
     """How an ONNX folder is laid out."""
 
@@ -199,6 +225,9 @@ class SamplingParams(Options):
     )
     logprobs: int | None = option(
         integer(0, 1000), "Report each token's log-probability, and so many of the likeliest."
+    )
+    prompt_logprobs: int | None = option(
+        integer(0, 1000), "The same for the prompt. If both are given, logprobs sets the number."
     )
     seed: int | None = option(integer(), "The same seed gives the same reply.")
     stop: str | Sequence[str] | None = option(STRINGS, "End the answer before this text.")

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,10 +24,13 @@ def next_token(tokens):
 
 
 class Recorder:
+    overlaps = False
+
     def __init__(self, page_count):
         self.cache = np.full((page_count, PAGE), -1)
         self.steps = []  # the rows of each sequence
         self.before_step = lambda: None
+        self.last, self.stand_ins = [], 0
 
     def submit(self, batch):
         self.before_step()
@@ -37,10 +41,13 @@ class Recorder:
         for s, table in enumerate(np.split(batch.pages, batch.page_starts[1:-1])):
             for row in range(*batch.row_starts[s : s + 2]):
                 position = batch.positions[row]
-                self.cache[table[position // PAGE], position % PAGE] = batch.tokens[row]
+                if (token := batch.tokens[row]) < 0:
+                    token, self.stand_ins = self.last[~token], self.stand_ins + 1
+                self.cache[table[position // PAGE], position % PAGE] = token
                 contexts.append((table, position + 1))
         wanted = (contexts[draw.row] for draw in batch.draws)
-        return [next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted]
+        self.last = [next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted]
+        return self.last
 
     def collect(self, handle, masks):
         return [Drawn(int(masks[i][0]) if i in masks else token) for i, token in enumerate(handle)]
@@ -138,8 +145,57 @@ def test_cancelling_stops_the_work_within_a_step(victim):
     assert rig.pages.held == 0
 
 
+@settings(max_examples=300)
+@given(
+    work=st.lists(st.tuples(jobs, st.sampled_from(["", "stops", "scores", "parks"])), max_size=8),
+    pages=st.integers(6, 20),
+    rows=st.integers(1, 12),
+    keep=st.integers(0, 20),
+    overlaps=st.booleans(),
+)
+def test_overlapping_scoring_and_parking_change_no_token(work, pages, rows, keep, overlaps):
+    rig, heard = Rig(pages, rows, keep=keep), {}
+    rig.runner.overlaps = overlaps
+
+    def listen(request, kind, inner, update):
+        heard[request].append((update.drawn.token, update.of_prompt))
+        if kind == "parks":
+            rig.engine.park(request)
+            rig.engine.resume(request)
+        inner(update)
+
+    for job, kind in work:
+        request = rig.request(
+            *job, stop_tokens=[2] * (kind == "stops"), score_prompt=kind == "scores"
+        )
+        request.listener, heard[request] = partial(listen, request, kind, request.listener), []
+    if work:
+        rig.run(*heard)
+    rig.engine.close()
+    for ((prompt, count), kind), (request, updates) in zip(work, heard.items(), strict=True):
+        scored = range(1, len(prompt)) if kind == "scores" else ()
+        expected, tokens = [(next_token(prompt[:end]), True) for end in scored], list(prompt)
+        while len(tokens) < len(prompt) + count and not (kind == "stops" and tokens[-1] == 2):
+            tokens.append(next_token(tokens))
+            expected.append((tokens[-1], False))
+        assert (updates, list(request.tokens)) == (expected, tokens)
+    assert rig.pages.held == 0
+
+
+@pytest.mark.parametrize(("penalty", "stand_ins"), [(1, 9), (2, 0)])
+def test_a_step_is_submitted_early_unless_it_needs_the_last_token(penalty, stand_ins):
+    rig = Rig()
+    rig.runner.overlaps = True
+    request = rig.request([1], 10)
+    request.sampling = Sampling(repetition_penalty=penalty)
+    rig.run(request)
+    assert (len(rig.runner.steps), rig.runner.stand_ins) == (10, stand_ins)
+
+
 class Counting:
     """Allows only the next number, and stops at 13."""
+
+    constrains = True
 
     def __init__(self, fail=None):
         self.next, self.fail = 10, fail

@@ -15,6 +15,12 @@ def test_text_streams_back_exactly_and_in_whole_characters(llm, text):
     assert "".join(pieces) == text
 
 
+def test_the_bytes_of_tokens_add_up_to_the_text(llm):
+    text = "5 € for 日本 \x00\x7f\xad 🐋"
+    tokens = llm.tokenizer.encode(text)
+    assert b"".join(map(llm.tokenizer.token_bytes, tokens)) == text.encode()
+
+
 def test_a_raw_prompt_has_exactly_one_bos(folder):
     inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     inner.post_processor = tokenizers.processors.TemplateProcessing(

@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from finback.engine.request import Request
 from finback.engine.scheduler import Work
-from finback.runners.base import NO_INTS, Batch, Draw, Ints
+from finback.runners.base import NO_INTS, Batch, Draw, Ints, Sampling
 
 
 def make_batch(work: Work) -> tuple[Batch, list[Request]]:
@@ -17,8 +17,7 @@ def make_batch(work: Work) -> tuple[Batch, list[Request]]:
     draws, owners = [], []
     for request, count in work.counts.items():
         start, stop = request.computed, request.computed + count
-        first = request.scored if request.score_prompt else len(request.tokens) - 1
-        for position in range(max(start, first), stop):
+        for position in range(max(start, request.first_wanted), stop):
             draws.append(make_draw(request, len(tokens) + position - start, position))
             owners.append(request)
         tokens += request.tokens[start:stop]
@@ -42,6 +41,9 @@ def make_batch(work: Work) -> tuple[Batch, list[Request]]:
 def make_draw(request: Request, row: int, position: int) -> Draw:
     """For the token that follows this position."""
     sampling = request.sampling
+    if position + 1 < request.prompt_length:
+        plain, given = Sampling(logprobs=sampling.logprobs), request.tokens[position + 1]
+        return Draw(row, position + 1, plain, NO_INTS, 0, NO_INTS, request.keep_logits, given)
     history = np.array(request.tokens, np.int32) if sampling.penalizes else NO_INTS
     return Draw(
         row,

@@ -30,9 +30,8 @@ class PagePool:
 
     def admit(self, request: Request, copies: list[tuple[int, int]]) -> bool:
         """Gives a request pages for all its tokens, reusing what is cached of them."""
-        # The last token is always computed, since its logits are needed.
-        reusable = request.scored if request.score_prompt else len(request.tokens) - 1
-        match = self._index.match(request.tokens[: reusable if self._shares(request) else 0])
+        reusable = request.first_wanted if self._shares(request) else 0
+        match = self._index.match(request.tokens[:reusable])
         shared = sum(page in self._holders for page in match.pages)
         if self._pages_for(request) - shared > self.page_count - self.held:
             return False

@@ -13,6 +13,10 @@ FinishReason = Literal["stop", "length", "abort"]
 class Guide(Protocol):
     """Whatever about a request depends on text. It is called on the engine's thread."""
 
+    @property
+    def constrains(self) -> bool:
+        """Whether it ever masks. One that only watches may hear of a token a step late."""
+
     def mask(self) -> Mask | None:
         """The tokens that may come next, or None for all."""
 
@@ -42,6 +46,7 @@ class Update:
     finish_reason: FinishReason | None = None  # set on a request's last update
     error: Exception | None = None
     hypotheses: Sequence[Hypothesis] = ()  # all that a beam search has to say, best first
+    of_prompt: bool = False  # `drawn` scores a token of the prompt, and adds none to the reply
 
 
 class Request:
@@ -64,18 +69,20 @@ class Request:
         self.max_tokens = max_tokens
         self.stop_tokens = stop_tokens
         self.guide = guide
-        self.score_prompt = score_prompt  # report the logits after every token, and add none
-        self.keep_logits = score_prompt
+        self.scores_prompt = score_prompt  # with max_tokens 0, it does only that
+        self.keep_logits = False
         self.beams = beams
+        self.leader: Request | None = None  # of the same prompt, whose prefill is worth waiting for
         # Of a beam's step: pages that went idle after this time are its siblings' parents.
         self.spares_since: float | None = None
         # Called on the engine's thread, so it must be quick and must not raise.
         self.listener: Callable[[Update], None] = lambda _: None
 
         self.arrival: float | None = None  # by time.perf_counter
+        self.started: float | None = None  # when it first left the queue
         self.pages: list[int] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
-        self.scored = 0  # prompt tokens whose logits have been reported
+        self.unscored = len(prompt) - 1 if score_prompt else 0  # the prompt's last so many
         self.cached_tokens: int | None = None  # of the prompt, those found in the cache
         self.finished = False
 
@@ -91,6 +98,17 @@ class Request:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are needed, and so cannot come from the cache."""
+        return len(self.tokens) - 1 - self.unscored
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether its next step can be prepared without knowing what this one draws."""
+        reads_history = self.sampling.penalizes or self.sampling.no_repeat_ngram_size
+        return not (reads_history or self.unscored or (self.guide and self.guide.constrains))
 
     @property
     def generated(self) -> int:

@@ -1,5 +1,6 @@
 """Choosing the work of each step."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -20,8 +21,9 @@ class Scheduler:
         self.pages = pages
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
+        self.parked: set[Request] = set()
         self.preemptions = 0
-        self._max_rows, self._max_requests = max_rows, min(max_requests, max_rows)
+        self._max_rows, self.max_requests = max_rows, min(max_requests, max_rows)
 
     @property
     def busy(self) -> bool:
@@ -31,14 +33,28 @@ class Scheduler:
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        (self.running if request.pages else self.waiting).remove(request)
-        self.pages.release(request)
+        if request in self.parked:
+            self.parked.remove(request)
+        else:
+            (self.running if request.pages else self.waiting).remove(request)
+            self.pages.release(request)
+
+    def park(self, request: Request) -> None:
+        """Sets a request aside. It holds nothing meanwhile, but its pages stay to be found."""
+        if not request.finished:
+            self.remove(request)
+            self.parked.add(request)
+
+    def resume(self, request: Request) -> None:
+        if request in self.parked:
+            self.parked.remove(request)
+            self.waiting.appendleft(request)
 
     def schedule(self) -> Work:
         self._make_room()
         work, budget = Work(), self._max_rows
         for request in sorted(self.running, key=lambda request: request.pending > 1):
-            if budget:
+            if budget and request.pending:
                 work.counts[request] = min(request.pending, budget)
                 budget -= work.counts[request]
         while budget and (request_in := self._admit(work)):
@@ -59,10 +75,14 @@ class Scheduler:
                 self.preemptions += 1
 
     def _admit(self, work: Work) -> Request | None:
-        full = len(self.running) == self._max_requests
-        if full or not self.waiting or not self.pages.admit(self.waiting[0], work.copies):
+        if len(self.running) == self.max_requests or not self.waiting:
+            return None
+        leader = self.waiting[0].leader
+        if leader in work.counts and not leader.generated:
+            return None
+        if not self.pages.admit(self.waiting[0], work.copies):
             return None
         self.running.append(request := self.waiting.popleft())
-        if request.cached_tokens is None:
-            request.cached_tokens = request.computed
+        if request.started is None:
+            request.started, request.cached_tokens = time.perf_counter(), request.computed
         return request

@@ -65,6 +65,8 @@ class _Row:
     grammar: "Grammar | None" = None
 
     # As a request's guide, a row only masks: a drawn token counts once the script takes it.
+    constrains = True
+
     def mask(self) -> Mask | None:
         return self.grammar.mask() if self.grammar else None
 

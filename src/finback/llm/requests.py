@@ -10,7 +10,7 @@ from typing import Any
 
 from finback.checkpoint.config import GenerationConfig
 from finback.engine.request import Beams, Request
-from finback.errors import InputError
+from finback.errors import InputError, PromptTooLongError
 from finback.params import SamplingParams
 from finback.runners.base import Sampling
 from finback.text.prompt import Prompt
@@ -57,14 +57,18 @@ def _given(params: SamplingParams) -> dict[str, Any]:
     }
 
 
+def _asks_to_sample(params: SamplingParams) -> bool:
+    return bool(params.temperature if params.do_sample is None else params.do_sample)
+
+
 class RequestMaker:
     def __init__(
         self, tokenizer: Tokenizer, generation: GenerationConfig, vocab_size: int, context: int
     ) -> None:
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
-        self._end_tokens = end_tokens(tokenizer, generation)
+        self._end_tokens = {t for t in end_tokens(tokenizer, generation) if t < vocab_size}
         self._warned = False
-        self._defaults = default_sampling(tokenizer, generation)
+        self._defaults = _given(default_sampling(tokenizer, generation))
 
     def sampling(self, params: SamplingParams) -> Sampling:
         """The user's settings, else the model's. A model that has none is decoded greedily."""
@@ -82,7 +86,7 @@ class RequestMaker:
             frequency_penalty=params.frequency_penalty,
             logit_bias=tuple(zip(self.token_ids(bias, "logit_bias"), bias.values(), strict=True)),
             seed=secrets.randbits(64) if "seed" not in merged else int(merged["seed"]) % 2**64,
-            logprobs=params.logprobs,
+            logprobs=params.prompt_logprobs if params.logprobs is None else params.logprobs,
         )
 
     def generation(self, prompt: Prompt, params: SamplingParams) -> Transcript:
@@ -104,18 +108,18 @@ class RequestMaker:
         self._check_length(prompt.tokens, limit, limit - 1)
         room = limit - len(prompt.tokens)
         stop_tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
-        ends = {token for token in self._end_tokens if token < self._vocab_size}
         return Request(
             self.token_ids(prompt.tokens, "The prompt"),
             self.sampling(params),
             max_tokens=min(params.max_tokens or room, room),
-            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | ends,
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._end_tokens,
+            score_prompt=params.prompt_logprobs is not None,
             beams=self._beams(params),
         )
 
     def _merged(self, params: SamplingParams) -> dict[str, Any]:
-        merged = _given(self._defaults) | _given(params)
-        if params.temperature and params.do_sample is None:  # asking for one is asking to sample
+        merged = self._defaults | _given(params)
+        if _asks_to_sample(params):
             merged["do_sample"] = True
         return merged
 
@@ -129,10 +133,8 @@ class RequestMaker:
             raise InputError(f"num_return_sequences is {returns}, so num_beams must be as many.")
         if width == 1:
             return None
-        samples = params.do_sample or (params.do_sample is None and params.temperature)
-        if (
-            samples and params.temperature != 0 and params.top_k != 1
-        ) or params.logprobs is not None:
+        samples = _asks_to_sample(params) and params.temperature != 0 and params.top_k != 1
+        if samples or (params.logprobs, params.prompt_logprobs) != (None, None):
             raise InputError("Beam search does not sample or report logprobs. Drop those options.")
         return Beams(
             width, returns, merged.get("length_penalty", 1.0), merged.get("early_stopping", True)
@@ -141,7 +143,14 @@ class RequestMaker:
     def scoring(self, token_ids: Iterable[int]) -> Request:
         tokens = self.token_ids(token_ids, "The prompt")
         self._check_length(tokens, self._context, self._context)
-        return Request(tokens, Sampling(), max_tokens=0, score_prompt=True)
+        request = Request(tokens, Sampling(), max_tokens=0, score_prompt=True)
+        request.keep_logits = True
+        return request
+
+    def raw_prompt(self, prompt: str | Iterable[int]) -> Prompt:
+        if isinstance(prompt, str):
+            return Prompt(self._tokenizer.encode_prompt(prompt))
+        return Prompt(self.token_ids(prompt, "A prompt that is not text"))
 
     def token_ids(self, tokens: Iterable[Any], what: str) -> list[int]:
         if isinstance(tokens, str) or not isinstance(tokens, Iterable):
@@ -159,7 +168,7 @@ class RequestMaker:
         if not tokens:
             raise InputError("The prompt is empty. Give it at least one token.")
         if len(tokens) > most:
-            raise InputError(
+            raise PromptTooLongError(
                 f"The prompt has {len(tokens)} tokens, but the context of {context} has room "
                 f"for {most}. Shorten it, or keep its end with --truncate-prompt-tokens."
             )

@@ -52,10 +52,19 @@ class Sampler:
             drawn = Drawn(token, fault=_FAULTS.get(token))
             if draws[i].sampling.logprobs is not None:
                 drawn.logprobs = Logprobs(token, logprob, dict(top))
+            if (given := draws[i].given) is not None and not drawn.fault:
+                drawn = self._instead(given, drawn, i)
             if draws[i].keep_logits:
                 drawn.logits = self.logits[i].copy()
             results.append(drawn)
         return results
+
+    def _instead(self, token: int, drawn: Drawn, row: int) -> Drawn:
+        if drawn.logprobs is None:
+            return Drawn(token)
+        top, logits = drawn.logprobs.top, self.logits[row]
+        logprob = drawn.logprobs.logprob + float(logits[token] - logits[drawn.token])
+        return Drawn(token, Logprobs(token, top.get(token, logprob), top))
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from finback.errors import InputError
@@ -44,12 +45,9 @@ def normalize(messages: Messages) -> list[Message]:
     if not isinstance(messages, Sequence) or not messages:
         raise InputError("A chat needs text, or a list of messages with a role and content each.")
     read = [read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-    joined: list[Message] = []
-    for message in sorted(read, key=lambda message: message.role != "system"):
-        if joined and joined[-1].role == message.role:
-            message = replace(message, content=f"{joined.pop().content}\n\n{message.content}")
-        joined.append(message)
-    return joined
+    read.sort(key=lambda message: message.role != "system")
+    runs = (list(run) for _, run in groupby(read, key=lambda message: message.role))
+    return [replace(run[-1], content="\n\n".join(each.content for each in run)) for run in runs]
 
 
 def _text(content: Any, where: str) -> str:

@@ -45,6 +45,8 @@ class Reader:
 class StopGuide:
     """Tells the engine when a stop string has come, so that no token is computed past it."""
 
+    constrains = False
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 

@@ -42,6 +42,8 @@ class Reply:
     timings: Timings
     logprobs: list[Logprobs] | None = field(repr=False)
     alternatives: "list[Reply] | None" = None  # the other beams that were asked for, best first
+    # For each token but the first, which nothing predicts.
+    prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
 
 
 class Transcript:
@@ -52,9 +54,10 @@ class Transcript:
     ) -> None:
         self.request, self.reader, self._new_reader = request, new_reader(), new_reader
         self.reply: Reply | None = None
-        self._hide_reasoning = hide_reasoning
-        self._tokens: list[int] = []
-        self._logprobs: list[Logprobs] = []
+        self.hides_reasoning = hide_reasoning
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] | None = [] if request.scores_prompt else None
         self._deltas: list[Delta] = []
         self._first = self._last = 0.0  # when those tokens came
 
@@ -64,16 +67,24 @@ class Transcript:
         if update.hypotheses:
             return self._read_beams(update)
         pieces = []
-        if drawn := update.drawn:
-            self._first, self._last = self._first if self._tokens else update.time, update.time
-            self._tokens.append(drawn.token)
-            self._logprobs += [drawn.logprobs] if drawn.logprobs else []
+        if (drawn := update.drawn) and update.of_prompt:
+            scores = self.prompt_logprobs
+            if (
+                drawn.logprobs
+                and scores is not None
+                and len(scores) + 1 < self.request.prompt_length
+            ):
+                scores.append(drawn.logprobs)
+        elif drawn:
+            self._first, self._last = self._first if self.token_ids else update.time, update.time
+            self.token_ids.append(drawn.token)
+            self.logprobs += [drawn.logprobs] if drawn.logprobs else []
             if drawn.token not in self.request.stop_tokens:
                 pieces.append(self.reader.feed(drawn.token))
         if update.finish_reason:
             pieces.append(self.reader.flush())
 
-        deltas = [Delta(reasoning=r) for r, _ in pieces if r and not self._hide_reasoning]
+        deltas = [Delta(reasoning=r) for r, _ in pieces if r and not self.hides_reasoning]
         deltas += [Delta(text=text) for _, text in pieces if text]
         self._deltas += deltas
         if update.finish_reason:
@@ -85,7 +96,7 @@ class Transcript:
     def _read_beams(self, update: Update) -> list[Delta]:
         best, *rest = update.hypotheses
         others = [
-            Transcript(self.request, self._new_reader, hide_reasoning=self._hide_reasoning)
+            Transcript(self.request, self._new_reader, hide_reasoning=self.hides_reasoning)
             for _ in rest
         ]
         for transcript, beam in zip([self, *others], [best, *rest], strict=True):
@@ -97,13 +108,13 @@ class Transcript:
         return list(self._deltas)
 
     def _finish(self, reason: FinishReason, last: Update) -> Reply:
-        prompt, count = self.request.prompt_length, len(self._tokens)
+        prompt, count = self.request.prompt_length, len(self.token_ids)
         started, decoding = self.request.arrival or last.time, self._last - self._first
         return Reply(
             reasoning="".join(delta.reasoning for delta in self._deltas),
             text="".join(delta.text for delta in self._deltas),
             finish_reason=reason,
-            token_ids=self._tokens,
+            token_ids=self.token_ids,
             usage=Usage(
                 prompt_tokens=prompt,
                 cached_tokens=self.request.cached_tokens or 0,
@@ -116,5 +127,6 @@ class Transcript:
                 tokens_per_second=(count - 1) / decoding if decoding > 0 else None,
                 total_time=last.time - started,
             ),
-            logprobs=None if self.request.sampling.logprobs is None else self._logprobs,
+            logprobs=None if self.request.sampling.logprobs is None else self.logprobs,
+            prompt_logprobs=self.prompt_logprobs,
         )

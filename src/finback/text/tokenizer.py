@@ -16,6 +16,14 @@ THINK, END_THINK = "<think>", "</think>"
 # A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
 TYPED = "\udfff"
 
+_LONG_TEXT = 8192
+
+# Byte-level BPE spells a printable byte as itself, and the others in order from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
 
 class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
@@ -61,14 +69,25 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt, with one BOS if the model wants one."""
-        tokens = self.encode(valid_text(text))
+        return self.with_bos(self.encode(valid_text(text)))
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
         if self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
+            return [self.bos, *tokens]
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Markers included."""
         return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even for a token that is part of a character."""
+        text, name = self.decode([token]), self._inner.id_to_token(token) or ""
+        if "\ufffd" in text and (byte := re.fullmatch(r"<0x(..)>", name)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and set(name) <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, name))
+        return text.encode()
 
     def decoder(self, after: int | None = None, hidden: set[int] | None = None) -> "Decoder":
         """`after` is the token before the first, for tokenizers that drop a leading space."""
@@ -131,6 +150,8 @@ def valid_text(text: str) -> str:
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    if len(text) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
+        return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
