@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from finback.cli import bench, build, chat, doctor, eval, models, run
+from finback.cli import bench, build, chat, doctor, eval, models, run, serve
 from finback.errors import FinbackError, InputError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("chat")(chat.command)
+app.command("serve", cls=serve.Command)(serve.command)
 app.command("build", cls=build.Command)(build.command)
 app.add_typer(bench.app, name="bench")
 app.add_typer(eval.app, name="eval")

@@ -48,11 +48,26 @@ def _size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def _names(given: list[str]) -> list[str]:
+    """From a flag that is repeated, or holds commas, or a JSON list as vLLM's do."""
+    names: list[Any] = []
+    for text in given:
+        try:
+            names += json.loads(text) if text.startswith('["') else text.split(",")
+        except ValueError:
+            raise InputError(f"{text} is not a list. Write it as a,b or in JSON.") from None
+    return [name for name in (str(name).strip() for name in names) if name]
+
+
 # Fields that the shell spells differently from Python: their type there, and how to read it.
 _SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "stop": (list[str] | None, list),
     "stop_token_ids": (list[int] | None, list),
     "nodes_to_exclude": (list[str] | None, list),
+    "api_key": (list[str] | None, list),
+    "served_model_name": (list[str] | None, _names),
+    "allowed_hosts": (list[str] | None, _names),
+    "allowed_origins": (list[str] | None, _names),
     "genai_overlay": (str | None, _overlay),
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),

@@ -1,0 +1,50 @@
+"""The routes, inside their guards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+
+from finback.errors import FinbackError
+from finback.server import chat, completions, errors, info, web
+from finback.server.guards import Access, BoundedBody
+from finback.server.journal import Failures, Journal
+from finback.server.service import Service
+from finback.server.shapes import Failure
+
+
+def create_app(
+    service: Service, *, hosts: Sequence[str] | None, origins: Sequence[str], keys: Sequence[str]
+) -> FastAPI:
+    everything = ["*"]
+    cors: dict[str, Any] = {"allow_methods": everything, "allow_headers": everything}
+    cors |= {"allow_origins": origins, "expose_headers": ["x-request-id", "retry-after"]}
+    app = FastAPI(
+        title="Finback",
+        summary="DeepSeek-R1 behind OpenAI's API.",
+        version="1",
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": Failure}, "5XX": {"model": Failure}},
+        exception_handlers=dict.fromkeys(
+            (FinbackError, RequestValidationError, HTTPException), errors.handle
+        ),
+        middleware=[  # outermost first
+            Middleware(Journal),
+            *([Middleware(CORSMiddleware, **cors)] if origins else []),
+            Middleware(Failures),
+            Middleware(Access, hosts, origins, keys),
+            Middleware(BoundedBody),
+        ],
+    )
+    app.state.service = service
+    for router in (chat.router, completions.router, info.models):
+        app.include_router(router, prefix="/v1")
+        app.include_router(router, include_in_schema=False)  # as DeepSeek's API is also called
+    app.include_router(info.router)
+    app.include_router(web.router)
+    return app

@@ -1,0 +1,88 @@
+"""Every failure, in OpenAI's shape and with its status."""
+
+import json
+import logging
+import re
+import traceback
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from finback.errors import FinbackError, InputError, PromptTooLongError
+from finback.params import SamplingParams
+from finback.server.shapes import Failure
+
+log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_PARAMS = {"messages", *(field.name for field in fields(SamplingParams))}
+
+
+class Json(Response):
+    """In ASCII, so that not even a lone surrogate quoted from a request can fail to encode."""
+
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
+class ApiError(FinbackError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self._headers = status, headers
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = Failure(error={"message": message, "type": kind, "param": param, "code": code})
+
+    def response(self) -> Response:
+        return Json(self.body, self.status, self._headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case PromptTooLongError():
+            return ApiError(400, str(error), code="context_length_exceeded")
+        case InputError():
+            subject = re.split(r"\W", str(error))[0]
+            return ApiError(400, str(error), param=subject if subject in _PARAMS else None)
+        case FinbackError():
+            return ApiError(500, str(error))
+        case RequestValidationError():
+            return _invalid(error)
+        case HTTPException():
+            return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
+    # The error's own text may quote the prompt, which is never logged.
+    log.error("%s%s", "".join(traceback.format_tb(error.__traceback__)), type(error).__name__)
+    return ApiError(500, f"{error!r}. This is a bug in Finback; please report it.")
+
+
+async def handle(_: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+def _invalid(error: RequestValidationError) -> ApiError:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        cause = first["ctx"]["error"]
+        return ApiError(400, f"The body is not JSON: {cause}, at character {first['loc'][1]}.")
+    if len(first["loc"]) < 2:
+        return ApiError(400, "The body must be a JSON object.")
+    # Of the forms that a field may take, the one that fitted furthest says most.
+    name = first["loc"][1]
+    own = [each for each in error.errors() if each["loc"][1:2] == (name,)]
+    best = max(own, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    return ApiError(400, f"{name}: {best['msg']}.", param=str(name))

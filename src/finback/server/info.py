@@ -1,0 +1,77 @@
+"""The routes that generate nothing: models, health, metrics and the tokenizer."""
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import PlainTextResponse
+
+from finback.server.bodies import DetokenizeBody, TokenizeBody
+from finback.server.service import Current, Service
+from finback.server.shapes import ModelCard, ModelList, Tokens
+from finback.text.tokenizer import valid_text
+
+models, router = APIRouter(), APIRouter()
+
+
+@models.get("/models")
+async def list_models(service: Current) -> ModelList:
+    service.engine()  # scripts wait on this route, too
+    return ModelList(object="list", data=[_card(service, name) for name in service.names])
+
+
+@models.get("/models/{name:path}")
+async def get_model(name: str, service: Current) -> ModelCard:
+    return _card(service, service.name(name))
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+async def health(service: Current) -> dict[str, str]:
+    """503 while the model loads, and once the engine has stopped."""
+    service.engine()
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(service: Current) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, service: Current) -> Tokens:
+    """Messages give the prompt that a chat would send."""
+    service.name(body.model)
+    llm, given = service.llm, body.text_or_messages()
+    if not isinstance(given, str):
+        tokens = llm.prompter.prompt(given).tokens
+    elif body.add_special_tokens:
+        tokens = llm.tokenizer.encode_prompt(given)
+    else:
+        tokens = llm.tokenizer.encode(valid_text(given))
+    return Tokens(count=len(tokens), max_model_len=llm.context, tokens=tokens)
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeBody, service: Current) -> dict[str, str]:
+    service.name(body.model)
+    tokens = service.llm.requests.token_ids(body.tokens, "tokens")
+    return {"prompt": service.llm.tokenizer.decode(tokens)}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: Current) -> dict[str, str | bool | None]:
+    tokenizer, template = service.llm.tokenizer, service.llm.prompter.source
+    return {
+        **tokenizer.special_tokens,
+        "add_bos_token": tokenizer.adds_bos,
+        "chat_template": template,
+    }
+
+
+def _card(service: Service, name: str) -> ModelCard:
+    return ModelCard(
+        id=name,
+        object="model",
+        created=service.created,
+        owned_by="finback",
+        max_model_len=service.llm.context,
+    )

@@ -1,0 +1,64 @@
+"""An id for each request, and one line in the log. Nothing that was asked or answered is in it."""
+
+import logging
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from finback.server.errors import as_api_error
+
+log = logging.getLogger(__name__)
+
+_PROBES = ("/health", "/metrics")  # asked every few seconds, so logged only with --verbose
+_CLIENT_LEFT = 499
+
+
+class Journal:
+    """Routes find the id in `request.state.id`, and may leave `request.state.summary`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        name = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else secrets.token_hex(12)
+        state = scope["state"] = {"id": name, "summary": ""}
+        status, began = _CLIENT_LEFT, time.perf_counter()
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message)["x-request-id"] = name
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            log.log(
+                logging.DEBUG if scope["path"] in _PROBES else logging.INFO,
+                "%s %s %s %.100s %d %.3fs%s",
+                time.strftime("%Y-%m-%dT%H:%M:%S"),
+                name,
+                scope["method"],
+                ascii(scope["path"])[1:-1],
+                status,
+                time.perf_counter() - began,
+                state["summary"],
+            )
+
+
+class Failures:
+    """Answers for whatever is raised inside it, be it by a guard or by a bug."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            await as_api_error(error).response()(scope, receive, send)

@@ -1,0 +1,11 @@
+"""What one request may ask for. Each is well above real use; docs/serving.md lists them."""
+
+BODY_BYTES = 16 << 20
+NESTING = 64
+MESSAGES = 16384
+CHOICES = 128  # n
+STOP_STRINGS = 64
+STOP_LENGTH = 1024
+LOGPROBS = 64
+TOKEN_LIST = 4096  # in logit_bias and in stop_token_ids
+STALL_SECONDS = 300  # for which a client may neither send its body nor read its reply

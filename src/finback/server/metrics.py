@@ -1,0 +1,98 @@
+"""Prometheus metrics, under vLLM's names."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from finback.engine.request import Request
+from finback.engine.scheduler import Scheduler
+from finback.text.reply import Reply
+
+_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_LABELS = ["model_name", "engine"]
+
+
+class Metrics(Collector):
+    def __init__(self, prefix: str, model: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.scheduler: Scheduler | None = None
+        self._prefix, self._labels = prefix, [model, "0"]
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"{prefix}:{name}", text, _LABELS, registry=registry).labels(model, "0")
+
+        def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            family = Histogram(
+                f"{prefix}:{name}", text, _LABELS, registry=registry, buckets=buckets
+            )
+            return family.labels(model, "0")
+
+        self.refused = counter("request_refused", "Requests that found the queue full.")
+        self._prompted = counter("prompt_tokens", "Tokens of prompts.")
+        self._generated = counter("generation_tokens", "Tokens generated.")
+        self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
+        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._ended = Counter(
+            f"{prefix}:request_success",
+            "Sequences that have ended.",
+            [*_LABELS, "finished_reason"],
+            registry=registry,
+        )
+        self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._gaps = histogram("inter_token_latency_seconds", "From one token to the next.")
+        self._pace = histogram("request_time_per_output_token_seconds", "A reply's mean gap.")
+        self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queued = histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self._prefill = histogram("request_prefill_time_seconds", "From there to the first token.")
+        self._decode = histogram("request_decode_time_seconds", "From there to the last token.")
+        self._prompts = histogram("request_prompt_tokens", "The length of a prompt.", _TOKENS)
+        self._replies = histogram("request_generation_tokens", "The length of a reply.", _TOKENS)
+
+    def first_token(self, request: Request, now: float) -> None:
+        arrival = request.arrival or now
+        started = request.started or arrival
+        self._generated.inc()
+        self._prompted.inc(request.prompt_length)
+        self._queries.inc(request.prompt_length)
+        self._hits.inc(request.cached_tokens or 0)
+        self._first.observe(now - arrival)
+        self._queued.observe(started - arrival)
+        self._prefill.observe(now - started)
+
+    def later_token(self, gap: float) -> None:
+        self._generated.inc()
+        self._gaps.observe(gap)
+
+    def ended(self, reply: Reply | None) -> None:
+        """With no reply, it was cut short."""
+        self._ended.labels(*self._labels, reply.finish_reason if reply else "abort").inc()
+        if reply is None:
+            return
+        timings = reply.timings
+        self._whole.observe(timings.total_time)
+        self._decode.observe(timings.total_time - (timings.time_to_first_token or 0))
+        if timings.tokens_per_second:
+            self._pace.observe(1 / timings.tokens_per_second)
+        self._prompts.observe(reply.usage.prompt_tokens)
+        self._replies.observe(reply.usage.completion_tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        """What is read off the scheduler at each scrape."""
+        if (scheduler := self.scheduler) is None:
+            return
+        usage = scheduler.pages.held / scheduler.pages.page_count
+        for kind, name, text, value in (
+            (GaugeMetricFamily, "num_requests_running", "Being computed.", len(scheduler.running)),
+            (GaugeMetricFamily, "num_requests_waiting", "In the queue.", len(scheduler.waiting)),
+            (GaugeMetricFamily, "num_requests_parked", "Awaiting a reader.", len(scheduler.parked)),
+            (GaugeMetricFamily, "kv_cache_usage_perc", "Pages in use, from 0 to 1.", usage),
+            (CounterMetricFamily, "num_preemptions", "For want of pages.", scheduler.preemptions),
+        ):
+            family = kind(f"{self._prefix}:{name}", text, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family

@@ -1,0 +1,135 @@
+"""A server's life: listen, load, answer, drain."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+import uvicorn
+
+from finback.errors import FinbackError, InputError
+from finback.llm import LLM
+from finback.params import ServeOptions
+from finback.server.app import create_app
+from finback.server.guards import is_loopback
+from finback.server.service import Service
+
+log = logging.getLogger(__name__)
+
+
+def serve(open_model: Callable[[], LLM], options: ServeOptions) -> None:
+    """Returns once a signal has come and the replies under way have ended."""
+    keys = _keys(options)
+    with _bind(options.host, _port(options)) as listener:  # before any long work
+        address, port = listener.getsockname()[:2]
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        private = is_loopback(address)
+        if not (private or keys):
+            log.warning("Anyone who reaches %s can use it. --api-key sets a key.", url)
+        hosts = options.allowed_hosts or ([] if private else None)
+        service = Service(open_model(), options)
+        app = create_app(
+            service,
+            hosts=None if hosts is None else [options.host, *hosts],
+            origins=[origin.rstrip("/") for origin in options.allowed_origins or ()],
+            keys=keys,
+        )
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            timeout_keep_alive=options.timeout_keep_alive,
+            timeout_graceful_shutdown=options.shutdown_timeout,
+        )
+        listener.listen(config.backlog)
+        log.info("Listening on %s", url)
+        _Server(config, service, url).run_until_stopped(listener)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, url: str) -> None:
+        super().__init__(config)
+        self._service, self._url = service, url
+        self._failure: Exception | None = None
+        self._reported = False
+
+    def run_until_stopped(self, listener: socket.socket) -> None:
+        loading = threading.Thread(target=self._load, name="finback-load", daemon=True)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
+        loading.start()
+        self.run([listener])
+        if self._failure:
+            raise self._failure
+        if loading.is_alive():  # it cannot be interrupted, and leaves no half file behind
+            os._exit(0)
+        self._service.llm.close()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, it lets the process end with status 0."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def on_tick(self, counter: int) -> bool:
+        if (failure := self._service.failure) and not self._reported:
+            self._reported = True
+            log.error("%s", failure, exc_info=failure.__cause__)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if busy := len(self.server_state.tasks):
+            log.info("Waiting for %d requests to end. Another signal stops at once.", busy)
+        await super().shutdown(sockets)
+
+    def _load(self) -> None:
+        try:
+            self._service.load()
+        except Exception as error:
+            self._failure, self.should_exit = error, True
+            return
+        plan = self._service.llm.deployment
+        log.info(
+            "Serving %s on %s: %s, %s, %d threads, a context of %d.",
+            *(self._service.names[0], self._url),
+            *(plan.precision, plan.backend, plan.threads, plan.context),
+        )
+
+
+def _keys(options: ServeOptions) -> Sequence[str]:
+    inherited = os.environ.get("FINBACK_API_KEY") or os.environ.get("VLLM_API_KEY")
+    keys = [key.strip() for key in options.api_key or ([inherited] if inherited else [])]
+    if not all(keys):
+        raise InputError("--api-key is empty. Give a key, or leave the flag out.")
+    return keys
+
+
+def _port(options: ServeOptions) -> int:
+    given = [port for port in (options.server_port, options.port) if port is not None]
+    if len(set(given)) > 1:
+        log.info("--port %d has no effect: --server-port wins, and no other is needed.", given[1])
+    return given[0] if given else 8000
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    except (socket.gaierror, UnicodeError):
+        raise InputError(f"--host {host!r} is no address of this machine.") from None
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    # With the protocol named, asyncio turns off the delay that would bunch up a stream's tokens.
+    listener = socket.socket(family, kind, protocol)
+    if os.name == "posix":
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise FinbackError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Pick another --port or --host."
+        ) from None
+    return listener

@@ -1,0 +1,158 @@
+"""Keys, hosts, origins, limits and flags."""
+
+import json
+import socket
+
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.server import serve
+from support.shell import finback
+
+from finback.server.guards import nesting
+
+ASK = {"prompt": "Hi", "max_tokens": 1}
+KEY = {"Authorization": "Bearer sesame"}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_model):
+    with serve(tiny_model("qwen2")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def locked(tiny_model):
+    flags = ["--api-key", "sesame", "--api_key=other", "--allowed-hosts", "*.example.test"]
+    flags += ["--allowed-origins", '["https://app.example.test"]', "--metrics-prefix", "vllm"]
+    flags += ["--trust-remote-code", "--reasoning-parser", "deepseek_r1", "--tool_call_parser=x"]
+    flags += ["--port", 1, "--server-port", 0, "--no-enable_prefix_caching", "--max_model_len", 99]
+    with serve(tiny_model("qwen2"), *flags, "--load_dummy", "zero") as running:
+        yield running
+
+
+def test_by_default_it_listens_on_loopback_alone(plain):
+    import psutil
+
+    sockets = psutil.Process(plain.process.pid).net_connections()
+    assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "rebound.example.test"}, 403),
+        ({"Host": "127.0.0.1.example.test"}, 403),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({"Origin": "https://app.example.test", "Content-Type": "text/plain"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 200),
+        ({"Authorization": "Bearer None"}, 200),
+    ],
+)
+def test_foreign_hosts_and_origins_are_refused(plain, headers, status):
+    response = plain.call("/v1/completions", ASK, headers)
+    assert response.status == status
+    assert response.getheader("access-control-allow-origin") is None
+
+
+def test_allowed_hosts_and_origins_pass(locked):
+    origin = {"Origin": "https://app.example.test", "Host": "llm.example.test:443"}
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization",
+    }
+    for response, status in (
+        (locked.call("/v1/completions", None, origin | asking, "OPTIONS"), 200),
+        (locked.call("/v1/completions", ASK, origin | KEY), 200),
+        (locked.call("/v1/completions", ASK, origin), 401),
+    ):
+        assert response.status == status
+        assert response.getheader("access-control-allow-origin") == origin["Origin"]
+    assert locked.call("/v1/completions", ASK, KEY | {"Origin": "https://b.test"}).status == 403
+    assert locked.call("/v1/completions", ASK, KEY | {"Host": "b.test"}).status == 403
+
+
+def test_a_key_guards_every_route_that_does_work(locked):
+    for key in ("sesame", "other"):
+        assert locked.openai(key).models.list().data
+    with pytest.raises(openai.AuthenticationError):
+        locked.openai("sesam").models.list()
+    assert locked.call("/v1/models", None, {"Authorization": "Bearer sésame"}).status == 401
+    paths = locked.call("/openapi.json").json["paths"]
+    for path in [*paths, "/chat/completions", "/completions", "/models"]:
+        assert locked.call(path).status == (200 if path in ("/health", "/metrics") else 401)
+    assert "sesame" not in locked.log
+
+
+def test_flags_in_either_spelling_take_effect_or_give_a_notice(locked):
+    for flag in ("--trust-remote-code", "--reasoning-parser", "--tool-call-parser", "--port 1"):
+        assert f"{flag} has no effect" in locked.log
+    assert locked.openai("sesame").models.list().data[0].max_model_len == 99
+    for _ in range(2):
+        usage = locked.call("/v1/completions", ASK, KEY).json["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+    assert locked.metric("vllm:generation_tokens_total") >= 2
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "JSON object"),
+        (b"[1]", "JSON object"),
+        (b'{"prompt": ', "not JSON"),
+        (b'{"prompt": "\xff"}', "body"),
+        (b'{"prompt": "\\ud800"}', "Unicode"),
+        (b'{"prompt": "x", "model": null, "temperature": NaN}', "temperature"),
+        (b'{"prompt": "x", "seed": ' + b"9" * 5000 + b"}", "body"),
+        (b'{"prompt": "x", "a": ' + b"[" * 100_000, "nested more than 64"),
+        (json.dumps({"prompt": ["x"] * 2000}).encode(), "2000 sequences"),
+    ],
+    ids=range(9),
+)
+def test_malformed_bodies_get_a_400_with_the_cause(plain, body, cause):
+    response = plain.call("/v1/completions", body)
+    assert response.status == 400
+    assert cause in response.json["error"]["message"]
+
+
+def test_an_oversized_body_is_refused_whether_it_says_so_or_not(plain):
+    declared = plain.call("/v1/completions", b"", {"Content-Length": str(1 << 40)})
+    chunked = plain.call("/v1/completions", iter([b" " * (1 << 20)] * 17))
+    assert declared.status == chunked.status == 413
+
+
+def test_unknown_routes_and_methods_fail_in_the_same_shape(plain):
+    for response, status in ((plain.call("/v2"), 404), (plain.call("/v1/completions"), 405)):
+        assert response.status == status
+        assert set(response.json["error"]) == {"message", "type", "param", "code"}
+
+
+documents = st.recursive(
+    st.text('[]{}"\\a', max_size=5),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text('[{"\\', max_size=3), inner),
+    max_leaves=12,
+)
+
+
+@given(documents)
+def test_nesting_is_that_of_the_parsed_document(document):
+    def depth(value):
+        inner = value.values() if isinstance(value, dict) else value
+        return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
+
+    assert nesting(json.dumps(document).encode()) == depth(document)
+
+
+def test_what_cannot_be_served_is_said_in_one_message(folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = finback("serve", folder, "--port", taken.getsockname()[1], status=1)
+    assert "Pick another --port" in done.stderr
+    assert "is empty" in finback("serve", folder, "--api-key", "", status=2).stderr
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert weights.name in finback("serve", "--model", folder, "--port", 0, status=2).stderr

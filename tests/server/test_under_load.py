@@ -1,0 +1,180 @@
+"""Queues, clients that leave or lag, a dying engine, and shutting down."""
+
+import json
+import signal
+import threading
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPResponse
+
+import openai
+import pytest
+import uvicorn
+from support.server import Client, serve, until
+
+from finback import LLM
+from finback.params import ServeOptions
+from finback.server import exchange
+from finback.server.app import create_app
+from finback.server.service import Service
+
+ROUTE = "/v1/completions"
+
+
+class Rig(Client):
+    """A server in this process, whose engine takes a step only when it is let."""
+
+    def __init__(self, port, service):
+        super().__init__(port)
+        self.service, self.steps, self.allowed, self.fault = service, 0, float("inf"), None
+
+    def load(self):
+        self.service.load()
+        self.engine = self.service.engine()
+        self.scheduler, submit = self.engine.scheduler, self.engine.runner.submit
+
+        def gated(batch):
+            until(lambda: self.steps < self.allowed or self.fault)
+            if self.fault:
+                raise self.fault
+            self.steps += 1
+            return submit(batch)
+
+        self.engine.runner.submit = gated
+
+
+@contextmanager
+def in_process(folder, max_queue=8, **options):
+    with LLM(folder, lazy=True, threads=1, **options) as llm:
+        service = Service(llm, ServeOptions(max_queue=max_queue))
+        app = create_app(service, hosts=[], origins=[], keys=[])
+        server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, lifespan="off"))
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        until(lambda: server.started)
+        rig = Rig(server.servers[0].sockets[0].getsockname()[1], service)
+        try:
+            yield rig
+        finally:
+            rig.allowed = float("inf")
+            server.should_exit = server.force_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def endless(script):
+    return script(["Hm."], ["one ", "two " * 100], loop=True)
+
+
+def response_on(wire):
+    response = HTTPResponse(wire)
+    response.begin()
+    return response
+
+
+def events(response):
+    lines = [line for line in response.read().decode().splitlines() if line]
+    assert lines[-1] == "data: [DONE]"
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-1]]
+
+
+def test_until_the_model_has_loaded_the_answer_is_503(endless):
+    with in_process(endless) as rig:
+        for response in (
+            rig.call("/health"),
+            rig.call("/v1/models"),
+            rig.call(ROUTE, {"prompt": "x"}),
+        ):
+            assert (response.status, response.json["error"]["code"]) == (503, "loading")
+        rig.load()
+        assert rig.call("/health").json == {"status": "ok"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["decoding", "in prefill", "waiting"])
+def test_a_client_that_leaves_frees_its_work_within_a_step(endless, stage, stream):
+    with in_process(endless, max_num_seqs=1, max_num_batched_tokens=8) as rig, ExitStack() as open_:
+        rig.load()
+        rig.allowed, ahead = 3, int(stage == "waiting")
+        if ahead:
+            open_.enter_context(rig.begin(ROUTE, {"prompt": "x", "max_tokens": 9}))
+            until(lambda: rig.steps == 3)
+        prompt = "x" * (500 if stage == "in prefill" else 1)
+        with rig.begin(ROUTE, {"prompt": prompt, "stream": stream}):
+            until(lambda: rig.steps == 3 and (not ahead or rig.engine._arrivals))
+        until(lambda: rig.metric("request_success_total") == 1)
+        rig.allowed = float("inf")
+        until(lambda: not rig.scheduler.busy and rig.scheduler.pages.held == 0)
+        assert rig.steps <= (9 if ahead else 4)
+
+
+def test_a_full_queue_answers_429_while_streams_are_kept_alive(endless, monkeypatch):
+    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.01)
+    body = {"prompt": "x", "max_tokens": 2, "stream": True}
+    with in_process(endless, max_queue=2, max_num_seqs=1) as rig:
+        rig.load()
+        rig.allowed = 0
+        waiting = [response_on(rig.begin(ROUTE, body)) for _ in range(3)]
+        assert [response.read(2) for response in waiting] == [b"\n\n"] * 3
+        refused = rig.call(ROUTE, body)
+        assert (refused.status, refused.getheader("retry-after")) == (429, "1")
+        assert rig.call("/health").status == 200
+        rig.allowed = float("inf")
+        assert [len(events(response)) for response in waiting] == [2] * 3
+        assert rig.call(ROUTE, body).status == 200
+
+
+def test_a_slow_reader_is_parked_and_later_gets_all_its_text(endless):
+    body = {"prompt": "x", "max_tokens": 8000}
+    with in_process(endless, max_num_seqs=1) as rig:
+        rig.load()
+        slow = response_on(rig.begin(ROUTE, body | {"stream": True, "logprobs": 64}))
+        until(lambda: rig.scheduler.parked and not rig.scheduler.busy)
+        assert rig.scheduler.pages.held == 0
+        assert rig.call(ROUTE, body | {"max_tokens": 1}).status == 200
+        text = "".join(event["choices"][0]["text"] for event in events(slow))
+        assert text == ("one " + "two " * 100) * 4000
+
+
+def test_when_the_engine_dies_requests_fail_at_once(endless):
+    with in_process(endless) as rig:
+        rig.load()
+        rig.allowed = 2
+        stream = rig.openai().completions.create(model="", prompt="x", stream=True)
+        until(lambda: rig.steps == 2)
+        plain = rig.begin(ROUTE, {"prompt": "x"})
+        until(lambda: rig.engine._arrivals)
+        rig.fault = MemoryError()
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+        assert response_on(plain).status == 500
+        assert rig.call("/health").status == rig.call(ROUTE, {"prompt": "x"}).status == 503
+
+
+def test_sigterm_lets_replies_end_and_takes_no_more(endless):
+    body = {"prompt": "x", "max_tokens": 8000, "logprobs": 64, "stream": True}
+    with serve(endless) as server:
+        stream = response_on(server.begin(ROUTE, body))  # too long to end while it is not read
+        server.process.send_signal(signal.SIGTERM)
+        server.wait_for("Waiting for 1 requests")
+        until(lambda: refuses(server))
+        assert events(stream)[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(60) == 0
+
+
+def test_a_second_signal_stops_at_once(endless):
+    with serve(endless) as server, server.begin(ROUTE, {"prompt": "x"}):
+        until(lambda: server.metric("num_requests_running"))
+        server.process.send_signal(signal.SIGINT)
+        server.wait_for("Waiting for")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 0
+        server.reader.join()
+        assert "Traceback" not in server.log
+
+
+def refuses(server):
+    try:
+        server.call("/health")
+    except ConnectionError:
+        return True
+    return False
