@@ -1,22 +1,44 @@
-"""What this process may use of the machine: cores, memory and instruction sets."""
+"""What this process may use of the machine: cores, memory, instruction sets and a GPU."""
 
 import ctypes
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from importlib import util
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
-from finback import _core
 from finback.errors import InputError
 
 ROOT = Path("/")
+_GPU_DRIVERS = ("dev/nvidiactl", "dev/kfd", "dev/dxg")  # NVIDIA's, AMD's, and that of WSL
+
+
+def has_core() -> bool:
+    """Whether the C++ core is built. In a plain checkout it is not, and only torch can run."""
+    return util.find_spec("finback._core") is not None
+
+
+def gpu(root: Path = ROOT) -> Literal["cuda", "rocm"] | None:
+    """The kind that torch can use. Importing it takes seconds, so a driver is looked for first."""
+    driver = any((root / name).exists() for name in _GPU_DRIVERS) or shutil.which("nvidia-smi")
+    if not driver or os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not util.find_spec("torch"):
+        return None
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    return "rocm" if torch.version.hip else "cuda"
 
 
 def instruction_set() -> str:
+    from finback import _core
+
     supported = _core.instruction_sets()
     wanted = os.environ.get("FINBACK_ISA") or supported[0]
     if wanted not in supported:

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 from finback.errors import FinbackError
 
 
 def home() -> Path:
-    chosen = os.environ.get("FINBACK_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("finback", False)
+    if chosen := os.environ.get("FINBACK_HOME"):
+        return Path(chosen).expanduser()
+    import platformdirs  # which a machine that only runs the GPU check may lack
+
+    return platformdirs.user_cache_path("finback", False)
 
 
 def partial_path(path: Path) -> Path:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from finback.checkpoint.config import GenerationConfig, ModelConfig
 from finback.checkpoint.fields import Fields
 from finback.errors import InputError
+from finback.params import Precision
 from finback.quant.encoding import BF16, FP16, FP32, Encoding, Rows
 from finback.quant.quantize import Quantize, convert, is_finite, search
 
@@ -91,6 +92,7 @@ class Checkpoint:
     # Opening the weights may download them, so it waits until the model is known to fit.
     open_weights: Callable[[Shapes], Weights]
     onnx: "OnnxModel | None" = None
+    floats: Precision = "bf16"  # the type that its config says the weights have
 
     def weights(self, wanted: Shapes) -> Weights:
         """The weights, once they are known to be the tensors that the model needs."""

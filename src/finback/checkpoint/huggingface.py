@@ -8,8 +8,10 @@ from finback.checkpoint.fields import Fields, read_text
 from finback.checkpoint.source import Source, fetch_optional
 from finback.checkpoint.tensor_file import read_header
 from finback.errors import InputError
+from finback.params import Precision
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS: dict[str, Precision] = {"float32": "fp32", "float16": "fp16"}
 _UNSUPPORTED = {
     ".gguf": "GGUF, llama.cpp's format",
     ".bin": "a pickle, which could run code",
@@ -37,6 +39,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         read_generation(generation, fields),
         read_tokenizer_files(source),
         partial(_open_weights, source, shards),
+        floats=_FLOATS.get(str(fields.data.get("dtype") or fields.data.get("torch_dtype")), "bf16"),
     )
 
 

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from finback import machine
 from finback.checkpoint import dummy, huggingface
 from finback.checkpoint.base import Checkpoint
 from finback.checkpoint.catalog import CATALOG
@@ -96,6 +97,11 @@ def _read(source: Source, within: str, options: ModelOptions) -> Checkpoint:
 
 
 def wants_onnxruntime(options: ModelOptions) -> bool:
+    """Whether it was asked for, or the device is one that no other runner reaches here."""
     if not isinstance(options, LoadOptions):
         return False
-    return options.runner == "onnxruntime" or options.device not in ("auto", "cpu")
+    if options.runner:
+        return options.runner == "onnxruntime"
+    if options.device in ("cuda", "rocm"):
+        return machine.gpu() != options.device
+    return options.device not in ("auto", "cpu")

@@ -45,6 +45,7 @@ def _facts() -> dict[str, Any]:
         "logical_cpus": os.cpu_count(),
         "available_memory": machine.available_memory(),
         "gpus": _gpus(),
+        "torch_gpu": machine.gpu(),
         "onnxruntime_providers": installed(),
         "home": str(storage.home()),
         "hub_cache": constants.HF_HUB_CACHE,
@@ -63,6 +64,8 @@ def _gpus() -> list[str]:
 
 
 def _spelled(key: str, value: Any) -> str:
+    if value is None:
+        return "none"
     if key.endswith("memory"):
         return storage.format_size(value)
     if isinstance(value, dict):

@@ -3,27 +3,81 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 from finback.checkpoint.base import Weights
 from finback.engine.engine import Engine
 from finback.errors import FinbackError, InputError
+from finback.llm.model import Model
+from finback.models import dense
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
+from finback.models.precision import Recipe, as_stored, main_encoding, with_precision
+from finback.params import LoadOptions, Precision
+from finback.quant.encoding import Encoding
+from finback.storage import format_size
 
 log = logging.getLogger(__name__)
 
+_KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_memory is given
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
     runner: str
-    backend: str  # the instruction set, or the execution provider
+    backend: str  # the instruction set, the GPU or the execution provider
     precision: str  # with the quantiser and its options, unless they are the usual ones
     threads: int
     context: int
-    page_count: int
+    page_count: int  # on a GPU an estimate, which the runner's own replaces
     size: Footprint
     graph: Graph | None  # None for a graph that runs in ONNX Runtime as it is
     start: Callable[[Callable[[Graph], Weights]], Engine]  # given how to get a graph's weights
+    gpu_bandwidth: Callable[[], float] | None = None  # measures it, if Finback drives a GPU itself
+
+
+def encoded_graph(model: Model, recipe: Recipe | None) -> tuple[Graph, str]:
+    """And its precision's name. With no recipe, weights keep the encodings they are stored in."""
+    graph = dense.build(model.config)
+    if recipe:
+        return with_precision(graph, recipe), str(recipe)
+    graph = as_stored(graph, model.checkpoint.weights(graph.shapes))
+    return graph, str(main_encoding(graph))
+
+
+def too_large(
+    model: Model, precision: str, size: Footprint, memory: int, advice: str, *, gpu: bool = False
+) -> FinbackError:
+    return FinbackError(
+        f"{model.checkpoint.name} needs {format_size(size.least_memory)} of {'GPU ' * gpu}memory "
+        f"in {precision}, but only {format_size(memory)} is available. {advice}"
+    )
+
+
+def what_would_fit(model: Model, measure: Callable[[Graph], Footprint], memory: int) -> str:
+    fitting = [
+        precision
+        for precision in get_args(Precision)
+        if measure(encoded_graph(model, Recipe(Encoding(precision)))[0]).fits(memory)
+    ]
+    if fitting:
+        return f"It would fit with -p {' or -p '.join(fitting)}."
+    return "Free some memory, or pick a smaller model from `finback models list`."
+
+
+def pages_and_context(
+    model: Model, options: LoadOptions, size: Footprint, memory: int, page_size: int
+) -> tuple[int, int]:
+    pages = cache_capacity(options.kv_cache_memory, size, memory, page_size) // page_size
+    context = fitting_context(model.context, options.max_model_len, pages * page_size)
+    if not options.kv_cache_memory:
+        pages = min(pages, options.max_num_seqs * -(-context // page_size))
+    return pages, context
+
+
+def kept_pages(options: LoadOptions, size: Footprint, page_size: int) -> int:
+    """How many pages finished requests may keep, where a page takes memory only once used."""
+    return (options.kv_cache_memory or _KEPT_PREFIXES) // (page_size * size.kv_per_token)
 
 
 def cache_capacity(asked: int | None, size: Footprint, memory: int, least_tokens: int) -> int:

@@ -10,12 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from finback.checkpoint.locate import wants_onnxruntime
 from finback.engine.engine import Engine
 from finback.engine.request import Request
 from finback.errors import FinbackError, InputError
-from finback.llm import on_native
-from finback.llm.deployment import Deployment
+from finback.llm import choosing
 from finback.llm.model import Model
 from finback.llm.quantizing import prepared_weights
 from finback.llm.requests import RequestMaker
@@ -38,15 +36,14 @@ class LLM:
         self, model: str | os.PathLike[str], *, lazy: bool = False, **options: Any
     ) -> None:
         chosen = LoadOptions(**options)
-        if chosen.runner == "torch" or (chosen.runner == "native" and wants_onnxruntime(chosen)):
-            raise InputError(f"This version has no {chosen.runner} runner for -e {chosen.device}.")
+        choosing.check_runner(chosen)
         self.model = opened = Model(model, chosen)
         self.config, self.tokenizer, self.prompter = (
             opened.config,
             opened.tokenizer,
             opened.prompter,
         )
-        self.deployment = _deploy(opened, chosen)
+        self.deployment = choosing.deploy(opened, chosen)
         self.requests = RequestMaker(
             self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
         )
@@ -137,22 +134,3 @@ class LLM:
     def _cancel(self, request: Request) -> None:
         if self._engine:
             self._engine.cancel(request)
-
-
-def _deploy(model: Model, options: LoadOptions) -> Deployment:
-    onnx, name = model.checkpoint.onnx, model.checkpoint.name
-    if onnx is None and wants_onnxruntime(options):
-        raise InputError(
-            f"{name} cannot run on {options.runner or options.device}, which needs an ONNX folder. "
-            "`finback build` makes one; -e cpu runs it as it is."
-        )
-    if onnx is None:
-        return on_native.deploy(model, model.recipe, options)
-
-    from finback.llm import on_onnxruntime
-
-    if onnx.obstacle and options.runner == "native":
-        raise InputError(f"The native runner cannot take {name}, since {onnx.obstacle}.")
-    if onnx.obstacle or on_onnxruntime.has_its_device(onnx, options):
-        return on_onnxruntime.deploy(model, onnx, options)
-    return on_native.deploy(model, model.recipe, options)

@@ -18,13 +18,11 @@ class Model:
         self.name, self.options = name, options
         self.recipe: Recipe | None = Recipe.of(options)  # None keeps the weights as they are
         self.checkpoint = open_checkpoint(name, options)
-        if onnx := self.checkpoint.onnx:
-            plain = (
-                self.recipe == Recipe(Encoding(options.precision or "int4"))
-                and not options.quantizer
-            )
-            if plain and options.precision in (None, onnx.precision):
-                self.recipe = None
+        plain = self.recipe == Recipe(Encoding(options.precision or "int4"))
+        plain = plain and not options.quantizer
+        self.chose_precision = not plain or options.precision is not None
+        if (onnx := self.checkpoint.onnx) and plain and options.precision in (None, onnx.precision):
+            self.recipe = None
         self.config = self.checkpoint.config
         usual = min(
             self.checkpoint.generation.max_length or self.config.context, self.config.context

@@ -11,14 +11,13 @@ from finback.checkpoint.onnx.settings import Stage
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
-from finback.errors import FinbackError, InputError
-from finback.llm.deployment import Deployment, cache_capacity, fitting_context
+from finback.errors import InputError
+from finback.llm.deployment import Deployment, cache_capacity, fitting_context, too_large
 from finback.llm.model import Model
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
 from finback.params import LoadOptions
 from finback.runners.onnxruntime.providers import is_installed, open_session, providers_for
-from finback.storage import format_size
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +30,11 @@ def has_its_device(onnx: OnnxModel, options: LoadOptions) -> bool:
     wanted = list(onnx.settings.stages[0].session.providers)
     if not wanted or options.device != "auto" or options.runner == "native":
         return False
-    if not is_installed(wanted[0]):
+    if not (found := is_installed(wanted[0])):
         log.info(
             "The folder is for %s, whose provider is not installed: it runs on the CPU.", wanted[0]
         )
-    return is_installed(wanted[0])
+    return found
 
 
 def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
@@ -51,14 +50,13 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
         for stage in settings.stages
     }
     backend = next((provider for each in providers.values() for provider in each), "cpu")
-    size = Footprint(onnx.size, 2 * config.layers * config.kv_heads * config.head_size * 4)
+    cached = 2 * config.layers * config.kv_heads * config.head_size
+    size = Footprint(onnx.size, cached * onnx.cache_type.itemsize)
     memory, context = machine.available_memory(), model.context
     if backend == "cpu":
         if not size.fits(memory):
-            raise FinbackError(
-                f"{name} needs {format_size(size.least_memory)} of memory, but only "
-                f"{format_size(memory)} is available. Free some, or pick a smaller variant."
-            )
+            advice = "Free some, or pick a smaller variant."
+            raise too_large(model, onnx.precision, size, memory, advice)
         capacity = cache_capacity(options.kv_cache_memory, size, memory, 2)
         context = fitting_context(context, options.max_model_len, capacity)
 
@@ -85,5 +83,14 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
 
     pages = 64 + _SEQUENCES  # only beams ever touch more than one for each sequence
     threads = options.threads or settings.stages[0].session.options.get("intra_op_num_threads")
-    facts = (onnx.precision, threads or model.threads, context, pages, size)
-    return Deployment("onnxruntime", f"onnxruntime on {backend}", *facts, None, start)
+    return Deployment(
+        runner="onnxruntime",
+        backend=f"onnxruntime on {backend}",
+        precision=onnx.precision,
+        threads=threads or model.threads,
+        context=context,
+        page_count=pages,
+        size=size,
+        graph=None,
+        start=start,
+    )

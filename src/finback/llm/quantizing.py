@@ -6,12 +6,13 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from finback import progress
+import numpy as np
+
+from finback import machine, progress
 from finback.checkpoint.base import Weights
 from finback.checkpoint.cache import CacheFile
 from finback.errors import FinbackError, InputError
 from finback.llm.model import Model
-from finback.llm.on_native import deploy
 from finback.llm.requests import RequestMaker
 from finback.llm.stream import Stream
 from finback.models.graph import Graph
@@ -54,6 +55,11 @@ def prepared_weights(model: Model, graph: Graph) -> Weights:
     weights = model.checkpoint.weights(graph.shapes)
     if recipe.quantizer == "rtn":
         return replace(weights, quantize=rtn)
+    if recipe.quantizer == "search" and not machine.has_core():
+        if any(param.encoding.quantized for node in graph.nodes for param in node.params):
+            log.warning("The C++ core is not built, so weights are rounded with no search.")
+        rounded = partial(rtn, float_type=np.float16)
+        return replace(weights, quantize=rounded, fingerprint=f"{weights.fingerprint} rounded")
     if recipe.quantizer != "gptq":
         return weights
 
@@ -75,6 +81,8 @@ def prepared_weights(model: Model, graph: Graph) -> Weights:
 
 def _own_text(model: Model) -> list[list[int]]:
     """Questions and the model's replies, sampled at temperature 1 from its plain int4 form."""
+    from finback.llm.on_native import deploy
+
     wanted, window = model.options.calibration_tokens, min(WINDOW, model.context)
     options = LoadOptions(threads=model.threads, max_model_len=window, max_num_seqs=_STREAMS)
     try:

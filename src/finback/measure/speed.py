@@ -4,14 +4,14 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from finback import _core, machine
+from finback import machine
 from finback.errors import InputError
 from finback.llm import LLM
 from finback.params import SamplingParams
-from finback.runners.native.buffers import reserve
 
 _PROBE_BYTES = 1 << 30  # well past any CPU's caches
 
@@ -32,7 +32,7 @@ class Report:
     model: str
     precision: str
     cpu: str
-    instruction_set: str
+    instruction_set: str  # or the GPU
     threads: int
     bandwidth: float  # bytes per second
     peak_memory: int
@@ -57,8 +57,9 @@ class Workloads:
         [reply] = self._llm.generate([context], _exactly(count + 1))
         return reply.timings.tokens_per_second or 0.0
 
-    def streams(self, streams: int, count: int) -> float:
-        prompts = [self._tokens(1) for _ in range(streams)]
+    def streams(self, streams: int, count: int, prompt: int = 1) -> float:
+        """The time counts their prompts too."""
+        prompts = [self._tokens(prompt) for _ in range(streams)]
         start = time.perf_counter()
         self._llm.generate(prompts, _exactly(count))
         return streams * count / (time.perf_counter() - start)
@@ -99,7 +100,8 @@ def measure_speed(
 
     peak = machine.peak_memory()  # before the probe adds to it
     announce("memory bandwidth")
-    bandwidth = memory_bandwidth(deployment.threads)
+    probe = deployment.gpu_bandwidth or partial(memory_bandwidth, deployment.threads)
+    bandwidth = probe()
     rows = []
     for name, rates, read in results:
         median = statistics.median(rates)
@@ -118,6 +120,9 @@ def measure_speed(
 
 def memory_bandwidth(threads: int) -> float:
     """Bytes per second at which these threads read memory, at best, with nothing to compute."""
+    from finback import _core
+    from finback.runners.native.buffers import reserve
+
     rows = min(_PROBE_BYTES, machine.available_memory() // 2) >> 18
     data = reserve((max(rows, 1), 1 << 16), np.float32, huge_pages=True)
     data[:] = 1

@@ -13,23 +13,24 @@ _CACHE_SHARE = 0.8  # of what the weights leave
 class Footprint:
     weights: int  # bytes that every step reads; tables that are touched by row stay on disk
     kv_per_token: int
+    beside: int = _WORKSPACE  # all else that is held
 
     def read_per_token(self, depth: int) -> int:
         return self.weights + depth * self.kv_per_token
 
     def tokens_within(self, memory: int) -> int:
-        return int((memory - self.weights - _WORKSPACE) * _CACHE_SHARE) // self.kv_per_token
+        return int((memory - self.weights - self.beside) * _CACHE_SHARE) // self.kv_per_token
 
     @property
     def least_memory(self) -> int:
-        return self.read_per_token(_LEAST_CONTEXT) + _WORKSPACE
+        return self.read_per_token(_LEAST_CONTEXT) + self.beside
 
     def fits(self, memory: int) -> bool:
         return memory >= self.least_memory
 
 
 def kv_bytes(graph: Graph) -> int:
-    """Bytes per cached number: fp16, unless the whole model is in fp32."""
+    """Bytes per cached number: 16 bits, unless the whole model is in fp32."""
     return 4 if all(node.weight.encoding.bits == 32 for node in graph.of_kind(Linear)) else 2
 
 

@@ -75,6 +75,17 @@ def as_stored(graph: Graph, weights: Weights) -> Graph:
     return replace(graph, nodes=tuple(map(choose, graph.nodes)))
 
 
+def with_one_output_layer(graph: Graph) -> Graph:
+    """Only its finer copy. On a GPU, finding the best rows costs as much as the bytes it saves."""
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, Linear) and node.finer:
+            return replace(node, weight=node.finer, finer=None)
+        return node
+
+    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+
+
 def main_encoding(graph: Graph) -> Encoding:
     """That of the most products."""
     return Counter(node.weight.encoding for node in graph.of_kind(Linear)).most_common(1)[0][0]

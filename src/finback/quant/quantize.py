@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from finback import _core, machine
+from finback import machine
 from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Floats, Rows, pad, to_floats
 
 Quantize = Callable[[Floats, Encoding], Blocks]
@@ -12,6 +12,8 @@ Quantize = Callable[[Floats, Encoding], Blocks]
 
 def search(weights: Floats, encoding: Encoding, importance: Floats | None = None) -> Blocks:
     """Gives each block the fp16 scale with the least squared error, weighted by column."""
+    from finback import _core
+
     rows, columns = weights.shape
     padded = np.ascontiguousarray(pad(weights, 1, encoding.block))
     importance = np.ones(columns, np.float32) if importance is None else importance
@@ -34,6 +36,8 @@ def search(weights: Floats, encoding: Encoding, importance: Floats | None = None
 def convert(rows: Rows, encoding: Encoding, quantize: Quantize = search) -> Rows:
     """The rows in `encoding`. Rows that have it already are not rounded again."""
     if isinstance(rows, Blocks) and rows.encoding == encoding:
+        return rows
+    if not isinstance(rows, Blocks) and rows.dtype is FLOAT_TYPES.get(encoding.precision):
         return rows
     if encoding.quantized:
         return quantize(to_floats(rows), encoding)

@@ -14,6 +14,13 @@ Mask: TypeAlias = Ints  # token t is allowed if bit t % 32 of word t // 32 is se
 
 NO_INTS: Ints = np.empty(0, np.int32)
 
+# Why a draw may give no token.
+NOT_FINITE = (
+    "The model computed logits that are not finite. Try -p fp32; "
+    "if that fails too, its weights are damaged."
+)
+NOTHING_ALLOWED = "The request's constraints allow no token here. Loosen them."
+
 
 @dataclass(frozen=True)
 class Sampling:

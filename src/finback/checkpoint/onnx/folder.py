@@ -4,8 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import numpy as np
 
 from finback.checkpoint.base import Checkpoint, Weight, Weights, fingerprint
 from finback.checkpoint.config import GenerationConfig, ModelConfig, read_generation
@@ -35,6 +38,11 @@ class OnnxModel:
     obstacle: str | None  # why the weights could not be lifted
 
     @property
+    def cache_type(self) -> np.dtype[Any]:
+        keys = self.settings.names["past_key_names"].replace("%d", "0")
+        return next(g.inputs[keys].dtype for g in self.graphs.values() if keys in g.inputs)
+
+    @cached_property
     def precision(self) -> Precision:
         """That in which most of the weights' bytes are stored."""
         sizes = Counter[Precision]()

@@ -1,0 +1,75 @@
+"""Quantised weights in a cache file, from which they read like any others."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from finback.checkpoint.base import Weights, slabs
+from finback.checkpoint.cache import CacheFile
+from finback.checkpoint.tensor_file import StoredTensor, read_header
+from finback.parallel import ordered_map
+from finback.quant.encoding import Blocks, Bytes, Encoding, Rows, pack_codes, unpack_codes
+
+
+@dataclass(frozen=True)
+class StoredCodes:
+    """A stored row holds, for each block, its packed codes, an fp16 scale and a zero point."""
+
+    stored: StoredTensor
+    shape: tuple[int, ...]
+    encoding: Encoding
+
+    def rows(self, start: int, stop: int) -> Blocks:
+        data = self.stored.bytes(start, stop).reshape(stop - start, *self.stored.shape[1:])
+        codes = unpack_codes(data[..., :-3], self.encoding.bits)
+        scales = data[..., -3:-1].view(np.float16)[..., 0].astype(np.float32)
+        return Blocks(self.encoding, codes, scales, data[..., -1], self.shape[1])
+
+
+def with_codes(
+    file: CacheFile,
+    weights: Weights,
+    encodings: Mapping[str, Encoding],
+    source: str,
+    make: Callable[[], Iterable[Rows]],
+    verb: str,
+) -> Weights:
+    """`weights`, with the file's in place of those named. `make` gives their rows, in order."""
+    shapes = {
+        name: (
+            weights[name].shape[0],
+            -(-weights[name].shape[1] // e.block),
+            e.block * e.bits // 8 + 3,
+        )
+        for name, e in encodings.items()
+    }
+    stored = read_header(file.ensure(source, shapes, lambda: map(_stored, make()), verb))[0]
+    kept = {
+        name: StoredCodes(stored[name], weights[name].shape, e) for name, e in encodings.items()
+    }
+    return replace(weights, tensors={**weights.tensors, **kept}, fingerprint=source)
+
+
+def quantized_once(
+    file: CacheFile, weights: Weights, wanted: Collection[tuple[str, Encoding]], threads: int
+) -> Weights:
+    """Keeps the codes of each tensor that is wanted quantised, and in no other encoding."""
+    uses = Counter(name for name, _ in wanted)
+    encodings = dict(sorted((name, e) for name, e in wanted if e.quantized and uses[name] == 1))
+    if not encodings:
+        return weights
+
+    def make() -> Iterable[Rows]:
+        jobs = ((n, e, *rows) for n, e in encodings.items() for rows in slabs(weights[n].shape))
+        return ordered_map(lambda job: weights.read(*job), jobs, threads)
+
+    return with_codes(file, weights, encodings, weights.fingerprint, make, "Packing")
+
+
+def _stored(blocks: Rows) -> Bytes:
+    assert isinstance(blocks, Blocks)
+    scales = blocks.scales.astype(np.float16)[..., None].view(np.uint8)
+    codes = pack_codes(blocks.codes, blocks.encoding.bits)
+    return np.concatenate([codes, scales, blocks.zeros[..., None]], axis=2)

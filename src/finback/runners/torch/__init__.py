@@ -1,0 +1,1 @@
+"""The torch runner: a graph lowered to PyTorch, with Triton kernels where there is a GPU."""

@@ -1,0 +1,100 @@
+"""Merging a graph's nodes into steps. A small model's speed is set by how few they are."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from finback.models.graph import Add, Attention, Graph, Linear, Node, Norm, Param, SwiGLU, Value
+from finback.quant.encoding import Encoding
+
+# A launch costs about as long as reading 8 MB, which is what 4 more bits add to so many weights.
+_WORTH_A_LAUNCH = 16_000_000
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Weights that are held as one matrix: one above the other, or with their rows in turns."""
+
+    params: tuple[Param, ...]
+    encoding: Encoding
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Product:
+    """Linears of one input. With `gated`, they are a gate and an up, and that is their SwiGLU."""
+
+    linears: tuple[Linear, ...]
+    encoding: Encoding
+    gated: Value | None = None
+
+    @property
+    def stack(self) -> Stack:
+        weights = tuple(linear.weight for linear in self.linears)
+        return Stack(weights, self.encoding, interleaved=self.gated is not None)
+
+
+@dataclass(frozen=True)
+class AddNorm:
+    add: Add
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """Keeps only the wanted rows of every value, for all later steps."""
+
+
+Step: TypeAlias = Node | Product | AddNorm | Narrow
+
+
+def fuse(graph: Graph) -> list[Step]:
+    readers = Counter(value for node in graph.nodes for value in node.inputs)
+    readers.update(graph.outputs.values())
+    steps: list[Step] = []
+    for node in graph.nodes:
+        step: Step = Product((node,), node.weight.encoding) if isinstance(node, Linear) else node
+        if steps and (merged := _merged(steps[-1], step, readers)):
+            steps[-1] = merged
+        else:
+            steps.append(step)
+    # Past the last attention no row needs another, so a prompt skips that layer's products.
+    cut = 1 + max((i for i, step in enumerate(steps) if isinstance(step, Attention)), default=0)
+    return [*steps[:cut], Narrow(), *steps[cut:]]
+
+
+def reads(step: Step) -> tuple[Value, ...]:
+    match step:
+        case Product(linears):
+            return linears[0].inputs
+        case AddNorm(add):
+            return add.inputs
+        case Narrow():
+            return ()
+        case Node():
+            return step.inputs
+
+
+def _merged(first: Step, second: Step, readers: Counter[Value]) -> Step | None:
+    match first, second:
+        case Add() as add, Norm() as norm if norm.inputs == (add.out,):
+            return AddNorm(add, norm)
+        case Product(linears, _, None) as product, SwiGLU(out, inputs):
+            alone = all(readers[value] == 1 for value in inputs)
+            if alone and inputs == tuple(linear.out for linear in linears):
+                return replace(product, gated=out)
+        case Product(_, _, None) as upper, Product() as lower if reads(upper) == reads(lower):
+            if encoding := _shared_encoding(upper, lower):
+                return Product(upper.linears + lower.linears, encoding)
+    return None
+
+
+def _shared_encoding(*products: Product) -> Encoding | None:
+    """8-bit codes hold 4-bit ones exactly, so int4 queries can join int8 keys and values."""
+    narrow, wide = sorted(products, key=lambda product: product.encoding.bits)
+    if narrow.encoding == wide.encoding:
+        return wide.encoding
+    small = sum(math.prod(linear.weight.shape) for linear in narrow.linears) <= _WORTH_A_LAUNCH
+    holds = replace(narrow.encoding, precision="int8") == wide.encoding
+    return wide.encoding if small and holds else None

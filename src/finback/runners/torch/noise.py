@@ -1,0 +1,36 @@
+"""The sampler's noise: the same hash of seed, position and token as in the C++ core."""
+
+import torch
+from torch import Tensor
+
+# SplitMix64's constants.
+INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def key(seed: int, position: int) -> int:
+    """Of one draw, as an int64."""
+    return _signed(_mix(_mix(seed) + position))
+
+
+def gumbel(key: Tensor, tokens: int) -> Tensor:
+    """Torch has no arithmetic on uint64, but int64 wraps around to the same bits."""
+
+    def shifted(x: Tensor, bits: int) -> Tensor:
+        return (x >> bits) & (2 ** (64 - bits) - 1)
+
+    x = key + torch.arange(tokens, device=key.device) + _signed(INCREMENT)
+    x = (x ^ shifted(x, 30)) * _signed(FIRST_FACTOR)
+    x = (x ^ shifted(x, 27)) * _signed(SECOND_FACTOR)
+    uniform = (shifted(x, 41) + 0.5) * 2**-23  # the hash's last step leaves these bits as they are
+    return -(-uniform.log()).log()
+
+
+def _mix(x: int) -> int:
+    x = (x + INCREMENT) % 2**64
+    x = (x ^ x >> 30) * FIRST_FACTOR % 2**64
+    x = (x ^ x >> 27) * SECOND_FACTOR % 2**64
+    return x ^ x >> 31
+
+
+def _signed(x: int) -> int:
+    return x - (x >> 63 << 64)

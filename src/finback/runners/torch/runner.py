@@ -1,0 +1,126 @@
+"""The torch runner."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from finback.checkpoint.base import Weights
+from finback.models.graph import Graph
+from finback.runners.base import NO_INTS, Batch, Draw, Drawn, Mask, Sampling
+from finback.runners.torch.device import Device
+from finback.runners.torch.inputs import PAGE, Staging, check
+from finback.runners.torch.lowering import Program
+from finback.runners.torch.replay import Replays, padded_sizes
+from finback.runners.torch.sampler import Sampler
+from finback.runners.torch.weights import Loader
+
+_COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
+
+
+@dataclass(eq=False)
+class Pass:
+    draws: Sequence[Draw]
+    logits: Tensor | None  # until its draws are queued
+    results: Callable[[], list[Drawn]] = list
+
+
+class TorchRunner:
+    """Work is only queued on the device, in order; `collect` alone waits.
+
+    It has no cache until `allocate` gives it one, so that `profile` can say how large it may be.
+    """
+
+    page_size = PAGE
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        device: Device,
+        *,
+        vocabulary: int,
+        threads: int,
+        context: int,
+        max_rows: int,
+        max_sequences: int,
+        eager: bool,
+    ) -> None:
+        self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
+        self._max_sequences = min(max_sequences, max_rows)
+        loader = Loader(weights, device.place)
+        self.program = Program(graph, loader, device)
+        loader.fill(threads)
+        tables = self._max_sequences * (context // PAGE + 1)
+        self._staging = Staging(device, max_rows, max(tables, max_rows))
+        self._sampler = Sampler(device, vocabulary, self._staging.drawn)
+        self._last = Pass((), None)
+        self.replays: Replays | None = None
+
+    def profile(self) -> int:
+        """Runs the largest pass on a small cache. Returns the bytes to leave free for passes."""
+        self.program.cache.allocate(pages := -(-self.max_rows // PAGE))
+        self.page_count = pages
+        self._rehearse(min(2, self.max_rows))  # compiles the kernels for short prompts
+        peak = self.device.peak_of(lambda: self._rehearse(self.max_rows))
+        self.program.cache.allocate(0)
+        # Graphs have their logits twice, and activations that no other pass can use.
+        replayed = padded_sizes(self._max_sequences)[-1] if self.overlaps else 0
+        return peak + replayed * (4 * self.program.logits.width + peak // self.max_rows)
+
+    def allocate(self, page_count: int) -> None:
+        """Makes the cache, and then the graphs, which hold its address."""
+        self.program.cache.allocate(page_count)
+        self.page_count = page_count
+        if self.overlaps:
+            with self.device.current():
+                self.replays = Replays(
+                    self.program, self._staging, self.device, self._max_sequences
+                )
+
+    def submit(self, batch: Batch) -> Pass:
+        check(batch, self.program.logits.width, self.page_count, len(self._last.draws))
+        with self.device.current():
+            self._sample(self._last, {})  # this pass may read its tokens, and overwrite its logits
+            self.program.cache.copy(batch.copies)
+            if self.replays and self.replays.takes(batch):
+                logits = self.replays.run(batch)
+            else:
+                logits = self.program.run(self._staging.put(batch))
+        self._last = Pass(batch.draws, logits)
+        return self._last
+
+    def collect(self, handle: Pass, masks: Mapping[int, Mask]) -> list[Drawn]:
+        if masks and handle.logits is None:
+            raise ValueError("a pass that another has followed can take no masks")
+        with self.device.current():
+            self._sample(handle, masks)
+        return handle.results()
+
+    def close(self) -> None:
+        with self.device.current():
+            self.device.mark()()  # a pass may still be running
+        if self.replays:
+            self.replays.close()
+        self.program.cache.pools.clear()
+        del self.replays, self.program, self._sampler, self._staging, self._last
+        self.device.release()
+
+    def _sample(self, step: Pass, masks: Mapping[int, Mask]) -> None:
+        if step.logits is not None:
+            step.results, step.logits = self._sampler.start(step.logits, step.draws, masks), None
+
+    def _rehearse(self, rows: int) -> None:
+        """One prompt, with a draw after every token."""
+        pages = np.arange(-(-rows // PAGE), dtype=np.int32)
+        batch = Batch(
+            tokens=np.zeros(rows, np.int32),
+            positions=np.arange(rows, dtype=np.int32),
+            row_starts=np.array([0, rows], np.int32),
+            pages=pages,
+            page_starts=np.array([0, len(pages)], np.int32),
+            copies=(),
+            draws=[Draw(row, row + 1, _COSTLIEST, NO_INTS, 0, NO_INTS) for row in range(rows)],
+        )
+        self.collect(self.submit(batch), {})
