@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from finback.cli import options
+from finback.cli import bench_serve, options
 from finback.params import LoadOptions
 from finback.storage import format_size
 
@@ -67,3 +67,6 @@ def speed(
     print_table(("Work", "Tokens/s", "Range", "Of bandwidth"), rows)
     print(f"\nMemory bandwidth {format_size(report.bandwidth)}/s")
     print(f"Peak memory {format_size(report.peak_memory)}")
+
+
+app.command("serve", cls=bench_serve.Command)(bench_serve.command)

@@ -1,0 +1,151 @@
+"""An OpenAI-compatible server, as the measuring tools reach it."""
+
+import json
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from finback.errors import FinbackError, InputError
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+_QUICK = 30.0  # seconds, for routes that generate nothing
+
+
+class RequestError(FinbackError):
+    """One request failed. `status` is None unless the server refused it outright."""
+
+    def __init__(self, message: str, status: int | None = None, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.status, self.wait = status, wait
+
+
+class Endpoint:
+    """Takes a server's root, its /v1, or the whole URL of a route, as lm_eval wants it."""
+
+    def __init__(self, base_url: str, api_key: str | None, timeout: float) -> None:
+        self._base = _checked(base_url).rstrip("/")
+        self.root = re.sub(r"/v1(/(chat/)?completions)?$", "", self._base)
+        key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        # Idle connections go before the server's own limit can close one under a request.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers=self._headers, read_bufsize=1 << 22
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def url(self, route: str) -> str:
+        """Where a route that the user named is: under the base URL, but with /v1 only once."""
+        route = "/" + route.lstrip("/")
+        return (self.root if route.startswith("/v1/") else self._base) + route
+
+    @asynccontextmanager
+    async def request(
+        self, url: str, body: Any = None, timeout: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A POST if there is a body. All that goes wrong, in reading too, is a RequestError."""
+        seconds, method = timeout or self._timeout, "GET" if body is None else "POST"
+        try:
+            async with self._session.request(
+                method, url, json=body, timeout=aiohttp.ClientTimeout(total=seconds)
+            ) as response:
+                if not response.ok:
+                    raise await _refusal(response)
+                yield response
+        except TimeoutError:
+            raise RequestError(f"No whole reply came within {seconds:g} s.") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise RequestError(f"The connection failed: {_short(str(error))}") from None
+
+    async def json(self, url: str, body: Any = None, timeout: float | None = None) -> Any:
+        async with self.request(url, body, timeout) as response:
+            return parse_reply(await response.read())
+
+    async def ask(self, route: str, body: Any = None) -> Any:
+        """A quick route at the server's root."""
+        return await self.json(self.root + route, body, _QUICK)
+
+    async def only_model(self) -> str:
+        """The served name, for a user who gave none."""
+        try:
+            names = [str(model["id"]) for model in (await self.ask("/v1/models"))["data"]]
+        except RequestError as error:
+            raise self.explain(error) from None
+        except (KeyError, TypeError):
+            names = []
+        if not names:
+            raise InputError(f"{self.root} lists no model. Name one with --model.")
+        if len(names) > 1:
+            raise InputError(f"{self.root} serves {', '.join(names)}. Choose one with --model.")
+        return names[0]
+
+    def explain(self, error: RequestError) -> FinbackError:
+        """A failure that ends the command, with the next step."""
+        if error.status in (401, 403):
+            return InputError(f"{self.root}: {error} Give --api-key, or set OPENAI_API_KEY.")
+        if error.status in (400, 404, 405, 413, 422):
+            return InputError(f"{self.root}: {error} Check the URL, the model and the lengths.")
+        return FinbackError(f"{self.root}: {error} Check that the server is running there.")
+
+
+def parse_reply(data: bytes) -> dict[str, Any]:
+    """A whole reply, or one event of a stream."""
+    try:
+        reply = json.loads(data)
+    except (ValueError, RecursionError):
+        reply = None
+    if not isinstance(reply, dict):
+        raise RequestError(f"The reply is not a JSON object: {_short(_text(data))}")
+    if reply.get("error"):
+        raise RequestError(f"The server reported an error: {_message(data)}")
+    return reply
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> RequestError:
+    message = _message(await response.read() or (response.reason or "").encode())
+    wait = response.headers.get("Retry-After", "")
+    seconds = float(wait) if wait.isdecimal() else None
+    return RequestError(f"HTTP {response.status}: {message}", response.status, seconds)
+
+
+def _message(data: bytes) -> str:
+    try:
+        return _short(str(json.loads(data)["error"]["message"]))
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return _short(_text(data))
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def _short(text: str) -> str:
+    """One printable line that ends in a full stop."""
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return line[:300].rstrip(".") + "."
+
+
+def _checked(url: str) -> str:
+    whole = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        parts = urlsplit(whole)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound or parts.query or parts.fragment:
+        raise InputError(f"{url!r} is not a server's URL. Write it as http://localhost:8000.")
+    if parts.username is not None:
+        raise InputError("The URL holds a user's name. Leave it out, and give --api-key.")
+    return whole

@@ -1,0 +1,1 @@
+"""Load against any OpenAI server, with benchmark_serving's definitions and result keys."""
