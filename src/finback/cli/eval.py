@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from finback.cli import options
+from finback.cli import eval_gsm8k, options
 from finback.params import LoadOptions
 from finback.storage import format_size
 
@@ -46,3 +46,6 @@ def quality(
         (report.precision, format_size(report.size), *rough),
     ]
     print_table(("Precision", "Size", "Mean KL", "Same top token", "Perplexity"), rows)
+
+
+app.command("gsm8k")(eval_gsm8k.command)

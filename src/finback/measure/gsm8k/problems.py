@@ -1,0 +1,106 @@
+"""Problems, from a user's file or from GSM8K's publisher."""
+
+import hashlib
+import http.client
+import json
+import logging
+import re
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock
+
+from finback import storage
+from finback.errors import FinbackError, InputError
+
+log = logging.getLogger(__name__)
+
+SOURCE = (
+    "https://raw.githubusercontent.com/openai/grade-school-math/"
+    "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
+)
+SHA256 = {
+    "test": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+    "train": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
+}
+
+_SHAPE = 'Each line should be {"question": "...", "answer": "... #### 42"}.'
+_NUMBER = r"-?\$?\d[\d,]*(\.\d+)?\.?"
+
+
+@dataclass(frozen=True)
+class Problem:
+    question: str
+    answer: str  # a worked solution that ends in "#### 42"
+
+
+def download(split: Literal["test", "train"]) -> Path:
+    """The file in the cache, fetched unless it is there and sound."""
+    path, url = storage.home() / "gsm8k" / f"{split}.jsonl", f"{SOURCE}/{split}.jsonl"
+    advice = "Get GSM8K's test.jsonl and train.jsonl another way, and pass --data test.jsonl."
+    if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256[split]:
+        return path
+    log.info("Downloading %s", url)
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            data = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise FinbackError(f"{url} cannot be fetched ({error}). {advice}") from None
+    if hashlib.sha256(data).hexdigest() != SHA256[split]:
+        raise FinbackError(f"{url} is not the published file: its hash differs. {advice}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")), storage.write_whole(path) as file:
+        file.write(data)
+    return path
+
+
+def read_problems(path: Path) -> list[Problem]:
+    """JSON Lines, or a JSON list."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. {_SHAPE}") from None
+    if problems := [_problem(record, where) for where, record in _records(text, path)]:
+        return problems
+    raise InputError(f"{path} holds no problems. {_SHAPE}")
+
+
+def _records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    if text.lstrip().startswith("["):
+        for number, record in enumerate(_parsed(text, str(path)), 1):
+            yield f"{path}, entry {number}", record
+        return
+    # Not splitlines, which also splits at characters that JSON allows inside a string.
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if line.strip():
+            yield f"{path}, line {number}", _parsed(line, f"{path}, line {number}")
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON ({error}). {_SHAPE}") from None
+
+
+def _problem(record: Any, where: str) -> Problem:
+    fields = record if isinstance(record, dict) else {}
+    question, answer = fields.get("question"), fields.get("answer")
+    if type(answer) in (int, float):
+        answer = str(answer).removesuffix(".0")
+    if not (isinstance(question, str) and question.strip() and isinstance(answer, str)):
+        raise InputError(f"{where} lacks a question or an answer. {_SHAPE}")
+    if re.search("[\ud800-\udfff]", question + answer):
+        raise InputError(f"{where} holds half of a Unicode character. Mend or remove it.")
+    answer = answer.rstrip()  # scoring compares strings, so a space after the number would count
+    if re.fullmatch(_NUMBER, answer.lstrip()):
+        answer = f"#### {answer.lstrip()}"
+    if not re.search(rf"#### {_NUMBER}\Z", answer):
+        raise InputError(f"{where}: the answer does not end in #### and a number. {_SHAPE}")
+    return Problem(question, answer)
