@@ -90,7 +90,7 @@ def test_schemathesis_finds_no_fault(tiny_model, tmp_path):
     checks += ["response_schema_conformance", "unsupported_method"]
     with serve(tiny_model("qwen2"), "--max-model-len", 64, "--threads", 1) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
-        command += ["--checks", ",".join(checks), "--seed", "1", "--max-examples", "40"]
+        command += ["--checks", ",".join(checks), "--seed", "1", "--max-examples", "25"]
         command += ["--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr

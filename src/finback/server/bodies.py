@@ -167,6 +167,8 @@ class TextBody(Body):
 
 
 class TokenizeBody(BaseModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Is 221 prime?"}]})
+
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
