@@ -1,0 +1,116 @@
+"""Untrusted Markdown to HTML, split where a growing text has stopped changing."""
+
+import html
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import nh3
+import pygments
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from pygments.util import ClassNotFound
+
+from finback.server.web import formulas, mathml
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
+_FORMATTER = HtmlFormatter(nowrap=True)
+
+_TAGS = {"p", "br", "hr", "em", "strong", "s", "a", "blockquote", "ul", "ol", "li", "span", "div"}
+_TAGS |= {"h1", "h2", "h3", "h4", "h5", "h6", "table", "thead", "tbody", "tr", "th", "td"}
+_TAGS |= {"figure", "figcaption", "pre", "code"}
+_ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "ol": {"start"}, "th": {"align"}, "td": {"align"}}
+_ATTRIBUTES |= dict.fromkeys(mathml.TAGS, mathml.ATTRIBUTES)
+
+
+class Rendered(NamedTuple):
+    settled: str
+    tail: str
+    consumed: int  # in UTF-16 code units, as JavaScript counts
+
+
+def render(text: str) -> Rendered:
+    text = _SURROGATE.sub("\ufffd", text)
+    tokens, lines = _parser.parse(text), _LINE.findall(text)
+    if any(token.level >= _parser.options.maxNesting - 1 for token in tokens):
+        return plain(text)  # the parser has dropped what lay deeper
+    cut, line = _last_break(tokens, lines)
+    consumed = len("".join(lines[:line]).encode("utf-16-le")) // 2
+    return Rendered(_html(tokens[:cut]), _html(tokens[cut:]), consumed)
+
+
+def plain(text: str) -> Rendered:
+    escaped = html.escape(_SURROGATE.sub("\ufffd", text))
+    return Rendered("", f'<p class="plain">{escaped}</p>', 0)
+
+
+def _last_break(tokens: list[Token], lines: list[str]) -> tuple[int, int]:
+    """The token and the line at which the last block starts that can join no earlier one: it
+    follows a blank line, and its first line is whole ("2" may yet become "2. item")."""
+    for index, token in reversed(list(enumerate(tokens))):
+        line = token.map[0] if token.level == 0 and token.map else 0
+        if line and not lines[line - 1].strip(" \t\r\n") and lines[line].endswith("\n"):
+            return index, line
+    return 0, 0
+
+
+def _html(tokens: list[Token]) -> str:
+    """Every rule escapes its own output; the sanitiser is there for the one that fails to."""
+    return nh3.clean(
+        _parser.renderer.render(tokens, _parser.options, {}),
+        tags=_TAGS | mathml.TAGS,
+        attributes=_ATTRIBUTES,
+        url_schemes={"http", "https", "mailto"},
+        set_tag_attribute_values={"a": {"target": "_blank"}},
+    )
+
+
+def _code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    source = tokens[index].content.removesuffix("\n")
+    language = next(iter(tokens[index].info.split()), "")
+    try:
+        lexer = get_lexer_by_name(language, stripnl=False)
+        body = pygments.highlight(source + "\n", lexer, _FORMATTER).removesuffix("\n")
+    except ClassNotFound:
+        body = html.escape(source)
+    caption = f"<figcaption><span>{html.escape(language)}</span></figcaption>"
+    return f"<figure>{caption}<pre><code>{body}</code></pre></figure>\n"
+
+
+def _image(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    """A link in its place: loading an image would send its address, and what the model put
+    in it, to a stranger."""
+    address = str(tokens[index].attrs["src"])
+    return f'<a href="{html.escape(address)}">{html.escape(tokens[index].content or address)}</a>'
+
+
+def _cell(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    """The page's policy allows no inline style."""
+    side = str(tokens[index].attrs.get("style", "left")).removeprefix("text-align:")
+    return f'<{tokens[index].tag} align="{side}">'
+
+
+def _formula(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    token = tokens[index]
+    tag, display = "div" if token.block else "span", token.meta["display"]
+    body = mathml.convert(token.content, display) or f"<code>{html.escape(token.content)}</code>"
+    return f'<{tag} class="formula{" display" * display}">{body}</{tag}>'
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        return bool(_LINK.match(url))
+
+
+# A reference could change a link in a block that has already settled.
+_parser = _Parser("js-default", {"breaks": True}).disable("reference").use(formulas.plugin)
+_parser.add_render_rule("fence", _code)
+_parser.add_render_rule("code_block", _code)
+_parser.add_render_rule("image", _image)
+_parser.add_render_rule("th_open", _cell)
+_parser.add_render_rule("td_open", _cell)
+_parser.add_render_rule("formula", _formula)

@@ -1,0 +1,69 @@
+"""The page, its files and `/render`."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Response
+from pydantic import BaseModel, Field
+
+from finback.errors import InputError
+from finback.server.web.worker import Renderer
+
+MAX_CHARACTERS = 50_000
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_TYPES[".svg"] = "image/svg+xml"
+_FILES = {
+    path.name: path
+    for path in Path(__file__).with_name("static").iterdir()
+    if path.suffix in _TYPES
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types rendered"
+    ),
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",
+    "Cache-Control": "no-cache",  # or an upgrade could mix old modules with new
+}
+
+router = APIRouter()
+_renderer = Renderer()
+
+
+class RenderRequest(BaseModel):
+    # Checked in the route, as pydantic's own length check refuses a lone surrogate.
+    text: str = Field(json_schema_extra={"maxLength": MAX_CHARACTERS})
+
+
+class RenderReply(BaseModel):
+    """`settled` and then `tail` are the whole text as HTML."""
+
+    settled: str = Field(description="The blocks that no further text can change.")
+    tail: str = Field(description="The blocks that may still grow.")
+    consumed: int = Field(description="How much text `settled` covers, in UTF-16 code units.")
+
+
+@router.get("/", include_in_schema=False)
+def page() -> Response:
+    return static("index.html")
+
+
+@router.get("/static/{name}", include_in_schema=False)
+def static(name: str) -> Response:
+    if (path := _FILES.get(name)) is None:
+        raise HTTPException(404, "The web chat has no such file")
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+
+@router.post("/render", summary="Markdown, maths and code as safe HTML")
+async def render(request: RenderRequest) -> RenderReply:
+    """For a text that is still growing, send next only what follows `consumed`."""
+    if len(request.text) > MAX_CHARACTERS:
+        raise InputError(
+            f"text has {len(request.text):,} characters and the limit is {MAX_CHARACTERS:,}. "
+            "Send it in parts."
+        )
+    return RenderReply(**(await _renderer.render(request.text))._asdict())

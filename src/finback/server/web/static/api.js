@@ -1,0 +1,74 @@
+// The server. Addresses are relative, so the page also works under a proxy's prefix.
+
+const KEY = "finback.key";
+
+export class ApiError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+// The key lasts as long as the tab, or as the page where storage is switched off.
+let key = "";
+try {
+  key = sessionStorage.getItem(KEY) ?? "";
+} catch {}
+
+export const hasKey = () => key !== "";
+
+export function setKey(value) {
+  key = value;
+  try {
+    sessionStorage.setItem(KEY, key);
+  } catch {}
+}
+
+async function call(path, body, signal) {
+  const headers = body ? { "Content-Type": "application/json" } : {};
+  // A header is bytes.
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  const response = await fetch(path, options).catch(() => {
+    throw new ApiError("The server cannot be reached. Is it still running?");
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  const message = reply?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw new ApiError(message, response.status);
+}
+
+export async function modelName(signal) {
+  return (await (await call("v1/models", undefined, signal)).json()).data[0].id;
+}
+
+export async function render(text) {
+  return (await call("render", { text })).json();
+}
+
+/** Yields the chunks of a chat completion. A lost connection ends them early, with no finish reason. */
+export async function* chatChunks(request, signal) {
+  const body = { ...request, stream: true, stream_options: { include_usage: true } };
+  const response = await call("v1/chat/completions", body, signal);
+  for await (const line of lines(response.body)) {
+    if (!line.startsWith("data:")) continue;
+    const data = line.slice("data:".length).trim();
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ApiError(chunk.error.message);
+    yield chunk;
+  }
+  signal.throwIfAborted();
+}
+
+async function* lines(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const parts = (rest + value).split("\n");
+    rest = parts.pop();
+    yield* parts;
+  }
+}

@@ -1,0 +1,39 @@
+// What every part of the page needs.
+
+export const $ = (selector, root = document) => root.querySelector(selector);
+
+export const fromTemplate = (id) => $(`template#${id}`).content.firstElementChild.cloneNode(true);
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** Says something to screen readers only. */
+export function announce(text) {
+  $("#announcer").textContent = text;
+}
+
+export function copyOnClick(button, getText) {
+  button.onclick = async () => {
+    const label = $("span", button);
+    label.textContent = (await copy(getText())) ? "Copied" : "Not copied";
+    announce(label.textContent);
+    await sleep(1500);
+    label.textContent = "Copy";
+  };
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Over plain HTTP, from another machine, only the older way exists.
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill);
+    const copied = document.execCommand("copy");
+    document.removeEventListener("copy", fill);
+    return copied;
+  }
+}
