@@ -126,6 +126,11 @@ def test_lengths_run_from_the_ratio_up_to_the_most(smollm):
     assert len({job.prompt for job in jobs + later}) > 395
 
 
+def test_lengths_are_exact_among_tokens_that_are_parts_of_characters(tiny_model):
+    _, lengths = jobs_and_lengths(tiny_model("qwen2"), num_prompts=300, random_input_len=50)
+    assert set(lengths) == {50}
+
+
 def test_a_prefix_is_added_to_the_length_and_a_template_is_part_of_it(smollm):
     jobs, lengths = jobs_and_lengths(
         smollm, num_prompts=9, random_input_len=8, random_prefix_len=30

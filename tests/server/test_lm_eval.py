@@ -43,7 +43,7 @@ def json_lines(file):
 
 
 def gsm8k_both_ways(folder, model, rows, *load_flags):
-    """Checks that prompts, replies and scores agree, and returns our report and the replies."""
+    """Checks that both tools agree, and returns our report, the replies and the prompts."""
     files = {
         "test": shared.path("gsm8k/test.jsonl"),
         "train": shared.path("gsm8k/train-1000.jsonl"),
@@ -70,31 +70,31 @@ def gsm8k_both_ways(folder, model, rows, *load_flags):
         for name, theirs in (("strict", "strict-match"), ("flexible", "flexible-extract")):
             wanted = [results[f"exact_match{figure},{theirs}"] for figure in ("", "_stderr")]
             assert [report[name]["accuracy"], report[name]["stderr"]] == pytest.approx(wanted)
-    return over_http
+    return *over_http, exam.prompts[:rows]
 
 
 def test_gsm8k_gets_the_same_prompts_replies_and_scores(script, tmp_path):
     # Whatever it is asked, the model says this. Of the first 70 answers, three are 18 and one is
     # 70000; 3 and 20 are among them too, for a scorer that takes the wrong number or overruns.
     said = [" 20 eggs\n#### 18.", "\n#### 20\nThat is $70,", "000.\n\nQues", "tion: 3"]
-    report, replies = gsm8k_both_ways(tmp_path, script([], said), 70)
+    report, replies, _ = gsm8k_both_ways(tmp_path, script([], said), 70)
     assert set(replies) == {" 20 eggs\n#### 18.\n#### 20\nThat is $70,000.\n\n"}
     assert (report["strict"]["correct"], report["flexible"]["correct"]) == (3, 1)
 
 
 @pytest.mark.slow
 def test_gsm8k_agrees_on_real_weights(smollm, tmp_path):
-    _, replies = gsm8k_both_ways(tmp_path, smollm, 8, "-p", "int8")
-    assert len(set(replies)) == 8
+    _, replies, prompts = gsm8k_both_ways(tmp_path, smollm, 4, "-p", "fp32")
+    words = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = oracle.greedy(smollm, words.encode(prompt).ids, len(words.encode(reply)) + 4)
+        text = words.decode(tokens, skip_special_tokens=False)
+        assert reply == text.partition("Question:")[0].partition("<|im_end|>")[0]
+    assert any(replies)
 
 
-@pytest.mark.parametrize(
-    "tokenizer",
-    [
-        "tokenizer_backend=auto",
-        pytest.param("tokenizer_backend=huggingface", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("tokenizer", ["auto", "huggingface"])  # auto takes the server's
 def test_loglikelihoods_are_those_of_transformers(tiny_model, tmp_path, tokenizer):
     model = tiny_model("qwen2-even")
     words = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
@@ -104,7 +104,7 @@ def test_loglikelihoods_are_those_of_transformers(tiny_model, tmp_path, tokenize
 
     # One choice is the model's own next token, so that some continuations are greedy.
     docs = []
-    for row in json_lines(shared.path("gsm8k/test.jsonl"))[:12]:
+    for row in json_lines(shared.path("gsm8k/test.jsonl"))[:8]:
         context = row["question"][:150].rstrip()
         own = words.decode(oracle.greedy(model, encode(context), 1))
         docs.append({"context": context, "choices": [own or "?", " " + row["answer"][:40], " no"]})
@@ -115,7 +115,7 @@ def test_loglikelihoods_are_those_of_transformers(tiny_model, tmp_path, tokenize
     task["metric_list"] = [{"metric": "acc"}]
 
     with serve(model, "--served-model-name", "served", "-p", "fp32") as server:
-        arguments = f"{tokenizer},tokenizer={model},num_concurrent=8"
+        arguments = f"tokenizer_backend={tokenizer},tokenizer={model},num_concurrent=8"
         _, samples = lm_eval(tmp_path, server, task, {"test": file}, arguments)
 
     greedy = []

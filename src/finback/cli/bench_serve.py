@@ -22,7 +22,7 @@ _TOTALS = {
     "Failed": "failed",
     "Duration (s)": "duration",
     "Input tokens": "total_input_tokens",
-    "  found cached": "total_cached_tokens",
+    "Tokens found cached": "total_cached_tokens",
     "Output tokens": "total_output_tokens",
     "Requests/s": "request_throughput",
     "Good requests/s": "request_goodput:",

@@ -86,7 +86,8 @@ def _parsed(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not valid JSON ({error}). {_SHAPE}") from None
+        cause = error if "\n" in text else getattr(error, "msg", error)  # one line needs no place
+        raise InputError(f"{where} is not valid JSON ({cause}). {_SHAPE}") from None
 
 
 def _problem(record: Any, where: str) -> Problem:

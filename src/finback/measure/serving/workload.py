@@ -57,7 +57,8 @@ async def _spell(tokens: list[int], vocabulary: Vocabulary, random: np.random.Ge
     """Text of as many tokens. Decoded tokens may merge or split when they are read again."""
     length = len(tokens)
     for _ in range(_ROUNDS):
-        text = await vocabulary.decode(tokens)
+        # A character cut in two would grow back to its whole length in every round.
+        text = (await vocabulary.decode(tokens)).rstrip("\ufffd")
         tokens = await vocabulary.encode(text)
         if len(tokens) == length:
             break
