@@ -2,13 +2,14 @@ import os
 import subprocess
 import sys
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from support import genai, scripted, tiny
 
-from finback import LLM, FinbackError, _core
+from finback import LLM, FinbackError, machine
 
 settings.register_profile(
     "seeded",
@@ -18,6 +19,29 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the torch runner's tests on a GPU")
+    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from the Ith on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[index::count]
+
+
+def pytest_configure(config):
+    """Both are read on import. Without --gpu, -e auto is the CPU on any machine."""
+    if config.getoption("--gpu"):
+        os.environ.pop("TRITON_INTERPRET", None)
+    else:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+def instruction_sets():
+    return import_module("finback._core").instruction_sets() if machine.has_core() else []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,9 +57,15 @@ def home(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=_core.instruction_sets())
+@pytest.fixture(params=instruction_sets())
 def isa(request, monkeypatch):
     monkeypatch.setenv("FINBACK_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["native", "torch"])
+def runner(request):
+    """Each of the runners that lower Finback's own graph."""
     return request.param
 
 

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 
 from finback.checkpoint import dummy
 from finback.checkpoint.catalog import Markers
 from finback.quant.encoding import to_floats
-from finback.quant.quantize import convert
+from finback.quant.quantize import convert, search
+from finback.quant.rtn import rtn
 
 TOKENS = 500  # the output layers have more rows than this
 MARKERS = Markers(bos=496, eos=493, user=494, assistant=495, think=498, end_think=499)
@@ -51,12 +53,12 @@ EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "vocab_size
 _ALL = CONFIGS | {f"{kind}-even": (kind, EVEN) for kind in ("qwen2", "qwen3", "llama")}
 
 
-def save(name, folder):
+def save(name, folder, **more):
     import torch
     import transformers
 
     kind, changes = _ALL[name]
-    config = transformers.AutoConfig.for_model(kind, **(_COMMON | changes))
+    config = transformers.AutoConfig.for_model(kind, **(_COMMON | changes | more))
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     for tensor, weight in model.named_parameters():
@@ -97,12 +99,20 @@ def edit_weights(folder, edit):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def rounded(source, graph, target):
+def rtn16(weights, encoding):
+    """With the scales in fp16, as a runner holds them."""
+    blocks = rtn(weights, encoding)
+    return replace(blocks, scales=blocks.scales.astype(np.float16).astype(np.float32))
+
+
+def rounded(source, graph, target, quantize=search):
     """A copy whose fp32 weights have the values that the graph's encodings give them."""
 
     def round_all(tensors):
         for name, encoding in {p.name: p.encoding for n in graph.nodes for p in n.params}.items():
-            tensors[name] = np.ascontiguousarray(to_floats(convert(tensors[name], encoding)))
+            tensors[name] = np.ascontiguousarray(
+                to_floats(convert(tensors[name], encoding, quantize))
+            )
 
     edit_weights(copy(source, target), round_all)
     return target

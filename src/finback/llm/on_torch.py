@@ -46,9 +46,9 @@ def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
     size, memory = measure(graph), device.room(share) if gpu else machine.available_memory()
     if not size.fits(memory):
         advice = deployment.what_would_fit(model, measure, memory)
-        if gpu:
-            more = device.room(1)
-            advice += " So would a higher --gpu-memory-utilization." * size.fits(more)
+        if gpu and size.fits(device.room(1)):
+            advice += " A higher --gpu-memory-utilization would hold it as it is."
+        elif gpu:
             advice += " -e cpu runs it on the CPU."
         raise deployment.too_large(model, precision, size, memory, advice, gpu=gpu)
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)

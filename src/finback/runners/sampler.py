@@ -5,14 +5,11 @@ from functools import lru_cache
 from typing import Self
 
 from finback import _core, machine
+from finback.runners import base
 from finback.runners.base import NO_INTS, Draw, Drawn, Logprobs, Mask, Sampling
 from finback.runners.native.buffers import Buffer, Form
 
-_FAULTS = {
-    _core.NOT_FINITE: "The model computed logits that are not finite. Try -p fp32; "
-    "if that fails too, its weights are damaged.",
-    _core.NOTHING_ALLOWED: "The request's constraints allow no token here. Loosen them.",
-}
+_FAULTS = {_core.NOT_FINITE: base.NOT_FINITE, _core.NOTHING_ALLOWED: base.NOTHING_ALLOWED}
 
 
 class Sampler:

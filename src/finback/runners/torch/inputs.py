@@ -49,18 +49,18 @@ class Staging:
         slots = batch.pages[tables + batch.positions // PAGE] * PAGE + batch.positions % PAGE
         wanted = [draw.row for draw in batch.draws]
         wants_all = wanted == list(range(rows))
-        fields = [  # each with what its padding holds
-            (batch.tokens, 0),
-            (batch.positions, -1),
-            (slots, -1),
-            (batch.row_starts, rows + 1 + np.arange(padding)),
-            (batch.page_starts[:-1], 0),
-            (NO_INTS if wants_all else wanted, 0),
+        fields = [  # the values, how many they are with their padding, and what that holds
+            (batch.tokens, rows + padding, 0),
+            (batch.positions, rows + padding, -1),
+            (slots, rows + padding, -1),
+            (batch.row_starts, len(counts) + padding + 1, rows + 1 + np.arange(padding)),
+            (batch.page_starts[:-1], len(counts) + padding, 0),
+            (NO_INTS, 0, 0) if wants_all else (np.array(wanted), len(wanted), 0),
         ]
-        sizes = [len(values) + padding for values, _ in fields]
+        sizes = [size for _, size, _ in fields]
         *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         host = np.zeros(end + len(batch.pages), np.int32)
-        for (values, filler), start, size in zip(fields, starts, sizes, strict=True):
+        for (values, size, filler), start in zip(fields, starts, strict=True):
             host[start : start + len(values)] = values
             host[start + len(values) : start + size] = filler
         host[end:] = batch.pages

@@ -30,7 +30,9 @@ class Replays:
     ) -> None:
         self._program, self._staging = program, staging
         self.sizes = padded_sizes(max_sequences)
-        self._logits = torch.empty(self.sizes[-1], program.logits.width, device=device.place)
+        self._logits = torch.empty(
+            (self.sizes[-1], program.logits.width), dtype=torch.float32, device=device.place
+        )
         capture = _Capture() if device.is_gpu and device.kernels else lambda work: work
         # Largest first, so that the others fit in the memory that it took. All rows are padding,
         # so the cache is not touched.

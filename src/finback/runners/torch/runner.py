@@ -65,6 +65,7 @@ class TorchRunner:
         self._rehearse(min(2, self.max_rows))  # compiles the kernels for short prompts
         peak = self.device.peak_of(lambda: self._rehearse(self.max_rows))
         self.program.cache.allocate(0)
+        self._last = Pass((), None)
         # Graphs have their logits twice, and activations that no other pass can use.
         replayed = padded_sizes(self._max_sequences)[-1] if self.overlaps else 0
         return peak + replayed * (4 * self.program.logits.width + peak // self.max_rows)

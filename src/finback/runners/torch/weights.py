@@ -54,7 +54,7 @@ class Matrix:
     def fill(self, packed: list[NDArray[Any]]) -> None:
         for part, array in zip(self.parts, packed, strict=False):
             # As bytes, since torch does not know NumPy's bf16.
-            data = torch.from_numpy(np.require(array, requirements="CW").view(np.uint8))
+            data = torch.from_numpy(np.require(array, requirements=["C", "W"]).view(np.uint8))
             part.copy_(data.view(part.dtype))
 
 
@@ -85,7 +85,7 @@ class Loader:
         ]
         if not given:
             return None
-        together = torch.zeros(len(self.matrix(stack)), device=self._place)
+        together = torch.zeros(len(self.matrix(stack)), dtype=torch.float32, device=self._place)
         for rows, bias in given:
             together[rows] = self.vector(bias)
         return together

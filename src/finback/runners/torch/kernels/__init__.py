@@ -1,0 +1,12 @@
+"""The operations of `plain` as Triton kernels.
+
+Every sum is in fp32, in an order that the shapes alone decide: there are no atomics, and no tile
+is chosen by timing. So a run repeats.
+"""
+
+from finback.runners.torch.kernels.paged_attention import attention
+from finback.runners.torch.kernels.products import linear
+from finback.runners.torch.kernels.rows import embed, norm, rope_and_cache, swiglu
+from finback.runners.torch.kernels.sampling import draw
+
+__all__ = ["attention", "draw", "embed", "linear", "norm", "rope_and_cache", "swiglu"]

@@ -1,0 +1,131 @@
+"""The kernels in which no row needs another."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback.runners.torch.inputs import PAGE, Inputs
+from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.tiles import described, read_tile
+from finback.runners.torch.weights import Matrix
+
+_COLUMNS = 1024  # of a row, for each program
+
+
+def embed(table: Matrix, inputs: Inputs) -> Tensor:
+    out = inputs.tokens.new_empty((len(inputs.tokens), table.columns), dtype=torch.float32)
+    grid = len(out), cdiv(table.columns, _COLUMNS)
+    _embed[grid](inputs.tokens, inputs.drawn, out, **described(table), COLUMNS=_COLUMNS)
+    return out
+
+
+@triton.jit
+def _embed(
+    tokens, drawn, out, data, scales, zeros, width, columns,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.load(tokens + row + tl.arange(0, 1))
+    token = tl.maximum(tl.load(drawn + (-1 - token), token < 0, token), 0)
+    values = read_tile(data, scales, zeros, width, token, tile, BITS, BLOCK, COLUMNS)
+    at = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + row * columns + at, values.to(tl.float32), at < columns)
+
+
+def norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    total = x if branch is None else x.new_empty(x.shape, dtype=torch.float32)
+    out, size = x.new_empty(x.shape, dtype=dtype), power_of_two(len(weight))
+    _norm[len(x), x.shape[1] // len(weight)](
+        x, x.stride(0), branch, 0 if branch is None else branch.stride(0), weight, total, out,
+        x.shape[1], len(weight), epsilon, SIZE=size, num_warps=max(1, min(size // 256, 16)),
+    )  # fmt: skip
+    return total, out
+
+
+@triton.jit
+def _norm(
+    x, stride, branch, branch_stride, weight, total, out, width, size, epsilon, SIZE: tl.constexpr
+):
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
+    at, real = tl.program_id(1) * size + within, within < size
+    gains = tl.load(weight + within, real, 0)
+    values = tl.load(x + row * stride + at, real, 0).to(tl.float32)
+    if branch is not None:
+        values += tl.load(branch + row * branch_stride + at, real, 0).to(tl.float32)
+        tl.store(total + row * width + at, values, real)
+    factor = tl.rsqrt(tl.sum(values * values) / size + epsilon)
+    tl.store(out + row * width + at, values * factor * gains, real)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    out = up.new_empty(up.shape)
+    _swiglu[len(out), cdiv(out.shape[1], _COLUMNS)](
+        gate, *gate.stride(), up, *up.stride(), out, out.shape[1], COLUMNS=_COLUMNS
+    )
+    return out
+
+
+@triton.jit
+def _swiglu(
+    gate, gate_stride, gate_step, up, up_stride, up_step, out, width, COLUMNS: tl.constexpr
+):
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    gates = tl.load(gate + row * gate_stride + at * gate_step, at < width, 0).to(tl.float32)
+    ups = tl.load(up + row * up_stride + at * up_step, at < width, 0).to(tl.float32)
+    tl.store(out + row * width + at, silu_times(gates, ups), at < width)
+
+
+@triton.jit
+def silu_times(gate, up):
+    return gate * tl.sigmoid(gate) * up
+
+
+def rope_and_cache(
+    q: Tensor, k: Tensor, v: Tensor, frequencies: Tensor, gain: float, cache: Tensor, inputs: Inputs
+) -> Tensor:
+    out, kv_heads, group = q.new_empty(q.shape), cache.shape[2], q.shape[1] // k.shape[1]
+    _rope_and_cache[len(q), kv_heads](
+        q, q.stride(0), k, k.stride(0), v, v.stride(0), frequencies, gain, cache, out,
+        inputs.positions, inputs.slots,
+        KV_HEADS=kv_heads, GROUP=group, HALF=len(frequencies), PAGE=PAGE,
+        HEADS=power_of_two(group), PAIRS=power_of_two(len(frequencies)), num_warps=2,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _rope_and_cache(
+    q, q_stride, k, k_stride, v, v_stride, frequencies, gain, cache, out, positions, slots,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """One row's key and value head, and the group of query heads that shares them."""
+    SIZE: tl.constexpr = 2 * HALF
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    pairs, heads = tl.arange(0, PAIRS)[None, :], tl.arange(0, HEADS)[:, None]
+    slot = tl.load(slots + row).to(tl.int64)
+    real, grouped = pairs < HALF, (pairs < HALF) & (heads < GROUP)
+    own, query = kv_head * SIZE + pairs, (kv_head * GROUP + heads) * SIZE + pairs
+    q1, q2 = _halves(q + row * q_stride + query, HALF, grouped)
+    k1, k2 = _halves(k + row * k_stride + own, HALF, real)
+    v1, v2 = _halves(v + row * v_stride + own, HALF, real)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, real, 0)
+    cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
+
+    out += row * (KV_HEADS * GROUP * SIZE) + query
+    tl.store(out, q1 * cos - q2 * sin, grouped)
+    tl.store(out + HALF, q2 * cos + q1 * sin, grouped)
+    keys = cache + ((slot // PAGE * 2 * KV_HEADS + kv_head) * PAGE + slot % PAGE) * SIZE + pairs
+    values, cached = keys + KV_HEADS * PAGE * SIZE, tl.where(real, slot, -1) >= 0
+    tl.store(keys, k1 * cos - k2 * sin, cached)
+    tl.store(keys + HALF, k2 * cos + k1 * sin, cached)
+    tl.store(values, v1, cached)
+    tl.store(values + HALF, v2, cached)
+
+
+@triton.jit
+def _halves(first, HALF: tl.constexpr, real):
+    return tl.load(first, real, 0).to(tl.float32), tl.load(first + HALF, real, 0).to(tl.float32)

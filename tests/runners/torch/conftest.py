@@ -1,0 +1,33 @@
+"""Kernels run in Triton's interpreter, or with --gpu on a card."""
+
+import pytest
+import torch
+
+from finback.llm import on_torch
+from finback.runners.torch.device import Device, open_device
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    pytest.importorskip("triton")
+    if pytestconfig.getoption("--gpu"):
+        card = open_device(gpu=True)
+        assert card.kernels, f"Triton has no support for {card.name}"
+        return card
+    return Device(torch.device("cpu"), kernels=True)
+
+
+@pytest.fixture(params=["fp32", "fp16", "bf16"])
+def floats(request, device):
+    if request.param == "bf16" and not device.is_gpu:
+        pytest.skip("the interpreter's bf16 arithmetic is wrong")
+    return request.param
+
+
+@pytest.fixture
+def on_kernels(device, monkeypatch):
+    """Options with which an LLM runs through the kernels."""
+    monkeypatch.setattr(on_torch, "open_device", lambda gpu: device)
+    if not device.is_gpu:  # the interpreter runs one program at a time
+        monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", 8)
+    return {"runner": "torch", "device": "auto", "max_num_seqs": 4}

@@ -1,0 +1,189 @@
+"""Each kernel beside its plain form, which gets the same numbers in fp32."""
+
+import numpy as np
+import pytest
+import torch
+from support import batches
+
+from finback.quant.encoding import FLOAT_TYPES as NUMPY_TYPES
+from finback.quant.encoding import Encoding, to_floats
+from finback.quant.rtn import rtn
+from finback.runners.torch import plain
+from finback.runners.torch.inputs import PAGE, Staging
+from finback.runners.torch.weights import FLOAT_TYPES, Matrix, pack
+
+# Of the largest value: four roundings in 16 bits (gate, up, bias, result), or a long sum's in fp32.
+BOUNDS = {torch.float32: 2e-5, torch.float16: 4 * 2**-11, torch.bfloat16: 4 * 2**-8}
+ENCODINGS = [
+    Encoding("int4"),
+    Encoding("int8"),
+    Encoding("int4", 16, symmetric=False),
+    Encoding("int8", 256, symmetric=False),
+]
+
+
+@pytest.fixture
+def dtype(floats):
+    return FLOAT_TYPES[floats]
+
+
+@pytest.fixture
+def normal(device):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape, dtype=None: torch.randn(shape, generator=generator).to(
+        device.place, dtype
+    )
+
+
+def check(got, wanted, dtype):
+    assert got.shape == wanted.shape
+    assert (got.float() - wanted).abs().max() <= BOUNDS[dtype] * wanted.abs().max()
+
+
+def matrix_of(encoding, rows, columns, device, held=None):
+    """And its weights, as NumPy decodes them."""
+    weights = np.random.default_rng(0).normal(0.01, 0.05, (rows, columns)).astype(np.float32)
+    if encoding.quantized:
+        stored = rtn(weights, encoding, np.float16)
+    else:
+        stored = weights.astype(NUMPY_TYPES[encoding.precision])
+    matrix = Matrix.empty(held or encoding, rows, columns, device.place)
+    matrix.fill(pack(stored, held or encoding))
+    return matrix, torch.tensor(to_floats(stored), device=device.place)
+
+
+def staged(device, *sequences, padded_to=0):
+    return Staging(device, 512, 512).put(batches.batch(*sequences), padded_to)
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS, Encoding("bf16")], ids=str)
+def test_a_matrix_holds_its_weights_exactly(device, encoding):
+    matrix, weights = matrix_of(encoding, 7, 300, device)
+    assert torch.equal(plain.decode(matrix), weights)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_int8_codes_hold_int4_ones_exactly(device, symmetric):
+    narrow, wide = (Encoding(precision, symmetric=symmetric) for precision in ("int4", "int8"))
+    matrix, weights = matrix_of(narrow, 7, 300, device, held=wide)
+    assert torch.equal(plain.decode(matrix), weights)
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS, None], ids=str)
+@pytest.mark.parametrize(
+    ("count", "rows", "columns", "gated"),
+    [
+        (1, 22, 4200, True),  # one row, over several tiles of columns
+        (1, 11, 72, False),
+        (5, 70, 1100, True),  # a few rows, with the columns split
+        (131, 150, 72, False),  # a prompt
+    ],
+)
+def test_products(device, floats, dtype, normal, encoding, count, rows, columns, gated):
+    matrix, _ = matrix_of(encoding or Encoding(floats), rows, columns, device)
+    x, bias = normal(count, columns, dtype=dtype), normal(rows) if rows % 5 or gated else None
+    got = device.forms.linear(x, matrix, bias, dtype, gated)
+    assert got.dtype == dtype
+    check(got, plain.linear(x.float(), matrix, bias, torch.float32, gated), dtype)
+    assert torch.equal(got, device.forms.linear(x, matrix, bias, dtype, gated))
+
+
+@pytest.mark.parametrize(("count", "gated"), [(1, False), (20, True), (40, False)])
+def test_a_product_gives_fp32_from_narrow_floats(device, floats, dtype, normal, count, gated):
+    matrix, _ = matrix_of(Encoding(floats), 70, 96, device)
+    x, bias = normal(count, 96, dtype=dtype), normal(70)
+    got = device.forms.linear(x, matrix, bias, torch.float32, gated)
+    check(got, plain.linear(x.float(), matrix, bias, torch.float32, gated), torch.float32)
+
+
+@pytest.mark.parametrize("encoding", [Encoding("int8"), Encoding("bf16")], ids=str)
+def test_embedding_with_tokens_of_the_pass_before(device, encoding):
+    table, weights = matrix_of(encoding, 9, 1100, device)
+    inputs = staged(device, ([8, ~1, ~0, ~2, 3], 0, [0]))
+    inputs.drawn[:3] = torch.tensor([5, 7, plain.NOT_FINITE])
+    for forms in (device.forms, plain):
+        assert torch.equal(forms.embed(table, inputs), weights[[8, 7, 5, 0, 3]])
+
+
+@pytest.mark.parametrize(
+    ("width", "size", "adds"), [(72, 72, True), (1536, 1536, True), (144, 48, False)]
+)
+def test_norm(device, dtype, normal, width, size, adds):
+    x = normal(3, width) * 300 if adds else normal(3, width + 50, dtype=dtype)[:, 50:]
+    arguments = x, normal(3, width, dtype=dtype) if adds else None, normal(size), 0.1
+    total, normed = device.forms.norm(*arguments, dtype)
+    wanted_total, wanted = plain.norm(*arguments, torch.float32)
+    assert torch.equal(total, wanted_total) and normed.dtype == dtype
+    check(normed, wanted, dtype)
+
+
+def test_swiglu(device, dtype, normal):
+    both = normal(3, 2300, dtype=dtype) * 20
+    for gate, up in ((both[:, 0::2], both[:, 1::2]), both.chunk(2, 1)):
+        check(device.forms.swiglu(gate, up), plain.swiglu(gate.float(), up.float()), dtype)
+
+
+HEADS = pytest.mark.parametrize(
+    ("kv_heads", "group", "size"), [(2, 3, 12), (1, 7, 128), (3, 1, 48)]
+)
+
+
+@HEADS
+def test_rope_and_the_cache_write(device, dtype, normal, kv_heads, group, size):
+    inputs = staged(device, ([0] * 4, 30, [3, 1]), ([0], 95, [0, 0, 2]), padded_to=8)
+    inputs.positions[4] = 100_000  # where a fast cosine is far off
+    widths = [n * kv_heads * size for n in (group, 1, 1)]
+    qkv = normal(8, sum(widths), dtype=dtype)
+    frequencies = 1e4 ** -torch.linspace(0, 1, size // 2, device=device.place)
+    cache = normal(5, 2, kv_heads, PAGE, size, dtype=dtype)
+    before, wanted_cache = cache.clone(), cache.float().clone()
+    got = device.forms.rope_and_cache(*qkv.split(widths, 1), frequencies, 1.2, cache, inputs)
+    wide = qkv.float().split(widths, 1)
+    check(got, plain.rope_and_cache(*wide, frequencies, 1.2, wanted_cache, inputs), dtype)
+    check(cache, wanted_cache, dtype)
+    written = (cache != before).any(4).any(2).any(1).flatten().nonzero().flatten()
+    assert written.tolist() == [32, 33, 95, 126, 127]
+
+
+SEQUENCES = {  # the rows of each, and how many tokens it has cached
+    "decode": [(1, 0), (1, 700), (1, 31)],
+    "prefill": [(1, 64), (45, 0), (1, 5), (23, 170)],
+}
+
+
+@HEADS
+@pytest.mark.parametrize("programs", [1, 26], ids=["whole", "split"])
+@pytest.mark.parametrize("kind", SEQUENCES)
+def test_attention(device, dtype, normal, monkeypatch, kind, programs, kv_heads, group, size):
+    monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", programs)
+    cache = torch.full((40, 2, kv_heads, PAGE, size), torch.nan, dtype=dtype, device=device.place)
+    free, sequences = np.random.default_rng(0).permutation(40).tolist(), []
+    for rows, cached in SEQUENCES[kind]:
+        pages = [free.pop() for _ in range(0, cached + rows, PAGE)]
+        sequences.append(([0] * rows, cached, pages))
+        for index, page in enumerate(pages):  # what no token has written stays NaN
+            filled = min(PAGE, cached + rows - index * PAGE)
+            cache[page, :, :, :filled] = normal(2, kv_heads, filled, size)
+    inputs = staged(device, *sequences, padded_to=4)
+    q = normal(len(inputs.tokens), kv_heads * group * size, dtype=dtype) * 3
+    got = device.forms.attention(q, cache, size**-0.5, inputs)
+    check(got, plain.attention(q.float(), cache, size**-0.5, inputs), dtype)
+    assert not got[inputs.positions < 0].any()
+
+
+def test_scores_past_fp16s_range(device, normal):
+    cache, q = normal(1, 2, 1, PAGE, 16, dtype=torch.float16), normal(1, 16, dtype=torch.float16)
+    cache[0, 0, 0, :, 0], q[0, 0] = 300, 300
+    inputs = staged(device, ([0], 20, [0]))
+    got = device.forms.attention(q, cache, 0.25, inputs)
+    assert (got - plain.attention(q.float(), cache, 0.25, inputs)).abs().max() < 0.02
+
+
+def test_pages_past_two_billion_numbers(device, normal):
+    """On a CPU the pages between are never touched, and so take no memory."""
+    last = 2**31 // (2 * PAGE * 128) + 3
+    cache = torch.empty((last + 1, 2, 1, PAGE, 128), dtype=torch.float16, device=device.place)
+    inputs, (q, k, v) = staged(device, ([0], 0, [last])), normal(3, 1, 128, dtype=torch.float16)
+    q = device.forms.rope_and_cache(q, k, v, normal(64), 1.0, cache, inputs)
+    assert torch.equal(cache[last, 1, 0, :1], v)
+    assert torch.equal(device.forms.attention(q, cache, 1.0, inputs), v)

@@ -1,0 +1,207 @@
+"""Whole models through the kernels, and what replay and overlap rest on."""
+
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from support import batches, oracle, tiny
+
+from finback import LLM, FinbackError, SamplingParams
+from finback.checkpoint.catalog import CATALOG
+from finback.checkpoint.dummy import dummy_checkpoint, random_weights
+from finback.models import dense
+from finback.models.footprint import footprint
+from finback.runners.torch.device import Device
+from finback.runners.torch.fusion import fuse
+from finback.runners.torch.inputs import Staging
+from finback.runners.torch.lowering import Program
+from finback.runners.torch.replay import padded_sizes
+from finback.runners.torch.weights import Loader
+
+TOKENS = tiny.tokens(70)
+GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
+
+
+@pytest.fixture
+def open_runner(tiny_model, pytestconfig):
+    """On the GPU if there is one, where replays are CUDA graphs. Else in the plain forms."""
+    options = {"runner": "torch", "precision": "fp32", "max_num_seqs": 8, "max_model_len": 128}
+    options["device"] = "auto" if pytestconfig.getoption("--gpu") else "cpu"
+    opened = []
+
+    def runner(**more):
+        opened.append(LLM(tiny_model("qwen2"), **options | more))
+        return opened[-1].load().runner
+
+    yield runner
+    for llm in opened:
+        llm.close()
+
+
+def run(runner, batch):
+    return runner.collect(runner.submit(batch), {})
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "bound"),
+    [
+        ("qwen3", "fp32", 1e-9),
+        ("qwen2", "int4", 1e-4),
+        pytest.param("llama-biased", "fp16", 1e-4, marks=pytest.mark.slow),
+        pytest.param("llama", "int8", 1e-4, marks=pytest.mark.slow),
+        ("qwen2", "bf16", 64e-4),  # KL goes with the square of the error, which is 8 times fp16's
+    ],
+)
+def test_a_model_generates_through_the_kernels(
+    tiny_model, tmp_path, device, on_kernels, name, precision, bound
+):
+    """Beside transformers on the same rounded weights. Three streams pad a batch of four."""
+    if precision == "bf16" and not device.is_gpu:
+        pytest.skip("the interpreter's bf16 arithmetic is wrong")
+    rounding = {"quantizer": "rtn"} if precision.startswith("int") else {}
+    options = on_kernels | rounding | {"precision": precision, "max_num_batched_tokens": 48}
+    prompts = [TOKENS[:40], TOKENS[40:43], TOKENS[50:51]]
+    lengths = [SamplingParams(**vars(GREEDY) | {"max_tokens": n}) for n in (3, 2, 2)]
+    with LLM(tiny_model(name), **options) as llm:
+        replies = llm.generate(prompts, lengths)
+        logits = llm.logits(TOKENS[:40])
+    rounded = tiny.rounded(tiny_model(name), llm.deployment.graph, tmp_path / name, tiny.rtn16)
+    assert oracle.mean_kl(oracle.logits(rounded, TOKENS[:40]), logits) < bound
+    for prompt, reply in zip(prompts, replies, strict=True):
+        exact = oracle.logits(rounded, prompt + reply.token_ids)[len(prompt) - 1 : -1]
+        for row, said in zip(
+            oracle.log_softmax(exact[:, : tiny.TOKENS]), reply.logprobs, strict=True
+        ):
+            assert said.logprob == pytest.approx(row[said.token], abs=3 * bound**0.5)
+            assert said.logprob == pytest.approx(row.max(), abs=3 * bound**0.5)
+
+
+def test_a_run_repeats_with_and_without_replay(open_runner, tiny_model):
+    def say(**options):
+        runner = open_runner(precision="int4", **options)
+        run(runner, batches.batch((TOKENS[:31], 0, [2])))
+        steps = [batches.batch(([TOKENS[n]], n, [2, 0])) for n in range(31, 34)]
+        return np.stack([run(runner, step)[0].logits for step in steps])
+
+    assert np.array_equal(say(), say(enforce_eager=True))
+
+
+@pytest.mark.parametrize(("name", "precision"), [("r1-1.5b", "int4"), ("r1-7b", "bf16")])
+def test_a_layer_is_seven_steps(name, precision):
+    options = {"runner": "torch", "device": "cpu", "load_format": "dummy", "lazy": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("finback.machine.available_memory", lambda: 10**11)
+        graph = LLM(name, precision=precision, **options).deployment.graph
+    steps = Counter(type(step).__name__ for step in fuse(graph))
+    around = {"Embed": 1, "Norm": 1, "Narrow": 1}
+    assert steps == around | {"AddNorm": 2 * 28, "Product": 4 * 28 + 1, "Attention": 28}
+
+
+def test_weights_pass_through_the_host_a_few_slabs_at_a_time():
+    graph = dense.build(dummy_checkpoint(CATALOG["smollm2-135m"]).config)
+    nowhere = Device(torch.device("meta"), kernels=False)
+    loader = Loader(random_weights(graph.shapes), nowhere.place)
+    Program(graph, loader, nowhere)
+    tracemalloc.start()
+    loader.fill(threads=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0 < peak < footprint(graph).weights / 10
+
+
+def test_sizes_reach_the_most_streams_with_little_padding():
+    assert padded_sizes(1) == [1] and padded_sizes(50) == [1, 2, 4, 8, 16, 32, 48, 50]
+    assert padded_sizes(4096)[-1] == 512
+
+
+def test_a_padded_batch_lies_where_the_captured_one_did(device):
+    def places(inputs):
+        tensors = {k: v for k, v in vars(inputs).items() if isinstance(v, torch.Tensor)}
+        return vars(inputs) | {k: (v.data_ptr(), v.shape) for k, v in tensors.items()}
+
+    staging = Staging(device, 16, 100)
+    captured = staging.put(batches.batch(), 4)
+    assert captured.slots.tolist() == captured.positions.tolist() == [-1] * 4
+    assert places(staging.put(batches.batch(*[([1], 0, [9])] * 4), 4)) == places(captured)
+    staging.put(batches.batch((TOKENS[:16], 0, [9])))
+    later = staging.put(batches.batch(([7], 70, [4, 5, 6]), ([~0], 0, [1]), ([9], 32, [3, 2])), 4)
+    assert places(later) == places(captured)
+    assert all(t.data_ptr() % 16 == 0 for t in vars(later).values() if isinstance(t, torch.Tensor))
+    assert captured.tokens.tolist() == [7, -1, 9, 0]
+    assert captured.positions.tolist() == [70, 0, 32, -1]
+    assert captured.slots.tolist() == [6 * 32 + 6, 32, 64, -1]
+    assert captured.row_starts.tolist() == [0, 1, 2, 3, 4]
+    assert captured.pages[captured.page_starts[:3]].tolist() == [4, 1, 3]
+
+
+def test_padding_changes_no_result_and_no_page(open_runner):
+    replayed, eager = open_runner(), open_runner(enforce_eager=True)
+    assert replayed.overlaps and not eager.overlaps and eager.replays is None
+    pools = [next(iter(r.program.cache.pools.values())).fill_(7) for r in (replayed, eager)]
+    for position, streams in enumerate([7, 5, 3, 1]):  # each finds the last one's rows there
+        batch = batches.batch(*(([TOKENS[s + position]], position, [s]) for s in range(streams)))
+        assert replayed.replays.takes(batch)
+        for ours, plain in zip(run(replayed, batch), run(eager, batch), strict=True):
+            assert oracle.relative_error(ours.logits, plain.logits) < 1e-5
+    assert torch.equal(pools[0] == 7, pools[1] == 7) and torch.allclose(*pools, atol=1e-4)
+
+
+def test_a_pass_reads_the_draws_of_one_that_is_not_collected(open_runner):
+    runner = open_runner()
+    prompts = batches.batch((TOKENS[:9], 0, [0]), (TOKENS[9:12], 0, [1]))
+    wanted = [run(runner, prompts)]
+    for step in range(3):  # the streams swap places each time
+        places = [(3 + step, [1]), (9 + step, [0])][:: (-1) ** step]
+        tokens = [drawn.token for drawn in reversed(wanted[-1])]
+        sequences = (([token], *place) for token, place in zip(tokens, places, strict=True))
+        wanted.append(run(runner, batches.batch(*sequences)))
+
+    handle, got = runner.submit(prompts), []
+    for step in range(3):
+        first, second = [(3 + step, [1]), (9 + step, [0])][:: (-1) ** step]
+        earlier, handle = handle, runner.submit(batches.batch(([~1], *first), ([~0], *second)))
+        got.append(runner.collect(earlier, {}))
+    with pytest.raises(ValueError, match="no masks"):
+        runner.collect(earlier, {0: np.ones(17, np.int32)})
+    got.append(runner.collect(handle, {}))
+    for ours, theirs in zip(np.ravel(got), np.ravel(wanted), strict=True):
+        assert ours.token == theirs.token and np.array_equal(ours.logits, theirs.logits)
+
+
+def test_pages_are_copied_in_order_before_the_pass(open_runner):
+    runner = open_runner()
+    run(runner, batches.batch((TOKENS[:9], 0, [0])))
+    both = batches.batch(([5], 9, [0]), ([5], 9, [2]), copies=[(0, 1), (1, 2)])
+    first, second = run(runner, both)
+    assert oracle.relative_error(first.logits, second.logits) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_is_an_error_and_harms_no_later_request(folder, on_kernels):
+    def overflow_on_token_7(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = np.arange(523) == 7
+        tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 60000
+
+    tiny.edit_weights(folder, overflow_on_token_7)
+    options = on_kernels | {"precision": "fp16", "enable_prefix_caching": False}
+    with LLM(folder, **options) as llm:
+        before = llm.logits([1, 2])
+        with pytest.raises(FinbackError, match="not finite"):
+            llm.generate([[1, 2, 7, 7, 3]], SamplingParams(max_tokens=2))
+        assert np.array_equal(llm.logits([1, 2]), before)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "message"),
+    [
+        (([523], 0, [0]), "token is outside"),
+        (([~0], 0, [0]), "token is outside"),  # there was no draw before
+        (([1], 0, [10**6]), "page is outside"),
+        (([1], 32, [0]), "position has no page"),
+    ],
+)
+def test_a_bad_batch_never_reaches_the_kernels(open_runner, sequence, message):
+    with pytest.raises(ValueError, match=message):
+        open_runner(enforce_eager=True).submit(batches.batch(sequence))
