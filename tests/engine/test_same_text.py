@@ -1,4 +1,8 @@
-"""Same seed, same text: bit for bit, whatever else the engine is doing."""
+"""Same seed, same text, whatever else the engine is doing.
+
+On the native runner that holds bit for bit. Torch orders its sums by the shape of the batch, so
+there the tokens are the same and their logprobs are close.
+"""
 
 from functools import cache
 
@@ -7,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import tiny
 
-from finback import LLM, SamplingParams
+from finback import LLM, SamplingParams, machine
 from finback.models.footprint import footprint
 
 STEM = tiny.tokens(560)
@@ -40,13 +44,37 @@ engines = st.fixed_dictionaries(
 
 
 @cache
-def alone(folder, precision):
-    return LLM(folder, precision=precision, threads=1, enable_prefix_caching=False)
+def alone(folder, runner, precision):
+    """Nothing is shared, cached or overlapped."""
+    options = {"threads": 1, "enable_prefix_caching": False, "enforce_eager": True}
+    return LLM(folder, runner=runner, precision=precision, **options)
+
+
+def check_same(replies, wanted, llm):
+    if llm.deployment.runner == "native":
+        assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in wanted]
+        return
+    # A sum's last bit can decide how a key is rounded to fp16.
+    bound = 1e-4 if llm.deployment.precision == "fp32" else 1e-2
+    for reply, other in zip(replies, wanted, strict=True):
+        assert reply.token_ids == other.token_ids
+        for ours, theirs in zip(reply.logprobs, other.logprobs, strict=True):
+            numbers = [theirs.logprob, *theirs.top.values()]
+            assert [ours.logprob, *ours.top.values()] == pytest.approx(numbers, abs=bound)
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"),
-    [("qwen2", "int4"), ("qwen3", "int8"), ("llama", "fp16"), ("qwen2", "fp32")],
+    ("runner", "name", "precision"),
+    [
+        ("native", "qwen2", "int4"),
+        ("native", "qwen3", "int8"),
+        ("native", "llama", "fp16"),
+        ("native", "qwen2", "fp32"),
+        pytest.param("torch", "qwen2", "int4", marks=pytest.mark.slow),
+        pytest.param("torch", "qwen3", "int8", marks=pytest.mark.slow),
+        pytest.param("torch", "llama", "fp16", marks=pytest.mark.slow),
+        ("torch", "qwen2", "fp32"),
+    ],
 )
 @settings(max_examples=25)
 @given(
@@ -55,30 +83,42 @@ def alone(folder, precision):
     pages=st.sampled_from([19, 24, 500]),
 )
 def test_a_reply_depends_on_nothing_but_its_request(
-    tiny_model, name, precision, requests, options, pages
+    tiny_model, runner, name, precision, requests, options, pages
 ):
-    reference = alone(tiny_model(name), precision)
-    wanted = [reference.generate([prompt], each)[0].logprobs for prompt, each in requests]
+    reference = alone(tiny_model(name), runner, precision)
+    wanted = [reference.generate([prompt], each)[0] for prompt, each in requests]
     memory = pages * 32 * footprint(reference.deployment.graph).kv_per_token
-    with LLM(tiny_model(name), precision=precision, kv_cache_memory=memory, **options) as llm:
+    options = options | {"runner": runner, "precision": precision, "kv_cache_memory": memory}
+    if runner == "torch":  # whose threads outlive the model, and spin
+        options["threads"] = min(options["threads"], machine.default_threads())
+    with LLM(tiny_model(name), **options) as llm:
         for _ in range(2):  # cold, and then from the cache
-            replies = llm.generate(*zip(*requests, strict=True))
-            assert [reply.logprobs for reply in replies] == wanted
+            check_same(llm.generate(*zip(*requests, strict=True)), wanted, llm)
         assert llm.load().scheduler.pages.held == 0
 
 
-def test_a_preempted_request_resumes_with_the_same_text(llm, tiny_model):
+def test_a_preempted_request_resumes_with_the_same_text(tiny_model, runner):
+    llm = alone(tiny_model("qwen2"), runner, "int4")
     batch = [tiny.tokens(20, seed) for seed in range(4)]
     each = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=0)
     memory = 5 * 32 * footprint(llm.deployment.graph).kv_per_token
-    cramped = LLM(tiny_model("qwen2"), kv_cache_memory=memory)
-    assert [r.logprobs for r in cramped.generate(batch, each)] == [
-        r.logprobs for r in llm.generate(batch, each)
-    ]
+    cramped = LLM(tiny_model("qwen2"), runner=runner, kv_cache_memory=memory)
+    check_same(cramped.generate(batch, each), llm.generate(batch, each), llm)
     assert cramped.load().scheduler.preemptions > 0
 
 
-def test_seeds_matter_and_no_seed_means_a_new_one(llm):
+def test_the_runners_draw_the_same_text_from_a_seed(tiny_model):
+    each = [SamplingParams(seed=seed, max_tokens=40, ignore_eos=True) for seed in range(4)]
+    native, torch = (
+        alone(tiny_model("qwen2"), runner, "fp32").generate([STEM[:9]] * 4, each)
+        for runner in ("native", "torch")
+    )
+    assert [reply.token_ids for reply in native] == [reply.token_ids for reply in torch]
+
+
+def test_seeds_matter_and_no_seed_means_a_new_one(tiny_model, runner):
+    llm = alone(tiny_model("qwen2"), runner, "int4")
+
     def say(seed):
         return llm.chat("Hi", SamplingParams(seed=seed, max_tokens=30, ignore_eos=True)).token_ids
 

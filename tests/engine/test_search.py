@@ -23,7 +23,7 @@ def folder(stock, tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("runner", ["native", "onnxruntime"])
+@pytest.mark.parametrize("runner", ["native", "torch", "onnxruntime"])
 @pytest.mark.parametrize(
     "search",
     [
@@ -54,8 +54,8 @@ def test_the_sequences_are_genais(folder, runner, search):
 
 
 @pytest.mark.parametrize("reuse", [True, False])
-def test_beams_share_pages_and_compute_each_token_once(tiny_model, monkeypatch, reuse):
-    llm = LLM(tiny_model("qwen2"), enable_prefix_caching=reuse)
+def test_beams_share_pages_and_compute_each_token_once(tiny_model, monkeypatch, runner, reuse):
+    llm = LLM(tiny_model("qwen2"), runner=runner, enable_prefix_caching=reuse)
     engine, steps = llm.load(), []
     submit = engine.runner.submit
     monkeypatch.setattr(
@@ -66,8 +66,8 @@ def test_beams_share_pages_and_compute_each_token_once(tiny_model, monkeypatch, 
     assert len(set(steps[-1].pages)) == 6 + 4 and engine.scheduler.pages.held == 0
 
 
-def test_a_search_can_be_cancelled(script):
-    llm = LLM(script(["Hm"], ["on"], loop=True))
+def test_a_search_can_be_cancelled(script, runner):
+    llm = LLM(script(["Hm"], ["on"], loop=True), runner=runner)
     stream = llm.stream("Go", SamplingParams(num_beams=2, ignore_eos=True))
     stream.cancel()
     assert stream.result().finish_reason == "abort" and llm.load().scheduler.pages.held == 0

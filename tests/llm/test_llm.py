@@ -13,6 +13,12 @@ from finback.models.footprint import footprint
 SHORT = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
 
 
+@pytest.fixture(scope="module")
+def llm(tiny_model, runner):
+    with LLM(tiny_model("qwen2"), runner=runner) as opened:
+        yield opened
+
+
 def test_calls_from_many_threads(llm):
     questions = [f"Question {n}" for n in range(16)]
     with ThreadPoolExecutor(8) as executor:
@@ -20,8 +26,8 @@ def test_calls_from_many_threads(llm):
     assert together == [llm.chat(question, SHORT).token_ids for question in questions]
 
 
-def test_the_next_turn_prefills_only_what_is_new(folder):
-    llm, cold = LLM(folder), LLM(folder, enable_prefix_caching=False)
+def test_the_next_turn_prefills_only_what_is_new(folder, runner):
+    llm, cold = (LLM(folder, runner=runner, enable_prefix_caching=on) for on in (True, False))
     messages = [{"role": "user", "content": "A question that is longer than one page of tokens."}]
     first = llm.chat(messages, SHORT)
     assert llm.chat(messages, SHORT).usage.cached_tokens == first.usage.prompt_tokens - 1
@@ -86,7 +92,9 @@ def test_a_bad_request(llm, call, message):
     [
         ({"precision": "int3"}, "precision must be one of"),
         ({"threads": 0}, "threads must be"),
-        ({"device": "cuda"}, "cannot run on cuda, which needs an ONNX folder"),
+        ({"device": "dml"}, "cannot run on dml, which needs an ONNX folder"),
+        ({"device": "cuda", "runner": "native"}, "native runner cannot run on -e cuda"),
+        ({"device": "qnn", "runner": "torch"}, "torch runner cannot run on -e qnn"),
         ({"max_model_len": 5000}, "only 1024 positions"),
         ({"kv_cache_memory": 10}, "one page"),
         ({"revision": "v1"}, "has no revisions"),
@@ -110,18 +118,18 @@ def test_what_does_not_fit_is_said_with_what_would(monkeypatch):
         open_7b(max_model_len=32768)
 
 
-def test_the_cache_takes_memory_only_as_it_is_used(folder):
+def test_the_cache_takes_memory_only_as_it_is_used(folder, runner):
     tiny.edit_json(folder / "config.json", max_position_embeddings=131072)
     before = psutil.Process().memory_info().rss
-    llm = LLM(folder)
+    llm = LLM(folder, runner=runner)
     llm.chat("Hello", SHORT)
     reserved = llm.deployment.page_count * 32 * footprint(llm.deployment.graph).kv_per_token
     assert psutil.Process().memory_info().rss - before < reserved / 10
 
 
 @pytest.fixture
-def endless(script):
-    with LLM(script(["Hm"], ["on", " and "], loop=True), max_num_seqs=1) as llm:
+def endless(script, runner):
+    with LLM(script(["Hm"], ["on", " and "], loop=True), runner=runner, max_num_seqs=1) as llm:
         yield llm
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import oracle, shared, tiny
 
-from finback import LLM, SamplingParams
+from finback import LLM, SamplingParams, _core
 from finback.checkpoint.catalog import CATALOG
 from finback.checkpoint.dummy import dummy_checkpoint
 from finback.models import dense
@@ -13,9 +13,18 @@ TOKENS = tiny.tokens(300)  # past one span of attention, and past the scaled rop
 INT8_ACTIVATIONS = 2e-3  # of KL; both integer precisions round their activations alike
 
 
+@pytest.fixture(params=[*_core.instruction_sets(), "torch"])
+def runner(request, monkeypatch):
+    """The native one on each instruction set, and torch."""
+    if request.param == "torch":
+        return "torch"
+    monkeypatch.setenv("FINBACK_ISA", request.param)
+    return "native"
+
+
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_fp32(tiny_model, isa, name):
-    logits = LLM(tiny_model(name), precision="fp32").logits(TOKENS)
+def test_fp32(tiny_model, runner, name):
+    logits = LLM(tiny_model(name), runner=runner, precision="fp32").logits(TOKENS)
     assert oracle.relative_error(logits, oracle.logits(tiny_model(name), TOKENS)) <= 1e-4
 
 
@@ -24,32 +33,34 @@ def test_fp32(tiny_model, isa, name):
     ("precision", "bound"),
     [("fp16", 1e-5), ("bf16", 1e-5), ("int8", INT8_ACTIVATIONS), ("int4", INT8_ACTIVATIONS)],
 )
-def test_narrower_precisions(tiny_model, tmp_path, isa, name, precision, bound):
+def test_narrower_precisions(tiny_model, tmp_path, runner, name, precision, bound):
     """Beside the same rounded weights, so that only activations and the cache can differ."""
-    llm = LLM(tiny_model(name), precision=precision)
+    if runner == "torch":  # which rounds only the cache
+        bound = min(bound, 1e-5)
+    llm = LLM(tiny_model(name), runner=runner, precision=precision)
     rounded = tiny.rounded(tiny_model(name), llm.deployment.graph, tmp_path / name)
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS), llm.logits(TOKENS)) < bound
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.7])
-def test_decoding_gives_the_greedy_tokens_of_transformers(tiny_model, penalty):
+def test_decoding_gives_the_greedy_tokens_of_transformers(tiny_model, runner, penalty):
     folder, prompt = tiny_model("qwen3"), TOKENS[:240]
     params = SamplingParams(
         temperature=0, max_tokens=40, ignore_eos=True, repetition_penalty=penalty
     )
-    [reply] = LLM(folder, precision="fp32").generate([prompt], params)
+    [reply] = LLM(folder, runner=runner, precision="fp32").generate([prompt], params)
     options = {"repetition_penalty": penalty, "suppress_tokens": range(tiny.TOKENS, 523)}
     assert reply.token_ids == oracle.greedy(folder, prompt, 40, **options)
 
 
-def test_keys_with_huge_biases_survive_fp16(folder):
+def test_keys_with_huge_biases_survive_fp16(folder, runner):
     def enlarge(tensors):
         for kind in "qk":  # their product is past fp16's range; the slowest pair barely turns
             tensors[f"model.layers.0.self_attn.{kind}_proj.bias"][7::16] = 600
 
     tiny.edit_weights(folder, enlarge)
     tokens = TOKENS[:1] * 8
-    logits = LLM(folder, precision="fp16").logits(tokens)
+    logits = LLM(folder, runner=runner, precision="fp16").logits(tokens)
     assert oracle.mean_kl(oracle.logits(folder, tokens), logits) < 1e-4
 
 
@@ -65,8 +76,9 @@ def test_every_short_name_asks_for_the_tensors_that_transformers_has(name):
     assert dense.build(dummy_checkpoint(CATALOG[name]).config).shapes == theirs
 
 
-def test_smollm_in_fp32(smollm):
-    llm = LLM(smollm, precision="fp32")
+@pytest.mark.parametrize("runner", ["native", "torch"])
+def test_smollm_in_fp32(smollm, runner):
+    llm = LLM(smollm, runner=runner, precision="fp32")
     tokens = llm.tokenizer.encode("The fin whale is the second largest animal on Earth. " * 30)
     assert oracle.relative_error(llm.logits(tokens), oracle.logits(smollm, tokens)) <= 1e-4
 

@@ -25,7 +25,7 @@ def check(model, graph, runners, bound, tokens=TOKENS):
         assert oracle.mean_kl(wanted, logits[-len(wanted) :]) < bound
 
 
-BOTH = ["native", "onnxruntime"]
+RUNNERS = ["native", "torch", "onnxruntime"]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ BOTH = ["native", "onnxruntime"]
 @pytest.mark.parametrize("name", ["qwen2-even", "qwen3-even"])
 def test_the_stock_builders_folders(stock, name, recipe):
     folder = stock(*recipe.split(), *["fuse_qk_norm_gqa=false"] * ("cuda" in recipe), name=name)
-    check(folder, folder / "model.onnx", BOTH, BOUNDS[recipe[:4]])
+    check(folder, folder / "model.onnx", RUNNERS, BOUNDS[recipe[:4]])
 
 
 def test_the_multi_head_form_that_onnx_runtime_itself_fails_on(stock, tiny_model):
@@ -59,10 +59,10 @@ def test_the_multi_head_form_that_onnx_runtime_itself_fails_on(stock, tiny_model
 @pytest.mark.parametrize("name", ["qwen3", "qwen2-0.5b"])
 def test_finbacks_own_folders_with_scaled_rope_and_tied_weights(tiny_model, tmp_path, name):
     folder = build(tiny_model(name), tmp_path / "out")
-    check(folder, folder / "model.onnx", BOTH, BOUNDS["int4"])
+    check(folder, folder / "model.onnx", RUNNERS, BOUNDS["int4"])
 
 
-@pytest.mark.parametrize("runner", BOTH)
+@pytest.mark.parametrize("runner", RUNNERS)
 def test_greedy_tokens_are_genais(stock, runner):
     [reply] = LLM(stock(), runner=runner).generate([TOKENS], GREEDY)
     assert reply.token_ids == genai.greedy(stock(), TOKENS, 20)[0]
@@ -104,7 +104,7 @@ def test_names_mean_nothing_and_weights_may_be_inline(stock, tmp_path):
                 names[:] = [n if n in kept else new.setdefault(n, f"v{len(new)}") for n in names]
 
     folder = edited(stock("int4", "cpu"), tmp_path / "out", rename)
-    check(folder, folder / "model.onnx", BOTH, BOUNDS["int4"])
+    check(folder, folder / "model.onnx", RUNNERS, BOUNDS["int4"])
 
 
 def first(graph, kind):
@@ -195,7 +195,7 @@ def test_builders_old_and_new(old_python, source, tmp_path, recipe):
     tokens = LLM(source, lazy=True).tokenizer.encode(
         "The fin whale is the second largest animal. " * 4
     )
-    check(folder, folder / "model.onnx", BOTH, BOUNDS[precision], tokens)
+    check(folder, folder / "model.onnx", RUNNERS, BOUNDS[precision], tokens)
     if precision == "fp32":
         chunked = LLM(folder, runner="onnxruntime", device="cpu", max_num_batched_tokens=7)
         assert (
