@@ -45,10 +45,13 @@ def measure_quality(llm: LLM, data: str | os.PathLike[str] | None, tokens: int) 
     if model.checkpoint.onnx:
         raise InputError("An ONNX model has no unquantised self to compare with. Name its source.")
     stored = model.checkpoint.weights(dense.build(model.config).shapes).widest_float
-    same = {name: getattr(model.options, name) for name in ("revision", "threads", "load_format")}
+    names = ("revision", "threads", "load_format", "device")
+    same = {name: getattr(model.options, name) for name in names}
+    # With one window's cache and loaded first, since the other model takes the rest of a GPU.
+    same |= {"max_num_seqs": 1, "max_model_len": max(2, *map(len, windows))}
     with LLM(model.name, precision=stored.precision, lazy=True, **same) as reference:
-        llm.load()
         reference.load()
+        llm.load()
         with progress.track("Scoring", sum(map(len, windows)), unit="tokens") as advance:
 
             def scored(window: Sequence[int]) -> tuple[Sequence[int], Floats, Floats]:
