@@ -11,6 +11,15 @@
 
 namespace finback {
 
+// What latent attention reads. Each head of `q` ends in its rotary part, and so does `latent`.
+struct Latents {
+  Activation q, absorbed, latent;
+  int query_size;
+  const float* norm;
+  float epsilon;
+  bool interleaved;  // rope turns the pairs (2i, 2i + 1)
+};
+
 // Two KV heads cannot feed many threads, so a sequence with few rows is split into its spans,
 // and whoever finishes the last of them merges all. A prefill has tiles enough, and each task
 // merges its spans as it goes. Both make the same merges in the same order.
@@ -26,6 +35,8 @@ class Attention {
   // Applies rope, writes the new keys and values, and attends.
   void run(const Cache& cache, const Activation& q, const Activation& k, const Activation& v,
            const Activation& angles, float scale, const Activation& out);
+  void run(const Cache& cache, const Latents& in, const Activation& angles, float scale,
+           const Activation& out);
 
  private:
   static constexpr int kWhole = -1;
@@ -43,6 +54,7 @@ class Attention {
   };
 
   void add_tile(const QueryTile& tile, bool split);
+  void attend_all(const Cache& cache, const Activation& out);
   void attend(const Cache& cache, Task task, int thread, const Activation& out);
   float* queries(int kv_head, int row) const;
   size_t partial_floats(int rows) const;
@@ -55,7 +67,9 @@ class Attention {
   std::vector<Unit> units_;
   std::vector<Task> tasks_;
   std::vector<std::atomic<int>> spans_done_;
+  const size_t split_room_;  // tiles that find it full stay whole
   size_t split_floats_ = 0;
+  int rows_ = 0;
   Scratch<float> queries_;  // [kv head][row][group][head size], so that a tile's lie together
   Scratch<float> split_, private_;
 };

@@ -10,6 +10,7 @@
 #include "isa.h"
 #include "plan.h"
 #include "sampler.h"
+#include "steps.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,8 +30,20 @@ std::span<T> span(const Array<T, 1>& array) {
 
 int extent(const auto& array, int axis) { return static_cast<int>(array.shape(axis)); }
 
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
+using Pages = nb::ndarray<nb::c_contig, nb::device::cpu>;
+
+Cache cache_in(const Pages& pages, int heads, int kv_heads, int head_size, int rotary) {
+  Cache cache{static_cast<uint8_t*>(pages.data()),
+              static_cast<int>(pages.itemsize()),
+              heads,
+              kv_heads,
+              head_size,
+              round_up(head_size, kPanel),
+              rotary};
+  const int numbers = rotary ? round_up(key_size(cache), kPanel) : 2 * kv_heads * cache.padded_size;
+  require(pages.ndim() == 2 && extent(pages, 1) == kPanel * numbers && cache.bytes <= 4,
+          "a cache's pages have another size");
+  return cache;
 }
 
 const Kernels& kernels_named(const std::string& name) {
@@ -52,7 +65,8 @@ void bind_data(nb::module_& m) {
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4)
       .value("int8_zeros", Format::kInt8Zeros)
-      .value("int4_zeros", Format::kInt4Zeros);
+      .value("int4_zeros", Format::kInt4Zeros)
+      .value("mxfp4", Format::kMxfp4);
 
   nb::class_<Matrix>(m, "Matrix")
       .def(
@@ -120,23 +134,36 @@ void bind_plan(nb::module_& m) {
                         Activation out) { self.angles(span(frequencies), gain, out); })
       .def("norm", [](Plan& self, Activation x, Vector weight, int groups, float epsilon,
                       Activation out) { self.norm(x, span(weight), groups, epsilon, out); })
+      .def("concat", &Plan::concat)
       .def("linear", &Plan::linear)
       .def("gated", &Plan::gated)
       .def("attention",
-           [](Plan& self, nb::ndarray<nb::ndim<5>, nb::c_contig> pages, int heads, int head_size,
-              Activation q, Activation k, Activation v, Activation angles, float scale,
-              Activation out) {
-             const int padded = round_up(head_size, kPanel);
-             require(extent(pages, 2) == 2 && extent(pages, 3) == kPanel &&
-                         extent(pages, 4) == padded && pages.itemsize() >= 2,
-                     "a cache is [page, kv head, 2, 32, padded head size]");
-             const Cache cache{static_cast<uint8_t*>(pages.data()),
-                               pages.itemsize() == 2,
-                               heads,
-                               extent(pages, 1),
-                               head_size,
-                               padded};
+           [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
+              Activation k, Activation v, Activation angles, float scale, Activation out) {
+             const Cache cache = cache_in(pages, heads, kv_heads, head_size, 0);
              self.attention(cache, extent(pages, 0), q, k, v, angles, scale, out);
+           })
+      .def("latent_attention",
+           [](Plan& self, Pages pages, int heads, int query_size, int rotary, bool interleaved,
+              Activation q, Activation absorbed, Activation latent, Vector norm, float epsilon,
+              Activation angles, float scale, Activation out) {
+             require(heads > 0 && rotary > 0, "latent attention needs heads and a rotary part");
+             int groups = ceil_div(heads, kPanel);
+             while (heads % groups) ++groups;
+             const Cache cache = cache_in(pages, heads, groups, extent(norm, 0), rotary);
+             const Latents in{q, absorbed, latent, query_size, norm.data(), epsilon, interleaved};
+             self.latent_attention(cache, extent(pages, 0), in, angles, scale, out);
+           })
+      .def("per_head", &Plan::per_head)
+      .def("experts",
+           [](Plan& self, Activation x, Activation scores, Vector bias, int groups, int kept_groups,
+              int chosen, float gain, bool normalize,
+              const std::vector<std::tuple<Matrix, Matrix, Matrix>>& matrices, Activation residual,
+              Activation out) {
+             std::vector<Expert> experts;
+             for (const auto& [gate, up, down] : matrices) experts.push_back({gate, up, down});
+             const Routing routing{span(bias), groups, kept_groups, chosen, gain, normalize};
+             self.experts(x, scores, routing, std::move(experts), residual, out);
            })
       .def("narrow", &Plan::narrow)
       .def("run", [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages,

@@ -15,9 +15,12 @@ static_assert(kPanel == kBlock, "a panel's outputs are quantised as one block");
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class Exponent : uint8_t {};  // a power of two, biased by 127
+enum class Mini : uint8_t {};      // FP8 e4m3. Its bits are read as fp16's, and so...
+constexpr float kMiniGain = 256;   // ...come out smaller by this
 
 // The `Zeros` forms carry a zero point per block; the others centre their codes on 8 or 128.
-enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4, kInt8Zeros, kInt4Zeros };
+enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4, kInt8Zeros, kInt4Zeros, kMxfp4 };
 
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -28,9 +31,10 @@ static constexpr bool is_quantized(Format format) { return format >= Format::kIn
 // lanes of one row each, so a product broadcasts the activations and never sums across a vector:
 //   int8  8 x [32 rows][4 columns]
 //   int4  4 x [32 rows][4 columns in the low nibbles, the next 4 in the high ones]
-// Then come 32 fp16 scales, and for the `Zeros` forms 32 fp16 zero points.
+// Then come 32 fp16 scales, and for the `Zeros` forms 32 fp16 zero points. MXFP4 lies as int4
+// does, with e2m1 codes, and 32 exponents for scales.
 static constexpr size_t tile_bytes(Format format) {
-  constexpr size_t kBytesPerRow[] = {128, 64, 64, 34, 18, 36, 20};
+  constexpr size_t kBytesPerRow[] = {128, 64, 64, 34, 18, 36, 20, 17};
   return kPanel * kBytesPerRow[static_cast<int>(format)];
 }
 
@@ -63,13 +67,25 @@ struct Activation {
   int width;      // a multiple of kBlock
 };
 
+static inline float* row_of(const Activation& x, int row) {
+  return x.values + static_cast<size_t>(row) * x.width;
+}
+
 // One layer's cache: [page][kv head][keys, values], each of kPanel * padded_size numbers.
 // Keys lie as [channel][position] and values as [channel / 32][position][32]. Both are thus
 // float panels, and attention runs on the same inner loop as a float matrix product.
+//
+// A latent cache is [page][values], once for all heads. Its channels go on past padded_size with
+// the rotary ones, and all of them together are the key.
 struct Cache {
   uint8_t* data;
-  bool half;  // fp16, or else fp32
+  int bytes;  // for each number: fp8, fp16 or fp32
   int heads, kv_heads, head_size, padded_size;
+  int rotary = 0;  // of a latent cache, whose `kv_heads` only divide the heads into groups
 };
+
+static constexpr int key_size(const Cache& cache) {
+  return cache.rotary ? cache.padded_size + cache.rotary : cache.head_size;
+}
 
 }  // namespace finback

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <stdexcept>
+
+#include "steps.h"
 
 namespace finback {
 namespace {
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 void require_shapes(const Activation& x, const Projection& p) {
   require(x.width == p.weight.blocks * kBlock && p.out.width == p.weight.panels * kPanel,
@@ -20,10 +17,6 @@ void require_shapes(const Activation& x, const Projection& p) {
 
 bool all_below(std::span<const int32_t> values, int limit) {
   return std::all_of(values.begin(), values.end(), [&](int v) { return v >= 0 && v < limit; });
-}
-
-float* row_of(const Activation& x, int row) {
-  return x.values + static_cast<size_t>(row) * x.width;
 }
 
 }  // namespace
@@ -70,6 +63,17 @@ void Plan::norm(Activation x, std::span<const float> weight, int groups, float e
   });
 }
 
+void Plan::concat(Activation a, int a_width, Activation b, int b_width, Activation out) {
+  require(a_width <= a.width && b_width <= b.width && a_width + b_width <= out.width,
+          "two activations do not fit side by side");
+  steps_.push_back([=, this] {
+    pool_.run(rows_, [&](int row, int) {
+      std::copy_n(row_of(b, row), b_width, std::copy_n(row_of(a, row), a_width, row_of(out, row)));
+      quantize_row(out, row);
+    });
+  });
+}
+
 void Plan::linear(Activation x, std::vector<Projection> projections) {
   int panels = 0;
   for (const Projection& p : projections) {
@@ -84,7 +88,7 @@ void Plan::linear(Activation x, std::vector<Projection> projections) {
         alignas(64) float tile[kTileRows * kPanel];
         const int rows = std::min(kTileRows, rows_ - row);
         project(*p, panel, x, row, rows, tile);
-        emit(p->out, panel, row, rows, tile);
+        emit(kernels_, p->out, rows_, panel, row, rows, tile);
       }
     });
   });
@@ -102,7 +106,7 @@ void Plan::gated(Activation x, Projection gate, Projection up) {
         project(gate, panel, x, row, rows, gates);
         project(up, panel, x, row, rows, tile);
         kernels_.swiglu(gates, tile, rows * kPanel);
-        emit(up.out, panel, row, rows, tile);
+        emit(kernels_, up.out, rows_, panel, row, rows, tile);
       }
     });
   });
@@ -110,17 +114,71 @@ void Plan::gated(Activation x, Projection gate, Projection up) {
 
 void Plan::attention(Cache cache, int pages, Activation q, Activation k, Activation v,
                      Activation angles, float scale, Activation out) {
-  if (!attention_) attention_.emplace(pool_, kernels_, cache, max_rows_);
-  require(attention_->fits(cache), "all layers must have the same heads");
+  use_cache(cache, pages);
   require(std::min(q.width, out.width) >= cache.heads * cache.head_size &&
               std::min(k.width, v.width) >= cache.kv_heads * cache.head_size &&
               angles.width >= cache.head_size,
           "attention does not fit its activations");
-  pages_ = std::min(pages_, pages);
   steps_.push_back([=, this] {
     attention_->run(cache, q, k, v, angles, scale, out);
     if (out.blocks) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
   });
+}
+
+void Plan::latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
+                            Activation out) {
+  use_cache(cache, pages);
+  require(std::min(in.absorbed.width, out.width) >= cache.heads * cache.head_size &&
+              in.q.width >= cache.heads * in.query_size && in.query_size >= cache.rotary &&
+              in.latent.width >= cache.head_size + cache.rotary && angles.width >= cache.rotary,
+          "attention does not fit its activations");
+  steps_.push_back([=, this] { attention_->run(cache, in, angles, scale, out); });
+}
+
+void Plan::use_cache(const Cache& cache, int pages) {
+  if (!attention_) attention_.emplace(pool_, kernels_, cache, max_rows_);
+  require(attention_->fits(cache), "all layers must have the same heads");
+  pages_ = std::min(pages_, pages);
+}
+
+void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int heads, int size,
+                    Activation out) {
+  constexpr int kRows = 16, kWidest = 512;
+  const int panels = ceil_div(size, kPanel), width = weight.blocks * kBlock;
+  require(heads * stride <= x.width && depth <= std::min(stride, width) && width <= kWidest &&
+              heads * panels == weight.panels && heads * size <= out.width,
+          "the heads do not fit their matrix");
+  steps_.push_back([=, this] {
+    pool_.run(heads, [&](int head, int) {
+      alignas(64) float values[kRows * kWidest], tile[kRows * kPanel];
+      Block blocks[kRows * kWidest / kBlock];
+      const Activation input{values, is_quantized(weight.format) ? blocks : nullptr, width};
+      for (int row = 0; row < rows_; row += kRows) {
+        const int rows = std::min(kRows, rows_ - row);
+        for (int r = 0; r < rows; ++r) {
+          float* end = std::copy_n(row_of(x, row + r) + head * stride, depth, row_of(input, r));
+          std::fill_n(end, width - depth, 0.f);
+          finback::quantize_row(kernels_, input, r, rows);
+        }
+        for (int first = 0; first < size; first += kPanel) {
+          kernels_.product(weight, head * panels + first / kPanel, input, rows, 0, rows, tile);
+          for (int r = 0; r < rows; ++r) {
+            std::copy_n(tile + r * kPanel, std::min(kPanel, size - first),
+                        row_of(out, row + r) + head * size + first);
+          }
+        }
+      }
+    });
+    if (out.blocks) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
+  });
+}
+
+void Plan::experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
+                   Activation residual, Activation out) {
+  if (!mixture_) mixture_.emplace(pool_, kernels_, experts, routing, max_rows_);
+  mixture_->check(x, scores, routing, experts);
+  require(residual.width == x.width && out.width == x.width, "experts change their input's width");
+  steps_.push_back([=, this] { mixture_->run(x, scores, routing, experts, residual, out, rows_); });
 }
 
 void Plan::narrow(std::vector<std::pair<Activation, Activation>> copies) {
@@ -167,10 +225,7 @@ void Plan::check(const Batch& batch) const {
 }
 
 void Plan::quantize_row(const Activation& x, int row) const {
-  if (!x.blocks) return;
-  for (int b = 0; b < x.width / kBlock; ++b) {
-    kernels_.quantize(row_of(x, row) + b * kBlock, x.blocks + b * rows_ + row);
-  }
+  finback::quantize_row(kernels_, x, row, rows_);
 }
 
 void Plan::project(const Projection& p, int panel, const Activation& x, int row, int rows,
@@ -184,14 +239,6 @@ void Plan::project(const Projection& p, int panel, const Activation& x, int row,
   };
   if (p.bias) add(p.bias, 0);
   if (p.residual) add(p.residual, p.out.width);
-}
-
-// A panel's outputs are exactly one block, so the next product's input is quantised on the spot.
-void Plan::emit(const Activation& out, int panel, int row, int rows, const float* tile) const {
-  for (int r = row; r < row + rows; ++r, tile += kPanel) {
-    if (out.values) std::copy_n(tile, kPanel, row_of(out, r) + panel * kPanel);
-    if (out.blocks) kernels_.quantize(tile, out.blocks + panel * rows_ + r);
-  }
 }
 
 }  // namespace finback

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "experts.h"
 
 namespace finback {
 
@@ -29,29 +30,42 @@ class Plan {
   void angles(std::span<const float> frequencies, float gain, Activation out);
   // Normalises each of the first `groups` runs of weight.size() columns.
   void norm(Activation x, std::span<const float> weight, int groups, float epsilon, Activation out);
+  // So many columns of `a`, then so many of `b`.
+  void concat(Activation a, int a_width, Activation b, int b_width, Activation out);
   // Several products of one input, as one loop.
   void linear(Activation x, std::vector<Projection> projections);
   // silu(gate) * up, written to up.out.
   void gated(Activation x, Projection gate, Projection up);
   void attention(Cache cache, int pages, Activation q, Activation k, Activation v,
                  Activation angles, float scale, Activation out);
+  // Leaves each head's weighted sum of latents.
+  void latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
+                        Activation out);
+  // Each head's own matrix, of whole panels, takes the first `depth` of its `stride` columns of x
+  // to its `size` columns of out.
+  void per_head(Activation x, int stride, int depth, Matrix weight, int heads, int size,
+                Activation out);
+  // out = residual + the weighted outputs of the experts that each row's scores choose.
+  void experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
+               Activation residual, Activation out);
   // Copies each first to its second, keeping only the wanted rows, on which later steps then run.
   void narrow(std::vector<std::pair<Activation, Activation>> copies);
 
   void run(const Batch& batch);
 
  private:
+  void use_cache(const Cache& cache, int pages);
   void check(const Batch& batch) const;
   void quantize_row(const Activation& x, int row) const;
   void project(const Projection& p, int panel, const Activation& x, int row, int rows,
                float* tile) const;
-  void emit(const Activation& out, int panel, int row, int rows, const float* tile) const;
 
   Pool& pool_;
   const Kernels& kernels_;
   const int max_rows_;
   int vocabulary_ = std::numeric_limits<int>::max(), pages_ = std::numeric_limits<int>::max();
   std::optional<Attention> attention_;
+  std::optional<Mixture> mixture_;
   std::vector<std::function<void()>> steps_;
 
   Batch batch_;

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import deepseek as tiny_deepseek
 from support import genai, scripted, tiny
 
 from finback import LLM, FinbackError, machine
@@ -74,6 +75,21 @@ def tiny_model(tmp_path_factory):
     """By its name in support.tiny, a folder that must not be changed."""
     root = tmp_path_factory.mktemp("tiny")
     return lambda name: root / name if (root / name).exists() else tiny.save(name, root / name)
+
+
+@pytest.fixture(scope="session")
+def deepseek(tmp_path_factory):
+    """A tiny DeepSeek-V3 that must not be changed: a variant, or a quantised form of the plain one.
+    With `exact`, that form's values in fp32."""
+    root = tmp_path_factory.mktemp("deepseek")
+
+    @cache
+    def folders(name):
+        if name in tiny_deepseek.VARIANTS:
+            return (tiny_deepseek.save(root / name, **tiny_deepseek.VARIANTS[name]),)
+        return tiny_deepseek.quantize(folders("plain")[0], root / name, name)
+
+    return lambda name="plain", exact=False: folders(name)[exact]
 
 
 @pytest.fixture

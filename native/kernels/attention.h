@@ -19,45 +19,83 @@ void rotate(const float* x, const float* angles, int size, float scale, float* _
 
 template <class T>
 T* keys_of(const Cache& cache, int page, int kv_head) {
-  const size_t head = static_cast<size_t>(page) * cache.kv_heads + kv_head;
-  return reinterpret_cast<T*>(cache.data) + head * 2 * kPanel * cache.padded_size;
+  T* const first = reinterpret_cast<T*>(cache.data);
+  if (cache.rotary) return first + size_t{kPanel} * page * round_up(key_size(cache), kPanel);
+  return first +
+         size_t{2 * kPanel} * cache.padded_size * (size_t{1} * page * cache.kv_heads + kv_head);
 }
 
 template <class T>
 T* values_of(const Cache& cache, int page, int kv_head) {
-  return keys_of<T>(cache, page, kv_head) + kPanel * cache.padded_size;
+  return keys_of<T>(cache, page, kv_head) + (cache.rotary ? 0 : kPanel * cache.padded_size);
 }
 
-template <class T>
-void append_as(const Cache& cache, int page, int slot, int kv_head, const float* key,
-               const float* value) {
-  T* keys = keys_of<T>(cache, page, kv_head) + slot;
-  T* values = values_of<T>(cache, page, kv_head) + slot * kPanel;
-  for (int c = 0; c < cache.head_size; c += kLanes) {
-    T narrowed[kLanes];
-    store(narrowed, load(key + c, cache.head_size - c, 0));
-    for (int i = 0; i < kLanes; ++i) keys[(c + i) * kPanel] = narrowed[i];
-    store(values + c / kPanel * kPanel * kPanel + c % kPanel,
-          load(value + c, cache.head_size - c, 0));
-  }
+// Calls `kernel` with a number of the cache's type.
+template <class Kernel>
+void by_type(const Cache& cache, const Kernel& kernel) {
+  cache.bytes == 1 ? kernel(Mini{}) : cache.bytes == 2 ? kernel(Half{}) : kernel(float{});
 }
 
+// A latent cache takes no `key`: its `value` is all of it.
 void append(const Cache& cache, int page, int slot, int kv_head, const float* key,
             const float* value) {
-  (cache.half ? append_as<Half> : append_as<float>)(cache, page, slot, kv_head, key, value);
+  by_type(cache, [&]<class T>(T) {
+    T* keys = keys_of<T>(cache, page, kv_head) + slot;
+    T* values = values_of<T>(cache, page, kv_head) + slot * kPanel;
+    const int size = key_size(cache);
+    for (int c = 0; c < size; c += kLanes) {
+      store(values + c / kPanel * kPanel * kPanel + c % kPanel, load(value + c, size - c, 0));
+      if (!key) continue;
+      T narrowed[kLanes];
+      store(narrowed, load(key + c, size - c, 0));
+      for (int i = 0; i < kLanes; ++i) keys[(c + i) * kPanel] = narrowed[i];
+    }
+  });
+}
+
+constexpr size_t kScoreStride = kSpan + 16;  // off a power of two, to spread over cache sets
+
+// A latent is cached once, in the order that suits it as a value. As a key it therefore changes
+// places with the queries: up to 32 of them make the panel, and the positions are the rows.
+template <class T>
+void score_latents(const Cache& cache, const int32_t* page_ids, int length, const float* queries,
+                   int count, float* scores) {
+  constexpr int kDepth = 3 * kPanel;
+  alignas(64) float panel[kDepth * kPanel], latents[kPanel * kDepth], sums[kSpan * kPanel];
+  const int size = key_size(cache);
+  std::memset(sums, 0, length * kPanel * sizeof(float));
+  for (int first = 0; first < size; first += kDepth) {
+    const int depth = lesser(kDepth, size - first);
+    for (int q = 0; q < kPanel; ++q) {
+      const float* query = queries + (q < count ? q : 0) * size + first;
+      for (int c = 0; c < depth; ++c) panel[c * kPanel + q] = query[c];
+    }
+    for (int start = 0; start < length; start += kPanel) {
+      const int rows = lesser(kPanel, length - start);
+      const T* page = keys_of<T>(cache, page_ids[start / kPanel], 0) + first * kPanel;
+      for (int c = 0; c < depth; c += kLanes) {
+        const T* from = page + c / kPanel * kPanel * kPanel + c % kPanel;
+        for (int r = 0; r < rows; ++r) store(latents + r * kDepth + c, load(from + r * kPanel));
+      }
+      FloatProduct<float>{panel, panel, depth, latents, kDepth, sums + start * kPanel, kPanel}.run(
+          rows);
+    }
+  }
+  for (int q = 0; q < count; ++q) {
+    for (int i = 0; i < length; ++i) scores[q * kScoreStride + i] = sums[i * kPanel + q];
+  }
 }
 
 // All query heads of the group, for all rows of the tile, share one read of the span.
 template <class T>
 void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
                const float* queries, float* partial) {
-  constexpr size_t kScoreStride = kSpan + 16;  // off a power of two, to spread over cache sets
   alignas(64) float scores[kTileQueries * kScoreStride];
   const int group = cache.heads / cache.kv_heads, count = tile.rows * group;
   const int length = lesser(kSpan, tile.position + tile.rows - span * kSpan);
   const int pages = ceil_div(length, kPanel);
   const int32_t* page_ids = tile.pages + span * (kSpan / kPanel);
-  const size_t stride = cache.padded_size + kSoftmaxFloats;
+  const size_t stride = cache.padded_size + kSoftmaxFloats, size = key_size(cache);
 
   // What is read next, in order: each page's keys, each page's values, the next span's keys.
   const bool last_span = (span + 1) * kSpan >= tile.position + tile.rows;
@@ -67,14 +105,20 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
     return keys_of<T>(cache, page_ids[last_span ? 0 : pages], kv_head);
   };
 
-  for (int q = 0; q < count; ++q) {
-    std::memset(scores + q * kScoreStride, 0, pages * kPanel * sizeof(float));
-  }
-  for (int p = 0; p < pages; ++p) {
-    const size_t size = cache.head_size;
-    FloatProduct<T>{part(p), part(p + 1),         cache.head_size, queries,
-                    size,    scores + p * kPanel, kScoreStride}
-        .run(count);
+  if (cache.rotary) {
+    for (int q = 0; q < count; q += kPanel) {
+      score_latents<T>(cache, page_ids, length, queries + q * size, lesser(kPanel, count - q),
+                       scores + q * kScoreStride);
+    }
+  } else {
+    for (int q = 0; q < count; ++q) {
+      std::memset(scores + q * kScoreStride, 0, pages * kPanel * sizeof(float));
+    }
+    for (int p = 0; p < pages; ++p) {
+      FloatProduct<T>{part(p), part(p + 1),         cache.head_size, queries,
+                      size,    scores + p * kPanel, kScoreStride}
+          .run(count);
+    }
   }
 
   for (int q = 0; q < count; ++q) {
@@ -101,7 +145,7 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
 
 void attend(const Cache& cache, const QueryTile& tile, int kv_head, int span, const float* queries,
             float* partial) {
-  (cache.half ? attend_as<Half> : attend_as<float>)(cache, tile, kv_head, span, queries, partial);
+  by_type(cache, [&]<class T>(T) { attend_as<T>(cache, tile, kv_head, span, queries, partial); });
 }
 
 // Folds a later span into the spans before it. Spans must come in order.

@@ -1,6 +1,8 @@
 // One panel of weights times some rows of activations. Decode and prefill share these loops.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/kernels.h"
 #include "simd/simd.h"
 
@@ -91,6 +93,9 @@ void float_product(const uint8_t* tiles, int blocks, const float* x, int rows, f
   }
 }
 
+// Twice each e2m1 value, plus 12: whole numbers without a sign, as nibbles are.
+constexpr uint8_t kE2m1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // out[row][32] += x[row] * one tile. A block's integer sums are exact in any order, so however the
 // rows are grouped, each output takes the same two float operations for each block.
 template <Format kFormat>
@@ -99,7 +104,8 @@ struct IntegerProduct {
   const Block* x;
   float* __restrict out;
 
-  static constexpr bool kNibbles = kFormat == Format::kInt4 || kFormat == Format::kInt4Zeros;
+  static constexpr bool kMicro = kFormat == Format::kMxfp4;
+  static constexpr bool kNibbles = kFormat != Format::kInt8 && kFormat != Format::kInt8Zeros;
   static constexpr bool kZeros = kFormat == Format::kInt4Zeros || kFormat == Format::kInt8Zeros;
   // Of a symmetric block's zero point, what unpacking leaves in the codes and what it takes off.
   static constexpr float kLeft = kNibbles ? 8 : kCentredBytes ? 0 : 128;
@@ -126,19 +132,25 @@ struct IntegerProduct {
   FINBACK_INLINE Codes unpack(int column, int lane) const {
     if (!kNibbles) return bytes(tile + column * kPanel + 4 * lane);
     const uint8_t* packed = tile + column / 8 * 4 * kPanel + 4 * lane;
-    return column % 8 ? high_nibbles(packed) : low_nibbles(packed);
+    const Codes nibbles = column % 8 ? high_nibbles(packed) : low_nibbles(packed);
+    return kMicro ? lookup(kE2m1, nibbles) : nibbles;
   }
 
   template <int Rows, int Vectors>
   FINBACK_INLINE void in_registers(int row, int first) const {
     Sums4 nibble_sums[Rows][Vectors] = {};
     Sums8 byte_sums[Rows][Vectors] = {};
+    Floats first_half[Rows][Vectors];
     FINBACK_UNROLL for (int column = 0; column < kBlock; column += 4) {
       Codes w[Vectors];
       FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = unpack(column, first + v * kLanes);
       FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
         const Codes inputs = broadcast(x[row + r].codes + column);
         FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+          if (kMicro && column == kBlock / 2) {  // its codes are too large to sum a block at once
+            first_half[r][v] = finish4(nibble_sums[r][v]);
+            nibble_sums[r][v] = Sums4{};
+          }
           if constexpr (kNibbles) {
             nibble_sums[r][v] = dot4(nibble_sums[r][v], w[v], inputs);
           } else {
@@ -150,15 +162,19 @@ struct IntegerProduct {
     FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
       FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Floats sums = kNibbles ? finish4(nibble_sums[r][v]) : finish8(byte_sums[r][v]);
-        accumulate(sums, row + r, first + v * kLanes);
+        accumulate(kMicro ? add(sums, first_half[r][v]) : sums, row + r, first + v * kLanes);
       }
     }
   }
 
   FINBACK_INLINE void accumulate(Floats sums, int row, int lane) const {
-    const Half* scales = reinterpret_cast<const Half*>(tile + kPanel * (kNibbles ? 16 : 32)) + lane;
+    using Scale = std::conditional_t<kMicro, Exponent, Half>;
+    const auto* scales =
+        reinterpret_cast<const Scale*>(tile + kPanel * (kNibbles ? 16 : 32)) + lane;
     const Floats scale = splat(x[row].scale), offset = splat(x[row].offset);
-    if constexpr (kZeros) {
+    if constexpr (kMicro) {
+      sums = fma(sums, mul(scale, splat(0.5f)), mul(offset, splat(0.75f)));
+    } else if constexpr (kZeros) {
       const Floats eighths = mul(sub(load(scales + kPanel), splat(kTaken)), splat(0.125f));
       sums = fma(sums, scale, mul(eighths, offset));
     } else if constexpr (kLeft == 0) {
@@ -208,6 +224,8 @@ void product(const Matrix& w, int panel, const Activation& x, int total_rows, in
       return integers(integer_product<Format::kInt8Zeros>);
     case Format::kInt4Zeros:
       return integers(integer_product<Format::kInt4Zeros>);
+    case Format::kMxfp4:
+      return integers(integer_product<Format::kMxfp4>);
   }
 }
 

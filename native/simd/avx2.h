@@ -19,6 +19,14 @@ FINBACK_INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>
 FINBACK_INLINE Floats load(const BFloat* p) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(p)), 16));
 }
+FINBACK_INLINE __m128i load_eight(const void* p) { return _mm_cvtsi64_si128(read<int64_t>(p)); }
+FINBACK_INLINE Floats load(const Exponent* p) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(load_eight(p)), 23));
+}
+FINBACK_INLINE Floats load(const Mini* p) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_eight(p)), 7);
+  return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x4000)));
+}
 FINBACK_INLINE void store(float* p, Floats x) { _mm256_storeu_ps(p, x); }
 FINBACK_INLINE void store(Half* p, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -68,6 +76,9 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 }
 FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return _mm256_xor_si256(load_bytes(p), _mm256_set1_epi8(-128));
+}
+FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), nibbles);
 }
 FINBACK_INLINE Codes broadcast(const int8_t* x) { return _mm256_set1_epi32(read<int32_t>(x)); }
 

@@ -27,6 +27,14 @@ FINBACK_INLINE Floats load(const Half* p) { return _mm512_cvtph_ps(load_shorts(p
 FINBACK_INLINE Floats load(const BFloat* p) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_shorts(p)), 16));
 }
+FINBACK_INLINE Floats load(const Exponent* p) {
+  const __m256i shorts = _mm256_cvtepu8_epi16(read<__m128i>(p));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(shorts), 23));
+}
+FINBACK_INLINE Floats load(const Mini* p) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(p)), 7);
+  return _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000)));
+}
 FINBACK_INLINE void store(float* p, Floats x) { _mm512_storeu_ps(p, x); }
 FINBACK_INLINE void store(Half* p, Floats x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -61,6 +69,9 @@ FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
 }
 FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
   return _mm512_and_si512(_mm512_srli_epi16(bytes(p), 4), _mm512_set1_epi8(15));
+}
+FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), nibbles);
 }
 FINBACK_INLINE Codes broadcast(const int8_t* x) { return _mm512_set1_epi32(read<int32_t>(x)); }
 

@@ -2,13 +2,16 @@
 //
 //   Floats, kLanes            a vector of floats
 //   kRegisters                how many of them the CPU holds
-//   splat, load, store        loads widen fp16 and bf16; stores narrow to fp16 and int8
+//   splat, load, store        loads widen Half, BFloat, Exponent and Mini;
+//                             stores narrow to fp16 and int8
 //   add, sub, mul, div, fma, min, max, nearest, pow2
 //   sum, largest              across the lanes
 //   Codes                     four columns of codes in each lane, read by
 //     low_nibbles, high_nibbles, bytes, or broadcast from four int8 activations
+//   lookup                    replaces each nibble by its entry in a table of 16 bytes
 //   kCentredBytes             whether `bytes` takes 128 off; nibbles always stay unsigned
-//   Sums4, dot4, finish4      exact sums of nibbles times activations, over one block at most
+//   Sums4, dot4, finish4      exact sums of nibbles times activations, over one block at most,
+//                             or of codes below 32 over half of one
 //   Sums8, dot8, finish8      the same for bytes
 //
 // min and max return their second argument if it is NaN, so that clamping hides no fault.

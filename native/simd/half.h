@@ -1,4 +1,4 @@
-// fp16 conversions of single numbers, in plain C++.
+// fp16 and fp8 conversions of single numbers, in plain C++.
 #pragma once
 
 #include "simd/common.h"
@@ -27,6 +27,20 @@ FINBACK_INLINE Half to_half(float x) {
     bits = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;  // ties go to even
   }
   return static_cast<Half>(sign | bits);
+}
+
+// To the nearest, ties to even; what is beyond 448 stays there.
+FINBACK_INLINE Mini to_mini(float x) {
+  const uint32_t sign = to_bits(x) >> 24 & 0x80, magnitude = to_bits(x) & 0x7fffffff;
+  uint32_t bits;
+  if (magnitude >= to_bits(448)) {
+    bits = 0x7e;
+  } else if (magnitude < to_bits(0x1p-6f)) {
+    bits = to_bits(from_bits(magnitude) + 0x1p14f) - to_bits(0x1p14f);
+  } else {
+    bits = (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+  }
+  return static_cast<Mini>(sign | bits);
 }
 
 }  // namespace

@@ -21,6 +21,14 @@ FINBACK_INLINE Floats load(const Half* p) {
 FINBACK_INLINE Floats load(const BFloat* p) {
   return vreinterpretq_f32_u32(vshll_n_u16(read<uint16x4_t>(p), 16));
 }
+FINBACK_INLINE uint8x8_t load_four(const void* p) { return vcreate_u8(read<uint32_t>(p)); }
+FINBACK_INLINE Floats load(const Exponent* p) {
+  return vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(vshll_n_u8(load_four(p), 7)), 16));
+}
+FINBACK_INLINE Floats load(const Mini* p) {
+  const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_u8(load_four(p)), 7));
+  return vcvt_f32_f16(vreinterpret_f16_s16(vand_s16(shifted, vdup_n_s16(~0x4000))));
+}
 FINBACK_INLINE void store(float* p, Floats x) { vst1q_f32(p, x); }
 FINBACK_INLINE void store(Half* p, Floats x) {
   const uint16x4_t halves = vreinterpret_u16_f16(vcvt_f16_f32(x));
@@ -58,6 +66,9 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 }
 FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return vreinterpretq_s8_u8(veorq_u8(vld1q_u8(p), vdupq_n_u8(128)));
+}
+FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
+  return vreinterpretq_s8_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s8(nibbles)));
 }
 FINBACK_INLINE Codes broadcast(const int8_t* x) {
   return vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(x)));

@@ -32,6 +32,12 @@ FINBACK_INLINE Floats load(const Half* p) {
 FINBACK_INLINE Floats load(const BFloat* p) {
   return lanes([&](int i) { return from_bits(static_cast<uint32_t>(p[i]) << 16); });
 }
+FINBACK_INLINE Floats load(const Exponent* p) {
+  return lanes([&](int i) { return from_bits(static_cast<uint32_t>(p[i]) << 23); });
+}
+FINBACK_INLINE Floats load(const Mini* p) {
+  return lanes([&](int i) { return to_float(Half(static_cast<int8_t>(p[i]) * 128 & 0xbfff)); });
+}
 
 FINBACK_INLINE Floats add(Floats a, Floats b) {
   return lanes([&](int i) { return a.at[i] + b.at[i]; });
@@ -98,6 +104,9 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 }
 FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return columns<int16_t>([&](int i) { return p[i] - 128; });
+}
+FINBACK_INLINE Codes lookup(const uint8_t* table, const Codes& nibbles) {
+  return columns<int16_t>([&](int i) { return table[nibbles.at[i]]; });
 }
 FINBACK_INLINE Codes broadcast(const int8_t* x) {
   const uint32_t word = read<uint32_t>(x), words[kLanes] = {word, word, word, word};

@@ -17,6 +17,12 @@ FINBACK_INLINE Floats load(const float* p, int count, float fill) {
   return load(padded);
 }
 
+FINBACK_INLINE void store(Mini* p, Floats x) {
+  float values[kLanes];
+  store(values, x);
+  for (int i = 0; i < kLanes; ++i) p[i] = to_mini(values[i]);
+}
+
 FINBACK_INLINE Floats negate(Floats x) { return sub(splat(0), x); }
 FINBACK_INLINE Floats clamp(Floats x, float low, float high) {
   return min(splat(high), max(splat(low), x));

@@ -25,6 +25,7 @@ class Format(enum.Enum):
     int4 = 4
     int8_zeros = 5
     int4_zeros = 6
+    mxfp4 = 7
 
 class Matrix:
     def __init__(self, tiles: _Bytes, format: Format, parts: int) -> None: ...
@@ -52,18 +53,65 @@ class Plan:
     def norm(
         self, x: Activation, weight: _Floats, groups: int, epsilon: float, out: Activation, /
     ) -> None: ...
+    def concat(
+        self, a: Activation, a_width: int, b: Activation, b_width: int, out: Activation, /
+    ) -> None: ...
     def linear(self, x: Activation, projections: Sequence[Projection], /) -> None: ...
     def gated(self, x: Activation, gate: Projection, up: Projection, /) -> None: ...
     def attention(
         self,
         pages: NDArray[Any],
         heads: int,
+        kv_heads: int,
         head_size: int,
         q: Activation,
         k: Activation,
         v: Activation,
         angles: Activation,
         scale: float,
+        out: Activation,
+        /,
+    ) -> None: ...
+    def latent_attention(
+        self,
+        pages: NDArray[Any],
+        heads: int,
+        query_size: int,
+        rotary: int,
+        interleaved: bool,
+        q: Activation,
+        absorbed: Activation,
+        latent: Activation,
+        norm: _Floats,
+        epsilon: float,
+        angles: Activation,
+        scale: float,
+        out: Activation,
+        /,
+    ) -> None: ...
+    def per_head(
+        self,
+        x: Activation,
+        stride: int,
+        depth: int,
+        weight: Matrix,
+        heads: int,
+        size: int,
+        out: Activation,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        x: Activation,
+        scores: Activation,
+        bias: _Floats,
+        groups: int,
+        kept_groups: int,
+        chosen: int,
+        gain: float,
+        normalize: bool,
+        experts: Sequence[tuple[Matrix, Matrix, Matrix]],
+        residual: Activation,
         out: Activation,
         /,
     ) -> None: ...

@@ -15,6 +15,7 @@ Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
 RunnerName = Literal["native", "torch", "onnxruntime"]
 LoadFormat = Literal["auto", "dummy"]
 Quantizer = Literal["search", "rtn", "gptq"]
+CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 Think = Literal["show", "hide", "off"]
 
 
@@ -143,11 +144,18 @@ class LoadOptions(ModelOptions):
     kv_cache_memory: int | None = option(
         integer(1), "Bytes for the KV cache, taken as used. Default: most of the free memory."
     )
+    kv_cache_dtype: CacheType = option(
+        one_of(CacheType), "fp8 halves the KV cache. The others leave it at 16 bits.", "auto"
+    )
     enable_prefix_caching: bool = option(FLAG, "Reuse the cache of earlier prompts.", True)
     gpu_memory_utilization: float | None = option(
         number(0, 1, above=True), "The share of a GPU's memory to fill. Default: 0.9."
     )
     enforce_eager: bool = option(FLAG, "On a GPU, replay no graphs and overlap no steps.", False)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,21 @@ void test_half() {
   expect("half, overflow", std::isinf(rounded_to_half(65520)) && std::isnan(rounded_to_half(NAN)));
 }
 
+// FP8 e4m3, by its definition.
+double mini_value(int bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  return std::ldexp(exponent ? 8 + fraction : 2 * fraction, exponent - 10) * (bits & 128 ? -1 : 1);
+}
+
+void test_mini() {
+  for (int bits = 0; bits < 0x7e; ++bits) {
+    const float low = mini_value(bits), high = mini_value(bits + 1);
+    expect("fp8, there and back", to_mini(-low) == Mini(bits | 0x80));
+    expect("fp8, ties to even", to_mini((low + high) / 2) == Mini(bits + bits % 2));
+  }
+  expect("fp8 saturates", to_mini(1e9f) == Mini(0x7e) && to_mini(-470) == Mini(0xfe));
+}
+
 void test_rows(const Kernels& k) {
   for (const int size : {1, 7, 32, 45, 200}) {
     const Vector x = normal(size, 8), weight = normal(size);
@@ -97,22 +112,26 @@ void test_rows(const Kernels& k) {
 // Writes random weights as formats.h lays them out, and returns their values as [row][column].
 Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t>& bytes) {
   const int width = blocks * kBlock;
-  const bool nibbles = format == Format::kInt4 || format == Format::kInt4Zeros;
+  const bool nibbles = format == Format::kInt4 || format >= Format::kInt4Zeros;
+  const bool micro = format == Format::kMxfp4;
   const int levels = nibbles ? 16 : 256;
   bytes.assign(blocks * tile_bytes(format), 0);
   Vector values = normal(kPanel * width);
   for (int row = 0; row < kPanel; ++row) {
     for (int b = 0; b < blocks; ++b) {
       const size_t tile = b * tile_bytes(format), scales = tile + kPanel * (nibbles ? 16 : 32);
-      const float scale = rounded_to_half(normal(1, 0.01f)[0]);
-      const bool zeros = format >= Format::kInt8Zeros;
+      const int exponent = 110 + generator() % 20;
+      const float scale =
+          micro ? std::ldexp(1.f, exponent - 127) : rounded_to_half(normal(1, 0.01f)[0]);
+      const bool zeros = format >= Format::kInt8Zeros && !micro;
       const int zero = zeros ? generator() % levels : levels / 2;
-      if (is_quantized(format)) put(bytes, scales + 2 * row, to_half(scale));
+      if (micro) bytes[scales + row] = static_cast<uint8_t>(exponent);
+      if (is_quantized(format) && !micro) put(bytes, scales + 2 * row, to_half(scale));
       if (zeros) put(bytes, scales + 2 * (kPanel + row), to_half(zero));
       for (int c = 0; c < kBlock; ++c) {
         float& value = values[row * width + b * kBlock + c];
         const size_t index = c * kPanel + row;
-        const int code = extreme ? row % 2 * (levels - 1) : generator() % levels;
+        const int code = extreme ? (row % 2 ? levels - 1 : micro * 7) : generator() % levels;
         if (format == Format::kFp32) {
           put(bytes, tile + 4 * index, value);
         } else if (format == Format::kFp16) {
@@ -123,7 +142,8 @@ Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t
         } else {
           const int chunk = nibbles ? c / 8 : c / 4, shift = nibbles ? c / 4 % 2 * 4 : 0;
           bytes[tile + (chunk * kPanel + row) * 4 + c % 4] |= code << shift;
-          value = static_cast<float>(code - zero) * scale;
+          constexpr float kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+          value = scale * (micro ? kMagnitudes[code & 7] * (code & 8 ? -1 : 1) : code - zero);
         }
       }
     }
@@ -175,9 +195,9 @@ void test_table(const Kernels& k) {
 
 struct AttentionCase {
   int heads, kv_heads, size, length;
-  bool half;
+  int bytes, rotary = 0;  // with a rotary part, k holds the latent and v the absorbed queries
   Vector q = normal(length * 256), k = normal(length * 256), v = normal(length * 256);
-  Vector frequencies = normal(size / 2, 0.1f);
+  Vector frequencies = normal((rotary ? rotary : size) / 2, 0.1f), norm = normal(size);
 
   // Through a plan, in chunks, over pages in reverse order.
   Vector run(const Kernels& kernels, int threads, int chunk) const {
@@ -188,8 +208,15 @@ struct AttentionCase {
     Pool pool(threads);
     Plan plan(pool, kernels, chunk);
     plan.angles(frequencies, 1, buffer(3));
-    plan.attention({reinterpret_cast<uint8_t*>(cache.data()), half, heads, kv_heads, size, padded},
-                   page_count, buffer(0), buffer(1), buffer(2), buffer(3), 0.3f, buffer(4));
+    const Cache shape{
+        reinterpret_cast<uint8_t*>(cache.data()), bytes, heads, kv_heads, size, padded, rotary};
+    if (rotary) {
+      const Latents in{buffer(0), buffer(2), buffer(1), rotary, norm.data(), 0.5f, false};
+      plan.latent_attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
+    } else {
+      plan.attention(shape, page_count, buffer(0), buffer(1), buffer(2), buffer(3), 0.3f,
+                     buffer(4));
+    }
     std::vector<int32_t> pages(page_count), positions(length);
     std::iota(pages.rbegin(), pages.rend(), 0);
     std::iota(positions.begin(), positions.end(), 0);
@@ -206,27 +233,40 @@ struct AttentionCase {
     return result;
   }
 
-  float turned(const Vector& x, int position, int head, int c) const {
-    const float* values = &x[position * 256 + head * size];
-    const int pair = c % (size / 2);
-    const float angle = static_cast<float>(position) * frequencies[pair];
-    return values[c] * std::cos(angle) +
-           (c == pair ? -values[c + size / 2] : values[pair]) * std::sin(angle);
+  Vector turned(const float* x, int position) const {
+    const int half = static_cast<int>(frequencies.size());
+    Vector result(2 * half);
+    for (int c = 0; c < 2 * half; ++c) {
+      const float angle = static_cast<float>(position) * frequencies[c % half];
+      result[c] =
+          x[c] * std::cos(angle) + (c < half ? -x[c + half] : x[c - half]) * std::sin(angle);
+    }
+    return result;
   }
 
-  void check(const Vector& result, int position, int head) const {
-    const int kv_head = head / (heads / kv_heads);
-    const auto cached = [&](float x) -> double { return half ? rounded_to_half(x) : x; };
+  void check(const Kernels& kernels, const Vector& result, int position, int head) const {
+    const int kv_head = rotary ? 0 : head / (heads / kv_heads);
+    const auto cached = [&](float x) -> double {
+      return bytes == 1   ? mini_value(static_cast<int>(to_mini(x)))
+             : bytes == 2 ? rounded_to_half(x)
+                          : x;
+    };
+    Vector query = turned(&q[position * 256 + head * (rotary ? rotary : size)], position);
+    if (rotary) std::copy_n(&v[position * 256 + head * size], size, std::back_inserter(query));
     std::vector<double> sums(size);
     double mass = 0;
     for (int p = 0; p <= position; ++p) {
-      double score = 0;
-      for (int c = 0; c < size; ++c) {
-        score += turned(q, position, head, c) * cached(turned(k, p, kv_head, c));
+      Vector key = turned(&k[p * 256 + (rotary ? size : kv_head * size)], p);
+      Vector value(&v[p * 256 + kv_head * size], &v[p * 256 + kv_head * size] + size);
+      if (rotary) {
+        kernels.rms_norm(&k[p * 256], norm.data(), size, 0.5f, value.data());
+        key.insert(key.end(), value.begin(), value.end());
       }
+      double score = 0;
+      for (size_t c = 0; c < key.size(); ++c) score += query[c] * cached(key[c]);
       const double weight = std::exp(0.3 * score);
       mass += weight;
-      for (int c = 0; c < size; ++c) sums[c] += weight * cached(v[p * 256 + kv_head * size + c]);
+      for (int c = 0; c < size; ++c) sums[c] += weight * cached(value[c]);
     }
     for (int c = 0; c < size; ++c) {
       near("attention", result[position * 256 + head * size + c], sums[c] / mass, 2e-5);
@@ -237,7 +277,7 @@ struct AttentionCase {
 void test_attention(const Kernels& k, const AttentionCase& test) {
   const Vector result = test.run(k, 1, 200);
   for (const int position : {0, 31, 32, 255, 256, 257, test.length - 1}) {
-    for (int head = 0; head < test.heads; ++head) test.check(result, position, head);
+    for (int head = 0; head < test.heads; ++head) test.check(k, result, position, head);
   }
   expect("attention, in other chunks", test.run(k, 3, 7) == result);
 }
@@ -271,18 +311,22 @@ void test_scales(const Kernels& k, Grid grid) {
 
 int main() {
   test_half();
+  test_mini();
   for (const Kernels* kernels : supported_kernels()) {
     std::printf("testing %s\n", kernels->name);
     test_rows(*kernels);
     test_table(*kernels);
-    for (int format = 0; format <= static_cast<int>(Format::kInt4Zeros); ++format) {
+    for (int format = 0; format <= static_cast<int>(Format::kMxfp4); ++format) {
       for (const int rows : {1, 2, 3, 4, 5, 7, 14, kTileRows}) {
         test_product(*kernels, static_cast<Format>(format), rows, false);
       }
       test_product(*kernels, static_cast<Format>(format), 5, true);
     }
-    test_attention(*kernels, {6, 2, 40, 530, true});
-    test_attention(*kernels, {3, 3, 10, 260, false});
+    test_attention(*kernels, {6, 2, 40, 530, 2});
+    test_attention(*kernels, {3, 3, 10, 260, 4});
+    test_attention(*kernels, {4, 1, 20, 260, 1});
+    test_attention(*kernels, {2, 2, 100, 270, 2, 12});
+    test_attention(*kernels, {5, 1, 32, 260, 1, 8});
     for (const Grid grid : {Grid{4, 32, true}, {4, 64, false}, {8, 32, true}, {8, 16, false}}) {
       test_scales(*kernels, grid);
     }

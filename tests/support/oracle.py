@@ -36,9 +36,18 @@ def log_softmax(scores):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def mean_kl(exact, rough):
+def divergences(exact, rough):
     p, q = log_softmax(exact), log_softmax(rough)
-    return (np.exp(p) * (p - q)).sum(-1).mean()
+    return (np.exp(p) * (p - q)).sum(-1)
+
+
+def mean_kl(exact, rough):
+    return divergences(exact, rough).mean()
+
+
+def median_kl(exact, rough):
+    """For random experts, where the few tokens whose routing flips would make all of the mean."""
+    return np.median(divergences(exact, rough))
 
 
 def relative_error(got, wanted):

@@ -107,7 +107,8 @@ class Checkpoint:
                     f"{self.name}: {name} has the shape {list(weights[name].shape)}, but its "
                     f"config calls for {list(shape)}. {_ADVICE}"
                 )
-        spare = [name for name in weights.tensors if name not in wanted]
+        mtp = (f"model.layers.{self.config.layers}.",) if self.config.deepseek else ()
+        spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
         if spare := [name for name in spare if not name.endswith(("inv_freq", "lm_head.weight"))]:
             log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
         return weights

@@ -19,7 +19,7 @@ class Markers:
 @dataclass(frozen=True)
 class Entry:
     repo: str
-    config: dict[str, Any] | None = None  # None for an architecture that cannot be run
+    config: dict[str, Any]
     markers: Markers = Markers(1, 2, 3, 4, 5, 6)
 
 
@@ -48,6 +48,7 @@ def _dense(
 
 _QWEN2 = Markers(151646, 151643, 151644, 151645, 151648, 151649)
 _QWEN3 = Markers(151643, 151645, 151669, 151670, 151667, 151668)
+_R1 = Markers(0, 1, 128803, 128804, 128798, 128799)
 _LLAMA = Markers(128000, 128001, 128011, 128012, 128013, 128014)
 
 _LARGE_QWEN2: dict[str, Any] = {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
@@ -77,6 +78,26 @@ _SMOL: dict[str, Any] = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 8192,
 }
+_V3: dict[str, Any] = _dense("deepseek_v3", 61, 7168, 128, 128, 18432, 129280) | {
+    "max_position_embeddings": 163840,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "num_nextn_predict_layers": 1,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 _DISTILL = "deepseek-ai/DeepSeek-R1-Distill-"
 
 CATALOG = {
@@ -105,8 +126,8 @@ CATALOG = {
         _dense("qwen3", 36, 4096, 32, 8, 12288, 151936, **_YARN),
         _QWEN3,
     ),
-    "r1-0528": Entry("deepseek-ai/DeepSeek-R1-0528"),
-    "r1-1776": Entry("perplexity-ai/r1-1776"),
+    "r1-0528": Entry("deepseek-ai/DeepSeek-R1-0528", _V3, _R1),
+    "r1-1776": Entry("perplexity-ai/r1-1776", _V3, _R1),
     "smollm2-135m": Entry(
         "HuggingFaceTB/SmolLM2-135M-Instruct", _dense("llama", 30, 576, 9, 3, 1536, 49152, **_SMOL)
     ),

@@ -57,7 +57,8 @@ def quantized_once(
 ) -> Weights:
     """Keeps the codes of each tensor that is wanted quantised, and in no other encoding."""
     uses = Counter(name for name, _ in wanted)
-    encodings = dict(sorted((name, e) for name, e in wanted if e.quantized and uses[name] == 1))
+    integers = [(name, e) for name, e in wanted if e.quantized and not e.minifloat]
+    encodings = dict(sorted((name, e) for name, e in integers if uses[name] == 1))
     if not encodings:
         return weights
 

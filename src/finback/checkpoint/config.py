@@ -4,14 +4,16 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from finback.checkpoint.deepseek import DeepSeek, read_deepseek
 from finback.checkpoint.fields import Fields
 from finback.checkpoint.rope import Rope, read_rope
+from finback.checkpoint.schemes import Scheme, read_scheme
 from finback.errors import InputError
 from finback.params import SamplingParams
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "deepseek_v3")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -32,6 +34,8 @@ class ModelConfig:
     tied_embeddings: bool = False
     biased: frozenset[str] = frozenset()  # the projections that have a bias, such as "q_proj"
     head_norms: bool = False  # whether queries and keys are normalised head by head
+    deepseek: DeepSeek | None = None
+    scheme: Scheme | None = None  # if the weights are stored quantised
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,11 @@ def read_config(config: Fields) -> ModelConfig:
     _refuse_unsupported(config, architecture)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads, layers = config.count("num_key_value_heads", heads), config.count("num_hidden_layers")
-    head_size = config.count("head_dim", 128 if architecture == "qwen3" else hidden // heads)
+    deepseek = read_deepseek(config) if architecture == "deepseek_v3" else None
+    if deepseek:
+        head_size = deepseek.latent.rotary_size
+    else:
+        head_size = config.count("head_dim", 128 if architecture == "qwen3" else hidden // heads)
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
     if head_size % 2:
@@ -67,6 +75,8 @@ def read_config(config: Fields) -> ModelConfig:
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         biased=_biased(config, architecture),
         head_norms=architecture == "qwen3",
+        deepseek=deepseek,
+        scheme=read_scheme(config),
     )
 
 
@@ -89,13 +99,6 @@ def _refuse_unsupported(config: Fields, architecture: str) -> None:
             "model_type",
             f"is {architecture!r}, but this version runs only {', '.join(ARCHITECTURES)} models. "
             "`finback models list` shows some",
-        )
-    if config.data.get("quantization_config"):
-        method = config.section("quantization_config").get("quant_method", str, "an unknown method")
-        raise config.error(
-            "quantization_config",
-            f"says that the weights were quantised by {method}, which is not supported. "
-            "Open the original bf16 or fp16 model, which Finback quantises itself",
         )
     if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
         raise config.error("hidden_act", f"is {activation!r}, but only silu is supported")

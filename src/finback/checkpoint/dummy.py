@@ -61,7 +61,7 @@ def with_random_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def dummy_checkpoint(entry: Entry) -> Checkpoint:
-    config = read_config(Fields(entry.config or {}, entry.repo))
+    config = read_config(Fields(entry.config, entry.repo))
     tokenizer = TokenizerFiles(
         partial(byte_tokenizer, entry.markers, config.vocab_size),
         "the generated tokenizer",

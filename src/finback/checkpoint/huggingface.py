@@ -2,13 +2,15 @@
 
 from functools import partial
 
-from finback.checkpoint.base import Checkpoint, Shapes, TokenizerFiles, Weight, Weights, fingerprint
-from finback.checkpoint.config import read_config, read_generation
+from finback.checkpoint.base import Checkpoint, Shapes, TokenizerFiles, Weights, fingerprint
+from finback.checkpoint.config import ModelConfig, read_config, read_generation
 from finback.checkpoint.fields import Fields, read_text
+from finback.checkpoint.scaled import with_scales
 from finback.checkpoint.source import Source, fetch_optional
 from finback.checkpoint.tensor_file import read_header
 from finback.errors import InputError
 from finback.params import Precision
+from finback.quant.encoding import FP8
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS: dict[str, Precision] = {"float32": "fp32", "float16": "fp16"}
@@ -38,9 +40,13 @@ def read_checkpoint(source: Source) -> Checkpoint:
         config,
         read_generation(generation, fields),
         read_tokenizer_files(source),
-        partial(_open_weights, source, shards),
-        floats=_FLOATS.get(str(fields.data.get("dtype") or fields.data.get("torch_dtype")), "bf16"),
+        partial(_open_weights, source, shards, config),
+        floats=float_type(fields),
     )
+
+
+def float_type(config: Fields) -> Precision:
+    return _FLOATS.get(str(config.data.get("dtype") or config.data.get("torch_dtype")), "bf16")
 
 
 def has_weights(source: Source) -> bool:
@@ -85,11 +91,12 @@ def read_tokenizer_files(source: Source) -> TokenizerFiles:
     return TokenizerFiles(partial(read_text, definition), str(definition), config, template)
 
 
-def _open_weights(source: Source, shards: list[str], wanted: Shapes) -> Weights:
-    tensors: dict[str, Weight] = {}
+def _open_weights(
+    source: Source, shards: list[str], config: ModelConfig, wanted: Shapes
+) -> Weights:
     paths = source.fetch(shards)
-    for path in paths:
-        tensors |= read_header(path)[0]
+    stored = {name: tensor for path in paths for name, tensor in read_header(path)[0].items()}
+    tensors = with_scales(stored, wanted, config.scheme.block if config.scheme else FP8.block)
     # Of two tied tensors, a writer may have kept either.
     if "lm_head.weight" in tensors and "lm_head.weight" not in wanted:
         tensors.setdefault("model.embed_tokens.weight", tensors["lm_head.weight"])

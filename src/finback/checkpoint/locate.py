@@ -3,15 +3,17 @@
 import difflib
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from finback import machine
 from finback.checkpoint import dummy, huggingface
 from finback.checkpoint.base import Checkpoint
-from finback.checkpoint.catalog import CATALOG
+from finback.checkpoint.catalog import CATALOG, Entry
+from finback.checkpoint.fields import Fields
 from finback.checkpoint.hub import HubId, HubRepo
 from finback.checkpoint.onnx import variants
-from finback.checkpoint.source import Folder, Source, Subfolder
+from finback.checkpoint.source import Folder, Source, Subfolder, fetch_optional
 from finback.errors import InputError
 from finback.params import LoadOptions, ModelOptions
 
@@ -22,11 +24,6 @@ def open_checkpoint(
     """The Hub is asked only if the cache falls short, or to refresh."""
     options = options or ModelOptions()
     entry = CATALOG.get(model.lower()) if isinstance(model, str) else None
-    if entry and entry.config is None:
-        raise InputError(
-            f"{model} is the 671B model, whose architecture this version cannot run. "
-            "`finback models list` shows the distills."
-        )
     if entry and options.load_format == "dummy":
         return dummy.dummy_checkpoint(entry)
     place = resolve(model)
@@ -36,6 +33,24 @@ def open_checkpoint(
         cached = None if refresh else _open_cached(place, options)
         checkpoint = cached or _read(HubRepo(place, options.revision), place.subfolder, options)
     return dummy.with_random_weights(checkpoint) if options.load_format == "dummy" else checkpoint
+
+
+def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpoint:
+    """A model's shapes alone, with random weights. `model` may also be a config.json."""
+    if isinstance(model, str) and (entry := CATALOG.get(model.lower())) and not options.revision:
+        return replace(dummy.dummy_checkpoint(entry), name=entry.repo)
+    is_config = os.fspath(model).endswith(".json") and Path(model).is_file()
+    place = Path(model) if is_config else resolve(model)
+    if isinstance(place, HubId):
+        root = place.cached(options.revision) or HubRepo(place, options.revision)
+        file = fetch_optional(Subfolder(root, PurePosixPath(place.subfolder)), "config.json")
+    else:
+        file = place if is_config else fetch_optional(Folder(place), "config.json")
+    if file is None:
+        raise InputError(f"{model} has no config.json, which a plan is made from.")
+    fields = Fields.read(file)
+    checkpoint = dummy.dummy_checkpoint(Entry(str(file), dict(fields.data)))
+    return replace(checkpoint, name=os.fspath(model), floats=huggingface.float_type(fields))
 
 
 def resolve(model: str | os.PathLike[str]) -> HubId | Path:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from finback.checkpoint.fields import refuse_lfs_pointer
 from finback.errors import InputError
-from finback.quant.encoding import BF16, FLOAT_TYPES, FP16, FP32, Bytes, Encoding
+from finback.quant.encoding import BF16, FP16, FP32, Bytes, Encoding
 
 _ENCODINGS = {"F32": FP32, "F16": FP16, "BF16": BF16}
 _DATA_ALIGNMENT = 4096
@@ -37,17 +37,17 @@ class StoredTensor:
         if self.dtype not in _ENCODINGS:
             raise InputError(
                 f"{self.path}: {self.name} is stored as {self.dtype}, but only "
-                f"{', '.join(_ENCODINGS)} can be read. Open the unquantised model."
+                f"{', '.join(_ENCODINGS)}, FP8 e4m3 and MXFP4 can be read. Open the original model."
             )
         return _ENCODINGS[self.dtype]
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
-        dtype = FLOAT_TYPES[self.encoding.precision]
+        dtype = self.encoding.dtype
         return self.bytes(start, stop).view(dtype).reshape(stop - start, *self.shape[1:])
 
     def bytes(self, start: int, stop: int) -> Bytes:
         """Those of some rows."""
-        size = (self.stop - self.start) // self.shape[0]
+        size = (self.stop - self.start) // (self.shape[0] if self.shape else 1)
         return np.fromfile(
             self.path, np.uint8, (stop - start) * size, offset=self.start + start * size
         )

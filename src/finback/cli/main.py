@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
-from finback.cli import bench, build, chat, doctor, eval, models, run, serve
+from finback.cli import bench, build, chat, doctor, eval, models, plan, run, serve
 from finback.errors import FinbackError, InputError
 
 app = typer.Typer(
     name="finback",
-    help="Run DeepSeek-R1's distills, fast.",
+    help="Run DeepSeek-R1 and its distills, fast.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -32,6 +32,7 @@ app.command("build", cls=build.Command)(build.command)
 app.add_typer(bench.app, name="bench")
 app.add_typer(eval.app, name="eval")
 app.add_typer(models.app, name="models")
+app.command("plan")(plan.command)
 app.command("doctor")(doctor.command)
 
 

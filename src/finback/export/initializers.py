@@ -12,7 +12,7 @@ from finback.checkpoint.base import Weights, slabs
 from finback.checkpoint.rope import Rope
 from finback.export.data import DataFile, Piece, Slot
 from finback.models.graph import Param
-from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Rows, pack_codes, pad, to_floats
+from finback.quant.encoding import Blocks, Encoding, Rows, pack_codes, pad, to_floats
 
 _Place = Callable[[int, Rows], list[Piece]]
 
@@ -22,7 +22,7 @@ class Initializers:
 
     def __init__(self, data: DataFile, weights: Weights, floats: Encoding, context: int) -> None:
         self._data, self._weights, self._floats, self._context = data, weights, floats, context
-        self._dtype = FLOAT_TYPES[floats.precision]
+        self._dtype = floats.dtype
         self._made: dict[object, list[Slot]] = {}
 
     def plain(self, name: str, params: Sequence[Param]) -> Slot:

@@ -14,7 +14,7 @@ from finback.export.lowering import Lowering, Positions, scope_of
 from finback.export.target import Target
 from finback.models.graph import Attention, Embed, Graph, Node
 from finback.params import BuildOptions
-from finback.quant.encoding import BF16, FLOAT_TYPES
+from finback.quant.encoding import BF16
 
 WINDOW = 64
 
@@ -41,7 +41,7 @@ class _Stage:
     def __init__(self, graph: Graph, initializers: Initializers, target: Target) -> None:
         self.onnx = OnnxBuilder()
         self.lowering = Lowering(graph, self.onnx, initializers, target)
-        self.floats = DataType.from_numpy(FLOAT_TYPES[target.floats.precision])
+        self.floats = DataType.from_numpy(target.floats.dtype)
         self._widens_logits = target.floats == BF16
         embed, *self.body, self.head = graph.nodes
         assert isinstance(embed, Embed)

@@ -6,10 +6,10 @@ from typing import Self
 from finback.checkpoint.config import ModelConfig
 from finback.errors import InputError
 from finback.params import BuildOptions, Device, Precision
-from finback.quant.encoding import FP16, FP32, Encoding
+from finback.quant.encoding import FP16, FP32, Encoding, Kind
 
 # A pair for which ONNX Runtime has no attention or no matrix product, and the nearest that it has.
-_NEAREST: dict[tuple[Device, Precision], Precision] = {
+_NEAREST: dict[tuple[Device, Kind], Precision] = {
     ("cpu", "bf16"): "fp32",
     ("cuda", "fp32"): "bf16",
     ("dml", "fp32"): "fp16",

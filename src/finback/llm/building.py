@@ -25,7 +25,7 @@ from finback.models import dense
 from finback.models.graph import Embed, Graph, Linear, Node
 from finback.models.precision import Recipe, with_precision
 from finback.params import BuildOptions, ModelOptions
-from finback.quant.encoding import BF16, FLOAT_TYPES, FP32, INT8
+from finback.quant.encoding import BF16, FP32, INT8
 from finback.quant.rtn import rtn
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,8 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     opened, recipe = Model(model, what), Recipe.of(what)
     if opened.checkpoint.onnx:
         raise InputError(f"{opened.checkpoint.name} is ONNX already. Build from its safetensors.")
+    if opened.config.deepseek:
+        raise InputError(f"ONNX Runtime GenAI has no latent attention, which {model} needs.")
     config = replace(opened.config, layers=how.num_hidden_layers or opened.config.layers)
     target.check(config)
     graph = _with_exceptions(with_precision(dense.build(config), recipe), how)
@@ -55,7 +57,7 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
 
     weights = prepared_weights(opened, graph)
     if recipe.quantizer == "rtn":
-        float_type = FLOAT_TYPES[target.floats.precision]
+        float_type = target.floats.dtype
         weights = replace(weights, quantize=partial(rtn, float_type=float_type))
     data = DataFile(f"{how.filename}.data")
     initializers = Initializers(data, weights, target.floats, opened.context)

@@ -3,22 +3,18 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import get_args
 
 from finback.checkpoint.base import Weights
 from finback.engine.engine import Engine
 from finback.errors import FinbackError, InputError
 from finback.llm.model import Model
-from finback.models import dense
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
-from finback.models.precision import Recipe, as_stored, main_encoding, with_precision
-from finback.params import LoadOptions, Precision
-from finback.quant.encoding import Encoding
-from finback.storage import format_size
+from finback.params import LoadOptions
 
 log = logging.getLogger(__name__)
 
+UTILIZATION = 0.9  # of a GPU's memory, unless gpu_memory_utilization is given
 _KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_memory is given
 
 
@@ -34,35 +30,6 @@ class Deployment:
     graph: Graph | None  # None for a graph that runs in ONNX Runtime as it is
     start: Callable[[Callable[[Graph], Weights]], Engine]  # given how to get a graph's weights
     gpu_bandwidth: Callable[[], float] | None = None  # measures it, if Finback drives a GPU itself
-
-
-def encoded_graph(model: Model, recipe: Recipe | None) -> tuple[Graph, str]:
-    """And its precision's name. With no recipe, weights keep the encodings they are stored in."""
-    graph = dense.build(model.config)
-    if recipe:
-        return with_precision(graph, recipe), str(recipe)
-    graph = as_stored(graph, model.checkpoint.weights(graph.shapes))
-    return graph, str(main_encoding(graph))
-
-
-def too_large(
-    model: Model, precision: str, size: Footprint, memory: int, advice: str, *, gpu: bool = False
-) -> FinbackError:
-    return FinbackError(
-        f"{model.checkpoint.name} needs {format_size(size.least_memory)} of {'GPU ' * gpu}memory "
-        f"in {precision}, but only {format_size(memory)} is available. {advice}"
-    )
-
-
-def what_would_fit(model: Model, measure: Callable[[Graph], Footprint], memory: int) -> str:
-    fitting = [
-        precision
-        for precision in get_args(Precision)
-        if measure(encoded_graph(model, Recipe(Encoding(precision)))[0]).fits(memory)
-    ]
-    if fitting:
-        return f"It would fit with -p {' or -p '.join(fitting)}."
-    return "Free some memory, or pick a smaller model from `finback models list`."
 
 
 def pages_and_context(
@@ -84,7 +51,7 @@ def cache_capacity(asked: int | None, size: Footprint, memory: int, least_tokens
     """In tokens."""
     if asked is None:
         return size.tokens_within(memory)
-    least, most = least_tokens * size.kv_per_token, memory - size.weights
+    least, most = least_tokens * size.kv_per_token, memory - size.resident
     if not least <= asked <= most:
         raise InputError(
             f"kv_cache_memory must be from {least} (one page) to {most} (all the memory beside "

@@ -1,6 +1,6 @@
 """The models on this machine: listing, fetching and removing them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from finback.checkpoint import cache, dummy
@@ -8,10 +8,10 @@ from finback.checkpoint.catalog import CATALOG
 from finback.checkpoint.hub import HubId
 from finback.checkpoint.locate import open_checkpoint, resolve
 from finback.errors import InputError
-from finback.models import dense
-from finback.models.footprint import footprint
-from finback.models.precision import Recipe, with_precision
-from finback.params import ModelOptions
+from finback.llm.sizing import Sizer
+from finback.models.family import build_graph
+from finback.models.precision import Recipe
+from finback.params import LoadOptions, ModelOptions
 
 
 @dataclass
@@ -24,12 +24,11 @@ class Holding:
 
 
 def list_models() -> list[Holding]:
-    """Every short name that can be run, and every other model that has a packed copy."""
+    """Every short name, and every other model that has a packed copy."""
     found: dict[str, Holding] = {}
     for name, entry in CATALOG.items():
-        if entry.config:
-            graph = with_precision(dense.build(dummy.dummy_checkpoint(entry).config), Recipe())
-            found[entry.repo] = Holding(entry.repo, name, footprint(graph).least_memory)
+        size = Sizer(dummy.dummy_checkpoint(entry), LoadOptions()).sized(Recipe()).size
+        found[entry.repo] = Holding(entry.repo, name, replace(size, mapped=False).least_memory)
     for copy in cache.list_files():
         holding = found.setdefault(copy.model, Holding(copy.model))
         holding.packed[copy.variant] = copy.path.stat().st_size
@@ -42,7 +41,7 @@ def list_models() -> list[Holding]:
 def pull_model(model: str, revision: str | None) -> str:
     checkpoint = open_checkpoint(model, ModelOptions(revision=revision), refresh=True)
     if not checkpoint.onnx:  # whose files have come already
-        checkpoint.weights(dense.build(checkpoint.config).shapes)
+        checkpoint.weights(build_graph(checkpoint.config).shapes)
     return checkpoint.name
 
 

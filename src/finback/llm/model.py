@@ -20,10 +20,11 @@ class Model:
         self.checkpoint = open_checkpoint(name, options)
         plain = self.recipe == Recipe(Encoding(options.precision or "int4"))
         plain = plain and not options.quantizer
-        self.chose_precision = not plain or options.precision is not None
         if (onnx := self.checkpoint.onnx) and plain and options.precision in (None, onnx.precision):
             self.recipe = None
         self.config = self.checkpoint.config
+        if self.config.deepseek and self.recipe and self.recipe.quantizer == "gptq":
+            raise InputError("gptq cannot calibrate routed experts. Use the default quantiser.")
         usual = min(
             self.checkpoint.generation.max_length or self.config.context, self.config.context
         )

@@ -1,5 +1,6 @@
 """Deploying on the native runner."""
 
+import logging
 from collections.abc import Callable
 
 from finback import machine
@@ -11,22 +12,30 @@ from finback.engine.scheduler import Scheduler
 from finback.llm import deployment
 from finback.llm.deployment import Deployment
 from finback.llm.model import Model
-from finback.models.footprint import footprint
+from finback.llm.sizing import Sizer
 from finback.models.graph import Graph
 from finback.models.precision import Recipe
 from finback.params import LoadOptions
 from finback.runners.native.packed import open_packed
 from finback.runners.native.runner import NativeRunner
+from finback.storage import format_size
+
+log = logging.getLogger(__name__)
 
 _PAGE = NativeRunner.page_size
 
 
 def deploy(model: Model, recipe: Recipe | None, options: LoadOptions) -> Deployment:
-    graph, precision = deployment.encoded_graph(model, recipe)
-    size, memory = footprint(graph), machine.available_memory()
-    if not size.fits(memory):
-        advice = deployment.what_would_fit(model, footprint, memory)
-        raise deployment.too_large(model, precision, size, memory, advice)
+    sizer, memory = Sizer(model.checkpoint, options), machine.available_memory()
+    if recipe and not Recipe.chosen(model.options):
+        recipe = sizer.usual_recipe()
+    graph, precision, size = sizer.fitting(recipe, memory)
+    if size.weights + size.beside > memory:
+        log.warning(
+            "The weights take %s, and %s of memory is available. Experts will be read from disk "
+            "as they are needed, which is slow.",
+            *map(format_size, (size.weights, memory)),
+        )
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
     def start(weights_for: Callable[[Graph], Weights]) -> Engine:

@@ -12,8 +12,9 @@ from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
 from finback.errors import InputError
-from finback.llm.deployment import Deployment, cache_capacity, fitting_context, too_large
+from finback.llm.deployment import Deployment, cache_capacity, fitting_context
 from finback.llm.model import Model
+from finback.llm.sizing import too_large
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
 from finback.params import LoadOptions
@@ -44,6 +45,10 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
             f"{name} runs in ONNX Runtime as it is, in {onnx.precision}. "
             "Drop -p and the quantiser's options, or build another folder."
         )
+    if options.fp8_cache:
+        raise InputError(
+            f"{name} runs in ONNX Runtime, with its graph's cache. Drop --kv-cache-dtype."
+        )
     is_pipeline = len(settings.stages) > 1
     providers = {
         stage.name: providers_for(stage, onnx.graphs[stage.filename], options.device, is_pipeline)
@@ -56,7 +61,7 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
     if backend == "cpu":
         if not size.fits(memory):
             advice = "Free some, or pick a smaller variant."
-            raise too_large(model, onnx.precision, size, memory, advice)
+            raise too_large(model.checkpoint, onnx.precision, size, memory, advice)
         capacity = cache_capacity(options.kv_cache_memory, size, memory, 2)
         context = fitting_context(context, options.max_model_len, capacity)
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -17,40 +16,35 @@ from finback.errors import FinbackError
 from finback.llm import deployment
 from finback.llm.deployment import Deployment
 from finback.llm.model import Model
-from finback.models.footprint import Footprint, footprint
-from finback.models.graph import Embed, Graph, Linear
-from finback.models.precision import Recipe, with_one_output_layer
+from finback.llm.sizing import Sizer
+from finback.models.footprint import Footprint
+from finback.models.graph import Graph
+from finback.models.precision import Recipe
 from finback.params import LoadOptions
-from finback.quant.encoding import Encoding
 from finback.runners.torch.device import open_device
 from finback.runners.torch.runner import TorchRunner
 
 log = logging.getLogger(__name__)
 
 _PAGE = TorchRunner.page_size
-_UTILIZATION = 0.9
 
 
 def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
     device, checkpoint, recipe = open_device(gpu=gpu), model.checkpoint, model.recipe
-    if gpu and recipe and not model.chose_precision:
-        recipe = Recipe(Encoding(checkpoint.floats))
+    sizer = Sizer(checkpoint, options, torch=True, gpu=gpu)
+    if recipe and not Recipe.chosen(options):
+        recipe = sizer.usual_recipe()
     if gpu and not device.kernels:
         log.warning("Triton is missing or has no support for %s, so it runs slowly.", device.name)
-    graph, precision = deployment.encoded_graph(model, recipe)
-    graph, share = with_one_output_layer(graph), options.gpu_memory_utilization or _UTILIZATION
 
-    def measure(graph: Graph) -> Footprint:
-        return _footprint(with_one_output_layer(graph), options)
-
-    size, memory = measure(graph), device.room(share) if gpu else machine.available_memory()
-    if not size.fits(memory):
-        advice = deployment.what_would_fit(model, measure, memory)
+    def elsewhere(size: Footprint) -> str:
         if gpu and size.fits(device.room(1)):
-            advice += " A higher --gpu-memory-utilization would hold it as it is."
-        elif gpu:
-            advice += " -e cpu runs it on the CPU."
-        raise deployment.too_large(model, precision, size, memory, advice, gpu=gpu)
+            return " A higher --gpu-memory-utilization would hold it as it is."
+        return " -e cpu runs it on the CPU." * gpu
+
+    share = options.gpu_memory_utilization or deployment.UTILIZATION
+    memory = device.room(share) if gpu else machine.available_memory()
+    graph, precision, size = sizer.fitting(recipe, memory, elsewhere)
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
     def start(weights_for: Callable[[Graph], Weights]) -> Engine:
@@ -106,18 +100,6 @@ def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
         start=start,
         gpu_bandwidth=device.bandwidth if gpu else None,
     )
-
-
-def _footprint(graph: Graph, options: LoadOptions) -> Footprint:
-    """The embedding is in memory too. What passes need is a guess, until one is profiled."""
-    matrices = {node.weight for node in graph.of_kind(Linear)}
-    tables = {node.table for node in graph.of_kind(Embed)} - matrices
-    rows, logits = options.max_num_batched_tokens, graph.outputs["logits"]
-    widest = max(node.out.width for node in graph.nodes if node.out != logits)
-    passes = rows * (4 * logits.width + 12 * widest) + min(rows, 128) * 24 * logits.width
-    size = footprint(graph)
-    held = sum(table.encoding.size(table.shape) for table in tables)
-    return replace(size, beside=size.beside + held + passes)
 
 
 def _pool(memory: int, size: Footprint, context: int, options: LoadOptions) -> int:

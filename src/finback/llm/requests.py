@@ -170,5 +170,5 @@ class RequestMaker:
         if len(tokens) > most:
             raise PromptTooLongError(
                 f"The prompt has {len(tokens)} tokens, but the context of {context} has room "
-                f"for {most}. Shorten it, or keep its end with --truncate-prompt-tokens."
+                f"for {most}. Shorten it, or keep its end with truncate_prompt_tokens."
             )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from finback import progress
 from finback.errors import InputError
 from finback.llm import LLM
-from finback.models import dense
+from finback.models.family import build_graph
 from finback.quant.encoding import Floats
 
 SAMPLE = Path(__file__).with_name("sample.txt")
@@ -44,7 +44,7 @@ def measure_quality(llm: LLM, data: str | os.PathLike[str] | None, tokens: int) 
     windows = model.read_windows(data or SAMPLE, tokens)
     if model.checkpoint.onnx:
         raise InputError("An ONNX model has no unquantised self to compare with. Name its source.")
-    stored = model.checkpoint.weights(dense.build(model.config).shapes).widest_float
+    stored = model.checkpoint.weights(build_graph(model.config).shapes).widest_float
     names = ("revision", "threads", "load_format", "device")
     same = {name: getattr(model.options, name) for name in names}
     # With one window's cache and loaded first, since the other model takes the rest of a GPU.

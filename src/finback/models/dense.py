@@ -34,9 +34,6 @@ def _layer(g: Builder, config: ModelConfig, layer: str, x: Value) -> Value:
     x = g.add(f"{layer}.attended", x, linear("self_attn.o_proj", h, x.width))
 
     h = norm("post_attention_layernorm", x)
-    gate, up = (
-        linear("mlp.gate_proj", h, config.mlp_size),
-        linear("mlp.up_proj", h, config.mlp_size),
+    return g.add(
+        layer, x, g.mlp(f"{layer}.mlp", h, config.mlp_size, bias="up_proj" in config.biased)
     )
-    h = g.swiglu(f"{layer}.mlp.act_fn", gate, up)
-    return g.add(layer, x, linear("mlp.down_proj", h, x.width))

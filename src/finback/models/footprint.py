@@ -1,40 +1,81 @@
 """How much memory a graph takes, and how much context fits beside it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from finback.models.graph import Attention, Graph, Linear
+from finback.models.graph import Cached, Embed, Experts, Graph, Linear, Param
 
 _WORKSPACE = 128_000_000  # activations, logits and the conversion's slabs
 _LEAST_CONTEXT = 512
 _CACHE_SHARE = 0.8  # of what the weights leave
+_CONTESTED_SHARE = 0.1  # of what the cache could take from mapped experts
 
 
 @dataclass(frozen=True)
 class Footprint:
-    weights: int  # bytes that every step reads; tables that are touched by row stay on disk
+    weights: int  # bytes, but for tables that are touched by row and so stay on disk
     kv_per_token: int
     beside: int = _WORKSPACE  # all else that is held
+    experts: int = 0  # of the weights, those of routed experts
+    routed_share: float = 0.0  # of these, what one token reads
+    mapped: bool = False  # whether experts that are not being read may stay on disk
+
+    def read_per_step(self, streams: int, depth: int) -> int:
+        """With evenly spread routing."""
+        unread = self.experts * (1 - self.routed_share) ** streams
+        return self.weights - int(unread) + streams * depth * self.kv_per_token
 
     def read_per_token(self, depth: int) -> int:
-        return self.weights + depth * self.kv_per_token
+        return self.read_per_step(1, depth)
+
+    @property
+    def resident(self) -> int:
+        """Of the weights, the bytes that must be in memory."""
+        return self.read_per_token(0) if self.mapped else self.weights
 
     def tokens_within(self, memory: int) -> int:
-        return int((memory - self.weights - self.beside) * _CACHE_SHARE) // self.kv_per_token
+        free = (memory - self.weights - self.beside) * _CACHE_SHARE
+        contested = (memory - self.resident - self.beside) * _CONTESTED_SHARE
+        return int(max(free, contested)) // self.kv_per_token
 
     @property
     def least_memory(self) -> int:
-        return self.read_per_token(_LEAST_CONTEXT) + self.beside
+        return self.resident + _LEAST_CONTEXT * self.kv_per_token + self.beside
 
     def fits(self, memory: int) -> bool:
         return memory >= self.least_memory
 
 
 def kv_bytes(graph: Graph) -> int:
-    """Bytes per cached number: 16 bits, unless the whole model is in fp32."""
-    return 4 if all(node.weight.encoding.bits == 32 for node in graph.of_kind(Linear)) else 2
+    """Bytes per cached number outside FP8: 16 bits, unless the model is run in fp32."""
+    encodings = {node.weight.encoding for node in graph.of_kind(Linear)}
+    return 4 if {encoding.bits for encoding in encodings if not encoding.minifloat} == {32} else 2
 
 
 def footprint(graph: Graph) -> Footprint:
-    weights = sum(node.weight.encoding.size(node.weight.shape) for node in graph.of_kind(Linear))
-    cached = sum(2 * node.kv_heads * node.head_size for node in graph.of_kind(Attention))
-    return Footprint(weights, cached * kv_bytes(graph))
+    """With the weights mapped from disk."""
+    wide, mixtures = kv_bytes(graph), list(graph.of_kind(Experts))
+    routing = mixtures[0].routing if mixtures else None
+    return Footprint(
+        weights=_bytes(param for node in graph.nodes for param in node.matrices)
+        + _bytes(node.router for node in mixtures),
+        kv_per_token=sum(node.cached * (1 if node.fp8 else wide) for node in graph.of_kind(Cached)),
+        experts=_bytes(param for node in mixtures for param in node.matrices),
+        routed_share=routing.chosen / routing.experts if routing else 0.0,
+        mapped=True,
+    )
+
+
+def held_whole(graph: Graph, rows: int) -> Footprint:
+    """With every weight in memory. What passes of so many rows need is a guess."""
+    matrices = {node.weight for node in graph.of_kind(Linear)}
+    tables = {node.table for node in graph.of_kind(Embed)} - matrices
+    logits = graph.outputs["logits"]
+    widest = max(node.out.width for node in graph.nodes if "lm_head" not in node.out.name)
+    passes = rows * (4 * logits.width + 12 * widest) + min(rows, 128) * 24 * logits.width
+    size = footprint(graph)
+    return replace(size, beside=size.beside + _bytes(tables) + passes, mapped=False)
+
+
+def _bytes(params: Iterable[Param]) -> int:
+    return sum(param.encoding.size(param.shape) for param in params)

@@ -4,14 +4,23 @@ A value is a matrix with one row for each token of the batch. A graph names its 
 none, so it costs nothing to build, measure or rewrite.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self, TypeVar
 
+from finback.checkpoint.deepseek import Latent, Routing
 from finback.checkpoint.rope import Rope
 from finback.quant.encoding import FP32, Encoding
 
 N = TypeVar("N", bound="Node")
+
+
+class Part(NamedTuple):
+    """Where one rank's share lies in its tensor."""
+
+    whole: tuple[int, ...]
+    axis: int
+    start: int
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Param:
     name: str
     shape: tuple[int, ...]
     encoding: Encoding = FP32
+    part: Part | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,15 @@ class Node:
     def params(self) -> list[Param]:
         return [value for value in vars(self).values() if isinstance(value, Param)]
 
+    @property
+    def matrices(self) -> list[Param]:
+        """Those of its params that a precision is about."""
+        return []
+
+    def with_params(self, change: Callable[[Param], Param]) -> Self:
+        changed = {key: change(v) for key, v in vars(self).items() if isinstance(v, Param)}
+        return replace(self, **changed)  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Input(Node):
@@ -46,7 +65,7 @@ class Input(Node):
 
 @dataclass(frozen=True)
 class Embed(Node):
-    """The table's rows for the batch's tokens."""
+    """The table's rows for the batch's tokens. Part of a table gives zeros for the others."""
 
     table: Param
 
@@ -66,6 +85,15 @@ class Linear(Node):
     # An output layer may come twice: a runner scores with `weight`, and its best rows with this.
     finer: Param | None = None
 
+    @property
+    def matrices(self) -> list[Param]:
+        return [self.weight]
+
+
+@dataclass(frozen=True)
+class Concat(Node):
+    """Side by side."""
+
 
 @dataclass(frozen=True)
 class Add(Node):
@@ -78,7 +106,19 @@ class SwiGLU(Node):
 
 
 @dataclass(frozen=True)
-class Attention(Node):
+class Cached(Node):
+    """A node that keeps something of every token, in pages."""
+
+    fp8: bool = field(default=False, kw_only=True)  # as e4m3, clamped and not scaled
+
+    @property
+    def cached(self) -> int:
+        """Numbers for each token."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Attention(Cached):
     """Rope on the queries and keys, then causal attention over this node's cache."""
 
     head_size: int
@@ -96,6 +136,75 @@ class Attention(Node):
     def scale(self) -> float:
         return float(self.head_size**-0.5)
 
+    @property
+    def cached(self) -> int:
+        return 2 * self.inputs[1].width
+
+
+@dataclass(frozen=True)
+class LatentAttention(Cached):
+    """Attention whose keys and values, for all heads, are `up` times one normalised latent.
+
+    The inputs are the queries and the latent. Each head of the first, and the second, ends in a
+    part that takes rope. Only the latent is cached, after its norm and rope.
+    """
+
+    norm: Param
+    up: Param  # [head, key | value, rank]
+    latent: Latent
+    rope: Rope
+    epsilon: float
+
+    @property
+    def heads(self) -> int:
+        return self.inputs[0].width // (self.latent.plain_size + self.latent.rotary_size)
+
+    @property
+    def cached(self) -> int:
+        return self.inputs[1].width
+
+    @property
+    def matrices(self) -> list[Param]:
+        return [self.up]
+
+
+class Expert(NamedTuple):
+    gate: Param
+    up: Param
+    down: Param
+
+
+@dataclass(frozen=True)
+class Experts(Node):
+    """The second input, plus the weighted outputs of the MLPs that the first is routed to."""
+
+    router: Param  # always in fp32, since near ties decide
+    bias: Param
+    routing: Routing
+    experts: tuple[Expert, ...] = field(repr=False, hash=False)
+
+    @property
+    def matrices(self) -> list[Param]:
+        return [param for expert in self.experts for param in expert]
+
+    @property
+    def params(self) -> list[Param]:
+        return [self.router, self.bias, *self.matrices]
+
+    def with_params(self, change: Callable[[Param], Param]) -> Self:
+        experts = tuple(Expert(*map(change, expert)) for expert in self.experts)
+        return replace(super().with_params(change), experts=experts)
+
+
+@dataclass(frozen=True)
+class AllReduce(Node):
+    """The sum over all ranks."""
+
+
+@dataclass(frozen=True)
+class AllGather(Node):
+    """All ranks' columns, side by side."""
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -108,7 +217,8 @@ class Graph:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that the graph asks of a checkpoint."""
-        return {param.name: param.shape for node in self.nodes for param in node.params}
+        params = (param for node in self.nodes for param in node.params)
+        return {param.name: param.part.whole if param.part else param.shape for param in params}
 
 
 class Builder:
@@ -116,6 +226,9 @@ class Builder:
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
+
+    def input(self, name: str, width: int) -> Value:
+        return self._add(Input(Value(name, width), ()))
 
     def embed(self, name: str, rows: int, width: int) -> Value:
         return self._add(Embed(Value(name, width), (), Param(f"{name}.weight", (rows, width))))
@@ -134,8 +247,38 @@ class Builder:
     def add(self, name: str, a: Value, b: Value) -> Value:
         return self._add(Add(Value(name, a.width), (a, b)))
 
+    def concat(self, name: str, a: Value, b: Value) -> Value:
+        return self._add(Concat(Value(name, a.width + b.width), (a, b)))
+
     def swiglu(self, name: str, gate: Value, up: Value) -> Value:
         return self._add(SwiGLU(Value(name, up.width), (gate, up)))
+
+    def mlp(self, name: str, x: Value, width: int, *, bias: bool = False) -> Value:
+        gate, up = (self.linear(f"{name}.{p}_proj", x, width, bias=bias) for p in ("gate", "up"))
+        hidden = self.swiglu(f"{name}.act_fn", gate, up)
+        return self.linear(f"{name}.down_proj", hidden, x.width, bias=bias)
+
+    def experts(self, name: str, x: Value, shared: Value, routing: Routing, width: int) -> Value:
+        def expert(index: int) -> Expert:
+            shapes = {"gate": (width, x.width), "up": (width, x.width), "down": (x.width, width)}
+            return Expert(
+                *(Param(f"{name}.experts.{index}.{p}_proj.weight", s) for p, s in shapes.items())
+            )
+
+        router = Param(f"{name}.gate.weight", (routing.experts, x.width))
+        bias = Param(f"{name}.gate.e_score_correction_bias", (routing.experts,))
+        experts = tuple(map(expert, range(routing.experts)))
+        return self._add(Experts(Value(name, x.width), (x, shared), router, bias, routing, experts))
+
+    def latent_attention(
+        self, name: str, q: Value, kv: Value, latent: Latent, rope: Rope, epsilon: float
+    ) -> Value:
+        heads = q.width // (latent.plain_size + latent.rotary_size)
+        norm = Param(f"{name}.kv_a_layernorm.weight", (latent.rank,))
+        rows = heads * (latent.plain_size + latent.value_size)
+        up = Param(f"{name}.kv_b_proj.weight", (rows, latent.rank))
+        out = Value(name, heads * latent.value_size)
+        return self._add(LatentAttention(out, (q, kv), norm, up, latent, rope, epsilon))
 
     def attention(
         self, name: str, q: Value, k: Value, v: Value, head_size: int, rope: Rope

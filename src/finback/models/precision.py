@@ -1,17 +1,18 @@
 """Choosing an encoding for each weight of a finished graph."""
 
 from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
 from finback.checkpoint.base import Weights
 from finback.errors import InputError
-from finback.models.graph import Embed, Graph, Linear, Node, Param
+from finback.models.graph import Embed, Experts, Graph, LatentAttention, Linear, Node, Param
 from finback.params import ModelOptions, Quantizer
 from finback.quant.encoding import FP16, FP32, INT4, INT8, Encoding
 
 # Small under grouped attention, and the cause of over a quarter of what 4 bits lose.
-_SENSITIVE = ("k_proj", "v_proj")
+_SENSITIVE = ("k_proj", "v_proj", "kv_a_proj_with_mqa")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Recipe:
             )
         return recipe
 
+    @classmethod
+    def chosen(cls, options: ModelOptions) -> Self | None:
+        """None where the user has left it all to the runner."""
+        recipe = cls.of(options)
+        return recipe if options.precision or options.quantizer or recipe != cls() else None
+
     def __str__(self) -> str:
         return f"{self.encoding}{'' if self.quantizer == 'search' else '-' + self.quantizer}"
 
@@ -48,6 +55,10 @@ def with_precision(graph: Graph, recipe: Recipe) -> Graph:
     def choose(node: Node) -> Node:
         if isinstance(node, Embed):
             return replace(node, table=_encoded(node.table, table))
+        if isinstance(node, LatentAttention):
+            return replace(node, up=_encoded(node.up, careful))
+        if isinstance(node, Experts):
+            return _with_matrices(node, lambda _: encoding)
         if not isinstance(node, Linear):
             return node
         if node.out.name.endswith(_SENSITIVE):
@@ -57,6 +68,33 @@ def with_precision(graph: Graph, recipe: Recipe) -> Graph:
         return replace(node, weight=_encoded(node.weight, encoding), finer=finer)
 
     return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+
+
+def with_minifloats(
+    graph: Graph, stored: Callable[[str], Encoding | None], kept: Collection[str]
+) -> Graph:
+    """Matrices that are stored in one of the `kept` precisions stay so.
+
+    Not latent attention's, half of which is used transposed, across its blocks.
+    """
+
+    def keep(param: Param) -> Encoding:
+        encoding = stored(param.name)
+        return encoding if encoding and encoding.precision in kept else param.encoding
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, Linear) and (encoding := keep(node.weight)).minifloat:
+            return replace(node, weight=_encoded(node.weight, encoding), finer=None)
+        return _with_matrices(node, keep) if isinstance(node, Experts) else node
+
+    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+
+
+def minifloats_in(graph: Graph) -> list[str]:
+    encodings = {param.encoding for node in graph.nodes for param in node.matrices}
+    return sorted(
+        {encoding.precision for encoding in encodings if encoding.minifloat}, reverse=True
+    )
 
 
 def as_stored(graph: Graph, weights: Weights) -> Graph:
@@ -91,5 +129,10 @@ def main_encoding(graph: Graph) -> Encoding:
     return Counter(node.weight.encoding for node in graph.of_kind(Linear)).most_common(1)[0][0]
 
 
+def _with_matrices(node: Experts, choose: Callable[[Param], Encoding]) -> Experts:
+    fixed = (node.router, node.bias)
+    return node.with_params(lambda p: p if p in fixed else _encoded(p, choose(p)))
+
+
 def _encoded(param: Param, encoding: Encoding) -> Param:
-    return replace(param, encoding=encoding)
+    return Param(param.name, param.shape, encoding, param.part)

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from finback.params import Precision
+from finback.quant.minifloat import Minifloats
 
+Kind: TypeAlias = Precision | Literal["fp8", "mxfp4"]
 Floats: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -22,8 +24,8 @@ FLOAT_TYPES: dict[Precision, np.dtype[Any]] = {
 
 @dataclass(frozen=True)
 class Encoding:
-    precision: Precision
-    block: int = 32  # of integers, how many columns share a scale
+    precision: Kind
+    block: int = 32  # how many columns share a scale; in FP8 as many rows, or with 0 one whole row
     symmetric: bool = True  # and whether they do without a zero point
 
     @property
@@ -31,13 +33,25 @@ class Encoding:
         return self.precision not in FLOAT_TYPES
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of an encoding that is not quantised."""
+        return FLOAT_TYPES[cast(Precision, self.precision)]
+
+    @property
+    def minifloat(self) -> bool:
+        return self.precision in ("fp8", "mxfp4")
+
+    @property
     def bits(self) -> int:
-        return int(self.precision.lstrip("intbfp"))
+        return int(self.precision.lstrip("intbfpmx"))
 
     def size(self, shape: tuple[int, ...]) -> int:
-        """Bytes for a tensor of this shape, with 16-bit scales and zero points."""
-        extra = (16 if self.symmetric else 32) / self.block if self.quantized else 0
-        return math.ceil(math.prod(shape) * (self.bits + extra) / 8)
+        """Bytes for a tensor of this shape, with its scales and zero points."""
+        if self.precision == "fp8":
+            blocks = math.prod(-(-side // self.block) for side in shape) if self.block else shape[0]
+            return math.prod(shape) + 4 * blocks
+        extra = 8 if self.minifloat else 16 if self.symmetric else 32
+        return math.ceil(math.prod(shape) * (self.bits + self.quantized * extra / self.block) / 8)
 
     def __str__(self) -> str:
         block = f"-b{self.block}" if self.block != Encoding.block else ""
@@ -46,6 +60,7 @@ class Encoding:
 
 FP32, FP16, BF16 = Encoding("fp32"), Encoding("fp16"), Encoding("bf16")
 INT8, INT4 = Encoding("int8"), Encoding("int4")
+FP8, FP8_ROWS, MXFP4 = Encoding("fp8", 128), Encoding("fp8", 0), Encoding("mxfp4")
 
 
 @dataclass(frozen=True)
@@ -66,11 +81,11 @@ class Blocks:
         return values.reshape(len(self), -1)[:, : self.columns].astype(np.float32, copy=False)
 
 
-Rows: TypeAlias = NDArray[Any] | Blocks
+Rows: TypeAlias = NDArray[Any] | Blocks | Minifloats
 
 
 def to_floats(rows: Rows) -> Floats:
-    return rows.decode() if isinstance(rows, Blocks) else rows.astype(np.float32, copy=False)
+    return rows.astype(np.float32, copy=False) if isinstance(rows, np.ndarray) else rows.decode()
 
 
 def pack_codes(codes: Bytes, bits: int) -> Bytes:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from finback import machine
-from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Floats, Rows, pad, to_floats
+from finback.quant.encoding import Blocks, Encoding, Floats, Rows, pad, to_floats
+from finback.quant.minifloat import Minifloats, to_minifloats
 
 Quantize = Callable[[Floats, Encoding], Blocks]
 
@@ -35,15 +36,20 @@ def search(weights: Floats, encoding: Encoding, importance: Floats | None = None
 
 def convert(rows: Rows, encoding: Encoding, quantize: Quantize = search) -> Rows:
     """The rows in `encoding`. Rows that have it already are not rounded again."""
-    if isinstance(rows, Blocks) and rows.encoding == encoding:
+    if isinstance(rows, np.ndarray):
+        if not encoding.quantized and rows.dtype is encoding.dtype:
+            return rows
+    elif rows.encoding == encoding:
         return rows
-    if not isinstance(rows, Blocks) and rows.dtype is FLOAT_TYPES.get(encoding.precision):
-        return rows
+    if encoding.minifloat:
+        return to_minifloats(to_floats(rows), encoding)
     if encoding.quantized:
         return quantize(to_floats(rows), encoding)
     with np.errstate(over="ignore"):
-        return to_floats(rows).astype(FLOAT_TYPES[encoding.precision], copy=False)
+        return to_floats(rows).astype(encoding.dtype, copy=False)
 
 
 def is_finite(rows: Rows) -> bool:
+    if isinstance(rows, Minifloats):
+        return rows.finite
     return bool(np.isfinite(rows.scales if isinstance(rows, Blocks) else to_floats(rows)).all())

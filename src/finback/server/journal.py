@@ -12,7 +12,7 @@ from finback.server.errors import as_api_error
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("/health", "/metrics")  # asked every few seconds, so logged only with --verbose
+_FREQUENT = ("/health", "/metrics", "/render")  # and so logged only with --verbose
 _CLIENT_LEFT = 499
 
 
@@ -39,7 +39,7 @@ class Journal:
             await self._app(scope, receive, noting)
         finally:
             log.log(
-                logging.DEBUG if scope["path"] in _PROBES else logging.INFO,
+                logging.DEBUG if scope["path"] in _FREQUENT else logging.INFO,
                 "%s %s %s %.100s %d %.3fs%s",
                 time.strftime("%Y-%m-%dT%H:%M:%S"),
                 name,

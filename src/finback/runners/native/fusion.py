@@ -7,15 +7,20 @@ from typing import TypeAlias
 from finback.models.graph import (
     Add,
     Attention,
+    Concat,
     Embed,
+    Experts,
     Graph,
     Input,
+    LatentAttention,
     Linear,
     Node,
     Norm,
+    Param,
     SwiGLU,
     Value,
 )
+from finback.runners.native.absorbed import absorbed as halves_of
 
 
 @dataclass(frozen=True)
@@ -48,28 +53,63 @@ class Narrow:
     values: tuple[Value, ...]
 
 
-Step: TypeAlias = Input | Embed | Norm | Attention | Products | Gated | Narrow
+@dataclass(frozen=True)
+class PerHead(Node):
+    """Each head's own matrix, on the first of that head's columns."""
+
+    weight: Param
+    heads: int
+
+
+@dataclass(frozen=True)
+class Absorbed(Node):
+    """Each head's weighted sum of latents, from the queries, the same absorbed, and the latent."""
+
+    whole: LatentAttention
+
+
+@dataclass(frozen=True)
+class Routed:
+    node: Experts
+    scores: Value
+    out: Value  # with the residual, which the shared expert has brought
+
+
+Step: TypeAlias = Node | Products | Gated | Routed | Narrow
 
 
 def fuse(graph: Graph) -> list[Step]:
     readers = Counter(value for node in graph.nodes for value in node.inputs)
     readers.update(graph.outputs.values())
     linears = {node.out: node for node in graph.of_kind(Linear) if readers[node.out] == 1}
+    mixtures = {node.out: node for node in graph.of_kind(Experts)}
     absorbed = {value for node in graph.of_kind(SwiGLU) for value in node.inputs}
-    absorbed |= {node.inputs[1] for node in graph.of_kind(Add)}
+    absorbed |= {mixtures.get(node.inputs[1], node).inputs[1] for node in graph.of_kind(Add)}
     if loose := absorbed - linears.keys():
         raise NotImplementedError(f"{loose.pop().name} is not a product with a single reader")
 
+    def added(branch: Value, residual: Value, out: Value) -> Products:
+        return Products(linears[branch].inputs[0], (Product(linears[branch], out, residual),))
+
     steps: list[Step] = []
     for node in graph.nodes:
-        if isinstance(node, Input | Embed | Norm | Attention):
+        if isinstance(node, Input | Embed | Norm | Concat | Attention):
             steps.append(node)
+        elif isinstance(node, LatentAttention):
+            steps += _absorbed_form(node)
         elif isinstance(node, SwiGLU):
             gate, up = (linears[value] for value in node.inputs)
             steps.append(Gated(gate.inputs[0], gate, up, node.out))
+        elif isinstance(node, Add) and (experts := mixtures.get(node.inputs[1])):
+            x, shared = experts.inputs
+            scores = Value(experts.router.name, experts.routing.experts)
+            steps.append(added(shared, node.inputs[0], shared))
+            steps.append(
+                Products(x, (Product(Linear(scores, (x,), experts.router, None), scores),))
+            )
+            steps.append(Routed(experts, scores, node.out))
         elif isinstance(node, Add):
-            branch = linears[node.inputs[1]]
-            steps.append(Products(branch.inputs[0], (Product(branch, node.out, node.inputs[0]),)))
+            steps.append(added(node.inputs[1], node.inputs[0], node.out))
         elif isinstance(node, Linear) and node.out not in absorbed:
             products = (Product(node, node.out),)
             if steps and isinstance(last := steps[-1], Products) and last.x == node.inputs[0]:
@@ -87,6 +127,10 @@ def reads(step: Step) -> list[tuple[Value, bool]]:
             return [(x, p.linear.weight.encoding.quantized) for p in products] + residuals
         case Gated(x, gate, up):
             return [(x, linear.weight.encoding.quantized) for linear in (gate, up)]
+        case Routed(node, scores):
+            x, shared = node.inputs
+            forms = {p.encoding.quantized for expert in node.experts for p in expert[:2]}
+            return [(x, form) for form in forms] + [(shared, False), (scores, False)]
         case Narrow(values) | Node(inputs=values):
             return [(value, False) for value in values]
 
@@ -101,9 +145,23 @@ def writes(step: Step) -> list[Value]:
             return [step.out]
 
 
+def _absorbed_form(node: LatentAttention) -> list[Step]:
+    """For prefill too, though it costs more there: a row must not depend on how it was reached."""
+    (q, latent), (keys, values) = node.inputs, halves_of(node)
+    queries, sums = (
+        Value(f"{node.out.name}.{name}", node.heads * node.latent.rank) for name in ("q", "sums")
+    )
+    return [
+        PerHead(queries, (q,), keys, node.heads),
+        Absorbed(sums, (q, queries, latent), node),
+        PerHead(node.out, (sums,), values, node.heads),
+    ]
+
+
 def _narrowed(steps: list[Step]) -> list[Step]:
     """Past the last attention no row needs another, so a prompt skips that layer's products."""
-    cut = 1 + max((i for i, step in enumerate(steps) if isinstance(step, Attention)), default=0)
+    attends = (i for i, step in enumerate(steps) if isinstance(step, Attention | Absorbed))
+    cut = 1 + max(attends, default=0)
     earlier = {value for step in steps[:cut] for value in writes(step)}
     live = dict.fromkeys(v for step in steps[cut:] for v, _ in reads(step) if v in earlier)
     return [*steps[:cut], Narrow(tuple(live)), *steps[cut:]]

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from finback import _core
 from finback._core import BLOCK, PANEL
-from finback.models.graph import Embed, Graph, Linear, Param
+from finback.models.graph import Embed, Experts, Graph, LatentAttention, Linear, Param
 from finback.quant.encoding import Blocks, Bytes, Rows, pad
+from finback.quant.minifloat import Minifloats
+from finback.runners.native.absorbed import absorbed
 
 Order = Literal["matrix", "vector", "table"]
 
@@ -40,14 +42,16 @@ class Packed:
         """In bytes."""
         encoding, shape = self.param.encoding, self.param.shape
         blocks = -(-shape[-1] // BLOCK)
-        extras = 0 if not encoding.quantized else 2 if encoding.symmetric else 4
-        block_bytes = BLOCK * encoding.bits // 8 + extras
+        block_bytes = replace(encoding, block=BLOCK).size((BLOCK,))
         if self.order == "matrix":
             return -(-shape[0] // PANEL), blocks * self.parts, PANEL * block_bytes
         return (*shape[:-1], blocks * block_bytes)
 
     def pack(self, rows: Rows) -> Bytes:
         """The bytes of some rows, which for a matrix must begin a panel."""
+        if isinstance(rows, Minifloats):
+            codes = pad(rows.codes, 1, BLOCK).reshape(len(rows), -1, BLOCK)
+            return _tiles(codes, 4, [rows.exponents])
         if isinstance(rows, Blocks):
             return _integer_tiles(_in_32s(rows)) if self.order == "matrix" else _integer_table(rows)
         if self.order == "matrix":
@@ -66,6 +70,10 @@ def packed_weights(graph: Graph) -> list[Packed]:
         elif isinstance(node, Linear):
             found.append(Packed(node.weight, "matrix"))
             found += [Packed(node.finer, "table")] if node.finer else []
+        elif isinstance(node, LatentAttention):
+            found += [Packed(param, "matrix") for param in absorbed(node)]
+        elif isinstance(node, Experts):
+            found += [Packed(param, "matrix") for param in (node.router, *node.matrices)]
     return sorted(dict.fromkeys(found), key=lambda packed: packed.order == "table")
 
 
@@ -85,15 +93,18 @@ def _in_32s(rows: Blocks) -> Blocks:
 
 
 def _integer_tiles(rows: Blocks) -> Bytes:
-    panels, blocks = -(-len(rows) // PANEL), rows.codes.shape[1]
+    extras = (rows.scales, rows.zeros)[: 1 if rows.encoding.symmetric else 2]
+    return _tiles(rows.codes, rows.encoding.bits, [extra.astype(np.float16) for extra in extras])
+
+
+def _tiles(codes: Bytes, bits: int, extras: list[NDArray[Any]]) -> Bytes:
+    panels, blocks = -(-len(codes) // PANEL), codes.shape[1]
     # Four columns of one row make a lane.
-    lanes: NDArray[Any] = pad(rows.codes, PANEL).view(np.uint32).reshape(panels, PANEL, blocks, -1)
-    if rows.encoding.bits == 4:
+    lanes: NDArray[Any] = pad(codes, PANEL).view(np.uint32).reshape(panels, PANEL, blocks, -1)
+    if bits == 4:
         lanes = lanes[..., 0::2] | lanes[..., 1::2] << 4
     parts = [lanes.transpose(0, 2, 3, 1)]
-    for extra in (rows.scales, rows.zeros)[: 1 if rows.encoding.symmetric else 2]:
-        halves = pad(extra.astype(np.float16), PANEL)
-        parts.append(halves.reshape(panels, PANEL, blocks).transpose(0, 2, 1))
+    parts += [pad(x, PANEL).reshape(panels, PANEL, blocks).transpose(0, 2, 1) for x in extras]
     return np.concatenate([_bytes(part).reshape(panels, blocks, -1) for part in parts], axis=2)
 
 

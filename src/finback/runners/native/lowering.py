@@ -10,10 +10,31 @@ from finback import _core
 from finback._core import PANEL
 from finback.checkpoint.rope import Rope
 from finback.models.footprint import kv_bytes
-from finback.models.graph import Attention, Embed, Graph, Input, Linear, Norm, Param, Value
+from finback.models.graph import (
+    Attention,
+    Cached,
+    Concat,
+    Embed,
+    Experts,
+    Graph,
+    Input,
+    Linear,
+    Norm,
+    Param,
+    Value,
+)
 from finback.quant.encoding import Bytes, Floats
 from finback.runners.native.buffers import Buffer, Buffers, Form, allocate, reserve
-from finback.runners.native.fusion import Gated, Narrow, Products, Step, fuse
+from finback.runners.native.fusion import (
+    Absorbed,
+    Gated,
+    Narrow,
+    PerHead,
+    Products,
+    Routed,
+    Step,
+    fuse,
+)
 from finback.runners.native.layout import Packed
 
 
@@ -59,7 +80,7 @@ class Program:
                 self.plan.embed(self.table(table), target[out])
             case Norm(out, (x,), weight, epsilon):
                 groups = x.width // weight.shape[0]
-                scales = self._vector(weight)[: weight.shape[0]]
+                scales = self._vector(weight, exact=True)
                 self.plan.norm(source[x], scales, groups, epsilon, target[out])
             case Products(x, products):
                 projections = [
@@ -70,31 +91,70 @@ class Program:
             case Gated(x, gate, up, out):
                 pair = (self._projection(linear, target[out]) for linear in (gate, up))
                 self.plan.gated(source[x], *pair)
+            case Concat(out, (a, b)):
+                self.plan.concat(source[a], a.width, source[b], b.width, target[out])
             case Attention(out, (q, k, v), size, rope):
-                angles = self._angles_of(rope).activation
-                shape = (self._page_count, step.kv_heads, 2, PANEL, -(-size // PANEL) * PANEL)
-                self.caches.append(cache := reserve(shape, self._cache_type))
-                qkv = source[q], source[k], source[v]
-                self.plan.attention(cache, step.heads, size, *qkv, angles, step.scale, target[out])
+                cache = self._cache(step, 2 * step.kv_heads * _padded(size))
+                rest = source[q], source[k], source[v], self._angles_of(rope), step.scale
+                self.plan.attention(cache, step.heads, step.kv_heads, size, *rest, target[out])
+            case PerHead(out, (x,), weight, heads):
+                matrix, stride, size = self._matrix(weight), x.width // heads, out.width // heads
+                self.plan.per_head(
+                    source[x], stride, weight.shape[1], matrix, heads, size, target[out]
+                )
+            case Absorbed(out, (q, absorbed, kv), node):
+                latent = node.latent
+                self.plan.latent_attention(
+                    self._cache(node, _padded(latent.rank) + _padded(latent.rotary_size)),
+                    *(node.heads, q.width // node.heads, latent.rotary_size, latent.interleaved),
+                    *(source[q], source[absorbed], source[kv], self._vector(node.norm, exact=True)),
+                    *(node.epsilon, self._angles_of(node.rope), latent.scale, target[out]),
+                )
+            case Routed(Experts(_, (x, shared), _, bias, routing, experts), scores, out):
+                rules = routing.groups, routing.kept_groups, routing.chosen
+                self.plan.experts(
+                    source[x],
+                    source[scores],
+                    self._vector(bias, exact=True),
+                    *rules,
+                    routing.gain,
+                    routing.normalize,
+                    [(self._matrix(g), self._matrix(u), self._matrix(d)) for g, u, d in experts],
+                    source[shared],
+                    target[out],
+                )
             case Narrow(values):
                 self.plan.narrow([(source[value], target[value]) for value in values])
 
-    def _vector(self, param: Param) -> Floats:
-        return self._weights[Packed(param, "vector")].view(np.float32)
+    def _vector(self, param: Param, *, exact: bool = False) -> Floats:
+        """Padded to whole blocks, unless `exact`."""
+        values = self._weights[Packed(param, "vector")].view(np.float32)
+        return values[: param.shape[0]] if exact else values
+
+    def _matrix(self, param: Param) -> _core.Matrix:
+        packed = Packed(param, "matrix")
+        return _core.Matrix(self._weights[packed], packed.format, packed.parts)
+
+    def _cache(self, node: Cached, numbers: int) -> NDArray[Any]:
+        dtype = np.uint8 if node.fp8 else self._cache_type
+        self.caches.append(reserve((self._page_count, PANEL * numbers), dtype))
+        return self.caches[-1]
 
     def _projection(
         self, linear: Linear, out: _core.Activation, residual: _core.Activation | None = None
     ) -> _core.Projection:
-        packed = Packed(linear.weight, "matrix")
-        matrix = _core.Matrix(self._weights[packed], packed.format, packed.parts)
         bias = self._vector(linear.bias) if linear.bias else None
-        return _core.Projection(matrix, bias, residual, out)
+        return _core.Projection(self._matrix(linear.weight), bias, residual, out)
 
-    def _angles_of(self, rope: Rope) -> Buffer:
+    def _angles_of(self, rope: Rope) -> _core.Activation:
         """Computed once a pass for all layers, and for its positions only: there is no table."""
         if rope not in self._angles:
             frequencies = np.array(rope.frequencies, np.float32)
             self._angles[rope] = Buffer(Form(2 * len(frequencies), True, False), self._max_rows)
             self._borrowed.append(frequencies)
             self.plan.angles(frequencies, rope.gain, self._angles[rope].activation)
-        return self._angles[rope]
+        return self._angles[rope].activation
+
+
+def _padded(size: int) -> int:
+    return -(-size // PANEL) * PANEL

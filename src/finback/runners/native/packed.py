@@ -14,6 +14,7 @@ from finback.checkpoint.tensor_file import read_header
 from finback.models.graph import Graph
 from finback.parallel import ordered_map
 from finback.quant.encoding import Bytes
+from finback.runners.native.absorbed import with_absorbed
 from finback.runners.native.layout import Packed, packed_weights
 
 
@@ -45,7 +46,7 @@ class PackedCopy:
 
 
 def open_packed(file: CacheFile, graph: Graph, weights: Weights, threads: int) -> PackedCopy:
-    contents = packed_weights(graph)
+    contents, weights = packed_weights(graph), with_absorbed(weights, graph)
 
     def pack(job: tuple[Packed, int, int]) -> Bytes:
         packed, start, stop = job

@@ -35,7 +35,7 @@ class Matrix:
             return torch.empty((rows, width), dtype=dtype, device=place)
 
         if not encoding.quantized:
-            return cls(encoding, columns, part(columns, FLOAT_TYPES[encoding.precision]))
+            return cls(encoding, columns, part(columns, encoding.dtype))
         blocks = -(-columns // encoding.block)
         codes = part(blocks * encoding.block * encoding.bits // 8, torch.uint8)
         zeros = None if encoding.symmetric else part(blocks, torch.uint8)

@@ -1,0 +1,175 @@
+#include "experts.h"
+
+#include <cmath>
+
+#include "steps.h"
+
+namespace finback {
+namespace {
+
+constexpr int kMaxExperts = 1024;
+
+const Expert& first_of(std::span<const Expert> experts) {
+  require(!experts.empty() && experts.size() <= kMaxExperts, "there may be 1 to 1,024 experts");
+  return experts[0];
+}
+
+// Takes the highest out of the running, and returns its index: of equal ones, the lowest.
+int take_best(float* scores, int count) {
+  float* best = std::max_element(scores, scores + count);
+  *best = -INFINITY;
+  return static_cast<int>(best - scores);
+}
+
+}  // namespace
+
+Mixture::Rows::Rows(size_t count, int width)
+    : width(width), values(count * width), blocks(count * width / kBlock) {}
+
+Activation Mixture::Rows::of(const Group& group, bool floats, bool quantized) const {
+  const size_t start = static_cast<size_t>(group.first) * width;
+  return {floats ? values.get() + start : nullptr,
+          quantized ? blocks.get() + start / kBlock : nullptr, width};
+}
+
+Mixture::Mixture(Pool& pool, const Kernels& kernels, std::span<const Expert> experts,
+                 const Routing& routing, int max_rows)
+    : pool_(pool),
+      kernels_(kernels),
+      chosen_(std::clamp(routing.chosen, 1, kMaxExperts)),
+      choices_(max_rows * chosen_),
+      inputs_(choices_.size(), first_of(experts).gate.blocks * kBlock),
+      middles_(choices_.size(), experts[0].down.blocks * kBlock) {
+  groups_.reserve(kMaxExperts);
+}
+
+void Mixture::check(const Activation& x, const Activation& scores, const Routing& r,
+                    std::span<const Expert> experts) const {
+  const int count = static_cast<int>(experts.size());
+  require(count <= kMaxExperts && std::ssize(r.bias) == count && scores.width >= count &&
+              r.kept_groups > 0 && r.kept_groups <= r.groups && count % r.groups == 0 &&
+              r.chosen == chosen_ && r.chosen <= count / r.groups * r.kept_groups,
+          "the routing does not fit the experts");
+  const auto fits = [](const Matrix& w, int in, int out) {
+    return w.blocks * kBlock == in && w.panels * kPanel == out;
+  };
+  for (const auto& [gate, up, down] : experts) {
+    require(x.width == inputs_.width && fits(gate, x.width, middles_.width) &&
+                fits(up, x.width, middles_.width) && fits(down, middles_.width, x.width),
+            "all experts must have one shape");
+    for (const Format format : {gate.format, up.format}) {
+      require(is_quantized(format) ? x.blocks != nullptr : x.values != nullptr,
+              "the experts' input lacks the form that their weights need");
+    }
+  }
+}
+
+void Mixture::route(const float* scores, const Routing& r, int row, Choice* choices) {
+  const int count = static_cast<int>(r.bias.size()), size = count / r.groups;
+  float sigmoids[kMaxExperts], biased[kMaxExperts], open[kMaxExperts], groups[kMaxExperts];
+  for (int e = 0; e < count; ++e) {
+    sigmoids[e] = 1 / (1 + std::exp(-scores[e]));
+    open[e] = biased[e] = sigmoids[e] + r.bias[e];
+  }
+  for (int first = 0; first < count; first += size) {
+    float& score = groups[first / size] = 0;
+    for (int i = 0; i < std::min(2, size); ++i)
+      score += biased[first + take_best(open + first, size)];
+  }
+  std::fill_n(open, count, -INFINITY);
+  for (int i = 0; i < r.kept_groups; ++i) {
+    const int first = take_best(groups, r.groups) * size;
+    std::copy_n(biased + first, size, open + first);
+  }
+  float total = 1e-20f;
+  for (int i = 0; i < r.chosen; ++i) {
+    const int expert = take_best(open, count);
+    choices[i] = {expert, row, sigmoids[expert]};
+    total += sigmoids[expert];
+  }
+  for (int i = 0; i < r.chosen; ++i) choices[i].weight *= r.normalize ? r.gain / total : r.gain;
+}
+
+void Mixture::sort(int count) {
+  std::sort(choices_.begin(), choices_.begin() + count,
+            [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
+  groups_.clear();
+  for (int i = 0; i < count; ++i) {
+    if (i == 0 || choices_[i].expert != choices_[i - 1].expert) {
+      groups_.push_back({choices_[i].expert, i, 0});
+    }
+    ++groups_.back().count;
+  }
+}
+
+Activation Mixture::input_of(const Group& group, const Expert& expert) const {
+  const bool gate = is_quantized(expert.gate.format), up = is_quantized(expert.up.format);
+  return inputs_.of(group, !gate || !up, gate || up);
+}
+
+Activation Mixture::middle_of(const Group& group, const Expert& expert) const {
+  return middles_.of(group, !is_quantized(expert.down.format), is_quantized(expert.down.format));
+}
+
+void Mixture::run(const Activation& x, const Activation& scores, const Routing& routing,
+                  std::span<const Expert> experts, const Activation& residual,
+                  const Activation& out, int rows) {
+  pool_.run(rows, [&](int row, int) {
+    route(row_of(scores, row), routing, row, &choices_[row * chosen_]);
+  });
+  sort(rows * chosen_);
+  const int active = static_cast<int>(groups_.size()), panels = middles_.width / kPanel;
+
+  pool_.run(active, [&](int index, int) {
+    const Group& group = groups_[index];
+    const Activation input = input_of(group, experts[group.expert]);
+    for (int r = 0; r < group.count; ++r) {
+      const int row = choices_[group.first + r].row;
+      if (input.values) std::copy_n(row_of(x, row), x.width, row_of(input, r));
+      for (int b = 0; b < x.width / kBlock && input.blocks; ++b) {
+        input.blocks[b * group.count + r] = x.blocks[b * rows + row];
+      }
+    }
+  });
+
+  pool_.run(active * panels, [&](int task, int) {
+    const Group& group = groups_[task / panels];
+    const Expert& expert = experts[group.expert];
+    const Activation input = input_of(group, expert), middle = middle_of(group, expert);
+    for (int row = 0; row < group.count; row += kTileRows) {
+      alignas(64) float gates[kTileRows * kPanel], tile[kTileRows * kPanel];
+      const int count = std::min(kTileRows, group.count - row), panel = task % panels;
+      kernels_.product(expert.gate, panel, input, group.count, row, count, gates);
+      kernels_.product(expert.up, panel, input, group.count, row, count, tile);
+      kernels_.swiglu(gates, tile, count * kPanel);
+      emit(kernels_, middle, group.count, panel, row, count, tile);
+    }
+  });
+
+  // One thread adds up a panel of the output, in the order of the experts, whatever the batch.
+  pool_.run(out.width / kPanel, [&](int panel, int) {
+    const auto sums = [&](int row) { return row_of(out, row) + panel * kPanel; };
+    for (int row = 0; row < rows; ++row) {
+      std::copy_n(row_of(residual, row) + panel * kPanel, kPanel, sums(row));
+    }
+    for (const Group& group : groups_) {
+      const Expert& expert = experts[group.expert];
+      for (int row = 0; row < group.count; row += kTileRows) {
+        alignas(64) float tile[kTileRows * kPanel];
+        const int count = std::min(kTileRows, group.count - row);
+        kernels_.product(expert.down, panel, middle_of(group, expert), group.count, row, count,
+                         tile);
+        for (int r = 0; r < count; ++r) {
+          const Choice& choice = choices_[group.first + row + r];
+          float* sum = sums(choice.row);
+          for (int i = 0; i < kPanel; ++i) sum[i] += choice.weight * tile[r * kPanel + i];
+        }
+      }
+    }
+    for (int row = 0; row < rows && out.blocks; ++row) {
+      kernels_.quantize(sums(row), out.blocks + panel * rows + row);
+    }
+  });
+}
+
+}  // namespace finback

@@ -1,0 +1,63 @@
+"""finback plan"""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from finback.cli import options
+from finback.params import LoadOptions
+from finback.storage import format_size
+
+
+@options.with_options
+def command(
+    load: LoadOptions,
+    model: options.ModelArgument = None,
+    model_flag: options.ModelFlag = None,
+    hardware: Annotated[
+        str | None, typer.Option(help="mi300x, mi355x, h100 or h200. Default: this machine.")
+    ] = None,
+    ranks: Annotated[
+        int, typer.Option("--tensor-parallel-size", "-tp", min=1, help="Devices that share it.")
+    ] = 1,
+    streams: Annotated[
+        list[int] | None, typer.Option(min=1, help="Streams to estimate for. Repeatable.")
+    ] = None,
+    depth: Annotated[int, typer.Option(min=0, help="The context of each of them.")] = 1024,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Whether a model fits, and how fast it can be. Only its config is read."""
+    from finback.cli.tables import print_table
+    from finback.measure.plan import make_plan
+
+    name = options.one_model(model, model_flag)
+    plan = make_plan(name, load, hardware, ranks, streams or [1, 16, 128], depth)
+    if as_json:
+        print(json.dumps(asdict(plan)))
+        return
+    print(f"{plan.model} in {plan.precision}, on {plan.devices} x {plan.hardware}\n")
+    sizes = {
+        "Usable memory": plan.memory,
+        "Weights": plan.weights,
+        "Read for one token": plan.read_per_token,
+        "KV cache": plan.kv_bytes,
+        "KV for one token": plan.kv_per_token,
+    }
+    print_table(("Per device", ""), [(what, format_size(size)) for what, size in sizes.items()])
+    if not plan.fits:
+        print(f"\nIt does not fit. {plan.advice}")
+        return
+    print(
+        f"\nIt fits, with {plan.context_tokens:,} tokens of context in all. {plan.advice}".rstrip()
+    )
+    print(
+        f"\nAn estimate, not a measurement: the most that {format_size(plan.bandwidth)}/s allows,"
+    )
+    print(f"at a depth of {depth:,}, were computing and communicating free.\n")
+    rows = [
+        (str(each.streams), f"{speed:,.1f}" if (speed := each.tokens_per_second) else "no room")
+        for each in plan.estimates
+    ]
+    print_table(("Streams", "Tokens/s, at most"), rows)

@@ -1,0 +1,110 @@
+"""The graph that a runner would run, and the memory that it would take.
+
+`finback plan` and the check before loading both ask here.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
+
+from finback.checkpoint.base import Checkpoint, Weights
+from finback.errors import FinbackError
+from finback.models import kv_cache, precision
+from finback.models.family import build_graph
+from finback.models.footprint import Footprint, footprint, held_whole
+from finback.models.graph import Graph
+from finback.models.precision import Recipe
+from finback.models.sharding import shard
+from finback.params import LoadOptions, Precision
+from finback.quant.encoding import INT8, Encoding
+from finback.storage import format_size
+
+
+class Sized(NamedTuple):
+    graph: Graph  # whole, even where `size` is that of one rank's share
+    precision: str
+    size: Footprint
+
+
+@dataclass(frozen=True)
+class Sizer:
+    checkpoint: Checkpoint
+    options: LoadOptions
+    torch: bool = False  # the runner, or else the native one
+    gpu: bool = False
+    ranks: int = 1
+
+    def usual_recipe(self) -> Recipe:
+        """Where the user has not chosen. A quantised source loses as little more as can be."""
+        quantized = self.checkpoint.config.scheme is not None
+        if self.gpu or (self.torch and quantized):
+            return Recipe(Encoding(self.checkpoint.floats))
+        return Recipe(INT8) if quantized else Recipe()
+
+    def sized(self, recipe: Recipe | None, weights: Weights | None = None) -> Sized:
+        """With no weights, by what the config says of them. With no recipe, they are kept as they
+        are stored."""
+        graph = build_graph(self.checkpoint.config)
+        if recipe is None:
+            graph = precision.as_stored(graph, weights or self.checkpoint.weights(graph.shapes))
+            name = str(precision.main_encoding(graph))
+        else:
+            graph = precision.with_precision(graph, recipe)
+            kept = ["mxfp4", *["fp8"] * (self.torch and not recipe.encoding.quantized)]
+            graph = precision.with_minifloats(graph, self._stored(weights), kept)
+            name = "+".join([*precision.minifloats_in(graph), str(recipe)])
+        if self.torch:
+            graph = precision.with_one_output_layer(graph)
+        if self.options.fp8_cache:
+            graph = kv_cache.with_fp8_cache(graph, weights)
+        share = shard(graph, 0, self.ranks)
+        rows = self.options.max_num_batched_tokens
+        return Sized(graph, name, held_whole(share, rows) if self.torch else footprint(share))
+
+    def fitting(
+        self, recipe: Recipe | None, memory: int, advice: Callable[[Footprint], str] = lambda _: ""
+    ) -> Sized:
+        """Refuses before anything is downloaded, and again if the weights then say otherwise."""
+
+        def checked(sized: Sized) -> Sized:
+            if sized.size.fits(memory):
+                return sized
+            more = self.what_would_fit(memory) + advice(sized.size)
+            raise too_large(
+                self.checkpoint, sized.precision, sized.size, memory, more, gpu=self.gpu
+            )
+
+        sized = checked(self.sized(recipe))
+        quantized = self.checkpoint.config.scheme and self.options.load_format != "dummy"
+        if quantized or (self.options.fp8_cache and kv_cache.depends_on_weights(sized.graph)):
+            return checked(self.sized(recipe, self.checkpoint.weights(sized.graph.shapes)))
+        return sized
+
+    def what_would_fit(self, memory: int) -> str:
+        options = [
+            p for p in get_args(Precision) if self.sized(Recipe(Encoding(p))).size.fits(memory)
+        ]
+        if options:
+            return f"It would fit with -p {' or -p '.join(options)}."
+        return "Free some memory, or pick a smaller model from `finback models list`."
+
+    def _stored(self, weights: Weights | None) -> Callable[[str], Encoding | None]:
+        if weights and self.options.load_format != "dummy":
+            return lambda name: weights[name].encoding
+        scheme = self.checkpoint.config.scheme
+        return scheme.encoding if scheme else lambda _: None
+
+
+def too_large(
+    checkpoint: Checkpoint,
+    precision: str,
+    size: Footprint,
+    memory: int,
+    advice: str,
+    *,
+    gpu: bool = False,
+) -> FinbackError:
+    return FinbackError(
+        f"{checkpoint.name} needs {format_size(size.least_memory)} of {'GPU ' * gpu}memory "
+        f"in {precision}, but only {format_size(memory)} is available. {advice}"
+    )

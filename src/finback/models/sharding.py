@@ -1,0 +1,146 @@
+"""One rank's share of a graph, under tensor parallelism.
+
+Heads and the MLPs' columns are split, so each block of a layer ends in a partial sum and one
+all-reduce. The embedding and the output layer are split by token.
+"""
+
+from dataclasses import replace
+
+from finback.errors import InputError
+from finback.models.graph import (
+    Add,
+    AllGather,
+    AllReduce,
+    Attention,
+    Embed,
+    Expert,
+    Experts,
+    Graph,
+    LatentAttention,
+    Linear,
+    Node,
+    Param,
+    Part,
+    SwiGLU,
+    Value,
+)
+
+
+class _UnevenError(Exception):
+    pass
+
+
+def shard(graph: Graph, rank: int, ranks: int) -> Graph:
+    try:
+        return _Shard(graph, rank, ranks).graph if ranks > 1 else graph
+    except _UnevenError as error:
+        sizes = [str(size) for size in range(1, 65) if _divides(graph, size)]
+        raise InputError(
+            f"The model does not split into {ranks}, because of {error}. "
+            f"Use a tensor-parallel size of {', '.join(sizes)}."
+        ) from None
+
+
+def _divides(graph: Graph, ranks: int) -> bool:
+    try:
+        return bool(ranks == 1 or _Shard(graph, ranks - 1, ranks))
+    except _UnevenError:
+        return False
+
+
+class _Shard:
+    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
+        self._rank, self._ranks = rank, ranks
+        self._logits = graph.outputs["logits"]
+        self._columns = self._split_values(graph)
+        self._nodes: list[Node] = []
+        self._local: dict[Value, Value] = {}
+        self._partial: set[Value] = set()
+        for node in graph.nodes:
+            self._add(node)
+        self.graph = Graph(
+            tuple(self._nodes), {n: self._local[v] for n, v in graph.outputs.items()}
+        )
+
+    def _split_values(self, graph: Graph) -> dict[Value, range]:
+        """The columns that this rank has of each value that is split. Found backwards, from the
+        operations that work column by column or head by head."""
+        columns: dict[Value, range] = {}
+        for node in reversed(graph.nodes):
+            if isinstance(node, Attention):
+                q, k, v = node.inputs
+                columns[q] = columns[node.out] = self._share(q, node.heads)
+                columns[k] = columns[v] = self._share(k, node.kv_heads, repeats=True)
+            elif isinstance(node, LatentAttention):
+                for value in (node.inputs[0], node.out):
+                    columns[value] = self._share(value, node.heads)
+            elif isinstance(node, SwiGLU):
+                for value in (*node.inputs, node.out):
+                    columns[value] = self._share(value, value.width)
+            elif node.out in columns and not isinstance(node, Linear):  # a norm of each head
+                columns[node.inputs[0]] = columns[node.out]
+        return columns
+
+    def _share(self, value: Value, units: int, *, repeats: bool = False) -> range:
+        if units % self._ranks and not (repeats and self._ranks % units == 0):
+            raise _UnevenError(f"the {units} parts of {value.name}")
+        size, first = value.width // units, self._rank * units // self._ranks
+        return range(first * size, (first + max(1, units // self._ranks)) * size)
+
+    def _tokens(self, count: int) -> range:
+        """The last rank may have fewer."""
+        size = -(-count // self._ranks)
+        if size * (self._ranks - 1) >= count:
+            raise _UnevenError(f"its {count} tokens")
+        return range(self._rank * size, min(count, (self._rank + 1) * size))
+
+    def _add(self, node: Node) -> None:
+        whole, columns = node.out, self._columns.get(node.out)
+        inputs = tuple(self._local[value] for value in node.inputs)
+        match node:
+            case Embed():
+                node = replace(node, table=_cut(node.table, 0, self._tokens(node.table.shape[0])))
+            case Linear() if columns or whole == self._logits:
+                rows = columns = columns or self._tokens(whole.width)
+                node = node.with_params(lambda param: _cut(param, 0, rows))
+            case Linear(_, (x,)) if x in self._columns:
+                weight = _cut(node.weight, 1, self._columns[x])
+                node = replace(node, weight=weight, bias=None if self._rank else node.bias)
+                self._partial.add(whole)
+            case LatentAttention():
+                rows = self._share(Value(node.up.name, node.up.shape[0]), node.heads)
+                node = replace(node, up=_cut(node.up, 0, rows))
+            case Experts():
+                node = replace(node, experts=tuple(map(self._expert, node.experts)))
+                self._partial.add(whole)
+            case Add(_, (_, branch)) if branch in self._partial:
+                inputs = (inputs[0], self._append(AllReduce(_named(branch, "sum"), inputs[1:])))
+        out = Value(whole.name, len(columns)) if columns else whole
+        out = self._append(replace(node, out=out, inputs=inputs))
+        if isinstance(node, Embed):
+            out = self._append(AllReduce(_named(whole, "sum"), (out,)))
+        elif whole == self._logits:
+            out = self._append(AllGather(_named(whole, "all"), (out,)))
+        self._local[whole] = out
+
+    def _expert(self, expert: Expert) -> Expert:
+        width = expert.gate.shape[0]
+        own = self._share(Value(expert.gate.name, width), width)
+        return Expert(_cut(expert.gate, 0, own), _cut(expert.up, 0, own), _cut(expert.down, 1, own))
+
+    def _append(self, node: Node) -> Value:
+        self._nodes.append(node)
+        return node.out
+
+
+def _named(value: Value, suffix: str) -> Value:
+    return Value(f"{value.name}.{suffix}", value.width)
+
+
+def _cut(param: Param, axis: int, own: range) -> Param:
+    encoding = param.encoding
+    shares_scales = encoding.quantized and (axis == 1 or encoding.precision == "fp8")
+    if shares_scales and own.start % (encoding.block or 1):
+        raise _UnevenError(f"the blocks of {encoding.block} in {param.name}")
+    shape = (*param.shape[:axis], len(own), *param.shape[axis + 1 :])
+    return replace(param, shape=shape, part=Part(param.shape, axis, own.start))

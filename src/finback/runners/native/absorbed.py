@@ -1,0 +1,52 @@
+"""Latent attention's up-projection as two matrices for each head, so that only latents are cached.
+
+One takes a query into the latent's space, and the other takes a sum of latents to a value.
+"""
+
+from dataclasses import dataclass, replace
+
+from finback._core import PANEL
+from finback.checkpoint.base import Weight, Weights
+from finback.models.graph import Graph, LatentAttention, Param
+from finback.quant.encoding import FP32, Encoding, Floats, pad, to_floats
+
+
+def absorbed(node: LatentAttention) -> tuple[Param, Param]:
+    """The keys' matrices and the values', each head's padded to whole panels."""
+
+    def stacked(half: str, rows: int, columns: int) -> Param:
+        shape = (node.heads * -(-rows // PANEL) * PANEL, columns)
+        return Param(f"{node.up.name}:{half}", shape, node.up.encoding)
+
+    rank, plain, value = node.latent.rank, node.latent.plain_size, node.latent.value_size
+    return stacked("keys", rank, plain), stacked("values", value, rank)
+
+
+def with_absorbed(weights: Weights, graph: Graph) -> Weights:
+    halves = {
+        param.name: _Half(weights[node.up.name], node, param.shape, keys=index == 0)
+        for node in graph.of_kind(LatentAttention)
+        for index, param in enumerate(absorbed(node))
+    }
+    return replace(weights, tensors={**weights.tensors, **halves})
+
+
+@dataclass(frozen=True)
+class _Half:
+    up: Weight
+    node: LatentAttention
+    shape: tuple[int, ...]
+    keys: bool
+    encoding: Encoding = FP32
+
+    def rows(self, start: int, stop: int) -> Floats:
+        latent, height = self.node.latent, self.shape[0] // self.node.heads
+        first, end, size = (
+            start // height,
+            -(-stop // height),
+            latent.plain_size + latent.value_size,
+        )
+        heads = to_floats(self.up.rows(first * size, end * size)).reshape(-1, size, latent.rank)
+        keys, values = heads[:, : latent.plain_size], heads[:, latent.plain_size :]
+        rows = pad(keys.transpose(0, 2, 1) if self.keys else values, 1, PANEL)
+        return rows.reshape(-1, self.shape[1])[start - first * height : stop - first * height]

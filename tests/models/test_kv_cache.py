@@ -1,0 +1,73 @@
+"""What --kv-cache-dtype fp8 costs."""
+
+import pytest
+from support import oracle, shared, tiny
+
+from finback import LLM
+from finback.models import kv_cache
+from finback.models.graph import Attention
+
+RUNNERS = ["native"]
+BOUND = 0.012
+
+
+def cost(folder, tokens, runner, divergence=oracle.mean_kl):
+    """The KL that the cache adds, its share of 16 bits' bytes, and the graph."""
+    options = {"precision": "fp16", "runner": runner}
+    with LLM(folder, **options) as wide, LLM(folder, **options, kv_cache_dtype="fp8") as narrow:
+        kl = divergence(wide.logits(tokens), narrow.logits(tokens))
+        share = narrow.deployment.size.kv_per_token / wide.deployment.size.kv_per_token
+        print(f"KL {kl:.4f} at {share:.2f} of the bytes")
+        return kl, share, narrow.deployment.graph
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_on_real_weights(smollm, runner):
+    tokens = LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
+    kl, share, _ = cost(smollm, tokens, runner)
+    assert 0 < kl <= BOUND
+    assert share == 0.5
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_latent_cache_halves(deepseek, runner):
+    kl, share, _ = cost(deepseek(), tiny.tokens(300), runner, oracle.median_kl)
+    assert 0 < kl <= BOUND
+    assert share == 0.5
+
+
+@pytest.fixture(scope="module")
+def biased(smollm, tmp_path_factory):
+    """SmolLM2 as a Qwen2, with key biases in the hundreds in its first and last layers. As in the
+    distills, they lie in the channels that turn slowest."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    folder = tmp_path_factory.mktemp("biased")
+    for file in smollm.glob("*.json"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    tiny.edit_json(folder / "config.json", model_type="qwen2")
+    tensors = load_file(smollm / "model.safetensors")
+    for layer in range(30):
+        for name, size in (("q", 576), ("k", 192), ("v", 192)):
+            bias = torch.zeros(size // 64, 64)
+            if name == "k" and layer in (0, 29):
+                bias[:, [30, 31, 62, 63]] = torch.tensor([150.0, 400, -250, -300])
+            tensors[f"model.layers.{layer}.self_attn.{name}_proj.bias"] = bias.flatten()
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_layers_with_large_key_biases_stay_wide(biased, runner):
+    tokens = LLM(biased, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
+    kl, share, graph = cost(biased, tokens, runner)
+    assert [i for i, node in enumerate(graph.of_kind(Attention)) if not node.fp8] == [0, 29]
+    assert kl <= BOUND
+    assert share == 32 / 60
+
+
+def test_such_biases_would_break_a_plain_fp8_cache(biased, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_TOLERATED", float("inf"))
+    tokens = LLM(biased, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
+    assert cost(biased, tokens, "native")[0] > 2 * BOUND
