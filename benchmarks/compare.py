@@ -42,7 +42,7 @@ def print_memory(model: Path) -> None:
 def print_speed(model: Path, threads: int, rounds: int) -> None:
     llama = LlamaCpp(model, threads)
     genai = GenAI(stock_folder(model), threads)
-    ours = Workloads(LLM(model, threads=threads))
+    ours = Workloads(LLM(model, threads=threads, method="none"))
     engines = {llama.name: llama, "Finback": ours, genai.name: genai}
     rates, bandwidths = defaultdict(list), []
     for row, work in WORK.items():

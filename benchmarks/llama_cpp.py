@@ -25,13 +25,15 @@ FLASH, REPACK = ["-fa on", "-fa off"], ["--repack 1", "--repack 0"]
 class LlamaCpp:
     """Once on each machine, every row tries flash attention and repacking both ways."""
 
-    def __init__(self, model: Path, threads: int, quantization: str = "Q4_0") -> None:
+    def __init__(
+        self, model: Path, threads: int, quantization: str = "Q4_0", file: Path | None = None
+    ) -> None:
         self.name = f"llama.cpp {quantization}"
         self._saved = settings_file(model, threads, quantization)
         self.settings: dict[str, str] = {}
         if self._saved.exists():
             self.settings = json.loads(self._saved.read_bytes())
-        self._file, self._threads = quantized(model, quantization), threads
+        self._file, self._threads = file or quantized(model, quantization), threads
 
     def prefill(self, length: int) -> float:
         return self._best(f"prefill {length}", REPACK, "-p", length, "-n", 0)

@@ -17,7 +17,9 @@ def main() -> None:
     folder, threads = stock_folder(random_model("r1-1.5b")), machine.default_threads()
     engines = {GenAI.name: GenAI(folder, threads)}
     for runner in ("native", "onnxruntime"):
-        engines[f"Finback, {runner}"] = Workloads(LLM(folder, runner=runner, threads=threads))
+        engines[f"Finback, {runner}"] = Workloads(
+            LLM(folder, runner=runner, threads=threads, method="none")
+        )
     prefill, decode = defaultdict(list), defaultdict(list)
     for _ in range(parser.parse_args().rounds):
         for name, engine in engines.items():

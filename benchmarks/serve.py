@@ -70,7 +70,7 @@ def running(*command: object) -> Iterator[str]:
 
 def finback_serve(model: Path, threads: int, load: Load) -> Server:
     flags = ["--threads", threads, "--max-num-seqs", load.num_prompts, "--no-enable-prefix-caching"]
-    return running(sys.executable, "-m", "finback", "serve", model, *flags)
+    return running(sys.executable, "-m", "finback", "serve", model, *flags, "--method=none")
 
 
 def llama_server(model: Path, threads: int, load: Load, settings: str) -> Server:
@@ -149,7 +149,7 @@ def fastest_settings(model: Path, threads: int, load: Load) -> str:
 def take_turns(model: Path, threads: int, load: Load, settings: str, rounds: int) -> None:
     results, bandwidths = defaultdict(list), []
     with ExitStack() as stack:
-        same = {"threads": threads, "max_num_seqs": load.num_prompts}
+        same = {"threads": threads, "max_num_seqs": load.num_prompts, "method": "none"}
         llm = stack.enter_context(LLM(model, **same, enable_prefix_caching=False))
         ours = stack.enter_context(finback_serve(model, threads, load))
         theirs = stack.enter_context(llama_server(model, threads, load, settings))
@@ -164,7 +164,7 @@ def take_turns(model: Path, threads: int, load: Load, settings: str, rounds: int
             say(f"Turn {turn + 1}, {name}: {results[name][-1]['output_throughput']:.1f} tokens/s")
             bandwidths.append(memory_bandwidth(threads) / 1e9)
 
-    print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads")
+    print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads, drafting off")
     print(f"Memory bandwidth in GB/s: {spread(bandwidths)}\n")
     print_results(results)
     print(f"\nllama-server ran with `{settings}`")

@@ -93,6 +93,20 @@ def deepseek(tmp_path_factory):
 
 
 @pytest.fixture
+def eager_drafts(monkeypatch):
+    """Has every guess checked, whatever a step costs on this machine."""
+    from finback.engine.drafting.economy import Economy
+
+    def all_that_fit(_, offers, rows, room):
+        counts = []
+        for guesses in offers:
+            counts.append(min(len(guesses), room - sum(counts)))
+        return counts
+
+    monkeypatch.setattr(Economy, "choose", all_that_fit)
+
+
+@pytest.fixture
 def folder(tiny_model, tmp_path):
     """A tiny Qwen2 of the test's own."""
     return tiny.copy(tiny_model("qwen2"), tmp_path / "mödel 模型")

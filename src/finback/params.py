@@ -1,5 +1,6 @@
 """The options of a model and of a request, declared once for Python, the shell and HTTP."""
 
+import logging
 import math
 import os
 import re
@@ -10,13 +11,26 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from finback.errors import InputError
 
+log = logging.getLogger(__name__)
+
 Precision = Literal["int4", "int8", "fp16", "bf16", "fp32"]
 Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
 RunnerName = Literal["native", "torch", "onnxruntime"]
 LoadFormat = Literal["auto", "dummy"]
 Quantizer = Literal["search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
+Method = Literal["ngram", "mtp", "draft", "none"]
 Think = Literal["show", "hide", "off"]
+
+
+_VLLM_METHODS = {"deepseek_mtp": "mtp", "draft_model": "draft"}
+_SPECULATIVE_KEYS = {
+    "method": "method",
+    "model": "draft_model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "prompt_lookup_min": None,
+    "prompt_lookup_max": None,
+}
 
 
 class Rule(NamedTuple):
@@ -152,6 +166,36 @@ class LoadOptions(ModelOptions):
         number(0, 1, above=True), "The share of a GPU's memory to fill. Default: 0.9."
     )
     enforce_eager: bool = option(FLAG, "On a GPU, replay no graphs and overlap no steps.", False)
+    method: Method | None = option(
+        one_of(Method),
+        "What drafts tokens for the model to check: the text so far, R1's MTP layer, or "
+        "--draft-model. The reply stays the same. Default: ngram on a CPU.",
+    )
+    draft_model: str | None = option(TEXT, "A smaller model with the same tokenizer.")
+    num_speculative_tokens: int | None = option(
+        integer(1, 32), "The most drafts in a step; fewer are made if that is faster."
+    )
+    speculative_config: Mapping[str, Any] | None = option(OBJECT, "The last three, in vLLM's JSON.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, value in (self.speculative_config or {}).items():
+            if key not in _SPECULATIVE_KEYS:
+                known = ", ".join(_SPECULATIVE_KEYS)
+                raise InputError(f"speculative_config has {key!r}, but takes only {known}.")
+            name = _SPECULATIVE_KEYS[key]
+            value = _VLLM_METHODS.get(str(value), value) if name == "method" else value
+            if name is None:
+                log.info("speculative_config's %s has no effect: matches of any length count.", key)
+            elif getattr(self, name) not in (None, value):
+                raise InputError(f"{name} is given twice, and differently. Keep one.")
+            else:
+                object.__setattr__(self, name, value)
+        super().__post_init__()
+        if self.draft_model is not None:
+            if self.method not in (None, "draft"):
+                raise InputError(f"The method {self.method} takes no draft model. Drop one.")
+            object.__setattr__(self, "method", "draft")
 
     @property
     def fp8_cache(self) -> bool:

@@ -46,7 +46,12 @@ engines = st.fixed_dictionaries(
 @cache
 def alone(folder, runner, precision):
     """Nothing is shared, cached or overlapped."""
-    options = {"threads": 1, "enable_prefix_caching": False, "enforce_eager": True}
+    options = {
+        "threads": 1,
+        "enable_prefix_caching": False,
+        "enforce_eager": True,
+        "method": "none",
+    }
     return LLM(folder, runner=runner, precision=precision, **options)
 
 

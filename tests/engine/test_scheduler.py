@@ -200,9 +200,9 @@ class Counting:
     def __init__(self, fail=None):
         self.next, self.fail = 10, fail
 
-    def mask(self):
+    def masks(self, drafts):
         assert self.fail != "mask"
-        return np.array([self.next])
+        return [np.array([self.next])]
 
     def advance(self, token):
         assert self.fail != "advance"

@@ -51,17 +51,45 @@ MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format
 FP8_ROWS = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0}
 
 
-def save(folder, **changes):
+def new_model(**changes):
+    """The model and its MTP layer, as transformers has them."""
     import torch
     import transformers
+    from transformers.modeling_layers import MtpModel
 
     config = transformers.AutoConfig.for_model("deepseek_v3", **(SHAPES | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    mtp = MtpModel(model, 1)
     torch.manual_seed(0)
-    for name, weight in model.state_dict().items():
+    for name, weight in (model.state_dict() | mtp.layers.state_dict()).items():
         deviation = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.2
         torch.nn.init.normal_(weight, mean="norm" in name, std=deviation)
+    return model, mtp
+
+
+def save(folder, **changes):
+    return write(folder, *new_model(**changes))
+
+
+def write(folder, model, mtp):
+    """transformers does not save the MTP layer, so that is written here, as it is published."""
+    own = {
+        "embed_tokens.weight": mtp.embed_tokens.weight,
+        "shared_head.head.weight": mtp.shared_head.weight,
+    }
+    for name, weight in mtp.layers[0].state_dict().items():
+        name = name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
+        if not name.startswith("mlp.experts."):
+            own[name] = weight
+            continue
+        parts = ["down"] if "down" in name else ["gate", "up"]
+        for index, expert in enumerate(weight):
+            names = (f"mlp.experts.{index}.{part}_proj.weight" for part in parts)
+            own.update(zip(names, expert.chunk(len(parts)), strict=True))
+    layer = f"model.layers.{model.config.num_hidden_layers}"
     model.save_pretrained(folder)
+    added = {f"{layer}.{name}": weight.detach().numpy() for name, weight in own.items()}
+    tiny.edit_weights(folder, lambda tensors: tensors.update(added))
     tiny.write_tokenizer(folder, dummy.byte_tokenizer(tiny.MARKERS, tiny.TOKENS))
     return folder
 

@@ -97,7 +97,13 @@ class Checkpoint:
     def weights(self, wanted: Shapes) -> Weights:
         """The weights, once they are known to be the tensors that the model needs."""
         weights = self.open_weights(wanted)
+        mtp = (f"model.layers.{self.config.layers}.",) if self.config.deepseek else ()
         for name, shape in wanted.items():
+            if name not in weights.tensors and name.startswith(mtp):
+                raise InputError(
+                    f"{self.name} has no MTP layer, though its config counts one: there is no "
+                    f"{name}. Open a checkpoint that has kept it, or use --method ngram."
+                )
             if name not in weights.tensors:
                 raise InputError(
                     f"{self.name} has no tensor {name}, which its config calls for. {_ADVICE}"
@@ -107,7 +113,6 @@ class Checkpoint:
                     f"{self.name}: {name} has the shape {list(weights[name].shape)}, but its "
                     f"config calls for {list(shape)}. {_ADVICE}"
                 )
-        mtp = (f"model.layers.{self.config.layers}.",) if self.config.deepseek else ()
         spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
         if spare := [name for name in spare if not name.endswith(("inv_freq", "lm_head.weight"))]:
             log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])

@@ -1,7 +1,7 @@
 """finback bench"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -40,6 +40,8 @@ def speed(
     if not (prefill or depth or streams):
         prefill, depth, streams = [512], [0], [16]
     name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
+    if load.method is None:  # text after random prompts loops, which would flatter a drafter
+        load = replace(load, method="none")
     with options.open_lazily(name, load) as llm:
         report = measure_speed(
             llm,
@@ -53,7 +55,7 @@ def speed(
     if as_json:
         print(json.dumps(asdict(report)))
         return
-    print(f"{report.model}, {report.precision}")
+    print(f"{report.model}, {report.precision}, drafting: {report.method}")
     print(f"{report.cpu}, {report.instruction_set}, {report.threads} threads\n")
     rows = [
         (

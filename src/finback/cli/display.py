@@ -84,6 +84,8 @@ def closing_line(llm: LLM, reply: Reply) -> None:
         parts.append(f"first in {timings.time_to_first_token:.2f} s")
     if timings.tokens_per_second:
         parts.append(f"{timings.tokens_per_second:.1f} tok/s")
+    if timings.drafted_tokens:
+        parts.append(f"{timings.accepted_tokens} of {timings.drafted_tokens} drafts accepted")
     threads = f"{deployment.threads} thread{'s' * (deployment.threads > 1)}"
     note(" · ".join([*parts, f"{deployment.precision}, {deployment.backend}, {threads}"]))
 

@@ -34,11 +34,11 @@ def _biases(text: str) -> dict[int, float]:
         raise InputError(f'--logit-bias takes JSON such as {{"1234": -100}}, not {text}.') from None
 
 
-def _overlay(text: str) -> Any:
+def _json(flag: str, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise InputError(f"--genai-overlay takes JSON: {error}.") from None
+        raise InputError(f"{flag} takes JSON: {error}.") from None
 
 
 def _size(text: str) -> int:
@@ -68,7 +68,8 @@ _SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "served_model_name": (list[str] | None, _names),
     "allowed_hosts": (list[str] | None, _names),
     "allowed_origins": (list[str] | None, _names),
-    "genai_overlay": (str | None, _overlay),
+    "genai_overlay": (str | None, functools.partial(_json, "--genai-overlay")),
+    "speculative_config": (str | None, functools.partial(_json, "--speculative-config")),
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),
 }

@@ -1,5 +1,8 @@
 """From a step's work to the flat arrays that a runner takes."""
 
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -8,61 +11,82 @@ from finback.engine.scheduler import Work
 from finback.runners.base import NO_INTS, Batch, Draw, Ints, Sampling
 
 
-def make_batch(work: Work) -> tuple[Batch, list[Request]]:
-    """The batch, and the request behind each of its draws."""
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+def plan_rows(work: Work) -> tuple[list[Span], list[tuple[Request, Draw]]]:
+    """What to compute, drafts included, and what to draw for whom."""
+    spans, draws, rows = [], [], 0
+    for request, count in work.counts.items():
+        start, drafts = request.computed, work.drafts.get(request, [])
+        span = Span([*request.tokens[start : start + count], *drafts], start, request.pages.copy())
+        for position in range(max(start, request.first_wanted), span.stop):
+            guessed = drafts[: max(0, position + 1 - len(request.tokens))]
+            draws.append((request, make_draw(request, rows + position - start, position, guessed)))
+        spans.append(span)
+        rows += len(span.tokens)
+    return spans, draws
+
+
+def assemble(
+    spans: Iterable[Span], draws: Sequence[Draw], copies: Sequence[tuple[int, int]]
+) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
     pages: list[int] = []
     row_starts, page_starts = [0], [0]
-    draws, owners = [], []
-    for request, count in work.counts.items():
-        start, stop = request.computed, request.computed + count
-        for position in range(max(start, request.first_wanted), stop):
-            draws.append(make_draw(request, len(tokens) + position - start, position))
-            owners.append(request)
-        tokens += request.tokens[start:stop]
-        positions += range(start, stop)
-        pages += request.pages
+    for span in spans:
+        tokens += span.tokens
+        positions += range(span.start, span.stop)
+        pages += span.pages
         row_starts.append(len(tokens))
         page_starts.append(len(pages))
-
-    batch = Batch(
+    return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
         row_starts=np.array(row_starts, np.int32),
         pages=np.array(pages, np.int32),
         page_starts=np.array(page_starts, np.int32),
-        copies=work.copies,
+        copies=copies,
         draws=draws,
     )
-    return batch, owners
 
 
-def make_draw(request: Request, row: int, position: int) -> Draw:
-    """For the token that follows this position."""
+def make_draw(request: Request, row: int, position: int, drafts: Sequence[int] = ()) -> Draw:
+    """For the token that follows this position, were these drafts to stand."""
     sampling = request.sampling
     if position + 1 < request.prompt_length:
         plain, given = Sampling(logprobs=sampling.logprobs), request.tokens[position + 1]
         return Draw(row, position + 1, plain, NO_INTS, 0, NO_INTS, request.keep_logits, given)
-    history = np.array(request.tokens, np.int32) if sampling.penalizes else NO_INTS
+    history = NO_INTS
+    if sampling.penalizes or sampling.no_repeat_ngram_size:
+        history = np.concatenate([request.tokens, np.array(drafts, np.int32)])
     return Draw(
         row,
         position + 1,
         sampling,
-        history,
+        history if sampling.penalizes else NO_INTS,
         request.prompt_length,
-        _banned(request),
+        _banned(request, position + 1, history),
         request.keep_logits,
     )
 
 
-def _banned(request: Request) -> Ints:
+def _banned(request: Request, length: int, history: Ints) -> Ints:
     banned, size = NO_INTS, request.sampling.no_repeat_ngram_size
-    if len(request.tokens) < request.sampling.min_length:
+    if length < request.sampling.min_length:
         banned = np.array(list(request.stop_tokens), np.int32)
-    if 0 < size <= len(request.tokens):
-        tokens = np.array(request.tokens, np.int32)
-        runs = sliding_window_view(tokens, size)
-        begun = (runs[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1)
+    if 0 < size <= length:
+        runs = sliding_window_view(history, size)
+        begun = (runs[:, :-1] == history[length - size + 1 :]).all(1)
         banned = np.concatenate([banned, runs[begun, -1]])
     return banned

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
-from finback.engine.batching import make_batch
+from finback.engine.batching import assemble, plan_rows
 from finback.engine.beams import BeamSearch
+from finback.engine.drafting.speculator import Speculator
 from finback.engine.request import FinishReason, Request, Update
-from finback.engine.scheduler import Scheduler
+from finback.engine.scheduler import Scheduler, Work
 from finback.errors import FinbackError
 from finback.runners.base import Draw, Drawn, Mask, Runner
 
@@ -21,13 +23,17 @@ class _Flight:
 
     handle: Any
     draws: list[tuple[Request, Draw]]
+    work: Work
 
 
 class Engine:
     """Runs requests on a thread of its own. Its methods may be called from any thread."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.runner, self.scheduler = runner, scheduler
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
+    ) -> None:
+        self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
+        self._overlaps = runner.overlaps and speculator is None
         self._changed = threading.Condition()
         self._arrivals: list[Request] = []
         self._orders: list[Callable[[], None]] = []
@@ -92,6 +98,8 @@ class Engine:
             request.finished = True
             request.listener(Update(time.perf_counter(), None, "abort", self._failure))
         self._flight = None
+        if self.speculator:
+            self.speculator.drafter.close()
         self.runner.close()
 
     def _receive(self) -> bool:
@@ -127,45 +135,65 @@ class Engine:
     def _step(self) -> None:
         """Where the runner overlaps, a pass is collected only once the next is under way."""
         work, flight = self.scheduler.schedule(), None
-        if work.counts:
-            batch, owners = make_batch(work)
-            flight = _Flight(self.runner.submit(batch), list(zip(owners, batch.draws, strict=True)))
+        if self.speculator and work.counts:
+            self.speculator.add_drafts(work, self.scheduler)
+        spans, draws = plan_rows(work)
+        if spans:
+            batch = assemble(spans, [draw for _, draw in draws], work.copies)
+            flight = _Flight(self.runner.submit(batch), draws, work)
         earlier, self._flight = self._flight, None
         if earlier:
             self._land(earlier)
         for request, count in work.counts.items():
             if not request.finished:
                 self.scheduler.pages.advance(request, count)
-        if flight and self.runner.overlaps and all(r.can_run_ahead for r, _ in flight.draws):
+        if flight and self._overlaps and all(request.can_run_ahead for request, _ in draws):
             self._flight = flight
-            for index, (request, _) in enumerate(flight.draws):
+            for index, (request, _) in enumerate(draws):
                 if request.generated + 1 < request.max_tokens and not request.finished:
                     request.tokens.append(~index)
         elif flight:
             self._land(flight)
+        if self.speculator:
+            self.speculator.review(work, spans)
 
     def _land(self, flight: _Flight) -> None:
-        masks = {
-            index: mask
-            for index, (request, draw) in enumerate(flight.draws)
-            if draw.given is None and (mask := self._mask(request)) is not None
-        }
+        masks = self._masks(flight)
         results = self.runner.collect(flight.handle, masks)
-        for (request, _), drawn in zip(flight.draws, results, strict=True):
+        for request, own in groupby(range(len(results)), key=lambda index: flight.draws[index][0]):
             if request.tokens[-1] < 0:  # it stood in for this draw
                 request.tokens.pop()
+            rows = [(results[index], index in masks) for index in own]
             try:
-                if not request.finished:
-                    self._record(request, drawn)
+                self._accept(request, rows, flight.work.drafts.get(request, []))
             except Exception as error:  # one request's fault must not reach the others
                 self._report(request, None, "abort", error)
 
-    def _mask(self, request: Request) -> Mask | None:
-        try:
-            return request.guide.mask() if request.guide else None
-        except Exception as error:
-            self._report(request, None, "abort", error)
-            return None
+    def _masks(self, flight: _Flight) -> dict[int, Mask]:
+        masks: dict[int, Mask] = {}
+        for index, (request, draw) in enumerate(flight.draws):
+            guide, is_next = request.guide, draw.position == len(request.tokens)
+            if guide and is_next and not request.finished and guide.constrains:
+                try:
+                    masks.update(enumerate(guide.masks(flight.work.drafts.get(request, [])), index))
+                except Exception as error:
+                    self._report(request, None, "abort", error)
+        return masks
+
+    def _accept(self, request: Request, rows: list[tuple[Drawn, bool]], drafts: list[int]) -> None:
+        """Records a request's draws, each with whether it was masked, up to the first that rests
+        on a wrong draft. What that left in the cache is simply written over."""
+        request.drafted += len(drafts)
+        for depth, (drawn, masked) in enumerate(rows, len(drafts) + 1 - len(rows)):
+            if request.finished:
+                return
+            if depth > 0:
+                unmasked = request.guide and request.guide.constrains and not masked
+                if unmasked or request.tokens[-1] != drafts[depth - 1]:
+                    return
+                request.accepted += 1
+                self.scheduler.pages.advance(request, 1)
+            self._record(request, drawn)
 
     def _record(self, request: Request, drawn: Drawn) -> None:
         if drawn.fault:

@@ -18,6 +18,8 @@ class PagePool:
     def __init__(self, page_count: int, page_size: int, keep: int, *, reuse: bool = True) -> None:
         self.page_count, self.page_size = page_count, page_size
         self.touched = 0
+        # Whether a position's entry also depends on the next token, as an MTP layer's does.
+        self.recomputes_last = False
         self._keep, self._reuse = min(keep, page_count), reuse
         self._index = PrefixIndex(page_size)
         self._holders: Counter[int] = Counter()
@@ -32,8 +34,10 @@ class PagePool:
         """Gives a request pages for all its tokens, reusing what is cached of them."""
         reusable = request.first_wanted if self._shares(request) else 0
         match = self._index.match(request.tokens[:reusable])
+        if self.recomputes_last:
+            match = match.without_last()
         shared = sum(page in self._holders for page in match.pages)
-        if self._pages_for(request) - shared > self.page_count - self.held:
+        if self.pages_for(request) - shared > self.page_count - self.held:
             return False
         request.pages = [self._hold(page) for page in match.pages]
         request.computed = match.length
@@ -47,8 +51,9 @@ class PagePool:
             copies.append((match.partial, request.pages[len(match.pages)]))
         return True
 
-    def grow(self, request: Request) -> bool:
-        while len(request.pages) < self._pages_for(request):
+    def grow(self, request: Request, beyond: int = 0) -> bool:
+        """Gives it pages for its tokens, and for so many more."""
+        while len(request.pages) < self.pages_for(request, beyond):
             if self.held == self.page_count:
                 return False
             request.pages.append(self._hold(self._take(request)))
@@ -69,8 +74,8 @@ class PagePool:
             self._drop(request.pages.pop())
         request.computed = 0
 
-    def _pages_for(self, request: Request) -> int:
-        return -(-len(request.tokens) // self.page_size)
+    def pages_for(self, request: Request, beyond: int = 0) -> int:
+        return -(-(len(request.tokens) + beyond) // self.page_size)
 
     def _file(self, request: Request, number: int) -> None:
         if not self._shares(request):

@@ -16,6 +16,14 @@ class Match:
     length: int  # tokens, in all of these
     extends: bool  # whether the prompt has all the tokens of that partial page
 
+    def without_last(self) -> "Match":
+        """With the last position left to be computed again, in a copy of its page."""
+        if self.partial is not None:
+            return Match(self.pages, self.partial, self.length - 1, False)
+        return (
+            Match(self.pages[:-1], self.pages[-1], self.length - 1, False) if self.pages else self
+        )
+
 
 class PrefixIndex:
     """A tree of pages, each under the one before it. Tokens are compared, never only hashed."""

@@ -15,10 +15,10 @@ class Guide(Protocol):
 
     @property
     def constrains(self) -> bool:
-        """Whether it ever masks. One that only watches may hear of a token a step late."""
+        """Whether it masks for now. While it only watches, it may hear of a token a step late."""
 
-    def mask(self) -> Mask | None:
-        """The tokens that may come next, or None for all."""
+    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
+        """The tokens that may come next, and then after each draft, as far as those are allowed."""
 
     def advance(self, token: int) -> bool:
         """Takes the next token, and says whether the reply ends with it."""
@@ -84,6 +84,7 @@ class Request:
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.unscored = len(prompt) - 1 if score_prompt else 0  # the prompt's last so many
         self.cached_tokens: int | None = None  # of the prompt, those found in the cache
+        self.drafted = self.accepted = 0  # guesses at its tokens that were checked, and that stood
         self.finished = False
 
     def step(self, tokens: Sequence[int], sampling: Sampling, spares_since: float) -> "Request":

@@ -11,6 +11,7 @@ from finback.engine.request import Request
 @dataclass
 class Work:
     counts: dict[Request, int] = field(default_factory=dict)  # tokens to compute for each
+    drafts: dict[Request, list[int]] = field(default_factory=dict)  # and guesses at what follows
     copies: list[tuple[int, int]] = field(default_factory=list)
 
 
@@ -23,7 +24,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.parked: set[Request] = set()
         self.preemptions = 0
-        self._max_rows, self.max_requests = max_rows, min(max_requests, max_rows)
+        self.max_rows, self.max_requests = max_rows, min(max_requests, max_rows)
 
     @property
     def busy(self) -> bool:
@@ -52,7 +53,7 @@ class Scheduler:
 
     def schedule(self) -> Work:
         self._make_room()
-        work, budget = Work(), self._max_rows
+        work, budget = Work(), self.max_rows
         for request in sorted(self.running, key=lambda request: request.pending > 1):
             if budget and request.pending:
                 work.counts[request] = min(request.pending, budget)
@@ -61,6 +62,12 @@ class Scheduler:
             work.counts[request_in] = min(request_in.pending, budget)
             budget -= work.counts[request_in]
         return work
+
+    def make_room_for_drafts(self, request: Request, count: int) -> bool:
+        """Not from the last pages, for want of which another request would have to wait."""
+        spare = self.pages.page_count - self.pages.held - len(self.running)
+        needed = self.pages.pages_for(request, count) - len(request.pages)
+        return needed <= max(spare, 0) and self.pages.grow(request, beyond=count)
 
     def _make_room(self) -> None:
         """When pages run out the newest request waits; computing it again gives the same text."""

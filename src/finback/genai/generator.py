@@ -65,10 +65,12 @@ class _Row:
     grammar: "Grammar | None" = None
 
     # As a request's guide, a row only masks: a drawn token counts once the script takes it.
-    constrains = True
+    @property
+    def constrains(self) -> bool:
+        return self.grammar is not None
 
-    def mask(self) -> Mask | None:
-        return self.grammar.mask() if self.grammar else None
+    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
+        return self.grammar.masks(drafts) if self.grammar else ()
 
     def advance(self, token: int) -> bool:
         return False
@@ -155,11 +157,7 @@ class Generator:
         sampler = Sampler.alone(_core.Pool(1), *shape, self._llm.model.vocabulary)
         given = np.asarray(logits, np.float32).reshape(shape)[list(requests)]
         sampler.logits[: len(given)] = np.clip(given, -1e30, 1e30)  # scripts mask with infinities
-        masks = {
-            i: mask
-            for i, row in enumerate(requests)
-            if (mask := self._rows[row].mask()) is not None
-        }
+        masks = {i: mask for i, row in enumerate(requests) for mask in self._rows[row].masks(())}
         draws = [make_draw(request, 0, len(request.tokens) - 1) for request in requests.values()]
         self._drawn = dict(zip(requests, map(_checked, sampler.draw(draws, masks)), strict=True))
 

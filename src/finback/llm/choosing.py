@@ -27,8 +27,9 @@ def check_runner(options: LoadOptions) -> None:
         raise _no_gpu(device)
 
 
-def deploy(model: Model, options: LoadOptions) -> Deployment:
-    deployment = _deploy(model, options)
+def deploy(model: Model, options: LoadOptions, reserved: int = 0) -> Deployment:
+    """`reserved` is memory that another model will take."""
+    deployment = _deploy(model, options, reserved)
     if options.gpu_memory_utilization and not deployment.gpu_bandwidth:
         log.warning(
             "--gpu-memory-utilization has no effect on %s. --kv-cache-memory bounds the cache.",
@@ -37,7 +38,7 @@ def deploy(model: Model, options: LoadOptions) -> Deployment:
     return deployment
 
 
-def _deploy(model: Model, options: LoadOptions) -> Deployment:
+def _deploy(model: Model, options: LoadOptions, reserved: int) -> Deployment:
     onnx, name, device = model.checkpoint.onnx, model.checkpoint.name, options.device
     if onnx is None and wants_onnxruntime(options):
         if not options.runner and device in ("cuda", "rocm"):
@@ -60,11 +61,11 @@ def _deploy(model: Model, options: LoadOptions) -> Deployment:
     if on_torch:
         from finback.llm.on_torch import deploy as deploy_on_torch
 
-        return deploy_on_torch(model, options, gpu=gpu)
+        return deploy_on_torch(model, options, reserved, gpu=gpu)
 
     from finback.llm import on_native
 
-    return on_native.deploy(model, model.recipe, options)
+    return on_native.deploy(model, model.recipe, options, reserved)
 
 
 def _no_gpu(device: str) -> FinbackError:

@@ -3,19 +3,27 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from finback.checkpoint.base import Weights
-from finback.engine.engine import Engine
+from finback.engine.scheduler import Scheduler
 from finback.errors import FinbackError, InputError
 from finback.llm.model import Model
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
 from finback.params import LoadOptions
+from finback.runners.base import Runner
 
 log = logging.getLogger(__name__)
 
 UTILIZATION = 0.9  # of a GPU's memory, unless gpu_memory_utilization is given
 _KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_memory is given
+
+
+class Started(NamedTuple):
+    runner: Runner
+    scheduler: Scheduler
+    mtp: Runner | None = None  # the layer that drafts, if it was asked for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +33,19 @@ class Deployment:
     precision: str  # with the quantiser and its options, unless they are the usual ones
     threads: int
     context: int
+    page_size: int
     page_count: int  # on a GPU an estimate, which the runner's own replaces
     size: Footprint
     graph: Graph | None  # None for a graph that runs in ONNX Runtime as it is
-    start: Callable[[Callable[[Graph], Weights]], Engine]  # given how to get a graph's weights
+    # Given how to get a graph's weights, and a model already started whose threads it may share.
+    start: Callable[[Callable[[Graph], Weights], Started | None], Started]
     gpu_bandwidth: Callable[[], float] | None = None  # measures it, if Finback drives a GPU itself
+
+    @property
+    def held_memory(self) -> int:
+        """With its cache full."""
+        cache = self.page_count * self.page_size * self.size.kv_per_token
+        return self.size.weights + self.size.beside + cache
 
 
 def pages_and_context(

@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +13,8 @@ from finback.engine.engine import Engine
 from finback.engine.request import Request
 from finback.errors import FinbackError, InputError
 from finback.llm import choosing
+from finback.llm.drafting import Setup
 from finback.llm.model import Model
-from finback.llm.quantizing import prepared_weights
 from finback.llm.requests import RequestMaker
 from finback.llm.stream import Inbox, Stream
 from finback.params import LoadOptions, SamplingParams
@@ -43,7 +42,8 @@ class LLM:
             opened.tokenizer,
             opened.prompter,
         )
-        self.deployment = choosing.deploy(opened, chosen)
+        self._setup = Setup(opened, chosen)
+        self.deployment, self.method = self._setup.deployment, self._setup.method
         self.requests = RequestMaker(
             self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
         )
@@ -64,7 +64,7 @@ class LLM:
             if self._closed:
                 raise FinbackError("The model has been closed. Open it again.")
             if self._engine is None:
-                self._engine = self.deployment.start(partial(prepared_weights, self.model))
+                self._engine = self._setup.start()
                 weakref.finalize(self, self._engine.close)
             return self._engine
 
@@ -85,7 +85,10 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Reply]:
         """Continues raw prompts, as one batch: no template, and no reasoning is split off."""
-        raw = [self._raw_prompt(p) for p in ([prompts] if isinstance(prompts, str) else prompts)]
+        raw = [
+            self.requests.raw_prompt(p)
+            for p in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(raw)
         if len(each) != len(raw):
             raise InputError(f"There are {len(raw)} prompts, but {len(each)} sets of parameters.")
@@ -118,11 +121,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _raw_prompt(self, prompt: str | Iterable[int]) -> Prompt:
-        if isinstance(prompt, str):
-            return Prompt(self.tokenizer.encode_prompt(prompt))
-        return Prompt(self.requests.token_ids(prompt, "A prompt that is not text"))
 
     def _start(self, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> list[Stream]:
         transcripts = [self.requests.generation(prompt, params) for prompt, params in prompts]

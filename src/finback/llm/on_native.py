@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from finback import machine
 from finback.checkpoint.base import Weights
 from finback.checkpoint.cache import CacheFile
-from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
 from finback.llm import deployment
-from finback.llm.deployment import Deployment
+from finback.llm.deployment import Deployment, Started
 from finback.llm.model import Model
 from finback.llm.sizing import Sizer
 from finback.models.graph import Graph
@@ -25,11 +25,14 @@ log = logging.getLogger(__name__)
 _PAGE = NativeRunner.page_size
 
 
-def deploy(model: Model, recipe: Recipe | None, options: LoadOptions) -> Deployment:
-    sizer, memory = Sizer(model.checkpoint, options), machine.available_memory()
+def deploy(
+    model: Model, recipe: Recipe | None, options: LoadOptions, reserved: int = 0
+) -> Deployment:
+    sizer, memory = Sizer(model.checkpoint, options), machine.available_memory() - reserved
     if recipe and not Recipe.chosen(model.options):
         recipe = sizer.usual_recipe()
-    graph, precision, size = sizer.fitting(recipe, memory)
+    sized = sizer.fitting(recipe, memory)
+    graph, precision, size = sized.graph, sized.precision, sized.size
     if size.weights + size.beside > memory:
         log.warning(
             "The weights take %s, and %s of memory is available. Experts will be read from disk "
@@ -38,20 +41,28 @@ def deploy(model: Model, recipe: Recipe | None, options: LoadOptions) -> Deploym
         )
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
-    def start(weights_for: Callable[[Graph], Weights]) -> Engine:
-        file = CacheFile(model.checkpoint.name, precision if recipe else f"{precision}-stored")
-        runner = NativeRunner(
-            graph,
-            open_packed(file, graph, weights_for(graph), model.threads),
+    def start(weights_for: Callable[[Graph], Weights], beside: Started | None) -> Started:
+        weights, variant = weights_for(sized.joined), precision if recipe else f"{precision}-stored"
+        pool = beside.runner.pool if beside and isinstance(beside.runner, NativeRunner) else None
+        new_runner = partial(
+            NativeRunner,
             vocabulary=model.vocabulary,
             threads=model.threads,
             max_rows=options.max_num_batched_tokens,
             page_count=pages,
         )
+        packed = open_packed(
+            CacheFile(model.checkpoint.name, variant), graph, weights, model.threads
+        )
+        runner, mtp = new_runner(graph, packed, pool=pool), None
+        if sized.mtp:  # in a file of its own, so that turning it on does not repack the model
+            file = CacheFile(model.checkpoint.name, f"{variant}-mtp")
+            packed = open_packed(file, sized.mtp, weights, model.threads, beside=packed)
+            mtp = new_runner(sized.mtp, packed, pool=runner.pool, drafts_for=runner)
         machine.release_free_memory()
         keep = deployment.kept_pages(options, size, _PAGE)
-        pool = PagePool(pages, _PAGE, keep, reuse=options.enable_prefix_caching)
-        return Engine(runner, Scheduler(pool, runner.max_rows, options.max_num_seqs))
+        cache = PagePool(pages, _PAGE, keep, reuse=options.enable_prefix_caching)
+        return Started(runner, Scheduler(cache, runner.max_rows, options.max_num_seqs), mtp)
 
     return Deployment(
         runner="native",
@@ -59,6 +70,7 @@ def deploy(model: Model, recipe: Recipe | None, options: LoadOptions) -> Deploym
         precision=precision,
         threads=model.threads,
         context=context,
+        page_size=_PAGE,
         page_count=pages,
         size=size,
         graph=graph,

@@ -8,11 +8,10 @@ from finback import machine
 from finback.checkpoint.base import Weights
 from finback.checkpoint.onnx.folder import OnnxModel
 from finback.checkpoint.onnx.settings import Stage
-from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
 from finback.errors import InputError
-from finback.llm.deployment import Deployment, cache_capacity, fitting_context
+from finback.llm.deployment import Deployment, Started, cache_capacity, fitting_context
 from finback.llm.model import Model
 from finback.llm.sizing import too_large
 from finback.models.footprint import Footprint
@@ -69,7 +68,7 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
         graph = onnx.graphs[stage.filename]
         return open_session(stage, graph, providers[stage.name], options.threads, model.threads)
 
-    def start(_: Callable[[Graph], Weights]) -> Engine:
+    def start(_: Callable[[Graph], Weights], __: Started | None) -> Started:
         from finback.runners.onnxruntime.pipeline import Pipeline
         from finback.runners.onnxruntime.runner import OnnxRuntimeRunner
 
@@ -82,7 +81,7 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
             page_count=pages,
         )
         pool = PagePool(pages, runner.page_size, 1, reuse=options.enable_prefix_caching)
-        return Engine(
+        return Started(
             runner, Scheduler(pool, runner.max_rows, min(options.max_num_seqs, _SEQUENCES))
         )
 
@@ -94,6 +93,7 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
         precision=onnx.precision,
         threads=threads or model.threads,
         context=context,
+        page_size=config.context,
         page_count=pages,
         size=size,
         graph=None,

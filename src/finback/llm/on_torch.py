@@ -9,12 +9,11 @@ from finback import machine
 from finback.checkpoint.base import Weights
 from finback.checkpoint.cache import CacheFile
 from finback.checkpoint.codes import quantized_once
-from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
 from finback.errors import FinbackError
 from finback.llm import deployment
-from finback.llm.deployment import Deployment
+from finback.llm.deployment import Deployment, Started
 from finback.llm.model import Model
 from finback.llm.sizing import Sizer
 from finback.models.footprint import Footprint
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 _PAGE = TorchRunner.page_size
 
 
-def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
+def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) -> Deployment:
     device, checkpoint, recipe = open_device(gpu=gpu), model.checkpoint, model.recipe
     sizer = Sizer(checkpoint, options, torch=True, gpu=gpu)
     if recipe and not Recipe.chosen(options):
@@ -43,11 +42,12 @@ def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
         return " -e cpu runs it on the CPU." * gpu
 
     share = options.gpu_memory_utilization or deployment.UTILIZATION
-    memory = device.room(share) if gpu else machine.available_memory()
-    graph, precision, size = sizer.fitting(recipe, memory, elsewhere)
+    memory = (device.room(share) if gpu else machine.available_memory()) - reserved
+    sized = sizer.fitting(recipe, memory, elsewhere)
+    graph, precision, size = sized.graph, sized.precision, sized.size
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
-    def start(weights_for: Callable[[Graph], Weights]) -> Engine:
+    def start(weights_for: Callable[[Graph], Weights], _: Started | None) -> Started:
         weights = weights_for(graph)
         if recipe and recipe.quantizer == "search" and options.load_format != "dummy":
             params = [param for node in graph.nodes for param in node.params]
@@ -64,7 +64,7 @@ def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
         machine.release_free_memory()
         keep = runner.page_count if gpu else deployment.kept_pages(options, size, _PAGE)
         pool = PagePool(runner.page_count, _PAGE, keep, reuse=options.enable_prefix_caching)
-        return Engine(runner, Scheduler(pool, runner.max_rows, options.max_num_seqs))
+        return Started(runner, Scheduler(pool, runner.max_rows, options.max_num_seqs))
 
     def load(weights: Weights) -> TorchRunner:
         if not gpu:
@@ -94,6 +94,7 @@ def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
         precision=precision,
         threads=model.threads,
         context=context,
+        page_size=_PAGE,
         page_count=pages,
         size=size,
         graph=graph,

@@ -11,6 +11,7 @@ import numpy as np
 from finback import machine, progress
 from finback.checkpoint.base import Weights
 from finback.checkpoint.cache import CacheFile
+from finback.engine.engine import Engine
 from finback.errors import FinbackError, InputError
 from finback.llm.model import Model
 from finback.llm.requests import RequestMaker
@@ -89,7 +90,8 @@ def _own_text(model: Model) -> list[list[int]]:
         deployment = deploy(model, Recipe(), options)
     except FinbackError as error:
         raise InputError(f"{error} With --calibration FILE it need not be loaded whole.") from None
-    engine = deployment.start(lambda graph: model.checkpoint.weights(graph.shapes))
+    started = deployment.start(lambda graph: model.checkpoint.weights(graph.shapes), None)
+    engine = Engine(started.runner, started.scheduler)
     maker = RequestMaker(model.tokenizer, model.checkpoint.generation, model.vocabulary, window)
     questions, text, left = enumerate(itertools.cycle(_QUESTIONS)), [], wanted
     try:

@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 
 from finback.checkpoint.base import Checkpoint, Weights
 from finback.errors import FinbackError
-from finback.models import kv_cache, precision
+from finback.models import deepseek, kv_cache, precision
 from finback.models.family import build_graph
 from finback.models.footprint import Footprint, footprint, held_whole
 from finback.models.graph import Graph
@@ -24,6 +24,12 @@ class Sized(NamedTuple):
     graph: Graph  # whole, even where `size` is that of one rank's share
     precision: str
     size: Footprint
+    mtp: Graph | None = None
+
+    @property
+    def joined(self) -> Graph:
+        """All that needs weights."""
+        return self.graph.joined(self.mtp)
 
 
 @dataclass(frozen=True)
@@ -44,22 +50,16 @@ class Sizer:
     def sized(self, recipe: Recipe | None, weights: Weights | None = None) -> Sized:
         """With no weights, by what the config says of them. With no recipe, they are kept as they
         are stored."""
-        graph = build_graph(self.checkpoint.config)
-        if recipe is None:
-            graph = precision.as_stored(graph, weights or self.checkpoint.weights(graph.shapes))
-            name = str(precision.main_encoding(graph))
-        else:
-            graph = precision.with_precision(graph, recipe)
-            kept = ["mxfp4", *["fp8"] * (self.torch and not recipe.encoding.quantized)]
-            graph = precision.with_minifloats(graph, self._stored(weights), kept)
-            name = "+".join([*precision.minifloats_in(graph), str(recipe)])
-        if self.torch:
-            graph = precision.with_one_output_layer(graph)
-        if self.options.fp8_cache:
-            graph = kv_cache.with_fp8_cache(graph, weights)
-        share = shard(graph, 0, self.ranks)
+        config, mtp = self.checkpoint.config, None
+        graph = self._prepared(build_graph(config), recipe, weights)
+        if self.options.method == "mtp" and config.deepseek:
+            mtp = self._prepared(deepseek.build_mtp(config, config.deepseek), recipe, weights)
+            graph, mtp = graph.with_states(), mtp.with_states()
+        kinds = [*precision.minifloats_in(graph), str(recipe or precision.main_encoding(graph))]
+        share = shard(graph, 0, self.ranks).joined(mtp and shard(mtp, 0, self.ranks))
         rows = self.options.max_num_batched_tokens
-        return Sized(graph, name, held_whole(share, rows) if self.torch else footprint(share))
+        size = held_whole(share, rows) if self.torch else footprint(share)
+        return Sized(graph, "+".join(kinds), size, mtp)
 
     def fitting(
         self, recipe: Recipe | None, memory: int, advice: Callable[[Footprint], str] = lambda _: ""
@@ -77,7 +77,7 @@ class Sizer:
         sized = checked(self.sized(recipe))
         quantized = self.checkpoint.config.scheme and self.options.load_format != "dummy"
         if quantized or (self.options.fp8_cache and kv_cache.depends_on_weights(sized.graph)):
-            return checked(self.sized(recipe, self.checkpoint.weights(sized.graph.shapes)))
+            return checked(self.sized(recipe, self.checkpoint.weights(sized.joined.shapes)))
         return sized
 
     def what_would_fit(self, memory: int) -> str:
@@ -87,6 +87,17 @@ class Sizer:
         if options:
             return f"It would fit with -p {' or -p '.join(options)}."
         return "Free some memory, or pick a smaller model from `finback models list`."
+
+    def _prepared(self, graph: Graph, recipe: Recipe | None, weights: Weights | None) -> Graph:
+        if recipe is None:
+            graph = precision.as_stored(graph, weights or self.checkpoint.weights(graph.shapes))
+        else:
+            graph = precision.with_precision(graph, recipe)
+            kept = ["mxfp4", *["fp8"] * (self.torch and not recipe.encoding.quantized)]
+            graph = precision.with_minifloats(graph, self._stored(weights), kept)
+        if self.torch:
+            graph = precision.with_one_output_layer(graph)
+        return kv_cache.with_fp8_cache(graph, weights) if self.options.fp8_cache else graph
 
     def _stored(self, weights: Weights | None) -> Callable[[str], Encoding | None]:
         if weights and self.options.load_format != "dummy":

@@ -31,6 +31,7 @@ class Row:
 class Report:
     model: str
     precision: str
+    method: str  # of drafting
     cpu: str
     instruction_set: str  # or the GPU
     threads: int
@@ -109,6 +110,7 @@ def measure_speed(
     return Report(
         llm.model.checkpoint.name,
         deployment.precision,
+        llm.method,
         machine.cpu_name(),
         deployment.backend,
         deployment.threads,

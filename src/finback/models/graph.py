@@ -214,6 +214,17 @@ class Graph:
     def of_kind(self, kind: type[N]) -> Iterator[N]:
         return (node for node in self.nodes if isinstance(node, kind))
 
+    def with_states(self) -> "Graph":
+        """Also outputs what the output layer reads, for every row, which an MTP layer goes by."""
+        head = next(node for node in self.nodes if node.out == self.outputs["logits"])
+        return Graph(self.nodes, {**self.outputs, "states": head.inputs[0]})
+
+    def joined(self, other: "Graph | None") -> "Graph":
+        """With the nodes that only the other has: for counting and fetching, not for running."""
+        own = {node.out for node in self.nodes}
+        more = (node for node in (other.nodes if other else ()) if node.out not in own)
+        return Graph((*self.nodes, *more), self.outputs)
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that the graph asks of a checkpoint."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,14 @@ class Draw:
     given: int | None = None  # a prompt's token, to report with its logprob in place of the drawn
 
 
+class States(NamedTuple):
+    """For an MTP layer: each row's hidden state, as a row of the last pass of the model that it
+    belongs to, or of its own."""
+
+    rows: Ints
+    own: bool
+
+
 @dataclass(slots=True)
 class Batch:
     """Some consecutive tokens from each of several sequences.
@@ -75,6 +83,7 @@ class Batch:
     page_starts: Ints
     copies: Sequence[tuple[int, int]]  # (from, to) pages, copied in this order before the pass
     draws: Sequence[Draw]
+    states: States | None = None
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
+from finback.engine.drafting.speculator import Tally
 from finback.server.bodies import DetokenizeBody, TokenizeBody
 from finback.server.service import Current, Service
-from finback.server.shapes import ModelCard, ModelList, Tokens
+from finback.server.shapes import DraftStats, ModelCard, ModelList, Tokens
 from finback.text.tokenizer import valid_text
 
 models, router = APIRouter(), APIRouter()
@@ -34,6 +35,24 @@ async def health(service: Current) -> dict[str, str]:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: Current) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/debug/mtp_stats")
+async def draft_stats(service: Current) -> DraftStats:
+    """Since the start, of the steps that checked drafts, by whichever method."""
+    speculator = service.engine().speculator
+    tally = speculator.tally if speculator else Tally([])
+    checks = max(tally.checks, 1)
+    return DraftStats(
+        enabled=speculator is not None,
+        method=service.llm.method,
+        total_draft_tokens=tally.drafted,
+        total_accepted_tokens=tally.accepted,
+        acceptance_rate=tally.accepted / max(tally.drafted, 1),
+        average_tokens_per_forward=1 + tally.accepted / checks,
+        distribution={str(count): times for count, times in enumerate(tally.kept)},
+        distribution_percent={str(n): 100 * times / checks for n, times in enumerate(tally.kept)},
+    )
 
 
 @router.post("/tokenize")

@@ -6,8 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from finback.engine.drafting.speculator import Tally
+from finback.engine.engine import Engine
 from finback.engine.request import Request
-from finback.engine.scheduler import Scheduler
 from finback.text.reply import Reply
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
@@ -18,7 +19,7 @@ _LABELS = ["model_name", "engine"]
 class Metrics(Collector):
     def __init__(self, prefix: str, model: str) -> None:
         self.registry = registry = CollectorRegistry()
-        self.scheduler: Scheduler | None = None
+        self.engine: Engine | None = None
         self._prefix, self._labels = prefix, [model, "0"]
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -82,17 +83,33 @@ class Metrics(Collector):
         self._replies.observe(reply.usage.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        """What is read off the scheduler at each scrape."""
-        if (scheduler := self.scheduler) is None:
+        """What is read off the engine at each scrape."""
+        if self.engine is None:
             return
-        usage = scheduler.pages.held / scheduler.pages.page_count
-        for kind, name, text, value in (
-            (GaugeMetricFamily, "num_requests_running", "Being computed.", len(scheduler.running)),
-            (GaugeMetricFamily, "num_requests_waiting", "In the queue.", len(scheduler.waiting)),
-            (GaugeMetricFamily, "num_requests_parked", "Awaiting a reader.", len(scheduler.parked)),
-            (GaugeMetricFamily, "kv_cache_usage_perc", "Pages in use, from 0 to 1.", usage),
-            (CounterMetricFamily, "num_preemptions", "For want of pages.", scheduler.preemptions),
-        ):
-            family = kind(f"{self._prefix}:{name}", text, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
+        scheduler, speculator = self.engine.scheduler, self.engine.speculator
+        gauges = {
+            "num_requests_running": ("Sequences being computed.", len(scheduler.running)),
+            "num_requests_waiting": ("Sequences in the queue.", len(scheduler.waiting)),
+            "num_requests_parked": ("Sequences that await a slow reader.", len(scheduler.parked)),
+            "kv_cache_usage_perc": (
+                "From 0 to 1.",
+                scheduler.pages.held / scheduler.pages.page_count,
+            ),
+        }
+        tally = speculator.tally if speculator else Tally([0])
+        counters = {
+            "num_preemptions": ("Sequences set back for want of pages.", scheduler.preemptions),
+            "spec_decode_num_drafts": ("Runs of drafts that were checked.", tally.checks),
+            "spec_decode_num_draft_tokens": ("The tokens in them.", tally.drafted),
+            "spec_decode_num_accepted_tokens": ("Of those, the ones that stood.", tally.accepted),
+        }
+        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, (text, value) in values.items():
+                family = kind(f"{self._prefix}:{name}", text, labels=_LABELS)
+                family.add_metric(self._labels, value)
+                yield family
+        name = f"{self._prefix}:spec_decode_num_accepted_tokens_per_pos"
+        family = CounterMetricFamily(name, "The same by position.", labels=[*_LABELS, "position"])
+        for position in range(len(tally.kept) - 1):
+            family.add_metric([*self._labels, str(position)], sum(tally.kept[position + 1 :]))
+        yield family

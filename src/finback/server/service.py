@@ -27,8 +27,7 @@ class Service:
         self._admitted = 0
 
     def load(self) -> None:
-        engine = self.llm.load()
-        self._engine, self.metrics.scheduler = engine, engine.scheduler
+        self._engine = self.metrics.engine = self.llm.load()
 
     @property
     def failure(self) -> FinbackError | None:

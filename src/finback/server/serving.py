@@ -94,9 +94,9 @@ class _Server(uvicorn.Server):
             return
         plan = self._service.llm.deployment
         log.info(
-            "Serving %s on %s: %s, %s, %d threads, a context of %d.",
+            "Serving %s on %s: %s, %s, %d threads, a context of %d, drafting: %s.",
             *(self._service.names[0], self._url),
-            *(plan.precision, plan.backend, plan.threads, plan.context),
+            *(plan.precision, plan.backend, plan.threads, plan.context, self._service.llm.method),
         )
 
 

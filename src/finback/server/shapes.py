@@ -111,3 +111,14 @@ class Tokens(TypedDict):
     count: int
     max_model_len: int
     tokens: list[int]
+
+
+class DraftStats(TypedDict):
+    enabled: bool
+    method: str
+    total_draft_tokens: int
+    total_accepted_tokens: int
+    acceptance_rate: float
+    average_tokens_per_forward: float
+    distribution: dict[str, int]  # steps, by how many drafts they accepted
+    distribution_percent: dict[str, float]

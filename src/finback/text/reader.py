@@ -50,8 +50,8 @@ class StopGuide:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 
-    def mask(self) -> None:
-        return None
+    def masks(self, drafts: Sequence[int]) -> tuple[()]:
+        return ()
 
     def advance(self, token: int) -> bool:
         self._reader.feed(token)

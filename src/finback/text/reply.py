@@ -30,6 +30,9 @@ class Timings:
     time_to_first_token: float | None  # seconds
     tokens_per_second: float | None  # from the first token to the last
     total_time: float
+    # How many tokens are drafted follows the measured cost of a step, so these vary as times do.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,8 @@ class Transcript:
                 time_to_first_token=self._first - started if count else None,
                 tokens_per_second=(count - 1) / decoding if decoding > 0 else None,
                 total_time=last.time - started,
+                drafted_tokens=self.request.drafted,
+                accepted_tokens=self.request.accepted,
             ),
             logprobs=None if self.request.sampling.logprobs is None else self.logprobs,
             prompt_logprobs=self.prompt_logprobs,

@@ -17,6 +17,7 @@ THINK, END_THINK = "<think>", "</think>"
 TYPED = "\udfff"
 
 _LONG_TEXT = 8192
+_PADDING = 256  # tokens that one of two like tokenizers may have added
 
 # Byte-level BPE spells a printable byte as itself, and the others in order from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -79,6 +80,12 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """Markers included."""
         return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def same_tokens(self, other: "Tokenizer") -> bool:
+        """Whether each id that both have is the same text."""
+        common = range(min(self.size, other.size))
+        mine, theirs = self._inner.id_to_token, other._inner.id_to_token
+        return abs(self.size - other.size) <= _PADDING and all(mine(i) == theirs(i) for i in common)
 
     def token_bytes(self, token: int) -> bytes:
         """Exact even for a token that is part of a character."""

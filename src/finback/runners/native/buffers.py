@@ -15,7 +15,7 @@ from finback import _core
 from finback._core import BLOCK
 from finback.models.graph import Value
 from finback.quant.encoding import Floats
-from finback.runners.native.fusion import Gated, Step, reads, writes
+from finback.runners.native.fusion import Gated, Narrow, Step, reads, writes
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
@@ -83,6 +83,6 @@ def allocate(
         inputs = {value: live[value] for value, _ in reads(step)}
         outputs = {v: free[f].pop() if free[f] else Buffer(f, rows) for v, f in forms.items()}
         yield inputs, outputs
-        for value in dying:
+        for value in () if isinstance(step, Narrow) else dying:  # a runner may want all rows
             free[inputs[value].form].append(live.pop(value))
         live |= outputs

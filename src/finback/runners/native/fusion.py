@@ -116,7 +116,7 @@ def fuse(graph: Graph) -> list[Step]:
                 steps[-1] = Products(last.x, last.products + products)
             else:
                 steps.append(Products(node.inputs[0], products))
-    return _narrowed(steps)
+    return _narrowed(steps, graph.outputs.get("states"))
 
 
 def reads(step: Step) -> list[tuple[Value, bool]]:
@@ -158,9 +158,13 @@ def _absorbed_form(node: LatentAttention) -> list[Step]:
     ]
 
 
-def _narrowed(steps: list[Step]) -> list[Step]:
+def _narrowed(steps: list[Step], states: Value | None) -> list[Step]:
     """Past the last attention no row needs another, so a prompt skips that layer's products."""
-    attends = (i for i, step in enumerate(steps) if isinstance(step, Attention | Absorbed))
+    attends = (
+        i
+        for i, step in enumerate(steps)
+        if isinstance(step, Attention | Absorbed) or states in writes(step)
+    )
     cut = 1 + max(attends, default=0)
     earlier = {value for step in steps[:cut] for value in writes(step)}
     live = dict.fromkeys(v for step in steps[cut:] for v, _ in reads(step) if v in earlier)

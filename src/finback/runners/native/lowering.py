@@ -53,6 +53,7 @@ class Program:
     ) -> None:
         self.plan = plan
         self.buffers: Buffers = {}
+        self.all_rows: Buffers = {}  # the values that are narrowed, as they were before
         self.inputs: dict[Value, Floats] = {}
         self.caches: list[NDArray[Any]] = []
         self._weights, self._max_rows, self._page_count = weights, max_rows, page_count
@@ -124,6 +125,7 @@ class Program:
                     target[out],
                 )
             case Narrow(values):
+                self.all_rows = inputs
                 self.plan.narrow([(source[value], target[value]) for value in values])
 
     def _vector(self, param: Param, *, exact: bool = False) -> Floats:

@@ -28,7 +28,8 @@ class PackedCopy:
             p: data[stored[p.key].start : stored[p.key].stop].reshape(p.shape) for p in contents
         }
         tables = [stored[p.key] for p in contents if p.order == "table"]
-        self._tables = tables[0].start - tables[0].start % mmap.PAGESIZE
+        first = tables[0].start if tables else len(data) - 1
+        self._tables = first - first % mmap.PAGESIZE
         self._advise("MADV_HUGEPAGE", 0, self._tables)
         if len(tables) > 1:
             # A token reads one row of the embedding, but hundreds of the finer output layer,
@@ -45,8 +46,12 @@ class PackedCopy:
                 self._mapping.madvise(getattr(mmap, advice), *span)
 
 
-def open_packed(file: CacheFile, graph: Graph, weights: Weights, threads: int) -> PackedCopy:
-    contents, weights = packed_weights(graph), with_absorbed(weights, graph)
+def open_packed(
+    file: CacheFile, graph: Graph, weights: Weights, threads: int, beside: PackedCopy | None = None
+) -> PackedCopy:
+    """What a copy `beside` it holds is shared, and not packed again."""
+    shared, weights = beside.arrays if beside else {}, with_absorbed(weights, graph)
+    contents = [packed for packed in packed_weights(graph) if packed not in shared]
 
     def pack(job: tuple[Packed, int, int]) -> Bytes:
         packed, start, stop = job
@@ -57,4 +62,6 @@ def open_packed(file: CacheFile, graph: Graph, weights: Weights, threads: int) -
         return ordered_map(pack, jobs, threads)
 
     shapes = {packed.key: packed.shape for packed in contents}
-    return PackedCopy(file.ensure(weights.fingerprint, shapes, make, "Packing"), contents)
+    copy = PackedCopy(file.ensure(weights.fingerprint, shapes, make, "Packing"), contents)
+    copy.arrays |= shared
+    return copy

@@ -27,11 +27,14 @@ class NativeRunner:
         threads: int,
         max_rows: int,
         page_count: int,
+        pool: _core.Pool | None = None,
+        drafts_for: "NativeRunner | None" = None,
     ) -> None:
+        """An MTP layer `drafts_for` the model whose hidden states it reads."""
         self.max_rows, self.page_count = max_rows, page_count
         self._weights, self._rows_since_release = weights, 0
         isa = machine.instruction_set()
-        self.pool = _core.Pool(threads)
+        self.pool = pool or _core.Pool(threads)
         head = next(node for node in graph.of_kind(Linear) if node.out == graph.outputs["logits"])
         self._program = program = Program(
             graph,
@@ -44,16 +47,23 @@ class NativeRunner:
         logits, hidden = program.buffers[head.out], program.buffers[head.inputs[0]]
         finer = (program.table(head.finer), hidden.activation) if head.finer else None
         self._sampler = Sampler(self.pool, logits, vocabulary, finer)
+        self._states = program.all_rows[head.inputs[0]].rows if "states" in graph.outputs else None
+        self._drafts_for = drafts_for
 
     def submit(self, batch: Batch) -> Batch:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
-        for source, target in batch.copies:
+        for page, target in batch.copies:
             for cache in self._program.caches:
-                cache[target] = cache[source]
+                cache[target] = cache[page]
         self._rows_since_release += len(batch.tokens)
         if self._rows_since_release > _ROWS_PER_RELEASE:
             self._weights.release_tables()
             self._rows_since_release = 0
+        if batch.states:
+            source = self if batch.states.own else self._drafts_for
+            assert source and source._states is not None
+            [given] = self._program.inputs.values()
+            given[: len(batch.tokens)] = source._states[batch.states.rows]
         wanted = np.array([draw.row for draw in batch.draws], np.int32)
         self._program.plan.run(
             batch.tokens, batch.positions, batch.row_starts, batch.pages, batch.page_starts, wanted
@@ -64,4 +74,4 @@ class NativeRunner:
         return self._sampler.draw(handle.draws, masks)
 
     def close(self) -> None:
-        del self._sampler, self._program, self._weights, self.pool
+        del self._sampler, self._program, self._weights, self._states, self.pool

@@ -1,0 +1,162 @@
+"""A dense layer and an expert layer of the 671B model at their true width, beside llama.cpp."""
+
+import argparse
+import math
+import os
+import statistics
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from benchmarks.compare import spread
+from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.workspace import ROOT, made, say
+from finback import LLM, machine
+from finback.checkpoint.catalog import CATALOG, Markers
+from finback.checkpoint.config import ModelConfig
+from finback.measure.speed import Workloads, memory_bandwidth
+
+NAME, TOKENS = "r1-0528-slice", 64
+# A small output layer, which in a slice would otherwise be nearly half of what a token reads.
+SLICE = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
+SLICE |= {"vocab_size": 4096, "quantization_config": None}
+
+
+def add_to_catalog() -> None:
+    whole = CATALOG["r1-0528"]
+    config, markers = whole.config | SLICE, Markers(0, 1, 2, 3, 4, 5)
+    CATALOG[NAME] = replace(whole, repo=NAME, config=config, markers=markers)
+
+
+def gguf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """In llama.cpp's absorbed form, which is its fastest."""
+    hidden, heads, shapes = config.hidden_size, config.heads, config.deepseek
+    latent, experts, width = shapes.latent, shapes.routing.experts, shapes.expert_size
+
+    def mlp(suffix: str, size: int, *stack: int) -> dict[str, tuple[int, ...]]:
+        inward = {f"ffn_{name}{suffix}": (*stack, size, hidden) for name in ("gate", "up")}
+        return inward | {f"ffn_down{suffix}": (*stack, hidden, size)}
+
+    common = dict.fromkeys(["attn_norm", "ffn_norm"], (hidden,)) | {
+        "attn_q_a": (latent.query_rank, hidden),
+        "attn_q_a_norm": (latent.query_rank,),
+        "attn_q_b": (heads * (latent.plain_size + latent.rotary_size), latent.query_rank),
+        "attn_kv_a_mqa": (latent.rank + latent.rotary_size, hidden),
+        "attn_kv_a_norm": (latent.rank,),
+        "attn_k_b": (heads, latent.rank, latent.plain_size),
+        "attn_v_b": (heads, latent.value_size, latent.rank),
+        "attn_output": (hidden, heads * latent.value_size),
+    }
+    routed = (
+        {"ffn_gate_inp": (experts, hidden)} | mlp("_exps", width, experts) | mlp("_shexp", width)
+    )
+    found = dict.fromkeys(["token_embd", "output"], (config.vocab_size, hidden))
+    found["output_norm"] = (hidden,)
+    for index, own in enumerate([mlp("", config.mlp_size), routed]):
+        found |= {f"blk.{index}.{name}": shape for name, shape in (common | own).items()}
+    return {f"{n}.weight": shape for n, shape in found.items()} | {
+        "blk.1.exp_probs_b.bias": (experts,)
+    }
+
+
+def write_gguf(config: ModelConfig, file: Path) -> None:
+    """Every matrix but the router in Q4_0: fewer bytes than its own quantiser would leave."""
+    shapes, writer = config.deepseek, gguf.GGUFWriter(file, "deepseek2", use_temp_file=True)
+    latent, routing = shapes.latent, shapes.routing
+    settings = {
+        "block_count": config.layers,
+        "context_length": 8192,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.mlp_size,
+        "vocab_size": config.vocab_size,
+        "tokenizer_model": "none",
+        "layer_norm_rms_eps": config.norm_epsilon,
+        "head_count": config.heads,
+        "head_count_kv": 1,
+        "q_lora_rank": latent.query_rank,
+        "kv_lora_rank": latent.rank,
+        "key_length": latent.rank + latent.rotary_size,
+        "value_length": latent.rank,
+        "key_length_mla": latent.plain_size + latent.rotary_size,
+        "value_length_mla": latent.value_size,
+        "rope_dimension_count": latent.rotary_size,
+        "leading_dense_block_count": shapes.dense_layers,
+        "expert_feed_forward_length": shapes.expert_size,
+        "expert_count": routing.experts,
+        "expert_used_count": routing.chosen,
+        "expert_shared_count": shapes.shared_experts,
+        "expert_group_count": routing.groups,
+        "expert_group_used_count": routing.kept_groups,
+        "expert_weights_scale": routing.gain,
+        "expert_weights_norm": routing.normalize,
+        "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,
+    }
+    for key, value in settings.items():
+        getattr(writer, f"add_{key}")(value)
+
+    q4, noise = (
+        gguf.GGMLQuantizationType.Q4_0,
+        np.random.default_rng(0).normal(0, 0.02, 32 * 100_003),
+    )
+    blocks = gguf.quantize(noise.astype(np.float32), q4)
+    for name, shape in gguf_shapes(config).items():
+        if len(shape) == 1 or "gate_inp" in name:
+            writer.add_tensor(name, np.resize(noise + ("norm" in name), shape).astype(np.float32))
+        else:
+            data = np.resize(blocks, math.prod(shape) // 32 * 18).reshape(*shape[:-1], -1)
+            writer.add_tensor(name, data, raw_dtype=q4)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def take_turns(threads: int, rounds: int) -> None:
+    llm = LLM(NAME, load_format="dummy", precision="int4", device="cpu", threads=threads)
+    folder = made(f"{NAME}-gguf", lambda folder: write_gguf(llm.config, folder / "model.gguf"))
+    theirs = LlamaCpp(folder, threads, file=folder / "model.gguf")
+    engines = {"Finback": Workloads(llm), theirs.name: theirs}
+    rows = {
+        "Decode": lambda engine: engine.decode(0, TOKENS),
+        "Decode at depth 512": lambda engine: engine.decode(512, TOKENS),
+        "Prefill 256": lambda engine: engine.prefill(256),
+    }
+    rates, bandwidths = defaultdict(list), []
+    for turn in range(rounds):
+        say(f"Turn {turn + 1}")
+        for row, work in rows.items():
+            engines["Finback"].prefill(64)  # as llama-bench warms up
+            for name, engine in engines.items():
+                rates[row, name].append(work(engine))
+        bandwidths.append(memory_bandwidth(threads) / 1e9)
+
+    print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads, drafting off\n")
+    print(f"| Tokens/s | {' | '.join(engines)} | Ratio |\n|---|---|---|---|")
+    for row in rows:
+        ours, other = (rates[row, name] for name in engines)
+        ratio = statistics.median(ours) / statistics.median(other)
+        print(f"| {row} | {spread(ours)} | {spread(other)} | {ratio:.2f}x |")
+    read = llm.deployment.size.read_per_token(TOKENS // 2) / 1e9
+    share = statistics.median(rates["Decode", "Finback"]) * read / statistics.median(bandwidths)
+    print(f"\nA token reads {read:.3f} GB: decode uses {share:.0%} of {spread(bandwidths)} GB/s")
+    print(f"llama.cpp ran with {theirs.settings}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=machine.default_threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    add_to_catalog()
+    ROOT.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT) as home:
+        os.environ["FINBACK_HOME"] = home
+        take_turns(arguments.threads, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Drafting with a smaller model of the same tokenizer."""
+
+from collections.abc import Mapping, Sequence
+
+from finback.engine.batching import Span, assemble
+from finback.engine.drafting.base import Drafter, Guess, by_depth, guessing_draw
+from finback.engine.pages import PagePool
+from finback.engine.request import Request
+from finback.runners.base import Runner, Sampling
+
+
+class ModelDrafter(Drafter):
+    """It has pages of its own, in which each request has a shadow. A shadow catches up only when
+    drafts are wanted, so a batch too large to gain by them pays nothing."""
+
+    def __init__(self, runner: Runner, pages: PagePool, vocabulary: int, context: int) -> None:
+        self._runner, self._pages = runner, pages
+        self._vocabulary, self._context = vocabulary, context
+        self._shadows: dict[Request, Request] = {}
+
+    def offer(self, request: Request, most: int) -> list[Guess]:
+        return by_depth(min(most, self._context - len(request.tokens)), prior=0.75)
+
+    def fill(self, wanted: Mapping[Request, Sequence[Guess]]) -> None:
+        copies: list[tuple[int, int]] = []
+        spans, budget = dict[Request, Span](), self._runner.max_rows
+        for request, guesses in wanted.items():
+            if budget and (shadow := self._shadow(request, len(guesses), copies)):
+                start = shadow.computed
+                spans[request] = Span(shadow.tokens[start : start + budget], start, shadow.pages)
+                budget -= len(spans[request].tokens)
+        for depth in range(max(map(len, wanted.values()))):
+            tokens = self._pass(spans, copies, depth)
+            for request, span in spans.items() if depth == 0 else ():
+                self._pages.advance(self._shadows[request], len(span.tokens))
+            for request, token in tokens.items():
+                wanted[request][depth].token = token
+            copies = []
+            spans = {
+                request: Span([token], spans[request].stop, self._shadows[request].pages)
+                for request, token in tokens.items()
+                if depth + 1 < len(wanted[request])
+            }
+
+    def forget(self, request: Request) -> None:
+        if shadow := self._shadows.pop(request, None):
+            self._pages.release(shadow)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _shadow(
+        self, request: Request, drafts: int, copies: list[tuple[int, int]]
+    ) -> Request | None:
+        """With the request's tokens, and pages for those and its drafts."""
+        shadow = self._shadows.get(request) or Request([], Sampling(), max_tokens=0)
+        # The larger model may have more rows of padding, and a prompt of ids may name them.
+        last = self._vocabulary - 1
+        shadow.tokens.extend(min(token, last) for token in request.tokens[len(shadow.tokens) :])
+        if not (shadow.pages or self._pages.admit(shadow, copies)):
+            return None
+        self._shadows[request] = shadow
+        return shadow if self._pages.grow(shadow, beyond=drafts) else None
+
+    def _pass(
+        self, spans: Mapping[Request, Span], copies: Sequence[tuple[int, int]], depth: int
+    ) -> dict[Request, int]:
+        """The next token of each that has caught up."""
+        draws, row = {}, -1
+        for request, span in spans.items():
+            row += len(span.tokens)
+            if span.stop == len(request.tokens) + depth:
+                draws[request] = guessing_draw(request, row, span.stop)
+        if not spans:
+            return {}
+        batch = assemble(spans.values(), list(draws.values()), copies)
+        results = self._runner.collect(self._runner.submit(batch), {})
+        return {r: drawn.token for r, drawn in zip(draws, results, strict=True) if not drawn.fault}

@@ -1,0 +1,94 @@
+"""Setting up whichever drafter the options ask for."""
+
+from dataclasses import replace
+from functools import partial
+
+from finback.engine.drafting.base import Drafter
+from finback.engine.drafting.model import ModelDrafter
+from finback.engine.drafting.mtp import MtpDrafter
+from finback.engine.drafting.ngram import NgramDrafter
+from finback.engine.drafting.speculator import Speculator
+from finback.engine.engine import Engine
+from finback.errors import InputError
+from finback.llm import choosing
+from finback.llm.deployment import Deployment, Started
+from finback.llm.model import Model
+from finback.llm.quantizing import prepared_weights
+from finback.params import LoadOptions, Method
+
+_USUAL_MOST = {"ngram": 12, "mtp": 3, "draft": 4}
+_DRAFT_CACHE_SHARE = 8  # the draft model takes one part in so many of the cache that it could
+
+
+class Setup:
+    """A model's deployment, with that of its drafter."""
+
+    def __init__(self, model: Model, options: LoadOptions) -> None:
+        self._model, self._options = model, options
+        self._draft = _open_draft(model, options) if options.method == "draft" else None
+        if options.method == "mtp":
+            _require_mtp(model)
+        reserved = self._draft[1].held_memory if self._draft else 0
+        self.deployment = choosing.deploy(model, options, reserved)
+        self.method = _method(options, self.deployment.runner)
+
+    def start(self) -> Engine:
+        draft = None
+        if self._draft:  # first, since the other model takes the rest of a GPU
+            draft = self._draft[1].start(partial(prepared_weights, self._draft[0]), None)
+        started = self.deployment.start(partial(prepared_weights, self._model), draft)
+        speculator = None
+        if drafter := self._drafter(started, draft):
+            most = self._options.num_speculative_tokens or _USUAL_MOST[self.method]
+            speculator = Speculator(drafter, most)
+        return Engine(started.runner, started.scheduler, speculator)
+
+    def _drafter(self, started: Started, draft: Started | None) -> Drafter | None:
+        if draft and self._draft:
+            model, deployment = self._draft
+            return ModelDrafter(
+                draft.runner, draft.scheduler.pages, model.vocabulary, deployment.context
+            )
+        if started.mtp:
+            started.scheduler.pages.recomputes_last = True
+            return MtpDrafter(started.mtp)
+        return NgramDrafter() if self.method == "ngram" else None
+
+
+def _method(options: LoadOptions, runner: str) -> Method:
+    if options.method not in (None, "none") and runner == "onnxruntime":
+        raise InputError("ONNX Runtime's runner cannot check drafts. Drop --method.")
+    if options.method:
+        return options.method
+    # On a GPU it would undo the overlap of steps; and random weights loop, which flatters it.
+    return "ngram" if runner == "native" and options.load_format != "dummy" else "none"
+
+
+def _require_mtp(model: Model) -> None:
+    if not (model.config.deepseek and model.config.deepseek.predicts_ahead):
+        raise InputError(
+            f"{model.checkpoint.name} has no MTP layer; of the R1 family, only the 671B model "
+            "does. Use --method ngram, or --method draft with a smaller model."
+        )
+
+
+def _open_draft(target: Model, options: LoadOptions) -> tuple[Model, Deployment]:
+    if options.draft_model is None:
+        raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
+    shared = ["precision", "device", "threads", "load_format", "runner", "max_num_seqs"]
+    shared += ["max_num_batched_tokens", "enable_prefix_caching", "enforce_eager"]
+    own = LoadOptions(method="none", **{name: getattr(options, name) for name in shared})
+    model = Model(options.draft_model, own)
+    if not model.tokenizer.same_tokens(target.tokenizer):
+        raise InputError(
+            f"{model.checkpoint.name} has another tokenizer than {target.checkpoint.name}, so it "
+            "cannot draft for it. Pick a smaller model of the same family."
+        )
+    alone = choosing.deploy(model, own)
+    if alone.runner == "onnxruntime":
+        raise InputError(f"{model.checkpoint.name} runs only in ONNX Runtime, so it cannot draft.")
+    tokens = max(alone.page_count // _DRAFT_CACHE_SHARE, 2) * alone.page_size
+    memory = tokens * alone.size.kv_per_token
+    return model, choosing.deploy(
+        model, replace(own, kv_cache_memory=memory, max_model_len=min(tokens, alone.context))
+    )

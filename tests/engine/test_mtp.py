@@ -1,0 +1,142 @@
+"""A wrong MTP layer only lowers acceptance, so its logits and its acceptance are tested."""
+
+import numpy as np
+import pytest
+import torch
+from support import deepseek as tiny_deepseek
+from support import oracle, tiny
+from transformers.modeling_layers import MtpModel
+
+from finback import LLM, InputError, SamplingParams
+from finback.engine.drafting import mtp as drafter
+from finback.runners.base import Batch
+
+PERIOD = 5
+
+
+def published_mtp(folder):
+    model = oracle.model(folder)
+    layer = model.config.num_hidden_layers
+    model._keys_to_ignore_on_load_unexpected = {rf"model\.layers\.{layer}\..*"}
+    return model, MtpModel.from_pretrained(model)
+
+
+def ahead(mtp, states, following):
+    positions = torch.arange(1, following.shape[1] + 1)[None]
+    return mtp.forward_layer(0, states, positions, None, input_ids=following)
+
+
+@pytest.mark.parametrize("form", ["plain", "fp8", "override"])
+def test_draft_logits_are_those_of_transformers(deepseek, eager_drafts, monkeypatch, runner, form):
+    heard, guessing_draw = [], drafter.guessing_draw
+
+    def keeping_logits(*arguments):
+        draw = guessing_draw(*arguments)
+        draw.keep_logits = True
+        return draw
+
+    monkeypatch.setattr(drafter, "guessing_draw", keeping_logits)
+    options = {"method": "mtp", "precision": "fp32", "max_num_batched_tokens": 24}
+    prompt, params = tiny.tokens(70), SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
+    with LLM(deepseek(form), runner=runner, **options) as llm:
+        layer = llm.load().speculator.drafter._runner
+        collect = layer.collect
+        layer.collect = lambda *arguments: heard.extend(drawn := collect(*arguments)) or drawn
+        # Another text leaves the first 40 positions cached, with another token after them.
+        llm.generate([[*prompt[:40], 7]], SamplingParams(max_tokens=1))
+        [reply] = llm.generate([prompt], params)
+    assert reply.usage.cached_tokens == 39
+
+    model, mtp = published_mtp(deepseek(form, exact=form != "plain"))
+    following = [*prompt[1:], reply.token_ids[0]]
+    with torch.no_grad():
+        states = model.model(torch.tensor([prompt])).last_hidden_state
+        for drawn in heard[:3]:  # each draft goes on from the one before
+            own = ahead(mtp, states, torch.tensor([following]))[:, -1:]
+            wanted = model.lm_head(own)[0, 0].numpy()
+            if runner == "native" and form == "override":  # with activations at 8 bits
+                assert oracle.mean_kl(wanted, drawn.logits) < 0.01
+            else:
+                assert oracle.relative_error(drawn.logits, wanted) < 1e-4
+            states, following = torch.cat([states, own], 1), [*following, drawn.token]
+
+
+def texts(rng, count, length):
+    """Each token is two digits: the sum of the last two, and the one from a period ago. The first
+    an MTP layer can read from the hidden state; for the second it must look in its own cache."""
+    sums, echoes = rng.integers(0, 3, (count, length)), rng.integers(0, 4, (count, length))
+    for i in range(2, length):
+        sums[:, i] = (sums[:, i - 1] + sums[:, i - 2]) % 3
+        echoes[:, i] = echoes[:, i - PERIOD if i >= PERIOD else i]
+    return 4 * sums + echoes
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    shapes = {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 64, "q_lora_rank": 32}
+    shapes |= {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
+    shapes |= {"moe_intermediate_size": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16}
+    shapes |= {"qk_nope_head_dim": 8, "v_head_dim": 16}
+    model, mtp = tiny_deepseek.new_model(**shapes, rope_parameters={"rope_theta": 100.0})
+    optimizer = torch.optim.Adam([*model.parameters(), *mtp.layers.parameters()], 4e-3)
+    rng = np.random.default_rng(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the same sums on every machine, and no slower
+    for step in range(200):
+        tokens, loss = torch.tensor(texts(rng, 12, 44)), 0
+        states = model.model(tokens).last_hidden_state
+        depths = 1 if step < 100 else 3  # the layer starts from states that already mean something
+        for depth in range(depths):
+            logits = model.lm_head(states[:, PERIOD:-1])
+            loss += torch.nn.functional.cross_entropy(logits.mT, tokens[:, PERIOD + 1 + depth :])
+            if depth + 1 < depths:
+                states = ahead(mtp, states[:, :-1], tokens[:, depth + 1 :])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.set_num_threads(threads)
+    return tiny_deepseek.write(tmp_path_factory.mktemp("trained"), model, mtp)
+
+
+def acceptance(llm):
+    """Of three drafts a step: cold, and then after a prefix hit."""
+    prompts = texts(np.random.default_rng(1), 8, 22).tolist()
+    params = SamplingParams(max_tokens=20, temperature=0.6, seed=1)
+    for cached in (False, True):
+        replies = llm.generate(prompts, params)
+        assert all(reply.usage.cached_tokens >= 20 for reply in replies) == cached
+        accepted = sum(reply.timings.accepted_tokens for reply in replies)
+        yield accepted / sum(reply.timings.drafted_tokens for reply in replies)
+
+
+@pytest.mark.parametrize("fault", [None, "states", "cache"])
+def test_a_layer_that_predicts_is_accepted_unless_it_is_blinded(
+    trained, eager_drafts, runner, fault
+):
+    if fault and runner == "torch":
+        pytest.skip("the faults are put into the native runner's buffers")
+    with LLM(trained, method="mtp", precision="fp32", runner=runner) as llm:
+        model, layer = llm.load().runner, llm.load().speculator.drafter._runner
+        submit = layer.submit
+
+        def spoilt(batch: Batch):
+            for array in (
+                [model._states, layer._states] if fault == "states" else layer._program.caches
+            ):
+                array[:] = 0
+            return submit(batch)
+
+        layer.submit = spoilt if fault else submit
+        rates = list(acceptance(llm))
+    print(f"{fault}: {rates}")
+    assert max(rates) < 0.6 if fault else min(rates) > 0.6
+
+
+def test_a_checkpoint_that_dropped_the_layer_says_so(deepseek, tmp_path):
+    def drop(tensors):
+        for name in [name for name in tensors if name.startswith("model.layers.3.")]:
+            del tensors[name]
+
+    tiny.edit_weights(folder := tiny.copy(deepseek(), tmp_path / "model"), drop)
+    with pytest.raises(InputError, match="has no MTP layer"):
+        LLM(folder, method="mtp")
