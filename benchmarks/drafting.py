@@ -76,9 +76,8 @@ def main() -> None:
             gain = statistics.median(totals["none"][1] / totals[name][1] for totals in results)
             drafted, accepted = (sum(each[column] for each in own) for column in (2, 3))
             share = f"{accepted / drafted:.0%}" if drafted else ""
-            print(
-                f"| {task} | {name} | {spread([t[0] / t[1] for t in own])} | {gain:.2f}x | {share} |"
-            )
+            speeds = spread([tokens / seconds for tokens, seconds, *_ in own])
+            print(f"| {task} | {name} | {speeds} | {gain:.2f}x | {share} |")
 
 
 if __name__ == "__main__":

@@ -119,7 +119,8 @@ def warm_up(load: Load) -> Load:
 
 
 def fastest_settings(model: Path, threads: int, load: Load) -> str:
-    """Once on each machine, flips each switch in turn on the whole workload, and keeps gains."""
+    """Once on each machine, flips each switch in turn on shorter replies, and keeps gains."""
+    load = replace(load, random_output_len=max(1, load.random_output_len // 4))
     work = f"{load.num_prompts} streams, {load.random_input_len} in, {load.random_output_len} out"
     file = llama_cpp.settings_file(model, threads, "server")
     known = json.loads(file.read_bytes()) if file.exists() else {}
