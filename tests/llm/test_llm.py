@@ -37,7 +37,11 @@ def test_the_next_turn_prefills_only_what_is_new(folder, runner):
     assert second.token_ids == cold.chat(messages, SHORT).token_ids
 
 
-def test_logprobs_come_from_the_same_logits(llm):
+def test_logprobs_come_from_the_same_logits(tiny_model, runner):
+    # Torch orders its sums by the batch's shape, so it gets the same shape both times.
+    llm = LLM(
+        tiny_model("qwen2"), runner=runner, max_num_batched_tokens=1 if runner == "torch" else 256
+    )
     prompt = tiny.tokens(9)
     [reply] = llm.generate([prompt], SamplingParams(max_tokens=5, logprobs=2, ignore_eos=True))
     exact = oracle.log_softmax(llm.logits(prompt + reply.token_ids)[8:-1, : tiny.TOKENS])

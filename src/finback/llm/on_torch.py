@@ -38,7 +38,8 @@ def deploy(model: Model, options: LoadOptions, *, gpu: bool) -> Deployment:
     if gpu and not device.kernels:
         log.warning("Triton is missing or has no support for %s, so it runs slowly.", device.name)
     graph, precision = deployment.encoded_graph(model, recipe)
-    graph, share = with_one_output_layer(graph), options.gpu_memory_utilization or _UTILIZATION
+    graph = with_one_output_layer(graph)
+    share = options.gpu_memory_utilization or _UTILIZATION
 
     def measure(graph: Graph) -> Footprint:
         return _footprint(with_one_output_layer(graph), options)

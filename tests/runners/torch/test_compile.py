@@ -14,7 +14,7 @@ from finback.runners import torch as package
 TESTS = Path(__file__).parents[2]
 # What a block may have: on the smallest of the sm_80 family (an RTX 4090, say), and on an MI300.
 SHARED_MEMORY = {"sm_80": 101_376, "sm_90": 232_448, "gfx942": 65_536}
-ONE_OF_EACH = [("r1-1.5b", "int4", [(1, 1), (3, 1)]), ("r1-1.5b", "bf16", [(1, 40)])]
+ONE_OF_EACH = [("r1-1.5b", "int4", [(1, 1), (3, 1)]), ("r1-1.5b", "bf16", [(3, 14)])]
 SHAPES = [(1, 1), (2, 1), (32, 1), (64, 1), (256, 1), (1, 2), (2, 1024)]
 ALL = [
     ("r1-7b", "int4", SHAPES),

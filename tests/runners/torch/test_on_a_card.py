@@ -12,7 +12,7 @@ WIDE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 1
 TOKENS = tiny.tokens(900)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def card(device):
     if not device.is_gpu:
         pytest.skip("needs a GPU, and --gpu")

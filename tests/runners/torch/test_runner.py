@@ -47,8 +47,8 @@ def run(runner, batch):
 @pytest.mark.parametrize(
     ("name", "precision", "bound"),
     [
-        ("qwen3", "fp32", 1e-9),
         ("qwen2", "int4", 1e-4),
+        pytest.param("qwen3", "fp32", 1e-9, marks=pytest.mark.slow),
         pytest.param("llama-biased", "fp16", 1e-4, marks=pytest.mark.slow),
         pytest.param("llama", "int8", 1e-4, marks=pytest.mark.slow),
         ("qwen2", "bf16", 64e-4),  # KL goes with the square of the error, which is 8 times fp16's
@@ -178,6 +178,7 @@ def test_pages_are_copied_in_order_before_the_pass(open_runner):
     assert oracle.relative_error(first.logits, second.logits) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_overflow_is_an_error_and_harms_no_later_request(folder, on_kernels):
     def overflow_on_token_7(tensors):
