@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*.* native/*/*.*)
 SYSTEM_PACKAGES := chromium clang cmake g++-aarch64-linux-gnu libsimde-dev qemu-user
 
-.PHONY: run test test-all lint format bench system-packages clean
+.PHONY: run test test-all lint format bench gpu-check system-packages clean
 
 run: $(VENV)/.finback
 	@$(BIN)/finback run "$(MODEL)" "$$PROMPT"
@@ -34,6 +34,10 @@ format: $(VENV)/.group-lint
 
 bench: $(VENV)/.finback $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# Installs nothing: it uses the tests' environment if there is one, and else $(PYTHON) as it is.
+gpu-check:
+	$(if $(wildcard $(VENV)/.group-test),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 # On Debian and Ubuntu. Elsewhere, install their like by hand; tests that miss one say so.
 system-packages:

@@ -1,0 +1,140 @@
+"""Finback and transformers on one GPU, on the same shapes with random weights, taking turns."""
+
+import argparse
+import gc
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib import import_module, util
+from pathlib import Path
+
+import torch
+import transformers
+
+from finback import LLM, FinbackError, machine
+from finback.checkpoint.catalog import CATALOG
+from finback.measure.speed import Workloads
+from finback.runners.torch.device import Device, open_device
+
+PRECISIONS = ("int4", "bf16")
+PEER = "transformers"
+
+
+class Transformers:
+    """`generate` in bf16, with SDPA and its default cache."""
+
+    def __init__(self, model: str, device: Device) -> None:
+        if model in CATALOG:
+            config = transformers.AutoConfig.for_model(**CATALOG[model].config)
+        else:
+            config = transformers.AutoConfig.from_pretrained(model)
+        with device.place:
+            self._model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.bfloat16, attn_implementation="sdpa"
+            ).eval()
+
+    def streams(self, streams: int, count: int, prompt: int) -> float:
+        model = self._model
+        tokens = torch.randint(model.config.vocab_size, (streams, prompt), device=model.device)
+        limits = {"max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
+        start = time.perf_counter()
+        said = model.generate(
+            tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **limits
+        ).cpu()
+        return said[:, prompt:].numel() / (time.perf_counter() - start)
+
+
+def compare(
+    model: str, device: Device, bandwidth: float, work: argparse.Namespace
+) -> Iterator[dict]:
+    """Tokens generated over the whole time, the prompts' included."""
+    with ExitStack() as opened:
+        engines, sizes = {PEER: Transformers(model, device)}, {}
+        for precision in PRECISIONS:
+            llm = LLM(
+                model,
+                runner="torch",
+                device="auto" if device.is_gpu else "cpu",
+                precision=precision,
+                load_format="dummy",
+                max_model_len=work.prompt + work.tokens + 1,
+                max_num_seqs=work.streams,
+                max_num_batched_tokens=2048,
+            )
+            engines[precision] = Workloads(opened.enter_context(llm))
+            sizes[precision] = llm.deployment.size
+        for streams in (1, work.streams):
+            for engine in engines.values():
+                engine.streams(streams, min(work.tokens, 8), work.prompt)  # to warm up
+            rates = {name: [] for name in engines}
+            for _ in range(work.rounds):
+                for name, engine in engines.items():
+                    rates[name].append(engine.streams(streams, work.tokens, work.prompt))
+            for name, each in rates.items():
+                median, size = statistics.median(each), sizes.get(name, sizes["bf16"])
+                step = size.read_per_token(streams * (work.prompt + work.tokens // 2))
+                yield {
+                    "model": model,
+                    "engine": PEER if name == PEER else "finback",
+                    "precision": "bf16" if name == PEER else name,
+                    "streams": streams,
+                    "tokens_per_second": median,
+                    "least": min(each),
+                    "most": max(each),
+                    "over_transformers": median / statistics.median(rates[PEER]),
+                    "bandwidth_share": median / streams * step / bandwidth,
+                }
+
+
+def table(rows: list[dict]) -> str:
+    lines = [
+        f"| Model | Engine | Streams | Tokens/s | Over {PEER} | Of bandwidth |",
+        "|---" * 6 + "|",
+    ]
+    cells = (
+        "| {model} | {engine}, {precision} | {streams} | {tokens_per_second:.0f} ({least:.0f} to "
+        "{most:.0f}) | {over_transformers:.1f}x | {bandwidth_share:.0%} |"
+    )
+    return "\n".join(lines + [cells.format(**row) for row in rows])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=["r1-1.5b", "r1-7b"])
+    parser.add_argument("--prompt", type=int, default=128, help="tokens in")
+    parser.add_argument("--tokens", type=int, default=256, help="tokens out")
+    parser.add_argument("--streams", type=int, default=128, help="measured beside one stream")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cpu", action="store_true", help="rehearse it without a card")
+    parser.add_argument("--output", type=Path, default=Path("gpu.json"))
+    work = parser.parse_args()
+    device = open_device(gpu=not work.cpu)
+    packages = [name for name in ("torch", "triton", PEER) if util.find_spec(name)]
+    report = {
+        "device": device.name,
+        "kernels": device.kernels,
+        "core": machine.has_core(),
+        "versions": {name: str(import_module(name).__version__) for name in packages},
+        "bandwidth": device.bandwidth(),
+        "work": {"prompt": work.prompt, "tokens": work.tokens, "rounds": work.rounds},
+        "rows": [],
+        "left_out": {},
+    }
+    for model in work.models:
+        try:
+            for row in compare(model, device, report["bandwidth"], work):
+                report["rows"].append(row)
+        except (FinbackError, torch.OutOfMemoryError) as error:  # the other models may still run
+            report["left_out"][model] = str(error)
+        work.output.write_text(json.dumps(report, indent=2), encoding="utf-8")
+        gc.collect()
+        device.release()
+    print(f"{device.name}, {report['bandwidth'] / 1e9:.0f} GB/s\n\n{table(report['rows'])}")
+    if report["left_out"]:
+        raise SystemExit("\n".join(f"{model}: {why}" for model, why in report["left_out"].items()))
+
+
+if __name__ == "__main__":
+    main()
