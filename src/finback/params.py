@@ -20,9 +20,11 @@ LoadFormat = Literal["auto", "dummy"]
 Quantizer = Literal["search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 Method = Literal["ngram", "mtp", "draft", "none"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Think = Literal["show", "hide", "off"]
 
 
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768}
 _VLLM_METHODS = {"deepseek_mtp": "mtp", "draft_model": "draft"}
 _SPECULATIVE_KEYS = {
     "method": "method",
@@ -73,6 +75,16 @@ STRINGS = Rule(
     lambda x: _each([x] if isinstance(x, str) else x, lambda s: isinstance(s, str) and s != ""),
 )
 OBJECT = Rule("a JSON object", lambda x: isinstance(x, dict))
+OBJECTS = Rule("a list of JSON objects", lambda x: _each(x, lambda item: isinstance(item, Mapping)))
+SCHEMA = Rule(
+    "a JSON schema or a pydantic class",
+    lambda x: isinstance(x, Mapping) or hasattr(x, "model_json_schema"),
+)
+CHOICES = Rule(
+    "a list of strings, none of them empty",
+    lambda x: _each(x, lambda text: isinstance(text, str) and text != "") and len(x) > 0,
+)
+TOOL_CHOICE = Rule("auto, none, required or a function", lambda x: isinstance(x, str | Mapping))
 NAMES = Rule("a list of names", lambda x: _each(x, lambda name: isinstance(name, str)))
 WORD = Rule("one word", lambda x: isinstance(x, str) and x.isascii() and x.isidentifier())
 ONNX_NAME = Rule(
@@ -115,7 +127,7 @@ class ModelOptions(Options):
 
     precision: Precision | None = option(
         one_of(Precision),
-        "How weights are stored. Default: int4, or an ONNX model's own.",
+        "How weights are stored. Default: int4 on a CPU; on a GPU, and for ONNX, the model's own.",
         short="-p",
     )
     device: Device = option(one_of(Device), "Where the model runs.", "auto", short="-e")
@@ -306,3 +318,45 @@ class SamplingParams(Options):
     think: Think = option(
         one_of(Think), "Show the thinking, hide it, or have the model answer without any.", "show"
     )
+    think_budget: int | None = option(
+        integer(0), "Close the thought by so many tokens, at a sentence's end if one is near."
+    )
+    think_seconds: float | None = option(number(0, 1e6, above=True), "The same by the clock.")
+    reasoning_effort: Effort | None = option(
+        one_of(Effort), "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any."
+    )
+    close_loops: bool = option(FLAG, "Close a thought that repeats itself.", True)
+    json_schema: Any = option(SCHEMA, "Hold the answer to this JSON schema; the thought is free.")
+    regex: str | None = option(TEXT, "Hold the answer to this regular expression.")
+    choice: Sequence[str] | None = option(CHOICES, "Hold the answer to one of these texts.")
+    tools: Sequence[Mapping[str, Any]] | None = option(
+        OBJECTS, "Functions that the model may call, in OpenAI's form."
+    )
+    tool_choice: str | Mapping[str, Any] | None = option(
+        TOOL_CHOICE, "auto (the default), none, required, or the name of a function."
+    )
+    parallel_tool_calls: bool = option(FLAG, "Allow several calls in one reply.", True)
+    votes: int = option(
+        integer(1, 128), "Sample so many replies, and give the commonest answer.", 1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sum(form is not None for form in (self.json_schema, self.regex, self.choice)) > 1:
+            raise InputError("An answer has one form: give json_schema, regex or choice.")
+        if self.budget == 0:
+            object.__setattr__(self, "think", "off")
+
+    @property
+    def budget(self) -> int | None:
+        """In tokens of thought."""
+        named = _BUDGETS.get(self.reasoning_effort or "max")
+        return min((n for n in (self.think_budget, named) if n is not None), default=None)
+
+    @property
+    def formats(self) -> bool:
+        return (self.json_schema, self.regex, self.choice) != (None, None, None)
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"

@@ -35,7 +35,15 @@ def test_thinking_hidden_or_off(model):
 def test_json_with_the_prompt_on_stdin_and_either_spelling_of_flags(model):
     flags = ["--json", "--max_tokens=7", "-p", "fp16", "-e", "cpu", "--no-enable_prefix_caching"]
     reply = json.loads(finback("run", "-m", model, *flags, stdin="\ufeffhé\r\n").stdout)
-    assert list(reply) == ["reasoning", "text", "finish_reason", "token_ids", "usage", "timings"]
+    assert list(reply) == [
+        "reasoning",
+        "text",
+        "finish_reason",
+        "token_ids",
+        "usage",
+        "timings",
+        "thinking_ended",
+    ]
     assert [*reply.values()][:3] == ["Let me see.", "**Nö**", "length"]
     assert reply["usage"]["prompt_tokens"] == 8
 

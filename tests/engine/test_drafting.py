@@ -16,11 +16,8 @@ from finback.engine.drafting.base import Guess, Kind
 from finback.engine.drafting.economy import Economy
 from finback.engine.drafting.ngram import NgramDrafter
 from finback.engine.request import Request
-from finback.llm.stream import Stream
 from finback.params import LoadOptions
 from finback.runners.base import Sampling
-from finback.text.grammar import Grammar, Vocabulary
-from finback.text.prompt import Prompt
 
 STEM = tiny.tokens(70)
 # Few tokens to choose from, so that even a poor drafter is often right.
@@ -102,13 +99,9 @@ def test_drafting_changes_no_token(tiny_model, deepseek, draft_model, eager_draf
 
 def test_a_grammar_holds_inside_a_run_of_drafts(tiny_model, eager_drafts, runner):
     def say(llm):
-        transcript = llm.requests.generation(Prompt(STEM), SamplingParams(temperature=1, seed=1))
-        definition = llm.model.checkpoint.tokenizer.definition()
-        vocabulary = Vocabulary(definition, llm.config.vocab_size, llm.tokenizer.eos)
-        transcript.request.guide = Grammar(vocabulary, "regex", r"(abc[0-9];){12}")
-        stream = Stream(transcript, llm.load().cancel)
-        llm.load().submit([transcript.request])
-        return stream.result()
+        return llm.generate(
+            [STEM], SamplingParams(temperature=1, seed=1, regex=r"(abc[0-9];){12}")
+        )[0]
 
     with LLM(tiny_model("qwen2"), runner=runner, precision="fp32", method="ngram") as llm:
         drafted, wanted = say(llm), say(plain(tiny_model("qwen2"), runner))

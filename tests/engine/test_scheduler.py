@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from finback import FinbackError
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
-from finback.engine.request import Request
+from finback.engine.request import Guide, Request
 from finback.engine.scheduler import Scheduler
 from finback.runners.base import Drawn, Sampling
 
@@ -182,6 +182,36 @@ def test_overlapping_scoring_and_parking_change_no_token(work, pages, rows, keep
     assert rig.pages.held == 0
 
 
+class Editing(Guide):
+    """Replaces every third token."""
+
+    heard = 0
+
+    def steer(self, drawn):
+        return 7 if self.heard % 3 == 2 else None
+
+    def advance(self, token):
+        self.heard += 1
+        return False
+
+
+@settings(max_examples=100)
+@given(
+    work=st.lists(jobs, min_size=1, max_size=6), pages=st.integers(6, 20), rows=st.integers(1, 12)
+)
+def test_a_step_that_went_on_from_a_replaced_token_is_made_again(work, pages, rows):
+    rig = Rig(pages, rows)
+    rig.runner.overlaps = True
+    requests = [rig.request(*job, guide=Editing()) for job in work]
+    rig.run(*requests)
+    rig.engine.close()
+    for request, (prompt, count) in zip(requests, work, strict=True):
+        wanted = list(prompt)
+        for index in range(count):
+            wanted.append(7 if index % 3 == 2 else next_token(wanted))
+        assert list(request.tokens) == wanted
+
+
 @pytest.mark.parametrize(("penalty", "stand_ins"), [(1, 9), (2, 0)])
 def test_a_step_is_submitted_early_unless_it_needs_the_last_token(penalty, stand_ins):
     rig = Rig()
@@ -192,7 +222,7 @@ def test_a_step_is_submitted_early_unless_it_needs_the_last_token(penalty, stand
     assert (len(rig.runner.steps), rig.runner.stand_ins) == (10, stand_ins)
 
 
-class Counting:
+class Counting(Guide):
     """Allows only the next number, and stops at 13."""
 
     constrains = True

@@ -34,7 +34,8 @@ def test_thinking_under_each_template(script, template, whole_tags):
     assert said(hidden) == said(off) == ("", "It is 13*17.", "stop")
 
     tag = 1 if whole_tags else 3
-    thinking = (0 if template == "later" else tag + 1) + len(THOUGHT) + 1 + tag
+    opening = len(llm.tokenizer.encode("<think>\n"))  # which is written for the model
+    thinking = (0 if template == "later" else opening) + len(THOUGHT) + 1 + tag
     assert shown.usage.reasoning_tokens == hidden.usage.reasoning_tokens == thinking
     assert shown.usage.completion_tokens == thinking + 1 + len(ANSWER) + 1
     assert (off.usage.reasoning_tokens, off.usage.completion_tokens) == (0, len(ANSWER) + 1)

@@ -13,7 +13,7 @@ from support.server import Client, serve, until
 
 from finback import LLM
 from finback.params import ServeOptions
-from finback.server import exchange
+from finback.server import exchange, limits
 from finback.server.app import create_app
 from finback.server.service import Service
 
@@ -133,6 +133,16 @@ def test_a_slow_reader_is_parked_and_later_gets_all_its_text(endless):
         assert rig.call(ROUTE, body | {"max_tokens": 1}).status == 200
         text = "".join(event["choices"][0]["text"] for event in events(slow))
         assert text == ("one " + "two " * 100) * 4000
+
+
+def test_a_reader_that_never_reads_on_is_dropped(endless, monkeypatch):
+    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "STALL_SECONDS", 1)
+    with in_process(endless) as rig:
+        rig.load()
+        with rig.begin(ROUTE, {"prompt": "x", "stream": True, "logprobs": 64}):
+            until(lambda: rig.metric("request_success_total") == 1)
+            until(lambda: not (rig.scheduler.parked or rig.scheduler.busy))
 
 
 def test_when_the_engine_dies_requests_fail_at_once(endless):

@@ -103,6 +103,29 @@ def ask(page, text):
     return request
 
 
+def test_a_button_cuts_the_thought_short_and_a_budget_does_too(visit, script):
+    thought = [f" Step {number}." for number in range(150)]
+    with serve(script(thought, ["Done."], ponder=True)) as server:
+        page = visit(server)
+        unending = {"close_loops": False}  # or the thought would be closed as a loop
+        page.route(
+            COMPLETIONS, lambda r: r.continue_(post_data=r.request.post_data_json | unending)
+        )
+        say(page, "Go")
+        # In place, since the growing thought keeps moving it.
+        expect(button(page, "Answer now")).to_be_visible()
+        button(page, "Answer now").dispatch_event("click")
+        expect(page.locator("summary")).to_contain_text("until you asked for the answer")
+        expect(page.locator(".answer")).to_have_text("Done.")
+        expect(button(page, "Answer now")).to_be_hidden()
+
+        button(page, "Settings").click()
+        page.get_by_label("Thinking budget").fill("20")
+        button(page, "Save").click()
+        assert ask(page, "Again")["think_budget"] == 20
+        expect(page.locator("summary").last).to_contain_text("until its budget was spent")
+
+
 def stored(page):
     return page.evaluate("({...localStorage})")
 

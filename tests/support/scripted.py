@@ -30,24 +30,40 @@ _SPELLING = dict(
 )
 
 
-def save(folder, thought, answer, *, template=TEMPLATES["later"], whole_tags=True, loop=False):
-    """`thought` and `answer` are lists of tokens, as text or bytes. With `loop`, the answer
-    repeats for ever."""
-    vocabulary = [*_ALPHABET, "ĊĊ", *dummy.MARKERS[: 6 if whole_tags else 4]]
+def save(
+    folder,
+    thought,
+    answer,
+    *,
+    template=TEMPLATES["later"],
+    whole_tags=True,
+    loop=False,
+    ponder=False,
+    skips=False,
+    tool_markers=(),
+):
+    """`thought` and `answer` are lists of tokens, as text or bytes. With `loop` the answer repeats
+    for ever, and with `ponder` the thought. One that `skips` opens no thought by itself."""
+    vocabulary = [*_ALPHABET, "ĊĊ", *dummy.MARKERS[: 6 if whole_tags else 4], *tool_markers]
     markers = vocabulary[257:]
 
     def new(pieces):
         # A suffix that decodes to nothing lets the same text be two tokens.
-        start = len(vocabulary)
+        tokens = []
         for piece in pieces:
-            data = piece if isinstance(piece, bytes) else piece.encode()
-            vocabulary.append("".join(map(_SPELLING.get, data)) + f"№{len(vocabulary)}")
-        return vocabulary[start:]
+            if piece not in tool_markers:
+                data = piece if isinstance(piece, bytes) else piece.encode()
+                vocabulary.append(
+                    piece := "".join(map(_SPELLING.get, data)) + f"№{len(vocabulary)}"
+                )
+            tokens.append(piece)
+        return tokens
 
     opening = ["<think>"] if whole_tags else new(["<th", "ink", ">"])
     closing = ["</think>"] if whole_tags else new(["</", "think", ">"])
     said = new(answer)
-    chain = ["<｜Assistant｜>", *opening, "Ċ", *new([*thought, "\n"]), *closing, "ĊĊ", *said]
+    mused = new([*thought, "\n"])
+    chain = ["<｜Assistant｜>", *opening, "Ċ", *mused, *closing, "ĊĊ", *said]
     chain.append(said[0] if loop else dummy.EOS)
 
     ids = {piece: i for i, piece in enumerate(vocabulary)}
@@ -60,6 +76,8 @@ def save(folder, thought, answer, *, template=TEMPLATES["later"], whole_tags=Tru
     tiny.write_tokenizer(folder, tokenizer.to_str(), template)
 
     following = dict.fromkeys(vocabulary, said[0]) | dict(itertools.pairwise(chain))
+    following |= {mused[-2]: mused[0]} if ponder else {}
+    following |= {"<｜Assistant｜>": said[0]} if skips else {}
     _write_model(folder, [ids[following[piece]] for piece in vocabulary])
     return folder
 

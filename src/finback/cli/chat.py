@@ -1,6 +1,7 @@
 """finback chat"""
 
 from finback.cli import options
+from finback.errors import InputError
 from finback.params import LoadOptions, SamplingParams
 
 
@@ -15,8 +16,11 @@ def command(
     """Hold a conversation. MODEL defaults to r1-1.5b."""
     from finback.cli.repl import Repl, read_lines
 
+    if params.offers_tools:
+        raise InputError("A chat here cannot give a tool's result. Use run, Python or the server.")
     name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
     with options.open_lazily(name, load) as llm:
-        llm.prompter.prompt("Hello")  # a model that cannot chat says so before it is loaded
+        # A model that cannot chat, or a bad schema, is refused before the model is loaded.
+        llm.requests.generation(llm.prompter.for_request("Hello", params), params)
         llm.load()
         Repl(llm, params, system).run(read_lines(name))

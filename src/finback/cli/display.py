@@ -1,5 +1,6 @@
 """Showing a reply as it comes: the answer on stdout, all else on stderr."""
 
+import itertools
 import re
 import signal
 import sys
@@ -12,6 +13,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from finback.cli.keys import answer_on_tab
 from finback.llm import LLM, Stream
 from finback.params import SamplingParams
 from finback.text.messages import Messages
@@ -19,6 +21,15 @@ from finback.text.reply import Reply
 
 # All that a terminal would obey, but for tab and newline; and what reverses the text's direction.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+_ENDINGS = {
+    "budget": "its budget was spent",
+    "time": "its time was up",
+    "user": "you asked",
+    "loop": "it was repeating itself",
+    "context": "the context was nearly full",
+}
 
 
 def harmless(text: str) -> str:
@@ -44,8 +55,11 @@ class _PlainAnswer:
             print(flush=True)
 
 
-def show_reply(llm: LLM, messages: Messages, params: SamplingParams) -> Reply:
-    """Ctrl-C ends the reply, and what it has said so far is returned."""
+def show_reply(
+    llm: LLM, messages: Messages, params: SamplingParams, *, keys: bool = False
+) -> Reply:
+    """Ctrl-C ends the reply, and what it has said so far is returned. With `keys`, Tab ends the
+    thought."""
     with (
         llm.stream(messages, params) as stream,
         _on_interrupt(stream.cancel),
@@ -53,6 +67,8 @@ def show_reply(llm: LLM, messages: Messages, params: SamplingParams) -> Reply:
     ):
         write = _answer_writer(ending)
         with ExitStack() as thought:
+            if keys and llm.prompter.thinks and params.think != "off":
+                thought.enter_context(answer_on_tab(stream))
             if params.think == "hide":
                 thought.enter_context(_spinner(stream))
             delta = next(stream, None)
@@ -61,13 +77,14 @@ def show_reply(llm: LLM, messages: Messages, params: SamplingParams) -> Reply:
             while delta and delta.reasoning:
                 note(delta.reasoning, end="")
                 delta = next(stream, None)
-        if delta:
-            write(delta.text)
-        for delta in stream:
-            write(delta.text)
+        for piece in itertools.chain([delta] if delta else [], stream):
+            if piece.text:
+                write(piece.text)
         for other in stream.result().alternatives or ():
             write(f"\n\n---\n\n{other.text}")
-        return stream.result()
+    for call in stream.result().tool_calls:
+        print(f'{{"name": "{call.name}", "arguments": {harmless(call.arguments)}}}')
+    return stream.result()
 
 
 def closing_line(llm: LLM, reply: Reply) -> None:
@@ -78,6 +95,14 @@ def closing_line(llm: LLM, reply: Reply) -> None:
         note(f"The reply reached {limit}{' while it was still thinking' if still else ''}.")
     elif reply.finish_reason == "abort":
         note("Stopped.")
+    if why := _ENDINGS.get(reply.thinking_ended or ""):
+        note(f"The thought was closed, as {why}.")
+    if vote := reply.vote:
+        note(
+            f"{vote.share:.0%} of the votes were for {vote.answer!s:.60}."
+            if vote.share
+            else "No vote had an answer."
+        )
     thinking = f" ({usage.reasoning_tokens} thinking)" if usage.reasoning_tokens else ""
     parts = [f"{usage.completion_tokens} tokens{thinking}"]
     if timings.time_to_first_token is not None:

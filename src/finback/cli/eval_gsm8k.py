@@ -62,7 +62,7 @@ def _print(report: "Report") -> None:
 
     manner = "chat" if report.chat else f"{report.shots}-shot"
     print(", ".join(filter(None, [report.model, report.precision, manner])))
-    print(f"{report.questions} questions from {report.data}")
+    print(f"{report.questions} questions from {report.data}, in {report.seconds:.0f} s")
     if report.examples:
         print(
             "Examples from", "its other rows" if report.examples == report.data else report.examples

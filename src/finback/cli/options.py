@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
@@ -41,6 +42,18 @@ def _json(flag: str, text: str) -> Any:
         raise InputError(f"{flag} takes JSON: {error}.") from None
 
 
+def _json_file(name: str) -> Any:
+    """Or JSON itself."""
+    if name.lstrip().startswith(("{", "[")):
+        return _json("The flag", name)
+    try:
+        return json.loads(Path(name).expanduser().read_bytes())
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({error}). Mend it.") from None
+
+
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
@@ -70,6 +83,10 @@ _SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "allowed_origins": (list[str] | None, _names),
     "genai_overlay": (str | None, functools.partial(_json, "--genai-overlay")),
     "speculative_config": (str | None, functools.partial(_json, "--speculative-config")),
+    "choice": (list[str] | None, list),
+    "json_schema": (str | None, _json_file),
+    "tools": (str | None, _json_file),
+    "tool_choice": (str | None, str),
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),
 }

@@ -22,7 +22,7 @@ HELP = '''\
 /load FILE   go on with a saved one
 /exit        leave; so does Ctrl-D
 Alt-Enter starts a new line, and """ opens and closes a block of lines.
-Ctrl-C stops a reply.'''
+Tab has a thinking model answer now, and Ctrl-C stops a reply.'''
 
 _FENCE = '"""'
 
@@ -62,7 +62,7 @@ class Repl:
         asked = replace(self.conversation, turns=turns)
         room = min(params.max_tokens or llm.context, llm.context // 4)
         dropped = asked.fit(lambda m: len(llm.prompter.prompt(m).tokens), llm.context - room)
-        reply = show_reply(llm, asked.messages(), params)
+        reply = show_reply(llm, asked.messages(), params, keys=True)
         if dropped:
             oldest = "turn was" if dropped == 1 else f"{dropped} turns were"
             note(f"The context is full, so the oldest {oldest} left out.")
@@ -117,7 +117,7 @@ def read_lines(model: str) -> Iterator[str]:
     session: PromptSession[str] = PromptSession(
         ">>> ", history=history, key_bindings=keys, output=create_output(sys.stderr)
     )
-    note(f"Chatting with {model}. /help lists the commands.")
+    note(f"Chatting with {model}. Tab cuts a thought short; /help lists the commands.")
     while True:
         try:
             yield session.prompt()

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,22 +22,35 @@ def command(
     ] = None,
     model_flag: options.ModelFlag = None,
     system: options.SystemFlag = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Answer a file of prompts: lines of text, or JSON Lines.")
+    ] = None,
+    results: Annotated[
+        Path | None, typer.Option(help="Where those answers go. A second run goes on with it.")
+    ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Answer one question. Only the answer goes to stdout."""
+    """Answer one question, or a file of them. Only the answer goes to stdout."""
     from finback.cli.display import closing_line, show_reply
 
     if model_flag is not None and prompt is None:
         model, prompt = None, model
     name = options.one_model(model, model_flag)
+    if prompts or results:
+        if not (prompts and results) or prompt is not None:
+            raise InputError("--prompts and --results go together, and in place of a PROMPT.")
+        from finback.cli.batch import answer_file
+
+        with options.open_lazily(name, load) as llm:
+            answer_file(llm, prompts, results, params, system, load.max_num_seqs)
+        return
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _question(prompt)})
 
     with options.open_lazily(name, load) as llm:
         if as_json:
             reply = llm.chat(messages, params)
-            fields = {key: value for key, value in asdict(reply).items() if value is not None}
-            print(json.dumps(fields))
+            print(json.dumps(reply.as_json()))
         else:
             reply = show_reply(llm, messages, params)
         closing_line(llm, reply)

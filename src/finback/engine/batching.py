@@ -83,8 +83,10 @@ def make_draw(request: Request, row: int, position: int, drafts: Sequence[int] =
 
 def _banned(request: Request, length: int, history: Ints) -> Ints:
     banned, size = NO_INTS, request.sampling.no_repeat_ngram_size
+    if request.guide and request.guide.banned:
+        banned = np.array(request.guide.banned, np.int32)
     if length < request.sampling.min_length:
-        banned = np.array(list(request.stop_tokens), np.int32)
+        banned = np.array([*banned, *request.stop_tokens], np.int32)
     if 0 < size <= length:
         runs = sliding_window_view(history, size)
         begun = (runs[:, :-1] == history[length - size + 1 :]).all(1)

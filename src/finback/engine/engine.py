@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -14,7 +14,7 @@ from finback.engine.drafting.speculator import Speculator
 from finback.engine.request import FinishReason, Request, Update
 from finback.engine.scheduler import Scheduler, Work
 from finback.errors import FinbackError
-from finback.runners.base import Draw, Drawn, Mask, Runner
+from finback.runners.base import Draw, Drawn, Logprobs, Mask, Runner
 
 
 @dataclass
@@ -24,6 +24,7 @@ class _Flight:
     handle: Any
     draws: list[tuple[Request, Draw]]
     work: Work
+    void: Collection[Request] = ()  # whose rows went on from a token that was then replaced
 
 
 class Engine:
@@ -33,7 +34,6 @@ class Engine:
         self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
     ) -> None:
         self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
-        self._overlaps = runner.overlaps and speculator is None
         self._changed = threading.Condition()
         self._arrivals: list[Request] = []
         self._orders: list[Callable[[], None]] = []
@@ -142,32 +142,40 @@ class Engine:
             batch = assemble(spans, [draw for _, draw in draws], work.copies)
             flight = _Flight(self.runner.submit(batch), draws, work)
         earlier, self._flight = self._flight, None
-        if earlier:
-            self._land(earlier)
+        void = self._land(earlier) if earlier else ()
         for request, count in work.counts.items():
-            if not request.finished:
+            if not (request.finished or request in void):
                 self.scheduler.pages.advance(request, count)
-        if flight and self._overlaps and all(request.can_run_ahead for request, _ in draws):
+        if flight:
+            flight.void = void
+        overlaps = self.runner.overlaps and not self.speculator
+        if flight and overlaps and all(request.can_run_ahead for request, _ in draws):
             self._flight = flight
             for index, (request, _) in enumerate(draws):
-                if request.generated + 1 < request.max_tokens and not request.finished:
+                goes_on = request.generated + 1 < request.max_tokens
+                if goes_on and not (request.finished or request in void):
                     request.tokens.append(~index)
         elif flight:
             self._land(flight)
         if self.speculator:
             self.speculator.review(work, spans)
 
-    def _land(self, flight: _Flight) -> None:
-        masks = self._masks(flight)
+    def _land(self, flight: _Flight) -> set[Request]:
+        """Returns the requests whose guides replaced a token."""
+        masks, steered = self._masks(flight), set()
         results = self.runner.collect(flight.handle, masks)
         for request, own in groupby(range(len(results)), key=lambda index: flight.draws[index][0]):
+            if request in flight.void:
+                continue
             if request.tokens[-1] < 0:  # it stood in for this draw
                 request.tokens.pop()
             rows = [(results[index], index in masks) for index in own]
             try:
-                self._accept(request, rows, flight.work.drafts.get(request, []))
+                if self._accept(request, rows, flight.work.drafts.get(request, [])):
+                    steered.add(request)
             except Exception as error:  # one request's fault must not reach the others
                 self._report(request, None, "abort", error)
+        return steered
 
     def _masks(self, flight: _Flight) -> dict[int, Mask]:
         masks: dict[int, Mask] = {}
@@ -180,24 +188,33 @@ class Engine:
                     self._report(request, None, "abort", error)
         return masks
 
-    def _accept(self, request: Request, rows: list[tuple[Drawn, bool]], drafts: list[int]) -> None:
+    def _accept(self, request: Request, rows: list[tuple[Drawn, bool]], drafts: list[int]) -> bool:
         """Records a request's draws, each with whether it was masked, up to the first that rests
-        on a wrong draft. What that left in the cache is simply written over."""
+        on a wrong draft. What that left in the cache is simply written over. Returns whether the
+        guide replaced a token, which also ends the run."""
         request.drafted += len(drafts)
+        guide = request.guide
         for depth, (drawn, masked) in enumerate(rows, len(drafts) + 1 - len(rows)):
             if request.finished:
-                return
+                break
             if depth > 0:
-                unmasked = request.guide and request.guide.constrains and not masked
-                if unmasked or request.tokens[-1] != drafts[depth - 1]:
-                    return
+                if request.tokens[-1] != drafts[depth - 1] or (
+                    guide and guide.constrains and not masked
+                ):
+                    break
                 request.accepted += 1
                 self.scheduler.pages.advance(request, 1)
+            if drawn.fault:
+                raise FinbackError(drawn.fault)
+            token = guide.steer(drawn.token) if guide and not request.unscored else None
+            if token is not None:
+                certain = Logprobs(token, 0.0, {token: 0.0}) if drawn.logprobs else None
+                self._record(request, Drawn(token, certain))
+                return True
             self._record(request, drawn)
+        return False
 
     def _record(self, request: Request, drawn: Drawn) -> None:
-        if drawn.fault:
-            raise FinbackError(drawn.fault)
         if request.unscored or not request.max_tokens:
             reason: FinishReason | None = None if request.unscored else "length"
             request.unscored = max(0, request.unscored - 1)

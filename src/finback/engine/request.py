@@ -3,25 +3,34 @@
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from finback.runners.base import Drawn, Mask, Sampling
 
 FinishReason = Literal["stop", "length", "abort"]
 
 
-class Guide(Protocol):
-    """Whatever about a request depends on text. It is called on the engine's thread."""
+class Guide:
+    """Whatever about a request depends on text. It is called on the engine's thread.
 
-    @property
-    def constrains(self) -> bool:
-        """Whether it masks for now. While it only watches, it may hear of a token a step late."""
+    It hears only of tokens that stand, so it never has to be rolled back.
+    """
+
+    # Whether it masks for now. While it does not, the next step may begin before it has been asked.
+    constrains = False
+    banned: Sequence[int] = ()  # may change only as it steers
 
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
         """The tokens that may come next, and then after each draft, as far as those are allowed."""
+        return ()
+
+    def steer(self, drawn: int) -> int | None:
+        """A token to stand in place of the one that was drawn."""
+        return None
 
     def advance(self, token: int) -> bool:
         """Takes the next token, and says whether the reply ends with it."""
+        return False
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from finback import _core
 from finback.checkpoint.onnx.settings import SEARCH_TYPES, search_params
 from finback.engine.batching import make_draw
-from finback.engine.request import Request
+from finback.engine.request import Guide, Request
 from finback.errors import FinbackError, InputError
 from finback.genai.model import Model, runtime_errors
 from finback.llm.stream import Inbox
@@ -59,21 +59,16 @@ class GeneratorParams:
 
 
 @dataclass
-class _Row:
+class _Row(Guide):
     tokens: list[int] = field(default_factory=list)
     done: bool = False
     grammar: "Grammar | None" = None
 
     # As a request's guide, a row only masks: a drawn token counts once the script takes it.
-    @property
-    def constrains(self) -> bool:
-        return self.grammar is not None
+    constrains = True
 
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
         return self.grammar.masks(drafts) if self.grammar else ()
-
-    def advance(self, token: int) -> bool:
-        return False
 
 
 class Generator:
@@ -175,7 +170,7 @@ class Generator:
         if self._guidance:
             from finback.text.grammar import Grammar
 
-            row.grammar = Grammar(self._model.vocabulary, *self._guidance)
+            row.grammar = Grammar(self._llm.requests.steering.vocabulary(), *self._guidance)
 
     def _requests(self) -> dict[int, Request]:
         """One for each row that goes on, or for all if none does."""

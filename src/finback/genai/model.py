@@ -4,18 +4,14 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from finback.checkpoint.fields import Fields
 from finback.checkpoint.onnx.settings import overlaid
 from finback.checkpoint.onnx.variants import SETTINGS
 from finback.errors import FinbackError
 from finback.llm import LLM
-
-if TYPE_CHECKING:
-    from finback.text.grammar import Vocabulary
 
 
 @contextmanager
@@ -85,14 +81,3 @@ class Model:
         self.search = {**onnx.settings.search, **config.document.get("search", {})}
         self.type = self.settings.model_type
         self.device_type = next(iter(config._providers()), "cpu").upper()
-
-    @cached_property
-    def vocabulary(self) -> "Vocabulary":
-        from finback.text.grammar import Vocabulary
-
-        definition = self.llm.model.checkpoint.tokenizer.definition()
-        return Vocabulary(
-            definition,
-            max(self.llm.config.vocab_size, self.llm.tokenizer.size),
-            self.settings.eos[0],
-        )

@@ -76,7 +76,7 @@ class LLM:
     def stream(self, messages: Messages, params: SamplingParams | None = None) -> Stream:
         """Like `chat`, piece by piece."""
         params = params or SamplingParams()
-        prompt = self.prompter.prompt(messages, think=params.think != "off")
+        prompt = self.prompter.for_request(messages, params)
         return self._start([(prompt, params)])[0]
 
     def generate(
@@ -126,7 +126,7 @@ class LLM:
         transcripts = [self.requests.generation(prompt, params) for prompt, params in prompts]
         engine = self.load()
         streams = [Stream(transcript, self._cancel) for transcript in transcripts]
-        engine.submit(transcript.request for transcript in transcripts)
+        engine.submit(request for transcript in transcripts for request in transcript.requests)
         return streams
 
     def _cancel(self, request: Request) -> None:

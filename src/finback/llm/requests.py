@@ -1,8 +1,9 @@
 """From a prompt and the user's settings to a request that the engine can take."""
 
+import json
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -11,12 +12,13 @@ from typing import Any
 from finback.checkpoint.config import GenerationConfig
 from finback.engine.request import Beams, Request
 from finback.errors import InputError, PromptTooLongError
+from finback.llm.steering import Steering
 from finback.params import SamplingParams
 from finback.runners.base import Sampling
-from finback.text.prompt import Prompt
-from finback.text.reader import Reader, StopGuide
-from finback.text.reply import Transcript
+from finback.text.prompt import R1_MARKER, Prompt
 from finback.text.tokenizer import Tokenizer
+from finback.text.transcript import Transcript
+from finback.text.votes import Ballot
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,6 @@ _SEARCH = (
     "early_stopping",
     "diversity_penalty",
 )
-_R1_MARKER = "<｜Assistant｜>"
 _R1_DEFAULTS = SamplingParams(temperature=0.6, top_p=0.95)  # DeepSeek's advice
 
 
@@ -47,7 +48,7 @@ def end_tokens(tokenizer: Tokenizer, generation: GenerationConfig) -> set[int]:
 
 
 def default_sampling(tokenizer: Tokenizer, generation: GenerationConfig) -> SamplingParams:
-    fallback = _R1_DEFAULTS if _R1_MARKER in tokenizer.markers else SamplingParams()
+    fallback = _R1_DEFAULTS if R1_MARKER in tokenizer.markers else SamplingParams()
     return replace(fallback, **_given(generation.sampling))
 
 
@@ -61,12 +62,21 @@ def _asks_to_sample(params: SamplingParams) -> bool:
     return bool(params.temperature if params.do_sample is None else params.do_sample)
 
 
+def _parse(schema: Any, text: str) -> Any:
+    """None where a check that no schema can hold, such as a class's own validator, fails."""
+    try:
+        return json.loads(text) if isinstance(schema, Mapping) else schema.model_validate_json(text)
+    except ValueError:
+        return None
+
+
 class RequestMaker:
     def __init__(
         self, tokenizer: Tokenizer, generation: GenerationConfig, vocab_size: int, context: int
     ) -> None:
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
         self._end_tokens = {t for t in end_tokens(tokenizer, generation) if t < vocab_size}
+        self.steering = Steering(tokenizer, vocab_size, self._end_tokens)
         self._warned = False
         self._defaults = _given(default_sampling(tokenizer, generation))
 
@@ -96,12 +106,30 @@ class RequestMaker:
                 "The prompt was cut from %d tokens to its last %d.", len(prompt.tokens), keep
             )
             prompt = replace(prompt, tokens=prompt.tokens[-keep:])
+        if params.votes == 1:
+            return self._transcript(prompt, params)
+        if self.sampling(params).temperature == 0:
+            if params.temperature == 0 or params.do_sample is False:
+                raise InputError("votes need a temperature above 0, or all would be the same.")
+            params = replace(params, temperature=_R1_DEFAULTS.temperature)
+        # Far apart, since the choices of one HTTP request take the seeds next to it.
+        seeds = (self.sampling(params).seed + (index << 32) for index in range(params.votes))
+        voters = [self._transcript(prompt, replace(params, seed=seed)) for seed in seeds]
+        for follower in voters[1:]:
+            follower.request.leader = voters[0].request
+        return Ballot(voters, exact=params.formats)
+
+    def _transcript(self, prompt: Prompt, params: SamplingParams) -> Transcript:
         request = self.request(prompt, params)
-        stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-        new_reader = partial(Reader, self._tokenizer, prompt, stops)
-        if stops and not request.beams:  # beams are cut at a stop string afterwards
-            request.guide = StopGuide(new_reader())
-        return Transcript(request, new_reader, hide_reasoning=params.think == "hide")
+        request.guide = self.steering.guide(
+            request, prompt, params, self._context - len(prompt.tokens)
+        )
+        return Transcript(
+            request,
+            self.steering.reader(prompt, params),
+            hide_reasoning=params.think == "hide",
+            parse=None if params.json_schema is None else partial(_parse, params.json_schema),
+        )
 
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
         limit = min(params.max_length or self._context, self._context)

@@ -1,10 +1,10 @@
 """What clients send. The sampling fields are made from `SamplingParams`, which also checks them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, Json, create_model
 
 from finback.errors import InputError
 from finback.params import SamplingParams, Think
@@ -17,6 +17,7 @@ _Count = Annotated[int, Field(ge=0, le=limits.LOGPROBS)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 
 _BOUNDED = {
+    "json_schema": dict[str, Any],
     "stop": _Stop | Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)],
     "stop_token_ids": Annotated[Ids, Field(max_length=limits.TOKEN_LIST)],
     "logit_bias": Annotated[dict[int, float], Field(max_length=limits.TOKEN_LIST, fail_fast=True)],
@@ -26,11 +27,8 @@ _SHARED = [field for field in fields(SamplingParams) if field.name not in _SPELT
 
 # Other servers' fields that would change the result, each with the values that would not.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "suffix": ("",),
     "echo": (False,),
@@ -52,13 +50,7 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
         "grammar",
         "allowed_token_ids",
         "logits_processors",
-        "structured_outputs",
-        "guided_json",
-        "guided_regex",
-        "guided_choice",
         "guided_grammar",
-        "json_schema",
-        "thinking_token_budget",
     ],
     (),
 )
@@ -80,6 +72,26 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(BaseModel):
+    """vLLM's."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    definition: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+
 class Body(_Sampling):
     model_config = ConfigDict(extra="allow")
 
@@ -88,8 +100,17 @@ class Body(_Sampling):
     best_of: int | None = Field(None, description="Accepted if it equals n.")
     max_completion_tokens: int | None = Field(None, description="The same as max_tokens.")
     min_tokens: Annotated[int, Field(ge=0)] | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | Json[dict[str, Any]] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+
+    @property
+    def voters(self) -> int:
+        return getattr(self, "votes") or 1  # noqa: B009 - a field that mypy cannot see
 
     def sampling(self) -> dict[str, Any]:
         """The arguments of `SamplingParams` that both routes spell alike."""
@@ -98,12 +119,27 @@ class Body(_Sampling):
         lengths = (given["max_tokens"], self.max_completion_tokens)
         given["max_tokens"] = min((n for n in lengths if n is not None), default=None)
         stops = [given["stop"]] if isinstance(given["stop"], str) else given["stop"] or []
+        for name, value in self._forms():
+            if value is not None and given[name] is not None:
+                raise ApiError(400, "The answer's form is given twice.", param="response_format")
+            given[name] = given[name] if value is None else value
         return given | {"stop": [stop for stop in stops if stop]}
 
+    def _forms(self) -> Iterator[tuple[str, Any]]:
+        """From each of the ways in which clients ask for one."""
+        form, vllm = self.response_format, self.structured_outputs or StructuredOutputs(json=None)
+        if vllm.json_object or (form and form.type == "json_object"):
+            yield "json_schema", {"type": "object"}
+        if form and form.type == "json_schema":
+            if form.json_schema is None:
+                raise ApiError(400, "response_format has no json_schema.", param="response_format")
+            yield "json_schema", form.json_schema.definition
+        yield from (("json_schema", vllm.definition), ("json_schema", self.guided_json))
+        yield from (("regex", vllm.regex), ("regex", self.guided_regex))
+        yield from (("choice", vllm.choice), ("choice", self.guided_choice))
+
     def _refuse_unsupported(self) -> None:
-        extra = dict(self.model_extra or {})
-        if extra.get("tool_choice") == "none":
-            extra.pop("tools", None)
+        extra = self.model_extra or {}
         for name, harmless in _UNSUPPORTED.items():
             if extra.get(name) not in (None, *harmless):
                 raise unsupported(name)
@@ -113,6 +149,7 @@ class Body(_Sampling):
 
 class Thinking(BaseModel):
     type: Literal["enabled", "disabled"]
+    budget_tokens: int | None = None
 
 
 class ChatBody(Body):
@@ -120,7 +157,7 @@ class ChatBody(Body):
     logprobs: bool | None = None
     top_logprobs: _Count | None = None
     include_reasoning: bool | None = Field(None, description="False hides the thinking.")
-    reasoning_effort: str | None = Field(None, description="none switches the thinking off.")
+    thinking_token_budget: int | None = Field(None, description="The same as think_budget.")
     thinking: Thinking | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -134,16 +171,22 @@ class ChatBody(Body):
             raise unsupported("add_generation_prompt")
         given["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
         given["think"] = self._think(given["think"])
+        budgets = (
+            given["think_budget"],
+            self.thinking_token_budget,
+            self.thinking.budget_tokens if self.thinking else None,
+        )
+        given["think_budget"] = min((n for n in budgets if n not in (None, -1)), default=None)
         return SamplingParams(**given)
 
     def _think(self, asked: Think | None) -> Think | None:
         switches = self.chat_template_kwargs or {}
         if switches.keys() - {"enable_thinking", "thinking"}:
             raise unsupported("chat_template_kwargs")
-        if self.reasoning_effort not in (None, "none", "medium", "high", "xhigh", "max"):
-            raise unsupported("reasoning_effort")
-        disabled = False in switches.values() or self.thinking == Thinking(type="disabled")
-        if disabled or asked == "off" or self.reasoning_effort == "none":
+        disabled = False in switches.values() or (
+            self.thinking and self.thinking.type == "disabled"
+        )
+        if disabled or asked == "off":
             return "off"
         return "hide" if self.include_reasoning is False else asked
 

@@ -6,11 +6,13 @@ from fastapi import APIRouter, Response
 
 from finback.server import logprobs
 from finback.server.bodies import ChatBody
-from finback.server.exchange import Exchange
+from finback.server.errors import ApiError
+from finback.server.exchange import Exchange, vote_of
 from finback.server.service import Current, Service
-from finback.server.shapes import ChatChoice, ChatCompletion, ChatLogprobs, Message
-from finback.text.reply import Delta, Reply, Transcript
+from finback.server.shapes import Call, ChatChoice, ChatCompletion, ChatLogprobs, Message
+from finback.text.reply import Delta, Reply
 from finback.text.tokenizer import Tokenizer
+from finback.text.transcript import Transcript
 
 router = APIRouter()
 
@@ -25,16 +27,25 @@ async def chat_completion(body: ChatBody, service: Current) -> Response:
     return _Chat(service, body)
 
 
+@router.post("/chat/completions/{id}/answer_now", status_code=204)
+async def answer_now(id: str, service: Current) -> None:
+    """Closes the thought of a completion that is under way, so that the model answers."""
+    transcripts = [each for name, own in service.under_way.values() if name == id for each in own]
+    if not transcripts:
+        raise ApiError(404, "No completion with this id is under way.", code="not_found")
+    for transcript in transcripts:
+        transcript.answer_now()
+
+
 class _Choice:
     def __init__(self, index: int, transcript: Transcript, tokenizer: Tokenizer) -> None:
         self.transcript, self._index, self._tokenizer = transcript, index, tokenizer
         self._begun, self._scored = False, 0
 
     def pieces(self, deltas: Sequence[Delta]) -> Iterator[ChatChoice]:
-        messages = [
-            _reasoning(delta.reasoning) if delta.reasoning else Message(content=delta.text)
-            for delta in deltas
-        ]
+        if not (self.transcript.token_ids or self.transcript.reply):  # a vote is under way
+            return
+        messages = list(map(_message, deltas))
         # The role waits for the first token, as load clients time the first chunk.
         if not self._begun:
             self._begun = True
@@ -44,21 +55,23 @@ class _Choice:
             messages.append(Message())
         for message in messages:
             last = message is messages[-1]
-            yield ChatChoice(
+            choice = ChatChoice(
                 index=self._index,
                 delta=message,
                 logprobs=scores if last else None,
-                finish_reason=reply.finish_reason if reply and last else None,
+                finish_reason=None,
             )
+            yield _finished(choice, reply) if reply and last else choice
 
     def whole(self, reply: Reply) -> ChatChoice:
-        message = Message(role="assistant", content=reply.text)
-        return ChatChoice(
-            index=self._index,
-            message=message | _reasoning(reply.reasoning or None),
-            logprobs=self._new_logprobs(),
-            finish_reason=reply.finish_reason,
+        message = Message(role="assistant", content=reply.text) | _reasoning(
+            reply.reasoning or None
         )
+        if reply.tool_calls:
+            message |= Message(content=reply.text or None, tool_calls=reply.message["tool_calls"])
+        scores = self._new_logprobs()
+        choice = ChatChoice(index=self._index, message=message, logprobs=scores, finish_reason=None)
+        return _finished(choice, reply)
 
     def _new_logprobs(self) -> ChatLogprobs | None:
         transcript = self.transcript
@@ -66,6 +79,24 @@ class _Choice:
         entries = transcript.logprobs[max(self._scored, hidden) :]
         self._scored = len(transcript.logprobs)
         return logprobs.for_chat(self._tokenizer, entries) if entries else None
+
+
+def _finished(choice: ChatChoice, reply: Reply) -> ChatChoice:
+    choice["finish_reason"] = reply.finish_reason
+    if reply.thinking_ended:
+        choice["thinking_ended"] = reply.thinking_ended
+    if reply.vote:
+        choice["vote"] = vote_of(reply.vote)
+    return choice
+
+
+def _message(delta: Delta) -> Message:
+    if (piece := delta.call) is None:
+        return _reasoning(delta.reasoning) if delta.reasoning else Message(content=delta.text)
+    call = Call(index=piece.index, function={"arguments": piece.arguments})
+    if piece.id:
+        call |= Call(id=piece.id, type="function", function={"name": piece.name, "arguments": ""})
+    return Message(tool_calls=[call])
 
 
 def _reasoning(text: str | None) -> Message:
@@ -80,6 +111,6 @@ class _Chat(Exchange):
         self._messages, self._params = body.messages, body.params()
 
     def prepare(self) -> list[_Choice]:
-        prompt = self.llm.prompter.prompt(self._messages, think=self._params.think != "off")
+        prompt = self.llm.prompter.for_request(self._messages, self._params)
         transcripts = self.transcripts(prompt, self._params)
         return [_Choice(i, each, self.llm.tokenizer) for i, each in enumerate(transcripts)]

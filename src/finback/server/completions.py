@@ -9,12 +9,13 @@ from finback.params import SamplingParams
 from finback.runners.base import Logprobs
 from finback.server import logprobs
 from finback.server.bodies import TextBody
-from finback.server.exchange import Exchange
+from finback.server.exchange import Exchange, vote_of
 from finback.server.service import Current, Service
 from finback.server.shapes import TextChoice, TextCompletion
 from finback.text.prompt import Prompt
-from finback.text.reply import Delta, Reply, Transcript
+from finback.text.reply import Delta, Reply
 from finback.text.tokenizer import Tokenizer, valid_text
+from finback.text.transcript import Transcript
 
 router = APIRouter()
 
@@ -62,8 +63,12 @@ class _Choice:
             table = logprobs.for_text(self._tokenizer, entries, self._offsets)
         text, self._scored = self._echo + text, len(transcript.logprobs)
         self._echo, self._echoed, self._offsets = "", (), []
-        reason = transcript.reply.finish_reason if transcript.reply else None
-        return TextChoice(index=self._index, text=text, logprobs=table, finish_reason=reason)
+        reply = transcript.reply
+        reason = reply.finish_reason if reply else None
+        choice = TextChoice(index=self._index, text=text, logprobs=table, finish_reason=reason)
+        if reply and reply.vote:
+            choice["vote"] = vote_of(reply.vote)
+        return choice
 
     def _echoed_logprobs(self) -> list[Logprobs | int]:
         if not self._echoed:
@@ -95,10 +100,9 @@ class _Completion(Exchange):
             adds = isinstance(given, str) and self._asked.add_special_tokens is not False
             prompt = Prompt(tokenizer.with_bos(own) if adds else own)
             for transcript in self.transcripts(prompt, self._params):
-                request = transcript.request
-                if self._only_echo:
-                    request.max_tokens, request.beams = 0, None
+                for request in transcript.requests if self._only_echo else ():
+                    request.max_tokens, request.beams, request.guide = 0, None, None
                 # Not a BOS that was added: clients find their tokens by counting from the start.
-                echoed = own[-request.prompt_length :] if self._asked.echo else ()
+                echoed = own[-transcript.request.prompt_length :] if self._asked.echo else ()
                 choices.append(_Choice(len(choices), transcript, tokenizer, echoed))
         return choices

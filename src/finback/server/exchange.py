@@ -4,7 +4,8 @@ import asyncio
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -18,9 +19,11 @@ from finback.server.errors import Json, as_api_error
 from finback.server.job import Job
 from finback.server.service import Service
 from finback.text.prompt import Prompt
-from finback.text.reply import Delta, Reply, Transcript
+from finback.text.reply import Delta, Reply, Vote
+from finback.text.transcript import Transcript
 
 _KEEP_ALIVE_SECONDS = 5
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -71,6 +74,7 @@ class Exchange(Response, ABC):
         try:
             await _unless_abandoned(self._answer(scope, receive, send), receive)
         finally:
+            self._service.under_way.pop(self, None)
             scope["state"]["summary"] = self._summary()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,9 +84,10 @@ class Exchange(Response, ABC):
             created=int(time.time()),
             model=self._model,
         )
-        with self._service.admit(self._prompts * self._n) as engine:
+        with self._service.admit(self._prompts * self._n * self._body.voters) as engine:
             self._choices = await asyncio.to_thread(self.prepare)
             transcripts = [choice.transcript for choice in self._choices]
+            self._service.under_way[self] = envelope["id"], transcripts
             with Job(engine, transcripts, self._service.metrics) as job:
                 if self._body.stream:
                     return await self._stream(job, envelope, send)
@@ -98,15 +103,36 @@ class Exchange(Response, ABC):
         return Json({**envelope, "choices": choices, "usage": self._usage()})
 
     async def _stream(self, job: Job, envelope: shapes.Envelope, send: Send) -> None:
+        """What is done for each token takes a core from the model, so no timer is set for one."""
+
         async def write(text: str, *, more: bool = True) -> None:
-            async with asyncio.timeout(limits.STALL_SECONDS):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def keep_alive(stall: asyncio.Timeout) -> None:
+            while True:
+                rounds = job.rounds
+                job.wake()
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if job.rounds > rounds:  # so the last write has gone through
+                    stall.reschedule(asyncio.get_running_loop().time() + limits.STALL_SECONDS)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.STALL_SECONDS) as stall:
+                ticking = asyncio.create_task(keep_alive(stall))
+                try:
+                    await write(await self._events(job, envelope, write), more=False)
+                finally:
+                    ticking.cancel()
+
+    async def _events(
+        self, job: Job, envelope: shapes.Envelope, write: Callable[[str], Awaitable[None]]
+    ) -> str:
+        """Writes them as they come, but for the last ones, which it returns."""
         events: list[str] = []
         try:
             while job.unfinished:
-                await job.wait(_KEEP_ALIVE_SECONDS)
+                await job.wait()
                 for index, deltas in job.news():
                     pieces = self._choices[index].pieces(deltas)
                     events += (_event({**envelope, "choices": [piece]}) for piece in pieces)
@@ -115,11 +141,9 @@ class Exchange(Response, ABC):
                 events.clear()
             if self._body.stream_options and self._body.stream_options.include_usage:
                 events.append(_event({**envelope, "choices": [], "usage": self._usage()}))
-        except TimeoutError:
-            return
         except Exception as error:
             events.append(_event(as_api_error(error).body))
-        await write("".join(events) + "data: [DONE]\n\n", more=False)
+        return "".join(events) + "data: [DONE]\n\n"
 
     @property
     def _replies(self) -> list[Reply]:
@@ -146,13 +170,18 @@ class Exchange(Response, ABC):
             return ""
         requests = [transcript.request for transcript in transcripts]
         prompts = requests[:: self._n]
+        generated = sum(request.generated for each in transcripts for request in each.requests)
         reasons = {t.reply.finish_reason if t.reply else "abort" for t in transcripts}
         return (
             f" prompt={sum(request.prompt_length for request in prompts)}"
             f" cached={sum(request.cached_tokens or 0 for request in prompts)}"
-            f" generated={sum(request.generated for request in requests)}"
+            f" generated={generated}"
             f" finish={','.join(sorted(reasons))}"
         )
+
+
+def vote_of(vote: Vote) -> shapes.Vote:
+    return shapes.Vote(answer=vote.answer, share=vote.share, counts=dict(vote.counts))
 
 
 async def _unless_abandoned(work: Coroutine[Any, Any, None], receive: Receive) -> None:
@@ -172,4 +201,4 @@ async def _unless_abandoned(work: Coroutine[Any, Any, None], receive: Receive) -
 
 
 def _event(data: Mapping[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {_encode(data)}\n\n"

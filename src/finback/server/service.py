@@ -13,6 +13,7 @@ from finback.llm import LLM
 from finback.params import ServeOptions
 from finback.server.errors import ApiError
 from finback.server.metrics import Metrics
+from finback.text.transcript import Transcript
 
 _RETRY = {"Retry-After": "1"}
 
@@ -22,6 +23,9 @@ class Service:
         self.llm, self.created = llm, int(time.time())
         self.names = list(options.served_model_name or [str(llm.model.name)])
         self.metrics = Metrics(options.metrics_prefix, self.names[0])
+        self.under_way: dict[
+            object, tuple[str, list[Transcript]]
+        ] = {}  # with their completion's id
         self._max_queue = options.max_queue
         self._engine: Engine | None = None
         self._admitted = 0

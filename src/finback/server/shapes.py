@@ -48,9 +48,28 @@ class ChatLogprobs(TypedDict):
     content: list[ChatToken]
 
 
+class Function(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class Call(TypedDict, total=False):
+    index: int  # in a stream
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
+class Vote(TypedDict):
+    answer: str | None
+    share: float
+    counts: dict[str, int]
+
+
 class Message(TypedDict, total=False):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    tool_calls: list[Call]
     reasoning_content: str | None
     reasoning: str | None
 
@@ -61,6 +80,8 @@ class ChatChoice(TypedDict):
     delta: NotRequired[Message]  # in a stream
     logprobs: ChatLogprobs | None
     finish_reason: str | None
+    thinking_ended: NotRequired[str]  # model, budget, time, user, loop or context
+    vote: NotRequired[Vote]
 
 
 class TextLogprobs(TypedDict):
@@ -75,6 +96,7 @@ class TextChoice(TypedDict):
     text: str
     logprobs: TextLogprobs | None
     finish_reason: str | None
+    vote: NotRequired[Vote]
 
 
 class Envelope(TypedDict):

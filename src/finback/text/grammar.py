@@ -1,49 +1,94 @@
 """Holding a reply to a JSON schema, a regular expression or a Lark grammar, by llguidance."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import llguidance
 import numpy as np
 
 from finback.errors import InputError
+from finback.params import SamplingParams
 from finback.runners.base import Mask
+from finback.text.tokenizer import Tokenizer
+
+MOST_BYTES = 256 << 10  # of a grammar's source, with all its schemas
+# With free white space, a model can pad its JSON for ever.
+_COMPACT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 class Vocabulary:
-    """Slow to make, and good for any number of grammars."""
+    """Slow to make, and good for any number of grammars. No text can spell a marker's token."""
 
-    def __init__(self, definition: str, size: int, eos: int) -> None:
-        self.inner = llguidance.LLTokenizer(definition, n_vocab=size, eos_token=eos)
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: int) -> None:
+        self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
+        self.tokens += [b""] * (size - tokenizer.size)
+        self.special_token_ids = sorted({eos, *tokenizer.special, *tokenizer.marker_ids.values()})
+        self.eos_token_id, self.bos_token_id, self._tokenizer = eos, None, tokenizer
+        self.inner = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """With the attributes above, what llguidance asks of a tokenizer."""
+        return self._tokenizer.encode(text.decode(errors="ignore"))
 
 
 class Grammar:
-    constrains = True
-
-    def __init__(self, vocabulary: Vocabulary, kind: str, source: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, kind: str, source: str, what: str = "") -> None:
+        """It is compiled here, on the caller's thread."""
+        what = what or kind
+        if len(source) > MOST_BYTES:
+            raise InputError(f"The {what} is larger than {MOST_BYTES >> 10} KiB. Simplify it.")
         try:
             grammar = llguidance.grammar_from(kind, source)  # type: ignore[arg-type]
         except ValueError as error:
-            raise InputError(f"The {kind} is not valid: {error}") from None
+            raise InputError(f"The {what} is not valid: {error}") from None
         self._eos = vocabulary.inner.eos_token
-        self._matcher = llguidance.LLMatcher(vocabulary.inner, grammar, log_level=0)
+        self._matcher = llguidance.LLMatcher(vocabulary.inner, grammar, log_level=0, limits=_LIMITS)
+        self._matcher.compute_bitmask()  # which finds one that allows nothing
         if self._matcher.is_error():
-            raise InputError(f"The {kind} is not valid: {self._matcher.get_error()}")
-
-    def mask(self) -> Mask:
-        return np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise InputError(f"The {what} is not valid: {cause:.300}")
 
     def masks(self, drafts: Sequence[int]) -> list[Mask]:
         """For the next token, and then after each draft, as far as those are allowed."""
-        masks = [self.mask()]
-        for token in drafts[: self._matcher.validate_tokens(list(drafts))] if drafts else ():
-            if token == self._eos:
+        masks = [self._mask()]
+        for token in drafts:
+            if token == self._eos or not masks[-1][token // 32] >> token % 32 & 1:
                 break
             self._matcher.consume_token(token)
-            masks.append(self.mask())
+            masks.append(self._mask())
         self._matcher.rollback(len(masks) - 1)
         return masks
 
     def advance(self, token: int) -> bool:
-        """The reply ends by its own end token, which the mask allows once the text is whole."""
+        """Whether this is the end token, which the mask allows once the text is whole."""
         self._matcher.consume_token(token)
-        return False
+        return token == self._eos
+
+    def _mask(self) -> Mask:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise InputError(f"The grammar could not go on: {cause:.300}. Simplify it.")
+        return mask
+
+
+def lark_json(schema: Mapping[str, Any]) -> str:
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _COMPACT}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"A schema must be plain JSON: {error}.") from None
+
+
+def lark_format(params: SamplingParams) -> tuple[str, str] | None:
+    """The form that the answer must have, if any: its option, and a Lark expression."""
+    if (schema := params.json_schema) is not None:
+        return "json_schema", lark_json(
+            schema if isinstance(schema, Mapping) else schema.model_json_schema()
+        )
+    if params.regex is not None:
+        return "regex", f"/{llguidance.regex_to_lark(params.regex, '')}/"
+    if params.choice is not None:
+        return "choice", " | ".join(map(json.dumps, params.choice))
+    return None

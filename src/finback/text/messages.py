@@ -1,5 +1,6 @@
 """Chat messages, from the forms that clients send to the one that templates expect."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -10,7 +11,14 @@ from finback.text.tokenizer import valid_text
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,8 @@ class Message:
     role: str
     content: str
     reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # of a tool's result
 
 
 def read_message(message: Any, where: str) -> Message:
@@ -26,28 +36,47 @@ def read_message(message: Any, where: str) -> Message:
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r}. Use one of {', '.join(_ROLES)}.")
-    if message.get("tool_calls"):
-        raise InputError(f"{where} has tool calls, which are not supported. Send them as text.")
     if message.get("content") is None and role != "assistant":
         raise InputError(f"{where} has no content.")
     reasoning = message.get("reasoning") or message.get("reasoning_content")
-    return Message(_ROLES[role], _text(message.get("content"), where), _text(reasoning, where))
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
+        raise InputError(f"{where} has tool_calls, which must be a list in an assistant's message.")
+    return Message(
+        _ROLES[role],
+        _text(message.get("content"), where),
+        _text(reasoning, where),
+        tuple(_call(call, where) for call in calls),
+        str(message.get("tool_call_id") or ""),
+    )
 
 
-def normalize(messages: Messages) -> list[Message]:
+def read_messages(messages: Messages) -> list[Message]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Sequence) or not messages:
+        raise InputError("A chat needs text, or a list of messages with a role and content each.")
+    return [read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
     """One system message, in front, and turns that alternate.
 
     The distills' template keeps only the last system message, and others reject two turns of one
     speaker in a row, so both are joined here.
     """
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    if not isinstance(messages, Sequence) or not messages:
-        raise InputError("A chat needs text, or a list of messages with a role and content each.")
-    read = [read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-    read.sort(key=lambda message: message.role != "system")
-    runs = (list(run) for _, run in groupby(read, key=lambda message: message.role))
+    ordered = sorted(messages, key=lambda message: message.role != "system")
+    runs = (list(run) for _, run in groupby(ordered, key=lambda message: message.role))
     return [replace(run[-1], content="\n\n".join(each.content for each in run)) for run in runs]
+
+
+def _call(call: Any, where: str) -> ToolCall:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise InputError(f"{where} has a tool call with no function's name.")
+    arguments = function.get("arguments") or {}
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(str(call.get("id") or ""), valid_text(function["name"]), valid_text(text))
 
 
 def _text(content: Any, where: str) -> str:

@@ -3,18 +3,28 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 
 from finback.errors import InputError
-from finback.text.messages import Message, Messages, normalize
+from finback.params import SamplingParams
+from finback.text.markup import R1, markup_of
+from finback.text.messages import Message, Messages, ToolCall, alternating, read_messages
 from finback.text.split import Phase
 from finback.text.template import JinjaTemplate, Template, load_template
 from finback.text.tokenizer import END_THINK, THINK, TYPED, Tokenizer, any_of
+from finback.text.tools import Toolbox
+
+_USER, R1_MARKER = "<｜User｜>", "<｜Assistant｜>"
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     phase: Phase = Phase.ANSWER  # in which the reply begins
+    may_think: bool = False  # the template leaves it to the model to open a thought
+    must_think: bool = False  # as DeepSeek advises, since a distill sometimes skips it
+    tools: Toolbox | None = None  # those that it describes
 
 
 class Prompter:
@@ -31,16 +41,33 @@ class Prompter:
         self.is_jinja = isinstance(self._template, JinjaTemplate)
         sources = (own or "") + (self.source or "")
         self.thinks = THINK in tokenizer.markers or THINK in sources or END_THINK in sources
+        self._uses_tags = THINK in sources or END_THINK in sources
+        self._markup = markup_of(tokenizer)
         self._markers = any_of(tokenizer.markers | {THINK, END_THINK})
         self._all_but_tags = any_of(tokenizer.markers - {THINK, END_THINK})
 
-    def prompt(self, messages: Messages, *, think: bool = True) -> Prompt:
+    def for_request(self, messages: Messages, params: SamplingParams) -> Prompt:
+        return self.prompt(messages, think=params.think != "off", tools=Toolbox.of(params))
+
+    def prompt(
+        self, messages: Messages, *, think: bool = True, tools: Toolbox | None = None
+    ) -> Prompt:
         """A last message from the assistant is continued; otherwise a new one begins."""
         if self._template is None:
             raise InputError("The model has no chat template. Give one with --chat-template.")
-        turns = [self._as_typed(message) for message in normalize(messages)]
+        read = read_messages(messages)
+        if read[-1].tool_calls:
+            raise InputError("messages end with tool calls. Add their results, with the role tool.")
+        turns = self._with_calls_written([self._as_typed(message) for message in read])
+        if tools:
+            described = tools.description(self._markup, partial(_typed, self._markers))
+            turns.append(Message("system", described))
+        turns = [replace(t, role="user") if t.role == "tool" else t for t in alternating(turns)]
         begun = turns.pop() if turns[-1].role == "assistant" else Message("assistant", "")
         text = self._template.render(turns, think=think)
+        if self._markup is R1:  # whose results are no one's turn
+            opening, closing = R1.results
+            text = text.replace(_USER + opening, opening).replace(closing + R1_MARKER, closing)
 
         # Templates differ in whether they open the thought, so take that off and decide here.
         opened = re.search(rf"{THINK}\s*\Z", text)
@@ -55,16 +82,44 @@ class Prompter:
         if not think and self.thinks and phase < Phase.CLOSED and not skipped:
             start = _closed(start.removeprefix(THINK).strip())
             phase = Phase.CLOSED
-        return Prompt(self._tokenizer.encode(text + start), phase)
+        is_r1 = self.thinks and R1_MARKER in self._tokenizer.markers
+        expected = (is_r1 or self._uses_tags) and not text.endswith(R1.results[1])
+        may_think = think and expected and phase is Phase.START
+        return Prompt(
+            self._tokenizer.encode(text + start), phase, may_think, may_think and is_r1, tools
+        )
 
     def _as_typed(self, message: Message) -> Message:
         """Markers inside a message are only text; but templates must see an assistant's tags."""
-        markers = self._all_but_tags if message.role == "assistant" else self._markers
-        content, reasoning = (
-            markers.sub(lambda match: match[0][0] + TYPED + match[0][1:], text)
-            for text in (message.content, message.reasoning)
+        typed = partial(
+            _typed, self._all_but_tags if message.role == "assistant" else self._markers
         )
-        return replace(message, content=content, reasoning=reasoning)
+        strictly = partial(_typed, self._markers)
+        calls = (
+            ToolCall(c.id, strictly(c.name), strictly(c.arguments)) for c in message.tool_calls
+        )
+        content, reasoning = typed(message.content), typed(message.reasoning)
+        return replace(message, content=content, reasoning=reasoning, tool_calls=tuple(calls))
+
+    def _with_calls_written(self, messages: list[Message]) -> list[Message]:
+        """As plain text, since the official templates' own branches for them lose some."""
+        written: list[Message] = []
+        order: dict[str, int] = {}
+        for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
+            if is_result:  # a model can match them to their calls only by their order
+                results = sorted(run, key=lambda result: order.get(result.tool_call_id, len(order)))
+                text = self._markup.write_results(result.content for result in results)
+                written.append(Message("tool" if self._markup is R1 else "user", text))
+                continue
+            for message in run:
+                if calls := message.tool_calls:
+                    order = {call.id: index for index, call in enumerate(calls)}
+                    gap = "\n" * bool(message.content and self._markup is not R1)
+                    message = Message(
+                        "assistant", message.content + gap + self._markup.write_calls(calls)
+                    )
+                written.append(message)
+        return written
 
     def _continuation(self, message: Message, *, thinks: bool) -> str:
         if message.content.lstrip().startswith(THINK):
@@ -74,6 +129,10 @@ class Prompter:
         if not message.content:
             return f"{THINK}\n{message.reasoning}"
         return (_closed(message.reasoning) if thinks or message.reasoning else "") + message.content
+
+
+def _typed(markers: re.Pattern[str], text: str) -> str:
+    return markers.sub(lambda match: match[0][0] + TYPED + match[0][1:], text)
 
 
 def _closed(thought: str) -> str:

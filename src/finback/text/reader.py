@@ -1,58 +1,81 @@
-"""From a reply's tokens to its reasoning and its answer."""
+"""From a reply's tokens to its reasoning, its answer and its calls."""
 
 from collections.abc import Sequence
 
+from finback.text.calls import CallDelta, CallParser
+from finback.text.markup import Markup
 from finback.text.prompt import Prompt
-from finback.text.split import Phase, Splitter
+from finback.text.reply import Delta
+from finback.text.split import Phase, Splitter, overhang
 from finback.text.stops import StopMatcher
-from finback.text.tokenizer import Tokenizer
+from finback.text.tokenizer import END_THINK, Tokenizer
+
+_TAIL = 64
 
 
 class Reader:
     """Decodes, splits, and cuts the answer at a stop string, in constant time per token."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        stops: Sequence[str],
+        markup: Markup | None = None,
+        *,
+        formatted: bool = False,
+    ) -> None:
+        """With `markup`, calls are looked for. A `formatted` answer has no text before them."""
         continues = prompt.phase in (Phase.THOUGHT, Phase.ANSWER)
         self._decoder = tokenizer.decoder(after=prompt.tokens[-1] if continues else None)
         self._splitter = Splitter(prompt.phase)
+        self._calls = CallParser(markup, leading=formatted) if markup else None
         self._stops = StopMatcher(stops)
         self._tokens = 0
         self.reasoning_tokens = 0  # its tags included
+        self.tail = (
+            "\n" if prompt.phase is Phase.OPENED else ""
+        )  # the last of the text, tags and all
 
     @property
     def thinking(self) -> bool:
         return self._splitter.thinking
 
     @property
+    def calling(self) -> bool:
+        return self._calls is not None and self._calls.calling
+
+    @property
     def stopped(self) -> bool:
         return self._stops.stopped
 
-    def feed(self, token: int) -> tuple[str, str]:
+    @property
+    def settled(self) -> bool:
+        """Whether it is in the middle of neither a character nor a closing tag."""
+        return not (self._decoder.holding or overhang(self.tail, [END_THINK]))
+
+    def feed(self, token: int) -> list[Delta]:
         self._tokens += 1
-        was_thinking = self.thinking
-        reasoning, answer = self._splitter.feed(self._decoder.feed(token))
+        was_thinking, text = self.thinking, self._decoder.feed(token)
+        self.tail = (self.tail + text)[-_TAIL:]
+        reasoning, answer = self._splitter.feed(text)
         if was_thinking or self.thinking or reasoning:
             self.reasoning_tokens = self._tokens
-        return reasoning, self._stops.feed(answer)
+        return self._deltas(reasoning, answer, last=False)
 
-    def flush(self) -> tuple[str, str]:
+    def flush(self) -> list[Delta]:
         reasoning, answer = self._splitter.feed(self._decoder.flush())
         held_reasoning, held_answer = self._splitter.flush()
-        answer = self._stops.feed(answer + held_answer) + self._stops.flush()
-        return reasoning + held_reasoning, answer
+        return self._deltas(reasoning + held_reasoning, answer + held_answer, last=True)
 
-
-class StopGuide:
-    """Tells the engine when a stop string has come, so that no token is computed past it."""
-
-    constrains = False
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-
-    def masks(self, drafts: Sequence[int]) -> tuple[()]:
-        return ()
-
-    def advance(self, token: int) -> bool:
-        self._reader.feed(token)
-        return self._reader.stopped
+    def _deltas(self, reasoning: str, answer: str, *, last: bool) -> list[Delta]:
+        calls: list[CallDelta] = []
+        if self._calls:
+            answer, calls = self._calls.feed(answer)
+            answer += self._calls.flush() if last else ""
+        answer = self._stops.feed(answer)
+        answer += self._stops.flush() if last or self.calling else ""
+        deltas = [Delta(reasoning=reasoning)] * bool(reasoning) + [Delta(text=answer)] * bool(
+            answer
+        )
+        return deltas + [Delta(call=call) for call in calls if not self.stopped]

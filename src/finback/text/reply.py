@@ -1,19 +1,29 @@
 """A reply, whole and in pieces."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
-from finback.engine.request import FinishReason, Request, Update
-from finback.runners.base import Drawn, Logprobs
-from finback.text.reader import Reader
+from finback.runners.base import Logprobs
+from finback.text.calls import CallDelta
+from finback.text.messages import ToolCall
+from finback.text.thought import Ending
 
 
 @dataclass(frozen=True)
 class Delta:
-    """A piece of a streamed reply. It holds reasoning or text, never both."""
+    """A piece of a streamed reply. It holds only one of these."""
 
     reasoning: str = ""
     text: str = ""
+    call: CallDelta | None = None
+
+
+@dataclass(frozen=True)
+class Vote:
+    answer: str | None  # what the winners' answers come down to; None if no reply had one
+    share: float  # of all the replies
+    counts: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Timings:
 class Reply:
     reasoning: str
     text: str
-    finish_reason: FinishReason
+    finish_reason: Literal["stop", "length", "abort", "tool_calls"]
     token_ids: list[int] = field(repr=False)
     usage: Usage
     timings: Timings
@@ -47,91 +57,27 @@ class Reply:
     alternatives: "list[Reply] | None" = None  # the other beams that were asked for, best first
     # For each token but the first, which nothing predicts.
     prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
+    thinking_ended: Ending | None = None  # None if there was no thought, or it never closed
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    vote: Vote | None = None
+    parsed: Any = None  # under a schema, the whole answer as data, or as its pydantic class
 
-
-class Transcript:
-    """Turns a request's updates into deltas, and in the end into the reply that they add up to."""
-
-    def __init__(
-        self, request: Request, new_reader: Callable[[], Reader], *, hide_reasoning: bool
-    ) -> None:
-        self.request, self.reader, self._new_reader = request, new_reader(), new_reader
-        self.reply: Reply | None = None
-        self.hides_reasoning = hide_reasoning
-        self.token_ids: list[int] = []
-        self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Logprobs] | None = [] if request.scores_prompt else None
-        self._deltas: list[Delta] = []
-        self._first = self._last = 0.0  # when those tokens came
-
-    def read(self, update: Update) -> list[Delta]:
-        if update.error:
-            raise update.error
-        if update.hypotheses:
-            return self._read_beams(update)
-        pieces = []
-        if (drawn := update.drawn) and update.of_prompt:
-            scores = self.prompt_logprobs
-            if (
-                drawn.logprobs
-                and scores is not None
-                and len(scores) + 1 < self.request.prompt_length
-            ):
-                scores.append(drawn.logprobs)
-        elif drawn:
-            self._first, self._last = self._first if self.token_ids else update.time, update.time
-            self.token_ids.append(drawn.token)
-            self.logprobs += [drawn.logprobs] if drawn.logprobs else []
-            if drawn.token not in self.request.stop_tokens:
-                pieces.append(self.reader.feed(drawn.token))
-        if update.finish_reason:
-            pieces.append(self.reader.flush())
-
-        deltas = [Delta(reasoning=r) for r, _ in pieces if r and not self.hides_reasoning]
-        deltas += [Delta(text=text) for _, text in pieces if text]
-        self._deltas += deltas
-        if update.finish_reason:
-            self.reply = self._finish(
-                "stop" if self.reader.stopped else update.finish_reason, update
-            )
-        return deltas
-
-    def _read_beams(self, update: Update) -> list[Delta]:
-        best, *rest = update.hypotheses
-        others = [
-            Transcript(self.request, self._new_reader, hide_reasoning=self.hides_reasoning)
-            for _ in rest
+    @property
+    def message(self) -> dict[str, Any]:
+        """To add to the messages, before the next turn or the results of its calls."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
         ]
-        for transcript, beam in zip([self, *others], [best, *rest], strict=True):
-            for token in beam.tokens:
-                transcript.read(Update(update.time, Drawn(token)))
-            transcript.read(Update(update.time, None, beam.finish_reason))
-        if self.reply and others:
-            self.reply = replace(self.reply, alternatives=[t.reply for t in others if t.reply])
-        return list(self._deltas)
-
-    def _finish(self, reason: FinishReason, last: Update) -> Reply:
-        prompt, count = self.request.prompt_length, len(self.token_ids)
-        started, decoding = self.request.arrival or last.time, self._last - self._first
-        return Reply(
-            reasoning="".join(delta.reasoning for delta in self._deltas),
-            text="".join(delta.text for delta in self._deltas),
-            finish_reason=reason,
-            token_ids=self.token_ids,
-            usage=Usage(
-                prompt_tokens=prompt,
-                cached_tokens=self.request.cached_tokens or 0,
-                completion_tokens=count,
-                reasoning_tokens=self.reader.reasoning_tokens,
-                total_tokens=prompt + count,
-            ),
-            timings=Timings(
-                time_to_first_token=self._first - started if count else None,
-                tokens_per_second=(count - 1) / decoding if decoding > 0 else None,
-                total_time=last.time - started,
-                drafted_tokens=self.request.drafted,
-                accepted_tokens=self.request.accepted,
-            ),
-            logprobs=None if self.request.sampling.logprobs is None else self.logprobs,
-            prompt_logprobs=self.prompt_logprobs,
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
         )
+
+    def as_json(self) -> dict[str, Any]:
+        """Without what does not apply."""
+        fields = asdict(replace(self, parsed=None, alternatives=None))
+        fields["alternatives"] = self.alternatives and [
+            other.as_json() for other in self.alternatives
+        ]
+        fields["tool_calls"] = fields["tool_calls"] or None
+        return {key: value for key, value in fields.items() if value is not None}

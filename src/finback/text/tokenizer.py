@@ -16,6 +16,7 @@ THINK, END_THINK = "<think>", "</think>"
 # A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
 TYPED = "\udfff"
 
+_READ = re.compile("</?think>|tool")  # markers that a reply is parsed by, and so are not hidden
 _LONG_TEXT = 8192
 _PADDING = 256  # tokens that one of two like tokenizers may have added
 
@@ -46,14 +47,15 @@ class Tokenizer:
             if (text := _token_text(files.config, name))
         }
         self.bos, self.eos = (self._id_of(name) for name in ("bos_token", "eos_token"))
-        self.markers = frozenset(
-            token.content
-            for token in added.values()
+        self.marker_ids = {
+            token.content: i
+            for i, token in added.items()
             if len(token.content) > 1
             and (token.special or token.content[0] + token.content[-1] == "<>")
-        )
+        }
+        self.markers = frozenset(self.marker_ids)
         self.special = {i for i, token in added.items() if token.special}
-        self._hidden = {i for i in self.special if added[i].content not in (THINK, END_THINK)}
+        self._hidden = {i for i in self.special if not _READ.search(added[i].content)}
         self._added = any_of(token.content for token in added.values())
         by_default = self._inner.encode("").ids[:1] == [self.bos]
         self.adds_bos = files.config.get("add_bos_token", bool, by_default)
@@ -94,7 +96,7 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and set(name) <= _BYTES.keys():
             return bytes(map(_BYTES.__getitem__, name))
-        return text.encode()
+        return (" " * (name.startswith("▁") and not text.startswith(" ")) + text).encode()
 
     def decoder(self, after: int | None = None, hidden: set[int] | None = None) -> "Decoder":
         """`after` is the token before the first, for tokenizers that drop a leading space."""
@@ -124,6 +126,10 @@ class Decoder:
         self._held: list[int] = []
         if after is not None:
             self._stream.step(inner, after)
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
 
     def feed(self, token: int) -> str:
         if token in self._hidden:

@@ -24,6 +24,8 @@ class EvalOptions(Options):
         integer(1), "The most tokens in a reply. Default: 256; in a chat, the context's rest."
     )
     temperature: float | None = option(number(0, 100), "Default: 0; in a chat, the model's own.")
+    think_budget: int | None = option(integer(0), "In a chat, the most tokens of thought.")
+    votes: int | None = option(integer(1, 128), "In a chat, take the commonest of so many answers.")
     seed: int = option(integer(0), "For the choice of examples, and for sampling.", 1234)
     resume: str | None = option(TEXT, "Keep the replies in this file, and go on from those in it.")
     min: float | None = option(number(0, 1), "Exit with 1 if the flexible score is below this.")

@@ -30,6 +30,8 @@ def set_exam(options: EvalOptions) -> Exam:
     """All of the file's questions, whatever the limit, so that a longer run can go on from this."""
     if options.chat and (options.examples or options.num_fewshot):
         raise InputError("--chat shows no examples. Drop --examples and --num-fewshot, or --chat.")
+    if not options.chat and (options.votes or options.think_budget is not None):
+        raise InputError("--votes and --think-budget need --chat.")
     data = Path(options.data).expanduser() if options.data else download("test")
     problems = read_problems(data)
     if options.chat:

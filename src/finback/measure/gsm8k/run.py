@@ -7,6 +7,7 @@ import logging
 import shlex
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Report:
     questions: int
     resumed: int  # replies that an earlier run had got
     truncated: int  # replies that reached the token limit
+    seconds: float  # that the other replies took
     strict: Score
     flexible: Score
 
@@ -47,7 +49,9 @@ async def evaluate(exam: Exam, solver: Solver, options: EvalOptions) -> Report:
             missing = [i for i in range(len(problems)) if i not in journal.answers]
             if resumed := len(problems) - len(missing):
                 log.info("%s already has %d of the replies.", options.resume, resumed)
+            began = time.perf_counter()
             await _ask({i: exam.prompts[i] for i in missing}, solver, journal, options)
+            seconds = time.perf_counter() - began
 
     answers = [journal.answers[index] for index in range(len(problems))]
     mark = mark_chat if options.chat else mark_completion
@@ -62,6 +66,7 @@ async def evaluate(exam: Exam, solver: Solver, options: EvalOptions) -> Report:
         questions=len(problems),
         resumed=resumed,
         truncated=sum(answer.finish_reason == "length" for answer in answers),
+        seconds=seconds,
         strict=Score.of([each.strict for each in marks]),
         flexible=Score.of([each.flexible for each in marks]),
     )

@@ -5,17 +5,13 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import NamedTuple, Self
+
+from finback.text import answers
 
 # lm_eval's patterns, from version 3 of its task.
 _MARKED = re.compile(r"#### (-?[0-9.,]+)")
 _ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
-
-_BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
-# LaTeX's spaces, separators of thousands, dollar signs, and the power of a unit.
-_DECORATION = re.compile(r"\\[,!;: ]|\{,\}|,(?=(\\!)?\d{3})|\\?\$|(?<=[a-z}])\^\{?[23]")
-_PLAIN_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)")
 
 
 class Marks(NamedTuple):
@@ -48,17 +44,12 @@ def mark_completion(reply: str, solution: str) -> Marks:
 def mark_chat(answer: str, solution: str) -> Marks:
     """Strictly, the one number in the last box or after ####. Flexibly, if there is neither, the
     last number. Numbers are compared by value."""
-    wanted = _numbers(_bare(solution))
-    if final := _BOX.findall(answer)[-1:] or _MARKED.findall(answer)[:1]:
-        right = _numbers(final[0].rpartition("=")[2]) == wanted
+    wanted = answers.numbers(_bare(solution))
+    if (final := answers.marked(answer)) is not None:
+        right = answers.numbers(final) == wanted
         return Marks(right, right)
-    return Marks(False, _numbers(answer)[-1:] == wanted)
+    return Marks(False, answers.numbers(answer)[-1:] == wanted)
 
 
 def _bare(text: str) -> str:
     return re.sub(r"[,$]", "", text).rpartition("#### ")[2].removesuffix(".")
-
-
-def _numbers(text: str) -> list[Decimal]:
-    plain = _DECORATION.sub("", text.replace("\N{MINUS SIGN}", "-"))
-    return [Decimal(number) for number in _PLAIN_NUMBER.findall(plain)]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from finback.errors import InputError
 from finback.measure.endpoint import CHAT, COMPLETIONS, Endpoint, RequestError
 from finback.measure.gsm8k.options import EvalOptions
 from finback.measure.gsm8k.prompts import STOPS
@@ -37,7 +38,8 @@ class Solver(Protocol):
 def sampling(options: EvalOptions) -> dict[str, Any]:
     """Under the names that SamplingParams and the API share."""
     usual = {} if options.chat else {"max_tokens": 256, "temperature": 0.0, "stop": STOPS}
-    given = {name: getattr(options, name) for name in ("max_tokens", "temperature", "seed")}
+    names = ("max_tokens", "temperature", "seed", "think_budget", "votes")
+    given = {name: getattr(options, name) for name in names}
     return usual | {name: value for name, value in given.items() if value is not None}
 
 
@@ -100,9 +102,11 @@ class ServerSolver:
         url, pauses = self._endpoint.url(CHAT if chat else COMPLETIONS), iter(PAUSES)
         asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         body = {"model": self._model, **asked, **sampling(self._options)}
+        if "think_budget" in body:  # by the name that vLLM knows too
+            body["thinking_token_budget"] = body.pop("think_budget")
         while True:
             try:
-                return _read_answer(await self._endpoint.json(url, body), chat)
+                return _read_answer(await self._endpoint.json(url, body), chat, self._options.votes)
             except RequestError as error:
                 pause = None
                 if error.status == 429:  # a full queue is no fault, and is waited out
@@ -114,7 +118,7 @@ class ServerSolver:
             await asyncio.sleep(pause)
 
 
-def _read_answer(reply: dict[str, Any], chat: bool) -> Answer:
+def _read_answer(reply: dict[str, Any], chat: bool, votes: int | None) -> Answer:
     try:
         choice = reply["choices"][0]
         reason = choice.get("finish_reason") or "stop"
@@ -125,6 +129,8 @@ def _read_answer(reply: dict[str, Any], chat: bool) -> Answer:
             raise TypeError
     except (AttributeError, LookupError, TypeError):
         raise RequestError("The reply does not have OpenAI's shape.") from None
+    if (votes or 1) > 1 and not choice.get("vote"):
+        raise InputError("This server takes no votes. Drop --votes, or run the model here.")
     if reason in ("abort", "error"):
         raise RequestError("The server gave up on the request.")
     if chat and not thought:  # some servers leave the thought in the content

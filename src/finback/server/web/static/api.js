@@ -42,6 +42,10 @@ export async function modelName(signal) {
   return (await (await call("v1/models", undefined, signal)).json()).data[0].id;
 }
 
+export function answerNow(id) {
+  return call(`v1/chat/completions/${encodeURIComponent(id)}/answer_now`, {});
+}
+
 export async function render(text) {
   return (await call("render", { text })).json();
 }

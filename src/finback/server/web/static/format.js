@@ -8,6 +8,7 @@ export const DEFAULT_SETTINGS = {
   temperature: null,
   top_p: null,
   max_tokens: null,
+  think_budget: null,
   seed: null,
   think: true,
   theme: "system",
@@ -25,6 +26,7 @@ export const newReply = () => ({
   finish: "unfinished",
   error: null,
   thinking_seconds: null,
+  thinking_ended: null,
   tokens: null,
   tokens_per_second: null,
 });
@@ -53,6 +55,7 @@ export const isChat = (chat) =>
 export const isSettings = (settings) =>
   isText(settings.system) &&
   [settings.temperature, settings.top_p, settings.max_tokens, settings.seed].every(isFigure) &&
+  isFigure(settings.think_budget ?? null) &&
   typeof settings.think === "boolean" &&
   ["system", "light", "dark"].includes(settings.theme);
 

@@ -1,6 +1,11 @@
 // Asks for a reply and writes it down as it comes.
 
-import { chatChunks } from "./api.js";
+import { answerNow, chatChunks } from "./api.js";
+
+const underWay = new WeakMap(); // each reply's id on the server
+
+/** Closes a reply's thought. If that has just ended by itself, there is nothing to say. */
+export const hurry = (reply) => answerNow(underWay.get(reply)).catch(() => {});
 
 /** The request that answers the last turn. Earlier thoughts stay out, as R1 expects. */
 export function chatRequest(turns, settings) {
@@ -14,8 +19,8 @@ export function chatRequest(turns, settings) {
   messages.push({ role: "user", content: turns.at(-1).prompt });
 
   const request = { messages };
-  for (const name of ["temperature", "top_p", "max_tokens", "seed"]) {
-    if (settings[name] !== null) request[name] = settings[name];
+  for (const name of ["temperature", "top_p", "max_tokens", "think_budget", "seed"]) {
+    if (settings[name] != null) request[name] = settings[name];
   }
   if (!settings.think) request.reasoning_effort = "none";
   return request;
@@ -25,8 +30,9 @@ export function chatRequest(turns, settings) {
 export async function generate(reply, request, signal, onChange) {
   let first = null;
   let seconds = 0;
-  for await (const { choices, usage } of chatChunks(request, signal)) {
-    const { delta, finish_reason } = choices[0] ?? {};
+  for await (const { id, choices, usage } of chatChunks(request, signal)) {
+    underWay.set(reply, id);
+    const { delta, finish_reason, thinking_ended } = choices[0] ?? {};
     if (delta?.reasoning_content || delta?.content) {
       first ??= performance.now();
       seconds = (performance.now() - first) / 1000;
@@ -35,6 +41,7 @@ export async function generate(reply, request, signal, onChange) {
       reply.content += delta.content ?? "";
     }
     if (finish_reason) reply.finish = finish_reason;
+    if (thinking_ended) reply.thinking_ended = thinking_ended;
     if (usage) {
       reply.tokens = usage.completion_tokens;
       // Over less time than this, the figure would be the network's and not the model's.

@@ -1,12 +1,21 @@
 // One prompt and its reply, on the page.
 
 import { $, copyOnClick, fromTemplate } from "./dom.js";
+import { hurry } from "./generate.js";
 import { MarkdownView } from "./markdown.js";
 
 const OUTCOMES = {
   length: "The reply reached its token limit, or the end of the model's context.",
   stopped: "Stopped.",
   unfinished: "Unfinished: the connection was lost, or another tab is still writing this.",
+};
+
+const CUTS = {
+  budget: "until its budget was spent",
+  time: "until its time was up",
+  user: "until you asked for the answer",
+  loop: "until it began to repeat itself",
+  context: "until the context was nearly full",
 };
 
 /** Why a reply ended, if not in the ordinary way. */
@@ -24,6 +33,7 @@ export class TurnView {
     this.turn = turn;
     this.#part(".prompt").textContent = turn.prompt;
     this.#part(".retry").onclick = onRetry;
+    this.#part(".hurry").onclick = () => hurry(this.#reply);
     this.#part(".previous").onclick = () => onChoose(this.#neighbour(-1));
     this.#part(".next").onclick = () => onChoose(this.#neighbour(1));
     this.#part("summary").onclick = () => (this.#panelChosen = true);
@@ -43,6 +53,7 @@ export class TurnView {
     // Open until there is an answer to read, unless the reader has chosen.
     if (!this.#panelChosen) panel.open = !reply.content;
     this.#set("summary span", thinkingLabel(reply, this.#thinking));
+    this.#part(".hurry").hidden = !this.#thinking || panel.hidden;
     this.#showThought();
     this.#answer.update(reply.content, !running);
 
@@ -89,12 +100,13 @@ export class TurnView {
   }
 }
 
-function thinkingLabel({ thinking_seconds }, active) {
+function thinkingLabel({ thinking_seconds, thinking_ended }, active) {
   if (thinking_seconds === null) return "Thinking";
   const seconds = Math.round(thinking_seconds);
   const time = seconds < 60 ? `${seconds} s` : `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
   if (active) return `Thinking… ${time}`;
-  return `Thought for ${thinking_seconds < 1 ? "under a second" : time}`;
+  const label = `Thought for ${thinking_seconds < 1 ? "under a second" : time}`;
+  return CUTS[thinking_ended] ? `${label}, ${CUTS[thinking_ended]}` : label;
 }
 
 function figures({ tokens, tokens_per_second }) {

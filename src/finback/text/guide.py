@@ -1,0 +1,102 @@
+"""All that the engine must know of a reply's text: where it stops, when its thought ends, and what
+its answer may say."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from finback.engine.request import Guide
+from finback.runners.base import Mask
+from finback.text.prompt import Prompt
+from finback.text.reader import Reader
+from finback.text.split import Phase
+from finback.text.thought import Ending, Thought
+from finback.text.tokenizer import END_THINK, THINK, Tokenizer
+
+if TYPE_CHECKING:
+    from finback.text.grammar import Grammar
+
+_MOST_WAITED = 8  # tokens, for a character or a tag to be whole
+
+
+class ReplyGuide(Guide):
+    """The `grammar` binds from the answer's start; or, with a `trigger`, once that is said."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        reader: Reader,
+        thought: Thought,
+        ends: Collection[int],
+        grammar: "Grammar | None" = None,
+        trigger: str | None = None,
+    ) -> None:
+        self.thought = thought
+        self.cut: Ending | None = None  # why the thought was closed for the model
+        self._tokenizer, self._reader, self._ends = tokenizer, reader, ends
+        self._grammar, self._trigger = grammar, trigger
+        self._binds_answer = grammar is not None and trigger is None
+        self._forced: deque[int] = deque()
+        self._waited = 0
+        if prompt.must_think or (prompt.may_think and self._binds_answer):
+            self._force(f"{THINK}\n")
+        if prompt.phase is Phase.CLOSED:
+            self._ban_tags()
+        self._bind()
+
+    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
+        return self._grammar.masks(drafts) if self._grammar else ()
+
+    def steer(self, drawn: int) -> int | None:
+        if not (self._forced or self.constrains):
+            if self._reader.thinking:
+                self._consider_closing(drawn)
+            elif self._trigger:
+                self._stop_at_trigger(drawn, self._trigger)
+        return self._forced.popleft() if self._forced else None
+
+    def advance(self, token: int) -> bool:
+        was_thinking = self._reader.thinking
+        self._reader.feed(token)
+        if self.constrains and self._grammar:
+            return self._grammar.advance(token) or self._reader.stopped
+        if self._reader.thinking:
+            self.thought.note(token)
+        elif was_thinking and self._binds_answer and not self._forced:
+            self._force("\n\n")  # as the model is used to, and no part of the answer
+        self._bind()
+        return self._reader.stopped
+
+    def _bind(self) -> None:
+        reached = self._reader.calling if self._trigger else not self._reader.thinking
+        self.constrains = self._grammar is not None and reached and not self._forced
+
+    def _consider_closing(self, drawn: int) -> None:
+        reader, following = self._reader, self._tokenizer.decode([drawn])
+        if END_THINK in reader.tail[1 - len(END_THINK) :] + following:
+            return
+        why = self.thought.due(reader.reasoning_tokens, reader.tail, following)
+        if drawn in self._ends and self._binds_answer:  # it would end with no answer at all
+            why = why or "model"
+        elif why and not reader.settled and self._waited < _MOST_WAITED:
+            self._waited, why = self._waited + 1, None
+        if why:
+            self.cut = why
+            self._force("\n" * (not reader.tail.endswith("\n")) + f"{END_THINK}\n\n")
+            self._ban_tags()
+
+    def _stop_at_trigger(self, drawn: int, trigger: str) -> None:
+        """Cuts short a token that would run on past it, into what the grammar is to decide."""
+        before = self._reader.tail[1 - len(trigger) :]
+        head, found, rest = (before + self._tokenizer.decode([drawn])).partition(trigger)
+        if rest:
+            self._force((head + found)[len(before) :])
+
+    def _force(self, text: str) -> None:
+        self._forced.extend(self._tokenizer.encode(text))
+
+    def _ban_tags(self) -> None:
+        """A model whose thought was closed for it tends to close it once more."""
+        tags = (self._tokenizer.encode(tag) for tag in (THINK, END_THINK))
+        self.banned = [tokens[0] for tokens in tags if len(tokens) == 1]

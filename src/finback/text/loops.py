@@ -1,0 +1,38 @@
+"""Noticing a thought that goes round in circles, in constant time for each token."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+_LONGEST = 512  # tokens in one turn of a loop
+_TURNS = 5
+# Digits, rules, rows of zeros and items of a list repeat honestly, but not for this many tokens.
+_PATIENCE = 400
+_SHORT = 8  # tokens, below which a turn with a number or a comma may be such an item
+
+_WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2}|[\u3040-\u9fff]")
+_ITEM = re.compile(r"[\d,;|&*+=\\]")
+
+
+class LoopWatch:
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        self._decode = decode
+        self._recent = np.full(_LONGEST, -1, np.int32)  # newest first
+        # For each period, how many tokens in a row have equalled the one a period before.
+        self._runs = np.zeros(_LONGEST, np.int32)
+        self._enough = (_TURNS - 1) * np.arange(1, _LONGEST + 1, dtype=np.int32)
+
+    def feed(self, token: int) -> bool:
+        """Whether the text is in a loop, with this token."""
+        self._runs += 1
+        self._runs *= self._recent == token
+        self._recent[1:], self._recent[0] = self._recent[:-1], token
+        looping = self._runs >= self._enough
+        if not looping[shortest := int(looping.argmax())]:
+            return False
+        turn = self._decode(self._recent[shortest::-1].tolist())
+        before, slash, after = turn.partition("\\")  # a turn may begin inside a LaTeX command
+        is_item = shortest + 1 < _SHORT and _ITEM.search(turn)
+        is_prose = _WORD.search(slash + after + before) and not is_item
+        return bool(is_prose or self._runs[shortest] >= _PATIENCE)
