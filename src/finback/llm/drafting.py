@@ -24,6 +24,9 @@ class Setup:
     """A model's deployment, with that of its drafter."""
 
     def __init__(self, model: Model, options: LoadOptions) -> None:
+        if options.method in _USUAL_MOST:  # a GPU captures steps of that size
+            most = options.num_speculative_tokens or _USUAL_MOST[options.method]
+            options = replace(options, num_speculative_tokens=most, speculative_config=None)
         self._model, self._options = model, options
         self._draft = _open_draft(model, options) if options.method == "draft" else None
         if options.method == "mtp":
@@ -77,6 +80,7 @@ def _open_draft(target: Model, options: LoadOptions) -> tuple[Model, Deployment]
         raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
     shared = ["precision", "device", "threads", "load_format", "runner", "max_num_seqs"]
     shared += ["max_num_batched_tokens", "enable_prefix_caching", "enforce_eager"]
+    shared += ["num_speculative_tokens"]
     own = LoadOptions(method="none", **{name: getattr(options, name) for name in shared})
     model = Model(options.draft_model, own)
     if not model.tokenizer.same_tokens(target.tokenizer):
