@@ -5,25 +5,14 @@ import pytest
 import torch
 from support import deepseek as tiny_deepseek
 from support import oracle, tiny
-from transformers.modeling_layers import MtpModel
+from support.mtp import ahead, published_mtp
 
 from finback import LLM, InputError, SamplingParams
 from finback.engine.drafting import mtp as drafter
 from finback.runners.base import Batch
+from finback.runners.torch.runner import TorchRunner
 
 PERIOD = 5
-
-
-def published_mtp(folder):
-    model = oracle.model(folder)
-    layer = model.config.num_hidden_layers
-    model._keys_to_ignore_on_load_unexpected = {rf"model\.layers\.{layer}\..*"}
-    return model, MtpModel.from_pretrained(model)
-
-
-def ahead(mtp, states, following):
-    positions = torch.arange(1, following.shape[1] + 1)[None]
-    return mtp.forward_layer(0, states, positions, None, input_ids=following)
 
 
 @pytest.mark.parametrize("form", ["plain", "fp8", "override"])
@@ -109,20 +98,25 @@ def acceptance(llm):
         yield accepted / sum(reply.timings.drafted_tokens for reply in replies)
 
 
+def states_of(*runners):
+    return [r._staging.states if isinstance(r, TorchRunner) else r._states for r in runners]
+
+
+def caches_of(runner):
+    on_torch = isinstance(runner, TorchRunner)
+    return runner.program.cache.pools.values() if on_torch else runner._program.caches
+
+
 @pytest.mark.parametrize("fault", [None, "states", "cache"])
 def test_a_layer_that_predicts_is_accepted_unless_it_is_blinded(
     trained, eager_drafts, runner, fault
 ):
-    if fault and runner == "torch":
-        pytest.skip("the faults are put into the native runner's buffers")
     with LLM(trained, method="mtp", precision="fp32", runner=runner) as llm:
         model, layer = llm.load().runner, llm.load().speculator.drafter._runner
         submit = layer.submit
 
         def spoilt(batch: Batch):
-            for array in (
-                [model._states, layer._states] if fault == "states" else layer._program.caches
-            ):
+            for array in states_of(model, layer) if fault == "states" else caches_of(layer):
                 array[:] = 0
             return submit(batch)
 

@@ -6,12 +6,10 @@ from support import oracle, tiny
 
 from finback import LLM, SamplingParams
 
-RUNNERS = ["native"]
 TOKENS = tiny.tokens(300)
 
 
 @pytest.mark.parametrize("variant", ["plain", "awkward"])
-@pytest.mark.parametrize("runner", RUNNERS)
 def test_logits_match_through_prefill_decode_and_cache_hits(deepseek, variant, runner):
     folder = deepseek(variant)
     wanted = oracle.logits(folder, TOKENS)
@@ -27,12 +25,12 @@ def test_logits_match_through_prefill_decode_and_cache_hits(deepseek, variant, r
 
 
 @pytest.mark.parametrize("form", ["fp8", "excluded", "override", "global"])
-@pytest.mark.parametrize("runner", RUNNERS)
 def test_quantised_models_match_their_dequantised_weights(deepseek, form, runner):
     wanted = oracle.logits(deepseek(form, exact=True), TOKENS)
     with LLM(deepseek(form), precision="fp32", runner=runner) as llm:
         logits, name = llm.logits(TOKENS), llm.deployment.precision
     assert ("mxfp4" in name) == (form != "fp8")
+    assert ("fp8" in name) == (runner == "torch" and form in ("fp8", "override"))
     if runner == "native" and form != "fp8":  # its activations are at 8 bits
         assert oracle.median_kl(wanted, logits) < 0.002
     else:
@@ -52,6 +50,15 @@ def test_on_a_cpu_fp8_becomes_integers(deepseek, isa, form, precision, name, bou
     with LLM(deepseek(form), precision=precision) as llm:
         assert llm.deployment.precision == name
         assert oracle.median_kl(wanted, llm.logits(TOKENS)) < bound
+
+
+@pytest.mark.parametrize(("form", "precision"), [("awkward", "int4"), ("excluded", "int8")])
+def test_on_torch_integers_match_their_rounded_weights(deepseek, tmp_path, form, precision):
+    with LLM(deepseek(form), precision=precision, runner="torch") as llm:
+        logits = llm.logits(TOKENS)
+    source = deepseek(form, exact=form != "awkward")
+    rounded = tiny.rounded(source, llm.deployment.graph, tmp_path / "rounded")
+    assert oracle.median_kl(oracle.logits(rounded, TOKENS), logits) < 1e-5  # the cache is fp16
 
 
 @pytest.mark.parametrize(

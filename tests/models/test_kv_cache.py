@@ -7,7 +7,6 @@ from finback import LLM
 from finback.models import kv_cache
 from finback.models.graph import Attention
 
-RUNNERS = ["native"]
 BOUND = 0.012
 
 
@@ -21,7 +20,6 @@ def cost(folder, tokens, runner, divergence=oracle.mean_kl):
         return kl, share, narrow.deployment.graph
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
 def test_on_real_weights(smollm, runner):
     tokens = LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
     kl, share, _ = cost(smollm, tokens, runner)
@@ -29,7 +27,6 @@ def test_on_real_weights(smollm, runner):
     assert share == 0.5
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
 def test_a_latent_cache_halves(deepseek, runner):
     kl, share, _ = cost(deepseek(), tiny.tokens(300), runner, oracle.median_kl)
     assert 0 < kl <= BOUND
@@ -58,7 +55,7 @@ def biased(smollm, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("runner", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 def test_layers_with_large_key_biases_stay_wide(biased, runner):
     tokens = LLM(biased, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
     kl, share, graph = cost(biased, tokens, runner)

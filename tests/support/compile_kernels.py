@@ -15,24 +15,25 @@ from triton.backends.compiler import GPUTarget
 
 from finback.checkpoint.catalog import CATALOG
 from finback.checkpoint.dummy import dummy_checkpoint, random_weights
-from finback.models import dense
-from finback.models.precision import Recipe, with_one_output_layer, with_precision
+from finback.llm.sizing import Sizer
+from finback.models.precision import Recipe
+from finback.params import LoadOptions
 from finback.quant.encoding import Encoding
-from finback.runners.torch.device import Device
+from finback.runners.torch.device import Device, fp8_type
 from finback.runners.torch.inputs import Staging
+from finback.runners.torch.loader import Loader
 from finback.runners.torch.lowering import Program
-from finback.runners.torch.weights import Loader
-from support import batches
+from support import batches, deepseek
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx950": GPUTarget("hip", "gfx950", 64),
 }
-DEVICE = Device(torch.device("meta"), kernels=True)
 
 
-def pretend(target):
+def pretend(target, left_out=()):
     """Makes launches only compile. Returns the kernels, which are added as they come."""
     torch.version.hip = "6" if target.backend == "hip" else None
     triton.runtime.driver.set_active(
@@ -44,28 +45,38 @@ def pretend(target):
     )
     compiled, run = {}, triton.JITFunction.run
 
-    def compile_only(*arguments, **options):
-        kernel = run(*arguments, **options | {"warmup": True})
-        compiled[kernel.hash] = kernel
+    def compile_only(function, *arguments, **options):
+        if function.__name__ not in left_out:
+            kernel = run(function, *arguments, **options | {"warmup": True})
+            compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
     return compiled
 
 
-def passes(name, precision, shapes):
-    """One layer of the model. A shape is (sequences, the rows of each)."""
-    config = replace(dummy_checkpoint(CATALOG[name]).config, layers=1)
+def passes(device, name, precision, shapes, cache="auto"):
+    """One layer of the model. A shape is (sequences, the rows of each).
+
+    After a colon, the name may have a form of DeepSeek's checkpoints; the layer then has experts.
+    """
+    name, _, form = name.partition(":")
+    changes = {"num_hidden_layers": 1}
+    if form:
+        scheme = None if form == "floats" else deepseek.settings(form)
+        changes |= {"first_k_dense_replace": 0, "quantization_config": scheme}
+    checkpoint = dummy_checkpoint(replace(CATALOG[name], config=CATALOG[name].config | changes))
     kind, _, block = precision.partition("-")
     encoding = Encoding(kind, int(block), symmetric=False) if block else Encoding(kind)
-    graph = with_one_output_layer(with_precision(dense.build(config), Recipe(encoding)))
-    program = Program(graph, Loader(random_weights(graph.shapes), DEVICE.place), DEVICE)
+    sizer = Sizer(checkpoint, LoadOptions(kv_cache_dtype=cache), torch=True, gpu=True)
+    graph = sizer.sized(Recipe(encoding)).graph
+    program = Program(graph, Loader(random_weights(graph.shapes), device), device)
     program.cache.allocate(100)
-    staging = Staging(DEVICE, 4096, 4096)
+    staging = Staging(device, 4096, 4096)
     for sequences, rows in shapes:
         batch = batches.batch(*[([0] * rows, 0, range(-(-rows // 32)))] * sequences)
         logits = program.run(staging.put(batch))[:, :-7]
         settings, keys = logits.new_empty((sequences, 3)), logits.new_empty(sequences).long()
-        DEVICE.forms.draw(logits, logits, settings, keys, staging.drawn)
+        device.forms.draw(logits, logits, settings, keys, staging.drawn)
 
 
 def facts(kernel):
@@ -80,7 +91,9 @@ def facts(kernel):
 
 
 if __name__ == "__main__":
-    kernels = pretend(TARGETS[sys.argv[1]])
+    card = TARGETS[sys.argv[1]]
+    kernels = pretend(card, left_out=sys.argv[3:])
+    nowhere = Device(torch.device("meta"), True, fp8_type(card.arch))
     for job in json.loads(sys.argv[2]):
-        passes(*job)
+        passes(nowhere, *job)
     print(json.dumps([facts(kernel) for kernel in kernels.values()]))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -21,6 +22,7 @@ from finback.models.graph import Graph
 from finback.models.precision import Recipe
 from finback.params import LoadOptions
 from finback.runners.torch.device import open_device
+from finback.runners.torch.loader import Loader
 from finback.runners.torch.runner import TorchRunner
 
 log = logging.getLogger(__name__)
@@ -48,14 +50,14 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
     def start(weights_for: Callable[[Graph], Weights], _: Started | None) -> Started:
-        weights = weights_for(graph)
+        weights = weights_for(sized.joined)
         if recipe and recipe.quantizer == "search" and options.load_format != "dummy":
-            params = [param for node in graph.nodes for param in node.params]
+            params = [param for node in sized.joined.nodes for param in node.params]
             wanted = {(param.name, param.encoding) for param in params}
-            file = CacheFile(checkpoint.name, f"{precision}-torch")
+            file = CacheFile(checkpoint.name, f"{precision}-torch{'-mtp' * bool(sized.mtp)}")
             weights = quantized_once(file, weights, wanted, model.threads)
         try:
-            runner = load(weights)
+            runner, *mtp = load(weights)
         except torch.OutOfMemoryError:
             raise FinbackError(
                 f"{device.name} ran out of memory while {checkpoint.name} was loading. Free some, "
@@ -64,29 +66,34 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
         machine.release_free_memory()
         keep = runner.page_count if gpu else deployment.kept_pages(options, size, _PAGE)
         pool = PagePool(runner.page_count, _PAGE, keep, reuse=options.enable_prefix_caching)
-        return Started(runner, Scheduler(pool, runner.max_rows, options.max_num_seqs))
+        return Started(runner, Scheduler(pool, runner.max_rows, options.max_num_seqs), *mtp)
 
-    def load(weights: Weights) -> TorchRunner:
+    def load(weights: Weights) -> list[TorchRunner]:
+        """The model's runner, and that of its MTP layer, which has as many pages."""
         if not gpu:
             torch.set_num_threads(model.threads)
-        runner = TorchRunner(
-            graph,
-            weights,
-            device,
+        loader = Loader(weights, device)
+        new_runner = partial(
+            TorchRunner,
             vocabulary=model.vocabulary,
-            threads=model.threads,
             context=context,
             max_rows=options.max_num_batched_tokens,
             max_sequences=options.max_num_seqs,
             eager=options.enforce_eager,
+            drafts=options.num_speculative_tokens or 0,
         )
+        runners = [new_runner(graph, loader, device)]
+        if sized.mtp:
+            runners.append(new_runner(sized.mtp, loader, device, drafts_for=runners[0]))
+        loader.fill(model.threads)
         count = pages
         if gpu:
-            for_passes = runner.profile()
+            for_passes = sum(runner.profile() for runner in runners)
             count = _pool(device.room(share) - for_passes, size, context, options)
             log.debug("Passes take %d bytes, and the cache has %d pages.", for_passes, count)
-        runner.allocate(count)
-        return runner
+        for runner in runners:
+            runner.allocate(count)
+        return runners
 
     return Deployment(
         runner="torch",

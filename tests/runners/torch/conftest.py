@@ -5,6 +5,7 @@ import torch
 
 from finback.llm import on_torch
 from finback.runners.torch.device import Device, open_device
+from finback.runners.torch.weights import FLOAT_TYPES
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +23,19 @@ def floats(request, device):
     if request.param == "bf16" and not device.is_gpu:
         pytest.skip("the interpreter's bf16 arithmetic is wrong")
     return request.param
+
+
+@pytest.fixture
+def dtype(floats):
+    return FLOAT_TYPES[floats]
+
+
+@pytest.fixture
+def normal(device):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape, dtype=None: torch.randn(shape, generator=generator).to(
+        device.place, dtype
+    )
 
 
 @pytest.fixture

@@ -1,59 +1,19 @@
 """Each kernel beside its plain form, which gets the same numbers in fp32."""
 
-import numpy as np
 import pytest
 import torch
-from support import batches
+from support.kernels import check, matrix_of, scattered, staged
 
-from finback.quant.encoding import FLOAT_TYPES as NUMPY_TYPES
-from finback.quant.encoding import Encoding, to_floats
-from finback.quant.rtn import rtn
+from finback.quant.encoding import Encoding
 from finback.runners.torch import plain
-from finback.runners.torch.inputs import PAGE, Staging
-from finback.runners.torch.weights import FLOAT_TYPES, Matrix, pack
+from finback.runners.torch.inputs import PAGE
 
-# Of the largest value: four roundings in 16 bits (gate, up, bias, result), or a long sum's in fp32.
-BOUNDS = {torch.float32: 2e-5, torch.float16: 4 * 2**-11, torch.bfloat16: 4 * 2**-8}
 ENCODINGS = [
     Encoding("int4"),
     Encoding("int8"),
     Encoding("int4", 16, symmetric=False),
     Encoding("int8", 256, symmetric=False),
 ]
-
-
-@pytest.fixture
-def dtype(floats):
-    return FLOAT_TYPES[floats]
-
-
-@pytest.fixture
-def normal(device):
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape, dtype=None: torch.randn(shape, generator=generator).to(
-        device.place, dtype
-    )
-
-
-def check(got, wanted, dtype):
-    assert got.shape == wanted.shape
-    assert (got.float() - wanted).abs().max() <= BOUNDS[dtype] * wanted.abs().max()
-
-
-def matrix_of(encoding, rows, columns, device, held=None):
-    """And its weights, as NumPy decodes them."""
-    weights = np.random.default_rng(0).normal(0.01, 0.05, (rows, columns)).astype(np.float32)
-    if encoding.quantized:
-        stored = rtn(weights, encoding, np.float16)
-    else:
-        stored = weights.astype(NUMPY_TYPES[encoding.precision])
-    matrix = Matrix.empty(held or encoding, rows, columns, device.place)
-    matrix.fill(pack(stored, held or encoding))
-    return matrix, torch.tensor(to_floats(stored), device=device.place)
-
-
-def staged(device, *sequences, padded_to=0):
-    return Staging(device, 512, 512).put(batches.batch(*sequences), padded_to)
 
 
 @pytest.mark.parametrize("encoding", [*ENCODINGS, Encoding("bf16")], ids=str)
@@ -156,15 +116,9 @@ SEQUENCES = {  # the rows of each, and how many tokens it has cached
 @pytest.mark.parametrize("kind", SEQUENCES)
 def test_attention(device, dtype, normal, monkeypatch, kind, programs, kv_heads, group, size):
     monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", programs)
-    cache = torch.full((40, 2, kv_heads, PAGE, size), torch.nan, dtype=dtype, device=device.place)
-    free, sequences = np.random.default_rng(0).permutation(40).tolist(), []
-    for rows, cached in SEQUENCES[kind]:
-        pages = [free.pop() for _ in range(0, cached + rows, PAGE)]
-        sequences.append(([0] * rows, cached, pages))
-        for index, page in enumerate(pages):  # what no token has written stays NaN
-            filled = min(PAGE, cached + rows - index * PAGE)
-            cache[page, :, :, :filled] = normal(2, kv_heads, filled, size)
-    inputs = staged(device, *sequences, padded_to=4)
+    cache = torch.empty((40, 2, kv_heads, PAGE, size), dtype=dtype, device=device.place)
+    sequences = scattered(cache, SEQUENCES[kind], lambda count: normal(2, kv_heads, count, size))
+    inputs = staged(device, *sequences, padded_to=4 if kind == "decode" else 0)
     q = normal(len(inputs.tokens), kv_heads * group * size, dtype=dtype) * 3
     got = device.forms.attention(q, cache, size**-0.5, inputs)
     check(got, plain.attention(q.float(), cache, size**-0.5, inputs), dtype)

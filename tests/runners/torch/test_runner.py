@@ -16,9 +16,9 @@ from finback.models.footprint import footprint
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import fuse
 from finback.runners.torch.inputs import Staging
+from finback.runners.torch.loader import Loader
 from finback.runners.torch.lowering import Program
 from finback.runners.torch.replay import padded_sizes
-from finback.runners.torch.weights import Loader
 
 TOKENS = tiny.tokens(70)
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
@@ -102,7 +102,7 @@ def test_a_layer_is_seven_steps(name, precision):
 def test_weights_pass_through_the_host_a_few_slabs_at_a_time():
     graph = dense.build(dummy_checkpoint(CATALOG["smollm2-135m"]).config)
     nowhere = Device(torch.device("meta"), kernels=False)
-    loader = Loader(random_weights(graph.shapes), nowhere.place)
+    loader = Loader(random_weights(graph.shapes), nowhere)
     Program(graph, loader, nowhere)
     tracemalloc.start()
     loader.fill(threads=2)

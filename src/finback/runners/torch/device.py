@@ -20,6 +20,7 @@ _PROBE_BYTES = 1 << 30  # well past any GPU's caches
 class Device:
     place: torch.device
     kernels: bool  # whether operations run as Triton kernels, or in their plain forms
+    fp8: torch.dtype = torch.float8_e4m3fn  # the e4m3 that it can widen itself, or else bytes
 
     @property
     def is_gpu(self) -> bool:
@@ -100,4 +101,14 @@ def open_device(*, gpu: bool) -> Device:
     place = torch.device("cuda", torch.cuda.current_device())
     # Triton supports NVIDIA's cards from Ampere on, and does not come with torch on Windows.
     recent = bool(torch.version.hip) or torch.cuda.get_device_capability(place) >= (8, 0)
-    return Device(place, kernels=recent and util.find_spec("triton") is not None)
+    card = torch.cuda.get_device_properties(place)
+    fp8 = fp8_type(card.gcnArchName if torch.version.hip else 10 * card.major + card.minor)
+    return Device(place, kernels=recent and util.find_spec("triton") is not None, fp8=fp8)
+
+
+def fp8_type(architecture: str | int) -> torch.dtype:
+    """By AMD's name for a card, or by NVIDIA's compute capability as in sm_90."""
+    if isinstance(architecture, int):
+        return torch.float8_e4m3fn if architecture >= 89 else torch.uint8
+    known = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
+    return known.get(architecture.partition(":")[0], torch.uint8)

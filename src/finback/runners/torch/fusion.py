@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from finback.models.graph import Add, Attention, Graph, Linear, Node, Norm, Param, SwiGLU, Value
+from finback.models.graph import Add, Cached, Graph, Linear, Node, Norm, Param, SwiGLU, Value
 from finback.quant.encoding import Encoding
+from finback.runners.torch.weights import band
 
 # A launch costs about as long as reading 8 MB, which is what 4 more bits add to so many weights.
 _WORTH_A_LAUNCH = 16_000_000
@@ -19,6 +20,14 @@ class Stack:
     params: tuple[Param, ...]
     encoding: Encoding
     interleaved: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(param.shape[0] for param in self.params), self.params[0].shape[1]
+
+    @property
+    def turns(self) -> int:
+        return len(self.params) if self.interleaved else 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,14 @@ class Narrow:
     """Keeps only the wanted rows of every value, for all later steps."""
 
 
-Step: TypeAlias = Node | Product | AddNorm | Narrow
+@dataclass(frozen=True)
+class KeepStates:
+    """Puts all rows of a value where an MTP layer will look for them."""
+
+    states: Value
+
+
+Step: TypeAlias = Node | Product | AddNorm | Narrow | KeepStates
 
 
 def fuse(graph: Graph) -> list[Step]:
@@ -59,8 +75,12 @@ def fuse(graph: Graph) -> list[Step]:
             steps[-1] = merged
         else:
             steps.append(step)
+    steps = [part for step in steps for part in _on_whole_bands(step)]
+    if states := graph.outputs.get("states"):
+        cut = next(i for i, step in enumerate(steps) if states in reads(step))
+        return [*steps[:cut], KeepStates(states), Narrow(), *steps[cut:]]
     # Past the last attention no row needs another, so a prompt skips that layer's products.
-    cut = 1 + max((i for i, step in enumerate(steps) if isinstance(step, Attention)), default=0)
+    cut = 1 + max((i for i, step in enumerate(steps) if isinstance(step, Cached)), default=0)
     return [*steps[:cut], Narrow(), *steps[cut:]]
 
 
@@ -72,6 +92,8 @@ def reads(step: Step) -> tuple[Value, ...]:
             return add.inputs
         case Narrow():
             return ()
+        case KeepStates(states):
+            return (states,)
         case Node():
             return step.inputs
 
@@ -97,4 +119,14 @@ def _shared_encoding(*products: Product) -> Encoding | None:
         return wide.encoding
     small = sum(math.prod(linear.weight.shape) for linear in narrow.linears) <= _WORTH_A_LAUNCH
     holds = replace(narrow.encoding, precision="int8") == wide.encoding
-    return wide.encoding if small and holds else None
+    return wide.encoding if small and holds and not narrow.encoding.minifloat else None
+
+
+def _on_whole_bands(step: Step) -> list[Step]:
+    """Of matrices one above the other, only the lowest may end within a square block of scales."""
+    if not isinstance(step, Product) or step.gated:
+        return [step]
+    partial = [each for each in step.linears if each.out.width % band(step.encoding)]
+    whole = [each for each in step.linears if each not in partial]
+    stacks = [(*whole, *partial[:1]), *((each,) for each in partial[1:])]
+    return [Product(linears, step.encoding) for linears in stacks]

@@ -26,6 +26,8 @@ class Inputs:
     wanted: Tensor | None  # the rows whose logits are needed, unless all are
     pages: Tensor
     drawn: Tensor  # the tokens of the pass before
+    given: Tensor  # for an MTP layer, each row's hidden state
+    states: Tensor  # where the pass is to leave its own
     singles: int  # how many sequences at the front have one row each
     longest: int  # the most rows of a sequence
 
@@ -36,25 +38,36 @@ class Staging:
     So a CUDA graph that was captured on one padded batch can be replayed on any other of its size.
     """
 
-    def __init__(self, device: Device, max_rows: int, max_pages: int) -> None:
+    def __init__(self, device: Device, max_rows: int, max_pages: int, state_size: int = 0) -> None:
         self._device = device
         size = 6 * (max_rows + _ALIGNMENT) + max_pages
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
         self.drawn = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
+        self.given, self.states = (
+            torch.zeros((max_rows, state_size), dtype=torch.float32, device=device.place)
+            for _ in range(2)
+        )
 
     def put(self, batch: Batch, padded_to: int = 0) -> Inputs:
+        """With `padded_to`, it takes the shape of a decoding step: every row is wanted, and is a
+        sequence of its own. Drafts still see one another, as all are cached before any attends.
+        """
         rows, counts = len(batch.tokens), np.diff(batch.row_starts)
         padding = max(0, padded_to - rows)
         tables = np.repeat(batch.page_starts[:-1], counts)
         slots = batch.pages[tables + batch.positions // PAGE] * PAGE + batch.positions % PAGE
         wanted = [draw.row for draw in batch.draws]
         wants_all = wanted == list(range(rows))
+        firsts, own_tables = batch.row_starts, batch.page_starts[:-1]
+        if padded_to:
+            firsts, own_tables = np.arange(rows + 1, dtype=np.int32), tables
+            counts, wants_all = np.diff(firsts), True
         fields = [  # the values, how many they are with their padding, and what that holds
             (batch.tokens, rows + padding, 0),
             (batch.positions, rows + padding, -1),
             (slots, rows + padding, -1),
-            (batch.row_starts, len(counts) + padding + 1, rows + 1 + np.arange(padding)),
-            (batch.page_starts[:-1], len(counts) + padding, 0),
+            (firsts, len(counts) + padding + 1, rows + 1 + np.arange(padding)),
+            (own_tables, len(counts) + padding, 0),
             (NO_INTS, 0, 0) if wants_all else (np.array(wanted), len(wanted), 0),
         ]
         sizes = [size for _, size, _ in fields]
@@ -79,12 +92,14 @@ class Staging:
             wanted=None if wants_all else chosen,
             pages=self._buffer[end:],
             drawn=self.drawn,
+            given=self.given[: rows + padding],
+            states=self.states[: rows + padding],
             singles=int(several[0]) if len(several) else rows + padding,
             longest=int(counts.max(initial=1)),
         )
 
 
-def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int) -> None:
+def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_rows: int) -> None:
     """A kernel that reads out of bounds would take the GPU's whole context with it."""
     counts, held = np.diff(batch.row_starts), np.diff(batch.page_starts)
     if not len(batch.tokens) == len(batch.positions) == counts.sum() or len(counts) != len(held):
@@ -95,3 +110,7 @@ def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int) -> No
         raise ValueError("a page is outside the cache")
     if (batch.positions >= np.repeat(held, counts) * PAGE).any():
         raise ValueError("a position has no page")
+    if batch.states:
+        rows = batch.states.rows
+        if len(rows) != len(batch.tokens) or rows.min() < 0 or rows.max() >= max_rows:
+            raise ValueError("a row has no hidden state")

@@ -1,6 +1,7 @@
 """From a graph to a list of calls on tensors."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -8,55 +9,63 @@ import torch
 from torch import Tensor
 
 from finback.models.footprint import kv_bytes
-from finback.models.graph import Attention, Embed, Graph, Norm, SwiGLU, Value
-from finback.models.precision import main_encoding
-from finback.quant.encoding import BF16
+from finback.models.graph import (
+    Attention,
+    Cached,
+    Concat,
+    Embed,
+    Experts,
+    Graph,
+    Input,
+    LatentAttention,
+    Linear,
+    Norm,
+    SwiGLU,
+    Value,
+)
+from finback.quant.encoding import BF16, FP16, FP32, Encoding
+from finback.runners.torch.cache import Cache
 from finback.runners.torch.device import Device
-from finback.runners.torch.fusion import AddNorm, Narrow, Product, Stack, Step, fuse, reads
+from finback.runners.torch.fusion import (
+    AddNorm,
+    KeepStates,
+    Narrow,
+    Product,
+    Stack,
+    Step,
+    fuse,
+    reads,
+)
 from finback.runners.torch.inputs import PAGE, Inputs
-from finback.runners.torch.weights import Loader
+from finback.runners.torch.loader import Loader
+from finback.runners.torch.weights import FLOAT_TYPES
 
 Values: TypeAlias = dict[Value, Tensor]
 Call: TypeAlias = Callable[..., Values]  # takes the inputs and what a step reads; gives its writes
 
 
-class Cache:
-    """The pages of all layers. Those of one shape share a tensor, so a page is copied at once."""
-
-    def __init__(self, dtype: torch.dtype, place: torch.device) -> None:
-        self._dtype, self._place = dtype, place
-        self._layers: dict[tuple[int, ...], int] = {}
-        self.pools: dict[tuple[int, ...], Tensor] = {}  # [layer, page, ...], by a page's shape
-
-    def add_layer(self, *page: int) -> Callable[[], Tensor]:
-        index = self._layers.get(page, 0)
-        self._layers[page] = index + 1
-        return lambda: self.pools[page][index]
-
-    def allocate(self, pages: int) -> None:
-        """Not zeroed: nothing reads a position before it is written."""
-        self.pools.clear()
-        for page, layers in self._layers.items():
-            shape = (layers, pages, *page)
-            self.pools[page] = torch.empty(shape, dtype=self._dtype, device=self._place)
-
-    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            for pool in self.pools.values():
-                pool[:, target] = pool[:, source]
+def float_encoding(graph: Graph) -> Encoding:
+    """That of activations and the cache. FP8 and MXFP4 matrices have no say: they keep their
+    encoding at any precision."""
+    if kv_bytes(graph) == 4:
+        return FP32
+    products = (node.weight.encoding for node in graph.of_kind(Linear))
+    votes = [encoding for encoding in products if not encoding.minifloat]
+    votes += [node.table.encoding for node in graph.of_kind(Embed)]
+    return BF16 if Counter(votes).most_common(1)[0][0] == BF16 else FP16
 
 
 class Program:
     """A forward pass. With kernels it never waits for the device, so it can be captured."""
 
     def __init__(self, graph: Graph, loader: Loader, device: Device) -> None:
-        narrow = torch.bfloat16 if main_encoding(graph) == BF16 else torch.float16
-        narrow = torch.float32 if kv_bytes(graph) == 4 else narrow
-        if device.is_gpu or device.kernels:
-            self._dtype, cached = narrow, narrow
-        else:  # a CPU is fastest in fp32, and caches as the native runner does
-            self._dtype, cached = torch.float32, narrow if narrow.itemsize == 4 else torch.float16
-        self.cache = Cache(cached, device.place)
+        self._floats = cached = float_encoding(graph)
+        if not (device.is_gpu or device.kernels):
+            # A CPU is fastest in fp32, and caches as the native runner does.
+            self._floats, cached = FP32, FP32 if cached == FP32 else FP16
+        self._dtype = FLOAT_TYPES[self._floats.precision]
+        self._cached, self._fp8 = FLOAT_TYPES[cached.precision], device.fp8
+        self.cache = Cache(device.place)
         self.logits = graph.outputs["logits"]
         self._forms = device.forms
         self._tensor = cache(partial(torch.tensor, dtype=torch.float32, device=device.place))
@@ -100,12 +109,22 @@ class Program:
                 return lambda _, x, branch: dict(
                     zip(outs, forms.norm(x, branch, weight, epsilon, dtype), strict=True)
                 )
+            case Input(out):
+                return lambda inputs: {out: inputs.given}
+            case KeepStates():
+                return _keep_states
+            case Concat(out):
+                return lambda _, *parts: {out: torch.cat(parts, 1)}
             case SwiGLU(out):
                 return lambda _, gate, up: {out: forms.swiglu(gate, up)}
             case Product():
                 return self._product(step, loader)
             case Attention():
                 return self._attention(step)
+            case LatentAttention():
+                return self._latent_attention(step, loader)
+            case Experts():
+                return self._experts(step, loader)
         raise NotImplementedError(f"The torch runner has no form for {type(step).__name__}")
 
     def _product(self, step: Product, loader: Loader) -> Call:
@@ -123,7 +142,7 @@ class Program:
 
     def _attention(self, node: Attention) -> Call:
         forms, frequencies = self._forms, self._tensor(node.rope.frequencies)
-        layer = self.cache.add_layer(2, node.kv_heads, PAGE, node.head_size)
+        layer = self._pages(node, 2, node.kv_heads, PAGE, node.head_size)
 
         def call(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Values:
             pages = layer()
@@ -131,3 +150,54 @@ class Program:
             return {node.out: forms.attention(q, pages, node.scale, inputs)}
 
         return call
+
+    def _latent_attention(self, node: LatentAttention, loader: Loader) -> Call:
+        """Each head's query goes into the latents' space, and what it finds comes back out."""
+        forms, frequencies, latent = self._forms, self._tensor(node.rope.frequencies), node.latent
+        layer, weight = self._pages(node, PAGE, node.cached), loader.vector(node.norm)
+        # In floats, as its keys' half is used transposed, across any blocks.
+        up = loader.matrix(Stack((node.up,), self._floats)).data.view(node.heads, -1, latent.rank)
+        keys, values = up.split([latent.plain_size, latent.value_size], 1)
+
+        def call(inputs: Inputs, q: Tensor, kv: Tensor) -> Values:
+            pages, heads = layer(), q.unflatten(1, (node.heads, -1))
+            plain, rotary = heads.split([latent.plain_size, latent.rotary_size], 2)
+            rotary = forms.latent_rope_and_cache(
+                rotary, kv, weight, frequencies, node, pages, inputs
+            )
+            found = forms.latent_attention(
+                _by_head(plain, keys), rotary, pages, latent.scale, inputs
+            )
+            return {node.out: _by_head(found, values.mT).flatten(1)}
+
+        return call
+
+    def _experts(self, node: Experts, loader: Loader) -> Call:
+        forms, bias = self._forms, loader.vector(node.bias)
+        router = loader.matrix(Stack((node.router,), FP32))
+        gate_up = loader.experts([(expert.gate, expert.up) for expert in node.experts])
+        down = loader.experts([(expert.down,) for expert in node.experts])
+
+        def call(inputs: Inputs, x: Tensor, shared: Tensor) -> Values:
+            scores = forms.linear(x.float(), router, None, torch.float32)
+            # Rows are left out only of a batch that has no padding.
+            positions = inputs.positions if inputs.wanted is None else None
+            chosen, weights = forms.route(scores, bias, node.routing, positions)
+            return {node.out: forms.experts(x, chosen, weights, gate_up, down, shared)}
+
+        return call
+
+    def _pages(self, node: Cached, *shape: int) -> Callable[[], Tensor]:
+        return self.cache.add_layer(self._fp8 if node.fp8 else self._cached, *shape)
+
+
+def _keep_states(inputs: Inputs, x: Tensor) -> Values:
+    inputs.states.copy_(x)
+    return {}
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[row, head, in] times [head, in, out]. The BLAS takes the strides, so nothing is copied."""
+    out = x.new_empty((*x.shape[:2], matrices.shape[2]))
+    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
+    return out

@@ -1,4 +1,4 @@
-"""Decoding by CUDA graphs: one launch for a whole pass, at a few padded batch sizes."""
+"""Decoding and checking drafts by CUDA graphs: one launch for a pass, at a few padded sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -18,18 +18,18 @@ _START = np.zeros(1, np.int32)
 _NOTHING = Batch(NO_INTS, NO_INTS, _START, NO_INTS, _START, (), ())
 
 
-def padded_sizes(max_sequences: int) -> list[int]:
-    return sorted({min(size, max_sequences) for size in _SIZES})
+def padded_sizes(max_rows: int) -> list[int]:
+    return sorted({min(size, max_rows) for size in _SIZES})
 
 
 class Replays:
     """Where nothing can be captured, a replay is the same call on the same buffers."""
 
     def __init__(
-        self, program: Program, staging: Staging, device: Device, max_sequences: int
+        self, program: Program, staging: Staging, device: Device, sizes: list[int], rows_each: int
     ) -> None:
-        self._program, self._staging = program, staging
-        self.sizes = padded_sizes(max_sequences)
+        self._program, self._staging, self._device = program, staging, device
+        self.sizes, self._rows_each = sizes, rows_each
         self._logits = torch.empty(
             (self.sizes[-1], program.logits.width), dtype=torch.float32, device=device.place
         )
@@ -42,17 +42,19 @@ class Replays:
         }
 
     def takes(self, batch: Batch) -> bool:
-        """Whether each sequence has one row, and draws from it."""
-        rows = len(batch.tokens)
-        one_each = rows == len(batch.row_starts) - 1 <= self.sizes[-1]
-        return one_each and [draw.row for draw in batch.draws] == list(range(rows))
+        """Whether no sequence has more rows than a token and its drafts."""
+        few = int(np.diff(batch.row_starts).max()) <= self._rows_each
+        return few and len(batch.tokens) <= self.sizes[-1]
 
     def run(self, batch: Batch) -> Tensor:
-        """The logits, which the next replay overwrites."""
+        """The logits of the wanted rows, which the next replay overwrites."""
         size = self.sizes[bisect_left(self.sizes, len(batch.tokens))]
         self._staging.put(batch, size)
         self._replays[size]()
-        return self._logits[: len(batch.tokens)]
+        wanted = [draw.row for draw in batch.draws]
+        if wanted == list(range(len(wanted))):
+            return self._logits[: len(wanted)]
+        return self._logits.index_select(0, self._device.send(np.array(wanted)))
 
     def close(self) -> None:
         self._replays.clear()

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from finback.checkpoint.base import Weights
 from finback.models.graph import Graph
-from finback.runners.base import NO_INTS, Batch, Draw, Drawn, Mask, Sampling
+from finback.runners.base import NO_INTS, Batch, Draw, Drawn, Mask, Sampling, States
 from finback.runners.torch.device import Device
 from finback.runners.torch.inputs import PAGE, Staging, check
+from finback.runners.torch.loader import Loader
 from finback.runners.torch.lowering import Program
 from finback.runners.torch.replay import Replays, padded_sizes
 from finback.runners.torch.sampler import Sampler
-from finback.runners.torch.weights import Loader
 
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
 
@@ -37,23 +37,28 @@ class TorchRunner:
     def __init__(
         self,
         graph: Graph,
-        weights: Weights,
+        loader: Loader,
         device: Device,
         *,
         vocabulary: int,
-        threads: int,
         context: int,
         max_rows: int,
         max_sequences: int,
         eager: bool,
+        drafts: int = 0,
+        drafts_for: "TorchRunner | None" = None,
     ) -> None:
+        """The loader must be filled before any pass. A step may have so many `drafts` for each
+        sequence. An MTP layer `drafts_for` the model whose hidden states it reads."""
         self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
-        self._max_sequences = min(max_sequences, max_rows)
-        loader = Loader(weights, device.place)
+        sequences, self._rows_each = min(max_sequences, max_rows), 1 + drafts
+        self._sizes = padded_sizes(min(sequences * self._rows_each, max_rows))
         self.program = Program(graph, loader, device)
-        loader.fill(threads)
-        tables = self._max_sequences * (context // PAGE + 1)
-        self._staging = Staging(device, max_rows, max(tables, max_rows))
+        tables, states = sequences * (context // PAGE + 1), graph.outputs.get("states")
+        self._staging = Staging(
+            device, max_rows, max(tables, max_rows), states.width if states else 0
+        )
+        self._model_states = drafts_for._staging.states if drafts_for else None
         self._sampler = Sampler(device, vocabulary, self._staging.drawn)
         self._last = Pass((), None)
         self.replays: Replays | None = None
@@ -67,7 +72,7 @@ class TorchRunner:
         self.program.cache.allocate(0)
         self._last = Pass((), None)
         # Graphs have their logits twice, and activations that no other pass can use.
-        replayed = padded_sizes(self._max_sequences)[-1] if self.overlaps else 0
+        replayed = self._sizes[-1] if self.overlaps else 0
         return peak + replayed * (4 * self.program.logits.width + peak // self.max_rows)
 
     def allocate(self, page_count: int) -> None:
@@ -77,14 +82,18 @@ class TorchRunner:
         if self.overlaps:
             with self.device.current():
                 self.replays = Replays(
-                    self.program, self._staging, self.device, self._max_sequences
+                    self.program, self._staging, self.device, self._sizes, self._rows_each
                 )
 
     def submit(self, batch: Batch) -> Pass:
-        check(batch, self.program.logits.width, self.page_count, len(self._last.draws))
+        check(
+            batch, self.program.logits.width, self.page_count, len(self._last.draws), self.max_rows
+        )
         with self.device.current():
             self._sample(self._last, {})  # this pass may read its tokens, and overwrite its logits
             self.program.cache.copy(batch.copies)
+            if batch.states:
+                self._gather(batch.states)
             if self.replays and self.replays.takes(batch):
                 logits = self.replays.run(batch)
             else:
@@ -106,7 +115,16 @@ class TorchRunner:
             self.replays.close()
         self.program.cache.pools.clear()
         del self.replays, self.program, self._sampler, self._staging, self._last
+        del self._model_states
         self.device.release()
+
+    def _gather(self, states: States) -> None:
+        """Both runners queue on one stream, so the pass that leaves these comes first."""
+        source = self._staging.states if states.own else self._model_states
+        if source is None:
+            raise ValueError("only an MTP layer takes hidden states")
+        rows = self.device.send(states.rows)
+        torch.index_select(source, 0, rows, out=self._staging.given[: len(rows)])
 
     def _sample(self, step: Pass, masks: Mapping[int, Mask]) -> None:
         if step.logits is not None:

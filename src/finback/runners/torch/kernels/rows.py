@@ -7,6 +7,7 @@ from torch import Tensor
 
 from finback.runners.torch.inputs import PAGE, Inputs
 from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.minifloats import write_cache
 from finback.runners.torch.kernels.tiles import described, read_tile
 from finback.runners.torch.weights import Matrix
 
@@ -23,12 +24,13 @@ def embed(table: Matrix, inputs: Inputs) -> Tensor:
 @triton.jit
 def _embed(
     tokens, drawn, out, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + row + tl.arange(0, 1))
     token = tl.maximum(tl.load(drawn + (-1 - token), token < 0, token), 0)
-    values = read_tile(data, scales, zeros, width, token, tile, BITS, BLOCK, COLUMNS)
+    values = read_tile(data, scales, zeros, width, token, tile, BITS, BLOCK, BAND, TURNS, COLUMNS)
     at = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + row * columns + at, values.to(tl.float32), at < columns)
 
@@ -109,9 +111,9 @@ def _rope_and_cache(
     slot = tl.load(slots + row).to(tl.int64)
     real, grouped = pairs < HALF, (pairs < HALF) & (heads < GROUP)
     own, query = kv_head * SIZE + pairs, (kv_head * GROUP + heads) * SIZE + pairs
-    q1, q2 = _halves(q + row * q_stride + query, HALF, grouped)
-    k1, k2 = _halves(k + row * k_stride + own, HALF, real)
-    v1, v2 = _halves(v + row * v_stride + own, HALF, real)
+    q1, q2 = halves(q + row * q_stride + query, HALF, grouped)
+    k1, k2 = halves(k + row * k_stride + own, HALF, real)
+    v1, v2 = halves(v + row * v_stride + own, HALF, real)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, real, 0)
     cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
 
@@ -120,12 +122,12 @@ def _rope_and_cache(
     tl.store(out + HALF, q2 * cos + q1 * sin, grouped)
     keys = cache + ((slot // PAGE * 2 * KV_HEADS + kv_head) * PAGE + slot % PAGE) * SIZE + pairs
     values, cached = keys + KV_HEADS * PAGE * SIZE, tl.where(real, slot, -1) >= 0
-    tl.store(keys, k1 * cos - k2 * sin, cached)
-    tl.store(keys + HALF, k2 * cos + k1 * sin, cached)
-    tl.store(values, v1, cached)
-    tl.store(values + HALF, v2, cached)
+    write_cache(keys, k1 * cos - k2 * sin, cached)
+    write_cache(keys + HALF, k2 * cos + k1 * sin, cached)
+    write_cache(values, v1, cached)
+    write_cache(values + HALF, v2, cached)
 
 
 @triton.jit
-def _halves(first, HALF: tl.constexpr, real):
-    return tl.load(first, real, 0).to(tl.float32), tl.load(first + HALF, real, 0).to(tl.float32)
+def halves(first, GAP: tl.constexpr, real):
+    return tl.load(first, real, 0).to(tl.float32), tl.load(first + GAP, real, 0).to(tl.float32)

@@ -4,7 +4,7 @@ There are two ways, as the compiler keeps weights out of shared memory only if t
 order in which they are used: by words for one row, and by bytes for the matrix units.
 
 Converting integers is slow. So both leave a code among the low bits of a float, and give that the
-exponent which makes it a power of two plus the code.
+exponent which makes it a power of two plus the code. Integers are known by their fp16 scales.
 """
 
 from typing import Any
@@ -12,7 +12,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from finback.runners.torch.weights import Matrix
+from finback.runners.torch.kernels.minifloats import from_e2m1, from_e4m3, from_e8m0
+from finback.runners.torch.weights import Matrix, band
+
+_WHOLE_ROW = 1 << 20  # a block that no row outgrows
 
 
 def run_of(matrix: Matrix) -> int:
@@ -26,60 +29,85 @@ def described(matrix: Matrix) -> dict[str, Any]:
         "data": matrix.data,
         "scales": matrix.scales,
         "zeros": matrix.zeros,
-        "width": matrix.data.shape[1],
+        "width": matrix.data.shape[-1],
         "columns": matrix.columns,
         "BITS": matrix.encoding.bits,
-        "BLOCK": matrix.encoding.block,
+        "BLOCK": matrix.encoding.block or _WHOLE_ROW,
+        "BAND": band(matrix.encoding),
+        "TURNS": matrix.turns if band(matrix.encoding) > 1 else 1,
     }
 
 
 @triton.jit
 def read_runs(
     data, scales, zeros, width, columns, rows, tile,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
     """The `tile`th RUNS of some rows, as [row, run, column] in fp32, and each run's scale."""
     if scales is None:
-        values = read_tile(data, None, None, columns, rows, tile, BITS, BLOCK, RUNS * RUN)
+        values = read_tile(data, None, None, columns, rows, tile, BITS, BLOCK, 1, 1, RUNS * RUN)
         values, scale = tl.reshape(values.to(tl.float32), (rows.shape[0], RUNS, RUN)), 1.0
     else:
-        rows, words = rows.to(tl.int64)[:, None], width // 4
+        bands, rows, words = _bands(rows, BAND, TURNS), rows.to(tl.int64)[:, None], width // 4
         at = tile * RUNS + tl.arange(0, RUNS)[None, :]
         word = tl.load(data.to(tl.pointer_type(tl.int32)) + rows * words + at, at < words, 0)
-        blocks = rows * (words // (BLOCK // RUN)) + at // (BLOCK // RUN)
+        blocks = bands * tl.cdiv(words, BLOCK // RUN) + at // (BLOCK // RUN)
         # Lays the threads along a row here too. Nothing is known to be aligned, so no load widens.
         blocks = tl.max_contiguous(blocks, [1, 2])
         scale, zero = _of_blocks(scales, zeros, blocks, at < words, BITS)
         lowest = tl.arange(0, RUN)[None, None, :] * BITS
-        place = lowest % 16  # within its half of the word, so that one shift serves all
-        power, mask = (127 + 23 - place) << 23, (2**BITS - 1) << place
-        bits = (word[:, :, None] >> (lowest - place)) & mask | power
-        values = bits.to(tl.float32, bitcast=True) - (power.to(tl.float32, bitcast=True) + zero)
+        if scales.dtype.element_ty == tl.float16:
+            place = lowest % 16  # within its half of the word, so that one shift serves all
+            power, mask = (127 + 23 - place) << 23, (2**BITS - 1) << place
+            bits = (word[:, :, None] >> (lowest - place)) & mask | power
+            values = bits.to(tl.float32, bitcast=True) - (power.to(tl.float32, bitcast=True) + zero)
+        elif BITS == 4:
+            values = from_e2m1(word[:, :, None] << (28 - lowest))
+        else:
+            codes = (word[:, :, None] >> lowest).to(tl.uint8)
+            values = from_e4m3(codes.to(data.dtype.element_ty, bitcast=True))
     return values, scale
 
 
 @triton.jit
 def read_tile(
     data, scales, zeros, width, rows, tile,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The `tile`th COLUMNS of some rows: floats as they are stored, and codes scaled in fp32."""
     PER_ITEM: tl.constexpr = 2 if BITS == 4 else 1
-    rows = rows.to(tl.int64)[:, None]
     at = tile * (COLUMNS // PER_ITEM) + tl.arange(0, COLUMNS // PER_ITEM)[None, :]
-    weights = tl.load(data + rows * width + at, at < width, 0)
+    weights = tl.load(data + rows.to(tl.int64)[:, None] * width + at, at < width, 0.0)
     if scales is not None:
         SHARING: tl.constexpr = BLOCK if BLOCK < COLUMNS else COLUMNS
-        count = width * PER_ITEM // BLOCK
+        count = tl.cdiv(width * PER_ITEM, BLOCK)
         blocks = tile * COLUMNS // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
-        scale, zero = _of_blocks(scales, zeros, rows * count + blocks, blocks < count, BITS)
-        codes = weights.to(tl.int32)
-        if BITS == 4:
-            codes = tl.join(codes & 15, codes >> 4)
-        values = (codes | (127 + 23) << 23).to(tl.float32, bitcast=True)
-        values = tl.reshape(values, (rows.shape[0], COLUMNS // SHARING, SHARING)) - (2.0**23 + zero)
+        own = _bands(rows, BAND, TURNS) * count + blocks
+        scale, zero = _of_blocks(scales, zeros, own, blocks < count, BITS)
+        if scales.dtype.element_ty == tl.float16:
+            codes = weights.to(tl.int32)
+            if BITS == 4:
+                codes = tl.join(codes & 15, codes >> 4)
+            values = (codes | (127 + 23) << 23).to(tl.float32, bitcast=True)
+        elif BITS == 4:
+            values = from_e2m1(tl.join(weights.to(tl.int32) << 28, weights.to(tl.int32) << 24))
+        else:
+            values = from_e4m3(weights)
+        values = tl.reshape(values, (rows.shape[0], COLUMNS // SHARING, SHARING))
+        if scales.dtype.element_ty == tl.float16:
+            values -= 2.0**23 + zero
         weights = tl.reshape(values * scale[:, :, None], (rows.shape[0], COLUMNS))
     return weights
+
+
+@triton.jit
+def _bands(rows, BAND: tl.constexpr, TURNS: tl.constexpr):
+    """`Matrix.band_of`, as a column."""
+    if BAND > 1:
+        rows = rows // (BAND * TURNS) * TURNS + rows % TURNS
+    return rows.to(tl.int64)[:, None]
 
 
 @triton.jit
@@ -89,4 +117,7 @@ def _of_blocks(scales, zeros, blocks, real, BITS: tl.constexpr):
         zero = 2.0 ** (BITS - 1)
     else:
         zero = tl.load(zeros + blocks, real, 0).to(tl.float32)[:, :, None]
-    return tl.load(scales + blocks, real, 0).to(tl.float32), zero
+    scale = tl.load(scales + blocks, real, 0)
+    if scale.dtype == tl.uint8:
+        scale = from_e8m0(scale)
+    return scale.to(tl.float32), zero

@@ -1,0 +1,91 @@
+"""Streaming weights to the device, a slab at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from finback import progress
+from finback.checkpoint.base import Weights, slabs
+from finback.errors import InputError
+from finback.models.graph import Param
+from finback.parallel import ordered_map
+from finback.quant.encoding import FP32
+from finback.runners.torch.device import Device
+from finback.runners.torch.fusion import Stack
+from finback.runners.torch.weights import Matrix, band
+
+
+class Loader:
+    """Hands out empty matrices, and fills them all at the end.
+
+    One that is asked for twice is held once: tied weights, and those that an MTP layer shares.
+    """
+
+    def __init__(self, weights: Weights, device: Device) -> None:
+        self._weights, self._device = weights, device
+        self._matrices: dict[Stack, Matrix] = {}
+
+    def vector(self, param: Param) -> Tensor:
+        values = self._weights.read(param.name, FP32, 0, param.shape[0])
+        return torch.tensor(values, device=self._device.place)
+
+    def biases(self, stack: Stack, biases: Iterable[Param | None]) -> Tensor | None:
+        """In the order of the stack's rows."""
+        given = [(first, b) for (_, first), b in zip(_places(stack), biases, strict=True) if b]
+        if not given:
+            return None
+        together = torch.zeros(stack.shape[0], dtype=torch.float32, device=self._device.place)
+        for first, bias in given:
+            together[first :: stack.turns][: bias.shape[0]] = self.vector(bias)
+        return together
+
+    def matrix(self, stack: Stack) -> Matrix:
+        if stack not in self._matrices:
+            empty = Matrix.empty(stack.encoding, stack.shape, self._device, stack.turns)
+            self._matrices[stack] = empty
+        return self._matrices[stack]
+
+    def experts(self, params: Sequence[tuple[Param, ...]]) -> Matrix:
+        """One matrix for each expert, from its params in turns. One kernel reads them all."""
+        first = params[0][0]
+        if odd := next((p for own in params for p in own if p.encoding != first.encoding), None):
+            raise InputError(
+                f"{odd.name} is {odd.encoding}, but {first.name} is {first.encoding}. The torch "
+                "runner needs a layer's experts in one encoding; --runner native takes any."
+            )
+        stacks = [Stack(own, first.encoding, interleaved=True) for own in params]
+        shape, turns = (len(stacks), *stacks[0].shape), stacks[0].turns
+        together = Matrix.empty(first.encoding, shape, self._device, turns)
+        self._matrices |= {stack: together.of_expert(i) for i, stack in enumerate(stacks)}
+        return together
+
+    def fill(self, threads: int) -> None:
+        def read(
+            job: tuple[Matrix, int, Param, int, int],
+        ) -> tuple[Matrix, int, list[NDArray[Any]]]:
+            matrix, first, param, start, stop = job
+            rows = self._weights.read(param.name, param.encoding, start, stop)
+            return matrix, first + start * matrix.turns, matrix.pack(rows)
+
+        jobs = (
+            (matrix, first, param, start, stop)
+            for stack, matrix in self._matrices.items()
+            for param, first in _places(stack)
+            for start, stop in slabs(param.shape, band(param.encoding))
+        )
+        total = sum(matrix.data.nbytes for matrix in self._matrices.values())
+        with progress.track("Loading", total) as advance:
+            for matrix, row, packed in ordered_map(read, jobs, threads):
+                matrix.fill(packed, row)
+                advance(packed[0].nbytes)
+
+
+def _places(stack: Stack) -> Iterator[tuple[Param, int]]:
+    """Each param, with its first row."""
+    first = 0
+    for param in stack.params:
+        yield param, first
+        first += 1 if stack.interleaved else param.shape[0]

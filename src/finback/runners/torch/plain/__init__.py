@@ -1,0 +1,26 @@
+"""Each operation in plain torch: what a CPU runs, and what defines the kernel of the same name."""
+
+from finback.runners.torch.plain.latent import latent_attention, latent_rope_and_cache
+from finback.runners.torch.plain.mixture import experts, route
+from finback.runners.torch.plain.paged_attention import attention, rope_and_cache
+from finback.runners.torch.plain.products import linear
+from finback.runners.torch.plain.rows import embed, norm, swiglu
+from finback.runners.torch.plain.sampling import NOT_FINITE, NOTHING_ALLOWED, draw
+from finback.runners.torch.plain.tiles import decode
+
+__all__ = [
+    "NOTHING_ALLOWED",
+    "NOT_FINITE",
+    "attention",
+    "decode",
+    "draw",
+    "embed",
+    "experts",
+    "latent_attention",
+    "latent_rope_and_cache",
+    "linear",
+    "norm",
+    "rope_and_cache",
+    "route",
+    "swiglu",
+]

@@ -1,0 +1,28 @@
+"""The operations in which no row needs another."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.plain.tiles import decode
+from finback.runners.torch.weights import Matrix
+
+
+def embed(table: Matrix, inputs: Inputs) -> Tensor:
+    """In fp32, as the residual stream is throughout. A draw that failed reads as token 0."""
+    earlier = inputs.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
+    return decode(table, torch.where(inputs.tokens < 0, earlier, inputs.tokens))
+
+
+def norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """x + branch, and its RMS norm over each run of as many columns as the weight has."""
+    total = x if branch is None else x.float() + branch
+    runs = total.float().unflatten(1, (-1, len(weight)))
+    return total, functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(1).to(dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (functional.silu(gate.float()) * up).to(up.dtype)

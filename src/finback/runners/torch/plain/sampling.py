@@ -1,0 +1,32 @@
+"""Drawing a token from each row."""
+
+import math
+
+from torch import Tensor
+
+from finback.runners.torch.noise import gumbel
+
+NOT_FINITE, NOTHING_ALLOWED = -1, -2  # what `draw` gives in place of a token
+
+
+def draw(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: Tensor) -> None:
+    """Gumbel-max over the scores that top-p and min-p leave. The logits are only checked.
+
+    A row of settings is a temperature, a top-p and a min-p; `keys` seed each row's noise.
+    """
+    tokens = scores.argmax(1)
+    for row, (temperature, top_p, min_p) in enumerate(settings.tolist()):
+        if not temperature:
+            continue
+        scaled = (scores[row] - scores[row].max()) / temperature
+        weights = scaled.exp()
+        allowed = weights >= min_p
+        if top_p < 1:
+            ranked = weights.sort(descending=True).values
+            reached = ranked.double().cumsum(0)
+            allowed &= weights >= ranked[(reached[:-1] < top_p * reached[-1]).sum()]
+        paces = scaled + gumbel(keys[row], len(scaled))
+        tokens[row] = paces.masked_fill(~allowed, -math.inf).argmax()
+    tokens[scores.amax(1) == -math.inf] = NOTHING_ALLOWED
+    tokens[~logits.isfinite().all(1)] = NOT_FINITE
+    out.copy_(tokens)

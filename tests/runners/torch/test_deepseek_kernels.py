@@ -1,0 +1,135 @@
+"""Latent attention and routed experts beside their plain forms."""
+
+import pytest
+import torch
+from support.kernels import check, fill, scattered, staged
+
+from finback.checkpoint.deepseek import Latent, Routing
+from finback.checkpoint.rope import Rope
+from finback.models.graph import LatentAttention
+from finback.quant.encoding import FP8, FP8_ROWS, INT4, MXFP4, Encoding
+from finback.runners.torch import plain
+from finback.runners.torch.inputs import PAGE
+from finback.runners.torch.weights import Matrix
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "rank", "rotary", "interleaved"), [(5, 42, 12, False), (16, 512, 64, True)]
+)
+def test_rope_and_the_cache_write(device, dtype, normal, fp8, heads, rank, rotary, interleaved):
+    latent = Latent(None, rank, 8, rotary, 8, 1.0, interleaved)
+    node = LatentAttention(None, (), None, None, latent, Rope((), 1.2), 0.1)
+    inputs = staged(device, ([0] * 3, 31, [3, 1]), ([0], 95, [0, 0, 2]), padded_to=6)
+    inputs.positions[3] = 100_000
+    both = normal(6, heads * (8 + rotary) + rank + rotary, dtype=dtype)
+    q, kv = both.split([heads * (8 + rotary), rank + rotary], 1)
+    q = q.unflatten(1, (heads, -1))[..., 8:]
+    rest = normal(rank), 1e4 ** -torch.linspace(0, 1, rotary // 2, device=device.place), node
+    wanted_cache = torch.zeros((5, PAGE, rank + rotary), device=device.place)
+    wanted = plain.latent_rope_and_cache(q.float(), kv.float(), *rest, wanted_cache, inputs)
+
+    cache = torch.zeros_like(wanted_cache, dtype=device.fp8 if fp8 else dtype)
+    check(device.forms.latent_rope_and_cache(q, kv, *rest, cache, inputs), wanted, dtype)
+    if fp8:  # within half a step of three bits
+        cache = cache.view(torch.float8_e4m3fn).float()
+        assert ((cache - wanted_cache).abs() <= wanted_cache.abs() / 16 + 2**-10).all()
+    else:
+        check(cache, wanted_cache, dtype)
+    assert cache.any(2).flatten().nonzero().flatten().tolist() == [32, 33, 95, 127]
+
+
+SEQUENCES = {  # the rows of each and how many tokens it has cached, and the padded size
+    "decode and drafts": ([(1, 0), (1, 200), (3, 30)], 6),
+    "prefill": ([(1, 64), (9, 0), (1, 5), (4, 70)], 0),
+}
+
+
+@pytest.mark.parametrize(
+    ("heads", "rank", "rotary", "programs", "fp8"),
+    [
+        (5, 42, 12, 1, False),
+        (5, 42, 12, 14, True),
+        pytest.param(18, 512, 64, 26, False, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("kind", SEQUENCES)
+def test_attention(device, dtype, normal, monkeypatch, kind, heads, rank, rotary, programs, fp8):
+    monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", programs)
+    shape, (lengths, size) = (12, PAGE, rank + rotary), SEQUENCES[kind]
+    cache = torch.empty(shape, dtype=device.fp8 if fp8 else dtype, device=device.place)
+    sequences = scattered(cache, lengths, lambda count: normal(count, rank + rotary))
+    inputs, scale = staged(device, *sequences, padded_to=size), 3 * rank**-0.5
+    q = [normal(len(inputs.tokens), heads, width, dtype=dtype) for width in (rank, rotary)]
+    got = device.forms.latent_attention(*q, cache, scale, inputs)
+    real = inputs.positions >= 0
+    whole = staged(device, *sequences)  # where drafts are rows of one sequence
+    wanted = plain.latent_attention(*(part[real].float() for part in q), cache, scale, whole)
+    check(got[real], wanted, dtype)
+    assert not got[~real].any()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(256, 8, 8, 4, 2.5, normalize=True),
+        Routing(15, 5, 3, 2, 1.0, normalize=False),
+        Routing(5, 2, 5, 2, 2.5, normalize=True),
+        Routing(6, 6, 1, 1, 2.5, normalize=True),
+    ],
+    ids=lambda routing: f"{routing.chosen} of {routing.experts}",
+)
+def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routing):
+    scores, positions = normal(8, routing.experts), torch.arange(8, device=device.place) - 1
+    scores[1], scores[2] = 0, torch.nan
+    for bias in (normal(routing.experts) / 4 - 2, torch.zeros_like(scores[0])):
+        chosen, weights = device.forms.route(scores, bias, routing, positions)
+        wanted, wanted_weights = plain.route(scores, bias, routing, positions)
+        assert torch.equal(chosen, wanted) and (chosen[0] == -1).all()
+        assert len(chosen[2].unique()) == routing.chosen
+        assert torch.allclose(weights, wanted_weights, rtol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "encoding", [None, INT4, Encoding("int8", 64, symmetric=False), FP8, FP8_ROWS, MXFP4], ids=str
+)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_experts(device, floats, dtype, normal, monkeypatch, encoding, rows):
+    """Of 40 rows, one expert has several tiles, one has none, and the last rows are padding."""
+    monkeypatch.setattr("finback.runners.torch.kernels.mixture._CHUNK", 64)
+    encoding, (width, size) = encoding or Encoding(floats), (140, 70) if rows > 1 else (44, 18)
+    gate_up = Matrix.empty(encoding, (5, 2 * size, width), device, turns=2)
+    down = Matrix.empty(encoding, (5, width, size), device)
+    for expert in range(5):
+        fill(gate_up.of_expert(expert), encoding, seed=expert)
+        fill(down.of_expert(expert), encoding, seed=5 + expert)
+    choices = [[[4, 1], [0, 4], [4, 3]][row % 3] if row < 37 else [-1, -1] for row in range(rows)]
+    chosen = torch.tensor(choices, dtype=torch.int32, device=device.place)
+    x, shared = normal(rows, width, dtype=dtype), normal(rows, width, dtype=dtype) / 20
+    routed = chosen, normal(rows, 2), gate_up, down
+    got = device.forms.experts(x, *routed, shared)
+    check(got, plain.experts(x.float(), *routed, shared.float()), dtype)
+    assert torch.equal(got[37:], shared[37:])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_batch_of_nothing_but_padding_reads_no_expert(device, normal, rows):
+    """As when a graph is captured."""
+    gate_up, down = (Matrix.empty(MXFP4, (2, height, 32), device) for height in (64, 32))
+    x, chosen = normal(rows, 32), torch.full((rows, 2), -1, dtype=torch.int32, device=device.place)
+    assert torch.equal(device.forms.experts(x, chosen, normal(rows, 2), gate_up, down, x), x)
+
+
+def test_experts_past_two_billion_bytes(device, normal):
+    """On a CPU the experts between are never touched, and so take no memory."""
+    near = Matrix.empty(FP8, (3, 32, 16), device, turns=2), Matrix.empty(FP8, (3, 16, 16), device)
+    room, far = torch.empty((3, 2**30 + 16), dtype=torch.uint8, device=device.place), []
+    for matrix, start in zip(near, (0, 512), strict=True):
+        data = room[:, start : start + matrix.data[0].numel()].view(device.fp8)
+        far.append(Matrix(FP8, 16, matrix.turns, data.view(matrix.data.shape), matrix.scales))
+        fill(far[-1].of_expert(2), FP8)
+    for rows in (1, 2):
+        chosen = torch.full((rows, 1), 2, dtype=torch.int32, device=device.place)
+        arguments = normal(rows, 16), chosen, normal(rows, 1), *far, normal(rows, 16) / 100
+        check(device.forms.experts(*arguments), plain.experts(*arguments), torch.float32)

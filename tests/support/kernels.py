@@ -1,0 +1,59 @@
+"""What the tests of the Triton kernels share."""
+
+import numpy as np
+import torch
+
+from finback.quant.encoding import to_floats
+from finback.quant.quantize import convert
+from finback.quant.rtn import rtn
+from finback.runners.torch.inputs import PAGE, Staging
+from finback.runners.torch.weights import Matrix
+from support import batches
+
+# Of the largest value: four roundings in 16 bits (gate, up, bias, result), or a long sum's in fp32.
+BOUNDS = {torch.float32: 2e-5, torch.float16: 4 * 2**-11, torch.bfloat16: 4 * 2**-8}
+
+
+def check(got, wanted, dtype):
+    assert got.shape == wanted.shape
+    assert (got.float() - wanted).abs().max() <= BOUNDS[dtype] * wanted.abs().max()
+
+
+def fill(matrix, encoding, seed=0):
+    """With random weights, each turn rounded by itself. Returns them as NumPy decodes them."""
+    shape = len(matrix), matrix.columns
+    weights = np.random.default_rng(seed).normal(0.01, 0.05, shape).astype(np.float32)
+    for turn in range(matrix.turns):
+        own = weights[turn :: matrix.turns]
+        stored = convert(own.copy(), encoding, lambda *given: rtn(*given, np.float16))
+        matrix.fill(matrix.pack(stored), turn)
+        own[:] = to_floats(stored)
+    return torch.tensor(weights, device=matrix.data.device)
+
+
+def matrix_of(encoding, rows, columns, device, held=None, turns=1):
+    matrix = Matrix.empty(held or encoding, (rows, columns), device, turns)
+    return matrix, fill(matrix, encoding)
+
+
+def staged(device, *sequences, padded_to=0):
+    return Staging(device, 512, 512).put(batches.batch(*sequences), padded_to)
+
+
+def scattered(cache, lengths, entries):
+    """Sequences of (rows, tokens cached before them), on shuffled pages of the cache.
+
+    `entries(n)` makes what n tokens leave in a page. All else is NaN, in any type.
+    """
+    held = cache.view(torch.uint8)
+    held.fill_(0x80 if cache.dtype == torch.float8_e4m3fnuz else 0xFF)
+    free, sequences = np.random.default_rng(0).permutation(len(cache)).tolist(), []
+    for rows, cached in lengths:
+        pages = [free.pop() for _ in range(0, cached + rows, PAGE)]
+        sequences.append(([0] * rows, cached, pages))
+        for index, page in enumerate(pages):
+            filled = min(PAGE, cached + rows - index * PAGE)
+            kind = torch.float8_e4m3fn if cache.itemsize == 1 else cache.dtype
+            data = entries(filled).to(kind).view(torch.uint8)
+            held[page, ..., :filled, :] = data * (data != 0x80) if cache.itemsize == 1 else data
+    return sequences
