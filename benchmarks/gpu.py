@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks import gpu_slice
 from finback import LLM, FinbackError, machine
 from finback.checkpoint.catalog import CATALOG
 from finback.measure.speed import Workloads
@@ -102,7 +103,7 @@ def table(rows: list[dict]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["r1-1.5b", "r1-7b"])
+    parser.add_argument("--models", nargs="+", default=["r1-1.5b", "r1-7b", *gpu_slice.SLICES])
     parser.add_argument("--prompt", type=int, default=128, help="tokens in")
     parser.add_argument("--tokens", type=int, default=256, help="tokens out")
     parser.add_argument("--streams", type=int, default=128, help="measured beside one stream")
@@ -120,18 +121,25 @@ def main() -> None:
         "bandwidth": device.bandwidth(),
         "work": {"prompt": work.prompt, "tokens": work.tokens, "rounds": work.rounds},
         "rows": [],
+        "slices": {},
         "left_out": {},
     }
     for model in work.models:
         try:
-            for row in compare(model, device, report["bandwidth"], work):
-                report["rows"].append(row)
+            if model in gpu_slice.SLICES:
+                report["slices"][model] = gpu_slice.measure(
+                    model, device, report["bandwidth"], work
+                )
+            else:
+                report["rows"].extend(compare(model, device, report["bandwidth"], work))
         except (FinbackError, torch.OutOfMemoryError) as error:  # the other models may still run
             report["left_out"][model] = str(error)
         work.output.write_text(json.dumps(report, indent=2), encoding="utf-8")
         gc.collect()
         device.release()
     print(f"{device.name}, {report['bandwidth'] / 1e9:.0f} GB/s\n\n{table(report['rows'])}")
+    if report["slices"]:
+        print(f"\n{gpu_slice.table(report['slices'])}")
     if report["left_out"]:
         raise SystemExit("\n".join(f"{model}: {why}" for model, why in report["left_out"].items()))
 
