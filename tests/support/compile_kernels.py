@@ -68,10 +68,12 @@ def passes(device, name, precision, shapes, cache="auto"):
     kind, _, block = precision.partition("-")
     encoding = Encoding(kind, int(block), symmetric=False) if block else Encoding(kind)
     sizer = Sizer(checkpoint, LoadOptions(kv_cache_dtype=cache), torch=True, gpu=True)
-    graph = sizer.sized(Recipe(encoding)).graph
+    graph = sizer.sized(
+        Recipe(encoding)
+    ).graph.with_states()  # so that every row meets every product
     program = Program(graph, Loader(random_weights(graph.shapes), device), device)
     program.cache.allocate(100)
-    staging = Staging(device, 4096, 4096)
+    staging = Staging(device, 4096, 4096, graph.outputs["states"].width)
     for sequences, rows in shapes:
         batch = batches.batch(*[([0] * rows, 0, range(-(-rows // 32)))] * sequences)
         logits = program.run(staging.put(batch))[:, :-7]

@@ -45,8 +45,9 @@ def test_true_widths_beside_transformers(wide, tmp_path, precision, bound):
         assert np.abs([said.logprob for said in reply.logprobs] - wanted).mean() < 2 * bound**0.5
 
 
-def test_queueing_a_step_never_waits_for_the_card(tiny_model):
-    with LLM(tiny_model("qwen2")) as llm:
+@pytest.mark.parametrize("experts", [False, True])
+def test_queueing_a_step_never_waits_for_the_card(tiny_model, deepseek, experts):
+    with LLM(deepseek("override") if experts else tiny_model("qwen2")) as llm:
         runner = llm.load().runner
         prompt, step = (
             batches.batch((TOKENS[:9], 0, [0])),

@@ -81,6 +81,7 @@ def latent_attention(
     out, (_, heads, rank) = torch.empty_like(absorbed), absorbed.shape
     columns = power_of_two(rank, 16)
     tile = power_of_two(_TILE_BYTES // (columns * out.itemsize), 16, PAGE)
+    keys = 16 if torch.version.hip and cache.itemsize == 1 else tile  # 32 would spill registers
     for sequences, rows, longest in launches(inputs):
         queries = tile if longest > 1 else power_of_two(heads, 16, tile)
         programs = max(len(sequences), cdiv(rows * heads, queries))
@@ -89,9 +90,9 @@ def latent_attention(
             absorbed, rotary, cache, out, splits.parts, splits.masses, inputs.positions,
             inputs.row_starts, inputs.page_starts, inputs.pages, sequences.start, splits.count,
             scale * math.log2(math.e),
-            HEADS=heads, RANK=rank, ROTARY=rotary.shape[2], PAGE=PAGE, QUERIES=queries, KEYS=tile,
+            HEADS=heads, RANK=rank, ROTARY=rotary.shape[2], PAGE=PAGE, QUERIES=queries, KEYS=keys,
             COLUMNS=columns, TURNED=power_of_two(rotary.shape[2], 16),
-            num_warps=queries // 4, num_stages=launch.stages() - 1,
+            num_warps=launch.warps(8 * queries), num_stages=launch.stages() - 1,
         )  # fmt: skip
         splits.merge(sequences.start * heads)
     return out

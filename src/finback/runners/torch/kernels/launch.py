@@ -16,6 +16,12 @@ def stages() -> int:
     return 2 if torch.version.hip else 3
 
 
+def warps(threads: int) -> int:
+    """For a kernel that needs all the registers it can get. An AMD warp has 64 threads, and past
+    four warps each gets half the registers."""
+    return 4 if torch.version.hip else threads // 32
+
+
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
