@@ -7,7 +7,7 @@ export PROMPT
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*.* native/*/*.*)
-SYSTEM_PACKAGES := chromium clang cmake g++-aarch64-linux-gnu libsimde-dev qemu-user
+SYSTEM_PACKAGES := chromium clang cmake g++-aarch64-linux-gnu iproute2 libsimde-dev qemu-user
 
 .PHONY: run test test-all lint format bench gpu-check system-packages clean
 

@@ -11,3 +11,8 @@ class InputError(FinbackError, ValueError):
 
 class PromptTooLongError(InputError):
     """The prompt leaves no room in the context. Clients that trim their history look for this."""
+
+
+class ClosedError(FinbackError):
+    def __init__(self, message: str = "The model has been closed. Open it again.") -> None:
+        super().__init__(message)

@@ -36,6 +36,12 @@ def gpu(root: Path = ROOT) -> Literal["cuda", "rocm"] | None:
     return "rocm" if torch.version.hip else "cuda"
 
 
+def gpu_count() -> int:
+    import torch
+
+    return int(torch.cuda.device_count())
+
+
 def instruction_set() -> str:
     from finback import _core
 

@@ -21,6 +21,8 @@ Quantizer = Literal["search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 Method = Literal["ngram", "mtp", "draft", "none"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Dispatch = Literal["bf16", "fp4"]
+Combine = Literal["bf16", "none", "fp8_blockwise"]
 Think = Literal["show", "hide", "off"]
 
 
@@ -188,9 +190,50 @@ class LoadOptions(ModelOptions):
         integer(1, 32), "The most drafts in a step; fewer are made if that is faster."
     )
     speculative_config: Mapping[str, Any] | None = option(OBJECT, "The last three, in vLLM's JSON.")
+    tensor_parallel_size: int = option(
+        integer(1, 1024), "Devices that share each layer; on a CPU, processes.", 1, short="-tp"
+    )
+    data_parallel_size: int = option(integer(1, 1024), "Whole replicas.", 1, short="-dp")
+    enable_expert_parallel: bool = option(FLAG, "Give each of -tp's ranks whole experts.", False)
+    enable_dp_attention: bool = option(
+        FLAG, "Give each of -tp's ranks its own requests and cache; they share only experts.", False
+    )
+    moe_dispatch: Dispatch | None = option(
+        one_of(Dispatch), "How tokens travel to their experts. Default: $ATOM_MORI_FP4_DISPATCH."
+    )
+    moe_combine: Combine | None = option(
+        one_of(Combine), "How the results travel back. Default: $ATOM_MORI_COMBINE_QUANT."
+    )
+    ray_address: str | None = option(TEXT, "Place ranks and replicas on this Ray cluster.")
+    rank_timeout: float = option(number(1, 1e6), "Seconds for a rank's step, or it has hung.", 60.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._settle_drafting()
+        self._settle_ranks()
+        super().__post_init__()
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether ranks have their own tokens, which travel to their experts."""
+        return self.enable_dp_attention and self.tensor_parallel_size > 1
+
+    def _settle_ranks(self) -> None:
+        if self.tensor_parallel_size > 1:
+            if self.runner not in (None, "torch"):
+                raise InputError(f"-tp needs the torch runner, not {self.runner}. -dp takes any.")
+            object.__setattr__(self, "runner", "torch")
+        elif self.enable_expert_parallel or self.enable_dp_attention:
+            raise InputError("Experts are shared among the ranks of -tp. Give it a size above 1.")
+        if self.exchanges:
+            dispatch = "fp4" if os.environ.get("ATOM_MORI_FP4_DISPATCH") == "1" else None
+            combine = os.environ.get("ATOM_MORI_COMBINE_QUANT") or None
+            object.__setattr__(self, "moe_dispatch", self.moe_dispatch or dispatch)
+            object.__setattr__(self, "moe_combine", self.moe_combine or combine)
+        elif self.moe_dispatch == "fp4" or self.moe_combine == "fp8_blockwise":
+            raise InputError("Tokens travel to their experts only with --enable-dp-attention.")
+
+    def _settle_drafting(self) -> None:
         for key, value in (self.speculative_config or {}).items():
             if key not in _SPECULATIVE_KEYS:
                 known = ", ".join(_SPECULATIVE_KEYS)
@@ -203,7 +246,6 @@ class LoadOptions(ModelOptions):
                 raise InputError(f"{name} is given twice, and differently. Keep one.")
             else:
                 object.__setattr__(self, name, value)
-        super().__post_init__()
         if self.draft_model is not None:
             if self.method not in (None, "draft"):
                 raise InputError(f"The method {self.method} takes no draft model. Drop one.")

@@ -50,7 +50,9 @@ def test_the_graph_asks_for_exactly_the_published_tensors():
 
 
 def plan(model, hardware, ranks, **options):
-    return make_plan(model, LoadOptions(**options), hardware, ranks, [1, 256], 1024)
+    return make_plan(
+        model, LoadOptions(tensor_parallel_size=ranks, **options), hardware, [1, 256], 1024
+    )
 
 
 def test_plans_for_eight_gpus(tmp_path):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,9 +19,12 @@ class Client:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
 
+    def connect(self):
+        return HTTPConnection("127.0.0.1", self.port, timeout=120)
+
     def call(self, path, body=None, headers=None, method=None):
         """The response, with its `text`, and its `json` if it is that."""
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = self.connect()
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         response = connection.getresponse()
@@ -65,8 +68,9 @@ class Server(Client):
         return re.search(pattern, self.log)
 
     def _read(self):
-        for line in self.process.stderr:
-            self.log += line
+        with suppress(ValueError):  # the pipe may be closed while ranks still hold it
+            for line in self.process.stderr:
+                self.log += line
 
 
 def until(holds, seconds=120):

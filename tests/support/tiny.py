@@ -51,6 +51,7 @@ CONFIGS = {
 # Whole blocks, plain rope and no padding rows, to compare with tools that need them.
 EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "vocab_size": TOKENS}
 _ALL = CONFIGS | {f"{kind}-even": (kind, EVEN) for kind in ("qwen2", "qwen3", "llama")}
+_ALL["qwen3-wide"] = ("qwen3", EVEN | {"num_attention_heads": 8})  # with 2 KV heads, for 4 ranks
 
 
 def save(name, folder, **more):

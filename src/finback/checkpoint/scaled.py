@@ -30,6 +30,14 @@ class ScaledWeight:
             self.encoding, unpack_codes(codes, self.encoding.bits), self._scales(start, stop)
         )
 
+    def columns(self, start: int, count: int) -> "ScaledWeight":
+        """They must begin a block."""
+        packed, block = 8 // self.encoding.bits, self.encoding.block
+        scales = self.scales.columns(start // block, -(-count // block)) if block else self.scales
+        return ScaledWeight(
+            self.codes.columns(start // packed, count // packed), scales, self.encoding
+        )
+
     def _scales(self, start: int, stop: int) -> Floats:
         if self.encoding == MXFP4:
             return E8M0[self.scales.bytes(start, stop)].reshape(stop - start, -1)

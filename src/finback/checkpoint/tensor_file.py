@@ -7,9 +7,9 @@ which counts as memory, nor write it, since it wants every tensor at once.
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import safetensors
@@ -31,6 +31,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int  # in bytes, from the beginning of the file
     stop: int
+    window: slice | None = None  # of each stored row's bytes, if this is only some columns
 
     @property
     def encoding(self) -> Encoding:
@@ -48,9 +49,17 @@ class StoredTensor:
     def bytes(self, start: int, stop: int) -> Bytes:
         """Those of some rows."""
         size = (self.stop - self.start) // (self.shape[0] if self.shape else 1)
-        return np.fromfile(
-            self.path, np.uint8, (stop - start) * size, offset=self.start + start * size
-        )
+        offset = self.start + start * size
+        if self.window is None:
+            return np.fromfile(self.path, np.uint8, (stop - start) * size, offset=offset)
+        # Mapped, so that only the pages which hold these columns are read.
+        rows = np.memmap(self.path, np.uint8, "r", offset, (stop - start, size))
+        return np.array(rows[:, self.window]).ravel()
+
+    def columns(self, start: int, count: int) -> Self:
+        each = (self.stop - self.start) // math.prod(self.shape)
+        window = slice(start * each, (start + count) * each)
+        return replace(self, shape=(self.shape[0], count), window=window)
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:

@@ -19,9 +19,6 @@ def command(
     hardware: Annotated[
         str | None, typer.Option(help="mi300x, mi355x, h100 or h200. Default: this machine.")
     ] = None,
-    ranks: Annotated[
-        int, typer.Option("--tensor-parallel-size", "-tp", min=1, help="Devices that share it.")
-    ] = 1,
     streams: Annotated[
         list[int] | None, typer.Option(min=1, help="Streams to estimate for. Repeatable.")
     ] = None,
@@ -33,7 +30,7 @@ def command(
     from finback.measure.plan import make_plan
 
     name = options.one_model(model, model_flag)
-    plan = make_plan(name, load, hardware, ranks, streams or [1, 16, 128], depth)
+    plan = make_plan(name, load, hardware, streams or [1, 16, 128], depth)
     if as_json:
         print(json.dumps(asdict(plan)))
         return
@@ -55,7 +52,10 @@ def command(
     print(
         f"\nAn estimate, not a measurement: the most that {format_size(plan.bandwidth)}/s allows,"
     )
-    print(f"at a depth of {depth:,}, were computing and communicating free.\n")
+    print(
+        f"at a depth of {depth:,}, were computing and communicating free"
+        f"{' and every draft accepted' * (load.method == 'mtp')}.\n"
+    )
     rows = [
         (str(each.streams), f"{speed:,.1f}" if (speed := each.tokens_per_second) else "no room")
         for each in plan.estimates

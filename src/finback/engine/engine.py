@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ from finback.engine.beams import BeamSearch
 from finback.engine.drafting.speculator import Speculator
 from finback.engine.request import FinishReason, Request, Update
 from finback.engine.scheduler import Scheduler, Work
-from finback.errors import FinbackError
+from finback.engine.status import Status
+from finback.errors import ClosedError, FinbackError
 from finback.runners.base import Draw, Drawn, Logprobs, Mask, Runner
 
 
@@ -34,6 +36,8 @@ class Engine:
         self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
     ) -> None:
         self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
+        # Offered each request that was still waiting when the engine stopped: whether it is taken.
+        self.hand_over: Callable[[Request], bool] = lambda _: False
         self._changed = threading.Condition()
         self._arrivals: list[Request] = []
         self._orders: list[Callable[[], None]] = []
@@ -47,6 +51,30 @@ class Engine:
     def failure(self) -> FinbackError | None:
         """Why the engine has stopped, if it has."""
         return self._failure
+
+    @property
+    def load(self) -> int:
+        """The requests that it has yet to finish."""
+        return len(self._arrivals) + len(self.scheduler.waiting) + len(self.scheduler.running)
+
+    def statuses(self) -> list[Status]:
+        scheduler = self.scheduler
+        running, waiting, parked = map(
+            len, (scheduler.running, scheduler.waiting, scheduler.parked)
+        )
+        usage = scheduler.pages.held / scheduler.pages.page_count
+        drafts = self.speculator.tally if self.speculator else None
+        return [
+            Status(
+                scheduler.max_requests,
+                running,
+                waiting,
+                parked,
+                usage,
+                scheduler.preemptions,
+                drafts,
+            )
+        ]
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Requests that are submitted together start in the same step, as far as they fit."""
@@ -70,11 +98,12 @@ class Engine:
         self._order(self.scheduler.resume, request)
 
     def close(self) -> None:
-        self._stop(FinbackError("The model has been closed. Open it again."))
+        self.stop(ClosedError())
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _stop(self, reason: FinbackError) -> None:
+    def stop(self, reason: FinbackError) -> None:
+        """Fails all its requests with this, and takes no more."""
         with self._changed:
             self._failure = self._failure or reason
             self._changed.notify()
@@ -89,14 +118,18 @@ class Engine:
         try:
             while self._receive():
                 self._step()
+        except FinbackError as error:
+            self.stop(error)
         except Exception as error:
             failure = FinbackError(f"The engine has stopped: {error!r}. Please report this.")
             failure.__cause__ = error
-            self._stop(failure)
+            self.stop(failure)
         scheduler = self.scheduler
         for request in (*scheduler.running, *scheduler.waiting, *scheduler.parked, *self._arrivals):
-            request.finished = True
-            request.listener(Update(time.perf_counter(), None, "abort", self._failure))
+            if request.started is not None or not self.hand_over(request):
+                request.finished = True
+                request.listener(Update(time.perf_counter(), None, "abort", self._failure))
+        scheduler.running, scheduler.waiting, scheduler.parked = [], deque(), set()
         self._flight = None
         if self.speculator:
             self.speculator.drafter.close()

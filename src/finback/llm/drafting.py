@@ -1,5 +1,6 @@
-"""Setting up whichever drafter the options ask for."""
+"""A model's engine, with whichever drafter the options ask for."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,12 +10,14 @@ from finback.engine.drafting.mtp import MtpDrafter
 from finback.engine.drafting.ngram import NgramDrafter
 from finback.engine.drafting.speculator import Speculator
 from finback.engine.engine import Engine
+from finback.engine.scheduler import Scheduler
 from finback.errors import InputError
 from finback.llm import choosing
-from finback.llm.deployment import Deployment, Started
+from finback.llm.deployment import Deployment
 from finback.llm.model import Model
 from finback.llm.quantizing import prepared_weights
 from finback.params import LoadOptions, Method
+from finback.runners.base import Runner, Runners
 
 _USUAL_MOST = {"ngram": 12, "mtp": 3, "draft": 4}
 _DRAFT_CACHE_SHARE = 8  # the draft model takes one part in so many of the cache that it could
@@ -33,32 +36,46 @@ class Setup:
             _require_mtp(model)
         reserved = self._draft[1].held_memory if self._draft else 0
         self.deployment = choosing.deploy(model, options, reserved)
-        self.method = _method(options, self.deployment.runner)
+        self.method = method_for(options, self.deployment.runner)
 
     def start(self) -> Engine:
-        draft = None
-        if self._draft:  # first, since the other model takes the rest of a GPU
-            draft = self._draft[1].start(partial(prepared_weights, self._draft[0]), None)
-        started = self.deployment.start(partial(prepared_weights, self._model), draft)
-        speculator = None
-        if drafter := self._drafter(started, draft):
-            most = self._options.num_speculative_tokens or _USUAL_MOST[self.method]
-            speculator = Speculator(drafter, most)
-        return Engine(started.runner, started.scheduler, speculator)
+        runners, assemble = self.open()
+        return assemble(runners)
 
-    def _drafter(self, started: Started, draft: Started | None) -> Drafter | None:
-        if draft and self._draft:
+    def open(self) -> tuple[Runners, Callable[[Runners], Engine]]:
+        """The runners by name, and what makes an engine of them. That can be pickled, for a process
+        that drives these runners from afar."""
+        draft, runners = None, dict[str, Runner]()
+        drafter: Callable[[Runner], Drafter] | None = None
+        if self._draft:  # first, since the other model takes the rest of a GPU
             model, deployment = self._draft
-            return ModelDrafter(
-                draft.runner, draft.scheduler.pages, model.vocabulary, deployment.context
+            draft = deployment.start(partial(prepared_weights, model), None)
+            runners["drafter"] = draft.runner
+            drafter = partial(
+                ModelDrafter,
+                pages=draft.scheduler.pages,
+                vocabulary=model.vocabulary,
+                context=deployment.context,
             )
+        started = self.deployment.start(partial(prepared_weights, self._model), draft)
+        runners["model"] = started.runner
         if started.mtp:
             started.scheduler.pages.recomputes_last = True
-            return MtpDrafter(started.mtp)
-        return NgramDrafter() if self.method == "ngram" else None
+            runners["drafter"], drafter = started.mtp, MtpDrafter
+        most = self._options.num_speculative_tokens or _USUAL_MOST.get(self.method, 0)
+        return runners, partial(_engine, started.scheduler, drafter, most * (self.method != "none"))
 
 
-def _method(options: LoadOptions, runner: str) -> Method:
+def _engine(
+    scheduler: Scheduler, drafter: Callable[[Runner], Drafter] | None, most: int, runners: Runners
+) -> Engine:
+    if not most:
+        return Engine(runners["model"], scheduler)
+    chosen = drafter(runners["drafter"]) if drafter else NgramDrafter()
+    return Engine(runners["model"], scheduler, Speculator(chosen, most))
+
+
+def method_for(options: LoadOptions, runner: str) -> Method:
     if options.method not in (None, "none") and runner == "onnxruntime":
         raise InputError("ONNX Runtime's runner cannot check drafts. Drop --method.")
     if options.method:

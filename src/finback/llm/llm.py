@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from finback.engine.engine import Engine
 from finback.engine.request import Request
-from finback.errors import FinbackError, InputError
+from finback.engine.status import Dispatcher
+from finback.errors import ClosedError, InputError
 from finback.llm import choosing
 from finback.llm.drafting import Setup
 from finback.llm.model import Model
+from finback.llm.on_cluster import ClusterSetup
 from finback.llm.requests import RequestMaker
 from finback.llm.stream import Inbox, Stream
 from finback.params import LoadOptions, SamplingParams
@@ -42,12 +43,16 @@ class LLM:
             opened.tokenizer,
             opened.prompter,
         )
-        self._setup = Setup(opened, chosen)
+        self._setup: Setup | ClusterSetup
+        if chosen.tensor_parallel_size * chosen.data_parallel_size > 1 or chosen.ray_address:
+            self._setup = ClusterSetup(opened, chosen)
+        else:
+            self._setup = Setup(opened, chosen)
         self.deployment, self.method = self._setup.deployment, self._setup.method
         self.requests = RequestMaker(
             self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
         )
-        self._engine: Engine | None = None
+        self._engine: Dispatcher | None = None
         self._closed = False
         self._lock = threading.Lock()
         if not lazy:
@@ -58,11 +63,11 @@ class LLM:
         """The most tokens that a prompt and its reply can have together."""
         return self.deployment.context
 
-    def load(self) -> Engine:
+    def load(self) -> Dispatcher:
         """Loads the weights, unless that is done, and returns the engine that runs them."""
         with self._lock:
             if self._closed:
-                raise FinbackError("The model has been closed. Open it again.")
+                raise ClosedError
             if self._engine is None:
                 self._engine = self._setup.start()
                 weakref.finalize(self, self._engine.close)

@@ -14,8 +14,8 @@ from finback.text.tokenizer import Tokenizer
 
 
 class Model:
-    def __init__(self, name: str | os.PathLike[str], options: ModelOptions) -> None:
-        self.name, self.options = name, options
+    def __init__(self, name: str | os.PathLike[str], options: ModelOptions, rank: int = 0) -> None:
+        self.name, self.options, self.rank = name, options, rank
         self.recipe: Recipe | None = Recipe.of(options)  # None keeps the weights as they are
         self.checkpoint = open_checkpoint(name, options)
         plain = self.recipe == Recipe(Encoding(options.precision or "int4"))

@@ -20,7 +20,10 @@ from finback.llm.sizing import Sizer
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
 from finback.models.precision import Recipe
+from finback.models.sharding import Layout, shard
+from finback.models.slices import sliced
 from finback.params import LoadOptions
+from finback.runners.torch import collectives
 from finback.runners.torch.device import open_device
 from finback.runners.torch.loader import Loader
 from finback.runners.torch.runner import TorchRunner
@@ -50,14 +53,18 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
     def start(weights_for: Callable[[Graph], Weights], _: Started | None) -> Started:
-        weights = weights_for(sized.joined)
+        layout = Layout.of(options)
+        graphs = [shard(each, model.rank, layout) for each in (graph, sized.mtp) if each]
+        joined = graphs[0].joined(graphs[-1])
+        weights = sliced(weights_for(joined), joined)
         if recipe and recipe.quantizer == "search" and options.load_format != "dummy":
-            params = [param for node in sized.joined.nodes for param in node.params]
+            params = [param for node in joined.nodes for param in node.params]
             wanted = {(param.name, param.encoding) for param in params}
-            file = CacheFile(checkpoint.name, f"{precision}-torch{'-mtp' * bool(sized.mtp)}")
+            variant = f"{precision}-torch{'-mtp' * bool(sized.mtp)}{layout.name(model.rank)}"
+            file = CacheFile(checkpoint.name, variant)
             weights = quantized_once(file, weights, wanted, model.threads)
         try:
-            runner, *mtp = load(weights)
+            runner, *mtp = load(weights, graphs)
         except torch.OutOfMemoryError:
             raise FinbackError(
                 f"{device.name} ran out of memory while {checkpoint.name} was loading. Free some, "
@@ -68,7 +75,7 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
         pool = PagePool(runner.page_count, _PAGE, keep, reuse=options.enable_prefix_caching)
         return Started(runner, Scheduler(pool, runner.max_rows, options.max_num_seqs), *mtp)
 
-    def load(weights: Weights) -> list[TorchRunner]:
+    def load(weights: Weights, graphs: list[Graph]) -> list[TorchRunner]:
         """The model's runner, and that of its MTP layer, which has as many pages."""
         if not gpu:
             torch.set_num_threads(model.threads)
@@ -79,18 +86,19 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
             context=context,
             max_rows=options.max_num_batched_tokens,
             max_sequences=options.max_num_seqs,
-            eager=options.enforce_eager,
+            eager=options.enforce_eager or options.exchanges,
             drafts=options.num_speculative_tokens or 0,
         )
-        runners = [new_runner(graph, loader, device)]
-        if sized.mtp:
-            runners.append(new_runner(sized.mtp, loader, device, drafts_for=runners[0]))
+        runners = [new_runner(graphs[0], loader, device)]
+        runners += [new_runner(mtp, loader, device, drafts_for=runners[0]) for mtp in graphs[1:]]
         loader.fill(model.threads)
         count = pages
         if gpu:
             for_passes = sum(runner.profile() for runner in runners)
             count = _pool(device.room(share) - for_passes, size, context, options)
             log.debug("Passes take %d bytes, and the cache has %d pages.", for_passes, count)
+        if options.tensor_parallel_size > 1:  # one page table serves them all
+            count = collectives.least(count, device.place)
         for runner in runners:
             runner.allocate(count)
         return runners

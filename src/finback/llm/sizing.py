@@ -4,17 +4,18 @@
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
 from finback.checkpoint.base import Checkpoint, Weights
-from finback.errors import FinbackError
+from finback.errors import FinbackError, InputError
 from finback.models import deepseek, kv_cache, precision
 from finback.models.family import build_graph
 from finback.models.footprint import Footprint, footprint, held_whole
 from finback.models.graph import Graph
 from finback.models.precision import Recipe
-from finback.models.sharding import shard
+from finback.models.sharding import Layout, shard
 from finback.params import LoadOptions, Precision
 from finback.quant.encoding import INT8, Encoding
 from finback.storage import format_size
@@ -38,7 +39,6 @@ class Sizer:
     options: LoadOptions
     torch: bool = False  # the runner, or else the native one
     gpu: bool = False
-    ranks: int = 1
 
     def usual_recipe(self) -> Recipe:
         """Where the user has not chosen. A quantised source loses as little more as can be."""
@@ -56,7 +56,8 @@ class Sizer:
             mtp = self._prepared(deepseek.build_mtp(config, config.deepseek), recipe, weights)
             graph, mtp = graph.with_states(), mtp.with_states()
         kinds = [*precision.minifloats_in(graph), str(recipe or precision.main_encoding(graph))]
-        share = shard(graph, 0, self.ranks).joined(mtp and shard(mtp, 0, self.ranks))
+        layout = Layout.of(self.options)
+        share = shard(graph, 0, layout).joined(mtp and shard(mtp, 0, layout))
         rows = self.options.max_num_batched_tokens
         size = held_whole(share, rows) if self.torch else footprint(share)
         return Sized(graph, "+".join(kinds), size, mtp)
@@ -81,9 +82,12 @@ class Sizer:
         return sized
 
     def what_would_fit(self, memory: int) -> str:
-        options = [
-            p for p in get_args(Precision) if self.sized(Recipe(Encoding(p))).size.fits(memory)
-        ]
+        def fits(kind: Precision) -> bool:
+            with suppress(InputError):  # its blocks may not split among the ranks
+                return self.sized(Recipe(Encoding(kind))).size.fits(memory)
+            return False
+
+        options = list(filter(fits, get_args(Precision)))
         if options:
             return f"It would fit with -p {' or -p '.join(options)}."
         return "Free some memory, or pick a smaller model from `finback models list`."

@@ -59,17 +59,20 @@ def make_plan(
     model: str | os.PathLike[str],
     options: LoadOptions,
     hardware: str | None,
-    ranks: int,
     streams: list[int],
     depth: int,
 ) -> Plan:
     checkpoint = open_config(model, options)
     device, gpu = _hardware(hardware, options)
-    torch = gpu or ranks > 1 or options.runner == "torch"
-    sizer = Sizer(checkpoint, options, torch=torch, gpu=gpu, ranks=ranks)
+    torch = gpu or options.runner == "torch"
+    devices = options.tensor_parallel_size * options.data_parallel_size
+    # How many have requests and a cache of their own, and how many of those share experts.
+    sharers = options.tensor_parallel_size if options.exchanges else 1
+    engines = sharers * options.data_parallel_size
+    sizer = Sizer(checkpoint, options, torch=torch, gpu=gpu)
     sized = sizer.sized(Recipe.chosen(options) or sizer.usual_recipe())
     # Ranks on a CPU share its memory and its bandwidth.
-    memory, bandwidth = (x if gpu else x // ranks for x in (device.memory, device.bandwidth))
+    memory, bandwidth = (x if gpu else x // devices for x in (device.memory, device.bandwidth))
     size, memory = sized.size, int(memory)
 
     fits = size.fits(memory)
@@ -78,22 +81,27 @@ def make_plan(
     if fits and size.weights + size.beside > memory:
         advice = "Not all experts stay in memory, so the disk will set the speed, not these bounds."
 
+    drafts = (options.num_speculative_tokens or 3) if options.method == "mtp" else 0
+    rows = 1 + drafts  # were all to stand
+
     def bound(count: int) -> Bound:
-        speed = count * bandwidth / size.read_per_step(count, depth)
-        return Bound(count, depth, speed if fits and count * depth <= tokens else None)
+        own = -(-count // engines)  # on the busiest device
+        read = size.read_per_step(own * sharers * rows, 0) + own * depth * size.kv_per_token
+        speed = count * rows * bandwidth / read
+        return Bound(count, depth, speed if fits and own * depth <= tokens else None)
 
     return Plan(
         model=checkpoint.name,
         precision=sized.precision,
         hardware=device.name,
-        devices=ranks,
+        devices=devices,
         memory=memory,
         bandwidth=bandwidth,
-        weights=size.weights,
+        weights=size.weights + size.tables,
         read_per_token=size.read_per_token(0),
         kv_per_token=size.kv_per_token,
         kv_bytes=tokens * size.kv_per_token,
-        context_tokens=tokens,
+        context_tokens=tokens * engines,
         fits=fits,
         advice=advice,
         estimates=[bound(count) for count in streams],

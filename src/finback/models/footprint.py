@@ -16,6 +16,7 @@ class Footprint:
     weights: int  # bytes, but for tables that are touched by row and so stay on disk
     kv_per_token: int
     beside: int = _WORKSPACE  # all else that is held
+    tables: int = 0  # of that, those tables, where they are held
     experts: int = 0  # of the weights, those of routed experts
     routed_share: float = 0.0  # of these, what one token reads
     mapped: bool = False  # whether experts that are not being read may stay on disk
@@ -73,8 +74,8 @@ def held_whole(graph: Graph, rows: int) -> Footprint:
     logits = graph.outputs["logits"]
     widest = max(node.out.width for node in graph.nodes if "lm_head" not in node.out.name)
     passes = rows * (4 * logits.width + 12 * widest) + min(rows, 128) * 24 * logits.width
-    size = footprint(graph)
-    return replace(size, beside=size.beside + _bytes(tables) + passes, mapped=False)
+    size, held = footprint(graph), _bytes(tables)
+    return replace(size, beside=size.beside + held + passes, tables=held, mapped=False)
 
 
 def _bytes(params: Iterable[Param]) -> int:

@@ -174,6 +174,13 @@ class Expert(NamedTuple):
     down: Param
 
 
+class Wires(NamedTuple):
+    """How rows travel to other ranks' experts and back, where not at their own width."""
+
+    fp4_dispatch: bool = False
+    fp8_combine: bool = False
+
+
 @dataclass(frozen=True)
 class Experts(Node):
     """The second input, plus the weighted outputs of the MLPs that the first is routed to."""
@@ -182,6 +189,8 @@ class Experts(Node):
     bias: Param
     routing: Routing
     experts: tuple[Expert, ...] = field(repr=False, hash=False)
+    first: int = 0  # a rank may have only some experts, and gives only their part of the sum...
+    wires: Wires | None = None  # ...unless it has its own rows, and sends them to the others
 
     @property
     def matrices(self) -> list[Param]:

@@ -1,10 +1,13 @@
-"""One rank's share of a graph, under tensor parallelism.
+"""One rank's share of a graph.
 
-Heads and the MLPs' columns are split, so each block of a layer ends in a partial sum and one
-all-reduce. The embedding and the output layer are split by token.
+Under tensor parallelism heads and the MLPs' columns are split, so each block of a layer ends in a
+partial sum and one all-reduce, and the embedding and the output layer are split by token. Under
+expert parallelism a rank has some whole experts instead of a part of each. With attention by data
+as well, it has all else whole.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 from finback.errors import InputError
 from finback.models.graph import (
@@ -23,34 +26,73 @@ from finback.models.graph import (
     Part,
     SwiGLU,
     Value,
+    Wires,
 )
+from finback.params import LoadOptions
 
 
 class _UnevenError(Exception):
     pass
 
 
-def shard(graph: Graph, rank: int, ranks: int) -> Graph:
+@dataclass(frozen=True)
+class Layout:
+    ranks: int = 1
+    whole_experts: bool = False
+    wires: Wires | None = None  # if each rank has its own rows
+
+    @classmethod
+    def of(cls, options: LoadOptions) -> Self:
+        wires = Wires(options.moe_dispatch == "fp4", options.moe_combine == "fp8_blockwise")
+        whole = options.enable_expert_parallel or options.exchanges
+        return cls(options.tensor_parallel_size, whole, wires if options.exchanges else None)
+
+    def name(self, rank: int) -> str:
+        """For the files that are made of a rank's share."""
+        kind = "dp" if self.wires else "ep" if self.whole_experts else "tp"
+        return f"-{kind}{rank}of{self.ranks}" if self.ranks > 1 else ""
+
+
+def shard(graph: Graph, rank: int, layout: Layout) -> Graph:
+    if layout.whole_experts and not any(graph.of_kind(Experts)):
+        raise InputError("The model has no experts to share. -dp gives ranks their own requests.")
     try:
-        return _Shard(graph, rank, ranks).graph if ranks > 1 else graph
+        return _share_of(graph, rank, layout)
     except _UnevenError as error:
-        sizes = [str(size) for size in range(1, 65) if _divides(graph, size)]
+        sizes = [str(n) for n in range(1, 65) if _divides(graph, replace(layout, ranks=n))]
         raise InputError(
-            f"The model does not split into {ranks}, because of {error}. "
+            f"The model does not split into {layout.ranks}, because of {error}. "
             f"Use a tensor-parallel size of {', '.join(sizes)}."
         ) from None
 
 
-def _divides(graph: Graph, ranks: int) -> bool:
+def _share_of(graph: Graph, rank: int, layout: Layout) -> Graph:
+    if layout.ranks == 1:
+        return graph
+    if layout.wires is None:
+        return _Shard(graph, rank, layout).graph
+    own = (_own_experts(n, rank, layout) if isinstance(n, Experts) else n for n in graph.nodes)
+    return replace(graph, nodes=tuple(own))
+
+
+def _divides(graph: Graph, layout: Layout) -> bool:
     try:
-        return bool(ranks == 1 or _Shard(graph, ranks - 1, ranks))
+        return bool(_share_of(graph, layout.ranks - 1, layout))
     except _UnevenError:
         return False
 
 
+def _own_experts(node: Experts, rank: int, layout: Layout) -> Experts:
+    count, left_over = divmod(len(node.experts), layout.ranks)
+    if left_over:
+        raise _UnevenError(f"its {len(node.experts)} experts")
+    own = node.experts[rank * count : (rank + 1) * count]
+    return replace(node, experts=own, first=rank * count, wires=layout.wires)
+
+
 class _Shard:
-    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
-        self._rank, self._ranks = rank, ranks
+    def __init__(self, graph: Graph, rank: int, layout: Layout) -> None:
+        self._rank, self._ranks, self._layout = rank, layout.ranks, layout
         self._logits = graph.outputs["logits"]
         self._columns = self._split_values(graph)
         self._nodes: list[Node] = []
@@ -110,6 +152,9 @@ class _Shard:
             case LatentAttention():
                 rows = self._share(Value(node.up.name, node.up.shape[0]), node.heads)
                 node = replace(node, up=_cut(node.up, 0, rows))
+            case Experts() if self._layout.whole_experts:
+                node = _own_experts(node, self._rank, self._layout)
+                self._partial.add(whole)
             case Experts():
                 node = replace(node, experts=tuple(map(self._expert, node.experts)))
                 self._partial.add(whole)
@@ -140,7 +185,8 @@ def _named(value: Value, suffix: str) -> Value:
 def _cut(param: Param, axis: int, own: range) -> Param:
     encoding = param.encoding
     shares_scales = encoding.quantized and (axis == 1 or encoding.precision == "fp8")
-    if shares_scales and own.start % (encoding.block or 1):
+    cuts = (own.start, own.stop % param.shape[axis])
+    if shares_scales and any(cut % (encoding.block or 1) for cut in cuts):
         raise _UnevenError(f"the blocks of {encoding.block} in {param.name}")
     shape = (*param.shape[:axis], len(own), *param.shape[axis + 1 :])
     return replace(param, shape=shape, part=Part(param.shape, axis, own.start))

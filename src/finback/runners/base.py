@@ -124,3 +124,6 @@ class Runner(Protocol):
         """Makes that pass's draws. Masks go by a draw's index."""
 
     def close(self) -> None: ...
+
+
+Runners: TypeAlias = Mapping[str, Runner]  # "model", and "drafter" if there is one

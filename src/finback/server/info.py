@@ -40,11 +40,12 @@ async def metrics(service: Current) -> Response:
 @router.get("/debug/mtp_stats")
 async def draft_stats(service: Current) -> DraftStats:
     """Since the start, of the steps that checked drafts, by whichever method."""
-    speculator = service.engine().speculator
-    tally = speculator.tally if speculator else Tally([])
+    each = [status.drafts for status in service.engine().statuses() if status.drafts]
+    kept = [sum(times) for times in zip(*(tally.kept for tally in each), strict=True)]
+    tally = Tally(kept, sum(tally.drafted for tally in each))
     checks = max(tally.checks, 1)
     return DraftStats(
-        enabled=speculator is not None,
+        enabled=bool(each),
         method=service.llm.method,
         total_draft_tokens=tally.drafted,
         total_accepted_tokens=tally.accepted,

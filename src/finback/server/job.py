@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from finback.engine.engine import Engine
 from finback.engine.request import Request, Update
+from finback.engine.status import Dispatcher
 from finback.server.metrics import Metrics
 from finback.text.reply import Delta
 from finback.text.transcript import Transcript
@@ -19,7 +19,9 @@ _BACKLOG = 1024  # updates that a reader may lag behind, beside a few for each s
 class Job:
     """The sequences of one HTTP request. Leaving it cancels what is left of them."""
 
-    def __init__(self, engine: Engine, transcripts: Sequence[Transcript], metrics: Metrics) -> None:
+    def __init__(
+        self, engine: Dispatcher, transcripts: Sequence[Transcript], metrics: Metrics
+    ) -> None:
         self.unfinished, self.rounds = len(transcripts), 0
         self._engine, self._transcripts, self._metrics = engine, transcripts, metrics
         # Each with the index of its transcript, and its own among that one's requests.

@@ -1,14 +1,14 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from finback.engine.drafting.speculator import Tally
-from finback.engine.engine import Engine
 from finback.engine.request import Request
+from finback.engine.status import Dispatcher, Status
 from finback.text.reply import Reply
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
@@ -16,10 +16,29 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LABELS = ["model_name", "engine"]
 
 
+def _drafts(status: Status) -> Tally:
+    return status.drafts or Tally([])
+
+
+_Readings = dict[str, tuple[str, Callable[[Status], float]]]
+_GAUGES: _Readings = {
+    "num_requests_running": ("Sequences being computed.", lambda s: s.running),
+    "num_requests_waiting": ("Sequences in the queue.", lambda s: s.waiting),
+    "num_requests_parked": ("Sequences that await a slow reader.", lambda s: s.parked),
+    "kv_cache_usage_perc": ("Pages in use, from 0 to 1.", lambda s: s.cache_usage),
+}
+_COUNTERS: _Readings = {
+    "num_preemptions": ("Sequences set back for want of pages.", lambda s: s.preemptions),
+    "spec_decode_num_drafts": ("Runs of drafts that were checked.", lambda s: _drafts(s).checks),
+    "spec_decode_num_draft_tokens": ("The tokens in them.", lambda s: _drafts(s).drafted),
+    "spec_decode_num_accepted_tokens": ("Those that stood.", lambda s: _drafts(s).accepted),
+}
+
+
 class Metrics(Collector):
     def __init__(self, prefix: str, model: str) -> None:
         self.registry = registry = CollectorRegistry()
-        self.engine: Engine | None = None
+        self.engine: Dispatcher | None = None
         self._prefix, self._labels = prefix, [model, "0"]
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -83,33 +102,18 @@ class Metrics(Collector):
         self._replies.observe(reply.usage.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        """What is read off the engine at each scrape."""
-        if self.engine is None:
-            return
-        scheduler, speculator = self.engine.scheduler, self.engine.speculator
-        gauges = {
-            "num_requests_running": ("Sequences being computed.", len(scheduler.running)),
-            "num_requests_waiting": ("Sequences in the queue.", len(scheduler.waiting)),
-            "num_requests_parked": ("Sequences that await a slow reader.", len(scheduler.parked)),
-            "kv_cache_usage_perc": (
-                "From 0 to 1.",
-                scheduler.pages.held / scheduler.pages.page_count,
-            ),
-        }
-        tally = speculator.tally if speculator else Tally([0])
-        counters = {
-            "num_preemptions": ("Sequences set back for want of pages.", scheduler.preemptions),
-            "spec_decode_num_drafts": ("Runs of drafts that were checked.", tally.checks),
-            "spec_decode_num_draft_tokens": ("The tokens in them.", tally.drafted),
-            "spec_decode_num_accepted_tokens": ("Of those, the ones that stood.", tally.accepted),
-        }
-        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, (text, value) in values.items():
+        """What is read off the engines at each scrape, with each one's number."""
+        statuses = self.engine.statuses() if self.engine else []
+        labels = [[self._labels[0], str(number)] for number in range(len(statuses))]
+        for kind, readings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (text, read) in readings.items():
                 family = kind(f"{self._prefix}:{name}", text, labels=_LABELS)
-                family.add_metric(self._labels, value)
+                for own, status in zip(labels, statuses, strict=True):
+                    family.add_metric(own, read(status))
                 yield family
         name = f"{self._prefix}:spec_decode_num_accepted_tokens_per_pos"
         family = CounterMetricFamily(name, "The same by position.", labels=[*_LABELS, "position"])
-        for position in range(len(tally.kept) - 1):
-            family.add_metric([*self._labels, str(position)], sum(tally.kept[position + 1 :]))
+        for own, status in zip(labels, statuses, strict=True):
+            for position in range(len(kept := _drafts(status).kept) - 1):
+                family.add_metric([*own, str(position)], sum(kept[position + 1 :]))
         yield family

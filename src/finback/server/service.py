@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from finback.engine.engine import Engine
+from finback.engine.status import Dispatcher
 from finback.errors import FinbackError
 from finback.llm import LLM
 from finback.params import ServeOptions
@@ -27,7 +27,7 @@ class Service:
             object, tuple[str, list[Transcript]]
         ] = {}  # with their completion's id
         self._max_queue = options.max_queue
-        self._engine: Engine | None = None
+        self._engine: Dispatcher | None = None
         self._admitted = 0
 
     def load(self) -> None:
@@ -37,7 +37,7 @@ class Service:
     def failure(self) -> FinbackError | None:
         return self._engine.failure if self._engine else None
 
-    def engine(self) -> Engine:
+    def engine(self) -> Dispatcher:
         """If it can take work."""
         if self._engine is None:
             raise ApiError(503, "The model is still loading.", code="loading", headers=_RETRY)
@@ -52,9 +52,9 @@ class Service:
         return asked or self.names[0]
 
     @contextmanager
-    def admit(self, sequences: int) -> Iterator[Engine]:
+    def admit(self, sequences: int) -> Iterator[Dispatcher]:
         engine = self.engine()
-        room = engine.scheduler.max_requests + self._max_queue
+        room = sum(status.max_requests for status in engine.statuses()) + self._max_queue
         if sequences > room:
             raise ApiError(
                 400,

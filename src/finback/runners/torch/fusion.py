@@ -5,7 +5,18 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from finback.models.graph import Add, Cached, Graph, Linear, Node, Norm, Param, SwiGLU, Value
+from finback.models.graph import (
+    Add,
+    Cached,
+    Experts,
+    Graph,
+    Linear,
+    Node,
+    Norm,
+    Param,
+    SwiGLU,
+    Value,
+)
 from finback.quant.encoding import Encoding
 from finback.runners.torch.weights import band
 
@@ -80,7 +91,7 @@ def fuse(graph: Graph) -> list[Step]:
         cut = next(i for i, step in enumerate(steps) if states in reads(step))
         return [*steps[:cut], KeepStates(states), Narrow(), *steps[cut:]]
     # Past the last attention no row needs another, so a prompt skips that layer's products.
-    cut = 1 + max((i for i, step in enumerate(steps) if isinstance(step, Cached)), default=0)
+    cut = 1 + max((i for i, step in enumerate(steps) if _needs_all_rows(step)), default=0)
     return [*steps[:cut], Narrow(), *steps[cut:]]
 
 
@@ -96,6 +107,11 @@ def reads(step: Step) -> tuple[Value, ...]:
             return (states,)
         case Node():
             return step.inputs
+
+
+def _needs_all_rows(step: Step) -> bool:
+    """Other ranks count on this one in an exchange, even if it wants no row itself."""
+    return isinstance(step, Cached) or (isinstance(step, Experts) and step.wires is not None)
 
 
 def _merged(first: Step, second: Step, readers: Counter[Value]) -> Step | None:

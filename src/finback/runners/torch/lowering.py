@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from finback.models.footprint import kv_bytes
 from finback.models.graph import (
+    AllGather,
+    AllReduce,
     Attention,
     Cached,
     Concat,
@@ -24,8 +27,10 @@ from finback.models.graph import (
     Value,
 )
 from finback.quant.encoding import BF16, FP16, FP32, Encoding
+from finback.runners.torch import collectives
 from finback.runners.torch.cache import Cache
 from finback.runners.torch.device import Device
+from finback.runners.torch.exchange import exchange
 from finback.runners.torch.fusion import (
     AddNorm,
     KeepStates,
@@ -60,6 +65,7 @@ class Program:
 
     def __init__(self, graph: Graph, loader: Loader, device: Device) -> None:
         self._floats = cached = float_encoding(graph)
+        self._wire = FLOAT_TYPES[cached.precision]
         if not (device.is_gpu or device.kernels):
             # A CPU is fastest in fp32, and caches as the native runner does.
             self._floats, cached = FP32, FP32 if cached == FP32 else FP16
@@ -67,6 +73,8 @@ class Program:
         self._cached, self._fp8 = FLOAT_TYPES[cached.precision], device.fp8
         self.cache = Cache(device.place)
         self.logits = graph.outputs["logits"]
+        self._in_fp32 = {self.logits, *(node.inputs[0] for node in graph.of_kind(AllGather))}
+        self._assists: list[Callable[[], object]] = []
         self._forms = device.forms
         self._tensor = cache(partial(torch.tensor, dtype=torch.float32, device=device.place))
 
@@ -95,12 +103,20 @@ class Program:
                 del values[value]
         return values[self.logits]
 
+    def assist(self) -> None:
+        """A pass with no rows of this rank's own, in which its experts serve the others."""
+        for assist in self._assists:
+            assist()
+
     def _lower(self, step: Step, loader: Loader) -> Call:
         forms, dtype = self._forms, self._dtype
         match step:
-            case Embed(out, _, param):
-                table = loader.matrix(Stack((param,), param.encoding))
-                return lambda inputs: {out: forms.embed(table, inputs)}
+            case Embed():
+                return self._embed(step, loader)
+            case AllReduce(out):
+                return lambda _, x: {out: collectives.all_reduce(x)}
+            case AllGather(out):
+                return lambda _, x: {out: collectives.all_gather(x, out.width)}
             case Norm(out, _, param, epsilon):
                 weight = loader.vector(param)
                 return lambda _, x: {out: forms.norm(x, None, weight, epsilon, dtype)[1]}
@@ -127,12 +143,28 @@ class Program:
                 return self._experts(step, loader)
         raise NotImplementedError(f"The torch runner has no form for {type(step).__name__}")
 
+    def _embed(self, node: Embed, loader: Loader) -> Call:
+        forms, part = self._forms, node.table.part
+        table = loader.matrix(Stack((node.table,), node.table.encoding))
+        if part is None:
+            return lambda inputs: {node.out: forms.embed(table, inputs)}
+
+        def call(inputs: Inputs) -> Values:
+            earlier = inputs.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
+            rows = torch.where(inputs.tokens < 0, earlier, inputs.tokens) - part.start
+            own = rows.clamp(0, len(table) - 1)
+            return {
+                node.out: forms.embed(table, replace(inputs, tokens=own)) * (own == rows)[:, None]
+            }
+
+        return call
+
     def _product(self, step: Product, loader: Loader) -> Call:
         forms, matrix = self._forms, loader.matrix(step.stack)
         bias = loader.biases(step.stack, [linear.bias for linear in step.linears])
         outs = [step.gated] if step.gated else [linear.out for linear in step.linears]
         widths = [out.width for out in outs]
-        dtype = torch.float32 if self.logits in outs else self._dtype
+        dtype = torch.float32 if self._in_fp32.intersection(outs) else self._dtype
 
         def call(_: Inputs, x: Tensor) -> Values:
             y = forms.linear(x, matrix, bias, dtype, gated=step.gated is not None)
@@ -178,13 +210,29 @@ class Program:
         gate_up = loader.experts([(expert.gate, expert.up) for expert in node.experts])
         down = loader.experts([(expert.down,) for expert in node.experts])
 
+        held, wires = len(node.experts), node.wires
+
+        def for_guests(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            return forms.experts(x, chosen, weights, gate_up, down, torch.zeros_like(x))
+
         def call(inputs: Inputs, x: Tensor, shared: Tensor) -> Values:
             scores = forms.linear(x.float(), router, None, torch.float32)
             # Rows are left out only of a batch that has no padding.
             positions = inputs.positions if inputs.wanted is None else None
             chosen, weights = forms.route(scores, bias, node.routing, positions)
+            if wires:
+                routed = exchange(x, chosen, weights, held, for_guests, wires, self._wire)
+                return {node.out: (shared + routed).to(x.dtype)}
+            if held < node.routing.experts:
+                own = chosen - node.first
+                chosen = torch.where((own >= 0) & (own < held), own, -1)
             return {node.out: forms.experts(x, chosen, weights, gate_up, down, shared)}
 
+        if wires:
+            x = bias.new_empty((0, node.out.width), dtype=self._dtype)
+            weights = bias.new_empty((0, node.routing.chosen))
+            idle = partial(exchange, x, weights.int(), weights, held, for_guests, wires, self._wire)
+            self._assists.append(idle)
         return call
 
     def _pages(self, node: Cached, *shape: int) -> Callable[[], Tensor]:

@@ -108,6 +108,10 @@ class TorchRunner:
             self._sample(handle, masks)
         return handle.results()
 
+    def assist(self) -> None:
+        with self.device.current():
+            self.program.assist()
+
     def close(self) -> None:
         with self.device.current():
             self.device.mark()()  # a pass may still be running

@@ -1,0 +1,11 @@
+# This file has not been built. From the project's root:
+#   docker build -f docker/cuda.Dockerfile -t finback .
+# PyTorch's wheels bring CUDA, NCCL and Triton. The image keeps its compiler, since Triton needs one.
+FROM python:3.12
+RUN pip install --no-cache-dir "torch>=2.11"
+COPY . /source
+RUN pip install --no-cache-dir "/source[gpu,cluster]"
+ENV FINBACK_HOME=/data/finback HF_HOME=/data/huggingface TRITON_CACHE_DIR=/data/triton
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 8000
+ENTRYPOINT ["finback"]

@@ -1,0 +1,97 @@
+"""The ranks of one replica. If any fails, all are killed, since the others would wait for ever."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any
+
+from finback.cluster.host import Assemble, Facts, Place, Site
+from finback.errors import FinbackError
+from finback.runners.base import Batch, Drawn, Mask, Runners
+
+_POLL_SECONDS = 0.2
+
+Calls = dict[Future[Any], int]  # each with its rank
+
+
+class Group:
+    def __init__(self, site: Site, replica: int, ranks: int, step_seconds: float) -> None:
+        self.ranks, self.step_seconds = range(ranks), step_seconds
+        self.failure: FinbackError | None = None
+        self._site, self._replica, self._lock = site, replica, threading.Lock()
+        self._workers, self._places = zip(*site.launch(replica, ranks), strict=True)
+
+    def open(
+        self, load: Callable[[Place], tuple[Runners, Assemble]]
+    ) -> list[tuple[dict[str, Facts], Assemble]]:
+        calls = {
+            w.call("open", load, p): p.rank
+            for w, p in zip(self._workers, self._places, strict=True)
+        }
+        return self.results(calls, seconds=None)
+
+    def call(self, ranks: Sequence[int], method: str, *arguments: Any) -> Calls:
+        if self.failure:
+            raise self.failure
+        return {self._workers[rank].call(method, *arguments): rank for rank in ranks}
+
+    def results(self, calls: Calls, seconds: float | None) -> list[Any]:
+        began = time.monotonic()
+        while not self.failure:
+            done, late = wait(calls, _POLL_SECONDS, FIRST_EXCEPTION)
+            failed = next((call for call in done if call.exception()), None)
+            if not (late or failed):
+                return [call.result() for call in calls]
+            if failed:  # perhaps only because another has died, which is then the news
+                time.sleep(_POLL_SECONDS)
+            if self.check():
+                break
+            if failed and isinstance(error := failed.exception(), FinbackError):
+                self.stop(self._about(calls[failed], f"failed: {error}") if seconds else error)
+            elif seconds and time.monotonic() - began > seconds:
+                rank = min(calls[call] for call in late)
+                self.stop(
+                    self._about(rank, f"took over {seconds:g} s for a step (--rank-timeout).")
+                )
+        assert self.failure
+        raise self.failure
+
+    def check(self) -> FinbackError | None:
+        """Looks at the processes, and returns why the group has failed, if it has."""
+        for rank, worker in enumerate(self._workers):
+            if not self.failure and (fault := worker.fault()):
+                self.stop(self._about(rank, f"{fault}."))
+        return self.failure
+
+    def stop(self, reason: FinbackError) -> None:
+        with self._lock:
+            if self.failure is None:
+                self.failure = reason
+                for worker in self._workers:
+                    worker.kill()
+                self._site.release(self._replica)
+
+    def _about(self, rank: int, what: str) -> FinbackError:
+        return FinbackError(f"Rank {rank} of replica {self._replica} {what}")
+
+
+class RemoteRunner:
+    """Stands for the runner of one name in each of some ranks, which all compute every batch."""
+
+    def __init__(self, group: Group, ranks: Sequence[int], name: str, facts: Facts) -> None:
+        self.page_size, self.page_count, self.max_rows, self.overlaps = facts
+        self._group, self._ranks, self._name = group, ranks, name
+
+    def submit(self, batch: Batch) -> Calls:
+        return self._group.call(self._ranks, "submit", self._name, batch)
+
+    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[Drawn]:
+        group = self._group
+        first = group.call(self._ranks[:1], "collect", self._name, masks, True)
+        others = group.call(self._ranks[1:], "collect", self._name, masks, False)
+        drawn: list[Drawn] = group.results(first | others | handle, group.step_seconds)[0]
+        return drawn
+
+    def close(self) -> None:
+        """It ends with its group."""

@@ -1,0 +1,92 @@
+"""What runs in a rank's process, wherever that was started."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from finback.engine.engine import Engine
+from finback.errors import FinbackError
+from finback.runners.base import Batch, Drawn, Mask, Runners
+
+Assemble = Callable[[Runners], Engine]  # travels back, to be given stand-ins for the runners
+
+
+class Place(NamedTuple):
+    rank: int
+    rendezvous: str  # for torch.distributed
+    interface: str | None  # of the network, for its sockets
+    gpu: int  # among those that the process can see
+
+
+class Facts(NamedTuple):
+    page_size: int
+    page_count: int
+    max_rows: int
+    overlaps: bool
+
+
+class Worker(Protocol):
+    """A handle on a `Host`, whose calls run in the order in which they are made."""
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]: ...
+
+    def fault(self) -> str | None:
+        """What is wrong with its process, as far as can be told without asking it."""
+
+    def kill(self) -> None: ...
+
+
+class Site(Protocol):
+    """Where workers come from."""
+
+    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, Place]]: ...
+
+    def release(self, replica: int) -> None:
+        """Once its workers have been killed."""
+
+    def close(self) -> None: ...
+
+
+class Host:
+    def __init__(self) -> None:
+        self._runners: Runners = {}
+        self._passes: defaultdict[str, deque[Any]] = defaultdict(deque)
+
+    def run(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, FinbackError | None]:
+        """The result, or an error that is sure to survive the journey."""
+        try:
+            return getattr(self, method)(*arguments), None
+        except FinbackError as error:
+            return None, error
+        except Exception as error:
+            return None, FinbackError(repr(error))
+
+    def open(
+        self, load: Callable[[Place], tuple[Runners, Assemble]], place: Place
+    ) -> tuple[dict[str, Facts], Assemble]:
+        self._runners, assemble = load(place)
+        facts = {
+            name: Facts(runner.page_size, runner.page_count, runner.max_rows, runner.overlaps)
+            for name, runner in self._runners.items()
+        }
+        return facts, assemble
+
+    def submit(self, name: str, batch: Batch) -> None:
+        self._passes[name].append(self._runners[name].submit(batch))
+
+    def collect(self, name: str, masks: Mapping[int, Mask], wanted: bool) -> list[Drawn]:
+        """Every rank draws, and draws the same, so that each has the next step's tokens."""
+        drawn = self._runners[name].collect(self._passes[name].popleft(), masks)
+        return drawn if wanted else []
+
+    def assist(self, name: str) -> None:
+        """Lends this rank's experts to a pass in which it has no rows."""
+        self._runners[name].assist()  # type: ignore[attr-defined]
+
+
+def settle(future: Future[Any], result: Any, error: FinbackError | None) -> None:
+    if error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)

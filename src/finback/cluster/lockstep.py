@@ -1,0 +1,66 @@
+"""Keeping ranks in step that have their own requests, but share their experts.
+
+Each has an engine of its own. A round takes the passes that are ready, and has all other ranks
+assist. It waits a moment for the ranks of the last round, which are likely to have more.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Mapping
+
+from finback.cluster.group import Calls, Group, RemoteRunner
+from finback.cluster.host import Facts
+from finback.runners.base import Batch, Drawn, Mask
+
+_GRACE_SECONDS = 0.02  # for an engine to get from one pass's tokens to its next batch
+
+
+class Lockstep:
+    def __init__(self, group: Group) -> None:
+        self.group, self._changed = group, threading.Condition()
+        self._ready: dict[int, tuple[str, Batch]] = {}
+        self._sent: dict[int, Calls] = {}
+        self._expected: dict[int, float] = {}  # until when a rank is waited for
+
+    def submit(self, rank: int, name: str, batch: Batch) -> Calls:
+        with self._changed:
+            self._ready[rank] = name, batch
+            self._expected.pop(rank, None)
+            while rank not in self._sent:
+                patience = max(self._expected.values(), default=0) - time.monotonic()
+                if patience > 0 and not self.group.failure:
+                    self._changed.wait(min(patience, 1))
+                else:
+                    self._round()
+            return self._sent.pop(rank)
+
+    def collected(self, rank: int) -> None:
+        with self._changed:
+            self._expected[rank] = time.monotonic() + _GRACE_SECONDS
+            self._changed.notify_all()
+
+    def _round(self) -> None:
+        # Drafting goes first, so that ranks meet again at the model's pass.
+        name = min((name for name, _ in self._ready.values()), key=lambda name: name == "model")
+        taking = [rank for rank, (own, _) in self._ready.items() if own == name]
+        assists = self.group.call([r for r in self.group.ranks if r not in taking], "assist", name)
+        for rank in taking:
+            self._sent[rank] = self.group.call([rank], "submit", *self._ready.pop(rank)) | assists
+            self._expected[rank] = math.inf
+        self._changed.notify_all()
+
+
+class SteppingRunner(RemoteRunner):
+    def __init__(self, lockstep: Lockstep, rank: int, name: str, facts: Facts) -> None:
+        super().__init__(lockstep.group, [rank], name, facts._replace(overlaps=False))
+        self._lockstep, self._rank = lockstep, rank
+
+    def submit(self, batch: Batch) -> Calls:
+        return self._lockstep.submit(self._rank, self._name, batch)
+
+    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[Drawn]:
+        try:
+            return super().collect(handle, masks)
+        finally:
+            self._lockstep.collected(self._rank)

@@ -1,0 +1,33 @@
+"""What can be seen of an engine from outside, and what its users need of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from finback.engine.drafting.speculator import Tally
+from finback.engine.request import Request
+from finback.errors import FinbackError
+
+
+@dataclass(frozen=True)
+class Status:
+    max_requests: int  # that can run at once
+    running: int
+    waiting: int
+    parked: int
+    cache_usage: float  # from 0 to 1
+    preemptions: int
+    drafts: Tally | None
+
+
+class Dispatcher(Protocol):
+    """An engine, or a fleet of them."""
+
+    @property
+    def failure(self) -> FinbackError | None: ...
+    def statuses(self) -> list[Status]: ...
+    def submit(self, requests: Iterable[Request]) -> None: ...
+    def cancel(self, request: Request) -> None: ...
+    def park(self, request: Request) -> None: ...
+    def resume(self, request: Request) -> None: ...
+    def close(self) -> None: ...

@@ -1,0 +1,81 @@
+"""Real processes on gloo, beside one process."""
+
+import pytest
+from support import oracle, tiny
+from support.server import serve
+
+from finback import LLM, SamplingParams
+
+slow = pytest.mark.slow
+TOKENS = tiny.tokens(70)
+PROMPTS = [TOKENS, TOKENS[:3], TOKENS[20:50]]
+# So uneven that ranks with their own requests go idle at different times, or never have any.
+PARAMS = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in (4, 24, 9)]
+COMMON = {"runner": "torch", "device": "cpu", "precision": "fp32", "max_model_len": 128}
+COMMON |= {"max_num_seqs": 4, "max_num_batched_tokens": 48, "threads": 1}
+EXPERTS, OWN_REQUESTS = {"enable_expert_parallel": True}, {"enable_dp_attention": True}
+
+
+def outcome(folder, **options):
+    with LLM(folder, **COMMON, **options) as llm:
+        replies = llm.generate(PROMPTS, PARAMS)
+        drafted = sum(reply.timings.drafted_tokens for reply in replies)
+        assert bool(drafted) or options.get("method") != "mtp"
+        return llm.logits(TOKENS), [reply.token_ids for reply in replies]
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=slow), 4])
+def test_a_dense_model_even_with_fewer_kv_heads_than_ranks(tiny_model, ranks):
+    folder = tiny_model("qwen3-wide")
+    logits, tokens = outcome(folder, tensor_parallel_size=ranks)
+    assert oracle.relative_error(logits, oracle.logits(folder, TOKENS)) < 1e-4
+    assert tokens == outcome(folder)[1]
+
+
+@pytest.mark.parametrize(
+    ("form", "ranks", "layout"),
+    [
+        ("fp8", 2, {}),
+        ("override", 2, OWN_REQUESTS),
+        pytest.param("fp8", 4, {}, marks=slow),
+        pytest.param("fp8", 2, EXPERTS, marks=slow),
+        pytest.param("fp8", 4, OWN_REQUESTS | EXPERTS, marks=slow),
+        pytest.param("global", 2, {}, marks=slow),
+        pytest.param("override", 4, {}, marks=slow),
+        pytest.param("excluded", 4, EXPERTS, marks=slow),
+    ],
+    ids=str,
+)
+def test_deepseek_with_mtp_and_the_fp8_cache(splittable, form, ranks, layout):
+    options = {"method": "mtp", "kv_cache_dtype": "fp8"}
+    logits, tokens = outcome(splittable(form), **options, tensor_parallel_size=ranks, **layout)
+    wanted_logits, wanted_tokens = outcome(splittable(form), **options)
+    assert tokens == wanted_tokens
+    assert oracle.relative_error(logits, wanted_logits) < 1e-4
+
+
+@slow
+def test_narrow_wires_between_real_ranks(splittable):
+    wires = {"moe_dispatch": "fp4", "moe_combine": "fp8_blockwise"}
+    rough, _ = outcome(splittable("fp8"), tensor_parallel_size=2, **OWN_REQUESTS, **wires)
+    assert 1e-6 < oracle.median_kl(outcome(splittable("fp8"))[0], rough) < 0.05
+
+
+@slow
+@pytest.mark.parametrize(
+    ("form", "flags"),
+    [
+        ("fp8", "--kv_cache_dtype fp8 -tp 8 --method mtp --num-speculative-tokens 3"),
+        ("override", "--kv_cache_dtype fp8 -tp 8 --method mtp --num-speculative-tokens 3"),
+        (
+            "global",
+            "--kv_cache_dtype fp8 -tp 8 --gpu-memory-utilization 0.9 --no-enable_prefix_caching",
+        ),
+        ("excluded", "-tp 8 --enable-dp-attention --enable-expert-parallel"),
+    ],
+)
+def test_atoms_launch_lines(splittable, form, flags):
+    with serve(f"--model={splittable(form)}", *flags.split()) as server:
+        messages = [{"role": "user", "content": "Hello"}]
+        body = {"messages": messages, "max_tokens": 6, "ignore_eos": True, "n": 2, "seed": 1}
+        assert server.call("/v1/chat/completions", body).json["usage"]["completion_tokens"] == 12
