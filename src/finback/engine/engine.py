@@ -59,22 +59,16 @@ class Engine:
 
     def statuses(self) -> list[Status]:
         scheduler = self.scheduler
-        running, waiting, parked = map(
-            len, (scheduler.running, scheduler.waiting, scheduler.parked)
+        status = Status(
+            max_requests=scheduler.max_requests,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            parked=len(scheduler.parked),
+            cache_usage=scheduler.pages.held / scheduler.pages.page_count,
+            preemptions=scheduler.preemptions,
+            drafts=self.speculator.tally if self.speculator else None,
         )
-        usage = scheduler.pages.held / scheduler.pages.page_count
-        drafts = self.speculator.tally if self.speculator else None
-        return [
-            Status(
-                scheduler.max_requests,
-                running,
-                waiting,
-                parked,
-                usage,
-                scheduler.preemptions,
-                drafts,
-            )
-        ]
+        return [status]
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Requests that are submitted together start in the same step, as far as they fit."""

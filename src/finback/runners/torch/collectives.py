@@ -9,6 +9,8 @@ from torch.nn import functional
 
 # Ranks may finish loading hours apart. Whoever drives them notices a hang long before this.
 _PATIENCE = timedelta(hours=24)
+# PyTorch renamed it after 2.11, and warns of the old name.
+_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 def join(rendezvous: str, interface: str | None, rank: int, ranks: int, gpu: int | None) -> None:
@@ -39,7 +41,7 @@ def all_gather(x: Tensor, width: int) -> Tensor:
     ranks = distributed.get_world_size()
     own = functional.pad(x, (0, -(-width // ranks) - x.shape[1])).contiguous()
     stacked = own.new_empty((ranks * len(own), own.shape[1]))
-    distributed.all_gather_into_tensor(stacked, own)
+    _gather(stacked, own)
     return stacked.view(ranks, *own.shape).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
 

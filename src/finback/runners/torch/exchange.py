@@ -62,11 +62,9 @@ def _swap(parts: list[Tensor], sent: list[int], received: list[int]) -> list[Ten
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     width = x.shape[1] * x.element_size() // dtype.itemsize
-    return (
-        x.flatten().clone().view(dtype).view(len(x), width)
-        if len(x)
-        else x.new_empty((0, width), dtype=dtype)
-    )
+    if not len(x):
+        return x.new_empty((0, width), dtype=dtype)
+    return x.flatten().clone().view(dtype).view(len(x), width)
 
 
 def _blocks(x: Tensor, size: int) -> Tensor:
@@ -85,9 +83,8 @@ def to_fp4(x: Tensor) -> list[Tensor]:
 def from_fp4(packed: Tensor, exponents: Tensor, width: int) -> Tensor:
     values = packed.new_tensor([*_E2M1, *(-level for level in _E2M1)], dtype=torch.float32)
     codes = torch.stack([packed & 15, packed >> 4], 2).flatten(1).long()
-    return (values[codes] * torch.exp2(exponents - 127.0).repeat_interleave(_FP4_BLOCK, 1))[
-        :, :width
-    ]
+    scales = torch.exp2(exponents - 127.0).repeat_interleave(_FP4_BLOCK, 1)
+    return (values[codes] * scales)[:, :width]
 
 
 def to_fp8(x: Tensor) -> list[Tensor]:
