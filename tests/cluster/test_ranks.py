@@ -2,7 +2,7 @@
 
 import pytest
 from support import oracle, tiny
-from support.server import serve
+from support.server import serve, until
 
 from finback import LLM, SamplingParams
 
@@ -52,6 +52,36 @@ def test_deepseek_with_mtp_and_the_fp8_cache(splittable, form, ranks, layout):
     wanted_logits, wanted_tokens = outcome(splittable(form), **options)
     assert tokens == wanted_tokens
     assert oracle.relative_error(logits, wanted_logits) < 1e-4
+
+
+@slow
+@pytest.mark.parametrize("layout", [{}, OWN_REQUESTS], ids=str)
+def test_guides_beams_penalties_and_a_cancelled_stream(splittable, layout):
+    short = {"max_tokens": 8, "seed": 1}
+    params = [
+        SamplingParams(**short, json_schema={"type": "array", "items": {"type": "boolean"}}),
+        SamplingParams(**short, repetition_penalty=1.5, logprobs=2, prompt_logprobs=2),
+        SamplingParams(max_tokens=5, num_beams=2),
+    ]
+
+    def tokens(**options):
+        with LLM(splittable("fp8"), **COMMON, method="mtp", **options) as llm:
+            with llm.stream("Hello", SamplingParams(max_tokens=90, ignore_eos=True)) as left:
+                next(iter(left))
+            replies = llm.generate(PROMPTS, params)
+            until(lambda: not any(status.cache_usage for status in llm.load().statuses()))
+            return [reply.token_ids for reply in replies]
+
+    assert tokens(tensor_parallel_size=2, **layout) == tokens()
+
+
+@slow
+def test_replicas_of_the_onnxruntime_runner(stock):
+    def tokens(**options):
+        with LLM(stock(), runner="onnxruntime", **options) as llm:
+            return [reply.token_ids for reply in llm.generate(PROMPTS, PARAMS)]
+
+    assert tokens(data_parallel_size=2) == tokens()
 
 
 @slow
