@@ -1,11 +1,15 @@
 """Schemas on real weights, judged by a validator that we did not write."""
 
 import json
+from datetime import date, datetime, time
 
 import jsonschema
+import pydantic
 import pytest
+from support import tiny
 
 from finback import LLM, SamplingParams
+from finback.text.grammar import Grammar, Vocabulary, lark_json
 
 
 def record(**properties):
@@ -60,3 +64,22 @@ def test_every_reply_that_finishes_is_valid(smollm, wanted):
                     assert reply.parsed == json.loads(reply.text)
                     valid += 1
     print(f"{valid} of {asked} finished, and all of those were valid")
+
+
+@pytest.mark.parametrize("kind", [date, datetime, time])
+def test_a_date_or_time_is_allowed_exactly_if_pydantic_can_read_it(llm, kind):
+    adapter, tokenizer = pydantic.TypeAdapter(kind), llm.tokenizer
+    vocabulary = Vocabulary(tokenizer, llm.config.vocab_size, tiny.MARKERS.eos)
+    source = f"start: {lark_json({'type': 'array', 'items': adapter.json_schema()})}"
+    grammar = Grammar(vocabulary, "lark", source)
+    years = ["0000", "0001", "0400", "1900", "2000", "2023", "2024"]
+    dates = [f"{y}-{day}" for y in years for day in ("01-31", "02-28", "02-29", "02-30", "04-31")]
+    times = ["23:59:59Z", "23:59:60Z", "24:00:00Z"]
+    texts = {date: dates, time: times, datetime: [f"{d}T{t}" for d in dates for t in times]}
+    for text in texts[kind]:
+        tokens = tokenizer.encode(json.dumps([text]))
+        if len(grammar.masks(tokens)) > len(tokens):
+            adapter.validate_python(text)
+        else:
+            with pytest.raises(pydantic.ValidationError):
+                adapter.validate_python(text)

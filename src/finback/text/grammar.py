@@ -17,6 +17,12 @@ MOST_BYTES = 256 << 10  # of a grammar's source, with all its schemas
 _COMPACT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
+# llguidance's formats allow the year 0, any 29 February and a 60th second; Python's types do not.
+_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|([0-9][0-9]{_FOURTH}|{_FOURTH}00)-02-29)"
+_REAL = {"date": f"^{_DATE}", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}...:..:[0-5]"}
+
 
 class Vocabulary:
     """Slow to make, and good for any number of grammars. No text can spell a marker's token."""
@@ -76,9 +82,22 @@ class Grammar:
 
 def lark_json(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _COMPACT}, allow_nan=False)
+        return "%json " + json.dumps(
+            {**_with_real_dates(schema), "x-guidance": _COMPACT}, allow_nan=False
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A schema must be plain JSON: {error}.") from None
+
+
+def _with_real_dates(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_with_real_dates, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    own = {k: v if k in ("const", "enum") else _with_real_dates(v) for k, v in schema.items()}
+    if isinstance(kind := own.get("format"), str) and kind in _REAL:
+        own["allOf"] = [*own.get("allOf", []), {"pattern": _REAL[kind]}]
+    return own
 
 
 def lark_format(params: SamplingParams) -> tuple[str, str] | None:
