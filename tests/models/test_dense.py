@@ -7,7 +7,7 @@ from support import oracle, shared, tiny
 from finback import LLM, SamplingParams, _core
 from finback.checkpoint.catalog import CATALOG
 from finback.checkpoint.dummy import dummy_checkpoint
-from finback.models import dense
+from finback.models.family import build_graph
 
 TOKENS = tiny.tokens(300)  # past one span of attention, and past the scaled ropes' original length
 INT8_ACTIVATIONS = 2e-3  # of KL; both integer precisions round their activations alike
@@ -73,7 +73,13 @@ def test_every_short_name_asks_for_the_tensors_that_transformers_has(name):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     theirs = {tensor: tuple(weight.shape) for tensor, weight in model.named_parameters()}
-    assert dense.build(dummy_checkpoint(CATALOG[name]).config).shapes == theirs
+    for stacked in [key for key in theirs if ".experts." in key]:  # which files hold one by one
+        (count, rows, columns), (layer, _, kind) = theirs.pop(stacked), stacked.rpartition(".")
+        parts = kind.split("_")[:-1]
+        names = (f"{layer}.{n}.{part}_proj.weight" for n in range(count) for part in parts)
+        theirs |= dict.fromkeys(names, (rows // len(parts), columns))
+    ours = build_graph(dummy_checkpoint(CATALOG[name]).config).shapes
+    assert {key: shape for key, shape in ours.items() if "correction_bias" not in key} == theirs
 
 
 @pytest.mark.parametrize("runner", ["native", "torch"])
