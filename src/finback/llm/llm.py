@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from finback.errors import ClosedError, InputError
 from finback.llm import choosing
 from finback.llm.drafting import Setup
 from finback.llm.model import Model
-from finback.llm.on_cluster import ClusterSetup
 from finback.llm.requests import RequestMaker
 from finback.llm.stream import Inbox, Stream
 from finback.params import LoadOptions, SamplingParams
@@ -23,6 +22,9 @@ from finback.quant.encoding import Floats
 from finback.text.messages import Messages
 from finback.text.prompt import Prompt
 from finback.text.reply import Reply
+
+if TYPE_CHECKING:
+    from finback.llm.on_cluster import ClusterSetup
 
 
 class LLM:
@@ -45,7 +47,9 @@ class LLM:
         )
         self._setup: Setup | ClusterSetup
         if chosen.tensor_parallel_size * chosen.data_parallel_size > 1 or chosen.ray_address:
-            self._setup = ClusterSetup(opened, chosen)
+            from finback.llm import on_cluster
+
+            self._setup = on_cluster.ClusterSetup(opened, chosen)
         else:
             self._setup = Setup(opened, chosen)
         self.deployment, self.method = self._setup.deployment, self._setup.method

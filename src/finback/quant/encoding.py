@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, cast
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,11 +14,7 @@ Kind: TypeAlias = Precision | Literal["fp8", "mxfp4"]
 Floats: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = NDArray[np.uint8]
 
-FLOAT_TYPES: dict[Precision, np.dtype[Any]] = {
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
+FLOAT_TYPES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,11 @@ class Encoding:
     @property
     def dtype(self) -> np.dtype[Any]:
         """Of an encoding that is not quantised."""
-        return FLOAT_TYPES[cast(Precision, self.precision)]
+        if self.precision == "bf16":
+            import ml_dtypes  # takes most of a second, and a packed copy runs without it
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(FLOAT_TYPES[cast(Precision, self.precision)])
 
     @property
     def minifloat(self) -> bool:

@@ -3,16 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from finback.quant.encoding import Encoding
 
-_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
-E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+
+def _values(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
+    """By code, for a signed float with subnormals and no infinity."""
+    steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
+    exponent, mantissa = np.divmod(np.arange(2**exponent_bits * steps), steps)
+    magnitudes = np.ldexp((exponent > 0) + mantissa / steps, np.maximum(exponent, 1) - bias)
+    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+
+
+E2M1, E4M3 = _values(2, 1), _values(4, 3)
+E4M3[[0x7F, 0xFF]] = np.nan
 E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
 
 
@@ -50,6 +57,8 @@ class Minifloats:
 
 def to_minifloats(weights: NDArray[np.float32], encoding: "Encoding") -> Minifloats:
     """Rounded as DeepSeek and Quark do. For square blocks, the rows must begin one."""
+    import ml_dtypes
+
     rows, columns = weights.shape
     width = encoding.block or columns
     peaks = np.maximum.reduceat(np.abs(weights), np.arange(0, columns, width), axis=1)
