@@ -65,7 +65,7 @@ DAMAGE = {
     "has no tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
     "config.json is not valid JSON": lambda f: cut(f / "config.json", 50),
     "config.json must hold a JSON object": lambda f: (f / "config.json").write_bytes(b"[]"),
-    "config.json is not UTF-8": lambda f: (f / "config.json").write_bytes(b"\xff\xfe{\0}\0"),
+    "config.json is not UTF-8": lambda f: (f / "config.json").write_bytes(b'{"a": "\xe9"}'),
     "tokenizer.json is not a valid tokenizer": lambda f: cut(f / "tokenizer.json", 50),
     "generation_config.json: top_p": lambda f: tiny.edit_json(
         f / "generation_config.json", top_p="a"

@@ -20,6 +20,7 @@ def read(llm, tmp_path):
         ("a.txt", "é one\n\ntwo\n"),
         ("a.txt", "\ufeff\r\né one\r\n\r\ntwo"),
         ("a.jsonl", '{"text": "é one", "id": "x"}\n\n{"text": "two"}'),
+        ("a.txt", "é one\r\n\r\ntwo\r\n".encode("utf-16")),
         ("a.JSONL", '\ufeff"é one"\r\n"two"\r\n'),
         ("no suffix", '{"question": "é one", "n": 1}\n{"answer": "two"}\n'),
         ("a.json", '[\n  "é one",\n  {"text": "two"}\n]'),
@@ -50,9 +51,9 @@ def test_windows(read):
     [
         ("a.txt", " \n", "next to no text"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
-        ("a.jsonl", '"a"\n\n{"text": }', "line 3 is not valid JSON"),
-        ("a.jsonl", '{"n": 1}', "line 1 holds no text"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "not UTF-8"),
+        ("a.jsonl", '"a"\n\n{"text": }', "line 3: It is not valid JSON"),
+        ("a.jsonl", '{"n": 1}', "line 1: It holds no text"),
         ("a.jsonl", '{"messages": [{"role": "x"}]}', "line 1: messages"),
     ],
 )

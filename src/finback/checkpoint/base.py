@@ -37,6 +37,26 @@ class Weight(Protocol):
     def rows(self, start: int, stop: int) -> Rows: ...
 
 
+@dataclass(frozen=True)
+class RowRange:
+    """Some rows of a weight: one of several projections that were packed, or a rank's share."""
+
+    whole: Weight
+    first: int
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.count, *self.whole.shape[1:])
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.whole.encoding
+
+    def rows(self, start: int, stop: int) -> Rows:
+        return self.whole.rows(self.first + start, self.first + stop)
+
+
 def slabs(shape: tuple[int, ...], multiple: int = 1) -> Iterator[tuple[int, int]]:
     """Ranges of rows, a few megabytes each, so that memory never follows the model's size."""
     step = max(1, _SLAB_VALUES // math.prod(shape[1:]) // multiple) * multiple

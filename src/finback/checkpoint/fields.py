@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from finback.checkpoint.text_file import read_json
 from finback.errors import InputError
 
 T = TypeVar("T")
@@ -20,23 +21,6 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
-_LFS_POINTER = b"version https://git-lfs"
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise InputError(
-                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
-            )
-
-
-def read_text(path: Path) -> str:
-    refuse_lfs_pointer(path)
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 @dataclass(frozen=True)
@@ -52,10 +36,7 @@ class Fields:
         """The object in a file, or an empty one where there is no file."""
         if path is None:
             return cls({}, "")
-        try:
-            data = json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
+        data = read_json(path)
         if not isinstance(data, dict):
             raise InputError(f"{path} must hold a JSON object. Mend or replace it.")
         return cls(data, str(path))
@@ -70,7 +51,7 @@ class Fields:
         value = self.data.get(key)
         if value is None:
             raise self.error(key, "is missing")
-        if kind is float and type(value) is int:
+        if kind is float and type(value) is int and abs(value) < 2**1023:
             value = float(value)
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value)[:60]}")

@@ -4,10 +4,11 @@ from functools import partial
 
 from finback.checkpoint.base import Checkpoint, Shapes, TokenizerFiles, Weights, fingerprint
 from finback.checkpoint.config import ModelConfig, read_config, read_generation
-from finback.checkpoint.fields import Fields, read_text
+from finback.checkpoint.fields import Fields
 from finback.checkpoint.scaled import with_scales
 from finback.checkpoint.source import Source, fetch_optional
 from finback.checkpoint.tensor_file import read_header
+from finback.checkpoint.text_file import read_text
 from finback.errors import InputError
 from finback.params import Precision
 from finback.quant.encoding import FP8

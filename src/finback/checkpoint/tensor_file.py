@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from finback.checkpoint.fields import refuse_lfs_pointer
+from finback.checkpoint.text_file import refuse_lfs_pointer
 from finback.errors import InputError
 from finback.quant.encoding import BF16, FP16, FP32, Bytes, Encoding
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from finback.checkpoint.fields import read_text
+from finback.checkpoint.text_file import read_text
 from finback.errors import InputError
 from finback.text.messages import Message
 from finback.text.tokenizer import END_THINK, Tokenizer

@@ -12,7 +12,7 @@ import numpy as np
 
 from finback.checkpoint.base import Checkpoint, Weight, Weights, fingerprint
 from finback.checkpoint.config import GenerationConfig, ModelConfig, read_generation
-from finback.checkpoint.fields import Fields, refuse_lfs_pointer
+from finback.checkpoint.fields import Fields
 from finback.checkpoint.huggingface import read_tokenizer_files
 from finback.checkpoint.onnx.graph_file import GraphFile, attributes
 from finback.checkpoint.onnx.lift import lift
@@ -20,6 +20,7 @@ from finback.checkpoint.onnx.settings import Settings, Stage, overlaid, read_set
 from finback.checkpoint.onnx.variants import SETTINGS, Variant
 from finback.checkpoint.onnx.walker import NotLiftable
 from finback.checkpoint.source import Source, Subfolder, fetch_optional
+from finback.checkpoint.text_file import refuse_lfs_pointer
 from finback.errors import InputError
 from finback.params import Precision
 from finback.quant.encoding import FLOAT_TYPES

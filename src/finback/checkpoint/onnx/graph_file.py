@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from finback.checkpoint.fields import refuse_lfs_pointer
 from finback.checkpoint.onnx.settings import leaves_folder
+from finback.checkpoint.text_file import refuse_lfs_pointer
 from finback.errors import InputError
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto, TensorProto

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from finback.checkpoint.base import Weight
+from finback.checkpoint.base import RowRange, Weight
 from finback.checkpoint.onnx.walker import ANY, Walker, require
-from finback.checkpoint.onnx.weights import BlockWeight, FloatWeight, RowRange, float_encoding
+from finback.checkpoint.onnx.weights import BlockWeight, FloatWeight, float_encoding
 from finback.quant.encoding import Encoding
 
 

@@ -8,10 +8,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from finback.checkpoint.base import Weight
 from finback.checkpoint.onnx.graph_file import Tensor
 from finback.checkpoint.onnx.walker import require
-from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, Rows, unpack_codes
+from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, unpack_codes
 
 
 def float_encoding(tensor: Tensor) -> Encoding:
@@ -71,23 +70,3 @@ class BlockWeight:
         if self.zeros:
             zeros = unpack_codes(part(self.zeros), bits)[:, : scales.shape[1]]
         return Blocks(self.encoding, codes, scales, zeros, self.shape[1])
-
-
-@dataclass(frozen=True)
-class RowRange:
-    """One projection of several that were packed together."""
-
-    whole: Weight
-    first: int
-    count: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.count, *self.whole.shape[1:])
-
-    @property
-    def encoding(self) -> Encoding:
-        return self.whole.encoding
-
-    def rows(self, start: int, stop: int) -> Rows:
-        return self.whole.rows(self.first + start, self.first + stop)

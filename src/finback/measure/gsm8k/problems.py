@@ -2,19 +2,18 @@
 
 import hashlib
 import http.client
-import json
 import logging
 import re
 import urllib.request
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from filelock import FileLock
 
 from finback import storage
 from finback.errors import FinbackError, InputError
+from finback.text.records import Record, read_records
 
 log = logging.getLogger(__name__)
 
@@ -59,39 +58,16 @@ def download(split: Literal["test", "train"]) -> Path:
 
 def read_problems(path: Path) -> list[Problem]:
     """JSON Lines, or a JSON list."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. {_SHAPE}") from None
-    if problems := [_problem(record, where) for where, record in _records(text, path)]:
+    records = read_records(path, plain=False)
+    if problems := [_problem(record, f"{path}, {record.place}") for record in records]:
         return problems
     raise InputError(f"{path} holds no problems. {_SHAPE}")
 
 
-def _records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    if text.lstrip().startswith("["):
-        for number, record in enumerate(_parsed(text, str(path)), 1):
-            yield f"{path}, entry {number}", record
-        return
-    # Not splitlines, which also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if line.strip():
-            yield f"{path}, line {number}", _parsed(line, f"{path}, line {number}")
-
-
-def _parsed(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = error if "\n" in text else getattr(error, "msg", error)  # one line needs no place
-        raise InputError(f"{where} is not valid JSON ({cause}). {_SHAPE}") from None
-
-
-def _problem(record: Any, where: str) -> Problem:
-    fields = record if isinstance(record, dict) else {}
+def _problem(record: Record, where: str) -> Problem:
+    if record.fault:
+        raise InputError(f"{where} is not valid JSON ({record.fault}). {_SHAPE}")
+    fields = record.value if isinstance(record.value, dict) else {}
     question, answer = fields.get("question"), fields.get("answer")
     if type(answer) in (int, float):
         answer = str(answer).removesuffix(".0")
