@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,6 +34,24 @@ def write_whole(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(path: Path, refusal: FinbackError) -> Iterator[None]:
+    """Raises `refusal` if another run holds `path`. The lock is a hidden file beside it."""
+    from filelock import FileLock, Timeout  # which `finback --help` should not wait for
+
+    lock_file = path.with_name(f".{path.name.lstrip('.')}.lock")
+    try:
+        lock = FileLock(lock_file).acquire(timeout=0)
+    except Timeout:
+        raise refusal from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes no file that is open
+                lock_file.unlink()
 
 
 def require_space(folder: Path, size: int, advice: str) -> None:

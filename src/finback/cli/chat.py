@@ -20,7 +20,6 @@ def command(
         raise InputError("A chat here cannot give a tool's result. Use run, Python or the server.")
     name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
     with options.open_lazily(name, load) as llm:
-        # A model that cannot chat, or a bad schema, is refused before the model is loaded.
-        llm.requests.generation(llm.prompter.for_request("Hello", params), params)
+        options.check_request(llm, params)
         llm.load()
         Repl(llm, params, system).run(read_lines(name))

@@ -51,10 +51,9 @@ def command(
 
 
 def _refuse_load_flags(load: LoadOptions) -> None:
-    for name, usual in vars(LoadOptions()).items():
-        if getattr(load, name) != usual:
-            flag = "--" + name.replace("_", "-")
-            raise InputError(f"{flag} is for a model that runs here. Drop it, or --base-url.")
+    if name := next(iter(options.given(load)), None):
+        flag = "--" + name.replace("_", "-")
+        raise InputError(f"{flag} is for a model that runs here. Drop it, or --base-url.")
 
 
 def _print(report: "Report") -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from finback.errors import InputError
-from finback.params import FLAG, LoadOptions, Options
+from finback.params import FLAG, LoadOptions, Options, SamplingParams
 
 if TYPE_CHECKING:
     from finback.llm import LLM
@@ -149,3 +149,20 @@ def open_lazily(model: str, load: LoadOptions) -> "LLM":
     from finback.llm import LLM
 
     return LLM(model, lazy=True, **vars(load))
+
+
+def given(chosen: Options) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    usual = type(chosen)()
+    return {name: value for name, value in vars(chosen).items() if value != getattr(usual, name)}
+
+
+def messages(system: str | None, prompt: str | list[Any]) -> list[Any]:
+    """--system, and then a question or its turns."""
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def check_request(llm: "LLM", params: SamplingParams) -> None:
+    """A model that cannot chat, or a bad schema, is refused once, before the model is loaded."""
+    llm.requests.generation(llm.prompter.for_request("Hi", params), params)

@@ -44,8 +44,7 @@ def command(
         with options.open_lazily(name, load) as llm:
             answer_file(llm, prompts, results, params, system, load.max_num_seqs)
         return
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": _question(prompt)})
+    messages = options.messages(system, _question(prompt))
 
     with options.open_lazily(name, load) as llm:
         if as_json:

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from finback import storage
 from finback.checkpoint.fields import Fields
 from finback.errors import FinbackError, InputError
@@ -53,9 +51,10 @@ def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Pat
         os.path.ismount(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
     )
     staging = folder / _STAGING if fixed else folder.with_name(f"{_STAGING}-{folder.name}")
+    busy = FinbackError(f"Another build is writing {folder}. Wait for it to end.")
     try:
         staging.parent.mkdir(parents=True, exist_ok=True)
-        with _alone(staging, folder):
+        with storage.sole_writer(staging, busy):
             try:
                 shutil.rmtree(staging, ignore_errors=True)  # what a build that was killed left
                 storage.require_space(staging.parent, size, "Free some, or give -o another folder.")
@@ -71,21 +70,6 @@ def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Pat
         raise FinbackError(
             f"{folder} could not be written: {error}. Nothing is left of it."
         ) from error
-
-
-@contextmanager
-def _alone(staging: Path, folder: Path) -> Iterator[None]:
-    path = staging.with_name(f"{staging.name}.lock")
-    try:
-        lock = FileLock(path).acquire(timeout=0)
-    except Timeout:
-        raise FinbackError(f"Another build is writing {folder}. Wait for it to end.") from None
-    try:
-        with lock:
-            yield
-    finally:
-        with suppress(OSError):
-            path.unlink()
 
 
 def _publish(staging: Path, folder: Path, fixed: bool) -> None:
