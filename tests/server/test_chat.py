@@ -40,9 +40,8 @@ def ask(server):
             for key in ("content", "reasoning", "reasoning_content"):
                 joined = "".join(d.get(key) or "" for d in deltas)
                 assert joined == (getattr(choice.message, key) or "")
-            assert [c.finish_reason for c in own] == [None] * (len(own) - 1) + [
-                choice.finish_reason
-            ]
+            *earlier, final = [c.finish_reason for c in own]
+            assert (any(earlier), final) == (False, choice.finish_reason)
             scores = [entry for c in own if c.logprobs for entry in c.logprobs.content]
             assert scores == (choice.logprobs.content if choice.logprobs else [])
         return whole
@@ -100,6 +99,7 @@ def test_either_limit_bounds_the_output(ask, name):
 
 def test_a_stop_string_cuts_the_answer_only(ask):
     assert said(ask(stop=" STOP")) == ("Let me see: STOP.", "It is €5", "stop")
+    assert said(ask(stop="")) == said(ask(stop=["", "absent"])) == said(ask())
 
 
 def test_logprobs_list_each_token_with_its_rivals(ask):
@@ -141,6 +141,7 @@ def test_what_clients_really_send_is_accepted(ask):
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"best_of": 2}, "best_of"),
         ({"bad_words": ["x"]}, "bad_words"),
+        ({"n_predict": 5}, "n_predict"),
         ({"chat_template_kwargs": {"tone": "dry"}}, "chat_template_kwargs"),
         ({"messages": []}, None),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages"),

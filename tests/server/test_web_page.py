@@ -70,7 +70,7 @@ def visit(browser, server):
         state = {"origins": [{"origin": at.url, "localStorage": entries}]} if store else None
         context = browser.new_context(storage_state=state, **options)
         contexts.append(context)
-        own = re.compile(rf"{at.url}/(static/.*|render|v1/.*)?$")
+        own = re.compile(rf"{at.url}/(static/.*|docs|render|v1/.*)?$")
         context.on("request", lambda request: own.match(request.url) or faults.append(request.url))
         context.on("weberror", lambda event: faults.append(event.error))
         context.on("dialog", lambda dialog: (faults.append(dialog.type), dialog.dismiss()))
@@ -385,6 +385,16 @@ def test_on_a_phone_nothing_overflows_and_the_list_is_a_drawer(visit):
     expect(page.locator("article")).to_have_count(0)
     page.go_back()
     expect(page.locator("article")).to_have_count(1)
+
+
+def test_the_apis_page_has_every_route_and_field_and_needs_no_other_host(visit, server):
+    page, document = visit(), server.call("/openapi.json").json
+    page.goto(f"{server.url}/docs")
+    cells = set(page.locator("td:first-child").all_inner_texts())
+    assert {cell.partition(" ")[2] for cell in cells} >= set(document["paths"])
+    assert cells >= set(document["components"]["schemas"]["ChatBody"]["properties"])
+    page.get_by_role("link", name="ChatBody").click()
+    expect(page.get_by_role("heading", name="ChatBody")).to_be_in_viewport()
 
 
 def test_the_routes_refuse_what_they_should(server):

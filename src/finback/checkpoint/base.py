@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -74,6 +74,7 @@ class Weights:
     tensors: Mapping[str, Weight]
     fingerprint: str  # changes whenever the tensors may have
     quantize: Quantize = search
+    origin: str = "The model"  # for messages
 
     @property
     def widest_float(self) -> Encoding:
@@ -89,8 +90,8 @@ class Weights:
         rows = convert(self[name].rows(start, stop), encoding, self.quantize)
         if not is_finite(rows):
             raise InputError(
-                f"{name} holds values that are not finite, or too large for {encoding}. "
-                "Try -p fp32; if that fails too, the checkpoint is damaged."
+                f"{self.origin}: {name} holds values that are not finite, or too large for "
+                f"{encoding}. Try -p fp32; if that fails too, the checkpoint is damaged."
             )
         return rows
 
@@ -101,6 +102,7 @@ class TokenizerFiles:
     origin: str  # where that is from, for messages
     config: Fields  # tokenizer_config.json
     chat_template: str | None
+    template_origin: str = "the model"
 
 
 @dataclass(frozen=True)
@@ -136,4 +138,4 @@ class Checkpoint:
         spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
         if spare := [name for name in spare if not name.endswith(("inv_freq", "lm_head.weight"))]:
             log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
-        return weights
+        return replace(weights, origin=self.name)

@@ -37,14 +37,7 @@ def with_codes(
     verb: str,
 ) -> Weights:
     """`weights`, with the file's in place of those named. `make` gives their rows, in order."""
-    shapes = {
-        name: (
-            weights[name].shape[0],
-            -(-weights[name].shape[1] // e.block),
-            e.block * e.bits // 8 + 3,
-        )
-        for name, e in encodings.items()
-    }
+    shapes = {name: _stored_shape(weights[name].shape, e) for name, e in encodings.items()}
     stored = read_header(file.ensure(source, shapes, lambda: map(_stored, make()), verb))[0]
     kept = {
         name: StoredCodes(stored[name], weights[name].shape, e) for name, e in encodings.items()
@@ -67,6 +60,11 @@ def quantized_once(
         return ordered_map(lambda job: weights.read(*job), jobs, threads)
 
     return with_codes(file, weights, encodings, weights.fingerprint, make, "Packing")
+
+
+def _stored_shape(shape: tuple[int, ...], encoding: Encoding) -> tuple[int, int, int]:
+    rows, columns = shape
+    return rows, -(-columns // encoding.block), encoding.block * encoding.bits // 8 + 3
 
 
 def _stored(blocks: Rows) -> Bytes:

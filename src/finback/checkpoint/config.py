@@ -6,7 +6,7 @@ from typing import Any
 
 from finback.checkpoint.deepseek import DeepSeek, read_deepseek
 from finback.checkpoint.fields import Fields
-from finback.checkpoint.rope import Rope, read_rope
+from finback.checkpoint.rope import MOST_HEAD_SIZE, Rope, read_rope
 from finback.checkpoint.schemes import Scheme, read_scheme
 from finback.errors import InputError
 from finback.params import SamplingParams
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "deepseek_v3")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ def read_config(config: Fields) -> ModelConfig:
     architecture = config.need("model_type", str)
     _refuse_unsupported(config, architecture)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads, layers = config.count("num_key_value_heads", heads), config.count("num_hidden_layers")
+    kv_heads = config.count("num_key_value_heads", heads)
+    layers = config.count("num_hidden_layers", most=_MOST_LAYERS)
     deepseek = read_deepseek(config) if architecture == "deepseek_v3" else None
     if deepseek:
         head_size = deepseek.latent.rotary_size
     else:
-        head_size = config.count("head_dim", 128 if architecture == "qwen3" else hidden // heads)
+        usual = 128 if architecture == "qwen3" else hidden // heads
+        head_size = config.count("head_dim", usual, most=MOST_HEAD_SIZE)
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
     if head_size % 2:
@@ -118,12 +121,14 @@ def _biased(config: Fields, architecture: str) -> frozenset[str]:
 
 def _within_window(config: Fields, layers: int, context: int) -> int:
     """Within its window, sliding attention is full attention; so the context ends there."""
-    window = config.get("sliding_window", int, context)
-    kinds = config.get("layer_types", list, None)
-    some = (
-        "sliding_attention" in kinds if kinds else config.get("max_window_layers", int, 28) < layers
-    )
-    if config.get("use_sliding_window", bool, False) and some and window < context:
+    if not config.get("use_sliding_window", bool, False):
+        return context
+    window = config.count("sliding_window", context)
+    if kinds := config.get("layer_types", list, None):
+        some_slide = "sliding_attention" in kinds
+    else:
+        some_slide = config.get("max_window_layers", int, 28) < layers
+    if some_slide and window < context:
         log.warning("The model uses sliding attention, so its context is held to %d.", window)
         return window
     return context

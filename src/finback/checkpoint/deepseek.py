@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 
 from finback.checkpoint.fields import Fields
+from finback.checkpoint.rope import MOST_HEAD_SIZE, read_mscale
+
+_AS_IN_V3 = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_MOST_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,7 @@ class DeepSeek:
 
 
 def read_deepseek(config: Fields) -> DeepSeek:
-    for key, only in (
-        ("scoring_func", "sigmoid"),
-        ("topk_method", "noaux_tc"),
-        ("moe_layer_freq", 1),
-    ):
+    for key, only in _AS_IN_V3.items():
         if config.get(key, type(only), only) != only:
             raise config.error(key, f"must be {only}, as in DeepSeek-V3")
     if config.get("attention_bias", bool, False):
@@ -63,13 +63,14 @@ def read_deepseek(config: Fields) -> DeepSeek:
 
 
 def _read_latent(config: Fields) -> Latent:
-    plain, rotary = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    plain = config.count("qk_nope_head_dim")
+    rotary = config.count("qk_rope_head_dim", most=MOST_HEAD_SIZE)
     if rotary % 2:
         raise config.error("qk_rope_head_dim", f"must be even, not {rotary}")
     # YaRN's gain goes into the scale, since only a part of each head passes through rope.
     rope = config.section("rope_scaling" if config.data.get("rope_scaling") else "rope_parameters")
     stretch = math.log(max(rope.get("factor", float, 1.0), 1))
-    gain = 0.1 * rope.get("mscale_all_dim", float, 0.0) * stretch + 1
+    gain = 0.1 * read_mscale(rope, "mscale_all_dim") * stretch + 1
     return Latent(
         query_rank=config.count("q_lora_rank") if config.data.get("q_lora_rank") else None,
         rank=config.count("kv_lora_rank"),
@@ -82,7 +83,8 @@ def _read_latent(config: Fields) -> Latent:
 
 
 def _read_routing(config: Fields) -> Routing:
-    experts, groups = config.count("n_routed_experts"), config.count("n_group", 8)
+    experts = config.count("n_routed_experts", most=_MOST_EXPERTS)
+    groups = config.count("n_group", 8)
     kept, chosen = config.count("topk_group", 4), config.count("num_experts_per_tok")
     if experts % groups:
         raise config.error("n_group", f"must divide the {experts} experts")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,10 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
+# Far beyond any model, and within what the arithmetic on them can take.
+_MOST_COUNTED = 1 << 40
+_LEAST_NUMBER, _MOST_NUMBER = 1e-20, 1e20
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -55,28 +60,33 @@ class Fields:
             value = float(value)
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.error(key, f"must be {_KINDS[kind]}, not {json.dumps(value)[:60]}")
+        if isinstance(value, str) and _SURROGATE.search(value):
+            raise self.error(key, "holds half of a Unicode character")
         return value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, most: int = _MOST_COUNTED) -> int:
         value = self.need(key, int) if default is None else self.get(key, int, default)
-        return int(self._positive(key, value))
+        return int(self._between(key, value, 1, most))
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.need(key, float) if default is None else self.get(key, float, default)
-        return self._positive(key, value)
+        return self._between(key, value, _LEAST_NUMBER, _MOST_NUMBER)
 
     def token_ids(self, key: str) -> list[int]:
         """A field that holds one token id or a list of them."""
         value = self.data.get(key)
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
-            raise self.error(key, f"must be a token id or a list of them, not {json.dumps(value)}")
+            shown = json.dumps(value)[:60]
+            raise self.error(key, f"must be a token id or a list of them, not {shown}")
         return ids
 
     def section(self, key: str) -> "Fields":
         return Fields(self.get(key, dict, {}), self.file, f"{self.prefix}{key}.")
 
-    def _positive(self, key: str, value: float) -> float:
+    def _between(self, key: str, value: float, least: float, most: float) -> float:
         if value <= 0:
-            raise self.error(key, f"must be above zero, not {value}")
+            raise self.error(key, f"must be above zero, not {value!s:.30}")
+        if not least <= value <= most:
+            raise self.error(key, f"must be from {least} to {most}, not {value!s:.30}")
         return value

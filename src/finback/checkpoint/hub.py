@@ -1,23 +1,22 @@
 """Models on the Hugging Face Hub, kept in its usual cache."""
 
-import hashlib
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from huggingface_hub import constants
 
 from finback import progress
+from finback.checkpoint.download import Download, reporter
 from finback.checkpoint.source import Folder
 from finback.errors import FinbackError, InputError
 from finback.storage import require_space
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 _SMALL_SUFFIXES = (".json", ".jinja")
 
 
@@ -80,7 +79,7 @@ class HubRepo:
     def fetch(self, paths: Sequence[str]) -> list[Path]:
         from huggingface_hub import hf_hub_download
 
-        repo, commit, quiet = self._model.repo, self._commit, _reporter(lambda _: None)
+        repo, commit, quiet = self._model.repo, self._commit, reporter(lambda _: None)
         with self._explained():
             if large := [path for path in paths if not path.endswith(_SMALL_SUFFIXES)]:
                 self._download_blobs(large)
@@ -107,7 +106,7 @@ class HubRepo:
                     file = get_hf_file_metadata(url)
                     blob = blobs / re.sub(r"[^\w-]", "_", str(file.etag))
                     if not blob.exists():
-                        missing.append(_Download(path, url, blob, file.size or 0))
+                        missing.append(Download(path, url, blob, file.size or 0))
             if not missing:
                 return
             total, done = sum(m.size for m in missing), sum(m.received for m in missing)
@@ -163,58 +162,3 @@ class HubRepo:
             f"{self.name} is not fully downloaded, and fetching it failed ({reason}). "
             "Check the connection and run this again; the download will resume."
         )
-
-
-@dataclass(frozen=True)
-class _Download:
-    name: str
-    url: str
-    blob: Path  # named by its hash
-    size: int
-
-    @property
-    def partial(self) -> Path:
-        return self.blob.with_name(f"{self.blob.name}.finback.incomplete")
-
-    @property
-    def received(self) -> int:
-        return self.partial.stat().st_size if self.partial.exists() else 0
-
-    def complete(self, advance: Callable[[int], None]) -> None:
-        from huggingface_hub.file_download import http_get
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        with self.partial.open("ab") as file:
-            if self.received < self.size:
-                http_get(
-                    self.url,
-                    file,
-                    resume_size=self.received,
-                    headers=build_hf_headers(),
-                    expected_size=self.size,
-                    tqdm_class=_reporter(advance),
-                )
-        if not self._intact():
-            self.partial.unlink()
-            raise FinbackError(f"{self.name} arrived damaged and was discarded. Run this again.")
-        self.partial.replace(self.blob)
-
-    def _intact(self) -> bool:
-        if not _SHA256.fullmatch(self.blob.name):
-            return self.received == self.size
-        with self.partial.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.blob.name
-
-
-def _reporter(advance: Callable[[int], None]) -> Any:
-    """A stand-in for the tqdm class, through which the Hub's client reports bytes."""
-    from tqdm import tqdm
-
-    class Reporter(tqdm):  # type: ignore[misc]
-        def __init__(self, *_: Any, **__: Any) -> None:
-            super().__init__(disable=True)
-
-        def update(self, n: int = 1) -> None:
-            advance(n)
-
-    return Reporter

@@ -89,7 +89,10 @@ def read_tokenizer_files(source: Source) -> TokenizerFiles:
         template = templates.get("default")
     else:
         template = config.get("chat_template", str, None)
-    return TokenizerFiles(partial(read_text, definition), str(definition), config, template)
+    origin = str(template_file or config.file)
+    return TokenizerFiles(
+        partial(read_text, definition), str(definition), config, template or None, origin
+    )
 
 
 def _open_weights(

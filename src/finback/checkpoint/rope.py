@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from finback.checkpoint.fields import Fields
 
+MOST_HEAD_SIZE = 4096
+
 _COMMON_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
 _ORIGINAL = "original_max_position_embeddings"
 _KEYS = {
@@ -41,7 +43,8 @@ def read_rope(config: Fields, head_size: int, context: int) -> Rope:
 
     theta = 10_000.0
     for section in (config, newer, older):
-        theta = section.positive("rope_theta", theta)
+        if (theta := section.positive("rope_theta", theta)) <= 1:
+            raise section.error("rope_theta", f"must be above 1, not {theta}")
     frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
     if kind == "default":
         return Rope(tuple(frequencies.tolist()))
@@ -55,6 +58,11 @@ def read_rope(config: Fields, head_size: int, context: int) -> Rope:
     elif kind == "yarn":
         slowed, gain = _yarn_ramp(rope, head_size, theta, original), _yarn_gain(rope, factor)
     return Rope(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), gain)
+
+
+def read_mscale(rope: Fields, key: str) -> float:
+    """One of YaRN's weights, of which 0 means none."""
+    return rope.positive(key) if rope.get(key, float, 0) else 0.0
 
 
 def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
@@ -76,7 +84,7 @@ def _yarn_gain(rope: Fields, factor: float) -> float:
     def gain(weight: float) -> float:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 
-    some, every = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
+    some, every = read_mscale(rope, "mscale"), read_mscale(rope, "mscale_all_dim")
     usual = gain(some) / gain(every) if some and every else gain(1)
     # R1-0528-Qwen3-8B's attn_factor is there to cancel the usual gain.
     return rope.positive("attention_factor", usual) * rope.positive("attn_factor", 1)

@@ -26,17 +26,15 @@ class ScaledWeight:
 
     def rows(self, start: int, stop: int) -> Minifloats:
         codes = self.codes.bytes(start, stop).reshape(stop - start, -1)
-        return Minifloats(
-            self.encoding, unpack_codes(codes, self.encoding.bits), self._scales(start, stop)
-        )
+        unpacked = unpack_codes(codes, self.encoding.bits)
+        return Minifloats(self.encoding, unpacked, self._scales(start, stop))
 
     def columns(self, start: int, count: int) -> "ScaledWeight":
         """They must begin a block."""
         packed, block = 8 // self.encoding.bits, self.encoding.block
         scales = self.scales.columns(start // block, -(-count // block)) if block else self.scales
-        return ScaledWeight(
-            self.codes.columns(start // packed, count // packed), scales, self.encoding
-        )
+        codes = self.codes.columns(start // packed, count // packed)
+        return ScaledWeight(codes, scales, self.encoding)
 
     def _scales(self, start: int, stop: int) -> Floats:
         if self.encoding == MXFP4:
@@ -80,11 +78,8 @@ def _join(codes: StoredTensor, stored: Mapping[str, StoredTensor], block: int) -
         )
     rows, columns = codes.shape
     if codes.dtype == "U8":
-        encoding, dtypes, expected = (
-            MXFP4,
-            ["U8", "F8_E8M0"],
-            scale_shape((rows, 2 * columns), MXFP4),
-        )
+        encoding, dtypes = MXFP4, ["U8", "F8_E8M0"]
+        expected = scale_shape((rows, 2 * columns), MXFP4)
     else:
         encoding, dtypes = Encoding("fp8", block), ["F32", "BF16", "F16"]
         expected = scale_shape(codes.shape, encoding)

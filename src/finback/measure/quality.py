@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +11,9 @@ from numpy.typing import NDArray
 from finback import progress
 from finback.errors import InputError
 from finback.llm import LLM
+from finback.measure import SAMPLE
 from finback.models.family import build_graph
 from finback.quant.encoding import Floats
-
-SAMPLE = Path(__file__).with_name("sample.txt")
 
 _ROWS = 32  # scored at a time, in fp64
 

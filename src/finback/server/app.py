@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from finback.errors import FinbackError
 from finback.server import chat, completions, errors, info, web
 from finback.server.guards import Access, BoundedBody
-from finback.server.journal import Failures, Journal
+from finback.server.request_log import RequestLog
 from finback.server.service import Service
 from finback.server.shapes import Failure
 
@@ -27,6 +27,7 @@ def create_app(
         title="Finback",
         summary="DeepSeek-R1 behind OpenAI's API.",
         version="1",
+        docs_url=None,  # both pages would run a CDN's scripts where the chat keeps its data
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"model": Failure}, "5XX": {"model": Failure}},
@@ -34,9 +35,9 @@ def create_app(
             (FinbackError, RequestValidationError, HTTPException), errors.handle
         ),
         middleware=[  # outermost first
-            Middleware(Journal),
+            Middleware(RequestLog),
             *([Middleware(CORSMiddleware, **cors)] if origins else []),
-            Middleware(Failures),
+            Middleware(errors.Failures),
             Middleware(Access, hosts, origins, keys),
             Middleware(BoundedBody),
         ],

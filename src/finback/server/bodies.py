@@ -39,6 +39,12 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "typical_p": (1,),
     "mirostat": (0,),
+    "repeat_penalty": (1,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1, 0),
+    "n_predict": (-1,),
 } | dict.fromkeys(
     [
         "audio",
@@ -51,6 +57,10 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
         "allowed_token_ids",
         "logits_processors",
         "guided_grammar",
+        "structural_tag",
+        "ebnf",
+        "max_new_tokens",
+        "lora_path",
     ],
     (),
 )
@@ -118,12 +128,13 @@ class Body(_Sampling):
         given = {field.name: getattr(self, field.name) for field in _SHARED}
         lengths = (given["max_tokens"], self.max_completion_tokens)
         given["max_tokens"] = min((n for n in lengths if n is not None), default=None)
-        stops = [given["stop"]] if isinstance(given["stop"], str) else given["stop"] or []
+        stop = given["stop"]  # in which clients send empty strings for none
+        given["stop"] = list(filter(None, stop)) if isinstance(stop, list) else stop or None
         for name, value in self._forms():
             if value is not None and given[name] is not None:
                 raise ApiError(400, "The answer's form is given twice.", param="response_format")
             given[name] = given[name] if value is None else value
-        return given | {"stop": [stop for stop in stops if stop]}
+        return given
 
     def _forms(self) -> Iterator[tuple[str, Any]]:
         """From each of the ways in which clients ask for one."""
@@ -183,10 +194,8 @@ class ChatBody(Body):
         switches = self.chat_template_kwargs or {}
         if switches.keys() - {"enable_thinking", "thinking"}:
             raise unsupported("chat_template_kwargs")
-        disabled = False in switches.values() or (
-            self.thinking and self.thinking.type == "disabled"
-        )
-        if disabled or asked == "off":
+        disabled = self.thinking and self.thinking.type == "disabled"
+        if disabled or False in switches.values() or asked == "off":
             return "off"
         return "hide" if self.include_reasoning is False else asked
 

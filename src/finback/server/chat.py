@@ -43,8 +43,6 @@ class _Choice:
         self._begun, self._scored = False, 0
 
     def pieces(self, deltas: Sequence[Delta]) -> Iterator[ChatChoice]:
-        if not (self.transcript.token_ids or self.transcript.reply):  # a vote is under way
-            return
         messages = list(map(_message, deltas))
         # The role waits for the first token, as load clients time the first chunk.
         if not self._begun:
@@ -64,9 +62,8 @@ class _Choice:
             yield _finished(choice, reply) if reply and last else choice
 
     def whole(self, reply: Reply) -> ChatChoice:
-        message = Message(role="assistant", content=reply.text) | _reasoning(
-            reply.reasoning or None
-        )
+        message = Message(role="assistant", content=reply.text)
+        message |= _reasoning(reply.reasoning or None)
         if reply.tool_calls:
             message |= Message(content=reply.text or None, tool_calls=reply.message["tool_calls"])
         scores = self._new_logprobs()

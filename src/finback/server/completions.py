@@ -46,8 +46,7 @@ class _Choice:
         self._scored = 0
 
     def pieces(self, deltas: Sequence[Delta]) -> Iterator[TextChoice]:
-        if self.transcript.token_ids or self.transcript.reply:  # or the prompt is being scored
-            yield self._next("".join(delta.text for delta in deltas))
+        yield self._next("".join(delta.text for delta in deltas))
 
     def whole(self, reply: Reply) -> TextChoice:
         return self._next(reply.text)

@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from finback.errors import FinbackError, InputError, PromptTooLongError
 from finback.params import SamplingParams
@@ -72,6 +73,19 @@ def as_api_error(error: Exception) -> ApiError:
 
 async def handle(_: Request, error: Exception) -> Response:
     return as_api_error(error).response()
+
+
+class Failures:
+    """Answers for whatever is raised inside it, be it by a guard or by a bug."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            await as_api_error(error).response()(scope, receive, send)
 
 
 def _invalid(error: RequestValidationError) -> ApiError:

@@ -134,7 +134,8 @@ class Exchange(Response, ABC):
             while job.unfinished:
                 await job.wait()
                 for index, deltas in job.news():
-                    pieces = self._choices[index].pieces(deltas)
+                    choice = self._choices[index]
+                    pieces = choice.pieces(deltas) if choice.transcript.begun else ()
                     events += (_event({**envelope, "choices": [piece]}) for piece in pieces)
                 # A blank line keeps the stream alive; some load clients fail on a comment.
                 await write("".join(events) or "\n")

@@ -44,13 +44,13 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str) -> Counter:
-            return Counter(f"{prefix}:{name}", text, _LABELS, registry=registry).labels(model, "0")
+            family = Counter(f"{prefix}:{name}", text, _LABELS, registry=registry)
+            return family.labels(*self._labels)
 
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            family = Histogram(
-                f"{prefix}:{name}", text, _LABELS, registry=registry, buckets=buckets
-            )
-            return family.labels(model, "0")
+            whole = f"{prefix}:{name}"
+            family = Histogram(whole, text, _LABELS, registry=registry, buckets=buckets)
+            return family.labels(*self._labels)
 
         self.refused = counter("request_refused", "Requests that found the queue full.")
         self._prompted = counter("prompt_tokens", "Tokens of prompts.")

@@ -23,9 +23,8 @@ class Service:
         self.llm, self.created = llm, int(time.time())
         self.names = list(options.served_model_name or [str(llm.model.name)])
         self.metrics = Metrics(options.metrics_prefix, self.names[0])
-        self.under_way: dict[
-            object, tuple[str, list[Transcript]]
-        ] = {}  # with their completion's id
+        # By their exchange, with its completion's id, which a client may use twice.
+        self.under_way: dict[object, tuple[str, list[Transcript]]] = {}
         self._max_queue = options.max_queue
         self._engine: Dispatcher | None = None
         self._admitted = 0

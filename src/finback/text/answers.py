@@ -3,7 +3,8 @@
 import re
 from decimal import Decimal
 
-_MARKED = re.compile(r"#### (-?[0-9.,]+)")
+AFTER_HASHES = re.compile(r"#### (-?[0-9.,]+)")  # as GSM8K marks it, and lm_eval finds it
+
 _BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 # LaTeX's spaces, separators of thousands, dollar signs, and the power of a unit.
 _DECORATION = re.compile(r"\\[,!;: ]|\{,\}|,(?=(\\!)?\d{3})|\\?\$|(?<=[a-z}])\^\{?[23]")
@@ -17,7 +18,7 @@ _STATED = re.compile(
 
 def marked(answer: str) -> str | None:
     """What is in the last box, or else after ####."""
-    found = _BOX.findall(answer)[-1:] or _MARKED.findall(answer)[:1]
+    found = _BOX.findall(answer)[-1:] or AFTER_HASHES.findall(answer)[:1]
     return found[0].rpartition("=")[2] if found else None
 
 

@@ -31,7 +31,8 @@ class CallParser:
 
     def feed(self, text: str) -> tuple[str, list[CallDelta]]:
         """What is now certain to be plain answer, and the pieces of calls."""
-        text, self._held, plain, trigger = self._held + text, "", "", self._markup.trigger
+        text, self._held = self._held + text, ""
+        plain, trigger = "", self._markup.trigger
         if not self.calling:
             if self._leading and not trigger.startswith(text[: len(trigger)]):
                 self._listening = False
@@ -45,10 +46,9 @@ class CallParser:
             if self._arguments:
                 piece = text[: self._arguments.feed(text)]
                 deltas.append(CallDelta(self._count - 1, arguments=piece))
-                text, self._arguments = (
-                    text[len(piece) :],
-                    self._arguments if self._arguments.depth else None,
-                )
+                text = text[len(piece) :]
+                if not self._arguments.depth:
+                    self._arguments = None
                 continue
             name, found, rest = text.partition(self._markup.head)[2].partition(self._markup.middle)
             if not found:

@@ -82,9 +82,8 @@ class Grammar:
 
 def lark_json(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps(
-            {**_with_real_dates(schema), "x-guidance": _COMPACT}, allow_nan=False
-        )
+        whole = {**_with_real_dates(schema), "x-guidance": _COMPACT}
+        return f"%json {json.dumps(whole, allow_nan=False)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A schema must be plain JSON: {error}.") from None
 
@@ -103,9 +102,8 @@ def _with_real_dates(schema: Any) -> Any:
 def lark_format(params: SamplingParams) -> tuple[str, str] | None:
     """The form that the answer must have, if any: its option, and a Lark expression."""
     if (schema := params.json_schema) is not None:
-        return "json_schema", lark_json(
-            schema if isinstance(schema, Mapping) else schema.model_json_schema()
-        )
+        plain = schema if isinstance(schema, Mapping) else schema.model_json_schema()
+        return "json_schema", lark_json(plain)
     if params.regex is not None:
         return "regex", f"/{llguidance.regex_to_lark(params.regex, '')}/"
     if params.choice is not None:

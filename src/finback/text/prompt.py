@@ -8,14 +8,14 @@ from itertools import groupby
 
 from finback.errors import InputError
 from finback.params import SamplingParams
-from finback.text.markup import R1, markup_of
+from finback.text.markup import ASSISTANT, markup_of
 from finback.text.messages import Message, Messages, ToolCall, alternating, read_messages
 from finback.text.split import Phase
-from finback.text.template import JinjaTemplate, Template, load_template
+from finback.text.template import OPEN_THOUGHT, JinjaTemplate, Template, load_template
 from finback.text.tokenizer import END_THINK, THINK, TYPED, Tokenizer, any_of
 from finback.text.tools import Toolbox
 
-_USER, R1_MARKER = "<｜User｜>", "<｜Assistant｜>"
+R1_MARKER = ASSISTANT  # a model that has it is R1 or a distill
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class Prompter:
         self.source = self._template.source if self._template else None
         self.is_jinja = isinstance(self._template, JinjaTemplate)
         sources = (own or "") + (self.source or "")
-        self.thinks = THINK in tokenizer.markers or THINK in sources or END_THINK in sources
         self._uses_tags = THINK in sources or END_THINK in sources
+        self.thinks = THINK in tokenizer.markers or self._uses_tags
+        self._is_r1 = self.thinks and R1_MARKER in tokenizer.markers
         self._markup = markup_of(tokenizer)
         self._markers = any_of(tokenizer.markers | {THINK, END_THINK})
         self._all_but_tags = any_of(tokenizer.markers - {THINK, END_THINK})
@@ -55,24 +56,14 @@ class Prompter:
         """A last message from the assistant is continued; otherwise a new one begins."""
         if self._template is None:
             raise InputError("The model has no chat template. Give one with --chat-template.")
-        read = read_messages(messages)
-        if read[-1].tool_calls:
-            raise InputError("messages end with tool calls. Add their results, with the role tool.")
-        turns = self._with_calls_written([self._as_typed(message) for message in read])
-        if tools:
-            described = tools.description(self._markup, partial(_typed, self._markers))
-            turns.append(Message("system", described))
-        turns = [replace(t, role="user") if t.role == "tool" else t for t in alternating(turns)]
+        turns = self._turns(read_messages(messages), tools)
         begun = turns.pop() if turns[-1].role == "assistant" else Message("assistant", "")
-        text = self._template.render(turns, think=think)
-        if self._markup is R1:  # whose results are no one's turn
-            opening, closing = R1.results
-            text = text.replace(_USER + opening, opening).replace(closing + R1_MARKER, closing)
+        text = self._markup.without_turns(self._template.render(turns, think=think))
 
         # Templates differ in whether they open the thought, so take that off and decide here.
-        opened = re.search(rf"{THINK}\s*\Z", text)
+        opened = OPEN_THOUGHT.search(text)
         if begun.content or begun.reasoning:
-            start = self._continuation(begun, thinks=bool(opened))
+            start = _continuation(begun, thinks=bool(opened))
         else:
             start = opened[0] if opened else ""
         text = text[: opened.start()] if opened else text
@@ -82,22 +73,29 @@ class Prompter:
         if not think and self.thinks and phase < Phase.CLOSED and not skipped:
             start = _closed(start.removeprefix(THINK).strip())
             phase = Phase.CLOSED
-        is_r1 = self.thinks and R1_MARKER in self._tokenizer.markers
-        expected = (is_r1 or self._uses_tags) and not text.endswith(R1.results[1])
+        expected = (self._is_r1 or self._uses_tags) and not self._markup.goes_on(text)
         may_think = think and expected and phase is Phase.START
-        return Prompt(
-            self._tokenizer.encode(text + start), phase, may_think, may_think and is_r1, tools
-        )
+        tokens = self._tokenizer.encode(text + start)
+        return Prompt(tokens, phase, may_think, may_think and self._is_r1, tools)
+
+    def _turns(self, messages: list[Message], tools: Toolbox | None) -> list[Message]:
+        """What any template can render: plain text, from the system, the user and the model."""
+        if messages[-1].tool_calls:
+            raise InputError("messages end with tool calls. Add their results, with the role tool.")
+        turns = self._with_calls_written([self._as_typed(message) for message in messages])
+        if tools:
+            described = tools.description(self._markup, partial(_typed, self._markers))
+            turns.append(Message("system", described))
+        return [replace(t, role="user") if t.role == "tool" else t for t in alternating(turns)]
 
     def _as_typed(self, message: Message) -> Message:
         """Markers inside a message are only text; but templates must see an assistant's tags."""
-        typed = partial(
-            _typed, self._all_but_tags if message.role == "assistant" else self._markers
-        )
         strictly = partial(_typed, self._markers)
-        calls = (
-            ToolCall(c.id, strictly(c.name), strictly(c.arguments)) for c in message.tool_calls
-        )
+        typed = partial(_typed, self._all_but_tags) if message.role == "assistant" else strictly
+        calls = [
+            ToolCall(call.id, strictly(call.name), strictly(call.arguments))
+            for call in message.tool_calls
+        ]
         content, reasoning = typed(message.content), typed(message.reasoning)
         return replace(message, content=content, reasoning=reasoning, tool_calls=tuple(calls))
 
@@ -109,26 +107,25 @@ class Prompter:
             if is_result:  # a model can match them to their calls only by their order
                 results = sorted(run, key=lambda result: order.get(result.tool_call_id, len(order)))
                 text = self._markup.write_results(result.content for result in results)
-                written.append(Message("tool" if self._markup is R1 else "user", text))
+                written.append(Message("tool" if self._markup.unwanted else "user", text))
                 continue
             for message in run:
                 if calls := message.tool_calls:
                     order = {call.id: index for index, call in enumerate(calls)}
-                    gap = "\n" * bool(message.content and self._markup is not R1)
-                    message = Message(
-                        "assistant", message.content + gap + self._markup.write_calls(calls)
-                    )
+                    text = self._markup.write_answer(message.content, calls)
+                    message = Message("assistant", text)
                 written.append(message)
         return written
 
-    def _continuation(self, message: Message, *, thinks: bool) -> str:
-        if message.content.lstrip().startswith(THINK):
-            return message.content.lstrip()
-        if END_THINK in message.content:
-            return f"{THINK}\n{message.content}"
-        if not message.content:
-            return f"{THINK}\n{message.reasoning}"
-        return (_closed(message.reasoning) if thinks or message.reasoning else "") + message.content
+
+def _continuation(message: Message, *, thinks: bool) -> str:
+    if message.content.lstrip().startswith(THINK):
+        return message.content.lstrip()
+    if END_THINK in message.content:
+        return f"{THINK}\n{message.content}"
+    if not message.content:
+        return f"{THINK}\n{message.reasoning}"
+    return (_closed(message.reasoning) if thinks or message.reasoning else "") + message.content
 
 
 def _typed(markers: re.Pattern[str], text: str) -> str:

@@ -33,9 +33,8 @@ class Reader:
         self._stops = StopMatcher(stops)
         self._tokens = 0
         self.reasoning_tokens = 0  # its tags included
-        self.tail = (
-            "\n" if prompt.phase is Phase.OPENED else ""
-        )  # the last of the text, tags and all
+        # The last of the text, tags and all.
+        self.tail = "\n" if prompt.phase is Phase.OPENED else ""
 
     @property
     def thinking(self) -> bool:
@@ -75,7 +74,7 @@ class Reader:
             answer += self._calls.flush() if last else ""
         answer = self._stops.feed(answer)
         answer += self._stops.flush() if last or self.calling else ""
-        deltas = [Delta(reasoning=reasoning)] * bool(reasoning) + [Delta(text=answer)] * bool(
-            answer
-        )
+        deltas = [Delta(reasoning=reasoning)] if reasoning else []
+        if answer:
+            deltas.append(Delta(text=answer))
         return deltas + [Delta(call=call) for call in calls if not self.stopped]

@@ -69,15 +69,13 @@ class Reply:
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        message = {"role": "assistant", "content": self.text}
+        return {**message, "tool_calls": calls} if calls else message
 
     def as_json(self) -> dict[str, Any]:
         """Without what does not apply."""
         fields = asdict(replace(self, parsed=None, alternatives=None))
-        fields["alternatives"] = self.alternatives and [
-            other.as_json() for other in self.alternatives
-        ]
+        if self.alternatives:
+            fields["alternatives"] = [other.as_json() for other in self.alternatives]
         fields["tool_calls"] = fields["tool_calls"] or None
         return {key: value for key, value in fields.items() if value is not None}

@@ -15,9 +15,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from finback.checkpoint.text_file import read_text
 from finback.errors import InputError
 from finback.text.messages import Message
-from finback.text.tokenizer import END_THINK, Tokenizer
+from finback.text.tokenizer import END_THINK, THINK, Tokenizer
 
 log = logging.getLogger(__name__)
+
+OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
 
 _INPUT = "{input}"
 
@@ -31,20 +33,21 @@ class Template(Protocol):
 
 def load_template(given: str | os.PathLike[str], tokenizer: Tokenizer) -> Template:
     """A file's path, Jinja text, or one user turn around {input}."""
-    source = os.fspath(given)
+    source, name = os.fspath(given), "The chat template"
     if "{" not in source:
-        if not (path := Path(source).expanduser()).is_file():
+        path = Path(source).expanduser()
+        if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a long name
             raise InputError(
                 f"The chat template {source!r} is not a file, Jinja text or text with {_INPUT}."
             )
         # The last line's end is the editor's, not the prompt's; Jinja drops it too.
-        source = read_text(path).removesuffix("\n")
+        source, name = read_text(path).removesuffix("\n"), f"{name} in {path}"
     source = repair_markers(source, tokenizer)
     if _INPUT in source and "{{" not in source and "{%" not in source:
         return TurnTemplate(source, tokenizer)
-    template = JinjaTemplate(source, tokenizer)
+    template = JinjaTemplate(source, tokenizer, name)
     if "probe" not in template.render([Message("user", "probe")], think=True):
-        raise InputError(f"The chat template drops the user's message. Use `messages` or {_INPUT}.")
+        raise InputError(f"{name} drops the user's message. Use `messages` or {_INPUT}.")
     return template
 
 
@@ -61,8 +64,10 @@ def repair_markers(source: str, tokenizer: Tokenizer) -> str:
 class JinjaTemplate:
     """Runs in Jinja's sandbox, with the settings and helpers that transformers gives templates."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, name: str | None = None) -> None:
+        """`name` is what messages call it, unless it is the model's own."""
         self.source = source
+        self._name = name or f"The chat template of {tokenizer.template_origin}"
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -74,9 +79,10 @@ class JinjaTemplate:
             bare = re.sub(r"({%-?)\s*(end)?generation\s*(-?%})", _as_condition, source)
             self._template = environment.from_string(bare)
         except jinja2.TemplateSyntaxError as error:
-            raise InputError(
-                f"The chat template has a mistake in line {error.lineno}: {error.message}"
-            ) from None
+            mistake = f"a mistake in line {error.lineno}: {error.message}"
+            raise InputError(f"{self._name} has {mistake}") from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # from Python's own compiler
+            raise InputError(f"{self._name} cannot be compiled: {error}") from None
 
     def render(self, messages: Sequence[Message], *, think: bool) -> str:
         plain = [{"role": message.role, "content": message.content} for message in messages]
@@ -88,7 +94,7 @@ class JinjaTemplate:
         try:
             return self._template.render(**variables)
         except Exception as error:  # a template is a program, and may fail in any way
-            raise InputError(f"The chat template failed on these messages: {error}") from error
+            raise InputError(f"{self._name} failed on these messages: {error}") from error
 
 
 class TurnTemplate:
@@ -104,16 +110,16 @@ class TurnTemplate:
         self._eos = tokenizer.special_tokens.get("eos_token", "")
 
     def render(self, messages: Sequence[Message], *, think: bool) -> str:
-        text = self._opening
+        pieces = [self._opening]
         for message in messages:
             if message.role == "user":
-                text += self._turn.replace(_INPUT, message.content)
+                pieces.append(self._turn.replace(_INPUT, message.content))
             elif message.role == "assistant":
-                text = re.sub(r"<think>\s*\Z", "", text)
-                text += message.content.split(END_THINK)[-1] + self._eos
+                pieces[-1] = OPEN_THOUGHT.sub("", pieces[-1])
+                pieces.append(message.content.split(END_THINK)[-1] + self._eos)
             else:
-                text += message.content
-        return text
+                pieces.append(message.content)
+        return "".join(pieces)
 
 
 def _as_condition(tag: re.Match[str]) -> str:

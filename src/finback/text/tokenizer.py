@@ -18,6 +18,7 @@ TYPED = "\udfff"
 
 _READ = re.compile("</?think>|tool")  # markers that a reply is parsed by, and so are not hidden
 _LONG_TEXT = 8192
+_MOST_HELD = 16  # tokens that wait for a character to be whole
 _PADDING = 256  # tokens that one of two like tokenizers may have added
 
 # Byte-level BPE spells a printable byte as itself, and the others in order from U+0100 on.
@@ -36,6 +37,7 @@ class Tokenizer:
             raise InputError(
                 f"{files.origin} is not a valid tokenizer ({error}). Fetch it again."
             ) from None
+        self.template_origin = files.template_origin
         self._inner.no_truncation()
         self._inner.no_padding()
 
@@ -100,10 +102,9 @@ class Tokenizer:
 
     def decoder(self, after: int | None = None, hidden: set[int] | None = None) -> "Decoder":
         """`after` is the token before the first, for tokenizers that drop a leading space."""
-        whole = after is not None and "\ufffd" not in self.decode([after])
-        return Decoder(
-            self._inner, self._hidden if hidden is None else hidden, after if whole else None
-        )
+        if after is not None and "\ufffd" in self.decode([after]):
+            after = None
+        return Decoder(self._inner, self._hidden if hidden is None else hidden, after)
 
     def _id_of(self, name: str) -> int | None:
         text = self.special_tokens.get(name)
@@ -135,15 +136,28 @@ class Decoder:
         if token in self._hidden:
             return ""
         text: str | None = self._stream.step(self._inner, token)
-        if text is None:
-            self._held.append(token)
-        else:
+        if text is not None:
             self._held.clear()
-        return text or ""
+            return text
+        self._held.append(token)
+        return self._let_go() if len(self._held) > _MOST_HELD else ""
 
     def flush(self) -> str:
         held, self._held = self._held, []
-        return str(self._inner.decode(held, skip_special_tokens=False))
+        return self._decode(held)
+
+    def _let_go(self) -> str:
+        """The stream decodes all that it holds at each step, and would hold for ever a run of
+        bytes that make no character. So it starts again, where that changes nothing."""
+        held, whole = self._held, self._decode(self._held)
+        for cut in range(len(held) - 1, len(held) - 5, -1):
+            if (text := self._decode(held[:cut])) + self._decode(held[cut:]) == whole:
+                self._stream, self._held = DecodeStream(skip_special_tokens=False), []
+                return text + "".join(map(self.feed, held[cut:]))
+        return ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._inner.decode(tokens, skip_special_tokens=False))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -163,7 +177,7 @@ def valid_text(text: str) -> str:
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    if len(text) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
+    if len(valid_text(text)) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
         return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 

@@ -37,6 +37,11 @@ class Transcript:
         """All that must be submitted for it."""
         return [self.request]
 
+    @property
+    def begun(self) -> bool:
+        """Whether a stream has anything to say yet."""
+        return bool(self.token_ids or self.reply)
+
     def answer_now(self) -> None:
         """From any thread."""
         if isinstance(self.request.guide, ReplyGuide):
@@ -49,30 +54,33 @@ class Transcript:
         if update.hypotheses:
             return self._read_beams(update)
         deltas = []
-        if (drawn := update.drawn) and update.of_prompt:
-            scores = self.prompt_logprobs
-            if (
-                drawn.logprobs
-                and scores is not None
-                and len(scores) + 1 < self.request.prompt_length
-            ):
-                scores.append(drawn.logprobs)
-        elif drawn:
-            self._first, self._last = self._first if self.token_ids else update.time, update.time
-            self.token_ids.append(drawn.token)
-            self.logprobs += [drawn.logprobs] if drawn.logprobs else []
-            if drawn.token not in self.request.stop_tokens:
-                deltas += self.reader.feed(drawn.token)
+        if update.drawn and update.of_prompt:
+            self._score(update.drawn)
+        elif update.drawn:
+            deltas += self._add(update.drawn, update.time)
         if update.finish_reason:
             deltas += self.reader.flush()
 
         deltas = [delta for delta in deltas if not (delta.reasoning and self.hides_reasoning)]
         self.deltas += deltas
         if update.finish_reason:
-            self.reply = self._finish(
-                "stop" if self.reader.stopped else update.finish_reason, update
-            )
+            reason = "stop" if self.reader.stopped else update.finish_reason
+            self.reply = self._finish(reason, update)
         return deltas
+
+    def _score(self, drawn: Drawn) -> None:
+        scores, most = self.prompt_logprobs, self.request.prompt_length - 1
+        if drawn.logprobs and scores is not None and len(scores) < most:
+            scores.append(drawn.logprobs)
+
+    def _add(self, drawn: Drawn, time: float) -> list[Delta]:
+        if not self.token_ids:
+            self._first = time
+        self._last = time
+        self.token_ids.append(drawn.token)
+        if drawn.logprobs:
+            self.logprobs.append(drawn.logprobs)
+        return [] if drawn.token in self.request.stop_tokens else self.reader.feed(drawn.token)
 
     def _read_beams(self, update: Update) -> list[Delta]:
         best, *rest = update.hypotheses
@@ -94,10 +102,8 @@ class Transcript:
         text = "".join(delta.text for delta in self.deltas)
         calls = joined(delta.call for delta in self.deltas if delta.call)
         whole = reason == "stop" and not self.reader.stopped
-        guide, thought = (
-            self.request.guide,
-            self.reader.reasoning_tokens and not self.reader.thinking,
-        )
+        thought = self.reader.reasoning_tokens and not self.reader.thinking
+        guide = self.request.guide
         cut = guide.cut if isinstance(guide, ReplyGuide) else None
         return Reply(
             reasoning="".join(delta.reasoning for delta in self.deltas),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from finback.engine.request import Request, Update
 from finback.text.answers import final_answer
@@ -18,8 +19,15 @@ class Ballot(Transcript):
 
     def __init__(self, voters: Sequence[Transcript], *, exact: bool) -> None:
         self._voters, self._exact = voters, exact
-        self._stand_for(voters[0])
-        self.token_ids, self.logprobs = [], []
+        self._speaker, self.reply = voters[0], None
+
+    def __getattr__(self, name: str) -> Any:
+        """Its request, reader, tokens and deltas are the first voter's, and then the winner's."""
+        return getattr(self._speaker, name)
+
+    @property
+    def begun(self) -> bool:
+        return self.reply is not None
 
     @property
     def requests(self) -> list[Request]:
@@ -31,15 +39,16 @@ class Ballot(Transcript):
 
     def read(self, update: Update, index: int = 0) -> list[Delta]:
         self._voters[index].read(update)
-        replies = (
-            [voter.reply for voter in self._voters if voter.reply] if update.finish_reason else []
-        )
+        if not update.finish_reason:
+            return []
+        replies = [voter.reply for voter in self._voters if voter.reply]
         if len(replies) < len(self._voters):
             return []
         answers = list(map(self._answer, replies))
         counts = Counter(answer for answer in answers if answer is not None)
         best, count = counts.most_common(1)[0] if counts else (None, 0)
-        self._stand_for(self._voters[winner := answers.index(best)])
+        winner = answers.index(best)
+        self._speaker = self._voters[winner]
 
         made = sum(reply.usage.completion_tokens for reply in replies)
         usage = replace(
@@ -55,10 +64,7 @@ class Ballot(Transcript):
             timings=replace(replies[winner].timings, total_time=seconds),
             vote=Vote(best, count / len(replies), dict(counts.most_common())),
         )
-        return self.deltas
-
-    def _stand_for(self, voter: Transcript) -> None:
-        vars(self).update(vars(voter))
+        return self._speaker.deltas
 
     def _answer(self, reply: Reply) -> str | None:
         """One that was cut short, or is empty, has no vote."""

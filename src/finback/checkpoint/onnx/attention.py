@@ -9,6 +9,25 @@ from finback.checkpoint.onnx.operators import Norm, Product
 from finback.checkpoint.onnx.plumbing import Plumbing
 from finback.checkpoint.onnx.walker import ANY, Walker, require
 
+# The attributes that each operator may have, with the values that they may take.
+_GROUPED: dict[str, Any] = {
+    "num_heads": ANY,
+    "kv_num_heads": ANY,
+    "scale": ANY,
+    "do_rotary": [0, 1],
+    "rotary_interleaved": [0],
+    "local_window_size": [-1],
+    "softcap": [0],
+    "smooth_softmax": [-1, 0],
+}
+_MULTI_HEAD: dict[str, Any] = {"num_heads": ANY, "scale": ANY, "unidirectional": [0]}
+_ROTARY: dict[str, Any] = {
+    "interleaved": [0],
+    "num_heads": [0],
+    "rotary_embedding_dim": [0],
+    "scale": [1],
+}
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -24,19 +43,13 @@ def attention(walker: Walker, plumbing: Plumbing, value: str) -> Attention:
     found, scale = (_multi_head if multi_head else _grouped)(walker, plumbing, value)
     size = 2 * walker.tensor(found.tables[0]).shape[1]
     require(found.projections[0].weight.shape[0] == found.heads * size, "rope turns part of a head")
-    require(
-        not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6), f"{value} has the scale {scale}"
-    )
+    usual = not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6)
+    require(usual, f"{value} has the scale {scale}")
     return found
 
 
 def _grouped(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
-    allowed: dict[str, Any] = dict.fromkeys(("num_heads", "kv_num_heads", "scale"), ANY) | {
-        "do_rotary": [0, 1]
-    }
-    allowed |= {"local_window_size": [-1], "softcap": [0], "smooth_softmax": [-1, 0]}
-    allowed |= {"rotary_interleaved": [0]}
-    inputs, form, outputs = walker.take(value, "GroupQueryAttention", 9, **allowed)
+    inputs, form, outputs = walker.take(value, "GroupQueryAttention", 9, **_GROUPED)
     q, k, v, past_keys, past_values, last, total, cos, sin = inputs
     heads, kv_heads, tables = form["num_heads"], form["kv_num_heads"], (cos, sin)
     if not form.get("do_rotary"):
@@ -55,8 +68,7 @@ def _grouped(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention,
 
 
 def _multi_head(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
-    allowed: dict[str, Any] = {"num_heads": ANY, "scale": ANY, "unidirectional": [0]}
-    inputs, form, outputs = walker.take(value, "MultiHeadAttention", 8, **allowed)
+    inputs, form, outputs = walker.take(value, "MultiHeadAttention", 8, **_MULTI_HEAD)
     q, k, v, bias, padding, mask, past_keys, past_values = inputs
     require(mask and not bias and not padding, f"{value} is masked or biased in an unknown way")
     context, half = walker.tensor(_rotary(walker, q)[2]).shape
@@ -72,13 +84,7 @@ def _multi_head(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attenti
 
 
 def _rotary(walker: Walker, value: str) -> list[str]:
-    allowed: dict[str, Any] = {
-        "interleaved": [0],
-        "num_heads": [0],
-        "rotary_embedding_dim": [0],
-        "scale": [1],
-    }
-    return walker.take(value, "RotaryEmbedding", 4, **allowed)[0]
+    return walker.take(value, "RotaryEmbedding", 4, **_ROTARY)[0]
 
 
 def _rotated(
@@ -102,8 +108,6 @@ def _projections(
         projected, apart = walker.take(norms[-1].total, "Reshape", 2)[0]
         products.append(operators.product(walker, projected))
         shapes = [walker.constant(shape).tolist() for shape in (apart, together)]
-        require(
-            shapes == [[0, -1, size], [0, -1, products[-1].weight.shape[0]]],
-            f"{value} is reshaped oddly",
-        )
+        wanted = [[0, -1, size], [0, -1, products[-1].weight.shape[0]]]
+        require(shapes == wanted, f"{value} is reshaped oddly")
     return [*products, operators.product(walker, v)], norms

@@ -9,12 +9,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+import onnx
 
 from finback.checkpoint.base import Checkpoint, Weight, Weights, fingerprint
 from finback.checkpoint.config import GenerationConfig, ModelConfig, read_generation
 from finback.checkpoint.fields import Fields
 from finback.checkpoint.huggingface import read_tokenizer_files
-from finback.checkpoint.onnx.graph_file import GraphFile, attributes
+from finback.checkpoint.onnx.graph_file import GraphFile, Tensor, attributes
 from finback.checkpoint.onnx.lift import lift
 from finback.checkpoint.onnx.settings import Settings, Stage, overlaid, read_settings, search_params
 from finback.checkpoint.onnx.variants import SETTINGS, Variant
@@ -23,7 +24,6 @@ from finback.checkpoint.source import Source, Subfolder, fetch_optional
 from finback.checkpoint.text_file import refuse_lfs_pointer
 from finback.errors import InputError
 from finback.params import Precision
-from finback.quant.encoding import FLOAT_TYPES
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,9 @@ class OnnxModel:
         sizes = Counter[Precision]()
         for graph in self.graphs.values():
             for node in graph.graph.node:
-                if "MatMul" in node.op_type and (weight := graph.initializers.get(node.input[1])):
-                    nibbles = "Bnb4" in node.op_type or attributes(node).get("bits") == 4
-                    floats = [name for name, dtype in FLOAT_TYPES.items() if dtype == weight.dtype]
-                    sizes[floats[0] if floats else "int4" if nibbles else "int8"] += weight.size
+                name = node.input[1] if "MatMul" in node.op_type and len(node.input) > 1 else ""
+                if weight := graph.initializers.get(name):
+                    sizes[_precision(node, weight)] += weight.size
         return max(sizes, key=sizes.__getitem__, default=self.variant.precision or "fp32")
 
 
@@ -84,6 +83,11 @@ def read_folder(
     return Checkpoint(
         name, config, generation, read_tokenizer_files(text), lambda _: weights, model
     )
+
+
+def _precision(product: onnx.NodeProto, weight: Tensor) -> Precision:
+    nibbles = "Bnb4" in product.op_type or attributes(product).get("bits") == 4
+    return weight.floats or ("int4" if nibbles else "int8")
 
 
 def _nearest(source: Source, path: PurePosixPath, file: str) -> Source | None:
@@ -160,13 +164,12 @@ def _outline(
             f"{settings.names['logits']}. Export it for text-generation-with-past."
         )
     _, kv_heads, fixed_length, head_size = keys.dims
+    vocab_size = (logits.dims[-1] if logits.dims else None) or settings.vocab_size
     head_size = head_size or settings.head_size or config.get("head_dim", int, None)
     context = settings.context or config.get("max_position_embeddings", int, 4096)
     return ModelConfig(
         architecture="onnx",
-        vocab_size=(logits.dims and logits.dims[-1])
-        or settings.vocab_size
-        or config.count("vocab_size"),
+        vocab_size=vocab_size or config.count("vocab_size"),
         context=min(context, fixed_length or context),
         layers=layers,
         kv_heads=kv_heads or config.count("num_key_value_heads"),

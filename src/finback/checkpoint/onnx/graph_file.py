@@ -17,6 +17,8 @@ from onnx import helper, numpy_helper
 from finback.checkpoint.onnx.settings import leaves_folder
 from finback.checkpoint.text_file import refuse_lfs_pointer
 from finback.errors import InputError
+from finback.params import Precision
+from finback.quant.encoding import FLOAT_TYPES
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto, TensorProto
 _NIBBLES = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
@@ -48,6 +50,11 @@ class Tensor:
         return np.dtype(np.uint8 if kind in _NIBBLES else helper.tensor_dtype_to_np_dtype(kind))
 
     @property
+    def floats(self) -> Precision | None:
+        """Which of the float types it holds, if any."""
+        return next((key for key, name in FLOAT_TYPES.items() if name == self.dtype.name), None)
+
+    @property
     def size(self) -> int:
         count = math.prod(self.shape)
         return (count + 1) // 2 if self.proto.data_type in _NIBBLES else count * self.dtype.itemsize
@@ -60,6 +67,15 @@ class Tensor:
             return None
         return entries.get("location", ""), int(entries.get("offset", 0))
 
+    def is_sound(self) -> bool:
+        """Whether its type, shape and place make sense, so that it can be read."""
+        try:
+            if self.place is None:
+                numpy_helper.to_array(self.proto)
+            return min(self.size, *self.shape, self.place[1] if self.place else 0) >= 0
+        except (KeyError, TypeError, ValueError):
+            return False
+
     def flat(self) -> NDArray[Any]:
         """Mapped, for as long as the result lives."""
         if self.place is None:
@@ -67,9 +83,8 @@ class Tensor:
                 return np.frombuffer(self.proto.raw_data, self.dtype)
             return numpy_helper.to_array(self.proto).ravel()
         file, offset = self.place
-        return np.asarray(np.memmap(self.folder / file, np.uint8, "r", offset, self.size)).view(
-            self.dtype
-        )
+        mapped = np.memmap(self.folder / file, np.uint8, "r", offset, self.size)
+        return np.asarray(mapped).view(self.dtype)
 
 
 class GraphFile:
@@ -80,12 +95,14 @@ class GraphFile:
             self.model = _parse(path)
         except (DecodeError, ValueError, IndexError):
             raise InputError(f"{path} is truncated, or is no ONNX model. Fetch it again.") from None
-        self.graph = self.model.graph
-        self.initializers = {t.name: Tensor(t, path.parent) for t in self.graph.initializer}
-        self.inputs = {
-            v.name: _port(v) for v in self.graph.input if v.name not in self.initializers
-        }
-        self.outputs = {value.name: _port(value) for value in self.graph.output}
+        self.graph = graph = self.model.graph
+        self.initializers = {t.name: Tensor(t, path.parent) for t in graph.initializer}
+        given = [value for value in graph.input if value.name not in self.initializers]
+        self.inputs = {value.name: self._port(value) for value in given}
+        self.outputs = {value.name: self._port(value) for value in graph.output}
+        for proto in _all_tensors(graph):
+            if not Tensor(proto, path.parent).is_sound():
+                raise self._damaged(proto.name)
 
     @cached_property
     def is_compiled(self) -> bool:
@@ -104,18 +121,23 @@ class GraphFile:
         for name in sizes:
             if leaves_folder(name):
                 raise InputError(f"{self.path} refers to {name}, which leads outside its folder.")
-        sizes.pop(self.path.name, None)
+        if sizes.pop(self.path.name, 0) > self.path.stat().st_size:
+            raise self._damaged("a tensor that runs past its end")
         return sizes
+
+    def _port(self, value: onnx.ValueInfoProto) -> Port:
+        kind = value.type.tensor_type
+        if kind.elem_type and kind.elem_type not in helper.get_all_tensor_dtypes():
+            raise self._damaged(value.name)
+        dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type or onnx.TensorProto.FLOAT)
+        return Port(dtype, tuple(d.dim_value if d.dim_value > 0 else None for d in kind.shape.dim))
+
+    def _damaged(self, where: str) -> InputError:
+        return InputError(f"{self.path} is damaged at {where}. Fetch or export it again.")
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
-
-
-def _port(value: onnx.ValueInfoProto) -> Port:
-    kind = value.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type or onnx.TensorProto.FLOAT)
-    return Port(dtype, tuple(d.dim_value if d.dim_value > 0 else None for d in kind.shape.dim))
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -132,7 +154,8 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def _all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for node in _all_nodes(graph):
-        yield from (t for a in node.attribute for t in (a.t, *a.tensors))
+        yield from (t for a in node.attribute for t in a.tensors)
+        yield from (a.t for a in node.attribute if a.HasField("t"))
         yield from (t for inner in _subgraphs(node) for t in inner.initializer)
 
 

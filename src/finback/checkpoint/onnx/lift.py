@@ -32,14 +32,7 @@ class _Layer:
 def lift(file: GraphFile, names: Mapping[str, str]) -> tuple[ModelConfig, dict[str, Weight]]:
     try:
         return _lift(Walker(file), names)
-    except (
-        KeyError,
-        IndexError,
-        TypeError,
-        ValueError,
-        ZeroDivisionError,
-        RecursionError,
-    ) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise NotLiftable(f"the graph is malformed: {error!r}") from None
 
 
@@ -87,10 +80,8 @@ def _layer(walker: Walker, plumbing: Plumbing, following: Norm) -> tuple[_Layer,
     """The layer whose result a norm reads, and the layer's own first norm."""
     residual, branch = following.terms
     down = operators.product(walker, branch)
-    silu, up_value = sorted(walker.take(down.x, "Mul", 2)[0], key=lambda v: walker.kind(v) != "Mul")
-    sigmoid, gate_value = sorted(
-        walker.take(silu, "Mul", 2)[0], key=lambda v: walker.kind(v) != "Sigmoid"
-    )
+    silu, up_value = _factors(walker, down.x, "Mul")
+    sigmoid, gate_value = _factors(walker, silu, "Sigmoid")
     require(walker.take(sigmoid, "Sigmoid", 1)[0] == [gate_value], f"{silu} is not SiLU")
     gate, up = operators.product(walker, gate_value), operators.product(walker, up_value)
     middle = operators.norm(walker, _same([gate.x, up.x], "input of an MLP"))
@@ -107,11 +98,15 @@ def _layer(walker: Walker, plumbing: Plumbing, following: Norm) -> tuple[_Layer,
         "post_attention_layernorm": middle,
     }
     parts |= {"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": down}
-    parts |= zip(
-        (f"self_attn.{n}_proj" for n in "qkvo"), (*attended.projections, output), strict=True
-    )
+    projections = (*attended.projections, output)
+    parts |= zip((f"self_attn.{n}_proj" for n in "qkvo"), projections, strict=True)
     parts |= zip(("self_attn.q_norm", "self_attn.k_norm"), attended.head_norms, strict=False)
     return _Layer(attended, parts), first
+
+
+def _factors(walker: Walker, value: str, kind: str) -> list[str]:
+    """Those of a product, with the one that this kind of operator makes first."""
+    return sorted(walker.take(value, "Mul", 2)[0], key=lambda name: walker.kind(name) != kind)
 
 
 def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float) -> ModelConfig:

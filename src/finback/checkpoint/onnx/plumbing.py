@@ -29,16 +29,14 @@ class Plumbing:
 
     def check_positions(self, name: str, context: int) -> None:
         for rows, length, got in self._tried(name, context):
-            require(
-                np.array_equal(got, [range(length - rows, length)]), f"{name} is not the positions"
-            )
+            wanted = [range(length - rows, length)]
+            require(np.array_equal(got, wanted), f"{name} is not the positions")
 
     def check_causal(self, name: str, context: int) -> None:
         for rows, length, got in self._tried(name, context):
             visible = np.tri(rows, length, length - rows, dtype=bool)
-            is_causal = (
-                got.shape[-2:] == visible.shape and np.where(visible, got == 0, got < -1e4).all()
-            )
+            fits = got.shape[-2:] == visible.shape
+            is_causal = fits and np.where(visible, got == 0, got < -1e4).all()
             require(is_causal, f"{name} is not a causal mask")
 
     def trace_repeat(self, name: str, heads: int, size: int) -> tuple[str, str, str]:
@@ -48,22 +46,19 @@ class Plumbing:
         sources -= self._walker.file.initializers.keys()
         pasts, news = sources & inputs.keys(), sources - inputs.keys()
         presents = [output for node in nodes for output in node.output if output in outputs]
-        require(
-            len(pasts) == len(news) == len(presents) == 1,
-            f"{name} is not a cache's heads, repeated",
-        )
+        otherwise = f"{name} is not a cache's heads, repeated"
+        require(len(pasts) == len(news) == len(presents) == 1, otherwise)
         [past], [new], [present] = pasts, news, presents
 
         kv_heads, random = inputs[past].dims[1] or 1, np.random.default_rng(0)
         for rows, before in ((3, 0), (1, 5)):
-            whole = random.standard_normal((1, kv_heads, before + rows, size)).astype(
-                inputs[past].dtype
-            )
+            shape = (1, kv_heads, before + rows, size)
+            whole = random.standard_normal(shape).astype(inputs[past].dtype)
             feeds = {past: whole[:, :, :before], new: _side_by_side(whole[:, :, before:])}
             repeated, kept = self._walker.evaluate(nodes, [name, present], feeds)
             wanted = _side_by_side(whole.repeat(heads // kv_heads, 1))
             same = np.array_equal(kept, whole) and np.array_equal(repeated, wanted)
-            require(same, f"{name} is not a cache's heads, repeated")
+            require(same, otherwise)
         return new, past, present
 
     def _tried(self, name: str, context: int) -> Iterator[tuple[int, int, NDArray[Any]]]:
@@ -87,11 +82,8 @@ class Plumbing:
             }
             for past in sources & inputs.keys() - feeds.keys():  # read only for its length
                 feeds[past] = np.zeros((1, 1, length - rows, 1), inputs[past].dtype)
-            yield (
-                rows,
-                length,
-                feeds[name] if name in feeds else self._walker.evaluate(nodes, [name], feeds)[0],
-            )
+            got = feeds[name] if name in feeds else self._walker.evaluate(nodes, [name], feeds)[0]
+            yield rows, length, got
 
 
 def _side_by_side(heads: NDArray[Any]) -> NDArray[Any]:

@@ -41,6 +41,15 @@ SEARCH_TYPES: dict[str, type] = {
     "diversity_penalty": float,
     "random_seed": int,
 }
+_DECODER_KEYS = (
+    "filename",
+    "inputs",
+    "outputs",
+    "session_options",
+    "run_options",
+    "sliding_window",
+    "pipeline",
+)
 _SHAPE_KEYS = (
     "head_size",
     "hidden_size",
@@ -103,16 +112,7 @@ def read_settings(document: Fields) -> Settings:
     decoder = model.section("decoder")
     _warn_of_unknown(document, ["model", "search"])
     _warn_of_unknown(model, ["type", "context_length", "vocab_size", "decoder", *_TOKEN_KEYS])
-    parts = (
-        "filename",
-        "inputs",
-        "outputs",
-        "session_options",
-        "run_options",
-        "sliding_window",
-        "pipeline",
-    )
-    _warn_of_unknown(decoder, [*parts, *_SHAPE_KEYS])
+    _warn_of_unknown(decoder, [*_DECODER_KEYS, *_SHAPE_KEYS])
     shapes = {key: decoder.get(key, int, None) for key in _SHAPE_KEYS}
 
     names = dict(_NAMES)
@@ -140,22 +140,17 @@ def read_settings(document: Fields) -> Settings:
 
 def read_search(search: Fields) -> dict[str, Any]:
     _warn_of_unknown(search, SEARCH_TYPES)
-    values: dict[str, Any] = {
-        key: search.get(key, kind, None) for key, kind in SEARCH_TYPES.items()
-    }
-    return {key: value for key, value in values.items() if value is not None}
+    return _given(search, SEARCH_TYPES)
 
 
 def search_params(search: Mapping[str, Any]) -> SamplingParams:
     """GenAI's search options as ours, all but max_length."""
-    same: dict[str, Any] = {
-        key: search.get(key) for key in vars(SamplingParams()) if key in SEARCH_TYPES
-    }
+    shared = vars(SamplingParams()).keys() & SEARCH_TYPES.keys()
+    same: dict[str, Any] = {key: search.get(key) for key in shared}
     same |= {"max_length": None, "top_p": search.get("top_p") or None}
     same |= {"do_sample": search.get("do_sample", False)}
-    return SamplingParams(
-        **same, seed=seed if (seed := search.get("random_seed", -1)) >= 0 else None
-    )
+    seed = search.get("random_seed", -1)
+    return SamplingParams(**same, seed=seed if seed >= 0 else None)
 
 
 def overlaid(document: Any, overlay: Any) -> Any:
@@ -183,12 +178,9 @@ def _stage(name: str, stage: Fields, inherited: Session) -> Stage:
     known = ["filename", "inputs", "outputs", "run_on_prompt", "run_on_token_gen", "is_lm_head"]
     known += ["output_names_forwarder", "reset_session_idx", "session_options", "run_options"]
     _warn_of_unknown(stage, [*known, "inherit_session_options"])
-    own, has_own = _session(stage), "session_options" in stage.data
-    base = (
-        Session()
-        if has_own and not stage.get("inherit_session_options", bool, False)
-        else inherited
-    )
+    inherits = stage.get("inherit_session_options", bool, False)
+    own = _session(stage)
+    base = inherited if inherits or "session_options" not in stage.data else Session()
     session = Session(
         {**base.options, **own.options},
         {**base.entries, **own.entries},
@@ -217,14 +209,11 @@ def _session(owner: Fields) -> Session:
         )
     if "enable_profiling" in section.data:
         log.warning("%s: enable_profiling would write files, and is ignored.", section.file)
-    typed: dict[str, Any] = {
-        key: section.get(key, kind, None) for key, kind in _SESSION_TYPES.items()
-    }
     providers = {
         name.lower(): _strings(each) for name, each in _entries(section, "provider_options")
     }
     return Session(
-        {key: value for key, value in typed.items() if value is not None},
+        _given(section, _SESSION_TYPES),
         _strings(section, skip=[*_SESSION_TYPES, "provider_options", "enable_profiling"]),
         {name: options for name, options in providers.items() if name != "cpu"},
         _strings(owner.section("run_options"), skip=["log_severity_level"]),
@@ -245,6 +234,12 @@ def _window(section: Fields) -> Window | None:
         raise section.error("alignment", f"must be left or right, not {alignment!r}")
     slides = section.get("slide_inputs", bool, True)
     return Window(section.count("window_size"), alignment == "left") if slides else None
+
+
+def _given(section: Fields, types: Mapping[str, type]) -> dict[str, Any]:
+    """Those of these fields that are set."""
+    keys = [key for key in types if section.data.get(key) is not None]
+    return {key: section.need(key, types[key]) for key in keys}
 
 
 def _texts(section: Fields, key: str) -> tuple[str, ...] | None:

@@ -16,10 +16,10 @@ _STEPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}  # between number
 def fit_rope(cos: Tensor, sin: Tensor) -> Rope:
     """The rope that gives these tables, every entry of which is checked."""
     require(float_encoding(cos) == float_encoding(sin), "rope's tables have two types")
-    require(
-        cos.shape == sin.shape and len(cos.shape) == 2 and cos.shape[0] > 1, "rope's tables are odd"
-    )
+    is_table = cos.shape == sin.shape and len(cos.shape) == 2 and cos.shape[0] > 1
+    require(is_table, "rope's tables are odd")
     tables = [tensor.flat().reshape(cos.shape) for tensor in (cos, sin)]
+    require(all(np.isfinite(table).all() for table in tables), "rope's tables are not finite")
     gain, length = float(tables[0][0, 0]), cos.shape[0]
 
     # Each position pins the frequencies down enough to count the whole turns of one twice as far.

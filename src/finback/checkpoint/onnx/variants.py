@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from pathlib import PurePosixPath
 
 from finback.errors import InputError
@@ -35,6 +36,15 @@ _DEVICES = {
 }
 
 
+class _Fit(IntEnum):
+    """Which device a variant's name says that it is for, from the best to the worst."""
+
+    OWN = auto()
+    UNNAMED = auto()
+    OTHER = auto()
+    NPU = auto()  # which no other device can run
+
+
 @dataclass(frozen=True)
 class Variant:
     path: PurePosixPath  # of a genai_config.json, or of a graph that has none
@@ -49,19 +59,19 @@ class Variant:
         return _PRECISIONS.get(self._precision_word)
 
     def suits(self, device: Device, precision: Precision | None) -> bool:
-        for_device = self.rank(device)[0] in ((0, 1) if device in ("auto", "cpu") else (0,))
+        fit = self.rank(device)[0]
+        for_device = fit is _Fit.OWN or (fit is _Fit.UNNAMED and device in ("auto", "cpu"))
         return for_device and precision in (None, self.precision)
 
     def rank(self, device: Device) -> tuple[object, ...]:
         """For the device, then smallest, then fastest."""
         named = self._words & set().union(*_DEVICES.values())
-        fit = (
-            0
-            if named & _DEVICES.get(device, {"cpu"})
-            else 3
-            if named & _DEVICES["qnn"]
-            else 1 + bool(named)
-        )
+        if named & _DEVICES.get(device, {"cpu"}):
+            fit = _Fit.OWN
+        elif named:
+            fit = _Fit.NPU if named & _DEVICES["qnn"] else _Fit.OTHER
+        else:
+            fit = _Fit.UNNAMED
         size = re.search(r"(\d+\.?\d*)b\b", str(self.path).lower())
         order = [*_PRECISIONS, ""].index(self._precision_word)
         partial = self.path.name.startswith("decoder") and "merged" not in self.path.name

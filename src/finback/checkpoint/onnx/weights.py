@@ -9,14 +9,14 @@ import onnx
 from numpy.typing import NDArray
 
 from finback.checkpoint.onnx.graph_file import Tensor
-from finback.checkpoint.onnx.walker import require
-from finback.quant.encoding import FLOAT_TYPES, Blocks, Encoding, unpack_codes
+from finback.checkpoint.onnx.walker import NotLiftable, require
+from finback.quant.encoding import Blocks, Encoding, unpack_codes
 
 
 def float_encoding(tensor: Tensor) -> Encoding:
-    kinds = [precision for precision, dtype in FLOAT_TYPES.items() if dtype == tensor.dtype]
-    require(kinds, f"{tensor.proto.name} holds {tensor.dtype}, not floats")
-    return Encoding(kinds[0])
+    if tensor.floats is None:
+        raise NotLiftable(f"{tensor.proto.name} holds {tensor.dtype}, not floats")
+    return Encoding(tensor.floats)
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class FloatWeight:
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         values = self.tensor.flat().reshape(self.tensor.shape)
-        return (
-            np.array(values[:, start:stop]).T if self.transposed else np.array(values[start:stop])
-        )
+        if self.transposed:
+            return np.array(values[:, start:stop]).T
+        return np.array(values[start:stop])
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
-
 from finback import storage
 from finback.errors import InputError
 from finback.measure.gsm8k.solvers import Answer
@@ -36,13 +34,12 @@ def open_journal(path: Path, settings: dict[str, Any]) -> Iterator[Journal]:
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+            busy = InputError(f"Another run is writing to {path}. {_ADVICE}")
+            stack.enter_context(storage.sole_writer(path, busy))
             if not path.exists() or (path.is_file() and not path.stat().st_size):
                 with storage.write_whole(path) as new:
                     new.write(_line({"format": FORMAT, "version": VERSION, "settings": settings}))
             file = stack.enter_context(path.open("r+b"))
-        except Timeout:
-            raise InputError(f"Another run is writing to {path}. {_ADVICE}") from None
         except OSError as error:
             raise InputError(f"{path} cannot be used: {error.strerror}. {_ADVICE}") from None
 

@@ -9,9 +9,7 @@ from typing import NamedTuple, Self
 
 from finback.text import answers
 
-# lm_eval's patterns, from version 3 of its task.
-_MARKED = re.compile(r"#### (-?[0-9.,]+)")
-_ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
+_ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")  # lm_eval's, from version 3 of its task
 
 
 class Marks(NamedTuple):
@@ -34,7 +32,8 @@ class Score:
 
 def mark_completion(reply: str, solution: str) -> Marks:
     """As lm_eval does, which compares strings: 18.00 is not 18."""
-    marked, numbers, wanted = _MARKED.search(reply), _ANY_NUMBER.findall(reply), _bare(solution)
+    marked, numbers = answers.AFTER_HASHES.search(reply), _ANY_NUMBER.findall(reply)
+    wanted = _bare(solution)
     return Marks(
         strict=marked is not None and _bare(marked[1]) == wanted,
         flexible=bool(numbers) and _bare(numbers[-1]) == wanted,

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
@@ -11,7 +10,9 @@ from finback.checkpoint.hub import HubRepo
 from finback.checkpoint.huggingface import read_tokenizer_files
 from finback.checkpoint.locate import resolve
 from finback.checkpoint.source import Folder, Source, Subfolder
+from finback.checkpoint.text_file import read_text
 from finback.errors import FinbackError, InputError
+from finback.measure import SAMPLE
 from finback.measure.endpoint import Endpoint, RequestError
 from finback.text.prompt import Prompter
 from finback.text.tokenizer import Tokenizer
@@ -59,8 +60,7 @@ class ServerVocabulary:
         self.ids: Sequence[int] = ()
 
     async def explore(self) -> None:
-        sample = resources.files("finback.measure").joinpath("sample.txt").read_text("utf-8")
-        self.ids = range(max(await self.encode(sample), default=0) + 1)
+        self.ids = range(max(await self.encode(read_text(SAMPLE)), default=0) + 1)
 
     async def encode(self, text: str) -> list[int]:
         body = {"prompt": text, "add_special_tokens": False}

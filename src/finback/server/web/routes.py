@@ -1,11 +1,12 @@
-"""The page, its files and `/render`."""
+"""The chat's page, its files, `/render`, and the page that describes the API."""
 
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 
 from finback.errors import InputError
+from finback.server.web.reference import reference_page
 from finback.server.web.worker import Renderer
 
 MAX_CHARACTERS = 50_000
@@ -49,6 +50,11 @@ class RenderReply(BaseModel):
 @router.get("/", include_in_schema=False)
 def page() -> Response:
     return static("index.html")
+
+
+@router.get("/docs", include_in_schema=False)
+def reference(request: Request) -> Response:
+    return Response(reference_page(request.app.openapi()), headers=_HEADERS, media_type="text/html")
 
 
 @router.get("/static/{name}", include_in_schema=False)

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import json
 import logging
+import signal
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from finback.server.web import markdown
 from finback.server.web.markdown import Rendered
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _COMMAND = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
 
 
@@ -49,14 +50,13 @@ class Renderer:
             finally:
                 deadline.cancel()
         except (OSError, ValueError):
-            _log.warning("The web chat shows a text plain: its renderer was too slow or stopped.")
+            log.warning("The web chat shows a text plain: its renderer was too slow or stopped.")
             self.close()
             return markdown.plain(text)
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self.close()
-            # Ctrl-C is for the server alone; this process ends when its input does.
             self._process = subprocess.Popen(
                 _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
@@ -72,5 +72,7 @@ def _ask(process: subprocess.Popen[bytes], text: str) -> Rendered:
 
 
 def main() -> None:
+    """Ends when its input does. Ctrl-C is for the server alone, also where sessions are not."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     for line in sys.stdin:
         print(json.dumps(markdown.render(json.loads(line))), flush=True)

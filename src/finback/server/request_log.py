@@ -8,15 +8,13 @@ import time
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from finback.server.errors import as_api_error
-
 log = logging.getLogger(__name__)
 
 _FREQUENT = ("/health", "/metrics", "/render")  # and so logged only with --verbose
 _CLIENT_LEFT = 499
 
 
-class Journal:
+class RequestLog:
     """Routes find the id in `request.state.id`, and may leave `request.state.summary`."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -49,16 +47,3 @@ class Journal:
                 time.perf_counter() - began,
                 state["summary"],
             )
-
-
-class Failures:
-    """Answers for whatever is raised inside it, be it by a guard or by a bug."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._app(scope, receive, send)
-        except Exception as error:
-            await as_api_error(error).response()(scope, receive, send)
