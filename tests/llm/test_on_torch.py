@@ -12,7 +12,9 @@ from support import tiny
 
 from finback import LLM, FinbackError, InputError, SamplingParams, build, machine
 from finback.checkpoint import cache
+from finback.checkpoint.base import Checkpoint
 from finback.llm import on_torch
+from finback.models.graph import LatentAttention
 from finback.runners.torch.device import Device
 
 GB = 10**9
@@ -84,7 +86,7 @@ def test_a_missing_card_never_means_a_silent_cpu_run(
     with pytest.raises(FinbackError, match=message):
         LLM(folder, device="cuda", runner=runner)
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(FinbackError, match=r"finback\[gpu\]"):
+    with pytest.raises(FinbackError, match="`pip install torch`"):
         LLM(folder, device="cuda", runner=runner)
 
 
@@ -143,3 +145,28 @@ def test_the_doctor_says_whether_torch_has_a_card(card, capsys):
     card()
     doctor.command(as_json=True)
     assert json.loads(capsys.readouterr().out)["torch_gpu"] == "cuda"
+
+
+def test_a_machine_without_a_card_can_drive_those_of_a_ray_cluster():
+    options = {"device": "cuda", "tensor_parallel_size": 4, "load_format": "dummy", "lazy": True}
+    deployment = LLM("r1-7b", ray_address="auto", **options).deployment  # nothing connects yet
+    assert (deployment.backend, deployment.precision) == ("GPUs of Ray", "bf16")
+    with pytest.raises(FinbackError, match="cuda"):
+        LLM("r1-7b", **options)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
+def test_latent_attentions_matrix_is_counted_as_it_is_held(card, deepseek, precision):
+    def counted(**options):
+        graph = LLM(deepseek(), precision=precision, lazy=True, **options).deployment.graph
+        return {node.up.encoding.bits for node in graph.of_kind(LatentAttention)}
+
+    card()
+    assert (counted(), counted(runner="torch", device="cpu")) == ({16}, {32})
+
+
+def test_a_quantised_checkpoint_is_checked_once(deepseek, runner, monkeypatch):
+    checks, weights = [], Checkpoint.weights
+    monkeypatch.setattr(Checkpoint, "weights", lambda *args: checks.append(1) or weights(*args))
+    LLM(deepseek("fp8"), runner=runner).close()
+    assert len(checks) == 1

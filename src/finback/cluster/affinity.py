@@ -21,6 +21,8 @@ class Affinity(Generic[Key]):
 
     def choose(self, tokens: "array[int]", loads: Mapping[Key, int]) -> Key:
         self._sent = {key: self._sent.get(key, OrderedDict()) for key in loads}
+        if len(loads) == 1:
+            return next(iter(loads))
         prefixes = [0]
         for end in range(_RUN, len(tokens) + 1, _RUN):
             prefixes.append(hash((prefixes[-1], tokens[end - _RUN : end].tobytes())))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
-from finback.cluster.host import Assemble, Facts, Place, Site
+from finback.cluster.host import Assemble, Facts, Place, Site, message
 from finback.errors import FinbackError
 from finback.runners.base import Batch, Drawn, Mask, Runners
 
@@ -25,16 +25,16 @@ class Group:
     def open(
         self, load: Callable[[Place], tuple[Runners, Assemble]]
     ) -> list[tuple[dict[str, Facts], Assemble]]:
-        calls = {
-            w.call("open", load, p): p.rank
-            for w, p in zip(self._workers, self._places, strict=True)
-        }
+        calls: Calls = {}
+        for place in self._places:
+            calls |= self.call([place.rank], "open", load, place)
         return self.results(calls, seconds=None)
 
     def call(self, ranks: Sequence[int], method: str, *arguments: Any) -> Calls:
         if self.failure:
             raise self.failure
-        return {self._workers[rank].call(method, *arguments): rank for rank in ranks}
+        call = message(method, *arguments)
+        return {self._workers[rank].call(call): rank for rank in ranks}
 
     def results(self, calls: Calls, seconds: float | None) -> list[Any]:
         began = time.monotonic()

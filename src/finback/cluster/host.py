@@ -1,5 +1,6 @@
 """What runs in a rank's process, wherever that was started."""
 
+import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -29,7 +30,7 @@ class Facts(NamedTuple):
 class Worker(Protocol):
     """A handle on a `Host`, whose calls run in the order in which they are made."""
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]: ...
+    def call(self, message: bytes) -> Future[Any]: ...
 
     def fault(self) -> str | None:
         """What is wrong with its process, as far as can be told without asking it."""
@@ -48,14 +49,20 @@ class Site(Protocol):
     def close(self) -> None: ...
 
 
+def message(method: str, *arguments: Any) -> bytes:
+    """A call of a `Host`'s method, pickled once for however many ranks get it."""
+    return pickle.dumps((method, arguments))
+
+
 class Host:
     def __init__(self) -> None:
         self._runners: Runners = {}
         self._passes: defaultdict[str, deque[Any]] = defaultdict(deque)
 
-    def run(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, FinbackError | None]:
+    def run(self, message: bytes) -> tuple[Any, FinbackError | None]:
         """The result, or an error that is sure to survive the journey."""
         try:
+            method, arguments = pickle.loads(message)
             return getattr(self, method)(*arguments), None
         except FinbackError as error:
             return None, error

@@ -7,10 +7,11 @@ from typing import Any
 
 import psutil
 
-from finback.cluster.host import Host, Place, Worker, settle
+from finback.cluster.host import Host, Place, Worker, message, settle
 from finback.errors import FinbackError
 
 _PLACING_SECONDS = 60
+_PROBE = message("__repr__")
 
 
 class RayCluster:
@@ -85,7 +86,7 @@ class _Remote:
         self._lost: str | None = None
         self._probe: Future[Any] | None = None
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
+    def call(self, message: bytes) -> Future[Any]:
         future: Future[Any] = Future()
 
         def done(answer: Future[Any]) -> None:
@@ -94,12 +95,12 @@ class _Remote:
             else:
                 settle(future, *answer.result())
 
-        self._actor.run.remote(method, arguments).future().add_done_callback(done)
+        self._actor.run.remote(message).future().add_done_callback(done)
         return future
 
     def fault(self) -> str | None:
         if self._probe is None or self._probe.done():  # Ray tells of a death only in a reply
-            self._probe = self.call("__repr__")
+            self._probe = self.call(_PROBE)
         return self._lost
 
     def kill(self) -> None:

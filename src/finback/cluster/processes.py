@@ -22,7 +22,7 @@ from finback.cluster.host import Host, Place, Worker, settle
 
 _PULSE_SECONDS = 1
 _SILENT_SECONDS = 8
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
 
 
 class ThisMachine:
@@ -59,12 +59,12 @@ class _Child:
         self._heard: float | None = None  # not before it has loaded, which may starve its pulse
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
+    def call(self, message: bytes) -> Future[Any]:
         future: Future[Any] = Future()
         assert self._process.stdin
         with self._lock, suppress(OSError, ValueError):  # `fault` will say that it has gone
             self._calls.append(future)
-            _send((method, arguments), self._process.stdin)
+            _send(message, self._process.stdin)
         return future
 
     def fault(self) -> str | None:
@@ -104,7 +104,7 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     answers, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)  # whatever a library prints must not get among them
-    calls: SimpleQueue[Any] = SimpleQueue()
+    calls: SimpleQueue[bytes] = SimpleQueue()
 
     def listen() -> None:
         try:
@@ -125,7 +125,7 @@ def _serve() -> None:
     host = Host()
     with suppress(OSError):
         while True:
-            outcome = host.run(*calls.get())
+            outcome = host.run(calls.get())
             with lock:
                 _send(outcome, answers)
     os._exit(0)

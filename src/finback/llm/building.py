@@ -102,7 +102,7 @@ def _with_exceptions(graph: Graph, options: BuildOptions) -> Graph:
             return replace(node, table=replace(node.table, encoding=encoding))
         return node
 
-    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+    return graph.rewritten(choose)
 
 
 def _text_settings(model: Model) -> settings.TextSettings:

@@ -13,7 +13,7 @@ from finback.params import LoadOptions
 log = logging.getLogger(__name__)
 
 _DEVICES = {"native": ("auto", "cpu"), "torch": ("auto", "cpu", "cuda", "rocm")}
-_INSTALL_TORCH = "`pip install 'finback[gpu]'`"
+_INSTALL_TORCH = "`pip install torch`"
 
 
 def check_runner(options: LoadOptions) -> None:
@@ -23,8 +23,17 @@ def check_runner(options: LoadOptions) -> None:
         raise InputError(f"The {runner} runner cannot run on -e {device}. Drop --runner.")
     if runner == "torch" and not util.find_spec("torch"):
         raise FinbackError(f"The torch runner needs PyTorch: {_INSTALL_TORCH}.")
-    if runner == "torch" and device in ("cuda", "rocm") and machine.gpu() != device:
+    if runner == "torch" and device in ("cuda", "rocm") and not on_gpu(options):
         raise _no_gpu(device)
+
+
+def on_gpu(options: LoadOptions) -> bool:
+    """Whether the torch runner drives a GPU. Ray's nodes may have one that this machine lacks."""
+    if options.runner not in (None, "torch"):
+        return False
+    if options.device in ("cuda", "rocm"):
+        return bool(options.ray_address) or machine.gpu() == options.device
+    return options.device == "auto" and machine.gpu() is not None
 
 
 def deploy(model: Model, options: LoadOptions, reserved: int = 0) -> Deployment:
@@ -47,7 +56,7 @@ def _deploy(model: Model, options: LoadOptions, reserved: int) -> Deployment:
             f"{name} cannot run on {options.runner or device}, which needs an ONNX folder. "
             "`finback build` makes one; -e cpu runs it as it is."
         )
-    gpu = device != "cpu" and options.runner in (None, "torch") and machine.gpu() is not None
+    gpu = on_gpu(options)
     on_torch = gpu or options.runner == "torch"
     if onnx:
         from finback.llm import on_onnxruntime
@@ -65,7 +74,7 @@ def _deploy(model: Model, options: LoadOptions, reserved: int) -> Deployment:
 
     from finback.llm import on_native
 
-    return on_native.deploy(model, model.recipe, options, reserved)
+    return on_native.deploy(model, options, reserved)
 
 
 def _no_gpu(device: str) -> FinbackError:

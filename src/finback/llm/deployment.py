@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from finback.checkpoint.base import Weights
 from finback.engine.scheduler import Scheduler
 from finback.errors import FinbackError, InputError
 from finback.llm.model import Model
@@ -37,8 +36,7 @@ class Deployment:
     page_count: int  # on a GPU an estimate, which the runner's own replaces
     size: Footprint
     graph: Graph | None  # None for a graph that runs in ONNX Runtime as it is
-    # Given how to get a graph's weights, and a model already started whose threads it may share.
-    start: Callable[[Callable[[Graph], Weights], Started | None], Started]
+    start: Callable[[Started | None], Started]  # beside a model whose threads it may share
     gpu_bandwidth: Callable[[], float] | None = None  # measures it, if Finback drives a GPU itself
 
     @property

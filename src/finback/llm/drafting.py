@@ -15,11 +15,9 @@ from finback.errors import InputError
 from finback.llm import choosing
 from finback.llm.deployment import Deployment
 from finback.llm.model import Model
-from finback.llm.quantizing import prepared_weights
 from finback.params import LoadOptions, Method
 from finback.runners.base import Runner, Runners
 
-_USUAL_MOST = {"ngram": 12, "mtp": 3, "draft": 4}
 _DRAFT_CACHE_SHARE = 8  # the draft model takes one part in so many of the cache that it could
 
 
@@ -27,16 +25,13 @@ class Setup:
     """A model's deployment, with that of its drafter."""
 
     def __init__(self, model: Model, options: LoadOptions) -> None:
-        if options.method in _USUAL_MOST:  # a GPU captures steps of that size
-            most = options.num_speculative_tokens or _USUAL_MOST[options.method]
-            options = replace(options, num_speculative_tokens=most, speculative_config=None)
-        self._model, self._options = model, options
         self._draft = _open_draft(model, options) if options.method == "draft" else None
         if options.method == "mtp":
             _require_mtp(model)
         reserved = self._draft[1].held_memory if self._draft else 0
         self.deployment = choosing.deploy(model, options, reserved)
         self.method = method_for(options, self.deployment.runner)
+        self._most_drafts = replace(options, method=self.method).most_drafts
 
     def start(self) -> Engine:
         runners, assemble = self.open()
@@ -49,7 +44,7 @@ class Setup:
         drafter: Callable[[Runner], Drafter] | None = None
         if self._draft:  # first, since the other model takes the rest of a GPU
             model, deployment = self._draft
-            draft = deployment.start(partial(prepared_weights, model), None)
+            draft = deployment.start(None)
             runners["drafter"] = draft.runner
             drafter = partial(
                 ModelDrafter,
@@ -57,13 +52,12 @@ class Setup:
                 vocabulary=model.vocabulary,
                 context=deployment.context,
             )
-        started = self.deployment.start(partial(prepared_weights, self._model), draft)
+        started = self.deployment.start(draft)
         runners["model"] = started.runner
         if started.mtp:
             started.scheduler.pages.recomputes_last = True
             runners["drafter"], drafter = started.mtp, MtpDrafter
-        most = self._options.num_speculative_tokens or _USUAL_MOST.get(self.method, 0)
-        return runners, partial(_engine, started.scheduler, drafter, most * (self.method != "none"))
+        return runners, partial(_engine, started.scheduler, drafter, self._most_drafts)
 
 
 def _engine(
@@ -97,8 +91,9 @@ def _open_draft(target: Model, options: LoadOptions) -> tuple[Model, Deployment]
         raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
     shared = ["precision", "device", "threads", "load_format", "runner", "max_num_seqs"]
     shared += ["max_num_batched_tokens", "enable_prefix_caching", "enforce_eager"]
-    shared += ["num_speculative_tokens"]
-    own = LoadOptions(method="none", **{name: getattr(options, name) for name in shared})
+    own = LoadOptions(**{name: getattr(options, name) for name in shared})
+    # It catches up on the drafts that stood, so a GPU must capture steps of that size for it too.
+    own = replace(own, method="draft", num_speculative_tokens=options.most_drafts)
     model = Model(options.draft_model, own)
     if not model.tokenizer.same_tokens(target.tokenizer):
         raise InputError(

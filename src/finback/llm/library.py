@@ -5,6 +5,7 @@ from pathlib import Path
 
 from finback.checkpoint import cache, dummy
 from finback.checkpoint.catalog import CATALOG
+from finback.checkpoint.config import ModelConfig
 from finback.checkpoint.hub import HubId
 from finback.checkpoint.locate import open_checkpoint, resolve
 from finback.errors import InputError
@@ -26,9 +27,13 @@ class Holding:
 def list_models() -> list[Holding]:
     """Every short name, and every other model that has a packed copy."""
     found: dict[str, Holding] = {}
+    needs: dict[ModelConfig, int] = {}  # the 671B's graph is slow to build, and has two names
     for name, entry in CATALOG.items():
-        size = Sizer(dummy.dummy_checkpoint(entry), LoadOptions()).sized(Recipe()).size
-        found[entry.repo] = Holding(entry.repo, name, replace(size, mapped=False).least_memory)
+        checkpoint = dummy.dummy_checkpoint(entry)
+        if checkpoint.config not in needs:
+            size = Sizer(checkpoint, LoadOptions()).sized(Recipe()).size
+            needs[checkpoint.config] = replace(size, mapped=False).least_memory
+        found[entry.repo] = Holding(entry.repo, name, needs[checkpoint.config])
     for copy in cache.list_files():
         holding = found.setdefault(copy.model, Holding(copy.model))
         holding.packed[copy.variant] = copy.path.stat().st_size

@@ -13,11 +13,11 @@ from finback.cluster.host import Assemble, Place
 from finback.cluster.on_ray import RayCluster
 from finback.cluster.processes import ThisMachine
 from finback.errors import FinbackError, InputError
+from finback.llm.choosing import on_gpu
 from finback.llm.deployment import Deployment, fitting_context
 from finback.llm.drafting import Setup, method_for
 from finback.llm.model import Model
 from finback.llm.sizing import Sizer, too_large
-from finback.models.precision import Recipe
 from finback.params import LoadOptions
 from finback.runners.base import Runners
 
@@ -30,13 +30,12 @@ class ClusterSetup:
         if options.method == "draft" and ranks > 1:
             raise InputError("A draft model cannot be split by -tp. Use --method mtp or ngram.")
         self._shape = Shape(replicas, ranks, options.exchanges, options.rank_timeout)
-        self._gpu = options.device in ("cuda", "rocm") or (
-            options.device == "auto" and options.runner in (None, "torch") and bool(machine.gpu())
-        )
+        self._gpu = on_gpu(options)
         if options.ray_address:
             self.deployment = self._foreseen(model, options)
         else:
             self.deployment, options = self._shared(model, options)
+            self._gpu &= self.deployment.runner == "torch"
         self.method = method_for(options, self.deployment.runner)
         self._options = replace(options, max_model_len=self.deployment.context)
         self._name = _absolute(model.name)
@@ -49,7 +48,7 @@ class ClusterSetup:
     def _shared(self, model: Model, options: LoadOptions) -> tuple[Deployment, LoadOptions]:
         """One process's deployment, and options that give it its share of this machine."""
         count = self._shape.ranks * self._shape.replicas
-        if self._gpu and machine.gpu() and (found := machine.gpu_count()) < count:
+        if self._gpu and (found := machine.gpu_count()) < count:
             raise InputError(
                 f"-tp and -dp ask for {count} GPUs, but this machine has {found}. Lower them, or "
                 "add machines with --ray-address."
@@ -77,7 +76,7 @@ class ClusterSetup:
         sizer = Sizer(model.checkpoint, options, torch=torch, gpu=self._gpu)
         if model.checkpoint.onnx:
             raise InputError("An ONNX model runs on one machine. Drop --ray-address.")
-        sized = sizer.sized(Recipe.chosen(options) or sizer.usual_recipe())
+        sized = sizer.sized(sizer.recipe)
         return Deployment(
             runner="torch" if torch else "native",
             backend=f"{'GPUs' if self._gpu else 'CPUs'} of Ray",
@@ -111,5 +110,6 @@ def _load(
         collectives.join(
             place.rendezvous, place.interface, place.rank, ranks, place.gpu if gpu else None
         )
-    own = replace(options, device=options.device if gpu or options.device != "auto" else "cpu")
+    device = options.device if gpu or options.device != "auto" else "cpu"
+    own = replace(options, device=device, ray_address=None)
     return Setup(Model(name, own, place.rank), own).open()

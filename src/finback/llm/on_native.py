@@ -1,20 +1,17 @@
 """Deploying on the native runner."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 from finback import machine
-from finback.checkpoint.base import Weights
 from finback.checkpoint.cache import CacheFile
 from finback.engine.pages import PagePool
 from finback.engine.scheduler import Scheduler
 from finback.llm import deployment
 from finback.llm.deployment import Deployment, Started
 from finback.llm.model import Model
+from finback.llm.quantizing import prepared_weights
 from finback.llm.sizing import Sizer
-from finback.models.graph import Graph
-from finback.models.precision import Recipe
 from finback.params import LoadOptions
 from finback.runners.native.packed import open_packed
 from finback.runners.native.runner import NativeRunner
@@ -25,12 +22,9 @@ log = logging.getLogger(__name__)
 _PAGE = NativeRunner.page_size
 
 
-def deploy(
-    model: Model, recipe: Recipe | None, options: LoadOptions, reserved: int = 0
-) -> Deployment:
+def deploy(model: Model, options: LoadOptions, reserved: int = 0) -> Deployment:
     sizer, memory = Sizer(model.checkpoint, options), machine.available_memory() - reserved
-    if recipe and not Recipe.chosen(model.options):
-        recipe = sizer.usual_recipe()
+    recipe = model.recipe and sizer.recipe
     sized = sizer.fitting(recipe, memory)
     graph, precision, size = sized.graph, sized.precision, sized.size
     if size.weights + size.beside > memory:
@@ -41,8 +35,9 @@ def deploy(
         )
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
-    def start(weights_for: Callable[[Graph], Weights], beside: Started | None) -> Started:
-        weights, variant = weights_for(sized.joined), precision if recipe else f"{precision}-stored"
+    def start(beside: Started | None) -> Started:
+        weights = prepared_weights(model, sized.joined, sized.weights)
+        variant = precision if recipe else f"{precision}-stored"
         pool = beside.runner.pool if beside and isinstance(beside.runner, NativeRunner) else None
         new_runner = partial(
             NativeRunner,

@@ -1,11 +1,9 @@
 """Deploying on the onnxruntime runner."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from finback import machine
-from finback.checkpoint.base import Weights
 from finback.checkpoint.onnx.folder import OnnxModel
 from finback.checkpoint.onnx.settings import Stage
 from finback.engine.pages import PagePool
@@ -15,7 +13,6 @@ from finback.llm.deployment import Deployment, Started, cache_capacity, fitting_
 from finback.llm.model import Model
 from finback.llm.sizing import too_large
 from finback.models.footprint import Footprint
-from finback.models.graph import Graph
 from finback.params import LoadOptions
 from finback.runners.onnxruntime.providers import is_installed, open_session, providers_for
 
@@ -68,7 +65,7 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
         graph = onnx.graphs[stage.filename]
         return open_session(stage, graph, providers[stage.name], options.threads, model.threads)
 
-    def start(_: Callable[[Graph], Weights], __: Started | None) -> Started:
+    def start(_: Started | None) -> Started:
         from finback.runners.onnxruntime.pipeline import Pipeline
         from finback.runners.onnxruntime.runner import OnnxRuntimeRunner
 

@@ -1,7 +1,6 @@
 """Deploying on the torch runner."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,10 +15,10 @@ from finback.errors import FinbackError
 from finback.llm import deployment
 from finback.llm.deployment import Deployment, Started
 from finback.llm.model import Model
+from finback.llm.quantizing import prepared_weights
 from finback.llm.sizing import Sizer
 from finback.models.footprint import Footprint
 from finback.models.graph import Graph
-from finback.models.precision import Recipe
 from finback.models.sharding import Layout, shard
 from finback.models.slices import sliced
 from finback.params import LoadOptions
@@ -34,10 +33,9 @@ _PAGE = TorchRunner.page_size
 
 
 def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) -> Deployment:
-    device, checkpoint, recipe = open_device(gpu=gpu), model.checkpoint, model.recipe
+    device, checkpoint = open_device(gpu=gpu), model.checkpoint
     sizer = Sizer(checkpoint, options, torch=True, gpu=gpu)
-    if recipe and not Recipe.chosen(options):
-        recipe = sizer.usual_recipe()
+    recipe = model.recipe and sizer.recipe
     if gpu and not device.kernels:
         log.warning("Triton is missing or has no support for %s, so it runs slowly.", device.name)
 
@@ -52,11 +50,12 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
     graph, precision, size = sized.graph, sized.precision, sized.size
     pages, context = deployment.pages_and_context(model, options, size, memory, _PAGE)
 
-    def start(weights_for: Callable[[Graph], Weights], _: Started | None) -> Started:
+    def start(_: Started | None) -> Started:
         layout = Layout.of(options)
         graphs = [shard(each, model.rank, layout) for each in (graph, sized.mtp) if each]
         joined = graphs[0].joined(graphs[-1])
-        weights = sliced(weights_for(joined), joined)
+        # Checked and calibrated as a whole model, and only then cut.
+        weights = sliced(prepared_weights(model, sized.joined, sized.weights), joined)
         if recipe and recipe.quantizer == "search" and options.load_format != "dummy":
             params = [param for node in joined.nodes for param in node.params]
             wanted = {(param.name, param.encoding) for param in params}
@@ -87,7 +86,7 @@ def deploy(model: Model, options: LoadOptions, reserved: int = 0, *, gpu: bool) 
             max_rows=options.max_num_batched_tokens,
             max_sequences=options.max_num_seqs,
             eager=options.enforce_eager or options.exchanges,
-            drafts=options.num_speculative_tokens or 0,
+            drafts=options.most_drafts,
         )
         runners = [new_runner(graphs[0], loader, device)]
         runners += [new_runner(mtp, loader, device, drafts_for=runners[0]) for mtp in graphs[1:]]

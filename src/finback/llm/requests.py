@@ -82,22 +82,7 @@ class RequestMaker:
 
     def sampling(self, params: SamplingParams) -> Sampling:
         """The user's settings, else the model's. A model that has none is decoded greedily."""
-        merged = self._merged(params)
-        chosen = {key: merged[key] for key in _SAMPLING if key in merged}
-        if merged.get("do_sample") is False:
-            chosen["temperature"] = 0
-        elif merged.get("do_sample") and params.temperature is None:
-            chosen["temperature"] = chosen.get("temperature") or 1.0
-        chosen["top_k"] = min(max(chosen.get("top_k", 0), 0), self._vocab_size)
-        bias = params.logit_bias or {}
-        return Sampling(
-            **chosen,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=tuple(zip(self.token_ids(bias, "logit_bias"), bias.values(), strict=True)),
-            seed=secrets.randbits(64) if "seed" not in merged else int(merged["seed"]) % 2**64,
-            logprobs=params.prompt_logprobs if params.logprobs is None else params.logprobs,
-        )
+        return self._sampling(params, self._merged(params))
 
     def generation(self, prompt: Prompt, params: SamplingParams) -> Transcript:
         keep = params.truncate_prompt_tokens
@@ -108,64 +93,33 @@ class RequestMaker:
             prompt = replace(prompt, tokens=prompt.tokens[-keep:])
         if params.votes == 1:
             return self._transcript(prompt, params)
-        if self.sampling(params).temperature == 0:
+        merged = self._merged(params)
+        if merged.get("num_beams", 1) > 1:
+            raise InputError("Beam search finds the same reply each time. Drop votes or num_beams.")
+        sampling = self._sampling(params, merged)
+        if sampling.temperature == 0:
             if params.temperature == 0 or params.do_sample is False:
                 raise InputError("votes need a temperature above 0, or all would be the same.")
             params = replace(params, temperature=_R1_DEFAULTS.temperature)
         # Far apart, since the choices of one HTTP request take the seeds next to it.
-        seeds = (self.sampling(params).seed + (index << 32) for index in range(params.votes))
+        seeds = (sampling.seed + (index << 32) for index in range(params.votes))
         voters = [self._transcript(prompt, replace(params, seed=seed)) for seed in seeds]
         for follower in voters[1:]:
             follower.request.leader = voters[0].request
         return Ballot(voters, exact=params.formats)
 
-    def _transcript(self, prompt: Prompt, params: SamplingParams) -> Transcript:
-        request = self.request(prompt, params)
-        request.guide = self.steering.guide(
-            request, prompt, params, self._context - len(prompt.tokens)
-        )
-        return Transcript(
-            request,
-            self.steering.reader(prompt, params),
-            hide_reasoning=params.think == "hide",
-            parse=None if params.json_schema is None else partial(_parse, params.json_schema),
-        )
-
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
         limit = min(params.max_length or self._context, self._context)
         self._check_length(prompt.tokens, limit, limit - 1)
-        room = limit - len(prompt.tokens)
+        room, merged = limit - len(prompt.tokens), self._merged(params)
         stop_tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
         return Request(
             self.token_ids(prompt.tokens, "The prompt"),
-            self.sampling(params),
+            self._sampling(params, merged),
             max_tokens=min(params.max_tokens or room, room),
             stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._end_tokens,
             score_prompt=params.prompt_logprobs is not None,
-            beams=self._beams(params),
-        )
-
-    def _merged(self, params: SamplingParams) -> dict[str, Any]:
-        merged = self._defaults | _given(params)
-        if _asks_to_sample(params):
-            merged["do_sample"] = True
-        return merged
-
-    def _beams(self, params: SamplingParams) -> Beams | None:
-        merged = self._merged(params)
-        width, returns = merged.get("num_beams", 1), merged.get("num_return_sequences", 1)
-        if merged.get("diversity_penalty") and not self._warned:
-            self._warned = True
-            log.warning("diversity_penalty has no effect: there are no groups of beams.")
-        if returns > width:
-            raise InputError(f"num_return_sequences is {returns}, so num_beams must be as many.")
-        if width == 1:
-            return None
-        samples = _asks_to_sample(params) and params.temperature != 0 and params.top_k != 1
-        if samples or (params.logprobs, params.prompt_logprobs) != (None, None):
-            raise InputError("Beam search does not sample or report logprobs. Drop those options.")
-        return Beams(
-            width, returns, merged.get("length_penalty", 1.0), merged.get("early_stopping", True)
+            beams=self._beams(params, merged),
         )
 
     def scoring(self, token_ids: Iterable[int]) -> Request:
@@ -191,6 +145,57 @@ class RequestMaker:
                     f"{what} holds {token!r:.60}, but ids run from 0 to {self._vocab_size - 1}."
                 )
         return [int(token) for token in tokens]
+
+    def _transcript(self, prompt: Prompt, params: SamplingParams) -> Transcript:
+        request = self.request(prompt, params)
+        request.guide = self.steering.guide(
+            request, prompt, params, self._context - len(prompt.tokens)
+        )
+        return Transcript(
+            request,
+            self.steering.reader(prompt, params),
+            hide_reasoning=params.think == "hide",
+            parse=None if params.json_schema is None else partial(_parse, params.json_schema),
+        )
+
+    def _merged(self, params: SamplingParams) -> dict[str, Any]:
+        merged = self._defaults | _given(params)
+        if _asks_to_sample(params):
+            merged["do_sample"] = True
+        return merged
+
+    def _sampling(self, params: SamplingParams, merged: Mapping[str, Any]) -> Sampling:
+        chosen = {key: merged[key] for key in _SAMPLING if key in merged}
+        if merged.get("do_sample") is False:
+            chosen["temperature"] = 0
+        elif merged.get("do_sample") and params.temperature is None:
+            chosen["temperature"] = chosen.get("temperature") or 1.0
+        chosen["top_k"] = min(max(chosen.get("top_k", 0), 0), self._vocab_size)
+        bias = params.logit_bias or {}
+        return Sampling(
+            **chosen,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=tuple(zip(self.token_ids(bias, "logit_bias"), bias.values(), strict=True)),
+            seed=secrets.randbits(64) if "seed" not in merged else int(merged["seed"]) % 2**64,
+            logprobs=params.prompt_logprobs if params.logprobs is None else params.logprobs,
+        )
+
+    def _beams(self, params: SamplingParams, merged: Mapping[str, Any]) -> Beams | None:
+        width, returns = merged.get("num_beams", 1), merged.get("num_return_sequences", 1)
+        if merged.get("diversity_penalty") and not self._warned:
+            self._warned = True
+            log.warning("diversity_penalty has no effect: there are no groups of beams.")
+        if returns > width:
+            raise InputError(f"num_return_sequences is {returns}, so num_beams must be as many.")
+        if width == 1:
+            return None
+        samples = _asks_to_sample(params) and params.temperature != 0 and params.top_k != 1
+        if samples or (params.logprobs, params.prompt_logprobs) != (None, None):
+            raise InputError("Beam search does not sample or report logprobs. Drop those options.")
+        return Beams(
+            width, returns, merged.get("length_penalty", 1.0), merged.get("early_stopping", True)
+        )
 
     def _check_length(self, tokens: Sequence[int], context: int, most: int) -> None:
         if not tokens:

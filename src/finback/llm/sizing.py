@@ -17,7 +17,7 @@ from finback.models.graph import Graph
 from finback.models.precision import Recipe
 from finback.models.sharding import Layout, shard
 from finback.params import LoadOptions, Precision
-from finback.quant.encoding import INT8, Encoding
+from finback.quant.encoding import FP32, INT8, Encoding
 from finback.storage import format_size
 
 
@@ -26,6 +26,7 @@ class Sized(NamedTuple):
     precision: str
     size: Footprint
     mtp: Graph | None = None
+    weights: Weights | None = None  # if they had to be opened to tell
 
     @property
     def joined(self) -> Graph:
@@ -40,6 +41,10 @@ class Sizer:
     torch: bool = False  # the runner, or else the native one
     gpu: bool = False
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.chosen(self.options) or self.usual_recipe()
+
     def usual_recipe(self) -> Recipe:
         """Where the user has not chosen. A quantised source loses as little more as can be."""
         quantized = self.checkpoint.config.scheme is not None
@@ -51,7 +56,10 @@ class Sizer:
         """With no weights, by what the config says of them. With no recipe, they are kept as they
         are stored."""
         config, mtp = self.checkpoint.config, None
-        graph = self._prepared(build_graph(config), recipe, weights)
+        graph = build_graph(config)
+        if recipe is None:
+            weights = weights or self.checkpoint.weights(graph.shapes)
+        graph = self._prepared(graph, recipe, weights)
         if self.options.method == "mtp" and config.deepseek:
             mtp = self._prepared(deepseek.build_mtp(config, config.deepseek), recipe, weights)
             graph, mtp = graph.with_states(), mtp.with_states()
@@ -60,7 +68,7 @@ class Sizer:
         share = shard(graph, 0, layout).joined(mtp and shard(mtp, 0, layout))
         rows = self.options.max_num_batched_tokens
         size = held_whole(share, rows) if self.torch else footprint(share)
-        return Sized(graph, "+".join(kinds), size, mtp)
+        return Sized(graph, "+".join(kinds), size, mtp, weights)
 
     def fitting(
         self, recipe: Recipe | None, memory: int, advice: Callable[[Footprint], str] = lambda _: ""
@@ -77,7 +85,8 @@ class Sizer:
 
         sized = checked(self.sized(recipe))
         quantized = self.checkpoint.config.scheme and self.options.load_format != "dummy"
-        if quantized or (self.options.fp8_cache and kv_cache.depends_on_weights(sized.graph)):
+        depends = quantized or (self.options.fp8_cache and kv_cache.depends_on_weights(sized.graph))
+        if depends and not sized.weights:
             return checked(self.sized(recipe, self.checkpoint.weights(sized.joined.shapes)))
         return sized
 
@@ -94,13 +103,16 @@ class Sizer:
 
     def _prepared(self, graph: Graph, recipe: Recipe | None, weights: Weights | None) -> Graph:
         if recipe is None:
-            graph = precision.as_stored(graph, weights or self.checkpoint.weights(graph.shapes))
+            assert weights
+            graph = precision.as_stored(graph, weights)
         else:
             graph = precision.with_precision(graph, recipe)
             kept = ["mxfp4", *["fp8"] * (self.torch and not recipe.encoding.quantized)]
             graph = precision.with_minifloats(graph, self._stored(weights), kept)
         if self.torch:
             graph = precision.with_one_output_layer(graph)
+            floats = precision.float_encoding(graph) if self.gpu else FP32
+            graph = precision.with_float_latents(graph, floats)
         return kv_cache.with_fp8_cache(graph, weights) if self.options.fp8_cache else graph
 
     def _stored(self, weights: Weights | None) -> Callable[[str], Encoding | None]:

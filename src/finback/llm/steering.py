@@ -44,9 +44,10 @@ class Steering:
             return self._vocabulary
 
     def reader(self, prompt: Prompt, params: SamplingParams) -> Callable[[], Reader]:
-        stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
         markup = self._markup if prompt.tools else None
-        return partial(Reader, self._tokenizer, prompt, stops, markup, formatted=params.formats)
+        return partial(
+            Reader, self._tokenizer, prompt, params.stops, markup, formatted=params.formats
+        )
 
     def guide(
         self, request: Request, prompt: Prompt, params: SamplingParams, room: int

@@ -223,6 +223,9 @@ class Graph:
     def of_kind(self, kind: type[N]) -> Iterator[N]:
         return (node for node in self.nodes if isinstance(node, kind))
 
+    def rewritten(self, change: Callable[[Node], Node]) -> "Graph":
+        return Graph(tuple(map(change, self.nodes)), self.outputs)
+
     def with_states(self) -> "Graph":
         """Also outputs what the output layer reads, for every row, which an MTP layer goes by."""
         head = next(node for node in self.nodes if node.out == self.outputs["logits"])

@@ -30,7 +30,7 @@ def with_fp8_cache(graph: Graph, weights: Weights | None = None) -> Graph:
             return replace(node, fp8=bool(error < _TOLERATED))
         return replace(node, fp8=True) if isinstance(node, Cached) else node
 
-    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+    return graph.rewritten(choose)
 
 
 def depends_on_weights(graph: Graph) -> bool:
@@ -39,13 +39,9 @@ def depends_on_weights(graph: Graph) -> bool:
 
 
 def _sizing_param(maker: Node) -> Param | None:
-    return (
-        maker.weight
-        if isinstance(maker, Norm)
-        else maker.bias
-        if isinstance(maker, Linear)
-        else None
-    )
+    if isinstance(maker, Norm):
+        return maker.weight
+    return maker.bias if isinstance(maker, Linear) else None
 
 
 def _pair_sizes(maker: Node, head_size: int, weights: Weights) -> Floats:

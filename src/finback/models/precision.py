@@ -7,9 +7,10 @@ from typing import Self
 
 from finback.checkpoint.base import Weights
 from finback.errors import InputError
+from finback.models.footprint import kv_bytes
 from finback.models.graph import Embed, Experts, Graph, LatentAttention, Linear, Node, Param
 from finback.params import ModelOptions, Quantizer
-from finback.quant.encoding import FP16, FP32, INT4, INT8, Encoding
+from finback.quant.encoding import BF16, FP16, FP32, INT4, INT8, Encoding
 
 # Small under grouped attention, and the cause of over a quarter of what 4 bits lose.
 _SENSITIVE = ("k_proj", "v_proj", "kv_a_proj_with_mqa")
@@ -67,7 +68,7 @@ def with_precision(graph: Graph, recipe: Recipe) -> Graph:
         finer = _encoded(node.weight, careful) if refined else None
         return replace(node, weight=_encoded(node.weight, encoding), finer=finer)
 
-    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+    return graph.rewritten(choose)
 
 
 def with_minifloats(
@@ -87,7 +88,7 @@ def with_minifloats(
             return replace(node, weight=_encoded(node.weight, encoding), finer=None)
         return _with_matrices(node, keep) if isinstance(node, Experts) else node
 
-    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+    return graph.rewritten(choose)
 
 
 def minifloats_in(graph: Graph) -> list[str]:
@@ -110,7 +111,7 @@ def as_stored(graph: Graph, weights: Weights) -> Graph:
             return replace(node, table=_encoded(node.table, held))
         return node
 
-    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+    return graph.rewritten(choose)
 
 
 def with_one_output_layer(graph: Graph) -> Graph:
@@ -121,7 +122,29 @@ def with_one_output_layer(graph: Graph) -> Graph:
             return replace(node, weight=node.finer, finer=None)
         return node
 
-    return replace(graph, nodes=tuple(map(choose, graph.nodes)))
+    return graph.rewritten(choose)
+
+
+def with_float_latents(graph: Graph, floats: Encoding) -> Graph:
+    """For a runner that holds latent attention's matrix in floats, where rounding saves nothing."""
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, LatentAttention):
+            return replace(node, up=_encoded(node.up, floats))
+        return node
+
+    return graph.rewritten(choose)
+
+
+def float_encoding(graph: Graph) -> Encoding:
+    """That of activations and the cache. FP8 and MXFP4 matrices have no say: they keep their
+    encoding at any precision."""
+    if kv_bytes(graph) == 4:
+        return FP32
+    products = (node.weight.encoding for node in graph.of_kind(Linear))
+    votes = [encoding for encoding in products if not encoding.minifloat]
+    votes += [node.table.encoding for node in graph.of_kind(Embed)]
+    return BF16 if Counter(votes).most_common(1)[0][0] == BF16 else FP16
 
 
 def main_encoding(graph: Graph) -> Encoding:

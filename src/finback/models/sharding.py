@@ -71,8 +71,7 @@ def _share_of(graph: Graph, rank: int, layout: Layout) -> Graph:
         return graph
     if layout.wires is None:
         return _Shard(graph, rank, layout).graph
-    own = (_own_experts(n, rank, layout) if isinstance(n, Experts) else n for n in graph.nodes)
-    return replace(graph, nodes=tuple(own))
+    return graph.rewritten(lambda n: _own_experts(n, rank, layout) if isinstance(n, Experts) else n)
 
 
 def _divides(graph: Graph, layout: Layout) -> bool:

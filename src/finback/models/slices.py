@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from finback.checkpoint.base import Weight, Weights
+from finback.checkpoint.base import RowRange, Weight, Weights
 from finback.checkpoint.scaled import ScaledWeight
 from finback.checkpoint.tensor_file import StoredTensor
 from finback.models.graph import Graph, Param
@@ -22,7 +22,7 @@ def _share(weight: Weight, param: Param) -> Weight:
     assert param.part
     _, axis, start = param.part
     if axis == 0:
-        return _Rows(weight, param.shape, start)
+        return RowRange(weight, start, param.shape[0])
     on_blocks = start % (weight.encoding.block or 1) == 0
     if isinstance(weight, StoredTensor) or (isinstance(weight, ScaledWeight) and on_blocks):
         return weight.columns(start, param.shape[1])
@@ -30,7 +30,9 @@ def _share(weight: Weight, param: Param) -> Weight:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Columns:
+    """Of a weight that can be read only in whole rows."""
+
     whole: Weight
     shape: tuple[int, ...]
     first: int
@@ -38,13 +40,6 @@ class _Rows:
     @property
     def encoding(self) -> Encoding:
         return self.whole.encoding
-
-    def rows(self, start: int, stop: int) -> Rows:
-        return self.whole.rows(self.first + start, self.first + stop)
-
-
-class _Columns(_Rows):
-    """Of a weight that can be read only in whole rows."""
 
     def rows(self, start: int, stop: int) -> Rows:
         rows, end = self.whole.rows(start, stop), self.first + self.shape[1]

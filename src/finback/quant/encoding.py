@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
@@ -31,9 +32,8 @@ class Encoding:
     def dtype(self) -> np.dtype[Any]:
         """Of an encoding that is not quantised."""
         if self.precision == "bf16":
-            import ml_dtypes  # takes most of a second, and a packed copy runs without it
-
-            return np.dtype(ml_dtypes.bfloat16)
+            # It teaches NumPy the name. That takes most of a second, which a packed copy is spared.
+            import_module("ml_dtypes")
         return np.dtype(FLOAT_TYPES[cast(Precision, self.precision)])
 
     @property

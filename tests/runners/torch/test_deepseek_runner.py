@@ -11,11 +11,11 @@ from finback import LLM, InputError, SamplingParams
 from finback.checkpoint.base import Weights
 from finback.checkpoint.dummy import random_weights
 from finback.models.graph import Param
+from finback.models.precision import float_encoding
 from finback.quant.encoding import BF16, FP8, FP16, FP32, MXFP4
 from finback.runners.base import States
 from finback.runners.torch.fusion import Product, fuse
 from finback.runners.torch.loader import Loader
-from finback.runners.torch.lowering import float_encoding
 
 TOKENS = tiny.tokens(40)
 # Two narrow layers, as the interpreter takes a program at a time.

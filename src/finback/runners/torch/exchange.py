@@ -11,10 +11,10 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from finback.models.graph import Wires
+from finback.quant.minifloat import E2M1
 
 Local = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's experts: rows, choices, weights
 
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _FP4_BLOCK, _FP8_BLOCK = 32, 128
 
 
@@ -73,7 +73,7 @@ def _blocks(x: Tensor, size: int) -> Tensor:
 
 def to_fp4(x: Tensor) -> list[Tensor]:
     """MXFP4: two codes to a byte, and an exponent for each block. The scale is Quark's."""
-    blocks, levels = _blocks(x, _FP4_BLOCK), x.new_tensor(_E2M1, dtype=torch.float32)
+    blocks, levels = _blocks(x, _FP4_BLOCK), torch.tensor(E2M1[:8], device=x.device)
     exponents = ((blocks.abs().amax(2).view(torch.int32) + (1 << 21) >> 23) - 2).clamp(1, 254)
     scaled = blocks / torch.exp2(exponents - 127.0)[..., None]
     codes = torch.bucketize(scaled.abs(), (levels[1:] + levels[:-1]) / 2) + 8 * (scaled < 0)
@@ -81,7 +81,7 @@ def to_fp4(x: Tensor) -> list[Tensor]:
 
 
 def from_fp4(packed: Tensor, exponents: Tensor, width: int) -> Tensor:
-    values = packed.new_tensor([*_E2M1, *(-level for level in _E2M1)], dtype=torch.float32)
+    values = torch.tensor(E2M1, device=packed.device)
     codes = torch.stack([packed & 15, packed >> 4], 2).flatten(1).long()
     scales = torch.exp2(exponents - 127.0).repeat_interleave(_FP4_BLOCK, 1)
     return (values[codes] * scales)[:, :width]

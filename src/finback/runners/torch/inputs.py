@@ -31,6 +31,11 @@ class Inputs:
     singles: int  # how many sequences at the front have one row each
     longest: int  # the most rows of a sequence
 
+    def known_tokens(self) -> Tensor:
+        """With the last pass's draws in place of their stand-ins. One that failed is token 0."""
+        earlier = self.drawn[(~self.tokens).clamp(min=0)].clamp(min=0)
+        return torch.where(self.tokens < 0, earlier, self.tokens)
+
 
 class Staging:
     """Where a view lies depends on the numbers of rows, sequences and draws alone.

@@ -1,6 +1,5 @@
 """From a graph to a list of calls on tensors."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -9,7 +8,6 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from finback.models.footprint import kv_bytes
 from finback.models.graph import (
     AllGather,
     AllReduce,
@@ -21,12 +19,12 @@ from finback.models.graph import (
     Graph,
     Input,
     LatentAttention,
-    Linear,
     Norm,
     SwiGLU,
     Value,
 )
-from finback.quant.encoding import BF16, FP16, FP32, Encoding
+from finback.models.precision import float_encoding
+from finback.quant.encoding import FP16, FP32
 from finback.runners.torch import collectives
 from finback.runners.torch.cache import Cache
 from finback.runners.torch.device import Device
@@ -47,17 +45,6 @@ from finback.runners.torch.weights import FLOAT_TYPES
 
 Values: TypeAlias = dict[Value, Tensor]
 Call: TypeAlias = Callable[..., Values]  # takes the inputs and what a step reads; gives its writes
-
-
-def float_encoding(graph: Graph) -> Encoding:
-    """That of activations and the cache. FP8 and MXFP4 matrices have no say: they keep their
-    encoding at any precision."""
-    if kv_bytes(graph) == 4:
-        return FP32
-    products = (node.weight.encoding for node in graph.of_kind(Linear))
-    votes = [encoding for encoding in products if not encoding.minifloat]
-    votes += [node.table.encoding for node in graph.of_kind(Embed)]
-    return BF16 if Counter(votes).most_common(1)[0][0] == BF16 else FP16
 
 
 class Program:
@@ -150,8 +137,7 @@ class Program:
             return lambda inputs: {node.out: forms.embed(table, inputs)}
 
         def call(inputs: Inputs) -> Values:
-            earlier = inputs.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
-            rows = torch.where(inputs.tokens < 0, earlier, inputs.tokens) - part.start
+            rows = inputs.known_tokens() - part.start
             own = rows.clamp(0, len(table) - 1)
             return {
                 node.out: forms.embed(table, replace(inputs, tokens=own)) * (own == rows)[:, None]

@@ -10,9 +10,8 @@ from finback.runners.torch.weights import Matrix
 
 
 def embed(table: Matrix, inputs: Inputs) -> Tensor:
-    """In fp32, as the residual stream is throughout. A draw that failed reads as token 0."""
-    earlier = inputs.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
-    return decode(table, torch.where(inputs.tokens < 0, earlier, inputs.tokens))
+    """In fp32, as the residual stream is throughout."""
+    return decode(table, inputs.known_tokens())
 
 
 def norm(
