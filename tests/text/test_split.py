@@ -1,3 +1,6 @@
+import re
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,8 +16,7 @@ def split(pieces, phase):
 
 
 def cut_at(text, cuts):
-    ends = [0, *sorted(cuts), len(text)]
-    return [text[a:b] for a, b in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
+    return [text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)])]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,15 @@ cuts = st.lists(st.integers(0, 40), max_size=8)
 @given(st.lists(fragments, max_size=10).map("".join), cuts, st.sampled_from(Phase))
 def test_every_grouping_splits_alike(text, cuts, phase):
     assert split(cut_at(text, cuts), phase) == split([text], phase) == split(text, phase)
+
+
+@settings(max_examples=300)
+@given(*[st.lists(fragments, max_size=6).map("".join)] * 2, cuts, st.booleans())
+def test_nothing_is_lost_but_the_tags_and_the_blank_lines_at_them(thought, answer, cuts, opened):
+    thought = "So" + thought.replace("</think>", "</ think>")
+    text = f"{'' if opened else '<think>'}\n{thought}</think>{answer}."
+    got = split(cut_at(text, cuts), Phase.OPENED if opened else Phase.START)
+    assert got == (thought.rstrip("\n"), re.sub(r"\A\s*\n", "", answer) + ".")
 
 
 @settings(max_examples=500)

@@ -15,6 +15,16 @@ def test_text_streams_back_exactly_and_in_whole_characters(llm, text):
     assert "".join(pieces) == text
 
 
+@given(st.lists(st.sampled_from([b"a", b"\x80" * 15, b"\xe2" * 20, "€".encode(), b"\xf0\x9f"])))
+def test_bytes_that_make_no_character_come_out_as_they_decode_and_hold_nothing_up(llm, pieces):
+    tokenizer, data = llm.tokenizer, b"".join(pieces)
+    by_byte = {tokenizer.token_bytes(token): token for token in range(256)}
+    decoder = tokenizer.decoder()
+    said = "".join(decoder.feed(by_byte[bytes([byte])]) for byte in data)
+    assert said + (held := decoder.flush()) == data.decode(errors="replace")
+    assert len(held) <= 16
+
+
 def test_the_bytes_of_tokens_add_up_to_the_text(llm):
     text = "5 € for 日本 \x00\x7f\xad 🐋"
     tokens = llm.tokenizer.encode(text)

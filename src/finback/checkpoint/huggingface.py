@@ -34,7 +34,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     config = read_config(fields)
     shards = shard_names(source)
     if missing := [name for name in shards if name not in source.files]:
-        raise _incomplete(source, missing[0])
+        raise _incomplete(source, missing[0] if has_weights(source) else f"{_SINGLE} or {_INDEX}")
     generation = Fields.read(fetch_optional(source, "generation_config.json"))
     return Checkpoint(
         source.name,

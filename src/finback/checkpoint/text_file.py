@@ -72,4 +72,6 @@ def _decode(stream: BinaryIO, origin: str, *, whole: bool, lenient: bool) -> Ite
         near = ascii(error.object[max(0, error.start - 12) : error.end + 12])[1:]
         raise InputError(f"{origin} is not UTF-8 text: it has {near}. Save it as UTF-8.") from None
     finally:
-        text.detach()
+        text.detach()  # or dropping a wrapper would close the stream
+        if buffered is not stream:
+            buffered.detach()

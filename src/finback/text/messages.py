@@ -47,7 +47,7 @@ def read_message(message: Any, where: str) -> Message:
         _text(message.get("content"), where),
         _text(reasoning, where),
         tuple(_call(call, where) for call in calls),
-        str(message.get("tool_call_id") or ""),
+        valid_text(str(message.get("tool_call_id") or ""), where),
     )
 
 
@@ -76,14 +76,15 @@ def _call(call: Any, where: str) -> ToolCall:
         raise InputError(f"{where} has a tool call with no function's name.")
     arguments = function.get("arguments") or {}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(str(call.get("id") or ""), valid_text(function["name"]), valid_text(text))
+    parts = (str(call.get("id") or ""), function["name"], text)
+    return ToolCall(*(valid_text(part, where) for part in parts))
 
 
 def _text(content: Any, where: str) -> str:
     if content is None or isinstance(content, str):
-        return valid_text(content or "")
+        return valid_text(content or "", where)
     if isinstance(content, list) and all(map(_is_text_part, content)):
-        return valid_text("\n".join(part["text"] for part in content))
+        return valid_text("\n".join(part["text"] for part in content), where)
     raise InputError(f"{where} must hold text or a list of text parts; the model reads no other.")
 
 

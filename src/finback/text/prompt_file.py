@@ -38,7 +38,7 @@ def _row(record: Record) -> Row:
     fields = {key.strip().lower(): value for key, value in fields.items()}
     prompt = next((fields[key] for key in _KEYS if fields.get(key) is not None), None)
     name, error = fields.get("id", fields.get("custom_id")), None
-    if not (isinstance(prompt, list) or (isinstance(prompt, str) and prompt.strip())):
+    if not (prompt.strip() if isinstance(prompt, str) else prompt and isinstance(prompt, list)):
         prompt, error = value, f"It has no prompt. Give text under one of {', '.join(_KEYS)}."
     elif _UNDECODED.search(json.dumps(prompt, ensure_ascii=False)):
         error = "It is not UTF-8 text. Save the file as UTF-8."

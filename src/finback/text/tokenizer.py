@@ -1,7 +1,8 @@
 """A model's tokenizer. The rules are tokenizer.json's, whatever class its config declares."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import tokenizers
@@ -30,13 +31,9 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
-        definition = files.definition()
-        try:
+        self._origin, definition = files.origin, files.definition()
+        with self._blamed():
             self._inner = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(
-                f"{files.origin} is not a valid tokenizer ({error}). Fetch it again."
-            ) from None
         self.template_origin = files.template_origin
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -59,17 +56,18 @@ class Tokenizer:
         self.special = {i for i, token in added.items() if token.special}
         self._hidden = {i for i in self.special if not _READ.search(added[i].content)}
         self._added = any_of(token.content for token in added.values())
-        by_default = self._inner.encode("").ids[:1] == [self.bos]
+        with self._blamed():
+            by_default = self._inner.encode("").ids[:1] == [self.bos]
         self.adds_bos = files.config.get("add_bos_token", bool, by_default)
 
     def encode(self, text: str) -> list[int]:
         """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text."""
         if TYPED not in text:
-            return _encode(self._inner, text)
+            return self._encode(self._inner, text)
         tokens = []
         for piece in self._added.split(text):
             tokenizer = self._plain if TYPED in piece else self._inner
-            tokens += _encode(tokenizer, piece.replace(TYPED, ""))
+            tokens += self._encode(tokenizer, piece.replace(TYPED, ""))
         return tokens
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -105,6 +103,23 @@ class Tokenizer:
         if after is not None and "\ufffd" in self.decode([after]):
             after = None
         return Decoder(self._inner, self._hidden if hidden is None else hidden, after)
+
+    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+        is_long = len(valid_text(text)) > _LONG_TEXT
+        with self._blamed():
+            if is_long:  # only the batch call lets other threads run meanwhile
+                return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
+            return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # the library raises nothing narrower, and may panic
+            if type(error).__name__ not in ("Exception", "PanicException"):
+                raise
+            message = f"{self._origin} is not a valid tokenizer ({error}). Fetch it again."
+            raise InputError(message) from None
 
     def _id_of(self, name: str) -> int | None:
         text = self.special_tokens.get(name)
@@ -166,20 +181,14 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
 
-def valid_text(text: str) -> str:
+def valid_text(text: str, what: str = "The text") -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
-            f"The text is not valid Unicode at character {error.start}. Send it as UTF-8."
+            f"{what} is not valid Unicode at character {error.start}. Send it as UTF-8."
         ) from None
     return text
-
-
-def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    if len(valid_text(text)) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
-        return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
-    return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def _token_text(config: Fields, name: str) -> str | None:

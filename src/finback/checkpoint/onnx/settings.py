@@ -41,6 +41,8 @@ SEARCH_TYPES: dict[str, type] = {
     "diversity_penalty": float,
     "random_seed": int,
 }
+_MOST_ROWS = 1 << 16  # in one call
+_MOST_SEARCHED = {"max_length": 1 << 40, "chunk_size": _MOST_ROWS}
 _DECODER_KEYS = (
     "filename",
     "inputs",
@@ -113,7 +115,7 @@ def read_settings(document: Fields) -> Settings:
     _warn_of_unknown(document, ["model", "search"])
     _warn_of_unknown(model, ["type", "context_length", "vocab_size", "decoder", *_TOKEN_KEYS])
     _warn_of_unknown(decoder, [*_DECODER_KEYS, *_SHAPE_KEYS])
-    shapes = {key: decoder.get(key, int, None) for key in _SHAPE_KEYS}
+    shapes = {key: decoder.count(key) for key in _SHAPE_KEYS if decoder.get(key, int, 0)}
 
     names = dict(_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):
@@ -128,8 +130,8 @@ def read_settings(document: Fields) -> Settings:
         names=names,
         model_type=model.need("type", str),
         context=model.count("context_length"),
-        vocab_size=model.get("vocab_size", int, None),
-        head_size=shapes["head_size"],
+        vocab_size=model.count("vocab_size") if model.get("vocab_size", int, 0) else None,
+        head_size=shapes.get("head_size"),
         eos=tuple(model.token_ids("eos_token_id") or model.token_ids("pad_token_id")),
         bos=model.get("bos_token_id", int, None),
         pad=pad,
@@ -140,6 +142,9 @@ def read_settings(document: Fields) -> Settings:
 
 def read_search(search: Fields) -> dict[str, Any]:
     _warn_of_unknown(search, SEARCH_TYPES)
+    for key, most in _MOST_SEARCHED.items():
+        if search.get(key, int, 0):  # which is GenAI's way to say none
+            search.count(key, most=most)
     return _given(search, SEARCH_TYPES)
 
 
@@ -232,8 +237,9 @@ def _window(section: Fields) -> Window | None:
         )
     if (alignment := section.get("alignment", str, "right")) not in ("left", "right"):
         raise section.error("alignment", f"must be left or right, not {alignment!r}")
-    slides = section.get("slide_inputs", bool, True)
-    return Window(section.count("window_size"), alignment == "left") if slides else None
+    if not section.get("slide_inputs", bool, True):
+        return None
+    return Window(section.count("window_size", most=_MOST_ROWS), alignment == "left")
 
 
 def _given(section: Fields, types: Mapping[str, type]) -> dict[str, Any]:
