@@ -12,6 +12,8 @@ from support import genai, scripted, tiny
 
 from finback import LLM, FinbackError, machine
 
+pytest.register_assert_rewrite("support.workout")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +26,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the torch runner's tests on a GPU")
+    parser.addoption("--every-case", action="store_true", help="all that docs/features.md lists")
     parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from the Ith on")
 
 

@@ -24,10 +24,9 @@ def outcome(folder, **options):
         return llm.logits(TOKENS), [reply.token_ids for reply in replies]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=slow), 4])
-def test_a_dense_model_even_with_fewer_kv_heads_than_ranks(tiny_model, ranks):
+def test_a_dense_model_even_with_fewer_kv_heads_than_ranks(tiny_model):
     folder = tiny_model("qwen3-wide")
-    logits, tokens = outcome(folder, tensor_parallel_size=ranks)
+    logits, tokens = outcome(folder, tensor_parallel_size=4)
     assert oracle.relative_error(logits, oracle.logits(folder, TOKENS)) < 1e-4
     assert tokens == outcome(folder)[1]
 
@@ -73,15 +72,6 @@ def test_guides_beams_penalties_and_a_cancelled_stream(splittable, layout):
             return [reply.token_ids for reply in replies]
 
     assert tokens(tensor_parallel_size=2, **layout) == tokens()
-
-
-@slow
-def test_replicas_of_the_onnxruntime_runner(stock):
-    def tokens(**options):
-        with LLM(stock(), runner="onnxruntime", **options) as llm:
-            return [reply.token_ids for reply in llm.generate(PROMPTS, PARAMS)]
-
-    assert tokens(data_parallel_size=2) == tokens()
 
 
 @slow

@@ -25,6 +25,8 @@ class Setup:
     """A model's deployment, with that of its drafter."""
 
     def __init__(self, model: Model, options: LoadOptions) -> None:
+        if model.checkpoint.onnx and model.checkpoint.onnx.obstacle:
+            method_for(options, "onnxruntime")  # refuses before a draft model is fetched
         self._draft = _open_draft(model, options) if options.method == "draft" else None
         if options.method == "mtp":
             _require_mtp(model)

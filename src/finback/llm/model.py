@@ -3,6 +3,7 @@
 import os
 
 from finback import machine
+from finback.checkpoint.base import Checkpoint
 from finback.checkpoint.locate import open_checkpoint
 from finback.errors import InputError
 from finback.models.precision import Recipe
@@ -18,13 +19,13 @@ class Model:
         self.name, self.options, self.rank = name, options, rank
         self.recipe: Recipe | None = Recipe.of(options)  # None keeps the weights as they are
         self.checkpoint = open_checkpoint(name, options)
-        plain = self.recipe == Recipe(Encoding(options.precision or "int4"))
-        plain = plain and not options.quantizer
-        if (onnx := self.checkpoint.onnx) and plain and options.precision in (None, onnx.precision):
-            self.recipe = None
+        if onnx := self.checkpoint.onnx:
+            own = Recipe(Encoding(onnx.precision))
+            if Recipe.chosen(options) in (None, own) and not options.quantizer:
+                self.recipe = None
         self.config = self.checkpoint.config
-        if self.config.deepseek and self.recipe and self.recipe.quantizer == "gptq":
-            raise InputError("gptq cannot calibrate routed experts. Use the default quantiser.")
+        if self.recipe and self.recipe.quantizer == "gptq":
+            _check_calibration(self.checkpoint, self.recipe.encoding)
         usual = min(
             self.checkpoint.generation.max_length or self.config.context, self.config.context
         )
@@ -46,3 +47,13 @@ class Model:
 
     def read_windows(self, file: str | os.PathLike[str], tokens: int) -> list[list[int]]:
         return read_windows(file, self.tokenizer, self.prompter, tokens, self.context)
+
+
+def _check_calibration(checkpoint: Checkpoint, wanted: Encoding) -> None:
+    if checkpoint.config.deepseek:
+        raise InputError("gptq cannot calibrate routed experts. Use the default quantiser.")
+    if (onnx := checkpoint.onnx) and Encoding(onnx.precision).bits <= wanted.bits:
+        raise InputError(
+            f"{checkpoint.name} is in {onnx.precision} already, so gptq has nothing finer to go "
+            "by. Drop its options, or open the model's safetensors."
+        )
