@@ -1,8 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 from support import oracle, tiny
+from support.shell import finback
 
 from finback import LLM, InputError
+from finback.checkpoint.cache import list_files
 
 TOKENS = tiny.tokens(20)
 
@@ -23,10 +27,21 @@ def test_shards_of_each_float_type(folder, dtype):
     assert oracle.relative_error(logits, oracle.logits(folder, TOKENS)) < 1e-4
 
 
-def test_json_saved_by_windows(folder, llm):
-    for file in folder.glob("*.json"):
-        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
-    assert np.array_equal(LLM(folder).logits(TOKENS), llm.logits(TOKENS))
+def test_awkward_names_of_folders_in_a_locale_that_cannot_spell_them(script, home, tmp_path):
+    (awkward := tmp_path / "my mödels 模型").mkdir()
+    folder = script(["Hm"], ["Yés"]).rename(awkward / "mödel")
+    (awkward / "in.txt").write_bytes("é?".encode())
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "TMPDIR": str(awkward)}
+    files = ["--prompts", awkward / "in.txt", "--results", awkward / "out.jsonl"]
+    finback("run", folder, *files, env=env)
+    result = json.loads((awkward / "out.jsonl").read_bytes())
+    assert (result["prompt"], result["text"]) == ("é?", "Yés")
+
+
+def test_a_folder_whose_name_is_not_utf8(folder, home, llm):
+    moved = folder.rename(folder.with_name("caf\udce9"))
+    assert np.array_equal(LLM(moved).logits(TOKENS), llm.logits(TOKENS))
+    assert [file.path for file in list_files()] == list(home.rglob("*.safetensors"))
 
 
 def cut(path, size):

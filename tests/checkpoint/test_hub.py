@@ -68,6 +68,15 @@ def test_a_download_that_was_cut_short_resumes(hub):
     assert [start for name, start in hub.downloads if name == WEIGHTS] == [5000]
 
 
+def test_a_download_that_breaks_off_is_no_model_and_loses_nothing(hub):
+    hub.tamper = lambda name, data: data[:7000] if name == WEIGHTS else data
+    assert "the download will resume" in ask(status=1).stderr
+    assert "not fully downloaded" in ask(env={"HF_HUB_OFFLINE": "1"}, status=1).stderr
+    hub.tamper = lambda name, data: data
+    assert ask().stdout == "Yes\n"
+    assert [start for name, start in hub.downloads if name == WEIGHTS] == [0, 7000]
+
+
 def test_a_damaged_download_never_passes_for_a_model(hub):
     hub.tamper = lambda name, data: data[:-1] + b"\x01" if name == WEIGHTS else data
     assert "arrived damaged" in ask(status=1).stderr
@@ -102,14 +111,8 @@ def test_pull_list_and_remove(hub):
 
 def test_a_build_downloads_into_the_cache_that_it_is_given(hub, tmp_path):
     hub.token = "hf_secret"
-    flags = [
-        "-o",
-        tmp_path / "out",
-        "-c",
-        tmp_path / "mine",
-        "--extra_options",
-        "hf_token=hf_secret",
-    ]
+    flags = ["-o", tmp_path / "out", "-c", tmp_path / "mine"]
+    flags += ["--extra_options", "hf_token=hf_secret"]
     finback("build", "-m", "acme/tiny", *flags)
     assert (tmp_path / "mine/models--acme--tiny/blobs").exists() and not hub.blobs.exists()
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import shared, tiny
 
-from finback import LLM, InputError
+from finback import LLM, InputError, SamplingParams, build
 from finback.checkpoint.dummy import BOS
 
 
@@ -58,6 +58,31 @@ def test_stock_tokenizer_configs_load_unedited(folder, card):
     tokenizer = LLM(folder, lazy=True).tokenizer
     assert (tokenizer.bos, tokenizer.eos) == (tiny.MARKERS.bos, tiny.MARKERS.eos)
     assert tokenizer.decode(tokenizer.encode(" a  b\n\nc ")) == " a  b\n\nc "
+
+
+def test_a_reply_ends_at_the_tokenizers_end_token_and_at_those_of_either_config(script):
+    folder = script(["Hm"], ["one", " two", " three"])
+    *_, two, three, _ = LLM(folder).chat("Go").token_ids
+    tiny.edit_json(folder / "config.json", eos_token_id=0)  # which the model never says
+    assert LLM(folder).chat("Go").text == "one two three"
+    tiny.edit_json(folder / "config.json", eos_token_id=three)
+    assert LLM(folder).chat("Go").text == "one two"
+    tiny.write_json(folder / "generation_config.json", {"eos_token_id": [0, two]})
+    assert LLM(folder).chat("Go").text == "one"
+
+
+@pytest.mark.parametrize("runner", ["native", "torch", "onnxruntime"])
+def test_rows_that_are_no_token_are_never_drawn(folder, tmp_path, runner):
+    def favour_padding(tensors):
+        tensors["lm_head.weight"][tiny.TOKENS :] *= 50
+
+    tiny.edit_weights(folder, favour_padding)
+    if runner == "onnxruntime":
+        folder = build(folder, tmp_path / "built", max_model_len=64, self_check=False)
+    llm = LLM(folder, runner=runner)
+    assert llm.logits([1, 2])[-1].argmax() >= tiny.TOKENS
+    params = [SamplingParams(temperature=t, max_tokens=9, seed=1, ignore_eos=True) for t in (0, 2)]
+    assert max(max(each.token_ids) for each in llm.generate([[1, 2]] * 2, params)) < tiny.TOKENS
 
 
 def test_a_sentencepiece_continuation_keeps_its_leading_space(folder):

@@ -49,7 +49,8 @@ class CacheFile:
     ) -> Path:
         """Unless the file stands, made from this `source`, writes the bytes that `make` gives."""
         metadata = {"format": "finback-packed", "version": FORMAT_VERSION, "source": source}
-        header = byte_header({**shapes, "crc32": (_CHECKSUM_BYTES,)}, metadata | vars(self))
+        texts = {key: _as_unicode(text) for key, text in (metadata | vars(self)).items()}
+        header = byte_header({**shapes, "crc32": (_CHECKSUM_BYTES,)}, texts)
         size = len(header) + sum(map(math.prod, shapes.values())) + _CHECKSUM_BYTES
         try:
             if not self._is_sound(header, size):
@@ -124,6 +125,11 @@ def _folder() -> Path:
     return storage.home() / "packed"
 
 
+def _as_unicode(name: str) -> str:
+    """A path holds lone surrogates for the bytes that the locale cannot read."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def _stem(model: str) -> str:
-    digest = hashlib.sha256(os.fsencode(model)).hexdigest()[:10]
+    digest = hashlib.sha256(_as_unicode(model).encode()).hexdigest()[:10]
     return re.sub(r"[^A-Za-z0-9.]+", "-", Path(model).name)[:60].strip("-.") + f"-{digest}"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from finback import machine
 from finback.checkpoint.locate import open_config
 from finback.errors import InputError
+from finback.llm.choosing import on_gpu
 from finback.llm.deployment import UTILIZATION, cache_capacity
 from finback.llm.sizing import Sizer
-from finback.models.precision import Recipe
 from finback.params import LoadOptions
 
 
@@ -70,7 +70,7 @@ def make_plan(
     sharers = options.tensor_parallel_size if options.exchanges else 1
     engines = sharers * options.data_parallel_size
     sizer = Sizer(checkpoint, options, torch=torch, gpu=gpu)
-    sized = sizer.sized(Recipe.chosen(options) or sizer.usual_recipe())
+    sized = sizer.sized(sizer.recipe)
     # Ranks on a CPU share its memory and its bandwidth.
     memory, bandwidth = (x if gpu else x // devices for x in (device.memory, device.bandwidth))
     size, memory = sized.size, int(memory)
@@ -81,8 +81,7 @@ def make_plan(
     if fits and size.weights + size.beside > memory:
         advice = "Not all experts stay in memory, so the disk will set the speed, not these bounds."
 
-    drafts = (options.num_speculative_tokens or 3) if options.method == "mtp" else 0
-    rows = 1 + drafts  # were all to stand
+    rows = 1 + (options.most_drafts if options.method == "mtp" else 0)  # were all drafts to stand
 
     def bound(count: int) -> Bound:
         own = -(-count // engines)  # on the busiest device
@@ -116,7 +115,7 @@ def _hardware(name: str | None, options: LoadOptions) -> tuple[Hardware, bool]:
             raise InputError(f"--hardware is one of {', '.join(GPUS)}, not {name!r}.")
         card = GPUS[name.lower()]
         return card._replace(memory=int(card.memory * share)), True
-    if options.device != "cpu" and options.runner != "native" and machine.gpu():
+    if on_gpu(options) and machine.gpu():  # and not only on a node of Ray's
         from finback.runners.torch.device import open_device
 
         device = open_device(gpu=True)

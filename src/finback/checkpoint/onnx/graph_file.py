@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -134,6 +135,15 @@ class GraphFile:
 
     def _damaged(self, where: str) -> InputError:
         return InputError(f"{self.path} is damaged at {where}. Fetch or export it again.")
+
+
+def runtime_path(path: Path) -> str:
+    """ONNX Runtime takes a path only as UTF-8, whatever the locale."""
+    try:
+        return os.fsencode(path).decode()
+    except UnicodeError:
+        message = f"ONNX Runtime cannot open {path}, whose name is not UTF-8. Rename it."
+        raise InputError(message) from None
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
