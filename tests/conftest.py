@@ -1,14 +1,14 @@
 import os
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from support import deepseek as tiny_deepseek
-from support import genai, scripted, tiny
+from support import families, genai, scripted, tiny
 
 from finback import LLM, FinbackError, machine
 
@@ -93,6 +93,12 @@ def deepseek(tmp_path_factory):
         return tiny_deepseek.quantize(folders("plain")[0], root / name, name)
 
     return lambda name="plain", exact=False: folders(name)[exact]
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """By its name in docs/features.md, a folder that must not be changed, and its logits."""
+    return partial(families.save, tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

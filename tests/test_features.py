@@ -6,12 +6,12 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from support import deepseek, genai, oracle, tiny
+from support import oracle
+from support.families import TOKENS
 from support.workout import QUESTION, SCHEMA, TOOLS, workout
 
-from finback import LLM, InputError, SamplingParams, build
+from finback import LLM, InputError, SamplingParams
 
-TOKENS = tiny.tokens(40)
 FEATURES = {
     "Plain": {},
     "FP8 cache": {"kv_cache_dtype": "fp8"},
@@ -87,38 +87,9 @@ def is_slow(runner, feature):
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    """By the table's names: a folder, and the logits that something else computes for it."""
-    root = tmp_path_factory.mktemp("features")
-    # Two ranks cut these at whole blocks.
-    dense = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    v3 = dense | {"num_hidden_layers": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16}
-    v3 |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "n_routed_experts": 4, "n_group": 2}
-    v3 |= {"topk_group": 1, "num_experts_per_tok": 2}
-
-    @cache
-    def folder(name):
-        path = root / name.replace(" ", "-")
-        if name == "ONNX":
-            genai.stock_build(folder("Qwen2")[0], path)
-            return path, genai.logits(path / "model.onnx", TOKENS)
-        if name == "ONNX pipeline":
-            return build(folder("Qwen2")[0], path, pipeline=True), folder("Qwen2")[1]
-        if form := {"V3 FP8": "fp8", "V3 MXFP4": "override"}.get(name):
-            path, exact = deepseek.quantize(folder("V3")[0], path, form, block=32)
-        elif name == "V3":
-            exact = deepseek.save(path, **v3)
-        else:
-            exact = tiny.save(f"{name.lower()}-even", path, **dense)
-        return path, oracle.logits(exact, TOKENS)
-
-    return folder
-
-
-@pytest.fixture(scope="module")
-def opened(folders):
+def opened(family):
     def open_lazily(model, runner, precision, *features):
-        folder = folders(model)[0]
+        folder = family(model)[0]
         options = {"runner": runner, "precision": precision}
         options |= {"device": "cpu", "threads": 1, "method": "none", "max_model_len": 1024}
         for feature in features:
@@ -151,10 +122,10 @@ def bound(model, runner, precision, feature):
     )
 
 
-def test_a_tick_works(folders, outcome, eager_drafts, model, runner, precision, feature):
+def test_a_tick_works(family, outcome, eager_drafts, model, runner, precision, feature):
     case = model, runner, precision
     logits, replies = outcome(*case, feature)
-    assert oracle.median_kl(folders(model)[1], logits) < bound(*case, feature)
+    assert oracle.median_kl(family(model)[1], logits) < bound(*case, feature)
     if feature == "Plain":
         return
     plain_logits, plain = outcome(*case, "Plain")
@@ -165,6 +136,12 @@ def test_a_tick_works(folders, outcome, eager_drafts, model, runner, precision, 
         assert reply.token_ids == plain[name].token_ids, name
     if "method" in FEATURES[feature]:
         assert replies["schema" if feature != "ngram" else "stopped"].timings.drafted_tokens
+
+
+@pytest.mark.slow
+def test_ranks_share_one_calibration_of_the_whole_model(outcome):
+    alone, split = (outcome("Qwen3", "torch", "int4", "gptq", *more)[0] for more in ([], ["-tp"]))
+    assert oracle.median_kl(alone, split) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -45,11 +45,12 @@ def test_a_dense_model_even_with_fewer_kv_heads_than_ranks(tiny_model):
     ],
     ids=str,
 )
-def test_deepseek_with_mtp_and_the_fp8_cache(splittable, form, ranks, layout):
+def test_deepseek_with_mtp_and_the_fp8_cache(splittable, form, ranks, layout, capfd):
     options = {"method": "mtp", "kv_cache_dtype": "fp8"}
     logits, tokens = outcome(splittable(form), **options, tensor_parallel_size=ranks, **layout)
     wanted_logits, wanted_tokens = outcome(splittable(form), **options)
     assert tokens == wanted_tokens
+    assert "not used" not in capfd.readouterr().err  # of the other ranks' experts
     assert oracle.relative_error(logits, wanted_logits) < 1e-4
 
 

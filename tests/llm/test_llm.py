@@ -82,6 +82,8 @@ def test_the_context_bounds_the_prompt_and_the_reply(folder, caplog):
         (lambda llm: llm.generate([[1.5]]), "holds 1.5"),
         (lambda llm: llm.generate([1, 2]), "list of token ids"),
         (lambda llm: llm.generate(["a", "b"], [SHORT]), "2 prompts, but 1"),
+        (lambda llm: llm.chat("a", {"temperature": 0}), "must be a finback.SamplingParams"),
+        (lambda llm: llm.generate("a", [{"seed": 1}]), "must be a finback.SamplingParams"),
         (lambda llm: llm.logits("text"), "list of token ids"),
         (lambda llm: llm.chat("a", SamplingParams(logit_bias={999: 1})), "logit_bias holds 999"),
     ],
@@ -101,12 +103,19 @@ def test_a_bad_request(llm, call, message):
         ({"device": "qnn", "runner": "torch"}, "torch runner cannot run on -e qnn"),
         ({"max_model_len": 5000}, "only 1024 positions"),
         ({"kv_cache_memory": 10}, "one page"),
+        ({"ray_address": "auto", "method": "mtp"}, "has no MTP layer"),
+        ({"ray_address": "auto", "device": "dml"}, "keep to one machine"),
         ({"revision": "v1"}, "has no revisions"),
     ],
 )
 def test_a_bad_option(folder, options, message):
     with pytest.raises(InputError, match=message):
-        LLM(folder, **options)
+        LLM(folder, lazy=True, **options)
+
+
+def test_a_count_of_drafts_with_nothing_to_draft_gets_a_notice(folder, runner, caplog):
+    LLM(folder, runner=runner, num_speculative_tokens=3, lazy=True)
+    assert ("--num-speculative-tokens has no effect" in caplog.text) == (runner == "torch")
 
 
 def test_what_does_not_fit_is_said_with_what_would(monkeypatch):

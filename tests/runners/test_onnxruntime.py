@@ -86,6 +86,24 @@ def test_stage_options(folders, native, tmp_path):
         assert said(llm, prompt) == said(native, prompt)
 
 
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [("prompt-processor", "no stage has run that gives it"), ("transformer-head", "gives logits")],
+)
+def test_a_stage_that_never_runs_is_named(folders, tmp_path, stage, message):
+    folder = tiny.copy(folders[1], tmp_path / "out")
+    settings = json.loads((folder / "genai_config.json").read_bytes())
+    settings["model"]["decoder"]["pipeline"][0][stage]["run_on_prompt"] = False
+    tiny.write_json(folder / "genai_config.json", settings)
+    with pytest.raises(InputError, match=message):
+        said(LLM(folder), PROMPT[:70])
+
+
+def test_what_onnx_runtime_cannot_run_is_not_called_a_bug(folders):
+    with pytest.raises(FinbackError, match=r"^ONNX Runtime could not run .*prompt-processor"):
+        said(LLM(folders[1], genai_overlay=window(window_size=7)), PROMPT[:70])
+
+
 def test_the_sliding_uint8_cache_is_refused_by_name(folders):
     with pytest.raises(InputError, match="slide_key_value_cache is on"):
         LLM(folders[1], genai_overlay=window(slide_key_value_cache=True))

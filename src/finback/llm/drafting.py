@@ -25,11 +25,10 @@ class Setup:
     """A model's deployment, with that of its drafter."""
 
     def __init__(self, model: Model, options: LoadOptions) -> None:
-        if model.checkpoint.onnx and model.checkpoint.onnx.obstacle:
-            method_for(options, "onnxruntime")  # refuses before a draft model is fetched
-        self._draft = _open_draft(model, options) if options.method == "draft" else None
-        if options.method == "mtp":
-            _require_mtp(model)
+        check_method(model, options)
+        self._draft = (
+            _open_draft(model, options.draft_model, options) if options.draft_model else None
+        )
         reserved = self._draft[1].held_memory if self._draft else 0
         self.deployment = choosing.deploy(model, options, reserved)
         self.method = method_for(options, self.deployment.runner)
@@ -71,32 +70,43 @@ def _engine(
     return Engine(runners["model"], scheduler, Speculator(chosen, most))
 
 
-def method_for(options: LoadOptions, runner: str) -> Method:
-    if options.method not in (None, "none") and runner == "onnxruntime":
-        raise InputError("ONNX Runtime's runner cannot check drafts. Drop --method.")
-    if options.method:
-        return options.method
-    # On a GPU it would undo the overlap of steps; and random weights loop, which flatters it.
-    return "ngram" if runner == "native" and options.load_format != "dummy" else "none"
-
-
-def _require_mtp(model: Model) -> None:
-    if not (model.config.deepseek and model.config.deepseek.predicts_ahead):
+def check_method(model: Model, options: LoadOptions) -> None:
+    """What can be refused before a runner is chosen, a draft model fetched or a rank started."""
+    if (onnx := model.checkpoint.onnx) and onnx.obstacle:
+        _refuse_on_onnxruntime(options)
+    deepseek = model.config.deepseek
+    if options.method == "mtp" and not (deepseek and deepseek.predicts_ahead):
         raise InputError(
             f"{model.checkpoint.name} has no MTP layer; of the R1 family, only the 671B model "
             "does. Use --method ngram, or --method draft with a smaller model."
         )
-
-
-def _open_draft(target: Model, options: LoadOptions) -> tuple[Model, Deployment]:
-    if options.draft_model is None:
+    if options.method == "draft" and options.tensor_parallel_size > 1:
+        raise InputError("A draft model cannot be split by -tp. Use --method mtp or ngram.")
+    if options.method == "draft" and not options.draft_model:
         raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
+
+
+def method_for(options: LoadOptions, runner: str) -> Method:
+    if runner == "onnxruntime":
+        _refuse_on_onnxruntime(options)
+    # On a GPU it would undo the overlap of steps; and random weights loop, which flatters it.
+    usual: Method = "ngram" if runner == "native" and options.load_format != "dummy" else "none"
+    return options.method or usual
+
+
+def _refuse_on_onnxruntime(options: LoadOptions) -> None:
+    if options.method not in (None, "none"):
+        flag = "--draft-model" if options.draft_model else "--method"
+        raise InputError(f"ONNX Runtime's runner cannot check drafts. Drop {flag}.")
+
+
+def _open_draft(target: Model, name: str, options: LoadOptions) -> tuple[Model, Deployment]:
     shared = ["precision", "device", "threads", "load_format", "runner", "max_num_seqs"]
     shared += ["max_num_batched_tokens", "enable_prefix_caching", "enforce_eager"]
-    own = LoadOptions(**{name: getattr(options, name) for name in shared})
+    own = LoadOptions(**{key: getattr(options, key) for key in shared})
     # It catches up on the drafts that stood, so a GPU must capture steps of that size for it too.
     own = replace(own, method="draft", num_speculative_tokens=options.most_drafts)
-    model = Model(options.draft_model, own)
+    model = Model(name, own)
     if not model.tokenizer.same_tokens(target.tokenizer):
         raise InputError(
             f"{model.checkpoint.name} has another tokenizer than {target.checkpoint.name}, so it "

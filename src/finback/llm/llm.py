@@ -1,5 +1,6 @@
 """The `LLM` class."""
 
+import logging
 import os
 import threading
 import weakref
@@ -25,6 +26,8 @@ from finback.text.reply import Reply
 
 if TYPE_CHECKING:
     from finback.llm.on_cluster import ClusterSetup
+
+log = logging.getLogger(__name__)
 
 
 class LLM:
@@ -53,6 +56,8 @@ class LLM:
         else:
             self._setup = Setup(opened, chosen)
         self.deployment, self.method = self._setup.deployment, self._setup.method
+        if chosen.num_speculative_tokens and self.method == "none":
+            log.warning("--num-speculative-tokens has no effect without a --method that drafts.")
         self.requests = RequestMaker(
             self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
         )
@@ -84,7 +89,7 @@ class LLM:
 
     def stream(self, messages: Messages, params: SamplingParams | None = None) -> Stream:
         """Like `chat`, piece by piece."""
-        params = params or SamplingParams()
+        params = _checked(params)
         prompt = self.prompter.for_request(messages, params)
         return self._start([(prompt, params)])[0]
 
@@ -98,7 +103,7 @@ class LLM:
             self.requests.raw_prompt(p)
             for p in ([prompts] if isinstance(prompts, str) else prompts)
         ]
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(raw)
+        each = list(map(_checked, params if isinstance(params, Sequence) else [params] * len(raw)))
         if len(each) != len(raw):
             raise InputError(f"There are {len(raw)} prompts, but {len(each)} sets of parameters.")
         with ExitStack() as running:
@@ -141,3 +146,9 @@ class LLM:
     def _cancel(self, request: Request) -> None:
         if self._engine:
             self._engine.cancel(request)
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise InputError(f"params must be a finback.SamplingParams, not {params!r:.60}.")
+    return params or SamplingParams()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from finback import machine
-from finback.checkpoint.locate import resolve
+from finback.checkpoint.locate import resolve, wants_onnxruntime
 from finback.cluster.fleet import Fleet, Shape
 from finback.cluster.host import Assemble, Place
 from finback.cluster.on_ray import RayCluster
@@ -15,7 +15,7 @@ from finback.cluster.processes import ThisMachine
 from finback.errors import FinbackError, InputError
 from finback.llm.choosing import on_gpu
 from finback.llm.deployment import Deployment, fitting_context
-from finback.llm.drafting import Setup, method_for
+from finback.llm.drafting import Setup, check_method, method_for
 from finback.llm.model import Model
 from finback.llm.sizing import Sizer, too_large
 from finback.params import LoadOptions
@@ -27,8 +27,7 @@ class ClusterSetup:
 
     def __init__(self, model: Model, options: LoadOptions) -> None:
         ranks, replicas = options.tensor_parallel_size, options.data_parallel_size
-        if options.method == "draft" and ranks > 1:
-            raise InputError("A draft model cannot be split by -tp. Use --method mtp or ngram.")
+        check_method(model, options)
         self._shape = Shape(replicas, ranks, options.exchanges, options.rank_timeout)
         self._gpu = on_gpu(options)
         if options.ray_address:
@@ -72,10 +71,12 @@ class ClusterSetup:
 
     def _foreseen(self, model: Model, options: LoadOptions) -> Deployment:
         """Each node checks its own memory, when its ranks start."""
+        if model.checkpoint.onnx or (not self._gpu and wants_onnxruntime(options)):
+            raise InputError(
+                "ONNX models and ONNX Runtime keep to one machine. Drop --ray-address."
+            )
         torch = self._gpu or options.runner == "torch"
         sizer = Sizer(model.checkpoint, options, torch=torch, gpu=self._gpu)
-        if model.checkpoint.onnx:
-            raise InputError("An ONNX model runs on one machine. Drop --ray-address.")
         sized = sizer.sized(sizer.recipe)
         return Deployment(
             runner="torch" if torch else "native",

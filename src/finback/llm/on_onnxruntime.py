@@ -19,6 +19,7 @@ from finback.runners.onnxruntime.providers import is_installed, open_session, pr
 log = logging.getLogger(__name__)
 
 _SEQUENCES = 8  # they take turns, so more at once would only cost memory
+_PAGES = 64 + _SEQUENCES  # only beams ever touch more than one for each sequence
 _ON_DEVICE = ("cuda", "dml")  # providers whose memory the cache can stay in
 
 
@@ -75,14 +76,13 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
             config,
             vocabulary=model.vocabulary,
             max_rows=settings.search.get("chunk_size") or options.max_num_batched_tokens,
-            page_count=pages,
+            page_count=_PAGES,
         )
-        pool = PagePool(pages, runner.page_size, 1, reuse=options.enable_prefix_caching)
+        pool = PagePool(_PAGES, runner.page_size, 1, reuse=options.enable_prefix_caching)
         return Started(
             runner, Scheduler(pool, runner.max_rows, min(options.max_num_seqs, _SEQUENCES))
         )
 
-    pages = 64 + _SEQUENCES  # only beams ever touch more than one for each sequence
     threads = options.threads or settings.stages[0].session.options.get("intra_op_num_threads")
     return Deployment(
         runner="onnxruntime",
@@ -91,7 +91,7 @@ def deploy(model: Model, onnx: OnnxModel, options: LoadOptions) -> Deployment:
         threads=threads or model.threads,
         context=context,
         page_size=config.context,
-        page_count=pages,
+        page_count=_PAGES,
         size=size,
         graph=None,
         start=start,

@@ -1,5 +1,6 @@
 """One call of a folder's graphs: its stages in order, with tensors passed by name."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from finback.checkpoint.config import ModelConfig
 from finback.checkpoint.onnx.folder import OnnxModel
 from finback.checkpoint.onnx.settings import Stage
-from finback.errors import InputError
+from finback.errors import FinbackError, InputError
 from finback.runners.onnxruntime.cache import Cache, CacheForm
 
 _BRANCH = "use_cache_branch"  # of Optimum's merged decoders
@@ -27,6 +28,7 @@ class Pipeline:
         self._settings, self._graphs, self._open = model.settings, model.graphs, open_session
         self._ports = {n: p for graph in model.graphs.values() for n, p in graph.inputs.items()}
         self.form = self._cache_form(config, device)
+        self._pasts = {present: past for past, present in self.form.presents.items()}
         self._check_inputs()
         logits = self._settings.names["logits"]
         [dims, *_] = (g.outputs[logits].dims for g in model.graphs.values() if logits in g.outputs)
@@ -52,43 +54,57 @@ class Pipeline:
         if not self.form.shared:
             cache.length = position + len(tokens)
         result = self._stored.pop(name, None)
+        if logits and result is None:
+            raise InputError(
+                f"No stage that ran gives {name}. Check run_on_prompt and run_on_token_gen in "
+                "genai_config.json."
+            )
         return result.numpy().reshape(-1, result.shape()[-1]) if logits else np.empty(0)
 
     def _run(self, stage: Stage, cache: Cache) -> None:
-        stages, form = self._settings.stages, self.form
+        stages, graph = self._settings.stages, self._graphs[stage.filename]
         if 0 <= stage.reset_session < len(stages):
             self._sessions.pop(stages[stage.reset_session].name, None)
         if stage.name not in self._sessions:
             self._sessions[stage.name] = self._open(stage)
-        session, outputs = self._sessions[stage.name], self._outputs(stage)
-        binding, pasts = (
-            session.io_binding(),
-            {present: past for past, present in form.presents.items()},
-        )
-        for name in self._inputs(stage):
-            binding.bind_ortvalue_input(
-                name, cache.values[name] if name in cache.values else self._stored[name]
+        values = ChainMap(cache.values, self._stored)
+        if missing := [name for name in graph.inputs if name not in values]:
+            raise InputError(
+                f"{graph.path} needs the input {missing[0]}, but no stage has run that gives it. "
+                "Check run_on_prompt and run_on_token_gen in genai_config.json."
             )
+        try:
+            outputs = self._compute(stage, {name: values[name] for name in graph.inputs})
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise FinbackError(f"ONNX Runtime could not run {graph.path}: {error}") from error
+        for name, value in outputs.items():
+            if name not in self._pasts:
+                self._stored[stage.forwarded.get(name, name)] = value
+            elif not self.form.shared:
+                cache.values[self._pasts[name]] = value
+
+    def _compute(self, stage: Stage, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        session, outputs = self._sessions[stage.name], self._outputs(stage)
+        binding, form, pasts = session.io_binding(), self.form, self._pasts
+        for name, value in inputs.items():
+            binding.bind_ortvalue_input(name, value)
         for name in outputs:
             if name in pasts and form.shared:
-                binding.bind_ortvalue_output(name, cache.values[pasts[name]])
+                binding.bind_ortvalue_output(name, inputs[pasts[name]])
             else:
                 binding.bind_output(name, form.device if name in pasts else "cpu")
         options = onnxruntime.RunOptions()
         for key, value in stage.session.run_entries.items():
             options.add_run_config_entry(key, value)
         session.run_with_iobinding(binding, options)
-        for name, value in zip(outputs, binding.get_outputs(), strict=True):
-            if name not in pasts:
-                self._stored[stage.forwarded.get(name, name)] = value
-            elif not form.shared:
-                cache.values[pasts[name]] = value
+        return dict(zip(outputs, binding.get_outputs(), strict=True))
 
     def _managed(self, cache: Cache | None, tokens: Sequence[int], position: int) -> dict[str, Any]:
         """The inputs that say what and where the tokens are, as far as the graphs take them."""
         names, window, end = self._settings.names, self._settings.window, position + len(tokens)
         mask = np.ones(end, np.bool_)
-        if (port := self._ports.get(names["attention_mask"])) and (width := port.dims[-1]):
+        port = self._ports.get(names["attention_mask"])
+        if port and port.dims and (width := port.dims[-1]):
             mask = (np.arange(width) < end)[:: -1 if window and not window.pads_last else 1]
         # With a total, the other length is the last slot's index, as GroupQueryAttention takes it.
         has_total = names["total_sequence_length"] in self._ports
@@ -108,30 +124,25 @@ class Pipeline:
             feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
         return feeds
 
-    def _inputs(self, stage: Stage) -> list[str]:
-        return list(self._graphs[stage.filename].inputs)
-
     def _outputs(self, stage: Stage) -> list[str]:
         return list(stage.outputs or self._graphs[stage.filename].outputs)
 
     def _cache_form(self, config: ModelConfig, device: str) -> CacheForm:
         names = self._settings.names
-        presents = {
-            names[f"past_{kind}_names"].replace("%d", str(i)): names[
-                f"present_{kind}_names"
-            ].replace("%d", str(i))
-            for i in range(config.layers)
-            for kind in ("key", "value")
-        }
+
+        def each(tense: str) -> list[str]:
+            patterns = names[f"{tense}_key_names"], names[f"{tense}_value_names"]
+            return [p.replace("%d", str(i)) for i in range(config.layers) for p in patterns]
+
+        presents = dict(zip(each("past"), each("present"), strict=True))
         first = next(iter(presents))
         readers = {
             n.op_type for g in self._graphs.values() for n in g.graph.node if first in n.input
         }
         port = self._ports[first]
         shared = bool(port.dims[2]) or readers == {"GroupQueryAttention"}
-        shared |= "EPContext" in readers and self._settings.search.get(
-            "past_present_share_buffer", False
-        )
+        if "EPContext" in readers:  # a compiled stage shows nothing of its attention
+            shared |= self._settings.search.get("past_present_share_buffer", False)
         shape = (config.kv_heads, config.head_size)
         return CacheForm(presents, port.dtype, *shape, device, shared, port.dims[2], config.context)
 

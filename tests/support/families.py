@@ -1,0 +1,32 @@
+"""A tiny model of each kind that docs/features.md names, which two ranks cut at whole blocks."""
+
+from functools import cache
+
+from finback import build
+from support import deepseek, genai, oracle, tiny
+
+TOKENS = tiny.tokens(40)
+
+_DENSE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+_V3 = _DENSE | {"num_hidden_layers": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16}
+_V3 |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "n_routed_experts": 4, "n_group": 2}
+_V3 |= {"topk_group": 1, "num_experts_per_tok": 2}
+
+
+@cache
+def save(root, name):
+    """Its folder, and the logits of TOKENS as transformers or ONNX Runtime computes them."""
+    path = root / name.replace(" ", "-")
+    if name == "ONNX":
+        genai.stock_build(save(root, "Qwen2")[0], path)
+        return path, genai.logits(path / "model.onnx", TOKENS)
+    if name == "ONNX pipeline":
+        source, logits = save(root, "Qwen2")
+        return build(source, path, pipeline=True), logits
+    if form := {"V3 FP8": "fp8", "V3 MXFP4": "override"}.get(name):
+        path, exact = deepseek.quantize(save(root, "V3")[0], path, form, block=32)
+    elif name == "V3":
+        exact = deepseek.save(path, **_V3)
+    else:
+        exact = tiny.save(f"{name.lower()}-even", path, **_DENSE)
+    return path, oracle.logits(exact, TOKENS)
