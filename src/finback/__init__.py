@@ -6,17 +6,27 @@ from typing import TYPE_CHECKING, Any
 from finback.errors import FinbackError, InputError
 
 if TYPE_CHECKING:
-    from finback.llm import LLM
+    from finback.llm import LLM, Stream
     from finback.llm.building import build
     from finback.params import SamplingParams
     from finback.text.reply import Delta, Reply
 
-__all__ = ["LLM", "Delta", "FinbackError", "InputError", "Reply", "SamplingParams", "build"]
+__all__ = [
+    "LLM",
+    "Delta",
+    "FinbackError",
+    "InputError",
+    "Reply",
+    "SamplingParams",
+    "Stream",
+    "build",
+]
 
 _LAZY = {
     "SamplingParams": "finback.params",
     "build": "finback.llm.building",
     "LLM": "finback.llm",
+    "Stream": "finback.llm",
     "Delta": "finback.text.reply",
     "Reply": "finback.text.reply",
 }

@@ -48,6 +48,11 @@ def test_json_with_the_prompt_on_stdin_and_either_spelling_of_flags(model):
     assert reply["usage"]["prompt_tokens"] == 8
 
 
+def test_a_prompt_from_powershell_is_utf16(model):
+    reply = json.loads(finback("run", model, "--json", stdin="hé\r\n".encode("utf-16")).stdout)
+    assert reply["usage"]["prompt_tokens"] == 8
+
+
 def test_flags_that_take_lists_and_json(model):
     flags = [
         "--stop",

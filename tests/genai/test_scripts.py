@@ -92,14 +92,10 @@ def test_a_chat_script_on_real_weights(smollm, tmp_path):
             list(tokenizer.eos_token_ids),
             tokenizer.to_token_id("a"),
         ]
-        batch = tokenizer.encode_batch(["a", "b c"])
-        return (
-            text,
-            prompt,
-            tokenizer.decode(generator.get_sequence(0)),
-            facts,
-            tokenizer.decode_batch(batch),
-        )
+        decoded = tokenizer.decode_batch(tokenizer.encode_batch(["a", "b c"]))
+        decoded.append(tokenizer.decode(generator.get_sequence(0)))
+        tokenizer.update_options(skip_special_tokens="false")
+        return text, prompt, facts, decoded, tokenizer.decode(generator.get_sequence(0))
 
     folder = build(smollm, tmp_path / "out", precision="fp32")
     ours = chat(finback.genai, folder)
@@ -115,6 +111,17 @@ def test_guidance(stock):
     generator.append_tokens(PROMPT)
     finish(generator)
     assert json.loads(og.Tokenizer(model).decode(generator.get_sequence(0)[20:])) in ("yes", "no")
+
+
+def test_a_provider_keeps_its_options_and_is_insisted_on(stock):
+    config = finback.genai.Config(stock())
+    config.set_provider_option("QNN", "backend_path", "QnnHtp.dll")
+    config.clear_providers()
+    config.append_provider("qnn")
+    assert config.providers() == {"qnn": {"backend_path": "QnnHtp.dll"}}
+    assert not finback.genai.is_qnn_available()
+    with pytest.raises(RuntimeError, match="pip install onnxruntime-qnn"):
+        finback.genai.Model(config)
 
 
 @pytest.mark.parametrize("og", [onnxruntime_genai, finback.genai])

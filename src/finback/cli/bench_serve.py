@@ -1,13 +1,14 @@
 """finback bench serve"""
 
 import json
-import re
+from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from finback.cli import options
+from finback.cli.spellings import spread
 from finback.errors import FinbackError
 from finback.measure.serving.options import Load, Reporting, Target
 
@@ -37,16 +38,7 @@ _CAUSES_SHOWN = 5
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words: list[str] = []
-        flag = ""
-        for word in args:
-            if word.startswith("--"):
-                flag = word.partition("=")[0].replace("_", "-")
-            elif flag in _LISTS and words[-1].replace("_", "-") != flag:
-                flag = flag if re.fullmatch(_LISTS[flag], word) else ""
-                words += [flag] if flag else []
-            words.append(word)
-        return super().parse_args(ctx, words)
+        return super().parse_args(ctx, spread(args, _LISTS))
 
 
 @options.with_options
@@ -117,8 +109,6 @@ def _cell(value: float | None) -> str:
 
 
 def _raise_failures(runs: "list[Run]") -> None:
-    from collections import Counter
-
     causes = sum((Counter(run.result["failures"]) for run in runs), Counter[str]())
     if causes:
         total = sum(len(run.records) for run in runs)

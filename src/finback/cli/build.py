@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from finback.cli import options
+from finback.cli.spellings import spread
 from finback.errors import InputError
 from finback.params import BuildOptions, ModelOptions
 from finback.storage import format_size
@@ -21,9 +22,15 @@ def _flag(text: str) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
 
 
-def _only(*allowed: bool) -> Callable[[str], dict[str, Any]]:
-    """An option that asks for what Finback does anyway."""
-    return lambda text: {flag: dict[str, Any]() for flag in allowed}[_flag(text)]
+def _always(value: bool) -> Callable[[str], dict[str, Any]]:
+    """An option that may only ask for what Finback does anyway."""
+
+    def read(text: str) -> dict[str, Any]:
+        if _flag(text) != value:
+            raise ValueError(text)
+        return {}
+
+    return read
 
 
 def _token(text: str) -> dict[str, Any]:
@@ -41,7 +48,7 @@ _EXTRA_OPTIONS: dict[str, Callable[[str], dict[str, Any]]] = {
     "block_size": lambda text: {"quant_block_size": int(text)},
     "enable_cuda_graph": lambda text: {"enable_cuda_graph": _flag(text)},
     "filename": lambda text: {"filename": text},
-    "hf_remote": _only(False),
+    "hf_remote": _always(False),
     "hf_token": _token,
     "include_hidden_states": lambda text: {"include_hidden_states": _flag(text)},
     "is_symmetric": lambda text: {"quant_asymmetric": not _flag(text)},
@@ -51,23 +58,14 @@ _EXTRA_OPTIONS: dict[str, Callable[[str], dict[str, Any]]] = {
         "quantize_embedding": {"MatMul": False, "MatMul/Gather": True, "Gather/MatMul": True}[text]
     },
     "prune_lm_head": lambda text: {"prune_lm_head": _flag(text)},
-    "shared_embeddings": _only(True),
-    "use_qdq": _only(False),
+    "shared_embeddings": _always(True),
+    "use_qdq": _always(False),
 }
 
 
 class Command(TyperCommand):
-    """Lets one --extra_options take several KEY=VALUE words, as argparse does."""
-
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words, listing = [], False
-        for word in args:
-            if word.replace("_", "-") == _EXTRA:
-                listing = True
-            else:
-                listing = listing and not word.startswith("-")
-                words.append(f"{_EXTRA}={word}" if listing else word)
-        return super().parse_args(ctx, words)
+        return super().parse_args(ctx, spread(args, {_EXTRA: r".+=.*"}))
 
 
 @options.with_options

@@ -14,7 +14,7 @@ def command(
     system: options.SystemFlag = None,
 ) -> None:
     """Hold a conversation. MODEL defaults to r1-1.5b."""
-    from finback.cli.repl import Repl, read_lines
+    from finback.cli.repl import Repl, typed_lines
 
     if params.offers_tools:
         raise InputError("A chat here cannot give a tool's result. Use run, Python or the server.")
@@ -22,4 +22,4 @@ def command(
     with options.open_lazily(name, load) as llm:
         options.check_request(llm, params)
         llm.load()
-        Repl(llm, params, system).run(read_lines(name))
+        Repl(llm, params, system).run(typed_lines(name))

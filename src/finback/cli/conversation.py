@@ -1,6 +1,7 @@
 """A chat's turns: which of them fit the context, and their file."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -26,12 +27,19 @@ class Conversation:
 
     def fit(self, length: Callable[[list[dict[str, str]]], int], limit: int) -> int:
         """Leaves out the oldest turns until the prompt is within the limit. Returns how many."""
-        questions = [i for i, turn in enumerate(self.turns) if turn.role == "user"]
-        later = [i for i in questions if i > self.first]
-        dropped = 0
-        while later and length(self.messages()) > limit:
-            self.first, dropped = later.pop(0), dropped + 1
-        return dropped
+        if length(self.messages()) <= limit:
+            return 0
+        later = [i for i, turn in enumerate(self.turns) if turn.role == "user" and i > self.first]
+        if not later:
+            return 0
+
+        def fits(first: int) -> bool:
+            return length(self._with_system(self.turns[first:])) <= limit
+
+        # The last question stays, whether it fits or not.
+        index = bisect_left(later, True, hi=len(later) - 1, key=fits)
+        self.first = later[index]
+        return index + 1
 
     def save(self, path: Path) -> None:
         if path.exists() and not _is_chat(path):

@@ -6,7 +6,6 @@ import platform
 import shutil
 import subprocess
 from contextlib import suppress
-from importlib import metadata
 from typing import Any
 
 from finback import storage
@@ -27,6 +26,8 @@ def command(as_json: options.JsonFlag = False) -> None:
 
 
 def _facts() -> dict[str, Any]:
+    from importlib import metadata
+
     from huggingface_hub import constants
 
     from finback import _core, machine

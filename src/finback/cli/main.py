@@ -1,5 +1,6 @@
 """The `finback` command. Commands import what is heavy only when they run."""
 
+import gc
 import io
 import logging
 import sys
@@ -90,4 +91,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
-    sys.exit(execute(sys.argv[1:]))
+    status = execute(sys.argv[1:])
+    gc.freeze()  # spares the exit a search for cycles, some 60 ms
+    sys.exit(status)

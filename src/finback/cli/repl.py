@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from finback import storage
+from finback.checkpoint.text_file import decode_lines
 from finback.cli.conversation import Conversation
 from finback.cli.display import closing_line, note, show_reply
 from finback.errors import InputError
@@ -94,12 +95,11 @@ class Repl:
         note(f"Loaded {len(self.conversation.turns)} messages from {path}.")
 
 
-def read_lines(model: str) -> Iterator[str]:
+def typed_lines(model: str) -> Iterator[str]:
     """From a terminal, with editing and history; or else from a pipe."""
     if not sys.stdin.isatty():
-        yield from (
-            line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") for line in sys.stdin.buffer
-        )
+        lines = decode_lines(sys.stdin.buffer, "Standard input", lenient=True)
+        yield from (line.removesuffix("\n") for line in lines)
         return
 
     from prompt_toolkit import PromptSession

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from finback import storage
+from finback.checkpoint.text_file import read_lines
 from finback.errors import InputError
 from finback.text.prompt_file import Row
 
@@ -66,8 +67,7 @@ class ResultsFile:
             file.writelines(map(_line, self._in_order()))
 
     def _read(self) -> Iterator[Result]:
-        data = self._path.read_bytes() if self._path.exists() else b""
-        lines = data.decode(json.detect_encoding(data), "replace").split("\n")
+        lines = read_lines(self._path, lenient=True) if self._path.exists() else ()
         for number, line in enumerate(lines, 1):
             if result := _parsed(line):
                 if result.get("settings") != self._settings and "error" not in result:
@@ -76,7 +76,7 @@ class ResultsFile:
                         f"same, or {_ADVICE}."
                     )
                 yield result
-            elif line.strip() and not (number == len(lines) and _is_torn(line)):
+            elif line.strip() and not _is_torn(line):
                 raise InputError(
                     f"{self._path}, line {number} is not a result that this Finback wrote. Delete "
                     f"that line, or {_ADVICE}."
@@ -94,7 +94,7 @@ def _parsed(line: str) -> Result | None:
 def _is_torn(line: str) -> bool:
     """Whether it is the beginning of a result, which is what a kill leaves."""
     opening = json.dumps({"format": FORMAT}).removesuffix("}")
-    return opening.startswith(line[: len(opening)])
+    return not line.endswith("\n") and opening.startswith(line[: len(opening)])
 
 
 def _keyed(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:

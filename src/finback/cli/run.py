@@ -59,10 +59,9 @@ def command(
 
 def _question(prompt: str | None) -> str:
     if prompt == "-" or (prompt is None and sys.stdin and not sys.stdin.isatty()):
-        try:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-        except UnicodeDecodeError:
-            raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+        from finback.checkpoint.text_file import decode_lines
+
+        prompt = "".join(decode_lines(sys.stdin.buffer, "Standard input")).rstrip("\n")
     if not prompt or prompt.isspace():
         raise InputError("There is no prompt. Give one after the model, or on standard input.")
     return prompt

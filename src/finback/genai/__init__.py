@@ -1,5 +1,7 @@
 """onnxruntime_genai's classes for text, on Finback's engine: `import finback.genai as og`."""
 
+import logging
+
 from finback.genai.generator import Generator, GeneratorParams
 from finback.genai.model import Config, Model
 from finback.genai.tokenizer import Tokenizer, TokenizerStream
@@ -33,6 +35,4 @@ def is_qnn_available() -> bool:
 
 def set_log_options(*, enabled: bool = False, **_: object) -> None:
     """Finback has no finer switches than its logger's level."""
-    import logging
-
     logging.getLogger("finback").setLevel(logging.DEBUG if enabled else logging.NOTSET)

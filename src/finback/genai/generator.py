@@ -174,10 +174,8 @@ class Generator:
 
     def _requests(self) -> dict[int, Request]:
         """One for each row that goes on, or for all if none does."""
-        requests, params = (
-            {},
-            replace(self._params, max_tokens=1, num_beams=1, num_return_sequences=1),
-        )
+        requests = {}
+        params = replace(self._params, max_tokens=1, num_beams=1, num_return_sequences=1)
         for index, row in enumerate(self._rows):
             if not row.done or self.is_done():
                 requests[index] = request = self._llm.requests.request(Prompt(row.tokens), params)

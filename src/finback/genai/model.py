@@ -31,23 +31,23 @@ class Config:
         self._cleared: dict[str, dict[str, str]] = {}  # options outlive clear_providers
 
     def clear_providers(self) -> None:
-        self._cleared |= self._providers()
+        self._cleared |= self.providers()
         self._set_providers({})
 
     def append_provider(self, name: str) -> None:
-        providers = self._providers()
+        providers = self.providers()
         providers.setdefault(name.lower(), self._cleared.get(name.lower(), {}))
         self._set_providers(providers)
 
     def set_provider_option(self, name: str, key: str, value: str) -> None:
         self.append_provider(name)
-        self._set_providers(overlaid(self._providers(), {name.lower(): {key: value}}))
+        self._set_providers(overlaid(self.providers(), {name.lower(): {key: value}}))
 
     @runtime_errors()
     def overlay(self, text: str) -> None:
         self.document = overlaid(self.document, json.loads(text))
 
-    def _providers(self) -> dict[str, dict[str, str]]:
+    def providers(self) -> dict[str, dict[str, str]]:
         session = self.document.get("model", {}).get("decoder", {}).get("session_options", {})
         listed = session.get("provider_options", [])
         return {name.lower(): options for entry in listed for name, options in entry.items()}
@@ -66,7 +66,7 @@ class Model:
     def __init__(self, config: Config | str | os.PathLike[str], **options: Any) -> None:
         config = config if isinstance(config, Config) else Config(config)
         model = Fields(config.document, str(config.path / SETTINGS)).section("model")
-        if config._providers().keys() - {"cpu"}:
+        if config.providers().keys() - {"cpu"}:
             options.setdefault("runner", "onnxruntime")  # which insists on those providers
         threads = (
             model.section("decoder").section("session_options").get("intra_op_num_threads", int, 0)
@@ -80,4 +80,4 @@ class Model:
         self.settings = onnx.settings
         self.search = {**onnx.settings.search, **config.document.get("search", {})}
         self.type = self.settings.model_type
-        self.device_type = next(iter(config._providers()), "cpu").upper()
+        self.device_type = next(iter(config.providers()), "cpu").upper()

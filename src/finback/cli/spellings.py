@@ -1,0 +1,86 @@
+"""Values that the shell spells differently from Python: lists, sizes and JSON."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from finback.errors import InputError
+
+
+def spread(arguments: list[str], lists: Mapping[str, str]) -> list[str]:
+    """Repeats a flag before each of its words, so that it takes several, as under argparse.
+
+    `lists` has such flags, each with a pattern for its words.
+    """
+    words: list[str] = []
+    flag = ""
+    for word in arguments:
+        if word.startswith("-"):
+            flag = word.partition("=")[0].replace("_", "-")
+        elif flag in lists and words[-1].replace("_", "-") != flag:
+            flag = flag if re.fullmatch(lists[flag], word) else ""
+            words += [flag] if flag else []
+        words.append(word)
+    return words
+
+
+def _biases(text: str) -> dict[int, float]:
+    try:
+        return {int(token): bias for token, bias in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        raise InputError(f'--logit-bias takes JSON such as {{"1234": -100}}, not {text}.') from None
+
+
+def _json(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} takes JSON: {error}.") from None
+
+
+def _json_or_file(flag: str, text: str) -> Any:
+    from finback.checkpoint.text_file import read_json
+
+    is_json = text.lstrip().startswith(("{", "["))
+    return _json(flag, text) if is_json else read_json(Path(text).expanduser())
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise InputError(f"{text!r} is not a size. Write it as 4000000, 500MB or 4GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def _names(given: list[str]) -> list[str]:
+    """From a flag that is repeated, or holds commas, or a JSON list as vLLM's do."""
+    names: list[Any] = []
+    for text in given:
+        try:
+            names += json.loads(text) if text.startswith('["') else text.split(",")
+        except ValueError:
+            raise InputError(f"{text} is not a list. Write it as a,b or in JSON.") from None
+    return [name for name in (str(name).strip() for name in names) if name]
+
+
+# By an option's name: its type in the shell, and how to read it.
+SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    "stop": (list[str] | None, list),
+    "stop_token_ids": (list[int] | None, list),
+    "nodes_to_exclude": (list[str] | None, list),
+    "api_key": (list[str] | None, list),
+    "served_model_name": (list[str] | None, _names),
+    "allowed_hosts": (list[str] | None, _names),
+    "allowed_origins": (list[str] | None, _names),
+    "genai_overlay": (str | None, partial(_json, "--genai-overlay")),
+    "speculative_config": (str | None, partial(_json, "--speculative-config")),
+    "choice": (list[str] | None, list),
+    "json_schema": (str | None, partial(_json_or_file, "--json-schema")),
+    "tools": (str | None, partial(_json_or_file, "--tools")),
+    "tool_choice": (str | None, str),
+    "logit_bias": (str | None, _biases),
+    "kv_cache_memory": (str | None, _size),
+}
