@@ -14,9 +14,8 @@ log = logging.getLogger(__name__)
 def track(description: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the amount just done. A terminal gets a bar, a log one line."""
     if not (sys.stderr and sys.stderr.isatty()):
-        log.info(
-            "%s (%s)", description, format_size(total) if unit == "bytes" else f"{total} {unit}"
-        )
+        count = f"{total} {unit.removesuffix('s') if total == 1 else unit}"
+        log.info("%s (%s)", description, format_size(total) if unit == "bytes" else count)
         yield lambda _: None
         return
 

@@ -1,11 +1,12 @@
 """Where Finback keeps files, and how it writes them."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from finback.errors import FinbackError
 
@@ -52,6 +53,12 @@ def sole_writer(path: Path, refusal: FinbackError) -> Iterator[None]:
         finally:
             with suppress(OSError):  # Windows removes no file that is open
                 lock_file.unlink()
+
+
+def json_line(document: Any, indent: int | None = None) -> bytes:
+    """In UTF-8, with a newline. What a name has that is not text becomes JSON's escapes."""
+    text = json.dumps(document, ensure_ascii=False, indent=indent)
+    return text.encode(errors="backslashreplace") + b"\n"
 
 
 def require_space(folder: Path, size: int, advice: str) -> None:

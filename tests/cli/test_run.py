@@ -91,6 +91,10 @@ def test_bad_input_exits_2_with_one_line_before_any_packing(model, home, argumen
     assert done.stdout == "" and not home.exists()
 
 
+def test_a_question_with_no_model_is_shown_its_place():
+    assert 'finback run r1-1.5b "Is it so?"' in finback("run", "Is it so?", status=2).stderr
+
+
 def test_verbose_adds_the_traceback():
     assert "Traceback" in finback("run", "nothing", "hi", "--verbose", status=2).stderr
 
@@ -109,6 +113,7 @@ def test_help_has_every_option_and_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, env={"COLUMNS": "300"})
     for field in (*fields(LoadOptions), *fields(SamplingParams)):
         assert f"--{field.name.replace('_', '-')}" in done.stdout
+    assert re.search(r"(?s)The reply:.*--think .*The model:.*How it runs:.*-tp", done.stdout)
     assert not re.search(r"\| +(numpy|tokenizers|huggingface_hub|jinja2)\n", done.stderr)
 
 

@@ -5,9 +5,9 @@ from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from finback.cli import options
+from finback.cli.help import Sectioned
 from finback.cli.spellings import spread
 from finback.errors import FinbackError
 from finback.measure.serving.options import Load, Reporting, Target
@@ -36,7 +36,7 @@ _TOTALS = {
 _CAUSES_SHOWN = 5
 
 
-class Command(TyperCommand):
+class Command(Sectioned):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, spread(args, _LISTS))
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from finback.cli import options
+from finback.cli.help import Sectioned
 from finback.cli.spellings import spread
 from finback.errors import InputError
 from finback.params import BuildOptions, ModelOptions
@@ -63,7 +63,7 @@ _EXTRA_OPTIONS: dict[str, Callable[[str], dict[str, Any]]] = {
 }
 
 
-class Command(TyperCommand):
+class Command(Sectioned):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, spread(args, {_EXTRA: r".+=.*"}))
 

@@ -7,8 +7,8 @@ from finback.params import LoadOptions, SamplingParams
 
 @options.with_options
 def command(
-    load: LoadOptions,
     params: SamplingParams,
+    load: LoadOptions,
     model: options.ModelArgument = None,
     model_flag: options.ModelFlag = None,
     system: options.SystemFlag = None,

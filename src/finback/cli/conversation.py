@@ -1,6 +1,5 @@
 """A chat's turns: which of them fit the context, and their file."""
 
-import json
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -9,7 +8,7 @@ from typing import Self
 
 from finback.checkpoint.fields import Fields
 from finback.errors import InputError
-from finback.storage import write_whole
+from finback.storage import json_line, write_whole
 from finback.text.messages import Message, read_message
 
 FORMAT, VERSION = "finback-chat", 1
@@ -46,7 +45,7 @@ class Conversation:
             raise InputError(f"{path} exists and is not a saved chat. Choose another name.")
         document = {"format": FORMAT, "version": VERSION, "messages": self._with_system(self.turns)}
         with write_whole(path.resolve()) as file:
-            file.write(json.dumps(document, ensure_ascii=False, indent=2).encode() + b"\n")
+            file.write(json_line(document, indent=2))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 from finback.cli import eval_gsm8k, options
+from finback.cli.help import Sectioned
 from finback.params import LoadOptions
 from finback.storage import format_size
 
 app = typer.Typer(help="Measure how good the answers are.", no_args_is_help=True)
 
 
-@app.command()
+@app.command(cls=Sectioned)
 @options.with_options
 def quality(
     load: LoadOptions,
@@ -48,4 +49,4 @@ def quality(
     print_table(("Precision", "Size", "Mean KL", "Same top token", "Perplexity"), rows)
 
 
-app.command("gsm8k")(eval_gsm8k.command)
+app.command("gsm8k", cls=Sectioned)(eval_gsm8k.command)

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from finback.cli import bench, build, chat, doctor, eval, models, plan, run, serve
+from finback.cli.help import Sectioned
 from finback.errors import FinbackError, InputError
 
 app = typer.Typer(
@@ -26,14 +27,14 @@ app = typer.Typer(
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
-app.command("run")(run.command)
-app.command("chat")(chat.command)
+app.command("run", cls=Sectioned)(run.command)
+app.command("chat", cls=Sectioned)(chat.command)
 app.command("serve", cls=serve.Command)(serve.command)
 app.command("build", cls=build.Command)(build.command)
 app.add_typer(bench.app, name="bench")
 app.add_typer(eval.app, name="eval")
 app.add_typer(models.app, name="models")
-app.command("plan")(plan.command)
+app.command("plan", cls=Sectioned)(plan.command)
 app.command("doctor")(doctor.command)
 
 

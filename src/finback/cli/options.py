@@ -10,7 +10,7 @@ import typer
 
 from finback.cli.spellings import SPELLINGS
 from finback.errors import InputError
-from finback.params import FLAG, LoadOptions, Options, SamplingParams
+from finback.params import FLAG, LoadOptions, ModelOptions, Options, SamplingParams
 
 if TYPE_CHECKING:
     from finback.llm import LLM
@@ -59,13 +59,22 @@ def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
         negatable = field.metadata["rule"] is FLAG and field.default is not False
         names = [f"--{long}/--no-{long}" if negatable else f"--{long}"]
         names += filter(None, [field.metadata["short"]])
-        flag = typer.Option(*names, help=field.metadata["help"])
+        heading = _heading(group, field.name)
+        flag = typer.Option(*names, help=field.metadata["help"], rich_help_panel=heading)
         yield inspect.Parameter(
             field.name,
             inspect.Parameter.KEYWORD_ONLY,
             default=field.default,
             annotation=Annotated[types[field.name], flag],
         )
+
+
+def _heading(group: type[Options], name: str) -> str | None:
+    if group is SamplingParams:
+        return "The reply"
+    if issubclass(group, ModelOptions):
+        return "The model" if hasattr(ModelOptions, name) else "How it runs"
+    return None
 
 
 def one_model(argument: str | None, flag: str | None, default: str | None = None) -> str:

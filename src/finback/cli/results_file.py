@@ -54,7 +54,7 @@ class ResultsFile:
         identity = {"format": FORMAT, "settings": self._settings, "key": key}
         self._results[key] = result = identity | _about(self._rows[key]) | outcome
         with self._path.open("ab") as file:
-            file.write(_line(result))
+            file.write(storage.json_line(result))
 
     def _in_order(self) -> list[Result]:
         """Answers to prompts that have left their file are kept too, at the end."""
@@ -64,7 +64,7 @@ class ResultsFile:
 
     def _rewrite(self) -> None:
         with storage.write_whole(self._path) as file:
-            file.writelines(map(_line, self._in_order()))
+            file.writelines(map(storage.json_line, self._in_order()))
 
     def _read(self) -> Iterator[Result]:
         lines = read_lines(self._path, lenient=True) if self._path.exists() else ()
@@ -110,7 +110,3 @@ def _about(row: Row) -> Result:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _line(result: Result) -> bytes:
-    return json.dumps(result, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

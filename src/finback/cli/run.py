@@ -1,6 +1,7 @@
 """finback run"""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,8 +15,8 @@ from finback.params import LoadOptions, SamplingParams
 
 @options.with_options
 def command(
-    load: LoadOptions,
     params: SamplingParams,
+    load: LoadOptions,
     model: options.ModelArgument = None,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="The question. Default: standard input.")
@@ -30,12 +31,17 @@ def command(
     ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Answer one question, or a file of them. Only the answer goes to stdout."""
+    """Answer one question, or a file of them. Only the answer goes to stdout.
+
+    --think hide shows none of the thinking, and --think off has the model answer without any.
+    """
     from finback.cli.display import closing_line, show_reply
 
     if model_flag is not None and prompt is None:
         model, prompt = None, model
     name = options.one_model(model, model_flag)
+    if model is not None and prompt is None and _is_a_question(model):
+        raise InputError(f'Name a model first: finback run {options.DEFAULT_MODEL} "{model}"')
     if prompts or results:
         if not (prompts and results) or prompt is not None:
             raise InputError("--prompts and --results go together, and in place of a PROMPT.")
@@ -55,6 +61,11 @@ def command(
         closing_line(llm, reply)
     if reply.finish_reason == "abort":
         raise typer.Exit(130)
+
+
+def _is_a_question(word: str) -> bool:
+    """No short name or Hub id has a space, though a folder may."""
+    return " " in word and not os.path.exists(os.path.expanduser(word))  # noqa: PTH110, PTH111
 
 
 def _question(prompt: str | None) -> str:

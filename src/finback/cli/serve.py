@@ -2,11 +2,12 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import typer
-from typer.core import TyperCommand
 
 from finback.cli import options
+from finback.cli.help import Sectioned
 from finback.params import LoadOptions, ServeOptions
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,10 @@ _NEEDLESS = {
 }
 
 
-class Command(TyperCommand):
+class Command(Sectioned):
     """Takes the needless flags off the command line, each with a notice."""
 
-    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         kept, rest = [], iter(args)
         for argument in rest:
             typed, equals, _ = argument.partition("=")

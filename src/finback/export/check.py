@@ -14,6 +14,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper
 
+from finback.checkpoint.onnx.graph_file import runtime_path
 from finback.quant.encoding import Floats
 
 Tensors = dict[str, NDArray[Any]]
@@ -87,7 +88,7 @@ def _run_piece(
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.enable_cpu_mem_arena = 3, False
     options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(folder)
+        "session.model_external_initializers_file_folder_path", runtime_path(folder)
     )
     session = onnxruntime.InferenceSession(
         piece.SerializeToString(), options, ["CPUExecutionProvider"]

@@ -1,6 +1,5 @@
 """A folder that appears whole or not at all, and never replaces anything but an earlier build."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -20,7 +19,7 @@ _STAGING = ".finback-partial"
 
 def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
     with storage.write_whole(path) as file:
-        file.write(json.dumps(document, ensure_ascii=False, indent=indent).encode() + b"\n")
+        file.write(storage.json_line(document, indent))
 
 
 def check_replaceable(folder: Path) -> list[Path]:
