@@ -5,7 +5,7 @@ from support import oracle
 from support.shell import finback
 
 from finback import LLM
-from finback.measure.quality import SAMPLE
+from finback.measure import SAMPLE
 
 
 def test_the_figures_are_those_that_transformers_gives(tiny_model):

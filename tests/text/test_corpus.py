@@ -27,17 +27,15 @@ def read(llm, tmp_path):
     ],
 )
 def test_the_same_text_however_it_is_saved(llm, read, name, content):
-    assert [llm.tokenizer.decode(window) for window in read(name, content)] == [
-        f"{BOS}é one\n\ntwo"
-    ]
+    [window] = read(name, content)
+    assert llm.tokenizer.decode(window) == f"{BOS}é one\n\ntwo"
 
 
 def test_messages_go_through_the_template(llm, read):
     line = '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
     [window] = read("chats.jsonl", line)
-    assert (
-        llm.tokenizer.decode(window) == f"{BOS}<｜User｜>a<｜Assistant｜><think>\n\n</think>\n\nb"
-    )
+    wanted = f"{BOS}<｜User｜>a<｜Assistant｜><think>\n\n</think>\n\nb"
+    assert llm.tokenizer.decode(window) == wanted
 
 
 def test_windows(read):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import damage
 
 from finback import LLM, InputError, build
-from finback.checkpoint.text_file import decode_lines, read_text
+from finback.checkpoint.text_file import decode_lines, read_json, read_text
 from finback.cli.conversation import Conversation
 from finback.measure.gsm8k.problems import read_problems
 from finback.text.messages import Message
@@ -107,10 +107,20 @@ def test_the_form_of_a_file_is_told_from_its_name_and_its_start(tmp_path, name, 
     assert [(each.number, each.value) for each in read_records(tmp_path / name)] == records
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("\n", "it is empty"), ("\n// mine\n{}", "line 2 near '// mine"), ('{"a": 1,\n}', "1, }")],
+)
+def test_what_is_not_json_is_quoted(tmp_path, text, cause):
+    (tmp_path / "a.json").write_bytes(text.encode())
+    with pytest.raises(InputError, match=f"a.json is not valid JSON .*{cause}"):
+        read_json(tmp_path / "a.json")
+
+
 def test_a_broken_list_is_refused_with_its_line(tmp_path):
-    (tmp_path / "a.json").write_bytes(b'\n[\n"a"\n"b"\n]')
-    with pytest.raises(InputError, match=r"a\.json is not valid JSON .* line 4"):
-        read_prompts(tmp_path / "a.json")
+    (tmp_path / "a.txt").write_bytes(b'\n[\n"a"\n"b"\n]')
+    with pytest.raises(InputError, match=r"a\.txt is not valid JSON .* line 4"):
+        read_prompts(tmp_path / "a.txt")
 
 
 @settings(max_examples=150)

@@ -24,11 +24,8 @@ def test_repeats_of_1_to_300_tokens_are_caught_within_five_turns(tokenizer):
     text = lead + tokenizer.encode(shared.gsm8k())
     for period in range(1, 301):
         before = tokenizer.encode("First, 12 + 30 = 42.\n")
-        assert (
-            4 * period
-            < fires_after(tokenizer, before + text[:period] * 9) - len(before)
-            <= 5 * period
-        )
+        needed = fires_after(tokenizer, before + text[:period] * 9) - len(before)
+        assert 4 * period < needed <= 5 * period
 
 
 @pytest.mark.parametrize("turn", ["0", " 1,", "-", "\n", r" \frac{1}{2} \times", " red,"])

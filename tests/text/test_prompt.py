@@ -47,10 +47,8 @@ def test_the_official_templates(render, file, phase):
     assert render(CHAT, own=source) == (theirs, phase)
     start = f"{BOS}Be brief.{USER}a{ASSISTANT}b{EOS}{USER}c{ASSISTANT}"
     assert theirs.startswith(start)
-    assert render(CHAT, own=source, think=False) == (
-        f"{start}<think>\n\n</think>\n\n",
-        Phase.CLOSED,
-    )
+    unthinking = f"{start}<think>\n\n</think>\n\n"
+    assert render(CHAT, own=source, think=False) == (unthinking, Phase.CLOSED)
     two_systems = [{"role": "system", "content": "First."}, *CHAT]
     assert "First.\n\nBe brief." in render(two_systems, own=source)[0]
 
@@ -86,6 +84,16 @@ def test_a_turn_template_that_opens_the_thought(render):
 def test_a_template_in_a_file_saved_by_windows(render, tmp_path, source):
     (file := tmp_path / "my template.jinja").write_bytes(f"\ufeff{source}\r\n".encode())
     assert render("hi", file)[0] == render("hi", str(file))[0] == "Q: hi\nA:"
+
+
+@pytest.mark.parametrize("source", ["{{ messages[0].content }}", "{input}"])
+def test_only_a_files_last_line_end_is_dropped_and_more_are_mentioned(
+    render, tmp_path, caplog, source
+):
+    (file := tmp_path / "template").write_bytes(f"{source}\n".encode())
+    assert (render("hi", file)[0], caplog.text) == ("hi", "")
+    file.write_bytes(f"{source}\n\n".encode())
+    assert render("hi", file)[0] == "hi\n" and "ends in spaces or blank lines" in caplog.text
 
 
 @pytest.mark.parametrize(

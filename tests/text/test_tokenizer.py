@@ -42,9 +42,8 @@ def test_a_raw_prompt_has_exactly_one_bos(folder):
     llm = LLM(folder, lazy=True)
     wanted = [tiny.MARKERS.bos, *llm.tokenizer.encode("Hello")]
     assert len(wanted) == 6
-    assert (
-        llm.tokenizer.encode_prompt("Hello") == llm.tokenizer.encode_prompt(BOS + "Hello") == wanted
-    )
+    for text in ("Hello", BOS + "Hello"):
+        assert llm.tokenizer.encode_prompt(text) == wanted
     assert llm.prompter.prompt("Hello").tokens.count(tiny.MARKERS.bos) == 1
 
     tiny.edit_json(folder / "tokenizer_config.json", add_bos_token=False)

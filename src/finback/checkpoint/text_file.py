@@ -29,12 +29,21 @@ def decode_lines(stream: BinaryIO, origin: str, *, lenient: bool = False) -> Ite
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return json.loads(read_text(path))
-    except InputError:
-        raise
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
+        raise not_json(path, error) from None
+
+
+def not_json(path: Path, error: Exception) -> InputError:
+    """Quotes the place, which shows a comment, a fence or a stray comma for what it is."""
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        near = " ".join(error.doc[max(0, error.pos - 24) : error.pos + 24].split())
+        cause = f"{error.msg}, in line {error.lineno} near {near!r}"
+        cause = cause if error.doc.strip() else "it is empty"
+    return InputError(f"{path} is not valid JSON ({cause}). Mend or replace it.")
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -7,8 +7,7 @@ from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, Literal
 
-from finback.checkpoint.text_file import read_lines
-from finback.errors import InputError
+from finback.checkpoint.text_file import not_json, read_lines
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
@@ -46,8 +45,8 @@ def read_records(path: Path, *, plain: bool = True, lenient: bool = False) -> It
             yield from _entries(json.loads("\n" * (head[0][0] - 1) + _joined(everything)))
             return
         except (ValueError, RecursionError) as error:
-            if is_json and filled[0] in ("[", "{"):
-                raise InputError(f"{path} is not valid JSON ({error}). Mend it.") from None
+            if filled[0] == "[" or (filled[0] == "{" and is_json):
+                raise not_json(path, error) from None
 
     if is_json or any(isinstance(_line(0, line).value, dict) for line in filled):
         yield from (_line(number, line.strip()) for number, line in lines if line.strip())

@@ -34,21 +34,28 @@ class Template(Protocol):
 def load_template(given: str | os.PathLike[str], tokenizer: Tokenizer) -> Template:
     """A file's path, Jinja text, or one user turn around {input}."""
     source, name = os.fspath(given), "The chat template"
-    if "{" not in source:
-        path = Path(source).expanduser()
-        if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a long name
-            raise InputError(
-                f"The chat template {source!r} is not a file, Jinja text or text with {_INPUT}."
-            )
-        # The last line's end is the editor's, not the prompt's; Jinja drops it too.
-        source, name = read_text(path).removesuffix("\n"), f"{name} in {path}"
+    if is_file := "{" not in source:
+        source, name = _read(source), f"{name} in {source}"
     source = repair_markers(source, tokenizer)
     if _INPUT in source and "{{" not in source and "{%" not in source:
-        return TurnTemplate(source, tokenizer)
+        # A file's last line end is the editor's, not the prompt's; Jinja drops it too.
+        return TurnTemplate(source.removesuffix("\n") if is_file else source, tokenizer)
     template = JinjaTemplate(source, tokenizer, name)
     if "probe" not in template.render([Message("user", "probe")], think=True):
         raise InputError(f"{name} drops the user's message. Use `messages` or {_INPUT}.")
     return template
+
+
+def _read(name: str) -> str:
+    path = Path(name).expanduser()
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a long name
+        raise InputError(
+            f"The chat template {name!r} is not a file, Jinja text or text with {_INPUT}."
+        )
+    source = read_text(path)
+    if source.strip() and source.removesuffix("\n")[-1].isspace():
+        log.warning("%s ends in spaces or blank lines, which count as part of the template.", name)
+    return source
 
 
 def repair_markers(source: str, tokenizer: Tokenizer) -> str:

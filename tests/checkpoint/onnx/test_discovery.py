@@ -6,6 +6,7 @@ from support import tiny
 from support.shell import finback
 
 from finback import LLM, FinbackError, InputError, SamplingParams, build
+from finback.checkpoint.onnx.settings import overlaid
 from finback.checkpoint.onnx.variants import choose, find_variants
 
 CPU, GPU = "cpu_and_mobile/cpu-int4-rtn-block-32-acc-level-4", "gpu/gpu-int4-rtn-block-32"
@@ -77,8 +78,6 @@ def test_verbose_says_why_a_graph_is_not_lifted(script, tmp_path):
 
 def settings(**overlay):
     def edit(folder):
-        from finback.checkpoint.onnx.settings import overlaid
-
         path = folder / "genai_config.json"
         tiny.write_json(path, overlaid(json.loads(path.read_bytes()), overlay))
 
@@ -137,16 +136,13 @@ def test_a_clear_refusal(built, message):
 
 
 def test_an_unknown_key_warns_and_search_gives_the_defaults(built, caplog):
-    settings(search={"max_length": 100, "min_length": 90, "fancy": 1, "diversity_penalty": 0.5})(
-        built
-    )
+    search = {"max_length": 100, "min_length": 90, "fancy": 1, "diversity_penalty": 0.5}
+    settings(search=search)(built)
     llm = LLM(built)
     assert llm.chat("?").usage.total_tokens >= 90 and llm.context == 100
     assert llm.chat("?", SamplingParams(min_length=0)).text == "Yes"
-    assert (
-        "search.fancy is unknown" in caplog.text
-        and "diversity_penalty has no effect" in caplog.text
-    )
+    assert "search.fancy is unknown" in caplog.text
+    assert "diversity_penalty has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 // The server. Addresses are relative, so the page also works under a proxy's prefix.
 
+import { attempt } from "./dom.js";
+
 const KEY = "finback.key";
 
 export class ApiError extends Error {
@@ -10,18 +12,13 @@ export class ApiError extends Error {
 }
 
 // The key lasts as long as the tab, or as the page where storage is switched off.
-let key = "";
-try {
-  key = sessionStorage.getItem(KEY) ?? "";
-} catch {}
+let key = attempt(() => sessionStorage.getItem(KEY)) ?? "";
 
 export const hasKey = () => key !== "";
 
 export function setKey(value) {
   key = value;
-  try {
-    sessionStorage.setItem(KEY, key);
-  } catch {}
+  attempt(() => sessionStorage.setItem(KEY, key));
 }
 
 async function call(path, body, signal) {

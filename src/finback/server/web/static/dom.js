@@ -6,6 +6,15 @@ export const fromTemplate = (id) => $(`template#${id}`).content.firstElementChil
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+/** Reaching a store throws where the browser forbids it, and writing where it is full. */
+export function attempt(action, otherwise) {
+  try {
+    return action();
+  } catch {
+    return otherwise;
+  }
+}
+
 /** Says something to screen readers only. */
 export function announce(text) {
   $("#announcer").textContent = text;

@@ -2,14 +2,13 @@
 
 export const VERSION = 1;
 
+/** The settings that go into a request under their own names, unless they are null or absent. */
+export const SAMPLING = ["temperature", "top_p", "max_tokens", "think_budget", "seed"];
+
 export const DEFAULT_SETTINGS = {
   version: VERSION,
   system: "",
-  temperature: null,
-  top_p: null,
-  max_tokens: null,
-  think_budget: null,
-  seed: null,
+  ...Object.fromEntries(SAMPLING.map((name) => [name, null])),
   think: true,
   theme: "system",
 };
@@ -54,8 +53,7 @@ export const isChat = (chat) =>
 
 export const isSettings = (settings) =>
   isText(settings.system) &&
-  [settings.temperature, settings.top_p, settings.max_tokens, settings.seed].every(isFigure) &&
-  isFigure(settings.think_budget ?? null) &&
+  SAMPLING.every((name) => isFigure(settings[name] ?? null)) &&
   typeof settings.think === "boolean" &&
   ["system", "light", "dark"].includes(settings.theme);
 

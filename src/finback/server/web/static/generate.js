@@ -1,6 +1,7 @@
 // Asks for a reply and writes it down as it comes.
 
 import { answerNow, chatChunks } from "./api.js";
+import { SAMPLING } from "./format.js";
 
 const underWay = new WeakMap(); // each reply's id on the server
 
@@ -19,7 +20,7 @@ export function chatRequest(turns, settings) {
   messages.push({ role: "user", content: turns.at(-1).prompt });
 
   const request = { messages };
-  for (const name of ["temperature", "top_p", "max_tokens", "think_budget", "seed"]) {
+  for (const name of SAMPLING) {
     if (settings[name] != null) request[name] = settings[name];
   }
   if (!settings.think) request.reasoning_effort = "none";

@@ -1,6 +1,7 @@
 // Chats and settings in localStorage. Each chat has a key of its own, so that neither damage nor
 // another tab's writing reaches the others. What cannot be read is never overwritten.
 
+import { attempt } from "./dom.js";
 import { DEFAULT_SETTINGS, isChat, isSettings, newChat, parse } from "./format.js";
 
 const PREFIX = "finback.";
@@ -8,15 +9,6 @@ const CHAT = `${PREFIX}chat.`;
 const SETTINGS = `${PREFIX}settings`;
 
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-
-/** Reaching the store throws where the browser forbids it, and writing where it is full. */
-function attempt(action, otherwise) {
-  try {
-    return action();
-  } catch {
-    return otherwise;
-  }
-}
 
 const keys = () => attempt(() => Object.keys(localStorage), []).filter((k) => k.startsWith(PREFIX));
 const read = (key) => attempt(() => localStorage.getItem(key), null);
