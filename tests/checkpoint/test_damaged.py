@@ -25,7 +25,9 @@ def folders(tiny_model, deepseek, tmp_path_factory):
     root = tmp_path_factory.mktemp("damaged")
     tiny.copy(tiny_model("qwen3"), root / "dense")
     tiny.copy(deepseek("fp8"), root / "deepseek")
+    tiny.copy(deepseek("override"), root / "quark")
     build(tiny_model("qwen2-even"), root / "onnx", max_model_len=64, self_check=False)
+    build(tiny_model("qwen2-even"), root / "staged", pipeline=True, max_model_len=128)
 
     whole = tiny.copy(tiny_model("qwen3"), root / "sharded") / "model.safetensors"
     tensors = load_file(whole.rename(root / "whole.safetensors"))
@@ -63,6 +65,8 @@ def check(path, spoilt, examples):
         "deepseek/config.json",
         f"sharded/{INDEX}",
         "onnx/genai_config.json",
+        "staged/genai_config.json",
+        "quark/config.json",
     ],
 )
 def test_a_json_file(folders, name):

@@ -39,6 +39,7 @@ def test_fetches_only_what_it_needs_and_then_works_offline(hub):
     again = ask()
     assert again.stdout == "Yes\n"
     assert "Downloading" not in again.stderr and "Packing" not in again.stderr
+    assert "needs an ONNX folder" in ask("acme/tiny", "-e", "dml", status=2).stderr
 
 
 def test_a_subfolder_at_a_revision(hub):

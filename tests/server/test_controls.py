@@ -145,6 +145,5 @@ def test_a_named_function_is_the_one_called(real):
     reply = real.openai().chat.completions.create(
         model="", messages=QUESTION, tools=[WEATHER, CLOCK], tool_choice=CLOCK
     )
-    assert [
-        (c.function.name, c.function.arguments) for c in reply.choices[0].message.tool_calls
-    ] == [("clock", "{}")]
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("clock", "{}")

@@ -14,7 +14,7 @@ from finback.checkpoint.fields import Fields
 from finback.checkpoint.hub import HubId, HubRepo
 from finback.checkpoint.onnx import variants
 from finback.checkpoint.source import Folder, Source, Subfolder, fetch_optional
-from finback.errors import InputError
+from finback.errors import FinbackError, InputError
 from finback.params import LoadOptions, ModelOptions
 
 
@@ -31,7 +31,7 @@ def open_checkpoint(
         checkpoint = _open_local(place, options)
     else:
         cached = None if refresh else _open_cached(place, options)
-        checkpoint = cached or _read(HubRepo(place, options.revision), place.subfolder, options)
+        checkpoint = cached or _open_remote(place, options, refresh=refresh)
     return dummy.with_random_weights(checkpoint) if options.load_format == "dummy" else checkpoint
 
 
@@ -84,17 +84,35 @@ def _open_local(path: Path, options: ModelOptions) -> Checkpoint:
 
 
 def _open_cached(place: HubId, options: ModelOptions) -> Checkpoint | None:
+    if not wants_onnxruntime(options) and (here := _whole_in_cache(place, options.revision)):
+        return huggingface.read_checkpoint(here)
     if (cached := place.cached(options.revision)) is None:
         return None
-    here = Subfolder(cached, PurePosixPath(place.subfolder))
-    if huggingface.is_complete(here) and not wants_onnxruntime(options):
-        return huggingface.read_checkpoint(here)
     found = variants.find_variants(cached.files, place.subfolder)
     # The cache knows nothing of variants that it lacks, so one of its own must plainly suit.
     if any(variant.suits(options.device, options.precision) for variant in found):
         with suppress(InputError):
             return _read(cached, place.subfolder, options)
     return None
+
+
+def _open_remote(place: HubId, options: ModelOptions, *, refresh: bool) -> Checkpoint:
+    try:
+        repo = HubRepo(place, options.revision)
+    except FinbackError:
+        # It was asked only for an ONNX variant, and what is here says better why that is needed.
+        if refresh or not (here := _whole_in_cache(place, options.revision)):
+            raise
+        return huggingface.read_checkpoint(here)
+    return _read(repo, place.subfolder, options)
+
+
+def _whole_in_cache(place: HubId, revision: str | None) -> Source | None:
+    """The safetensors model, if none of its files is missing."""
+    if (cached := place.cached(revision)) is None:
+        return None
+    here = Subfolder(cached, PurePosixPath(place.subfolder))
+    return here if huggingface.is_complete(here) else None
 
 
 def _read(source: Source, within: str, options: ModelOptions) -> Checkpoint:
