@@ -42,7 +42,7 @@ def stored_bytes(param):
 def test_the_671b_is_covered_exactly_and_as_planned(ranks, more):
     options = LoadOptions(tensor_parallel_size=ranks, **more)
     sizer = Sizer(open_config("r1-0528", options), options, torch=True, gpu=True)
-    graph, layout = sizer.sized(sizer.usual_recipe()).graph, Layout.of(options)
+    graph, layout = sizer.sized(sizer.recipe).graph, Layout.of(options)
     tracemalloc.start()
     first = params(shard(graph, 0, layout))
     peak = tracemalloc.get_traced_memory()[1]

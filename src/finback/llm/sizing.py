@@ -43,10 +43,9 @@ class Sizer:
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.chosen(self.options) or self.usual_recipe()
-
-    def usual_recipe(self) -> Recipe:
-        """Where the user has not chosen. A quantised source loses as little more as can be."""
+        """Unless the user has chosen, a quantised source loses as little more as can be."""
+        if chosen := Recipe.chosen(self.options):
+            return chosen
         quantized = self.checkpoint.config.scheme is not None
         if self.gpu or (self.torch and quantized):
             return Recipe(Encoding(self.checkpoint.floats))

@@ -2,25 +2,13 @@
 
 from finback.params.building import BuildOptions
 from finback.params.loading import Device, LoadOptions, Method, ModelOptions, Precision, Quantizer
-from finback.params.rules import (
-    FLAG,
-    NAMES,
-    OBJECT,
-    TEXT,
-    Options,
-    Rule,
-    integer,
-    number,
-    one_of,
-    option,
-)
+from finback.params.rules import FLAG, NAMES, TEXT, Options, integer, number, one_of, option
 from finback.params.sampling import SamplingParams, Think
 from finback.params.serving import ServeOptions
 
 __all__ = [
     "FLAG",
     "NAMES",
-    "OBJECT",
     "TEXT",
     "BuildOptions",
     "Device",
@@ -30,7 +18,6 @@ __all__ = [
     "Options",
     "Precision",
     "Quantizer",
-    "Rule",
     "SamplingParams",
     "ServeOptions",
     "Think",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from finback.checkpoint.onnx.graph_file import GraphFile
+from finback.checkpoint.onnx.graph_file import GraphFile, runtime_path
 from finback.checkpoint.onnx.settings import Stage
 from finback.errors import FinbackError, InputError
 from finback.params import Device
@@ -92,9 +92,10 @@ def open_session(
         (_KNOWN[name][0], {key: value for key, value in each.items() if key not in _CAPTURE})
         for name, each in providers.items()
     ]
+    path = runtime_path(graph.path)
     try:
         session = onnxruntime.InferenceSession(
-            str(graph.path), options, [*listed, ("CPUExecutionProvider", {})], enable_fallback=False
+            path, options, [*listed, ("CPUExecutionProvider", {})], enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's errors have no common base
         raise FinbackError(f"ONNX Runtime could not load {graph.path}: {error}") from error
