@@ -26,16 +26,27 @@ windows)
     tag=win-amd64 suffix=.cp$short-win_amd64.pyd
     cmake=(CMAKE_SYSTEM_NAME=Windows CMAKE_SYSTEM_PROCESSOR=AMD64 CMAKE_MODULE_LINKER_FLAGS=-static
         CMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix "Python_INCLUDE_DIR=$PWD/python/include"
-        "Python_LIBRARY=$PWD/python/libs/python$short.lib")
+        "Python_LIBRARY=$PWD/python/libs/python$short.lib" "NB_SUFFIX=$suffix")
     python=$PWD/emulated
-    wrapper="${SSL_CERT_FILE:+SSL_CERT_FILE='Z:$SSL_CERT_FILE'} WINEPREFIX='$PWD/wine' WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' exec wine '$PWD/python/python.exe'"
+    wrapper="exec wine '$PWD/python/python.exe'"
+    export WINEPREFIX=$PWD/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml='
+    export HF_HUB_DISABLE_SYMLINKS=1 # Wine claims to make them, and does not
+    export HF_HUB_ETAG_TIMEOUT=300   # a Windows socket refuses very long ones
+    wrapper="${SSL_CERT_FILE:+SSL_CERT_FILE='Z:$SSL_CERT_FILE'} $wrapper"
     ;;
 *) echo "There is no target $target. Give aarch64 or windows." >&2 && exit 2 ;;
 esac
 
 [ -d python ] || CONDA_OVERRIDE_GLIBC=2.28 micromamba create --yes --quiet --no-pyc \
     --prefix "$PWD/python" --platform $conda --channel conda-forge "python=$version"
-[ "$target" != windows ] || rm -rf python/lib # only pip, and Windows would take it for Lib
+if [ "$target" = windows ]; then
+    rm -rf python/lib # only pip, and Windows would take it for Lib
+    # Wheels written in Rust get their random numbers from a library that Wine 8 lacks.
+    x86_64-w64-mingw32-gcc-posix -shared -o python/bcryptprimitives.dll -x c - <<'END'
+unsigned char SystemFunction036(void*, unsigned long);
+int ProcessPrng(void* bytes, unsigned long long size) { return SystemFunction036(bytes, size); }
+END
+fi
 printf '#!/bin/sh\n%s "$@"\n' "$wrapper" >"$python" && chmod +x "$python"
 [ -d tools ] || python3 -m venv tools
 tools/bin/pip install --quiet uv scikit-build-core nanobind
@@ -48,5 +59,6 @@ _PYTHON_HOST_PLATFORM=$tag SETUPTOOLS_EXT_SUFFIX=$suffix tools/bin/pip wheel --q
 tools/bin/uv pip install --quiet --python tools/bin/python --python-platform $uv --only-binary :all: \
     --compile-bytecode --target "$packages" --reinstall-package finback dist/*.whl
 
+# Under Wine, Python starts only if its streams are pipes or a terminal.
 # shellcheck disable=SC2086
-"$python" "$root/tests/platforms/smoke.py" ${JOBS:-}
+: | "$python" "$root/tests/platforms/smoke.py" ${JOBS:-} 2>&1 | cat
