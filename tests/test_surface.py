@@ -64,7 +64,8 @@ def shell(command, name="finback"):
             words.append(f"{p.name}@{arguments.index(p)}")
         else:
             words += [flag + "=" * (not p.is_flag) for flag in (*p.opts, *p.secondary_opts)]
-            choices = re.search(r"<(\S*\|\S*)>", (p.get_help_record(typer.Context(command)) or [""])[0])
+            usage, _ = p.get_help_record(typer.Context(command)) or ("", "")
+            choices = re.search(r"<(\S*\|\S*)>", usage)
             words += [f"{p.name}:{c}" for c in choices[1].split("|")] if choices else []
         words += [f"!{p.name}"] * p.required
     yield name, words

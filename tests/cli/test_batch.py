@@ -90,6 +90,10 @@ def test_a_rerun_answers_only_what_is_missing_and_keeps_all_else(llm, tmp_path, 
     results.write_bytes(results.read_bytes()[:-40])  # as a kill would leave it
     assert run("a", "b", "a", "c") == (["c"], list("abac"))
     assert run("d", "c", "a") == (["d"], list("dcaba"))
+    edited = [row | {"text": None} if row["prompt"] == "c" else row for row in lines(results)]
+    results.write_text("".join(json.dumps(row) + "\r\n" for row in edited), encoding="utf-16")
+    assert run("d", "c", "a") == (["c"], list("dcaba"))
+    assert sorted(tmp_path.iterdir()) == [prompts, results]  # and no lock
 
     before = results.read_bytes()
     with pytest.raises(InputError, match="other options"):

@@ -37,7 +37,7 @@ class ResultsFile:
         """A file that is refused is left as it was."""
         busy = InputError(f"Another run is writing to {self._path}. Wait, or {_ADVICE}.")
         with storage.sole_writer(self._path, busy):
-            self._results = {r["key"]: r for r in self._read() if "error" not in r}
+            self._results = {r["key"]: r for r in self._read() if _is_answer(r)}
             self._rewrite()
             try:
                 yield
@@ -70,7 +70,7 @@ class ResultsFile:
         lines = read_lines(self._path, lenient=True) if self._path.exists() else ()
         for number, line in enumerate(lines, 1):
             if result := _parsed(line):
-                if result.get("settings") != self._settings and "error" not in result:
+                if result.get("settings") != self._settings and _is_answer(result):
                     raise InputError(
                         f"{self._path} has answers from another model or other options. Use the "
                         f"same, or {_ADVICE}."
@@ -89,6 +89,10 @@ def _parsed(line: str) -> Result | None:
         return result if result["format"] == FORMAT and isinstance(result["key"], str) else None
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
+
+
+def _is_answer(result: Result) -> bool:
+    return isinstance(result.get("text"), str)
 
 
 def _is_torn(line: str) -> bool:
