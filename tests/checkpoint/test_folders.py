@@ -36,6 +36,10 @@ def test_awkward_names_of_folders_in_a_locale_that_cannot_spell_them(script, hom
     finback("run", folder, *files, env=env)
     result = json.loads((awkward / "out.jsonl").read_bytes())
     assert (result["prompt"], result["text"]) == ("é?", "Yés")
+    finback("build", folder, "-o", awkward / "büilt", "--max-model-len", 64, env=env)
+    for runner in ("native", "onnxruntime"):
+        done = finback("run", awkward / "büilt", "?", "--runner", runner, env=env)
+        assert done.stdout == "Yés\n"
 
 
 def test_a_folder_whose_name_is_not_utf8(folder, home, llm):
