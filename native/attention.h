@@ -1,7 +1,6 @@
 // Dividing a batch's attention among threads.
 #pragma once
 
-#include <atomic>
 #include <vector>
 
 #include "batch.h"
@@ -10,6 +9,10 @@
 #include "scratch.h"
 
 namespace finback {
+
+struct Heads {
+  Activation q, k, v;
+};
 
 // What latent attention reads. Each head of `q` ends in its rotary part, and so does `latent`.
 struct Latents {
@@ -20,9 +23,9 @@ struct Latents {
   bool interleaved;  // rope turns the pairs (2i, 2i + 1)
 };
 
-// Two KV heads cannot feed many threads, so a sequence with few rows is split into its spans,
-// and whoever finishes the last of them merges all. A prefill has tiles enough, and each task
-// merges its spans as it goes. Both make the same merges in the same order.
+// Two KV heads cannot feed many threads, so a sequence with few rows is split into its spans, and
+// a second loop merges them, query by query. A prefill has tiles enough, and each task merges its
+// spans as it goes. Both make the same merges in the same order.
 class Attention {
  public:
   Attention(Pool& pool, const Kernels& kernels, const Cache& shape, int max_rows);
@@ -33,8 +36,8 @@ class Attention {
   void prepare(const Batch& batch);
 
   // Applies rope, writes the new keys and values, and attends.
-  void run(const Cache& cache, const Activation& q, const Activation& k, const Activation& v,
-           const Activation& angles, float scale, const Activation& out);
+  void run(const Cache& cache, const Heads& in, const Activation& angles, float scale,
+           const Activation& out);
   void run(const Cache& cache, const Latents& in, const Activation& angles, float scale,
            const Activation& out);
 
@@ -44,33 +47,39 @@ class Attention {
   struct Unit {  // one tile under one KV head
     QueryTile tile;
     int kv_head, spans;
+    bool alone;     // no other tile reads its rows, so its own tasks can write them to the cache
     size_t offset;  // of its partial results, if it is split
   };
   struct Task {
-    int unit, span;
+    int unit, part;  // a span to attend to, or kWhole; or a query to merge
   };
   struct Slot {
     int page, index;
   };
 
-  void add_tile(const QueryTile& tile, bool split);
-  void attend_all(const Cache& cache, const Activation& out);
-  void attend(const Cache& cache, Task task, int thread, const Activation& out);
-  float* queries(int kv_head, int row) const;
+  void add_tile(const QueryTile& tile, bool split, bool alone);
+  template <class Queries>
+  void attend_all(const Cache& cache, const Activation& out, const Queries& write_queries);
+  void attend_whole(const Cache& cache, const Unit& unit, const float* queries, float* total,
+                    const Activation& out) const;
+  void merge(const Unit& unit, int query, int span, const float* partial, float* total) const;
+  void finish(const Cache& cache, const Unit& unit, int query, const float* total,
+              const Activation& out) const;
   size_t partial_floats(int rows) const;
 
   Pool& pool_;
   const Kernels& kernels_;
   const Cache shape_;
-  const int max_rows_, group_, tile_rows_;
+  const int group_, tile_rows_;
+  const int stride_;  // from one query's partial result to the next
   std::vector<Slot> slots_;
+  std::vector<int> shared_rows_;  // those that several tiles read
   std::vector<Unit> units_;
-  std::vector<Task> tasks_;
-  std::vector<std::atomic<int>> spans_done_;
+  std::vector<Task> tasks_, merges_;
   const size_t split_room_;  // tiles that find it full stay whole
   size_t split_floats_ = 0;
   int rows_ = 0;
-  Scratch<float> queries_;  // [kv head][row][group][head size], so that a tile's lie together
+  const size_t private_floats_;  // for each thread: two partial results and a tile's queries
   Scratch<float> split_, private_;
 };
 

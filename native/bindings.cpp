@@ -28,11 +28,18 @@ std::span<T> span(const Array<T, 1>& array) {
   return {array.data(), array.size()};
 }
 
-int extent(const auto& array, int axis) { return static_cast<int>(array.shape(axis)); }
+int extent(const auto& array, int axis) {
+  require(array.shape(axis) <= INT32_MAX - kPanel, "an array is too long");
+  return static_cast<int>(array.shape(axis));
+}
 
 using Pages = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
 Cache cache_in(const Pages& pages, int heads, int kv_heads, int head_size, int rotary) {
+  constexpr int kMost = 1 << 10;  // so that the sizes below cannot wrap
+  require(pages.ndim() == 2 && std::max({kv_heads, head_size, rotary}) <= kMost &&
+              std::min(kv_heads, head_size) > 0,
+          "a cache's pages have another size");
   Cache cache{static_cast<uint8_t*>(pages.data()),
               static_cast<int>(pages.itemsize()),
               heads,
@@ -41,7 +48,7 @@ Cache cache_in(const Pages& pages, int heads, int kv_heads, int head_size, int r
               round_up(head_size, kPanel),
               rotary};
   const int numbers = rotary ? round_up(key_size(cache), kPanel) : 2 * kv_heads * cache.padded_size;
-  require(pages.ndim() == 2 && extent(pages, 1) == kPanel * numbers && cache.bytes <= 4,
+  require(extent(pages, 1) == kPanel * numbers && cache.bytes <= 4,
           "a cache's pages have another size");
   return cache;
 }
@@ -72,7 +79,8 @@ void bind_data(nb::module_& m) {
       .def(
           "__init__",
           [](Matrix* self, Array<const uint8_t, 3> tiles, Format format, int parts) {
-            require(tiles.shape(2) == tile_bytes(format) && parts > 0,
+            require(tiles.shape(2) == tile_bytes(format) && parts > 0 &&
+                        tiles.shape(1) % parts == 0 && tiles.size() > 0,
                     "these tiles have another format");
             new (self)
                 Matrix{tiles.data(), format, extent(tiles, 0), extent(tiles, 1) / parts, parts};
@@ -95,26 +103,38 @@ void bind_data(nb::module_& m) {
           "__init__",
           [](Activation* self, int width, std::optional<Array<float, 2>> values,
              std::optional<Array<uint8_t, 1>> blocks) {
-            require(width % kBlock == 0 && (!values || extent(*values, 1) == width),
+            require(width > 0 && width % kBlock == 0 && (!values || extent(*values, 1) == width),
                     "an activation's width must be whole blocks");
-            new (self)
-                Activation{values ? values->data() : nullptr,
-                           blocks ? reinterpret_cast<Block*>(blocks->data()) : nullptr, width};
+            size_t room = values ? values->shape(0) : INT32_MAX;
+            if (blocks) room = std::min(room, blocks->size() / (width / kBlock * sizeof(Block)));
+            new (self) Activation{values ? values->data() : nullptr,
+                                  blocks ? reinterpret_cast<Block*>(blocks->data()) : nullptr,
+                                  width, static_cast<int>(room)};
           },
           "width"_a, "values"_a.noconvert().none(), "blocks"_a.noconvert().none());
+
+  nb::class_<SplitNorm>(m, "SplitNorm")
+      .def(
+          "__init__",
+          [](SplitNorm* self, Vector weight, int size, float epsilon, Activation out,
+             Activation lengths) {
+            new (self) SplitNorm{span(weight), size, epsilon, out, lengths};
+          },
+          "weight"_a.noconvert(), "size"_a, "epsilon"_a, "out"_a, "lengths"_a);
 
   nb::class_<Projection>(m, "Projection")
       .def(
           "__init__",
           [](Projection* self, Matrix weight, std::optional<Vector> bias,
-             std::optional<Activation> residual, Activation out) {
+             std::optional<Activation> residual, Activation out, std::optional<SplitNorm> begins) {
             require((!bias || extent(*bias, 0) == out.width) &&
-                        (!residual || residual->width == out.width),
+                        (!residual || (residual->values && residual->width == out.width &&
+                                       residual->room >= out.room)),
                     "a bias or residual does not fit its output");
             new (self) Projection{weight, bias ? bias->data() : nullptr,
-                                  residual ? residual->values : nullptr, out};
+                                  residual ? residual->values : nullptr, out, begins};
           },
-          "weight"_a, "bias"_a.noconvert().none(), "residual"_a.none(), "out"_a);
+          "weight"_a, "bias"_a.noconvert().none(), "residual"_a.none(), "out"_a, "begins"_a.none());
 }
 
 void bind_plan(nb::module_& m) {
@@ -135,8 +155,7 @@ void bind_plan(nb::module_& m) {
       .def("norm", [](Plan& self, Activation x, Vector weight, int groups, float epsilon,
                       Activation out) { self.norm(x, span(weight), groups, epsilon, out); })
       .def("concat", &Plan::concat)
-      .def("linear", &Plan::linear)
-      .def("gated", &Plan::gated)
+      .def("products", &Plan::products, "x"_a, "ends"_a.none(), "projections"_a, "gate"_a.none())
       .def("attention",
            [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
               Activation k, Activation v, Activation angles, float scale, Activation out) {
@@ -202,6 +221,7 @@ void bind_sampler(nb::module_& m) {
         const nb::gil_scoped_release unlocked;
         std::vector<Draw> draws;
         for (const auto& [settings, position, history, prompt_length, banned, mask] : rows) {
+          require(settings, "a draw has no settings");
           draws.push_back(
               {settings, position, span(history), prompt_length, span(banned), span(mask)});
         }
@@ -219,9 +239,9 @@ void search_scales(const std::string& isa, Array<const float, 2> weights, Vector
                    int bits, bool symmetric, Array<uint8_t, 2> codes, Array<float, 2> scales,
                    Array<uint8_t, 2> zeros) {
   const size_t blocks = scales.shape(1), block = blocks ? weights.shape(1) / blocks : 0;
-  require((bits == 4 || bits == 8) && block % 16 == 0 && scales.size() * block == weights.size() &&
-              importance.size() == blocks * block && codes.size() == weights.size() &&
-              zeros.size() == scales.size(),
+  require((bits == 4 || bits == 8) && block > 0 && block % 16 == 0 &&
+              scales.size() * block == weights.size() && importance.size() == blocks * block &&
+              codes.size() == weights.size() && zeros.size() == scales.size(),
           "blocks are multiples of 16 weights, at 4 or 8 bits");
   const Kernels& kernels = kernels_named(isa);
   const Grid grid{bits, static_cast<int>(block), symmetric};
@@ -249,10 +269,12 @@ NB_MODULE(_core, m) {
   });
   m.def("stream", [](Pool& pool, const std::string& isa, Array<const float, 2> rows) {
     const Kernels& kernels = kernels_named(isa);
-    std::vector<float> sums(rows.shape(0));
+    const int tasks = extent(rows, 0) / kStrands;
+    std::vector<float> sums(tasks);
     const nb::gil_scoped_release unlocked;
-    pool.run(extent(rows, 0), [&](int row, int) {
-      sums[row] = kernels.stream(rows.data() + row * rows.shape(1), extent(rows, 1));
+    pool.run(tasks, [&](int task, int) {
+      const size_t size = rows.shape(1);
+      sums[task] = kernels.stream(rows.data() + task * size, tasks * size, static_cast<int>(size));
     });
     return sums;
   });

@@ -46,9 +46,10 @@ Mixture::Mixture(Pool& pool, const Kernels& kernels, std::span<const Expert> exp
 void Mixture::check(const Activation& x, const Activation& scores, const Routing& r,
                     std::span<const Expert> experts) const {
   const int count = static_cast<int>(experts.size());
-  require(count <= kMaxExperts && std::ssize(r.bias) == count && scores.width >= count &&
-              r.kept_groups > 0 && r.kept_groups <= r.groups && count % r.groups == 0 &&
-              r.chosen == chosen_ && r.chosen <= count / r.groups * r.kept_groups,
+  require(count <= kMaxExperts && r.groups <= count && std::ssize(r.bias) == count &&
+              scores.width >= count && r.kept_groups > 0 && r.kept_groups <= r.groups &&
+              count % r.groups == 0 && r.chosen == chosen_ &&
+              r.chosen <= count / r.groups * r.kept_groups,
           "the routing does not fit the experts");
   const auto fits = [](const Matrix& w, int in, int out) {
     return w.blocks * kBlock == in && w.panels * kPanel == out;
@@ -132,43 +133,45 @@ void Mixture::run(const Activation& x, const Activation& scores, const Routing& 
     }
   });
 
-  pool_.run(active * panels, [&](int task, int) {
-    const Group& group = groups_[task / panels];
+  const int braids = ceil_div(panels, kStrands);
+  pool_.run(active * braids, [&](int task, int) {
+    const Group& group = groups_[task / braids];
     const Expert& expert = experts[group.expert];
     const Activation input = input_of(group, expert), middle = middle_of(group, expert);
+    const Panels own = braid(0, panels, task % braids);
     for (int row = 0; row < group.count; row += kTileRows) {
-      alignas(64) float gates[kTileRows * kPanel], tile[kTileRows * kPanel];
-      const int count = std::min(kTileRows, group.count - row), panel = task % panels;
-      kernels_.product(expert.gate, panel, input, group.count, row, count, gates);
-      kernels_.product(expert.up, panel, input, group.count, row, count, tile);
-      kernels_.swiglu(gates, tile, count * kPanel);
-      emit(kernels_, middle, group.count, panel, row, count, tile);
+      const Outputs gates(kernels_, expert.gate, own, input, group.count, row);
+      Outputs outputs(kernels_, expert.up, own, input, group.count, row);
+      kernels_.swiglu(gates.values, outputs.values, outputs.size());
+      outputs.each([&](int r, int panel, const float* line) {
+        emit(kernels_, middle, group.count, r, panel, line);
+      });
     }
   });
 
   // One thread adds up a panel of the output, in the order of the experts, whatever the batch.
-  pool_.run(out.width / kPanel, [&](int panel, int) {
-    const auto sums = [&](int row) { return row_of(out, row) + panel * kPanel; };
-    for (int row = 0; row < rows; ++row) {
-      std::copy_n(row_of(residual, row) + panel * kPanel, kPanel, sums(row));
-    }
+  pool_.run(ceil_div(out.width / kPanel, kStrands), [&](int task, int) {
+    const Panels own = braid(0, out.width / kPanel, task);
+    const auto each_block = [&](const auto& visit) {
+      for (int strand = 0; strand < own.count; ++strand) {
+        for (int row = 0; row < rows; ++row) visit(row, own[strand] * kPanel);
+      }
+    };
+    each_block([&](int row, int first) {
+      std::copy_n(row_of(residual, row) + first, kPanel, row_of(out, row) + first);
+    });
     for (const Group& group : groups_) {
       const Expert& expert = experts[group.expert];
       for (int row = 0; row < group.count; row += kTileRows) {
-        alignas(64) float tile[kTileRows * kPanel];
-        const int count = std::min(kTileRows, group.count - row);
-        kernels_.product(expert.down, panel, middle_of(group, expert), group.count, row, count,
-                         tile);
-        for (int r = 0; r < count; ++r) {
-          const Choice& choice = choices_[group.first + row + r];
-          float* sum = sums(choice.row);
-          for (int i = 0; i < kPanel; ++i) sum[i] += choice.weight * tile[r * kPanel + i];
-        }
+        Outputs outputs(kernels_, expert.down, own, middle_of(group, expert), group.count, row);
+        outputs.each([&](int r, int panel, const float* line) {
+          const Choice& choice = choices_[group.first + r];
+          float* sum = row_of(out, choice.row) + panel * kPanel;
+          for (int i = 0; i < kPanel; ++i) sum[i] += choice.weight * line[i];
+        });
       }
     }
-    for (int row = 0; row < rows && out.blocks; ++row) {
-      kernels_.quantize(sums(row), out.blocks + panel * rows + row);
-    }
+    each_block([&](int row, int first) { quantize(kernels_, out, rows, row, first, kPanel); });
   });
 }
 

@@ -9,7 +9,6 @@ namespace finback {
 
 constexpr int kBlock = 32;  // columns that share a scale
 constexpr int kPanel = 32;  // matrix rows stored side by side, and positions in a page of the cache
-constexpr int kSpan = 256;  // attention is cut at multiples of this, whatever the batch or threads
 
 static_assert(kPanel == kBlock, "a panel's outputs are quantised as one block");
 
@@ -65,6 +64,7 @@ struct Activation {
   float* values;  // [row][width]
   Block* blocks;  // [block][row], over the rows of the current pass
   int width;      // a multiple of kBlock
+  int room = 0;   // in rows, where a caller gave the memory
 };
 
 static inline float* row_of(const Activation& x, int row) {

@@ -8,11 +8,11 @@
 namespace finback {
 namespace {
 
-void require_shapes(const Activation& x, const Projection& p) {
-  require(x.width == p.weight.blocks * kBlock && p.out.width == p.weight.panels * kPanel,
-          "a matrix does not fit its activations");
-  require(is_quantized(p.weight.format) ? x.blocks != nullptr : x.values != nullptr,
-          "a product's input lacks the form that its weights need");
+constexpr int kMaxRows = 65536;
+
+// Sizes come from a model's files, so their products must not wrap.
+bool fits(int64_t count, int64_t size, int width) {
+  return count > 0 && size > 0 && count * size <= width;
 }
 
 bool all_below(std::span<const int32_t> values, int limit) {
@@ -22,9 +22,12 @@ bool all_below(std::span<const int32_t> values, int limit) {
 }  // namespace
 
 Plan::Plan(Pool& pool, const Kernels& kernels, int max_rows)
-    : pool_(pool), kernels_(kernels), max_rows_(max_rows) {}
+    : pool_(pool), kernels_(kernels), max_rows_(max_rows) {
+  require(max_rows > 0 && max_rows <= kMaxRows, "a pass has 1 to 65,536 rows");
+}
 
 void Plan::embed(Table table, Activation out) {
+  require_floats({out});
   require(out.width == table.blocks * kBlock, "a table does not fit its output");
   vocabulary_ = std::min(vocabulary_, table.rows);
   steps_.push_back([=, this] {
@@ -36,6 +39,7 @@ void Plan::embed(Table table, Activation out) {
 }
 
 void Plan::angles(std::span<const float> frequencies, float gain, Activation out) {
+  require_floats({out});
   require(2 * std::ssize(frequencies) <= out.width, "the angles do not fit their output");
   steps_.push_back([=, this] {
     pool_.run(rows_, [&](int row, int) {
@@ -52,19 +56,22 @@ void Plan::angles(std::span<const float> frequencies, float gain, Activation out
 void Plan::norm(Activation x, std::span<const float> weight, int groups, float epsilon,
                 Activation out) {
   const int size = static_cast<int>(weight.size());
-  require(x.width == out.width && groups * size <= x.width, "a norm does not fit its activations");
+  require_floats({x, out});
+  require(x.width == out.width && fits(groups, size, x.width),
+          "a norm does not fit its activations");
   steps_.push_back([=, this] {
-    pool_.run(rows_, [&](int row, int) {
-      for (int i = 0; i < groups * size; i += size) {
-        kernels_.rms_norm(row_of(x, row) + i, weight.data(), size, epsilon, row_of(out, row) + i);
-      }
-      quantize_row(out, row);
+    pool_.run(rows_ * groups, [&](int task, int) {
+      const int row = task / groups, i = task % groups * size;
+      kernels_.rms_norm(row_of(x, row) + i, weight.data(), size, epsilon, row_of(out, row) + i);
+      if (size % kBlock == 0) quantize(kernels_, out, rows_, row, i, size);
     });
+    if (size % kBlock) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
   });
 }
 
 void Plan::concat(Activation a, int a_width, Activation b, int b_width, Activation out) {
-  require(a_width <= a.width && b_width <= b.width && a_width + b_width <= out.width,
+  require_floats({a, b, out});
+  require(fits(1, a_width, a.width) && fits(1, b_width, b.width) && a_width <= out.width - b_width,
           "two activations do not fit side by side");
   steps_.push_back([=, this] {
     pool_.run(rows_, [&](int row, int) {
@@ -74,65 +81,49 @@ void Plan::concat(Activation a, int a_width, Activation b, int b_width, Activati
   });
 }
 
-void Plan::linear(Activation x, std::vector<Projection> projections) {
-  int panels = 0;
+void Plan::products(Activation x, std::optional<SplitNorm> ends,
+                    std::vector<Projection> projections, std::optional<Projection> gate) {
+  require_room(x);
+  if (ends) require_room(ends->lengths);
   for (const Projection& p : projections) {
-    require_shapes(x, p);
-    panels += p.weight.panels;
+    require_room(p.out);
+    if (p.begins) require_room(p.begins->out), require_room(p.begins->lengths);
   }
-  steps_.push_back([=, this] {
-    pool_.run(panels, [&](int panel, int) {
-      const Projection* p = projections.data();
-      for (; panel >= p->weight.panels; ++p) panel -= p->weight.panels;
-      for (int row = 0; row < rows_; row += kTileRows) {
-        alignas(64) float tile[kTileRows * kPanel];
-        const int rows = std::min(kTileRows, rows_ - row);
-        project(*p, panel, x, row, rows, tile);
-        emit(kernels_, p->out, rows_, panel, row, rows, tile);
-      }
-    });
-  });
-}
-
-void Plan::gated(Activation x, Projection gate, Projection up) {
-  gate.out = up.out;
-  require_shapes(x, gate);
-  require_shapes(x, up);
-  steps_.push_back([=, this] {
-    pool_.run(up.weight.panels, [&](int panel, int) {
-      for (int row = 0; row < rows_; row += kTileRows) {
-        alignas(64) float gates[kTileRows * kPanel], tile[kTileRows * kPanel];
-        const int rows = std::min(kTileRows, rows_ - row);
-        project(gate, panel, x, row, rows, gates);
-        project(up, panel, x, row, rows, tile);
-        kernels_.swiglu(gates, tile, rows * kPanel);
-        emit(kernels_, up.out, rows_, panel, row, rows, tile);
-      }
-    });
-  });
+  const Products step(pool_, kernels_, x, ends, std::move(projections), gate);
+  steps_.push_back([step, this] { step.run(rows_); });
 }
 
 void Plan::attention(Cache cache, int pages, Activation q, Activation k, Activation v,
                      Activation angles, float scale, Activation out) {
   use_cache(cache, pages);
-  require(std::min(q.width, out.width) >= cache.heads * cache.head_size &&
-              std::min(k.width, v.width) >= cache.kv_heads * cache.head_size &&
+  require_floats({q, k, v, angles, out});
+  require(fits(cache.heads, cache.head_size, std::min(q.width, out.width)) &&
+              fits(cache.kv_heads, cache.head_size, std::min(k.width, v.width)) &&
               angles.width >= cache.head_size,
           "attention does not fit its activations");
-  steps_.push_back([=, this] {
-    attention_->run(cache, q, k, v, angles, scale, out);
-    if (out.blocks) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
-  });
+  steps_.push_back([=, this] { attention_->run(cache, Heads{q, k, v}, angles, scale, out); });
 }
 
 void Plan::latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
                             Activation out) {
   use_cache(cache, pages);
-  require(std::min(in.absorbed.width, out.width) >= cache.heads * cache.head_size &&
-              in.q.width >= cache.heads * in.query_size && in.query_size >= cache.rotary &&
+  require_floats({in.q, in.absorbed, in.latent, angles, out});
+  require(fits(cache.heads, cache.head_size, std::min(in.absorbed.width, out.width)) &&
+              fits(cache.heads, in.query_size, in.q.width) && in.query_size >= cache.rotary &&
               in.latent.width >= cache.head_size + cache.rotary && angles.width >= cache.rotary,
           "attention does not fit its activations");
   steps_.push_back([=, this] { attention_->run(cache, in, angles, scale, out); });
+}
+
+void Plan::require_room(const Activation& x) const {
+  require(x.room >= max_rows_, "an activation has too few rows");
+}
+
+void Plan::require_floats(std::initializer_list<Activation> activations) const {
+  for (const Activation& x : activations) {
+    require_room(x);
+    require(x.values, "an activation lacks its floats");
+  }
 }
 
 void Plan::use_cache(const Cache& cache, int pages) {
@@ -144,10 +135,13 @@ void Plan::use_cache(const Cache& cache, int pages) {
 void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int heads, int size,
                     Activation out) {
   constexpr int kRows = 16, kWidest = 512;
-  const int panels = ceil_div(size, kPanel), width = weight.blocks * kBlock;
-  require(heads * stride <= x.width && depth <= std::min(stride, width) && width <= kWidest &&
-              heads * panels == weight.panels && heads * size <= out.width,
+  require_floats({x, out});
+  const int width = weight.blocks * kBlock;
+  require(fits(heads, stride, x.width) && fits(1, depth, std::min(stride, width)) &&
+              width <= kWidest && fits(heads, size, out.width) &&
+              heads * ceil_div(size, kPanel) == weight.panels,
           "the heads do not fit their matrix");
+  const int panels = weight.panels / heads;
   steps_.push_back([=, this] {
     pool_.run(heads, [&](int head, int) {
       alignas(64) float values[kRows * kWidest], tile[kRows * kPanel];
@@ -161,20 +155,25 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
           finback::quantize_row(kernels_, input, r, rows);
         }
         for (int first = 0; first < size; first += kPanel) {
-          kernels_.product(weight, head * panels + first / kPanel, input, rows, 0, rows, tile);
+          kernels_.product(weight, {head * panels + first / kPanel}, input, rows, 0, rows, tile);
           for (int r = 0; r < rows; ++r) {
             std::copy_n(tile + r * kPanel, std::min(kPanel, size - first),
                         row_of(out, row + r) + head * size + first);
           }
         }
       }
+      for (int row = 0; row < rows_ && size % kBlock == 0; ++row) {
+        quantize(kernels_, out, rows_, row, head * size, size);
+      }
     });
-    if (out.blocks) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
+    if (size % kBlock) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
   });
 }
 
 void Plan::experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
                    Activation residual, Activation out) {
+  require_room(x);
+  require_floats({scores, residual, out});
   if (!mixture_) mixture_.emplace(pool_, kernels_, experts, routing, max_rows_);
   mixture_->check(x, scores, routing, experts);
   require(residual.width == x.width && out.width == x.width, "experts change their input's width");
@@ -182,7 +181,10 @@ void Plan::experts(Activation x, Activation scores, Routing routing, std::vector
 }
 
 void Plan::narrow(std::vector<std::pair<Activation, Activation>> copies) {
-  for (const auto& [x, out] : copies) require(x.width == out.width, "a copy changes its width");
+  for (const auto& [x, out] : copies) {
+    require_floats({x, out});
+    require(x.width == out.width, "a copy changes its width");
+  }
   steps_.push_back([=, this] {
     rows_ = static_cast<int>(batch_.wanted.size());
     pool_.run(rows_, [&](int row, int) {
@@ -216,29 +218,18 @@ void Plan::check(const Batch& batch) const {
   require(all_below(batch.wanted, batch.rows()), "a wanted row is outside the batch");
   for (int s = 0; s < batch.sequences(); ++s) {
     const int begin = batch.row_starts[s], rows = batch.row_starts[s + 1] - begin;
-    const int room = (batch.page_starts[s + 1] - batch.page_starts[s]) * kPanel;
+    const int64_t room = int64_t{kPanel} * (batch.page_starts[s + 1] - batch.page_starts[s]);
     require(rows > 0, "a sequence has no rows");
-    require(all_below(batch.positions.subspan(begin, rows), room) &&
-                batch.positions[begin] + rows <= room,
-            "a position has no page");
+    const int64_t first = batch.positions[begin];
+    require(first >= 0 && first + rows <= room, "a position has no page");
+    for (int i = 0; i < rows; ++i) {
+      require(batch.positions[begin + i] == first + i, "a sequence's positions are not in a run");
+    }
   }
 }
 
 void Plan::quantize_row(const Activation& x, int row) const {
   finback::quantize_row(kernels_, x, row, rows_);
-}
-
-void Plan::project(const Projection& p, int panel, const Activation& x, int row, int rows,
-                   float* tile) const {
-  kernels_.product(p.weight, panel, x, rows_, row, rows, tile);
-  const auto add = [&](const float* more, size_t stride) {
-    for (int r = 0; r < rows; ++r) {
-      const float* line = more + (row + r) * stride + panel * kPanel;
-      for (int i = 0; i < kPanel; ++i) tile[r * kPanel + i] += line[i];
-    }
-  };
-  if (p.bias) add(p.bias, 0);
-  if (p.residual) add(p.residual, p.out.width);
 }
 
 }  // namespace finback

@@ -9,16 +9,9 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "products.h"
 
 namespace finback {
-
-// out = x * weight + bias + residual, where the last two may be null.
-struct Projection {
-  Matrix weight;
-  const float* bias;
-  const float* residual;
-  Activation out;
-};
 
 // Every method but `run` appends a step.
 class Plan {
@@ -32,10 +25,9 @@ class Plan {
   void norm(Activation x, std::span<const float> weight, int groups, float epsilon, Activation out);
   // So many columns of `a`, then so many of `b`.
   void concat(Activation a, int a_width, Activation b, int b_width, Activation out);
-  // Several products of one input, as one loop.
-  void linear(Activation x, std::vector<Projection> projections);
-  // silu(gate) * up, written to up.out.
-  void gated(Activation x, Projection gate, Projection up);
+  // See `Products`.
+  void products(Activation x, std::optional<SplitNorm> ends, std::vector<Projection> projections,
+                std::optional<Projection> gate);
   void attention(Cache cache, int pages, Activation q, Activation k, Activation v,
                  Activation angles, float scale, Activation out);
   // Leaves each head's weighted sum of latents.
@@ -54,11 +46,11 @@ class Plan {
   void run(const Batch& batch);
 
  private:
+  void require_room(const Activation& x) const;
+  void require_floats(std::initializer_list<Activation> activations) const;
   void use_cache(const Cache& cache, int pages);
   void check(const Batch& batch) const;
   void quantize_row(const Activation& x, int row) const;
-  void project(const Projection& p, int panel, const Activation& x, int row, int rows,
-               float* tile) const;
 
   Pool& pool_;
   const Kernels& kernels_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <stdexcept>
 
 #if defined(FINBACK_X86)
 #include <immintrin.h>
@@ -12,6 +13,8 @@ namespace {
 
 // Long enough to bridge the Python between two steps, short enough that an idle engine is asleep.
 constexpr auto kPatience = std::chrono::milliseconds(2);
+
+constexpr uint64_t kNextLoop = uint64_t{1} << 32;
 
 // Spins for some microseconds, then offers the core to whoever else wants it.
 template <class Ready>
@@ -30,7 +33,8 @@ bool spin(const Ready& ready) {
 
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads) {
+Pool::Pool(int threads) : threads_(threads), shares_(std::max(threads, 0)) {
+  if (threads < 1) throw std::invalid_argument("a pool needs a thread");
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -52,34 +56,51 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::share(int count) {
-  count_ = count;
+void Pool::share(int count, const void* task, Call call) {
+  const Stamp loop = (loop_.load(std::memory_order_relaxed) / kNextLoop + 1) * kNextLoop + count;
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_ = count;
+  task_ = task;
+  call_ = call;
+  loop_ = loop;
   if (sleeping_ > 0) {
     const std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  work(0);
+  work(loop, 0);
   while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
 }
 
-// Claims shrink as the loop nears its end: long runs of memory first, an even finish last.
-void Pool::work(int thread) {
-  for (int left = unclaimed_; left > 0;) {
-    const int take = std::max(1, left / (2 * threads_));
-    if (!unclaimed_.compare_exchange_weak(left, left - take)) continue;
-    call_(task_, count_ - left, count_ - left + take, thread);
-    unfinished_.fetch_sub(take, std::memory_order_release);
-    left = unclaimed_;
+void Pool::work(Stamp loop, int thread) {
+  for (int i = 0; i < threads_ && loop_.load(std::memory_order_relaxed) == loop; ++i) {
+    const int done = drain(loop, (thread + i) % threads_, thread);
+    if (done && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) return;
+  }
+}
+
+// Runs what is left of one share, and returns how many tasks that was.
+int Pool::drain(Stamp loop, int owner, int thread) {
+  const int count = static_cast<int>(loop % kNextLoop);
+  const int first = first_of(owner, count), size = first_of(owner + 1, count) - first;
+  const Stamp none = loop - count;
+  std::atomic<Stamp>& share = shares_[owner].taken;
+  for (int done = 0;;) {
+    Stamp seen = share.load(std::memory_order_relaxed);
+    // As a difference, so that serial numbers may wrap. A later loop's stamp exceeds any size.
+    const int64_t taken = std::max<int64_t>(0, static_cast<int64_t>(seen - none));
+    if (taken >= size) return done;
+    if (share.compare_exchange_weak(seen, none + taken + 1, std::memory_order_relaxed)) {
+      call_(task_, first + static_cast<int>(taken), thread);
+      ++done;
+    }
   }
 }
 
 void Pool::serve(int thread) {
-  const auto ready = [&] { return unclaimed_ > 0 || stopping_; };
+  Stamp loop = 0;
+  const auto ready = [&] { return loop_ != loop || stopping_; };
   while (!stopping_) {
-    work(thread);
+    work(loop = loop_, thread);
     if (spin(ready)) continue;
     auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (!spin(ready)) {

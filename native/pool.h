@@ -3,14 +3,19 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 namespace finback {
 
+// Each thread works through its own share of a loop, which keeps its reads in long runs and its
+// claims off the others' cache lines, and then takes what is left of the other shares.
+//
 // A loop ends when its tasks are done, not when every thread has shown up. So a thread that is
-// asleep, slow or without a core holds up nothing but the tasks that it has taken.
+// asleep, slow or without a core holds up nothing but the one task that it has taken.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -19,38 +24,53 @@ class Pool {
   int threads() const { return threads_; }
   int sleeping() const { return sleeping_; }
 
+  // Where a thread's share of so many tasks begins.
+  int first_of(int thread, int count) const {
+    return static_cast<int>((int64_t{count} * thread + threads_ - 1) / threads_);
+  }
+
   // Calls task(index, thread) for each index below `count`. One caller at a time; it is thread 0.
   template <class Task>
   void run(int count, const Task& task) {
+    if (rehearsal) return rehearsal(count, task);
     if (count <= 1 || threads_ == 1) {
       for (int i = 0; i < count; ++i) task(i, 0);
       return;
     }
-    task_ = &task;
-    call_ = [](const void* erased, int begin, int end, int thread) {
-      for (int i = begin; i < end; ++i) (*static_cast<const Task*>(erased))(i, thread);
-    };
-    share(count);
+    share(count, &task, [](const void* erased, int index, int thread) {
+      (*static_cast<const Task*>(erased))(index, thread);
+    });
   }
 
+  // Runs the loops in place of the threads, to count what each of any number would be given.
+  std::function<void(int count, std::function<void(int, int)> task)> rehearsal;
+
  private:
-  void share(int count);
-  void work(int thread);
+  using Call = void (*)(const void* task, int index, int thread);
+  // A loop's serial number in the high half, and a number of its tasks in the low one.
+  using Stamp = uint64_t;
+  struct alignas(64) Share {
+    std::atomic<Stamp> taken{0};  // one from an earlier loop means none, so nobody resets it
+  };
+
+  void share(int count, const void* task, Call call);
+  void work(Stamp loop, int thread);
+  int drain(Stamp loop, int owner, int thread);
   void serve(int thread);
   void stop();
 
   const int threads_;
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::atomic<int> sleeping_{0};
   std::atomic<bool> stopping_{false};
 
-  // A thread reads the loop only after claiming part of it, when it cannot change.
-  alignas(64) std::atomic<int> unclaimed_{0};
-  int count_ = 0;
+  // A thread reads the task only after claiming part of its loop, when it cannot change.
+  alignas(64) std::atomic<Stamp> loop_{0};
   const void* task_ = nullptr;
-  void (*call_)(const void* task, int begin, int end, int thread) = nullptr;
+  Call call_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};
 };
 

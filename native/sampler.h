@@ -5,9 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/kernels.h"
-#include "pool.h"
-#include "scratch.h"
+#include "scores.h"
 
 namespace finback {
 
@@ -29,11 +27,6 @@ struct Draw {
   int prompt_length;
   std::span<const int32_t> banned;
   std::span<const int32_t> mask;  // a bit for each allowed token; empty allows all
-};
-
-struct Scored {
-  int32_t token;
-  float score;
 };
 
 constexpr int32_t kNotFinite = -1, kNothingAllowed = -2;  // in place of a token
@@ -62,21 +55,23 @@ class Sampler {
 
  private:
   struct Workspace {
-    Scratch<float> scores, weights, row;
-    Scratch<Scored> candidates;
+    Workspace(Pool* pool, const Kernels& kernels, int vocabulary, int width, int row_width);
+
+    Scores scores;
+    Scratch<float> adjusted, rows;  // a row of the finer table for each thread
   };
 
+  void check(const Draw& draw) const;
   Choice choose(const Draw& draw, int row, Workspace& work) const;
-  const float* adjust(const Draw& draw, const float* logits, float* scores) const;
-  void refine(const float* scores, int row, float* logits, Workspace& work) const;
-  int32_t draw_token(const Draw& draw, const float* scores, Workspace& work) const;
-  std::span<Scored> best(const float* scores, int count, Workspace& work) const;
+  void adjust(const Draw& draw, const float* logits, Workspace& work) const;
+  void refine(int row, float* logits, Workspace& work) const;
 
   Pool& pool_;
   const Kernels& kernels_;
   const Activation logits_;
   const int vocabulary_;
   const std::optional<Refinement> refinement_;
+  // Many rows are each drawn by one thread, in its own workspace, and few by all, in the last.
   std::vector<Workspace> workspaces_;
 };
 

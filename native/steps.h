@@ -12,20 +12,47 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-inline void quantize_row(const Kernels& kernels, const Activation& x, int row, int total) {
-  if (!x.blocks) return;
-  for (int b = 0; b < x.width / kBlock; ++b) {
-    kernels.quantize(row_of(x, row) + b * kBlock, x.blocks + b * total + row);
+// So many columns of one row, from the start of a block on.
+inline void quantize(const Kernels& kernels, const Activation& x, int total, int row, int first,
+                     int columns) {
+  for (int c = first; c < first + columns && x.blocks; c += kBlock) {
+    kernels.quantize(row_of(x, row) + c, x.blocks + c / kBlock * total + row);
   }
 }
 
-// A panel's outputs are exactly one block, so the next product's input is quantised on the spot.
-inline void emit(const Kernels& kernels, const Activation& out, int total, int panel, int row,
-                 int rows, const float* tile) {
-  for (int r = row; r < row + rows; ++r, tile += kPanel) {
-    if (out.values) std::copy_n(tile, kPanel, row_of(out, r) + panel * kPanel);
-    if (out.blocks) kernels.quantize(tile, out.blocks + panel * total + r);
+inline void quantize_row(const Kernels& kernels, const Activation& x, int row, int total) {
+  quantize(kernels, x, total, row, 0, x.width);
+}
+
+// Some rows times a braid of panels, as `Kernels::product` leaves them.
+struct Outputs {
+  Outputs(const Kernels& kernels, const Matrix& w, Panels panels, const Activation& x, int total,
+          int row)
+      : panels(panels), row(row), rows(std::min(kTileRows, total - row)) {
+    kernels.product(w, panels, x, total, row, rows, values);
   }
+
+  int size() const { return panels.count * rows * kPanel; }
+
+  // Calls visit(row, panel, its 32 values).
+  template <class Visit>
+  void each(const Visit& visit) {
+    float* line = values;
+    for (int strand = 0; strand < panels.count; ++strand) {
+      for (int r = row; r < row + rows; ++r, line += kPanel) visit(r, panels[strand], line);
+    }
+  }
+
+  const Panels panels;
+  const int row, rows;
+  alignas(64) float values[kTileFloats];
+};
+
+// A panel's outputs are exactly one block, so the next product's input is quantised on the spot.
+inline void emit(const Kernels& kernels, const Activation& out, int total, int row, int panel,
+                 const float* line) {
+  if (out.values) std::copy_n(line, kPanel, row_of(out, row) + panel * kPanel);
+  if (out.blocks) kernels.quantize(line, out.blocks + panel * total + row);
 }
 
 }  // namespace finback

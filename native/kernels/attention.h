@@ -92,13 +92,14 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
                const float* queries, float* partial) {
   alignas(64) float scores[kTileQueries * kScoreStride];
   const int group = cache.heads / cache.kv_heads, count = tile.rows * group;
-  const int length = lesser(kSpan, tile.position + tile.rows - span * kSpan);
+  const int start = start_of(span), end = tile.position + tile.rows;
+  const int length = lesser(start_of(span + 1), end) - start;
   const int pages = ceil_div(length, kPanel);
-  const int32_t* page_ids = tile.pages + span * (kSpan / kPanel);
+  const int32_t* page_ids = tile.pages + start / kPanel;
   const size_t stride = cache.padded_size + kSoftmaxFloats, size = key_size(cache);
 
   // What is read next, in order: each page's keys, each page's values, the next span's keys.
-  const bool last_span = (span + 1) * kSpan >= tile.position + tile.rows;
+  const bool last_span = start + length == end;
   const auto part = [&](int i) -> const T* {
     if (i < pages) return keys_of<T>(cache, page_ids[i], kv_head);
     if (i < 2 * pages) return values_of<T>(cache, page_ids[i - pages], kv_head);
@@ -123,8 +124,8 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
 
   for (int q = 0; q < count; ++q) {
     float* row = scores + q * kScoreStride;
-    const int reach = tile.position + q / group + 1 - span * kSpan;
-    const int visible = reach > 0 ? lesser(reach, kSpan) : 0;
+    const int reach = tile.position + q / group + 1 - start;
+    const int visible = reach > 0 ? lesser(reach, length) : 0;
     const float peak = largest(row, visible);
     const Softmax softmax{peak, exponentiate(row, visible, peak, 1, row)};
     for (int i = visible; i < length; ++i) row[i] = 0;
@@ -148,23 +149,16 @@ void attend(const Cache& cache, const QueryTile& tile, int kv_head, int span, co
   by_type(cache, [&]<class T>(T) { attend_as<T>(cache, tile, kv_head, span, queries, partial); });
 }
 
-// Folds a later span into the spans before it. Spans must come in order.
-void merge(const Cache& cache, const QueryTile& tile, int span, const float* partial,
-           float* total) {
-  const int group = cache.heads / cache.kv_heads, size = cache.padded_size;
-  for (int q = 0; q < tile.rows * group; ++q) {
-    if (tile.position + q / group < span * kSpan) continue;
-    float* sums = total + q * (size + kSoftmaxFloats);
-    const float* more = partial + q * (size + kSoftmaxFloats);
-    const auto a = read<Softmax>(sums + size), b = read<Softmax>(more + size);
-    const float peak = a.peak > b.peak ? a.peak : b.peak;
-    const float keep = expf(a.peak - peak), take = expf(b.peak - peak);
-    for (int c = 0; c < size; c += kLanes) {
-      store(sums + c, fma(load(more + c), splat(take), mul(load(sums + c), splat(keep))));
-    }
-    const Softmax merged{peak, a.mass * keep + b.mass * take};
-    std::memcpy(sums + size, &merged, sizeof merged);
+// Folds one query's later span into the spans before it. Spans must come in order.
+void merge(const float* partial, int size, float* total) {
+  const auto a = read<Softmax>(total + size), b = read<Softmax>(partial + size);
+  const float peak = a.peak > b.peak ? a.peak : b.peak;
+  const float keep = expf(a.peak - peak), take = expf(b.peak - peak);
+  for (int c = 0; c < size; c += kLanes) {
+    store(total + c, fma(load(partial + c), splat(take), mul(load(total + c), splat(keep))));
   }
+  const Softmax merged{peak, a.mass * keep + b.mass * take};
+  std::memcpy(total + size, &merged, sizeof merged);
 }
 
 }  // namespace

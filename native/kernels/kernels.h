@@ -8,8 +8,36 @@
 
 namespace finback {
 
-constexpr int kTileRows = 64;     // the most rows that `product` takes
+// A core reads memory a third faster along four distant runs than along one: its prefetchers keep
+// more requests in flight. So a product takes up to four panels, and visits them tile by tile.
+constexpr int kStrands = 4;
+struct Panels {
+  int first, stride = 1, count = 1;
+
+  constexpr int operator[](int strand) const { return first + strand * stride; }
+};
+
+// So many panels make ceil_div(size, kStrands) braids, each going on where the last left off.
+static constexpr Panels braid(int first, int size, int index) {
+  const int braids = ceil_div(size, kStrands);
+  return {first + index, braids, ceil_div(size - index, braids)};
+}
+
+constexpr int kTileRows = 32;                               // the most rows that `product` takes
+constexpr int kTileFloats = kStrands * kTileRows * kPanel;  // and the most that it writes
 constexpr int kTileQueries = 64;  // the most query heads, over all its rows, that `attend` takes
+
+// Attention is cut into spans at fixed positions, whatever the batch or the threads. The first are
+// short, so that a brief context too has work for many threads.
+constexpr int kSpan = 256, kShortSpan = 64, kShortSpans = 16;
+
+static constexpr int start_of(int span) {
+  return span * kSpan - lesser(span, kShortSpans) * (kSpan - kShortSpan);
+}
+static constexpr int spans_in(int length) {
+  const int beyond = length - start_of(kShortSpans);
+  return beyond > 0 ? kShortSpans + ceil_div(beyond, kSpan) : ceil_div(length, kShortSpan);
+}
 
 // Attention over part of a sequence leaves, for each query, `padded_size` weighted sums of values
 // and then these.
@@ -39,14 +67,13 @@ struct Kernels {
   void (*quantize)(const float* x, Block* out);
   void (*swiglu)(const float* gate, float* up, int size);
   float (*dot)(const float* a, const float* b, int size);
-  float (*largest)(const float* x, int size);
-  bool (*finite)(const float* x, int size);
+  bool (*peaks)(const float* x, int size, int group, float* out);
   float (*exponentiate)(const float* x, int size, float shift, float scale, float* out);
 
   // product.h
-  void (*product)(const Matrix& w, int panel, const Activation& x, int total_rows, int row,
+  void (*product)(const Matrix& w, Panels panels, const Activation& x, int total_rows, int row,
                   int rows, float* out);
-  float (*stream)(const float* x, int size);
+  float (*stream)(const float* x, size_t stride, int size);
 
   // attention.h
   void (*rotate)(const float* x, const float* angles, int size, float scale, float* out);
@@ -54,8 +81,7 @@ struct Kernels {
                  const float* value);
   void (*attend)(const Cache& cache, const QueryTile& tile, int kv_head, int span,
                  const float* queries, float* partial);
-  void (*merge)(const Cache& cache, const QueryTile& tile, int span, const float* partial,
-                float* total);
+  void (*merge)(const float* partial, int size, float* total);
 
   // scales.h
   void (*search_scale)(const float* w, const float* importance, Grid grid, uint8_t* codes,

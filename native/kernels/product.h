@@ -1,4 +1,4 @@
-// One panel of weights times some rows of activations. Decode and prefill share these loops.
+// A few panels of weights times some rows of activations. Decode and prefill share these loops.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +10,7 @@ namespace finback {
 namespace {
 
 // Hardware prefetchers stop at page ends and leave a core well short of its share of bandwidth.
-constexpr size_t kPrefetchDistance = 2048;
+constexpr size_t kPrefetchDistance = 2048;  // over all strands
 constexpr size_t kLine = 64;
 
 template <size_t Bytes>
@@ -79,34 +79,92 @@ struct FloatProduct {
   }
 };
 
+// The first tile of each strand.
+struct Strands {
+  const uint8_t* first;
+  size_t stride;
+  int count;
+
+  const uint8_t* operator[](int strand) const { return first + strand * stride; }
+};
+
 template <class T>
-void float_product(const uint8_t* tiles, int blocks, const float* x, int rows, float* out) {
-  constexpr int kDepth = 128;  // so many columns stay in the first cache while all rows pass
-  const int width = blocks * kBlock;
-  for (int k = 0; k < width; k += kDepth) {
-    const T* w = reinterpret_cast<const T*>(tiles) + k * kPanel;
-    const FloatProduct<T> product{
-        w,     w + kPrefetchDistance / sizeof(T), lesser(kDepth, width - k),
-        x + k, static_cast<size_t>(width),        out,
-        kPanel};
-    product.run(rows);
+void float_product(Strands strands, int width, const float* x, int rows, float* out) {
+  // Few rows wait for memory, and change strands often. For many, a piece stays in the first cache.
+  const int depth = rows <= FloatProduct<T>::kRows ? 16 : 128;
+  for (int k = 0; k < width; k += depth) {
+    for (int s = 0; s < strands.count; ++s) {
+      const T* w = reinterpret_cast<const T*>(strands[s]) + k * kPanel;
+      const T* upcoming = w + kPrefetchDistance / sizeof(T) / strands.count;
+      const FloatProduct<T> product{w,
+                                    upcoming,
+                                    lesser(depth, width - k),
+                                    x + k,
+                                    static_cast<size_t>(width),
+                                    out + s * rows * kPanel,
+                                    kPanel};
+      product.run(rows);
+    }
   }
 }
 
 // Twice each e2m1 value, plus 12: whole numbers without a sign, as nibbles are.
 constexpr uint8_t kE2m1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-// out[row][32] += x[row] * one tile. A block's integer sums are exact in any order, so however the
-// rows are grouped, each output takes the same two float operations for each block.
+// One tile of integer weights, unpacked as it is read.
 template <Format kFormat>
-struct IntegerProduct {
-  const uint8_t* tile;
-  const Block* x;
-  float* __restrict out;
+struct Tile {
+  const uint8_t* data;
 
   static constexpr bool kMicro = kFormat == Format::kMxfp4;
   static constexpr bool kNibbles = kFormat != Format::kInt8 && kFormat != Format::kInt8Zeros;
   static constexpr bool kZeros = kFormat == Format::kInt4Zeros || kFormat == Format::kInt8Zeros;
+
+  FINBACK_INLINE Codes codes(int column, int lane) const {
+    if (!kNibbles) return bytes(data + column * kPanel + 4 * lane);
+    const uint8_t* packed = data + column / 8 * 4 * kPanel + 4 * lane;
+    const Codes nibbles = column % 8 ? high_nibbles(packed) : low_nibbles(packed);
+    return kMicro ? lookup(kE2m1, nibbles) : nibbles;
+  }
+
+  // The zero points follow the scales, from kPanel on.
+  FINBACK_INLINE Floats scales(int lane) const {
+    using Scale = std::conditional_t<kMicro, Exponent, Half>;
+    return load(reinterpret_cast<const Scale*>(data + kPanel * (kNibbles ? 16 : 32)) + lane);
+  }
+};
+
+// The same, unpacked once, which pays from so many rows on.
+constexpr int kManyRows = 12;
+template <Format kFormat>
+struct Unpacked : Tile<kFormat> {
+  Codes all_codes[kBlock / 4][kPanelVectors];
+  Floats all_scales[2 * kPanelVectors];
+
+  FINBACK_INLINE explicit Unpacked(const Tile<kFormat>& tile) {
+    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      FINBACK_UNROLL for (int c = 0; c < kBlock; c += 4) all_codes[c / 4][v] =
+          tile.codes(c, v * kLanes);
+      all_scales[v] = tile.scales(v * kLanes);
+      if (tile.kZeros) all_scales[kPanelVectors + v] = tile.scales(kPanel + v * kLanes);
+    }
+  }
+
+  FINBACK_INLINE Codes codes(int column, int lane) const {
+    return all_codes[column / 4][lane / kLanes];
+  }
+  FINBACK_INLINE Floats scales(int lane) const { return all_scales[lane / kLanes]; }
+};
+
+// out[row][32] += x[row] * one tile. A block's integer sums are exact in any order, so however the
+// rows are grouped, each output takes the same two float operations for each block.
+template <class Weights>
+struct IntegerProduct {
+  const Weights& w;
+  const Block* x;
+  float* __restrict out;
+
+  static constexpr bool kMicro = Weights::kMicro, kNibbles = Weights::kNibbles;
   // Of a symmetric block's zero point, what unpacking leaves in the codes and what it takes off.
   static constexpr float kLeft = kNibbles ? 8 : kCentredBytes ? 0 : 128;
   static constexpr float kTaken = kNibbles ? 0 : 128 - kLeft;
@@ -129,21 +187,15 @@ struct IntegerProduct {
     }
   }
 
-  FINBACK_INLINE Codes unpack(int column, int lane) const {
-    if (!kNibbles) return bytes(tile + column * kPanel + 4 * lane);
-    const uint8_t* packed = tile + column / 8 * 4 * kPanel + 4 * lane;
-    const Codes nibbles = column % 8 ? high_nibbles(packed) : low_nibbles(packed);
-    return kMicro ? lookup(kE2m1, nibbles) : nibbles;
-  }
-
   template <int Rows, int Vectors>
   FINBACK_INLINE void in_registers(int row, int first) const {
     Sums4 nibble_sums[Rows][Vectors] = {};
     Sums8 byte_sums[Rows][Vectors] = {};
     Floats first_half[Rows][Vectors];
     FINBACK_UNROLL for (int column = 0; column < kBlock; column += 4) {
-      Codes w[Vectors];
-      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = unpack(column, first + v * kLanes);
+      Codes codes[Vectors];
+      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] =
+          w.codes(column, first + v * kLanes);
       FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
         const Codes inputs = broadcast(x[row + r].codes + column);
         FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -152,9 +204,9 @@ struct IntegerProduct {
             nibble_sums[r][v] = Sums4{};
           }
           if constexpr (kNibbles) {
-            nibble_sums[r][v] = dot4(nibble_sums[r][v], w[v], inputs);
+            nibble_sums[r][v] = dot4(nibble_sums[r][v], codes[v], inputs);
           } else {
-            byte_sums[r][v] = dot8(byte_sums[r][v], w[v], inputs);
+            byte_sums[r][v] = dot8(byte_sums[r][v], codes[v], inputs);
           }
         }
       }
@@ -168,14 +220,11 @@ struct IntegerProduct {
   }
 
   FINBACK_INLINE void accumulate(Floats sums, int row, int lane) const {
-    using Scale = std::conditional_t<kMicro, Exponent, Half>;
-    const auto* scales =
-        reinterpret_cast<const Scale*>(tile + kPanel * (kNibbles ? 16 : 32)) + lane;
     const Floats scale = splat(x[row].scale), offset = splat(x[row].offset);
     if constexpr (kMicro) {
       sums = fma(sums, mul(scale, splat(0.5f)), mul(offset, splat(0.75f)));
-    } else if constexpr (kZeros) {
-      const Floats eighths = mul(sub(load(scales + kPanel), splat(kTaken)), splat(0.125f));
+    } else if constexpr (Weights::kZeros) {
+      const Floats eighths = mul(sub(w.scales(kPanel + lane), splat(kTaken)), splat(0.125f));
       sums = fma(sums, scale, mul(eighths, offset));
     } else if constexpr (kLeft == 0) {
       sums = mul(sums, scale);
@@ -183,32 +232,47 @@ struct IntegerProduct {
       sums = fma(sums, scale, kLeft == 8 ? offset : mul(splat(kLeft / 8), offset));
     }
     float* outputs = out + row * kPanel + lane;
-    store(outputs, fma(sums, load(scales), load(outputs)));
+    store(outputs, fma(sums, w.scales(lane), load(outputs)));
   }
 };
 
-template <Format kFormat>
-void integer_product(const uint8_t* tile, const Matrix& w, const Block* x, int total_rows, int rows,
-                     float* out) {
+template <Format kFormat, class Weights>
+FINBACK_NOINLINE void integer_tiles(Strands strands, const Matrix& w, const Block* x,
+                                    int total_rows, int rows, float* out) {
+  const size_t distance = kPrefetchDistance / strands.count;
+  size_t offset = 0;
   for (int b = 0; b < w.blocks; ++b, x += total_rows) {
-    for (int part = 0; part < w.parts; ++part, tile += tile_bytes(kFormat)) {
-      prefetch<tile_bytes(kFormat)>(tile + kPrefetchDistance);
-      IntegerProduct<kFormat>{tile, x, out}.run(rows);
+    for (int part = 0; part < w.parts; ++part, offset += tile_bytes(kFormat)) {
+      for (int s = 0; s < strands.count; ++s) {
+        const Tile<kFormat> tile{strands[s] + offset};
+        prefetch<tile_bytes(kFormat)>(tile.data + distance);
+        const Weights weights(tile);
+        IntegerProduct<Weights>{weights, x, out + s * rows * kPanel}.run(rows);
+      }
     }
   }
 }
 
-// out[rows][32] = rows `row`... of x, times one panel of w.
-void product(const Matrix& w, int panel, const Activation& x, int total_rows, int row, int rows,
+template <Format kFormat>
+void integer_product(Strands strands, const Matrix& w, const Block* x, int total_rows, int rows,
+                     float* out) {
+  if constexpr (Tile<kFormat>::kNibbles) {
+    if (rows >= kManyRows)
+      return integer_tiles<kFormat, Unpacked<kFormat>>(strands, w, x, total_rows, rows, out);
+  }
+  integer_tiles<kFormat, Tile<kFormat>>(strands, w, x, total_rows, rows, out);
+}
+
+// out[strand][rows][32] = rows `row`... of x, times these panels of w.
+void product(const Matrix& w, Panels panels, const Activation& x, int total_rows, int row, int rows,
              float* out) {
-  const uint8_t* tiles = w.tiles + panel * (w.blocks * w.parts * tile_bytes(w.format));
-  const auto floats = [&](auto kernel) {
-    kernel(tiles, w.blocks, x.values + static_cast<size_t>(row) * x.width, rows, out);
-  };
+  const size_t bytes = w.blocks * w.parts * tile_bytes(w.format);
+  const Strands strands{w.tiles + panels.first * bytes, panels.stride * bytes, panels.count};
+  const auto floats = [&](auto kernel) { kernel(strands, x.width, row_of(x, row), rows, out); };
   const auto integers = [&](auto kernel) {
-    kernel(tiles, w, x.blocks + row, total_rows, rows, out);
+    kernel(strands, w, x.blocks + row, total_rows, rows, out);
   };
-  std::memset(out, 0, rows * kPanel * sizeof(float));
+  std::memset(out, 0, panels.count * rows * kPanel * sizeof(float));
   switch (w.format) {
     case Format::kFp32:
       return floats(float_product<float>);
@@ -229,13 +293,16 @@ void product(const Matrix& w, int panel, const Activation& x, int total_rows, in
   }
 }
 
-// Adds up whole panels with the products' prefetching and no other work: the bandwidth probe.
-float stream(const float* x, int size) {
+// The bandwidth probe: adds up so many floats from each strand, and does no other work.
+float stream(const float* x, size_t stride, int size) {
   Floats totals[kPanelVectors] = {};
   for (const float* end = x + size / kPanel * kPanel; x < end; x += kPanel) {
-    prefetch<kPanel * sizeof(float)>(x + kPrefetchDistance / sizeof(float));
-    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      totals[v] = add(totals[v], load(x + v * kLanes));
+    FINBACK_UNROLL for (int s = 0; s < kStrands; ++s) {
+      prefetch<kPanel * sizeof(float)>(x + s * stride +
+                                       kPrefetchDistance / kStrands / sizeof(float));
+      FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        totals[v] = add(totals[v], load(x + s * stride + v * kLanes));
+      }
     }
   }
   float total = 0;

@@ -80,9 +80,18 @@ float largest(const float* x, int size) {
   return largest(peak);
 }
 
-bool finite(const float* x, int size) {
+// The largest of each `group` values, a multiple of kLanes. Returns whether all are finite.
+bool peaks(const float* x, int size, int group, float* out) {
   Floats faults = splat(0);
-  for (int i = 0; i < size; i += kLanes) faults = fma(load(x + i, size - i, 0), splat(0), faults);
+  for (int first = 0; first < size; first += group) {
+    Floats peak = splat(-INFINITY);
+    for (int i = first; i < lesser(size, first + group); i += kLanes) {
+      const Floats values = load(x + i, size - i, x[i]);
+      peak = max(values, peak);
+      faults = add(faults, sub(values, values));
+    }
+    *out++ = largest(peak);
+  }
   return sum(faults) == 0;
 }
 

@@ -50,7 +50,8 @@ void search_scale(const float* w, const float* importance, Grid grid, uint8_t* c
     store(reinterpret_cast<int8_t*>(codes + i), add(q, splat(best_origin - 128)));
   }
   for (int i = 0; i < grid.block; ++i) codes[i] ^= 128;
-  *scale = finite(w, grid.block) ? stored : NAN;
+  float highest;
+  *scale = peaks(w, grid.block, grid.block, &highest) ? stored : NAN;
   *zero = static_cast<uint8_t>(best_origin);
 }
 

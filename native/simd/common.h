@@ -25,6 +25,7 @@
 // FINBACK_RELOAD stops a compiler from hoisting loads out of a loop only to spill them.
 #if defined(__GNUC__)
 #define FINBACK_INLINE inline __attribute__((always_inline))
+#define FINBACK_NOINLINE __attribute__((noinline))
 #if defined(__clang__)
 #define FINBACK_UNROLL _Pragma("unroll")
 #else
@@ -35,6 +36,7 @@
 #else
 #include <intrin.h>
 #define FINBACK_INLINE __forceinline
+#define FINBACK_NOINLINE __declspec(noinline)
 #define FINBACK_UNROLL
 #define FINBACK_RELOAD
 #if defined(_M_ARM64)

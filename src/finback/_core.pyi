@@ -36,9 +36,19 @@ class Table:
 class Activation:
     def __init__(self, width: int, values: _Floats | None, blocks: _Bytes | None) -> None: ...
 
+class SplitNorm:
+    def __init__(
+        self, weight: _Floats, size: int, epsilon: float, out: Activation, lengths: Activation
+    ) -> None: ...
+
 class Projection:
     def __init__(
-        self, weight: Matrix, bias: _Floats | None, residual: Activation | None, out: Activation
+        self,
+        weight: Matrix,
+        bias: _Floats | None,
+        residual: Activation | None,
+        out: Activation,
+        begins: SplitNorm | None,
     ) -> None: ...
 
 class Pool:
@@ -56,8 +66,13 @@ class Plan:
     def concat(
         self, a: Activation, a_width: int, b: Activation, b_width: int, out: Activation, /
     ) -> None: ...
-    def linear(self, x: Activation, projections: Sequence[Projection], /) -> None: ...
-    def gated(self, x: Activation, gate: Projection, up: Projection, /) -> None: ...
+    def products(
+        self,
+        x: Activation,
+        ends: SplitNorm | None,
+        projections: Sequence[Projection],
+        gate: Projection | None,
+    ) -> None: ...
     def attention(
         self,
         pages: NDArray[Any],

@@ -78,8 +78,12 @@ void test_rows(const Kernels& k) {
     for (int i = 0; i < size; ++i) {
       near("rms_norm", out[i], x[i] * weight[i] / std::sqrt(squares / size + 0.5), 1e-5);
     }
-    const float peak = k.largest(x.data(), size);
-    near("largest", peak, *std::max_element(x.begin(), x.end()), 0);
+    float peak, peaks[7];
+    expect("peaks", k.peaks(x.data(), size, 256, &peak) && k.peaks(x.data(), size, 32, peaks));
+    near("peak", peak, *std::max_element(x.begin(), x.end()), 0);
+    for (int i = 0; i < size; i += 32) {
+      near("peaks", peaks[i / 32], *std::max_element(&x[i], &x[i] + std::min(32, size - i)), 0);
+    }
     const float mass = k.exponentiate(x.data(), size, peak, 0.5f, out.data());
     near("mass", mass, std::accumulate(out.begin(), out.begin() + size, 0.0), 1e-6 * mass);
     for (int i = 0; i < size; ++i) {
@@ -87,7 +91,7 @@ void test_rows(const Kernels& k) {
     }
     Vector faulty = x;
     faulty.back() = INFINITY;
-    expect("finite", k.finite(x.data(), size) && !k.finite(faulty.data(), size));
+    expect("finite", !k.peaks(faulty.data(), size, 32, peaks));
   }
 
   const Vector gate = normal(256, 40), up = normal(256);
@@ -97,7 +101,7 @@ void test_rows(const Kernels& k) {
     const double wanted = gate[i] / (1 + std::exp(-static_cast<double>(gate[i]))) * up[i];
     near("swiglu", out[i], wanted, 1e-6 * std::abs(wanted) + 1e-30);
   }
-  near("stream", k.stream(up.data(), 256), std::accumulate(up.begin(), up.end(), 0.0), 1e-4);
+  near("stream", k.stream(up.data(), 64, 64), std::accumulate(up.begin(), up.end(), 0.0), 1e-4);
 
   Block block;
   k.quantize(gate.data(), &block);
@@ -168,9 +172,9 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
   const Matrix matrix{bytes.data(), format, 1, blocks};
   const Activation input{x.data(), quantized.data(), width};
   Vector together(rows * kPanel), alone(kPanel);
-  k.product(matrix, 0, input, rows, 0, rows, together.data());
+  k.product(matrix, {0}, input, rows, 0, rows, together.data());
   for (int r = 0; r < rows; ++r) {
-    k.product(matrix, 0, input, rows, r, 1, alone.data());
+    k.product(matrix, {0}, input, rows, r, 1, alone.data());
     for (int n = 0; n < kPanel; ++n) {
       double exact = 0, magnitude = 0;
       for (int c = 0; c < width; ++c) {
@@ -181,6 +185,14 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
       near("product, alone", alone[n], together[r * kPanel + n], 0);
     }
   }
+
+  // The same panel as the middle one of three strands, among panels of zeros.
+  std::vector<uint8_t> six(6 * bytes.size());
+  std::copy(bytes.begin(), bytes.end(), &six[3 * bytes.size()]);
+  Vector braided(3 * together.size(), NAN), wanted(braided.size());
+  k.product({six.data(), format, 6, blocks}, {1, 2, 3}, input, rows, 0, rows, braided.data());
+  std::copy(together.begin(), together.end(), &wanted[together.size()]);
+  expect("product, in a braid", braided == wanted);
 }
 
 void test_table(const Kernels& k) {
@@ -204,7 +216,7 @@ struct AttentionCase {
     const int page_count = ceil_div(length, kPanel), padded = round_up(size, kPanel);
     Vector cache(page_count * kv_heads * 2 * kPanel * padded, NAN), result(length * 256);
     std::vector<Vector> buffers(5, Vector(chunk * 256));
-    const auto buffer = [&](int i) { return Activation{buffers[i].data(), nullptr, 256}; };
+    const auto buffer = [&](int i) { return Activation{buffers[i].data(), nullptr, 256, chunk}; };
     Pool pool(threads);
     Plan plan(pool, kernels, chunk);
     plan.angles(frequencies, 1, buffer(3));
@@ -276,7 +288,7 @@ struct AttentionCase {
 
 void test_attention(const Kernels& k, const AttentionCase& test) {
   const Vector result = test.run(k, 1, 200);
-  for (const int position : {0, 31, 32, 255, 256, 257, test.length - 1}) {
+  for (const int position : {0, 31, 32, 63, 64, 255, 256, 257, test.length - 1}) {
     for (int head = 0; head < test.heads; ++head) test.check(k, result, position, head);
   }
   expect("attention, in other chunks", test.run(k, 3, 7) == result);
@@ -322,7 +334,7 @@ int main() {
       }
       test_product(*kernels, static_cast<Format>(format), 5, true);
     }
-    test_attention(*kernels, {6, 2, 40, 530, 2});
+    test_attention(*kernels, {4, 2, 40, 1300, 2});
     test_attention(*kernels, {3, 3, 10, 260, 4});
     test_attention(*kernels, {4, 1, 20, 260, 1});
     test_attention(*kernels, {2, 2, 100, 270, 2, 12});

@@ -13,9 +13,9 @@ from finback.runners.native.fusion import fuse
 TOKENS = tiny.tokens(12)
 
 
-def test_a_layer_is_seven_steps(llm):
-    # Around the layers: the embedding, narrowing to the wanted rows, the last norm and the head.
-    assert len(fuse(dense.build(llm.config))) == 7 * llm.config.layers + 4
+def test_a_layer_is_five_steps(llm):
+    # Around the layers: the embedding, its norm, narrowing to the wanted rows, and the head.
+    assert len(fuse(dense.build(llm.config))) == 5 * llm.config.layers + 4
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from finback import _core
 from finback._core import BLOCK
 from finback.models.graph import Value
 from finback.quant.encoding import Floats
-from finback.runners.native.fusion import Gated, Narrow, Step, reads, writes
+from finback.runners.native.fusion import Gated, Narrow, Products, Step, reads, writes
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
@@ -25,7 +25,7 @@ def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = Fals
         memory = mmap.mmap(-1, size)
     else:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+    if huge_pages and sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)
@@ -71,7 +71,7 @@ def allocate(
         forms = {}
         for value in writes(step):
             as_blocks = needs.pop(value, {False})
-            floats = False in as_blocks or not isinstance(step, Gated)
+            floats = False in as_blocks or not isinstance(step, Gated | Products)
             forms[value] = Form(value.width, floats, True in as_blocks)
         notes.append((forms, {value for value, _ in reads(step) if value not in needs}))
         for value, quantized in reads(step):

@@ -1,7 +1,8 @@
 """Merging a graph's nodes into the steps that the C++ plan has. Each step costs a barrier."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from finback.models.graph import (
@@ -28,6 +29,7 @@ class Product:
     linear: Linear
     out: Value
     residual: Value | None = None
+    begins: Norm | None = None  # of `out`; the step that reads the norm ends it
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ class Routed:
 Step: TypeAlias = Node | Products | Gated | Routed | Narrow
 
 
-def fuse(graph: Graph) -> list[Step]:
+def fuse(graph: Graph, kept: Collection[Value] = ()) -> list[Step]:
+    """The graph's outputs, and any `kept` values, are written in full."""
     readers = Counter(value for node in graph.nodes for value in node.inputs)
     readers.update(graph.outputs.values())
     linears = {node.out: node for node in graph.of_kind(Linear) if readers[node.out] == 1}
@@ -116,7 +119,8 @@ def fuse(graph: Graph) -> list[Step]:
                 steps[-1] = Products(last.x, last.products + products)
             else:
                 steps.append(Products(node.inputs[0], products))
-    return _narrowed(steps, graph.outputs.get("states"))
+    steps = _narrowed(steps, graph.outputs.get("states"))
+    return _with_split_norms(steps, {*kept, *graph.outputs.values()})
 
 
 def reads(step: Step) -> list[tuple[Value, bool]]:
@@ -138,7 +142,7 @@ def reads(step: Step) -> list[tuple[Value, bool]]:
 def writes(step: Step) -> list[Value]:
     match step:
         case Products(_, products):
-            return [product.out for product in products]
+            return [p.out for p in products] + [p.begins.out for p in products if p.begins]
         case Narrow(values):
             return list(values)
         case _:
@@ -156,6 +160,26 @@ def _absorbed_form(node: LatentAttention) -> list[Step]:
         Absorbed(sums, (q, queries, latent), node),
         PerHead(node.out, (sums,), values, node.heads),
     ]
+
+
+def _with_split_norms(steps: list[Step], kept: Collection[Value]) -> list[Step]:
+    """A norm between two products becomes part of both, and is no longer one thread's work."""
+    readers = Counter(value for step in steps for value in dict(reads(step)))
+    merged = steps[:1]
+    for step, following in zip(steps[1:], [*steps[2:], None], strict=True):
+        match merged[-1], step, following:
+            case Products(x, (*others, last)), Norm(out) as norm, Products(read) | Gated(read) if (
+                norm.inputs == (last.out,)
+                and norm.weight.shape[0] == out.width
+                and read == out
+                and readers[out] == 1
+                and out not in kept
+                and last.residual
+            ):
+                merged[-1] = Products(x, (*others, replace(last, begins=norm)))
+            case _:
+                merged.append(step)
+    return merged
 
 
 def _narrowed(steps: list[Step], states: Value | None) -> list[Step]:

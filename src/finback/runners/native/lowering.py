@@ -60,8 +60,10 @@ class Program:
         self._cache_type = np.dtype(f"f{kv_bytes(graph)}")
         self._angles: dict[Rope, Buffer] = {}
         self._borrowed: list[object] = []
+        self._begun: dict[Value, _core.SplitNorm] = {}
+        self._lengths = Buffer(Form(_widest_norm(graph) // PANEL + 1, True, False), max_rows)
 
-        steps = fuse(graph)
+        steps = fuse(graph, kept)
         for step, (inputs, outputs) in zip(steps, allocate(steps, kept, max_rows), strict=True):
             self._lower(step, inputs, outputs)
             self._borrowed += outputs.values()
@@ -85,13 +87,18 @@ class Program:
                 self.plan.norm(source[x], scales, groups, epsilon, target[out])
             case Products(x, products):
                 projections = [
-                    self._projection(p.linear, target[p.out], source.get(p.residual))
+                    self._projection(
+                        p.linear,
+                        target[p.out],
+                        source.get(p.residual),
+                        self._begin(p.begins, target),
+                    )
                     for p in products
                 ]
-                self.plan.linear(source[x], projections)
+                self.plan.products(source[x], self._begun.pop(x, None), projections, None)
             case Gated(x, gate, up, out):
-                pair = (self._projection(linear, target[out]) for linear in (gate, up))
-                self.plan.gated(source[x], *pair)
+                gates, ups = (self._projection(linear, target[out]) for linear in (gate, up))
+                self.plan.products(source[x], self._begun.pop(x, None), [ups], gates)
             case Concat(out, (a, b)):
                 self.plan.concat(source[a], a.width, source[b], b.width, target[out])
             case Attention(out, (q, k, v), size, rope):
@@ -143,10 +150,25 @@ class Program:
         return self.caches[-1]
 
     def _projection(
-        self, linear: Linear, out: _core.Activation, residual: _core.Activation | None = None
+        self,
+        linear: Linear,
+        out: _core.Activation,
+        residual: _core.Activation | None = None,
+        begins: _core.SplitNorm | None = None,
     ) -> _core.Projection:
         bias = self._vector(linear.bias) if linear.bias else None
-        return _core.Projection(self._matrix(linear.weight), bias, residual, out)
+        return _core.Projection(self._matrix(linear.weight), bias, residual, out, begins)
+
+    def _begin(
+        self, norm: Norm | None, target: Mapping[Value, _core.Activation]
+    ) -> _core.SplitNorm | None:
+        if norm is None:
+            return None
+        weight, out = self._vector(norm.weight), norm.out
+        self._begun[out] = _core.SplitNorm(
+            weight, out.width, norm.epsilon, target[out], self._lengths.activation
+        )
+        return self._begun[out]
 
     def _angles_of(self, rope: Rope) -> _core.Activation:
         """Computed once a pass for all layers, and for its positions only: there is no table."""
@@ -160,3 +182,7 @@ class Program:
 
 def _padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
+
+
+def _widest_norm(graph: Graph) -> int:
+    return max((norm.out.width for norm in graph.of_kind(Norm)), default=0)

@@ -1,6 +1,7 @@
 """The packed copy: a model's weights, converted once and then mapped from disk."""
 
 import mmap
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +42,7 @@ class PackedCopy:
         self._advise("MADV_DONTNEED", self._tables)
 
     def _advise(self, advice: str, *span: int) -> None:
-        if hasattr(mmap, advice):
+        if sys.platform != "win32" and hasattr(mmap, advice):
             with suppress(OSError):
                 self._mapping.madvise(getattr(mmap, advice), *span)
 

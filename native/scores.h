@@ -1,0 +1,88 @@
+// Passes over one row of a vocabulary's scores, shared among threads.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "pool.h"
+#include "scratch.h"
+
+namespace finback {
+
+struct Scored {
+  int32_t token;
+  float score;
+};
+
+// The vocabulary is cut into slices at fixed places, so no result depends on the threads. After
+// `survey`, a pass skips each group of tokens whose peak is too low to matter: nearly all of them.
+class Scores {
+ public:
+  // Without a pool, the caller does all the work.
+  Scores(Pool* pool, const Kernels& kernels, int vocabulary);
+
+  // Calls task(index, thread) for each index below `count`.
+  template <class Task>
+  void each(int count, const Task& task) {
+    if (pool_) return pool_->run(count, task);
+    for (int i = 0; i < count; ++i) task(i, 0);
+  }
+
+  // Calls task(first token, count) for each slice.
+  template <class Task>
+  void each_slice(const Task& task) {
+    each(static_cast<int>(slices_.size()),
+         [&](int i, int) { task(i * kSlice, lesser(kSlice, vocabulary_ - i * kSlice)); });
+  }
+
+  // Makes these the scores that the methods below read. Returns whether all are finite.
+  bool survey(const float* scores);
+  Scored highest() const;
+  // The highest scores, in no order; of equal ones, the lowest tokens.
+  std::span<Scored> best(int count);
+  // Weighs each token by exp((score - highest) * scale), and returns the total.
+  double weigh(float scale);
+
+  // Draws among the weighed tokens. Returns -1 if none has a weight that is a number.
+  int32_t draw(uint64_t key, int top_k, float top_p, float min_p);
+
+ private:
+  static constexpr int kGroup = 64, kSlice = 16 * kGroup;
+
+  struct alignas(64) Slice {
+    std::span<Scored> runners;
+    Scored leader;  // its highest score, and later the winner of its race, with the pace
+    double mass;
+    bool finite;
+  };
+
+  Slice& slice_at(int token) { return slices_[token / kSlice]; }
+  void gather(int first, int count, float least_score, const float* values, float least);
+  Scored leader() const;
+  double mass() const;
+
+  Pool* const pool_;
+  const Kernels& kernels_;
+  const int vocabulary_, groups_;
+  const float* scores_ = nullptr;
+  Scored highest_{};
+  float scale_ = 1;
+  std::vector<Slice> slices_;
+  Scratch<float> peaks_, ranked_peaks_, weights_;
+  Scratch<Scored> candidates_;
+};
+
+constexpr auto better = [](const Scored& a, const Scored& b) {
+  return a.score > b.score || (a.score == b.score && a.token < b.token);
+};
+
+// SplitMix64's step.
+constexpr uint64_t mix(uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+}  // namespace finback
