@@ -3,7 +3,9 @@
 Attention's own cost lies inside one native call, and so hides nothing here.
 """
 
+import asyncio
 import itertools
+import json
 import random
 import sys
 import threading
@@ -19,6 +21,9 @@ from support import scripted, tiny
 from finback import LLM, SamplingParams, build
 from finback.cli.conversation import Conversation
 from finback.models.family import build_graph
+from finback.params import ServeOptions
+from finback.server.app import create_app
+from finback.server.service import Service
 from finback.text.messages import Message
 
 SHORT = SamplingParams(max_tokens=3)
@@ -82,6 +87,33 @@ def chat(llm, length):
     assert llm.chat(Conversation(None, turns(length)).messages(), SHORT).reasoning == "Hm"
 
 
+def streams(llm, count):
+    assert len(llm.generate([words(40, i) for i in range(count)], SHORT)) == count
+
+
+def served_streams(llm, count):
+    (service := Service(llm, ServeOptions())).load()
+    app, ended = create_app(service, hosts=None, origins=[], keys=[]), []
+
+    async def ask(number):
+        body = {"messages": [{"role": "user", "content": words(40, number)}]}
+        body |= {"max_tokens": 3, "stream": True}
+        inbox = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+
+        async def send(message):
+            ended.extend([number] * message.get("body", b"").count(b'"finish_reason":"length"'))
+
+        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
+        await app(scope | {"headers": [], "query_string": b""}, inbox.get, send)
+
+    async def all_at_once():
+        await asyncio.gather(*map(ask, range(count)))
+
+    asyncio.run(all_at_once())
+    assert len(ended) == count
+
+
 @pytest.mark.parametrize(
     ("job", "usual", "options"),
     [
@@ -90,11 +122,21 @@ def chat(llm, length):
         (reply, 100, {"method": "ngram"}),
         (chat, 20, {}),
         (chat, 20, {"chat_template": "<｜User｜>{input}<｜Assistant｜><think>\\n"}),
+        (streams, 32, {}),
     ],
 )
 def test_ten_times_as_much_costs_ten_times_as_much(endless, eager_drafts, job, usual, options):
     one, ten = (cost(endless, lambda llm, n=n: job(llm, n), **options) for n in (usual, 10 * usual))
     assert ten.calls < 11 * one.calls and ten.bytes < 12 * one.bytes
+
+
+@pytest.mark.slow
+def test_a_servers_work_for_a_stream_does_not_follow_how_many_there_are(endless):
+    """Setting the server up costs the same each time, so the differences are compared."""
+    counts = (1, 1, 41, 401)  # the first also imports
+    _, none, one, ten = (cost(endless, lambda llm, n=n: served_streams(llm, n)) for n in counts)
+    assert ten.calls - none.calls < 11 * (one.calls - none.calls)
+    assert ten.bytes < 12 * one.bytes
 
 
 def test_a_long_chat_is_cut_to_the_context_in_a_few_tries():

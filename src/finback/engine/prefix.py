@@ -1,5 +1,6 @@
 """Finding the pages that already hold a prompt's beginning."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -31,6 +32,7 @@ class PrefixIndex:
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._children: dict[int, dict[Run, int]] = {}
+        self._sorted: dict[int, list[Run]] = {}  # the same runs, in order
         self._places: dict[int, tuple[int, Run]] = {}
 
     def __contains__(self, page: int) -> bool:
@@ -39,7 +41,10 @@ class PrefixIndex:
     def add(self, parent: int, tokens: Sequence[int], page: int) -> int:
         """Files a page, unless one with these tokens is there. Returns the one that is filed."""
         run = tuple(tokens)
-        filed = self._children.setdefault(parent, {}).setdefault(run, page)
+        children = self._children.setdefault(parent, {})
+        if run not in children:
+            insort(self._sorted.setdefault(parent, []), run)
+        filed = children.setdefault(run, page)
         self._places[filed] = parent, run
         return filed
 
@@ -48,22 +53,29 @@ class PrefixIndex:
         assert page not in self._children
         parent, run = self._places.pop(page)
         del self._children[parent][run]
+        del self._sorted[parent][bisect_left(self._sorted[parent], run)]
         if not self._children[parent]:
-            del self._children[parent]
+            del self._children[parent], self._sorted[parent]
 
     def match(self, tokens: Sequence[int]) -> Match:
         pages: list[int] = []
         while True:
             start = len(pages) * self._page_size
             run = tuple(tokens[start : start + self._page_size])
-            children = self._children.get(pages[-1] if pages else ROOT, {})
+            parent = pages[-1] if pages else ROOT
+            children = self._children.get(parent, {})
             if len(run) < self._page_size or run not in children:
                 break
             pages.append(children[run])
-        commons = ((_common_length(run, other), other, page) for other, page in children.items())
-        options = ((length, length == len(other), page) for length, other, page in commons)
-        length, extends, page = max(options, default=(0, False, None))
-        return Match(pages, page if length else None, start + length, extends)
+        # Of thousands of chats under one page, the most alike is next to this one in order.
+        runs = self._sorted.get(parent, [])
+        at = bisect_left(runs, run)
+        near = ((_common_length(run, other), other) for other in runs[max(0, at - 1) : at + 1])
+        length, other = max(near, default=(0, ()))
+        if not length:
+            return Match(pages, None, start, False)
+        extends = run[:length] in children
+        return Match(pages, children[run[:length] if extends else other], start + length, extends)
 
 
 def _common_length(a: Run, b: Run) -> int:
