@@ -2,81 +2,170 @@
 
 import argparse
 import os
-import statistics
 import tempfile
-import time
-from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
+from typing import Any
 
-from benchmarks.genai import GenAI, stock_folder
+from benchmarks import alone
+from benchmarks.genai import GenAI, like_stock_folder, stock_folder
+from benchmarks.gguf_files import converted, enlarged, quantized
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.random_model import random_model
-from benchmarks.workspace import ROOT, peak_memory, say
+from benchmarks.turns import ratio, spread, take_turns
+from benchmarks.workspace import ROOT
 from finback import LLM, machine
+from finback.checkpoint.locate import resolve
 from finback.measure.speed import Workloads, memory_bandwidth
-from finback.storage import format_size
 
-TOKENS = 64
-WORK = {
-    "Prefill 512": methodcaller("prefill", 512),
-    "Decode": methodcaller("decode", 0, TOKENS),
-    "Decode at depth 4,096": methodcaller("decode", 4096, TOKENS),
-}
+SMALL, LARGE, TINY = "r1-1.5b", "r1-7b", "smollm2-135m"
+FOUR_BITS = ("Q4_0", "Q4_K_M")
+TOKENS = 16
+
+Work = Callable[[Any], float]
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+@dataclass(frozen=True)
+class Row:
+    title: str
+    rates: dict[str, list[float]]
+    settings: str  # llama.cpp's
+    depth: int | None = None
+    bandwidth_share: float | None = None
+
+    def __str__(self) -> str:
+        ours = self.rates["Finback"]
+        peers = [self.rates.get(name) for name in (LlamaCpp.name, GenAI.name)]
+        lead = min(ratio(ours, rates) for rates in peers if rates)
+        cells = [spread(rates) if rates else "" for rates in (ours, *peers)]
+        share = f"{self.bandwidth_share:.0%}" if self.bandwidth_share else ""
+        return f"| {self.title} | {' | '.join(cells)} | {lead:.2f}x | {share} | {self.settings} |"
 
 
-def print_memory(model: Path) -> None:
-    start = time.perf_counter()
-    converting = peak_memory("finback", "run", model, "Hello", "--max-tokens", 1)
-    seconds = time.perf_counter() - start
-    turns = "Is 221 prime?\nAnd 223?\nWhy?\n"
-    chatting = peak_memory("finback", "chat", model, "--max-tokens", 128, stdin=turns)
-    print(f"First start, with conversion: {seconds:.0f} s, peak {format_size(converting)}")
-    print(f"A chat of three turns of 128 tokens: peak {format_size(chatting)}\n")
+class Field:
+    """The engines, on one model."""
+
+    def __init__(self, llm: LLM, llama: LlamaCpp, genai: GenAI | None, rounds: int) -> None:
+        self.llm, self.ours, self._llama, self._rounds = llm, Workloads(llm), llama, rounds
+        self._engines = {"Finback": self.ours, llama.name: llama}
+        self._engines |= {genai.name: genai} if genai else {}
+
+    def __enter__(self) -> "Field":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.llm.close()
+        self._llama.close()
+        self._engines.clear()
+
+    def prefill(self, title: str, length: int, rounds: int) -> Row:
+        self._llama.tune(title, methodcaller("prefill", 256, length // 2 - 128))
+        work = methodcaller("prefill", length)
+        return Row(title, self._turns(title, work, rounds), str(self._llama.settings))
+
+    def streams(self, title: str, streams: int) -> Row:
+        work = methodcaller("streams", streams, TOKENS // 2)
+        self._llama.tune(title, methodcaller("streams", streams, 4))
+        return Row(title, self._turns(title, work, self._rounds), str(self._llama.settings))
+
+    def decode(self, title: str, depth: int, count: int = TOKENS, ours: Work | None = None) -> Row:
+        self._llama.tune(title, methodcaller("decode", depth, count // 2))
+        for engine in self._engines.values():
+            engine.decode(depth, 1)  # to fill the context
+        work, deployment = methodcaller("decode", depth, count), self.llm.deployment
+        more = {"GB/s": lambda: memory_bandwidth(deployment.threads) / 1e9}
+        more |= {"Finback": partial(ours, self.llm)} if ours else {}
+        rates = self._turns(title, work, self._rounds, **more)
+        read = deployment.size.read_per_token(depth + count // 2) / 1e9
+        share = read * ratio(rates["Finback"], rates["GB/s"])
+        return Row(title, rates, str(self._llama.settings), depth, share)
+
+    def _turns(self, title: str, work: Work, rounds: int, **more: Any) -> dict[str, list[float]]:
+        def warm(engine: Any) -> float:
+            engine.decode(0, 2)
+            return work(engine)
+
+        runs = {name: partial(warm, engine) for name, engine in self._engines.items()}
+        return take_turns(title, runs | more, rounds)
 
 
-def print_speed(model: Path, threads: int, rounds: int) -> None:
-    llama = LlamaCpp(model, threads)
-    genai = GenAI(stock_folder(model), threads)
-    ours = Workloads(LLM(model, threads=threads, method="none"))
-    engines = {llama.name: llama, "Finback": ours, genai.name: genai}
-    rates, bandwidths = defaultdict(list), []
-    for row, work in WORK.items():
-        work(ours), work(genai)  # to fill the context
-        for turn in range(rounds):
-            for name, engine in engines.items():
-                if engine is not llama:  # llama-bench warms up before every run, and so do these
-                    engine.decode(0, TOKENS)
-                rates[row, name].append(work(engine))
-            bandwidths.append(memory_bandwidth(threads) / 1e9)
-            say(f"{row}, turn {turn + 1}: {[round(rates[row, n][-1], 1) for n in engines]}")
+def small(threads: int, rounds: int, deep: bool) -> Iterator[Row]:
+    model, depths = random_model(SMALL), (4096, 8192, 16384) if deep else (4096,)
+    llama = LlamaCpp(SMALL, {q: quantized(model, q) for q in FOUR_BITS}, threads)
+    genai = GenAI(stock_folder(model), threads, max(depths))
+    with Field(LLM(model, threads=threads, method="none"), llama, genai, rounds) as field:
+        yield field.decode("Decode", 0)
+        yield field.streams("16 streams, total", 16)
+        yield field.prefill("Prefill 512", 512, rounds // 2 | 1)
+        yield field.prefill("Prefill 4,096", 4096, max(1, rounds // 8))
+        for depth in depths:
+            yield field.decode(f"Decode at depth {depth:,}", depth)
 
-    print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads")
-    print(f"Memory bandwidth in GB/s: {spread(bandwidths)}\n")
-    print(f"| Tokens/s | Finback | {llama.name} | {genai.name} | Over the faster peer |")
-    print("|---" * 5 + "|")
-    for row in WORK:
-        columns = [rates[row, name] for name in ("Finback", llama.name, genai.name)]
-        mine, *peers = map(statistics.median, columns)
-        print(f"| {row} | {' | '.join(map(spread, columns))} | {mine / max(peers):.2f}x |")
-    print("\nllama.cpp ran with", "; ".join(f"`{s}` for {r}" for r, s in llama.settings.items()))
+
+def int8(threads: int, rounds: int, _: bool) -> Iterator[Row]:
+    model = random_model(SMALL)
+    llama = LlamaCpp(SMALL, {"Q8_0": quantized(model, "Q8_0")}, threads)
+    llm = LLM(model, precision="int8", threads=threads, method="none")
+    with Field(llm, llama, None, rounds) as field:
+        yield field.decode("int8, decode", 0)
+        yield field.prefill("int8, prefill 512", 512, rounds // 3 | 1)
+
+
+def large(threads: int, rounds: int, _: bool) -> Iterator[Row]:
+    files = {q: enlarged(LARGE, random_model(SMALL), q) for q in FOUR_BITS}
+    genai = GenAI(like_stock_folder(LARGE), threads)
+    llm = LLM(LARGE, load_format="dummy", threads=threads, method="none")
+    with Field(llm, LlamaCpp(LARGE, files, threads), genai, rounds // 2 | 1) as field:
+        yield field.decode("7B, decode", 0, TOKENS // 2)
+        yield field.prefill("7B, prefill 512", 512, max(1, rounds // 8))
+
+
+def tiny(threads: int, rounds: int, _: bool) -> Iterator[Row]:
+    """Finback samples and streams text, while the peers do neither."""
+    llm = LLM(TINY, threads=threads, method="none")
+    llm.load()  # which fetches its weights
+    source = resolve(TINY).cached(None).root
+    llama = LlamaCpp(TINY, {q: converted(TINY, source, q) for q in FOUR_BITS}, threads)
+    genai = GenAI(stock_folder(source, TINY), threads)
+    with Field(llm, llama, genai, rounds) as field:
+        yield field.decode("SmolLM2-135M, decode", 0, alone.STORY_TOKENS, alone.tell_a_story)
+
+
+PARTS = {part.__name__: part for part in (small, int8, tiny, large)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="r1-1.5b", help="the short name whose shapes to run")
     parser.add_argument("--threads", type=int, default=machine.default_threads())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9, help="of decode; slower rows take fewer")
+    parser.add_argument("--deep", action="store_true", help="decode at up to 16,384, which is slow")
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, "alone"], default=[*PARTS, "alone"])
+    parser.add_argument("--chart", type=Path, help="where to draw speed against depth")
     arguments = parser.parse_args()
-    model = random_model(arguments.model)
+    ROOT.mkdir(parents=True, exist_ok=True)
+    print(f"{machine.cpu_name()}, {machine.instruction_set()}, {arguments.threads} threads\n")
+    print(
+        "| Tokens/s | Finback | llama.cpp | onnxruntime-genai | Lead | Of bandwidth | llama.cpp's best |"
+    )
+    print("|---" * 7 + "|")
+    rows: dict[str, list[Row]] = {name: [] for name in PARTS if name in arguments.only}
     with tempfile.TemporaryDirectory(dir=ROOT) as home:
         os.environ["FINBACK_HOME"] = home
-        print_memory(model)
-        print_speed(model, arguments.threads, arguments.rounds)
+        for name, own in rows.items():
+            for row in PARTS[name](arguments.threads, arguments.rounds, arguments.deep):
+                own.append(row)
+                print(row, flush=True)
+            if name == "small" and arguments.chart:
+                from benchmarks.chart import draw
+
+                draw({r.depth: r.rates for r in own if r.depth is not None}, arguments.chart)
+        if bandwidths := [b for own in rows.values() for r in own for b in r.rates.get("GB/s", ())]:
+            print(f"\nMemory bandwidth in GB/s: {spread(bandwidths)}", flush=True)
+        if "alone" in arguments.only:
+            alone.report(random_model(SMALL), TINY, arguments.threads, arguments.rounds)
 
 
 if __name__ == "__main__":

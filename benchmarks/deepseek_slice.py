@@ -3,18 +3,18 @@
 import argparse
 import math
 import os
-import statistics
 import tempfile
-from collections import defaultdict
 from dataclasses import replace
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from benchmarks.compare import spread
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.workspace import ROOT, made, say
+from benchmarks.turns import ratio, spread, take_turns
+from benchmarks.workspace import ROOT, made
 from finback import LLM, machine
 from finback.checkpoint.catalog import CATALOG, Markers
 from finback.checkpoint.config import ModelConfig
@@ -115,35 +115,34 @@ def write_gguf(config: ModelConfig, file: Path) -> None:
     writer.close()
 
 
-def take_turns(threads: int, rounds: int) -> None:
+def compare(threads: int, rounds: int) -> None:
     llm = LLM(NAME, load_format="dummy", precision="int4", device="cpu", threads=threads)
     folder = made(f"{NAME}-gguf", lambda folder: write_gguf(llm.config, folder / "model.gguf"))
-    theirs = LlamaCpp(folder, threads, file=folder / "model.gguf")
-    engines = {"Finback": Workloads(llm), theirs.name: theirs}
+    theirs = LlamaCpp(NAME, {"Q4_0": folder / "model.gguf"}, threads)
+    ours, rates = Workloads(llm), {}
     rows = {
-        "Decode": lambda engine: engine.decode(0, TOKENS),
-        "Decode at depth 512": lambda engine: engine.decode(512, TOKENS),
-        "Prefill 256": lambda engine: engine.prefill(256),
+        "Decode": methodcaller("decode", 0, TOKENS),
+        "Decode at depth 512": methodcaller("decode", 512, TOKENS),
+        "Prefill 256": methodcaller("prefill", 256),
     }
-    rates, bandwidths = defaultdict(list), []
-    for turn in range(rounds):
-        say(f"Turn {turn + 1}")
-        for row, work in rows.items():
-            engines["Finback"].prefill(64)  # as llama-bench warms up
-            for name, engine in engines.items():
-                rates[row, name].append(work(engine))
-        bandwidths.append(memory_bandwidth(threads) / 1e9)
+    for row, work in rows.items():
+        theirs.tune(row, work)
+        work(ours), work(theirs)  # to warm up
+        runs = {"Finback": partial(work, ours), theirs.name: partial(work, theirs)}
+        rates[row] = take_turns(
+            row, runs | {"GB/s": lambda: memory_bandwidth(threads) / 1e9}, rounds
+        )
 
     print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads, drafting off\n")
-    print(f"| Tokens/s | {' | '.join(engines)} | Ratio |\n|---|---|---|---|")
-    for row in rows:
-        ours, other = (rates[row, name] for name in engines)
-        ratio = statistics.median(ours) / statistics.median(other)
-        print(f"| {row} | {spread(ours)} | {spread(other)} | {ratio:.2f}x |")
-    read = llm.deployment.size.read_per_token(TOKENS // 2) / 1e9
-    share = statistics.median(rates["Decode", "Finback"]) * read / statistics.median(bandwidths)
+    print("| Tokens/s | Finback | llama.cpp | Ratio |\n|---|---|---|---|")
+    for row, (mine, other, _) in ((row, own.values()) for row, own in rates.items()):
+        print(f"| {row} | {spread(mine)} | {spread(other)} | {ratio(mine, other):.2f}x |")
+    read, (mine, _, bandwidths) = (
+        llm.deployment.size.read_per_token(TOKENS // 2) / 1e9,
+        rates["Decode"].values(),
+    )
+    share = read * ratio(mine, bandwidths)
     print(f"\nA token reads {read:.3f} GB: decode uses {share:.0%} of {spread(bandwidths)} GB/s")
-    print(f"llama.cpp ran with {theirs.settings}")
 
 
 def main() -> None:
@@ -155,7 +154,7 @@ def main() -> None:
     ROOT.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT) as home:
         os.environ["FINBACK_HOME"] = home
-        take_turns(arguments.threads, arguments.rounds)
+        compare(arguments.threads, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.compare import spread
 from benchmarks.drafting_prompts import FREE_WRITING, REWRITING
+from benchmarks.turns import spread
 from benchmarks.workspace import say
 from finback import LLM, SamplingParams, machine
 

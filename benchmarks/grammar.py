@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.compare import spread
+from benchmarks.turns import spread
 from finback import LLM, SamplingParams
 
 PROMPT = "List ten animals as a JSON array. Give each a name, its number of legs and a description."

@@ -1,146 +1,150 @@
-"""llama.cpp, built for this very CPU and timed by its own llama-bench."""
+"""llama.cpp, timed as its llama-bench does it, but in this process, so that turns can be short."""
 
-import itertools
+import ctypes
 import json
-import os
 import re
-import sys
-import tarfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
 
-from benchmarks.workspace import ROOT, made, run, say
+from benchmarks.llama_cpp_build import bindings
+from benchmarks.workspace import ROOT, say
 from finback import machine
-from finback.checkpoint.base import TokenizerFiles
-from finback.checkpoint.locate import open_checkpoint
-from finback.models import dense
-from finback.text.tokenizer import Tokenizer
 
-VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
-FLASH, REPACK = ["-fa on", "-fa off"], ["--repack 1", "--repack 0"]
+_BATCH = 2048  # llama-bench's
+_TRIAL_SECONDS = 5
+
+
+class Settings(NamedTuple):
+    quantization: str
+    repack: bool
+    flash: bool = True
+
+    def __str__(self) -> str:
+        on = {True: "on", False: "off"}
+        return f"{self.quantization}, repacking {on[self.repack]}, flash {on[self.flash]}"
 
 
 class LlamaCpp:
-    """Once on each machine, every row tries flash attention and repacking both ways."""
+    """Each method runs once, draws no tokens, and returns tokens per second."""
 
-    def __init__(
-        self, model: Path, threads: int, quantization: str = "Q4_0", file: Path | None = None
-    ) -> None:
-        self.name = f"llama.cpp {quantization}"
-        self._saved = settings_file(model, threads, quantization)
-        self.settings: dict[str, str] = {}
-        if self._saved.exists():
-            self.settings = json.loads(self._saved.read_bytes())
-        self._file, self._threads = file or quantized(model, quantization), threads
+    name = "llama.cpp"
 
-    def prefill(self, length: int) -> float:
-        return self._best(f"prefill {length}", REPACK, "-p", length, "-n", 0)
+    def __init__(self, model: str, files: Mapping[str, Path], threads: int) -> None:
+        self._api, self._files, self._threads = bindings(), files, threads
+        self._saved = settings_file(model, threads, "+".join(files))
+        self._random = np.random.default_rng(0)
+        self._model: Any = None
+        self._states: dict[tuple[int, bool], Any] = {}
+        self.settings = Settings("", False)
+        self._api.llama_backend_init()
+        self._api._logger.set_verbose(False)
+
+    def tune(self, row: str, trial: Callable[["LlamaCpp"], float]) -> None:
+        """Takes the settings that run a trial fastest, which are sought once on each machine."""
+        known = json.loads(self._saved.read_bytes()) if self._saved.exists() else {}
+        if row not in known:
+            forms = [Settings(name, repack) for name in self._files for repack in (True, False)]
+            rates = {settings: self._try(settings, trial) for settings in forms}
+            plain = max(rates, key=rates.get)._replace(flash=False)
+            rates[plain] = self._try(plain, trial)
+            say(f"{row}: " + "; ".join(f"{rate:.1f} with {s}" for s, rate in rates.items()))
+            known[row] = max(rates, key=rates.get)
+            self._saved.write_text(json.dumps(known), encoding="utf-8")
+        self._use(Settings(*known[row]))
+
+    def prefill(self, length: int, depth: int = 0) -> float:
+        with self._context(depth, length) as context:
+            start = time.perf_counter()
+            self._feed(context, depth, length)
+            return length / (time.perf_counter() - start)
 
     def decode(self, depth: int, count: int) -> float:
-        # Filling a deep context takes minutes, and repacking has no bearing on attention.
-        known = [r for r in REPACK if r in self.settings.get("decode at depth 0", "")]
-        work = ("-p", 0, "-n", count, "-d", depth)
-        return self._best(f"decode at depth {depth}", known or REPACK, *work)
+        return self.streams(1, count, depth)
 
-    def _best(self, row: str, repack: list[str], *work: object) -> float:
-        if row not in self.settings:
-            say(f"Finding llama.cpp's best settings for {row}")
-            choices = map(" ".join, itertools.product(FLASH, repack))
-            self.settings[row] = max(choices, key=lambda choice: self._time(choice, work))
-            self._saved.write_text(json.dumps(self.settings), encoding="utf-8")
-        return self._time(self.settings[row], work)
+    def streams(self, streams: int, count: int, depth: int = 0) -> float:
+        with self._context(depth, count + 1, streams) as context:
+            self._step(context, [(depth, s) for s in range(streams)], streams)
+            start = time.perf_counter()
+            for position in range(depth + 1, depth + 1 + count):
+                self._step(context, [(position, s) for s in range(streams)], streams)
+            return streams * count / (time.perf_counter() - start)
 
-    def _time(self, settings: str, work: tuple[object, ...]) -> float:
-        command = [
-            tool("llama-bench"),
-            "-m",
-            self._file,
-            "-t",
-            self._threads,
-            "-r",
-            2,
-            "-o",
-            "json",
-        ]
-        [result] = json.loads(run(*command, *settings.split(), *work))
-        return result["avg_ts"]
+    def close(self) -> None:
+        if self._model:
+            self._api.llama_model_free(self._model)
+        self._model, self.settings = None, Settings("", False)
+
+    def _try(self, settings: Settings, trial: Callable[["LlamaCpp"], float]) -> float:
+        self._use(settings)
+        self.decode(0, 1)
+        rates, end = [], time.perf_counter() + _TRIAL_SECONDS
+        while time.perf_counter() < end:
+            rates.append(trial(self))
+        return max(rates)
+
+    def _use(self, settings: Settings) -> None:
+        if settings[:2] != self.settings[:2]:
+            self.close()
+            params = self._api.llama_model_default_params()
+            params.use_extra_bufts = settings.repack
+            file = bytes(self._files[settings.quantization])
+            self._model = self._api.llama_model_load_from_file(file, params)
+        self.settings = settings
+
+    @contextmanager
+    def _context(self, depth: int, room: int, streams: int = 1, watch: Any = None) -> Iterator[Any]:
+        api, params = self._api, self._api.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = streams * (depth + room), streams
+        params.n_threads = params.n_threads_batch = self._threads
+        params.n_batch, params.flash_attn_type = _BATCH, int(self.settings.flash)
+        if watch:
+            params.cb_eval = watch
+        context = api.llama_init_from_model(self._model, params)
+        try:
+            if depth:
+                state = self._state(depth)
+                assert api.llama_state_seq_set_data(context, state, len(state), 0)
+            yield context
+        finally:
+            api.llama_free(context)
+
+    def _state(self, depth: int) -> Any:
+        """A cache of zeros, which costs as much to read as one that takes minutes to compute."""
+        api, key = self._api, (depth, self.settings.flash)
+        if key not in self._states:
+            stop_at_once = api.ggml_backend_sched_eval_callback(lambda _, asking, __: asking)
+            with self._context(0, depth, watch=stop_at_once) as context:
+                self._feed(context, 0, depth)
+                state = (ctypes.c_uint8 * api.llama_state_seq_get_size(context, 0))()
+                api.llama_state_seq_get_data(context, state, len(state), 0)
+            self._states[key] = state
+        return self._states[key]
+
+    def _feed(self, context: Any, depth: int, length: int) -> None:
+        positions = [(position, 0) for position in range(depth, depth + length)]
+        for start in range(0, length, _BATCH):
+            self._step(context, positions[start : start + _BATCH], 1)
+
+    def _step(self, context: Any, rows: list[tuple[int, int]], wanted: int) -> None:
+        """Each row is a position and its stream. The last few have their logits computed."""
+        batch = self._api.llama_batch_init(len(rows), 0, 1)
+        batch.n_tokens = len(rows)
+        for i, token in enumerate(self._random.integers(1000, 4000, len(rows)).tolist()):
+            batch.token[i], batch.n_seq_id[i], batch.logits[i] = token, 1, i >= len(rows) - wanted
+            batch.pos[i], batch.seq_id[i][0] = rows[i]
+        status = self._api.llama_decode(context, batch)
+        self._api.llama_synchronize(context)
+        self._api.llama_batch_free(batch)
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}")
 
 
-def settings_file(model: Path, threads: int, purpose: str) -> Path:
+def settings_file(model: str, threads: int, purpose: str) -> Path:
     """Where the settings that proved fastest on this machine are kept."""
-    name = f"{machine.cpu_name()}-{threads}-{model.name}-{purpose}"
+    name = f"{machine.cpu_name()}-{threads}-{model}-{purpose}"
     return ROOT / f"settings-{re.sub(r'[^A-Za-z0-9_.]+', '-', name)}.json"
-
-
-def tool(name: str) -> Path:
-    """Each program is built when it is first wanted."""
-    folder = made(f"llama.cpp-{VERSION}", _download)
-    source, build = next(folder.glob("*/vendor/llama.cpp")), folder / "build"
-    if not (build / "bin" / name).exists():
-        say(f"Building {name}")
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_SERVER=ON"]
-        flags += [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "USE_PREBUILT_UI")]
-        run("cmake", "-S", source, "-B", build, *flags)
-        run("cmake", "--build", build, "-j", os.cpu_count(), "--target", name)
-    return build / "bin" / name
-
-
-def quantized(model: Path, quantization: str) -> Path:
-    def make(folder: Path) -> None:
-        _write_gguf(model, folder / "f16.gguf")
-        run(tool("llama-quantize"), folder / "f16.gguf", folder / "model.gguf", quantization)
-        (folder / "f16.gguf").unlink()
-
-    return made(f"{model.name}-gguf-{quantization}", make) / "model.gguf"
-
-
-def _download(folder: Path) -> None:
-    package = f"llama-cpp-python=={VERSION}"
-    flags = ["--no-deps", "--no-binary=:all:", "--no-build-isolation"]
-    run(sys.executable, "-m", "pip", "download", *flags, "-d", folder, package)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder, filter="data")
-
-
-def _write_gguf(model: Path, file: Path) -> None:
-    """Written directly, since llama.cpp's converter refuses a tokenizer that it does not know."""
-    checkpoint = open_checkpoint(model)
-    config = checkpoint.config
-    writer = gguf.GGUFWriter(file, config.architecture, use_temp_file=True)
-    writer.add_block_count(config.layers)
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.mlp_size)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_epsilon)
-    writer.add_vocab_size(config.vocab_size)
-    _add_vocabulary(writer, checkpoint.tokenizer)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.architecture.upper()], config.layers)
-    shapes = dense.build(config).shapes
-    weights = checkpoint.weights(shapes)
-    for name, shape in shapes.items():
-        values = weights[name].rows(0, shape[0]).astype(np.float16 if shape[1:] else np.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _add_vocabulary(writer: gguf.GGUFWriter, files: TokenizerFiles) -> None:
-    """The generated tokenizer: byte-level BPE that splits words as GPT-2 does."""
-    tokenizer, bpe = Tokenizer(files), json.loads(files.definition())["model"]
-    pieces = sorted(bpe["vocab"], key=bpe["vocab"].get)
-    marker, normal = gguf.TokenType.CONTROL, gguf.TokenType.NORMAL
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(pieces)
-    writer.add_token_types([marker if piece in tokenizer.markers else normal for piece in pieces])
-    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
-    writer.add_bos_token_id(tokenizer.bos)
-    writer.add_eos_token_id(tokenizer.eos)
-    writer.add_add_bos_token(tokenizer.adds_bos)

@@ -4,9 +4,9 @@ import argparse
 import statistics
 from collections import defaultdict
 
-from benchmarks.compare import spread
 from benchmarks.genai import GenAI, stock_folder
 from benchmarks.random_model import random_model
+from benchmarks.turns import spread
 from finback import LLM, machine
 from finback.measure.speed import Workloads
 

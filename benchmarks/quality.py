@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import os
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks import llama_cpp
-from benchmarks.workspace import ROOT, made, run
+from benchmarks.gguf_files import converted
+from benchmarks.llama_cpp_build import bindings
+from benchmarks.workspace import ROOT
 from finback import LLM, build
 from finback.checkpoint.locate import resolve
 from finback.measure.quality import score
@@ -37,20 +36,8 @@ def in_onnxruntime(folder: Path) -> Logits:
 
 def in_llama_cpp(source: Path) -> Logits:
     """Through its own converter, quantiser and Python bindings."""
-    binaries = llama_cpp.tool("llama-quantize").parent
-    package = next(binaries.parents[1].glob("llama_cpp_python-*/"))
-
-    def make(folder: Path) -> None:
-        converter = package / "vendor/llama.cpp/convert_hf_to_gguf.py"
-        run(sys.executable, converter, source, "--outtype", "f32", "--outfile", folder / "f32.gguf")
-        run(binaries / "llama-quantize", folder / "f32.gguf", folder / "model.gguf", "Q4_0")
-
-    file = made(f"{MODEL}-Q4_0", make) / "model.gguf"
-    os.environ["LLAMA_CPP_LIB_PATH"] = str(binaries)
-    sys.path.append(str(package))
-    from llama_cpp import Llama
-
-    llama = Llama(str(file), n_ctx=512, logits_all=True, verbose=False)
+    file = converted(MODEL, source, "Q4_0")
+    llama = bindings().Llama(str(file), n_ctx=512, logits_all=True, verbose=False)
 
     def logits(tokens: list[int]) -> np.ndarray:
         llama.reset()

@@ -20,9 +20,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import llama_cpp
-from benchmarks.compare import spread
+from benchmarks.gguf_files import quantized
+from benchmarks.llama_cpp import settings_file
+from benchmarks.llama_cpp_build import tool
 from benchmarks.random_model import random_model
+from benchmarks.turns import spread
 from benchmarks.workspace import ROOT, say
 from finback import LLM, SamplingParams, machine
 from finback.measure.serving.bench import bench
@@ -78,8 +80,8 @@ def llama_server(model: Path, threads: int, load: Load, settings: str) -> Server
     flags = ["--threads", threads, "--parallel", slots, "--ctx-size", slots * each]
     flags += ["--no-cache-prompt", "--cache-ram", 0, "--no-ui", "--offline"]
     flags += ["--top-k", 1]  # the requests are greedy, so its sampler need keep no more
-    file = llama_cpp.quantized(model, "Q4_0")
-    return running(llama_cpp.tool("llama-server"), "--model", file, *flags, *settings.split())
+    file = quantized(model, "Q4_0")
+    return running(tool("llama-server"), "--model", file, *flags, *settings.split())
 
 
 def over_http(url: str, model: Path, load: Load, timeout: float = 3600) -> Result:
@@ -122,7 +124,7 @@ def fastest_settings(model: Path, threads: int, load: Load) -> str:
     """Once on each machine, flips each switch in turn on shorter replies, and keeps gains."""
     load = replace(load, random_output_len=max(1, load.random_output_len // 4))
     work = f"{load.num_prompts} streams, {load.random_input_len} in, {load.random_output_len} out"
-    file = llama_cpp.settings_file(model, threads, "server")
+    file = settings_file(model.name, threads, "server")
     known = json.loads(file.read_bytes()) if file.exists() else {}
 
     def seconds(settings: str, to_beat: float) -> float:

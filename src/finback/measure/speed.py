@@ -46,16 +46,18 @@ class Workloads:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
         self._random = np.random.default_rng(0)
-        self._contexts: dict[int, list[int]] = {}
+        self._context: list[int] = []
 
     def prefill(self, length: int) -> float:
-        [reply] = self._llm.generate([self._tokens(length)], _exactly(1))
+        prompt = self._tokens(length)
+        [reply] = self._llm.generate([prompt], _exactly(1))
+        self._context = max(prompt, self._context, key=len)
         return (length - reply.usage.cached_tokens) / reply.timings.total_time
 
     def decode(self, depth: int, count: int) -> float:
-        """The context is computed on the first call; later ones find it in the cache."""
-        context = self._contexts.setdefault(depth, self._tokens(max(depth, 1)))
-        [reply] = self._llm.generate([context], _exactly(count + 1))
+        """All depths share one context, so the cache holds what was computed of it before."""
+        self._context += self._tokens(max(0, depth + 1 - len(self._context)))
+        [reply] = self._llm.generate([self._context[: max(depth, 1)]], _exactly(count + 1))
         return reply.timings.tokens_per_second or 0.0
 
     def streams(self, streams: int, count: int, prompt: int = 1) -> float:
