@@ -7,7 +7,8 @@ export PROMPT
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*.* native/*/*.*)
-SYSTEM_PACKAGES := chromium clang cmake g++-aarch64-linux-gnu iproute2 libsimde-dev qemu-user
+SYSTEM_PACKAGES := chromium clang cmake g++-aarch64-linux-gnu g++-mingw-w64-x86-64-posix \
+	iproute2 libsimde-dev qemu-user
 
 .PHONY: run test test-all lint format bench gpu-check system-packages clean
 
@@ -24,6 +25,7 @@ lint: $(VENV)/.finback $(VENV)/.group-lint warnings-g++ warnings-clang++
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h)
 

@@ -42,10 +42,14 @@ def _row(title: str, figure: str) -> None:
     print(f"| {title} | {figure} |", flush=True)
 
 
-def _seconds(work: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
+def _seconds_to_output(command: list[object]) -> float:
+    start, words = time.perf_counter(), list(map(str, command))
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        said, seconds = process.stdout.read(1), time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode or not said:
+        sys.exit(f"{' '.join(words)} failed")
+    return seconds
 
 
 def _start_and_memory(model: Path, threads: int, rounds: int) -> None:
@@ -53,11 +57,11 @@ def _start_and_memory(model: Path, threads: int, rounds: int) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(ROOT / "bytecode")
     ours = ["finback", "run", model, "Hello", "--threads", threads, "--max-tokens"]
-    commands = {"Finback": [sys.executable, "-m", *ours, 1]}
+    commands = {"Finback": [sys.executable, "-m", *ours, 1, "--think", "off"]}
     commands["GenAI"] = first_token_command(stock_folder(model), threads)
     for command in commands.values():
         run(*command)
-    runs = {name: partial(_seconds, run, *command) for name, command in commands.items()}
+    runs = {name: partial(_seconds_to_output, command) for name, command in commands.items()}
     mine, theirs = take_turns("Seconds to the first token", runs, rounds).values()
     beside = f"{ratio(mine, theirs):.2f} of onnxruntime-genai's {spread(theirs, 2)}"
     _row("Command to first token, in seconds", f"{spread(mine, 2)}: {beside}")

@@ -147,9 +147,7 @@ def main() -> None:
     arguments = parser.parse_args()
     ROOT.mkdir(parents=True, exist_ok=True)
     print(f"{machine.cpu_name()}, {machine.instruction_set()}, {arguments.threads} threads\n")
-    print(
-        "| Tokens/s | Finback | llama.cpp | onnxruntime-genai | Lead | Of bandwidth | llama.cpp's best |"
-    )
+    print("| Tokens/s | Finback | llama.cpp | GenAI | Lead | Of bandwidth | llama.cpp's best |")
     print("|---" * 7 + "|")
     rows: dict[str, list[Row]] = {name: [] for name in PARTS if name in arguments.only}
     with tempfile.TemporaryDirectory(dir=ROOT) as home:

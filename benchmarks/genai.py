@@ -13,6 +13,18 @@ from finback import build
 
 BUILDER = "onnxruntime_genai.models.builder"
 _CHUNK, _ROOM = 512, 128
+_FIRST_TOKEN = """
+import sys, onnxruntime_genai as og
+config = og.Config(sys.argv[1])
+config.overlay(sys.argv[2])
+model = og.Model(config)
+params = og.GeneratorParams(model)
+params.set_search_options(max_length=32)
+generator = og.Generator(model, params)
+generator.append_tokens(list(range(1000, 1008)))
+generator.generate_next_token()
+print(generator.get_next_tokens(), flush=True)
+"""
 
 
 def stock_folder(model: Path, name: str = "") -> Path:
@@ -36,15 +48,13 @@ def like_stock_folder(name: str) -> Path:
 
 
 def first_token_command(folder: Path, threads: int) -> list[object]:
-    """The least that a script can do: it has no tokenizer, and does not even clean up."""
+    """The least that a script can do: it does not even load a tokenizer."""
+    return [sys.executable, "-c", _FIRST_TOKEN, folder, _overlay(threads)]
+
+
+def _overlay(threads: int) -> str:
     session = {"session_options": {"intra_op_num_threads": threads}}
-    script = (
-        "import os, sys, onnxruntime_genai as og; config = og.Config(sys.argv[1]); "
-        "config.overlay(sys.argv[2]); model = og.Model(config); params = og.GeneratorParams(model); "
-        "params.set_search_options(max_length=32); generator = og.Generator(model, params); "
-        "generator.append_tokens(list(range(1000, 1008))); generator.generate_next_token(); os._exit(0)"
-    )
-    return [sys.executable, "-c", script, folder, json.dumps({"model": {"decoder": session}})]
+    return json.dumps({"model": {"decoder": session}})
 
 
 class GenAI:
@@ -52,8 +62,7 @@ class GenAI:
 
     def __init__(self, folder: Path, threads: int, deepest: int = 4096) -> None:
         config = og.Config(str(folder))
-        session = {"session_options": {"intra_op_num_threads": threads}}
-        config.overlay(json.dumps({"model": {"decoder": session}}))
+        config.overlay(_overlay(threads))
         self._model = og.Model(config)
         self._random = np.random.default_rng(0)
         self._deepest, self._deep, self._depth = deepest, None, 0

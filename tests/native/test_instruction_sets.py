@@ -1,4 +1,4 @@
-"""Builds test_kernels.cpp and runs it here, through SIMDe, and under qemu."""
+"""Builds the C++ tests and runs them here, through SIMDe, under qemu and under sanitizers."""
 
 import platform
 import re
@@ -48,6 +48,10 @@ def test_this_cpu():
     assert passed(build("host")) == _core.instruction_sets()
 
 
+def test_threads_share_the_work_evenly_and_change_nothing():
+    assert "16 threads are" in run(build("host").with_name("test_threads"))
+
+
 @pytest.mark.slow
 @on_x86_linux
 def test_avx512_through_simde():
@@ -74,9 +78,14 @@ def test_x86_without_avx():
 
 @pytest.mark.slow
 @on_x86_linux
-def test_no_stray_access_or_undefined_behaviour():
-    flags = "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all"
-    assert passed(build("sanitized", flags, "-DFINBACK_WERROR=OFF"))
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_no_stray_access_undefined_behaviour_or_race(sanitizers):
+    flags = f"-DCMAKE_CXX_FLAGS=-fsanitize={sanitizers} -fno-sanitize-recover=all"
+    unoptimised = "-DCMAKE_CXX_FLAGS_RELEASE=-O1"  # which builds in a fraction of the time
+    tests = build(sanitizers.split(",")[0], flags, unoptimised, "-DFINBACK_WERROR=OFF")
+    fixed_addresses = ["setarch", "-R"]  # older sanitizers fail under a newer kernel's random ones
+    assert passed(*fixed_addresses, tests)
+    assert "16 threads are" in run(*fixed_addresses, tests.with_name("test_threads"))
 
 
 @on_x86_linux

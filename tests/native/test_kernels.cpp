@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "checks.h"
 #include "isa.h"
 #include "plan.h"
 #include "simd/half.h"
@@ -18,15 +19,6 @@ namespace {
 using Vector = std::vector<float>;
 
 std::mt19937 generator(1);
-int checks = 0, failures = 0;
-
-void near(const char* what, double got, double wanted, double tolerance) {
-  ++checks;
-  if (std::abs(got - wanted) <= tolerance) return;
-  if (++failures <= 20) std::printf("%s: %.9g, not %.9g +- %.3g\n", what, got, wanted, tolerance);
-}
-
-void expect(const char* what, bool holds) { near(what, holds, 1, 0); }
 
 Vector normal(size_t count, float deviation = 1) {
   std::normal_distribution<float> distribution(0, deviation);
@@ -343,6 +335,5 @@ int main() {
       test_scales(*kernels, grid);
     }
   }
-  std::printf("%d of %d checks failed\n", failures, checks);
-  return failures != 0;
+  return verdict();
 }

@@ -14,6 +14,9 @@ from finback.cli import bench, build, chat, doctor, eval, models, plan, run, ser
 from finback.cli.help import Sectioned
 from finback.errors import FinbackError, InputError
 
+# Starting makes some 100,000 objects that live on, which a low threshold would search many times.
+_YOUNG_OBJECTS = 50_000
+
 app = typer.Typer(
     name="finback",
     help="Run DeepSeek-R1 and its distills, fast.",
@@ -92,6 +95,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
+    gc.set_threshold(_YOUNG_OBJECTS)
     status = execute(sys.argv[1:])
     gc.freeze()  # spares the exit a search for cycles, some 60 ms
     sys.exit(status)

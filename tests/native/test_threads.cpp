@@ -1,0 +1,226 @@
+// How work is shared: that each task runs once, that threads change no result, and that many
+// threads would be evenly fed.
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "checks.h"
+#include "isa.h"
+#include "plan.h"
+#include "sampler.h"
+
+using namespace finback;
+
+namespace {
+
+void test_pool(int threads) {
+  Pool pool(threads);
+  std::mt19937 generator(threads);
+  bool once = true;
+  for (int loop = 0; loop < 2000; ++loop) {
+    std::vector<int> runs(generator() % 40), owners(threads);  // plain, so that TSan sees a race
+    pool.run(static_cast<int>(runs.size()),
+             [&](int i, int thread) { ++runs[i], ++owners[thread]; });
+    once &= std::all_of(runs.begin(), runs.end(), [](int count) { return count == 1; });
+  }
+  expect("each task runs once", once);
+}
+
+struct Shapes {
+  int hidden, heads, kv_heads, head_size, mlp, vocabulary, layers;
+};
+
+// A decoder as the native runner lowers it, with its sampler. All layers share one set of weights.
+class Decoder {
+ public:
+  Decoder(Pool& pool, const Kernels& kernels, Shapes s, int rows, int pages, bool random)
+      : random_(random),
+        rows_(rows),
+        pages_(pages),
+        ones_(s.hidden, 1),
+        plan_(pool, kernels, rows) {
+    const int kv = s.kv_heads * s.head_size;
+    const Activation x = buffer(s.hidden), y = buffer(s.hidden), h = buffer(s.hidden),
+                     q = buffer(s.hidden, false), k = buffer(kv, false), v = buffer(kv, false),
+                     heads = buffer(s.hidden), middle = buffer(s.mlp), last = buffer(s.hidden),
+                     angles = buffer(s.head_size, false), logits = buffer(s.vocabulary, false);
+    const auto floats = [](Activation a) { return a.blocks = nullptr, a; };
+    const SplitNorm norm{ones_, s.hidden, 1e-6f, h, buffer(s.hidden, false)};
+    const Table table{weights(s.vocabulary * (s.hidden / kBlock), 34), Format::kInt8, s.vocabulary,
+                      s.hidden / kBlock};
+    const auto product = [&](Activation in, Activation out, Format format = Format::kInt4) {
+      const int panels = out.width / kPanel, blocks = in.width / kBlock;
+      const Matrix w{weights(panels * blocks, tile_bytes(format)), format, panels, blocks};
+      return Projection{w, nullptr, nullptr, out};
+    };
+    const std::vector qkv{product(h, q), product(h, k, Format::kInt8),
+                          product(h, v, Format::kInt8)};
+    Projection o = product(heads, floats(y)), down = product(middle, floats(x));
+    o.residual = x.values, down.residual = y.values, o.begins = down.begins = norm;
+    const Projection gate = product(h, middle), up = product(h, middle);
+    const size_t cache_bytes = size_t{4} * pages * kPanel * kv;
+    const Cache cache{memory(cache_bytes), 2, s.heads, s.kv_heads, s.head_size, s.head_size};
+
+    plan_.embed(table, floats(x));
+    plan_.angles(std::span(ones_).first(s.head_size / 2), 1, angles);
+    plan_.norm(x, ones_, 1, 1e-6f, h);
+    for (int layer = 0; layer < s.layers; ++layer) {
+      plan_.products(h, layer ? std::optional(norm) : std::nullopt, qkv, {});
+      plan_.attention(cache, pages, q, k, v, angles, 0.1f, heads);
+      plan_.products(heads, {}, {o}, {});
+      plan_.products(h, norm, {up}, gate);
+      plan_.products(middle, {}, {down}, {});
+    }
+    plan_.narrow({{x, floats(y)}});
+    plan_.norm(y, ones_, 1, 1e-6f, last);
+    plan_.products(last, {}, {product(last, logits)}, {});
+    sampler_.emplace(pool, kernels, logits, s.vocabulary - 3, Refinement{table, last});
+  }
+
+  // Each token drawn after the last `wanted` rows, and its log-probability.
+  std::vector<std::pair<int, float>> step(int position, int rows, int wanted) {
+    std::vector<int32_t> positions(rows), pages(pages_), last(wanted);
+    std::iota(positions.begin(), positions.end(), position);
+    std::iota(pages.begin(), pages.end(), 0);
+    std::iota(last.begin(), last.end(), rows - wanted);
+    const int32_t row_starts[] = {0, rows}, page_starts[] = {0, pages_};
+    plan_.run({positions, positions, row_starts, pages, page_starts, last});
+    const Settings settings{0.6f, 0.95f, 0, 0, 1, 0, 0, {}, 7, random_ ? 1 : -1, false};
+    std::vector<Draw> draws;
+    for (const int row : last) draws.push_back({&settings, position + row, {}, 0, {}, {}});
+    std::vector<std::pair<int, float>> drawn;
+    for (const Choice& c : sampler_->sample(draws))
+      drawn.emplace_back(c.picked.token, c.picked.score);
+    return drawn;
+  }
+
+ private:
+  uint8_t* memory(size_t bytes) {
+    return memory_.emplace_back(static_cast<uint8_t*>(std::calloc(bytes, 1)), std::free).get();
+  }
+
+  Activation buffer(int width, bool blocks = true) {
+    auto* floats = reinterpret_cast<float*>(memory(sizeof(float) * rows_ * width));
+    auto* codes = reinterpret_cast<Block*>(memory(sizeof(Block) * rows_ * width / kBlock));
+    return {floats, blocks ? codes : nullptr, width, rows_};
+  }
+
+  // Any two of the random bytes are a small fp16 number, wherever the scales lie.
+  const uint8_t* weights(size_t count, size_t size) {
+    uint8_t* bytes = memory(count * size);
+    for (size_t i = 0; i < count * size && random_; ++i)
+      bytes[i] = generator_() & (i % 2 ? 0x9f : 0xff);
+    return bytes;
+  }
+
+  const bool random_;
+  const int rows_, pages_;
+  std::mt19937 generator_{1};
+  std::deque<std::unique_ptr<uint8_t, void (*)(void*)>> memory_;
+  const std::vector<float> ones_;
+  Plan plan_;
+  std::optional<Sampler> sampler_;
+};
+
+void test_same_tokens(const Kernels& kernels) {
+  const auto run = [&](int threads, int chunk) {
+    Pool pool(threads);
+    Decoder decoder(pool, kernels, {128, 4, 2, 32, 288, 3200, 1}, chunk, 5, true);
+    std::vector<std::pair<int, float>> all;
+    for (int position = 0; position < 140; position += chunk) {
+      const auto drawn = decoder.step(position, chunk, chunk);
+      all.insert(all.end(), drawn.begin(), drawn.end());
+    }
+    return all;
+  };
+  const auto alone = run(1, 140);
+  expect("tokens are drawn", alone[0].first >= 0 && alone[0].first != alone[1].first);
+  expect("the same tokens on 3 threads, row by row", run(3, 1) == alone);
+  expect("the same tokens on 5 threads, in chunks", run(5, 70) == alone);
+}
+
+// Kernels that count the cycles which the AVX2 ones take, to within a small factor. The two that
+// hold nearly all of them do nothing else.
+double cycles = 0;
+const Kernels* real;
+
+Kernels counting() {
+  Kernels k = *real;
+  k.product = [](const Matrix& w, Panels panels, const Activation&, int, int, int rows,
+                 float* out) {
+    cycles += 1.0 * panels.count * rows * w.blocks * tile_bytes(w.format) / 20;
+    static std::minstd_rand noise;
+    std::generate_n(out, panels.count * rows * kPanel, [] { return noise() % 10007 * 1e-3f; });
+  };
+  k.attend = [](const Cache& cache, const QueryTile& tile, int, int span, const float*,
+                float* out) {
+    const int queries = tile.rows * cache.heads / cache.kv_heads, size = cache.head_size;
+    const int end = std::min(start_of(span + 1), tile.position + tile.rows);
+    cycles += queries * (end - start_of(span)) * 2.0 * size / 12;
+    std::fill_n(out, queries * (size + kSoftmaxFloats), 1.f);
+  };
+#define COUNT(kernel, cost, parameters, ...) \
+  k.kernel = [] parameters { return cycles += (cost), real->kernel(__VA_ARGS__); }
+  COUNT(read_row, t.blocks * 32, (const Table& t, int row, float* out), t, row, out);
+  COUNT(rms_norm, n / 2, (const float* x, const float* w, int n, float e, float* y), x, w, n, e, y);
+  COUNT(quantize, 50, (const float* x, Block* out), x, out);
+  COUNT(swiglu, n * 2, (const float* gate, float* up, int n), gate, up, n);
+  COUNT(dot, 20 + n / 8, (const float* a, const float* b, int n), a, b, n);
+  COUNT(peaks, n / 2, (const float* x, int n, int group, float* out), x, n, group, out);
+  COUNT(exponentiate, n, (const float* x, int n, float a, float b, float* y), x, n, a, b, y);
+  COUNT(rotate, n, (const float* x, const float* a, int n, float s, float* y), x, a, n, s, y);
+  COUNT(merge, n, (const float* partial, int n, float* total), partial, n, total);
+  COUNT(append, 4 * c.head_size,
+        (const Cache& c, int p, int s, int h, const float* key, const float* v), c, p, s, h, key,
+        v);
+  return k;
+}
+
+// The share of all threads' time in one step of the 1.5B that is work, if none is ever held up.
+double evenness(int threads, int depth, int rows) {
+  Pool pool(threads);
+  double elapsed = 0, shared = 0;
+  pool.rehearsal = [&](int count, const auto& task) {
+    std::vector<double> clocks(threads);
+    std::vector<int> next(threads);
+    for (int t = 0; t < threads; ++t) next[t] = pool.first_of(t, count);
+    for (int i = 0; i < count; ++i) {  // the first to be free takes from its share, then the next's
+      const int thread = std::min_element(clocks.begin(), clocks.end()) - clocks.begin();
+      int owner = thread;
+      while (next[owner] == pool.first_of(owner + 1, count)) owner = (owner + 1) % threads;
+      const double before = cycles;
+      task(next[owner]++, thread);
+      clocks[thread] += cycles - before;
+    }
+    elapsed += *std::max_element(clocks.begin(), clocks.end());
+    shared += std::accumulate(clocks.begin(), clocks.end(), 0.0);
+  };
+  const Kernels kernels = counting();
+  Decoder decoder(pool, kernels, {1536, 12, 2, 128, 8960, 151936, 28}, rows,
+                  ceil_div(depth + rows, kPanel), false);
+  cycles = 0;
+  decoder.step(depth, rows, rows > 4 ? 1 : rows);
+  return cycles / threads / (elapsed + cycles - shared);
+}
+
+void test_evenness() {
+  const std::pair<int, int> steps[] = {{0, 1},     {300, 1}, {4096, 1},
+                                       {16384, 1}, {300, 4}, {300, 256}};
+  for (const auto& [depth, rows] : steps) {
+    const double share = evenness(16, depth, rows);
+    std::printf("%3d rows at depth %5d: 16 threads are %.1f%% busy, and 64 are %.1f%%\n", rows,
+                depth, 100 * share, 100 * evenness(64, depth, rows));
+    expect("16 threads are evenly fed", share > 0.9);
+  }
+}
+
+}  // namespace
+
+int main() {
+  real = supported_kernels()[0];
+  for (const int threads : {1, 2, 7}) test_pool(threads);
+  test_same_tokens(*real);
+  test_evenness();
+  return verdict();
+}
