@@ -10,7 +10,7 @@ namespace finback {
 namespace {
 
 // Hardware prefetchers stop at page ends and leave a core well short of its share of bandwidth.
-constexpr size_t kPrefetchDistance = 2048;  // over all strands
+constexpr size_t kPrefetchDistance = 1024;  // along each strand
 constexpr size_t kLine = 64;
 
 template <size_t Bytes>
@@ -95,7 +95,7 @@ void float_product(Strands strands, int width, const float* x, int rows, float* 
   for (int k = 0; k < width; k += depth) {
     for (int s = 0; s < strands.count; ++s) {
       const T* w = reinterpret_cast<const T*>(strands[s]) + k * kPanel;
-      const T* upcoming = w + kPrefetchDistance / sizeof(T) / strands.count;
+      const T* upcoming = w + kPrefetchDistance / sizeof(T);
       const FloatProduct<T> product{w,
                                     upcoming,
                                     lesser(depth, width - k),
@@ -239,13 +239,12 @@ struct IntegerProduct {
 template <Format kFormat, class Weights>
 FINBACK_NOINLINE void integer_tiles(Strands strands, const Matrix& w, const Block* x,
                                     int total_rows, int rows, float* out) {
-  const size_t distance = kPrefetchDistance / strands.count;
   size_t offset = 0;
   for (int b = 0; b < w.blocks; ++b, x += total_rows) {
     for (int part = 0; part < w.parts; ++part, offset += tile_bytes(kFormat)) {
       for (int s = 0; s < strands.count; ++s) {
         const Tile<kFormat> tile{strands[s] + offset};
-        prefetch<tile_bytes(kFormat)>(tile.data + distance);
+        prefetch<tile_bytes(kFormat)>(tile.data + kPrefetchDistance);
         const Weights weights(tile);
         IntegerProduct<Weights>{weights, x, out + s * rows * kPanel}.run(rows);
       }
@@ -298,8 +297,7 @@ float stream(const float* x, size_t stride, int size) {
   Floats totals[kPanelVectors] = {};
   for (const float* end = x + size / kPanel * kPanel; x < end; x += kPanel) {
     FINBACK_UNROLL for (int s = 0; s < kStrands; ++s) {
-      prefetch<kPanel * sizeof(float)>(x + s * stride +
-                                       kPrefetchDistance / kStrands / sizeof(float));
+      prefetch<kPanel * sizeof(float)>(x + s * stride + kPrefetchDistance / sizeof(float));
       FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         totals[v] = add(totals[v], load(x + s * stride + v * kLanes));
       }
