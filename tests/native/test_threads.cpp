@@ -25,6 +25,17 @@ void test_pool(int threads) {
     once &= std::all_of(runs.begin(), runs.end(), [](int count) { return count == 1; });
   }
   expect("each task runs once", once);
+  if (threads == 1) return;
+
+  // A thread that loses its core holds up one task. If it held up its share, this would not end.
+  for (const int stuck : {0, 50}) {
+    std::atomic<int> done = 0;
+    pool.run(100, [&](int i, int) {
+      while (i == stuck && done < 99) std::this_thread::yield();
+      ++done;
+    });
+    expect("the others take over a share", done == 100);
+  }
 }
 
 struct Shapes {

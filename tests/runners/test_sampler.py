@@ -69,19 +69,33 @@ def test_top_p_is_exact_over_a_large_flat_vocabulary():
     assert 0.48 < reached.max() <= 0.5001
 
 
-def test_the_noise_is_the_documented_hash_of_seed_position_and_token():
+def gumbel_max(scores, allowed, seed, position):
     def mix(x):
         x = (x + 0x9E3779B97F4A7C15) % 2**64
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
         return x ^ x >> 31
 
-    def gumbel_max(position):
-        key = mix(mix(7) + position)
-        uniform = np.array([((mix(key + token) >> 41) + 0.5) / 2**23 for token in range(50)])
-        return np.argmax(LOGITS / 0.8 - np.log(-np.log(uniform)))
+    key = mix(mix(seed) + position)
+    uniform = np.array([((mix(key + int(token)) >> 41) + 0.5) / 2**23 for token in allowed])
+    return allowed[np.argmax(scores[allowed] - np.log(-np.log(uniform)))]
 
-    assert tokens(LOGITS, 200, temperature=0.8, seed=7) == [gumbel_max(p) for p in range(200)]
+
+def test_the_noise_is_the_documented_hash_of_seed_position_and_token():
+    wanted = [gumbel_max(LOGITS / 0.8, np.arange(50), 7, position) for position in range(200)]
+    assert tokens(LOGITS, 200, temperature=0.8, seed=7) == wanted
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.7}, {"top_k": 40}, {"top_k": 900, "top_p": 0.6}])
+def test_a_vocabulary_of_many_slices_draws_as_a_sorted_one_would(settings):
+    logits = np.random.default_rng(2).standard_normal(9001).astype(np.float32) * 2
+    order = np.argsort(-logits)[: settings.get("top_k")]
+    weights = np.exp(oracle.log_softmax(logits[order]))
+    nucleus = order[np.cumsum(weights) - weights < settings.get("top_p", 1)]
+    # Of an odd number of rows, the last is shared among the threads.
+    drawn = sample(logits, 31, temperature=1.0, logprobs=20, **settings)
+    assert [token for token, *_ in drawn] == [gumbel_max(logits, nucleus, 0, p) for p in range(31)]
+    assert all([token for token, _ in top] == order[:20].tolist() for *_, top in drawn)
 
 
 @pytest.mark.parametrize(

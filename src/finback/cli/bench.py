@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 from finback.cli import bench_serve, options
+from finback.cli.help import Sectioned
 from finback.params import LoadOptions
 from finback.storage import format_size
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 
 
-@app.command()
+@app.command(cls=Sectioned)
 @options.with_options
 def speed(
     load: LoadOptions,

@@ -10,15 +10,15 @@ from finback.params import Device
 
 Providers = Mapping[str, Mapping[str, str]]  # options by GenAI's name; the CPU is implied
 
-# ONNX Runtime's name for each, and the package that has it.
+# ONNX Runtime's name for each, and where to get it.
 _KNOWN = {
-    "cuda": ("CUDAExecutionProvider", "onnxruntime-gpu"),
-    "rocm": ("ROCMExecutionProvider", "onnxruntime-rocm"),
-    "dml": ("DmlExecutionProvider", "onnxruntime-directml"),
-    "qnn": ("QNNExecutionProvider", "onnxruntime-qnn"),
-    "openvino": ("OpenVINOExecutionProvider", "onnxruntime-openvino"),
-    "webgpu": ("WebGpuExecutionProvider", "onnxruntime-webgpu"),
-    "vitisai": ("VitisAIExecutionProvider", "onnxruntime-vitisai"),
+    "cuda": ("CUDAExecutionProvider", "`pip install onnxruntime-gpu`"),
+    "rocm": ("ROCMExecutionProvider", "`pip install onnxruntime-rocm`"),
+    "dml": ("DmlExecutionProvider", "`pip install onnxruntime-directml`"),
+    "qnn": ("QNNExecutionProvider", "`pip install 'onnxruntime-qnn<2'`"),
+    "openvino": ("OpenVINOExecutionProvider", "`pip install onnxruntime-openvino`"),
+    "webgpu": ("WebGpuExecutionProvider", "`pip install onnxruntime-webgpu`"),
+    "vitisai": ("VitisAIExecutionProvider", "the build in AMD's Ryzen AI software"),
 }
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 # Graph capture needs fixed buffers, and this runner's grow.
@@ -56,7 +56,7 @@ def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: b
     if missing:
         raise FinbackError(
             f"ONNX Runtime's {missing[0]} provider is not installed. Replace onnxruntime with "
-            f"`pip install {_KNOWN[missing[0]][1]}`, or run on the CPU with -e cpu."
+            f"{_KNOWN[missing[0]][1]}, or run on the CPU with -e cpu."
         )
     if not installed():
         raise FinbackError("This model runs in ONNX Runtime: `pip install onnxruntime`.")
