@@ -64,7 +64,9 @@ if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   endif()
 elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
   target_compile_definitions(settings INTERFACE FINBACK_ARM)
-  add_kernels(neon $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-march=armv8.2-a+dotprod>)
+  # GCC's first scheduling pass hoists more loads than there are registers.
+  add_kernels(neon $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-march=armv8.2-a+dotprod>
+    $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(FINBACK_PYTHON)

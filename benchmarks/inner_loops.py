@@ -66,6 +66,7 @@ def main() -> None:
         system = f"{target.triple}-linux-gnu"
         compiler = ["clang++", f"--target={system}"] if arguments.clang else [f"{system}-g++"]
         flags = f"-std=c++20 -O3 -ffp-contract=off -fno-math-errno {target.flags}".split()
+        flags += [] if arguments.clang else ["-fno-schedule-insns"]
         names = [f"-DFINBACK_ISA={isa}", f'-DFINBACK_SIMD_HEADER="simd/{isa}.h"', f"-I{NATIVE}"]
         assembly = run(*compiler, *flags, *names, "-S", "-o", "-", NATIVE / "kernels/kernels.cpp")
         for title, (function, multiply, products) in LOOPS.items():

@@ -197,7 +197,7 @@ struct IntegerProduct {
       FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] =
           w.codes(column, first + v * kLanes);
       FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Codes inputs = broadcast(x[row + r].codes + column);
+        const auto inputs = broadcast(x[row + r].codes, column);
         FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
           if (kMicro && column == kBlock / 2) {  // its codes are too large to sum a block at once
             first_half[r][v] = finish4(nibble_sums[r][v]);

@@ -80,7 +80,9 @@ FINBACK_INLINE Codes bytes(const uint8_t* p) {
 FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), nibbles);
 }
-FINBACK_INLINE Codes broadcast(const int8_t* x) { return _mm256_set1_epi32(read<int32_t>(x)); }
+FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
+  return _mm256_set1_epi32(read<int32_t>(x + column));
+}
 
 // Keeps the compiler from regrouping a chain of adds, which takes registers that are not there.
 FINBACK_INLINE __m256i pin(__m256i x) {

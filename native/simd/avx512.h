@@ -73,7 +73,9 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), nibbles);
 }
-FINBACK_INLINE Codes broadcast(const int8_t* x) { return _mm512_set1_epi32(read<int32_t>(x)); }
+FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
+  return _mm512_set1_epi32(read<int32_t>(x + column));
+}
 
 FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) { return _mm512_dpbusd_epi32(sums, w, x); }
 FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) { return dot8(sums, w, x); }

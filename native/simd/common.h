@@ -7,7 +7,8 @@
 //   add, sub, mul, div, fma, min, max, nearest, pow2
 //   sum, largest              across the lanes
 //   Codes                     four columns of codes in each lane, read by
-//     low_nibbles, high_nibbles, bytes, or broadcast from four int8 activations
+//     low_nibbles, high_nibbles, bytes
+//   broadcast                 four columns of a block's activations, for every lane of a dot
 //   lookup                    replaces each nibble by its entry in a table of 16 bytes
 //   kCentredBytes             whether `bytes` takes 128 off; nibbles always stay unsigned
 //   Sums4, dot4, finish4      exact sums of nibbles times activations, over one block at most,

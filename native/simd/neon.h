@@ -70,12 +70,23 @@ FINBACK_INLINE Codes bytes(const uint8_t* p) {
 FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
   return vreinterpretq_s8_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s8(nibbles)));
 }
-FINBACK_INLINE Codes broadcast(const int8_t* x) {
-  return vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(x)));
+
+// The instruction picks its four activations from a vector of sixteen, so one load serves four.
+struct Broadcast {
+  int8x16_t sixteen;
+  int lane;  // a constant, once the loop over columns is unrolled
+};
+FINBACK_INLINE Broadcast broadcast(const int8_t* x, int column) {
+  return {vld1q_s8(x + column / 16 * 16), column / 4 % 4};
 }
 
-FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) { return vdotq_s32(sums, w, x); }
-FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) { return dot8(sums, w, x); }
+FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Broadcast x) {
+  if (x.lane == 0) return vdotq_laneq_s32(sums, w, x.sixteen, 0);
+  if (x.lane == 1) return vdotq_laneq_s32(sums, w, x.sixteen, 1);
+  if (x.lane == 2) return vdotq_laneq_s32(sums, w, x.sixteen, 2);
+  return vdotq_laneq_s32(sums, w, x.sixteen, 3);
+}
+FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Broadcast x) { return dot8(sums, w, x); }
 FINBACK_INLINE Floats finish8(Sums8 sums) { return vcvtq_f32_s32(sums); }
 FINBACK_INLINE Floats finish4(Sums4 sums) { return finish8(sums); }
 

@@ -108,8 +108,8 @@ FINBACK_INLINE Codes bytes(const uint8_t* p) {
 FINBACK_INLINE Codes lookup(const uint8_t* table, const Codes& nibbles) {
   return columns<int16_t>([&](int i) { return table[nibbles.at[i]]; });
 }
-FINBACK_INLINE Codes broadcast(const int8_t* x) {
-  const uint32_t word = read<uint32_t>(x), words[kLanes] = {word, word, word, word};
+FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
+  const uint32_t word = read<uint32_t>(x + column), words[kLanes] = {word, word, word, word};
   return columns<int16_t>([&](int i) { return reinterpret_cast<const int8_t*>(words)[i]; });
 }
 
