@@ -1,6 +1,7 @@
 """llama.cpp, timed as its llama-bench does it, but in this process, so that turns can be short."""
 
 import ctypes
+import itertools
 import json
 import re
 import time
@@ -22,7 +23,7 @@ _TRIAL_SECONDS = 5
 class Settings(NamedTuple):
     quantization: str
     repack: bool
-    flash: bool = True
+    flash: bool
 
     def __str__(self) -> str:
         on = {True: "on", False: "off"}
@@ -40,7 +41,7 @@ class LlamaCpp:
         self._random = np.random.default_rng(0)
         self._model: Any = None
         self._states: dict[tuple[int, bool], Any] = {}
-        self.settings = Settings("", False)
+        self.settings = Settings("", False, False)
         self._api.llama_backend_init()
         self._api._logger.set_verbose(False)
 
@@ -48,10 +49,8 @@ class LlamaCpp:
         """Takes the settings that run a trial fastest, which are sought once on each machine."""
         known = json.loads(self._saved.read_bytes()) if self._saved.exists() else {}
         if row not in known:
-            forms = [Settings(name, repack) for name in self._files for repack in (True, False)]
-            rates = {settings: self._try(settings, trial) for settings in forms}
-            plain = max(rates, key=rates.get)._replace(flash=False)
-            rates[plain] = self._try(plain, trial)
+            choices = itertools.product(self._files, (True, False), (True, False))
+            rates = {s: self._try(s, trial) for s in map(Settings._make, choices)}
             say(f"{row}: " + "; ".join(f"{rate:.1f} with {s}" for s, rate in rates.items()))
             known[row] = max(rates, key=rates.get)
             self._saved.write_text(json.dumps(known), encoding="utf-8")
@@ -77,7 +76,7 @@ class LlamaCpp:
     def close(self) -> None:
         if self._model:
             self._api.llama_model_free(self._model)
-        self._model, self.settings = None, Settings("", False)
+        self._model, self.settings = None, Settings("", False, False)
 
     def _try(self, settings: Settings, trial: Callable[["LlamaCpp"], float]) -> float:
         self._use(settings)
