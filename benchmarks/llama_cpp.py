@@ -17,7 +17,7 @@ from benchmarks.workspace import ROOT, say
 from finback import machine
 
 _BATCH = 2048  # llama-bench's
-_TRIAL_SECONDS = 5
+_TRIAL_SECONDS, _PASSES = 2, 3  # in one pass, a slow moment could decide
 
 
 class Settings(NamedTuple):
@@ -50,7 +50,9 @@ class LlamaCpp:
         known = json.loads(self._saved.read_bytes()) if self._saved.exists() else {}
         if row not in known:
             choices = itertools.product(self._files, (True, False), (True, False))
-            rates = {s: self._try(s, trial) for s in map(Settings._make, choices)}
+            rates = dict.fromkeys(map(Settings._make, choices), 0.0)
+            for settings in [*rates] * _PASSES:
+                rates[settings] = max(rates[settings], self._try(settings, trial))
             say(f"{row}: " + "; ".join(f"{rate:.1f} with {s}" for s, rate in rates.items()))
             known[row] = max(rates, key=rates.get)
             self._saved.write_text(json.dumps(known), encoding="utf-8")
