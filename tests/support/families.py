@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from finback import build
+import finback
 from support import deepseek, genai, oracle, tiny
 
 TOKENS = tiny.tokens(40)
@@ -22,7 +22,7 @@ def save(root, name):
         return path, genai.logits(path / "model.onnx", TOKENS)
     if name == "ONNX pipeline":
         source, logits = save(root, "Qwen2")
-        return build(source, path, pipeline=True), logits
+        return finback.build(source, path, pipeline=True), logits
     if form := {"V3 FP8": "fp8", "V3 MXFP4": "override"}.get(name):
         path, exact = deepseek.quantize(save(root, "V3")[0], path, form, block=32)
     elif name == "V3":
