@@ -10,15 +10,15 @@ from finback.params import Device
 
 Providers = Mapping[str, Mapping[str, str]]  # options by GenAI's name; the CPU is implied
 
-# ONNX Runtime's name for each, and where to get it.
+# ONNX Runtime's name for each, and the package that has it.
 _KNOWN = {
-    "cuda": ("CUDAExecutionProvider", "`pip install onnxruntime-gpu`"),
-    "rocm": ("ROCMExecutionProvider", "`pip install onnxruntime-rocm`"),
-    "dml": ("DmlExecutionProvider", "`pip install onnxruntime-directml`"),
-    "qnn": ("QNNExecutionProvider", "`pip install 'onnxruntime-qnn<2'`"),
-    "openvino": ("OpenVINOExecutionProvider", "`pip install onnxruntime-openvino`"),
-    "webgpu": ("WebGpuExecutionProvider", "`pip install onnxruntime-webgpu`"),
-    "vitisai": ("VitisAIExecutionProvider", "the build in AMD's Ryzen AI software"),
+    "cuda": ("CUDAExecutionProvider", "onnxruntime-gpu"),
+    "rocm": ("ROCMExecutionProvider", "onnxruntime-rocm"),
+    "dml": ("DmlExecutionProvider", "onnxruntime-directml"),
+    "qnn": ("QNNExecutionProvider", "'onnxruntime-qnn<2'"),
+    "openvino": ("OpenVINOExecutionProvider", "onnxruntime-openvino"),
+    "webgpu": ("WebGpuExecutionProvider", "onnxruntime-webgpu"),
+    "vitisai": ("VitisAIExecutionProvider", None),
 }
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 # Graph capture needs fixed buffers, and this runner's grow.
@@ -37,6 +37,11 @@ def is_installed(name: str) -> bool:
     return name in _KNOWN and _KNOWN[name][0] in installed()
 
 
+def _source(name: str) -> str:
+    package = _KNOWN[name][1]
+    return f"`pip install {package}`" if package else "the build that the NPU's maker ships"
+
+
 def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: bool) -> Providers:
     """The config's, or the device's. In a pipeline, a stage that names none stays on the CPU."""
     own = stage.session.providers
@@ -46,7 +51,7 @@ def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: b
         chosen = own if device == "auto" else {device: own.get(device, {})}
     missing = [name for name in chosen if not is_installed(name)]
     if graph.is_compiled and (missing or not chosen):
-        package = _KNOWN.get(next(iter(own), "qnn"), _KNOWN["qnn"])[1]
+        package = _source(next((name for name in own if name in _KNOWN), "qnn"))
         raise FinbackError(
             f"The stage {stage.name} is compiled for an NPU, and nothing else can run it. It needs "
             f"a machine with that NPU, and {package}. Here, use the model's CPU folder."
@@ -56,7 +61,7 @@ def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: b
     if missing:
         raise FinbackError(
             f"ONNX Runtime's {missing[0]} provider is not installed. Replace onnxruntime with "
-            f"{_KNOWN[missing[0]][1]}, or run on the CPU with -e cpu."
+            f"{_source(missing[0])}, or run on the CPU with -e cpu."
         )
     if not installed():
         raise FinbackError("This model runs in ONNX Runtime: `pip install onnxruntime`.")
