@@ -93,7 +93,7 @@ class Field:
 
 
 def small(threads: int, rounds: int, deep: bool) -> Iterator[Row]:
-    model, depths = random_model(SMALL), (4096, 8192, 16384) if deep else (4096,)
+    model, depths = random_model(SMALL), (4096, 16384) if deep else (4096,)
     llama = LlamaCpp(SMALL, {q: quantized(model, q) for q in FOUR_BITS}, threads)
     genai = GenAI(stock_folder(model), threads, max(depths))
     with Field(LLM(model, threads=threads, method="none"), llama, genai, rounds) as field:
