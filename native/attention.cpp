@@ -164,7 +164,7 @@ void Attention::attend_all(const Cache& cache, const Activation& out,
     }
     finish(cache, unit, query, total, out);
   });
-  if (cache.head_size % kBlock) {
+  if (out.blocks && cache.head_size % kBlock) {
     pool_.run(rows_, [&](int row, int) { quantize_row(kernels_, out, row, rows_); });
   }
 }

@@ -45,6 +45,10 @@ struct Matrix {
   int parts = 1;  // tiles for each block, which add up: how a block can have two scales
 };
 
+static constexpr size_t panel_bytes(const Matrix& w) {
+  return w.blocks * w.parts * tile_bytes(w.format);
+}
+
 // Weights that are read by row. An int8 row is its codes, then an fp16 scale for each block.
 struct Table {
   const uint8_t* data;

@@ -65,7 +65,8 @@ void Plan::norm(Activation x, std::span<const float> weight, int groups, float e
       kernels_.rms_norm(row_of(x, row) + i, weight.data(), size, epsilon, row_of(out, row) + i);
       if (size % kBlock == 0) quantize(kernels_, out, rows_, row, i, size);
     });
-    if (size % kBlock) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
+    if (out.blocks && size % kBlock)
+      pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
   });
 }
 
@@ -166,7 +167,8 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
         quantize(kernels_, out, rows_, row, head * size, size);
       }
     });
-    if (size % kBlock) pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
+    if (out.blocks && size % kBlock)
+      pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
   });
 }
 

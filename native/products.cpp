@@ -18,8 +18,6 @@ void require_shapes(const Activation& x, const SplitNorm& norm) {
           "a norm does not fit its activations");
 }
 
-size_t panel_bytes(const Matrix& w) { return w.blocks * w.parts * tile_bytes(w.format); }
-
 }  // namespace
 
 Products::Products(Pool& pool, const Kernels& kernels, Activation x, std::optional<SplitNorm> ends,

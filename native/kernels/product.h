@@ -265,7 +265,7 @@ void integer_product(Strands strands, const Matrix& w, const Block* x, int total
 // out[strand][rows][32] = rows `row`... of x, times these panels of w.
 void product(const Matrix& w, Panels panels, const Activation& x, int total_rows, int row, int rows,
              float* out) {
-  const size_t bytes = w.blocks * w.parts * tile_bytes(w.format);
+  const size_t bytes = panel_bytes(w);
   const Strands strands{w.tiles + panels.first * bytes, panels.stride * bytes, panels.count};
   const auto floats = [&](auto kernel) { kernel(strands, x.width, row_of(x, row), rows, out); };
   const auto integers = [&](auto kernel) {
