@@ -4,6 +4,7 @@ Attention's own cost lies inside one native call, and so hides nothing here.
 """
 
 import asyncio
+import gc
 import itertools
 import json
 import random
@@ -11,7 +12,7 @@ import sys
 import threading
 import tracemalloc
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +43,18 @@ def traced():
         yield lambda: tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def held_by(root):
+    """The bytes of the data that an object reaches. Unlike a traced peak, this leaves out other
+    threads and the interpreter's free lists, which come to some kilobytes."""
+    sizes, waiting = {}, [root]
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in sizes and not isinstance(each, type | FunctionType):
+            sizes[id(each)] = sys.getsizeof(each)
+            waiting += gc.get_referents(each)
+    return sum(sizes.values())
 
 
 def cost(folder, job, before=lambda llm: None, **options):
@@ -189,9 +202,12 @@ def test_a_reader_keeps_no_text_that_it_could_scan_again(endless, repeated):
     llm, params = LLM(endless, lazy=True), SamplingParams(stop="<never>", tools=[{"name": "f"}])
     reader = llm.requests.steering.reader(llm.prompter.for_request("Go", params), params)()
     tokens = llm.tokenizer.encode("</think>".join([repeated * 3000] * 2))
-    with traced() as peak:
-        said = sum(len(each.reasoning + each.text) for t in tokens for each in reader.feed(t))
-        assert peak() < 3000 and said > 5980 * len(repeated)
+    before, most, said = held_by(reader), 0, 0
+    for count, token in enumerate(tokens):
+        said += sum(len(each.reasoning + each.text) for each in reader.feed(token))
+        if count % 50 == 0:
+            most = max(most, held_by(reader))
+    assert most - before < 1000 and said > 5980 * len(repeated)
 
 
 @pytest.mark.parametrize("convert", [LLM, lambda folder, **o: build(folder, folder / "out", **o)])
