@@ -134,33 +134,25 @@ struct Tile {
   }
 };
 
-// The same, unpacked once, which pays from so many rows on.
-constexpr int kManyRows = 12;
-template <Format kFormat>
-struct Unpacked : Tile<kFormat> {
-  Codes all_codes[kBlock / 4][kPanelVectors];
-  Floats all_scales[2 * kPanelVectors];
-
-  FINBACK_INLINE explicit Unpacked(const Tile<kFormat>& tile) {
-    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      FINBACK_UNROLL for (int c = 0; c < kBlock; c += 4) all_codes[c / 4][v] =
-          tile.codes(c, v * kLanes);
-      all_scales[v] = tile.scales(v * kLanes);
-      if (tile.kZeros) all_scales[kPanelVectors + v] = tile.scales(kPanel + v * kLanes);
-    }
-  }
+// The same, unpacked once. The first rows keep what they unpack, so that the stores hide among
+// their arithmetic, and the other rows read that.
+using KeptCodes = Codes[kBlock / 4][kPanelVectors];
+template <Format kFormat, bool kFirst>
+struct Kept : Tile<kFormat> {
+  KeptCodes& kept;
 
   FINBACK_INLINE Codes codes(int column, int lane) const {
-    return all_codes[column / 4][lane / kLanes];
+    Codes& codes = kept[column / 4][lane / kLanes];
+    if (kFirst) codes = Tile<kFormat>::codes(column, lane);
+    return codes;
   }
-  FINBACK_INLINE Floats scales(int lane) const { return all_scales[lane / kLanes]; }
 };
 
 // out[row][32] += x[row] * one tile. A block's integer sums are exact in any order, so however the
 // rows are grouped, each output takes the same two float operations for each block.
 template <class Weights>
 struct IntegerProduct {
-  const Weights& w;
+  const Weights w;
   const Block* x;
   float* __restrict out;
 
@@ -211,42 +203,53 @@ struct IntegerProduct {
         }
       }
     }
+    // Read once, since for all that the compiler knows, a store to `out` may change them.
+    Floats scales[Vectors];
+    FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) scales[v] = w.scales(first + v * kLanes);
     FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats scale = splat(x[row + r].scale), offset = splat(x[row + r].offset);
       FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Floats sums = kNibbles ? finish4(nibble_sums[r][v]) : finish8(byte_sums[r][v]);
-        accumulate(kMicro ? add(sums, first_half[r][v]) : sums, row + r, first + v * kLanes);
+        const int lane = first + v * kLanes;
+        Floats sums = kNibbles ? finish4(nibble_sums[r][v]) : finish8(byte_sums[r][v]);
+        sums = centred(kMicro ? add(sums, first_half[r][v]) : sums, scale, offset, lane);
+        float* outputs = out + (row + r) * kPanel + lane;
+        store(outputs, fma(sums, scales[v], load(outputs)));
       }
     }
   }
 
-  FINBACK_INLINE void accumulate(Floats sums, int row, int lane) const {
-    const Floats scale = splat(x[row].scale), offset = splat(x[row].offset);
+  // The sums in the activations' scale, with the weights' zero points taken off.
+  FINBACK_INLINE Floats centred(Floats sums, Floats scale, Floats offset, int lane) const {
     if constexpr (kMicro) {
-      sums = fma(sums, mul(scale, splat(0.5f)), mul(offset, splat(0.75f)));
+      return fma(sums, mul(scale, splat(0.5f)), mul(offset, splat(0.75f)));
     } else if constexpr (Weights::kZeros) {
       const Floats eighths = mul(sub(w.scales(kPanel + lane), splat(kTaken)), splat(0.125f));
-      sums = fma(sums, scale, mul(eighths, offset));
+      return fma(sums, scale, mul(eighths, offset));
     } else if constexpr (kLeft == 0) {
-      sums = mul(sums, scale);
+      return mul(sums, scale);
     } else {
-      sums = fma(sums, scale, kLeft == 8 ? offset : mul(splat(kLeft / 8), offset));
+      return fma(sums, scale, kLeft == 8 ? offset : mul(splat(kLeft / 8), offset));
     }
-    float* outputs = out + row * kPanel + lane;
-    store(outputs, fma(sums, w.scales(lane), load(outputs)));
   }
 };
 
-template <Format kFormat, class Weights>
+template <Format kFormat, bool kKeep>
 FINBACK_NOINLINE void integer_tiles(Strands strands, const Matrix& w, const Block* x,
-                                    int total_rows, int rows, float* out) {
+                                    int total_rows, int rows, float* out, KeptCodes& kept) {
   size_t offset = 0;
   for (int b = 0; b < w.blocks; ++b, x += total_rows) {
     for (int part = 0; part < w.parts; ++part, offset += tile_bytes(kFormat)) {
       for (int s = 0; s < strands.count; ++s) {
         const Tile<kFormat> tile{strands[s] + offset};
         prefetch<tile_bytes(kFormat)>(tile.data + kPrefetchDistance);
-        const Weights weights(tile);
-        IntegerProduct<Weights>{weights, x, out + s * rows * kPanel}.run(rows);
+        float* sums = out + s * rows * kPanel;
+        if constexpr (kKeep) {
+          using First = IntegerProduct<Kept<kFormat, true>>;
+          First{{tile, kept}, x, sums}.run(First::kRows);
+          IntegerProduct<Kept<kFormat, false>>{{tile, kept}, x, sums}.run(rows, First::kRows);
+        } else {
+          IntegerProduct<Tile<kFormat>>{tile, x, sums}.run(rows);
+        }
       }
     }
   }
@@ -255,11 +258,12 @@ FINBACK_NOINLINE void integer_tiles(Strands strands, const Matrix& w, const Bloc
 template <Format kFormat>
 void integer_product(Strands strands, const Matrix& w, const Block* x, int total_rows, int rows,
                      float* out) {
+  KeptCodes kept;  // were it the loop's own, a compiler would try to hold it in registers
   if constexpr (Tile<kFormat>::kNibbles) {
-    if (rows >= kManyRows)
-      return integer_tiles<kFormat, Unpacked<kFormat>>(strands, w, x, total_rows, rows, out);
+    if (rows > IntegerProduct<Tile<kFormat>>::kRows)
+      return integer_tiles<kFormat, true>(strands, w, x, total_rows, rows, out, kept);
   }
-  integer_tiles<kFormat, Tile<kFormat>>(strands, w, x, total_rows, rows, out);
+  integer_tiles<kFormat, false>(strands, w, x, total_rows, rows, out, kept);
 }
 
 // out[strand][rows][32] = rows `row`... of x, times these panels of w.
