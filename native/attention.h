@@ -7,6 +7,7 @@
 #include "kernels/kernels.h"
 #include "pool.h"
 #include "scratch.h"
+#include "steps.h"
 
 namespace finback {
 
@@ -59,12 +60,12 @@ class Attention {
 
   void add_tile(const QueryTile& tile, bool split, bool alone);
   template <class Queries>
-  void attend_all(const Cache& cache, const Activation& out, const Queries& write_queries);
+  void attend_all(const Cache& cache, const HeadOutput& out, const Queries& write_queries);
   void attend_whole(const Cache& cache, const Unit& unit, const float* queries, float* total,
-                    const Activation& out) const;
+                    const HeadOutput& out) const;
   void merge(const Unit& unit, int query, int span, const float* partial, float* total) const;
   void finish(const Cache& cache, const Unit& unit, int query, const float* total,
-              const Activation& out) const;
+              const HeadOutput& out) const;
   size_t partial_floats(int rows) const;
 
   Pool& pool_;

@@ -60,13 +60,14 @@ void Plan::norm(Activation x, std::span<const float> weight, int groups, float e
   require(x.width == out.width && fits(groups, size, x.width),
           "a norm does not fit its activations");
   steps_.push_back([=, this] {
+    const HeadOutput output{kernels_, out, rows_, size};
     pool_.run(rows_ * groups, [&](int task, int) {
-      const int row = task / groups, i = task % groups * size;
-      kernels_.rms_norm(row_of(x, row) + i, weight.data(), size, epsilon, row_of(out, row) + i);
-      if (size % kBlock == 0) quantize(kernels_, out, rows_, row, i, size);
+      const int row = task / groups, group = task % groups;
+      kernels_.rms_norm(row_of(x, row) + group * size, weight.data(), size, epsilon,
+                        output.of(row, group));
+      output.written(row, group);
     });
-    if (out.blocks && size % kBlock)
-      pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
+    output.all_written(pool_);
   });
 }
 
@@ -144,8 +145,9 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
           "the heads do not fit their matrix");
   const int panels = weight.panels / heads;
   steps_.push_back([=, this] {
+    const HeadOutput output{kernels_, out, rows_, size};
     pool_.run(heads, [&](int head, int) {
-      alignas(64) float values[kRows * kWidest], tile[kRows * kPanel];
+      alignas(64) float values[kRows * kWidest];
       Block blocks[kRows * kWidest / kBlock];
       const Activation input{values, is_quantized(weight.format) ? blocks : nullptr, width};
       for (int row = 0; row < rows_; row += kRows) {
@@ -155,20 +157,17 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
           std::fill_n(end, width - depth, 0.f);
           finback::quantize_row(kernels_, input, r, rows);
         }
-        for (int first = 0; first < size; first += kPanel) {
-          kernels_.product(weight, {head * panels + first / kPanel}, input, rows, 0, rows, tile);
-          for (int r = 0; r < rows; ++r) {
-            std::copy_n(tile + r * kPanel, std::min(kPanel, size - first),
-                        row_of(out, row + r) + head * size + first);
-          }
+        for (int i = 0; i < ceil_div(panels, kStrands); ++i) {
+          Outputs outputs(kernels_, weight, braid(head * panels, panels, i), input, rows, 0);
+          outputs.each([&](int r, int panel, const float* line) {
+            const int first = panel % panels * kPanel;
+            std::copy_n(line, std::min(kPanel, size - first), output.of(row + r, head) + first);
+          });
         }
-      }
-      for (int row = 0; row < rows_ && size % kBlock == 0; ++row) {
-        quantize(kernels_, out, rows_, row, head * size, size);
+        for (int r = 0; r < rows; ++r) output.written(row + r, head);
       }
     });
-    if (out.blocks && size % kBlock)
-      pool_.run(rows_, [&](int row, int) { quantize_row(out, row); });
+    output.all_written(pool_);
   });
 }
 

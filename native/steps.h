@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "kernels/kernels.h"
+#include "pool.h"
 
 namespace finback {
 
@@ -23,6 +25,23 @@ inline void quantize(const Kernels& kernels, const Activation& x, int total, int
 inline void quantize_row(const Kernels& kernels, const Activation& x, int row, int total) {
   quantize(kernels, x, total, row, 0, x.width);
 }
+
+// An output that threads write head by head. Where a head is whole blocks, its own thread quantises
+// it. Otherwise heads share blocks, and that has to wait until all are written.
+struct HeadOutput {
+  const Kernels& kernels;
+  const Activation& out;
+  int total, size;
+
+  float* of(int row, int head) const { return row_of(out, row) + head * size; }
+  void written(int row, int head) const {
+    if (size % kBlock == 0) quantize(kernels, out, total, row, head * size, size);
+  }
+  void all_written(Pool& pool) const {
+    if (!out.blocks || size % kBlock == 0) return;
+    pool.run(total, [&](int row, int) { quantize_row(kernels, out, row, total); });
+  }
+};
 
 // Some rows times a braid of panels, as `Kernels::product` leaves them.
 struct Outputs {
@@ -51,7 +70,7 @@ struct Outputs {
 // A panel's outputs are exactly one block, so the next product's input is quantised on the spot.
 inline void emit(const Kernels& kernels, const Activation& out, int total, int row, int panel,
                  const float* line) {
-  if (out.values) std::copy_n(line, kPanel, row_of(out, row) + panel * kPanel);
+  if (out.values) std::memcpy(row_of(out, row) + panel * kPanel, line, kPanel * sizeof(float));
   if (out.blocks) kernels.quantize(line, out.blocks + panel * total + row);
 }
 
