@@ -11,7 +11,8 @@ from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
 from finback.runners.sampler import Sampler
 
-_ROWS_PER_RELEASE = 32
+# Counted in steps: many streams would map most of a table again in every one.
+_STEPS_PER_RELEASE = 32
 
 
 class NativeRunner:
@@ -32,7 +33,7 @@ class NativeRunner:
     ) -> None:
         """An MTP layer `drafts_for` the model whose hidden states it reads."""
         self.max_rows, self.page_count = max_rows, page_count
-        self._weights, self._rows_since_release = weights, 0
+        self._weights, self._steps = weights, 0
         isa = machine.instruction_set()
         self.pool = pool or _core.Pool(threads)
         head = next(node for node in graph.of_kind(Linear) if node.out == graph.outputs["logits"])
@@ -55,10 +56,9 @@ class NativeRunner:
         for page, target in batch.copies:
             for cache in self._program.caches:
                 cache[target] = cache[page]
-        self._rows_since_release += len(batch.tokens)
-        if self._rows_since_release > _ROWS_PER_RELEASE:
+        self._steps += 1
+        if self._steps % _STEPS_PER_RELEASE == 0:
             self._weights.release_tables()
-            self._rows_since_release = 0
         if batch.states:
             source = self if batch.states.own else self._drafts_for
             assert source and source._states is not None
