@@ -3,14 +3,15 @@
 import argparse
 import os
 import shutil
-import statistics
 import tempfile
 import time
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from benchmarks.genai import BUILDER, GenAI
 from benchmarks.random_model import random_model
+from benchmarks.turns import take_turns
 from benchmarks.workspace import ROOT, peak_memory, say
 from finback import machine
 from finback.storage import format_size
@@ -29,14 +30,13 @@ def timed(name: str, folder: Path, module: str, *arguments: object) -> Path:
 
 def print_speeds(folders: dict[str, Path], rounds: int) -> None:
     engines = {name: GenAI(folder, machine.default_threads()) for name, folder in folders.items()}
-    rates = defaultdict(list)
-    for _ in range(rounds):
-        for name, engine in engines.items():
-            rates[name].append((engine.prefill(256), engine.decode(0, 32)))
+    prefill = take_turns(
+        "Prefill", {n: partial(e.prefill, 256) for n, e in engines.items()}, rounds
+    )
+    decode = take_turns("Decode", {n: partial(e.decode, 0, 32) for n, e in engines.items()}, rounds)
     print("\n| In stock GenAI, tokens/s | Prefill 256 | Decode |\n|---|---|---|")
-    for name, pairs in rates.items():
-        prefill, decode = map(statistics.median, zip(*pairs, strict=True))
-        print(f"| {name} | {prefill:.1f} | {decode:.1f} |")
+    for name in engines:
+        print(f"| {name} | {median(prefill[name]):.1f} | {median(decode[name]):.1f} |")
 
 
 def main() -> None:

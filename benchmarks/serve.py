@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,7 @@ from benchmarks.gguf_files import quantized
 from benchmarks.llama_cpp import settings_file
 from benchmarks.llama_cpp_build import tool
 from benchmarks.random_model import random_model
-from benchmarks.turns import spread
+from benchmarks.turns import ratio, spread
 from benchmarks.workspace import ROOT, say
 from finback import LLM, SamplingParams, machine
 from finback.measure.serving.bench import bench
@@ -149,7 +148,7 @@ def fastest_settings(model: Path, threads: int, load: Load) -> str:
     return known[work]
 
 
-def take_turns(model: Path, threads: int, load: Load, settings: str, rounds: int) -> None:
+def compare(model: Path, threads: int, load: Load, settings: str, rounds: int) -> None:
     results, bandwidths = defaultdict(list), []
     with ExitStack() as stack:
         same = {"threads": threads, "max_num_seqs": load.num_prompts, "method": "none"}
@@ -174,15 +173,13 @@ def take_turns(model: Path, threads: int, load: Load, settings: str, rounds: int
 
 
 def print_results(results: dict[str, list[Result]]) -> None:
-    def median_rate(name: str) -> float:
-        return statistics.median(result["output_throughput"] for result in results[name])
-
+    rates = {name: [turn["output_throughput"] for turn in own] for name, own in results.items()}
     print(f"| | Output tokens/s | Median TTFT, ms | Median TPOT, ms | `{SERVED}` over it |")
     print("|---" * 5 + "|")
     for name, turns in results.items():
         keys = ("output_throughput", "median_ttft_ms", "median_tpot_ms")
         cells = [spread([turn[key] for turn in turns]) if turns[0].get(key) else "" for key in keys]
-        print(f"| {name} | {' | '.join(cells)} | {median_rate(SERVED) / median_rate(name):.2f}x |")
+        print(f"| {name} | {' | '.join(cells)} | {ratio(rates[SERVED], rates[name]):.2f}x |")
 
 
 def main() -> None:
@@ -206,7 +203,7 @@ def main() -> None:
     settings = arguments.llama_settings or fastest_settings(model, threads, load)
     with tempfile.TemporaryDirectory(dir=ROOT) as home:
         os.environ["FINBACK_HOME"] = home
-        take_turns(model, threads, load, settings, arguments.rounds)
+        compare(model, threads, load, settings, arguments.rounds)
 
 
 if __name__ == "__main__":

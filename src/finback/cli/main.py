@@ -14,7 +14,7 @@ from finback.cli import bench, build, chat, doctor, eval, models, plan, run, ser
 from finback.cli.help import Sectioned
 from finback.errors import FinbackError, InputError
 
-# Starting makes some 100,000 objects that live on, which a low threshold would search many times.
+# What starting makes lives on. Python would search it for cycles again and again, for some 30 ms.
 _YOUNG_OBJECTS = 50_000
 
 app = typer.Typer(
