@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finback import FinbackError
+from finback.engine.drafting.ngram import NgramDrafter
+from finback.engine.drafting.speculator import Speculator
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.request import Guide, Request
@@ -25,6 +27,7 @@ def next_token(tokens):
 
 class Recorder:
     overlaps = False
+    next_token = staticmethod(next_token)
 
     def __init__(self, page_count):
         self.cache = np.full((page_count, PAGE), -1)
@@ -46,7 +49,9 @@ class Recorder:
                 self.cache[table[position // PAGE], position % PAGE] = token
                 contexts.append((table, position + 1))
         wanted = (contexts[draw.row] for draw in batch.draws)
-        self.last = [next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted]
+        self.last = [
+            self.next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted
+        ]
         return self.last
 
     def collect(self, handle, masks):
@@ -57,9 +62,9 @@ class Recorder:
 
 
 class Rig:
-    def __init__(self, pages=100, rows=8, requests=8, keep=100):
+    def __init__(self, pages=100, rows=8, requests=8, keep=100, speculator=None):
         self.runner, self.pages = Recorder(pages), PagePool(pages, PAGE, keep, reuse=keep > 0)
-        self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests))
+        self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests), speculator)
         self.ended = queue.SimpleQueue()
 
     def request(self, prompt, max_tokens, **options):
@@ -247,6 +252,30 @@ def test_a_guide_masks_and_stops_and_its_failure_is_its_own(fail):
     rig.run(broken, guided)
     assert isinstance(broken.end.error, AssertionError)
     assert (list(guided.tokens), guided.end.finish_reason) == ([1, 10, 11, 12, 13], "stop")
+
+
+class Late(Guide):
+    """Allows only 9, once it has heard so many tokens."""
+
+    def __init__(self, free):
+        self.free = free
+
+    def masks(self, drafts):
+        return [np.array([9])] * (len(drafts) + 1)
+
+    def advance(self, token):
+        self.free -= 1
+        self.constrains = self.free <= 0
+        return False
+
+
+@pytest.mark.parametrize("free", range(2, 8))
+def test_a_guide_that_begins_to_mask_amid_a_draft_ends_that_draft(free, eager_drafts):
+    rig = Rig(speculator=Speculator(NgramDrafter(), 4))
+    rig.runner.next_token = lambda _: 1  # so every draft from the prompt is right
+    request = rig.run(rig.request([1] * 12, 10, guide=Late(free)))
+    rig.engine.close()
+    assert list(request.tokens[12:]) == [1] * free + [9] * (10 - free) and request.accepted
 
 
 def test_if_the_runner_fails_every_request_hears_at_once():
