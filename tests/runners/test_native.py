@@ -8,7 +8,6 @@ from support import tiny
 from finback import LLM, FinbackError, SamplingParams
 from finback.models import dense
 from finback.runners.base import Batch
-from finback.runners.native.buffers import reserve
 from finback.runners.native.fusion import fuse
 
 TOKENS = tiny.tokens(12)
@@ -91,8 +90,3 @@ def test_a_bad_batch_never_reaches_the_kernels(folder, field, value, message):
     batch = Batch(**{k: np.array(v, np.int32) for k, v in arrays.items()}, copies=[], draws=[])
     with LLM(folder) as llm, pytest.raises(ValueError, match=message):
         llm.load().runner.submit(batch)
-
-
-def test_memory_that_cannot_be_reserved_names_the_options():
-    with pytest.raises(FinbackError, match="--kv-cache-memory"):
-        reserve((1 << 60,), np.uint8)

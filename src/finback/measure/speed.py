@@ -12,6 +12,7 @@ from finback import machine
 from finback.errors import InputError
 from finback.llm import LLM
 from finback.params import SamplingParams
+from finback.runners.memory import reserve
 
 _PROBE_BYTES = 1 << 30  # well past any CPU's caches
 
@@ -125,7 +126,6 @@ def measure_speed(
 def memory_bandwidth(threads: int) -> float:
     """Bytes per second at which these threads read memory, at best, with nothing to compute."""
     from finback import _core
-    from finback.runners.native.buffers import reserve
 
     rows = min(_PROBE_BYTES, machine.available_memory() // 2) >> 18
     data = reserve((max(rows, 1), 1 << 16), np.float32, huge_pages=True)

@@ -1,42 +1,17 @@
 """Memory for activations and the cache."""
 
-import math
-import mmap
-import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from finback import _core
 from finback._core import BLOCK
-from finback.errors import FinbackError
 from finback.models.graph import Value
 from finback.quant.encoding import Floats
+from finback.runners.memory import reserve
 from finback.runners.native.fusion import Gated, Narrow, Products, Step, reads, writes
-from finback.storage import format_size
-
-
-def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
-    """Zeros that take memory only where they are written."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    try:
-        if sys.platform == "win32":
-            memory = mmap.mmap(-1, size)
-        else:
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise FinbackError(
-            f"The system would not set aside {format_size(size)}: {error}. Lower "
-            "--kv-cache-memory or --max-model-len, or raise this process's memory limit."
-        ) from None
-    if huge_pages and sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 class Form(NamedTuple):

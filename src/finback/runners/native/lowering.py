@@ -24,7 +24,8 @@ from finback.models.graph import (
     Value,
 )
 from finback.quant.encoding import Bytes, Floats
-from finback.runners.native.buffers import Buffer, Buffers, Form, allocate, reserve
+from finback.runners.memory import reserve
+from finback.runners.native.buffers import Buffer, Buffers, Form, allocate
 from finback.runners.native.fusion import (
     Absorbed,
     Gated,

@@ -1,11 +1,14 @@
 """The pages of keys and values, or of latents."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from finback.runners.memory import reserve
 
 _Kind: TypeAlias = tuple[torch.dtype, tuple[int, ...]]  # a page's type and shape
 
@@ -31,10 +34,15 @@ class Cache:
         """Not zeroed: nothing reads a position before it is written."""
         self.pools.clear()
         for (dtype, page), layers in self._layers.items():
-            shape = (layers, pages, *page)
-            self.pools[dtype, page] = torch.empty(shape, dtype=dtype, device=self._place)
+            self.pools[dtype, page] = self._empty((layers, pages, *page), dtype)
 
     def copy(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
             for pool in self.pools.values():
                 pool[:, target] = pool[:, source]
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size and self._place.type == "cpu":
+            return torch.from_numpy(reserve((size,), "uint8")).view(dtype).view(shape)
+        return torch.empty(shape, dtype=dtype, device=self._place)
