@@ -101,18 +101,15 @@ void Attention::run(const Cache& cache, const Heads& in, const Activation& angle
   pool_.run(static_cast<int>(shared_rows_.size()), [&](int index, int) {
     for (int h = 0; h < cache.kv_heads; ++h) append(shared_rows_[index], h);
   });
-  attend_all(
-      cache, {kernels_, out, rows_, cache.head_size},
-      [&](const Unit& unit, int span, float* query) {
-        for (int i = 0, row = unit.tile.row; i < unit.tile.rows; ++i, ++row) {
-          const bool in_span = span == kWhole || span == spans_in(unit.tile.position + i + 1) - 1;
-          if (unit.alone && in_span) append(row, unit.kv_head);
-          for (int h = unit.kv_head * group_; h < (unit.kv_head + 1) * group_; ++h, query += size) {
-            kernels_.rotate(head(in.q, row, h), row_of(angles, row), size, scale * gain(cache),
-                            query);
-          }
-        }
-      });
+  attend_all(cache, out, [&](const Unit& unit, int span, float* query) {
+    for (int i = 0, row = unit.tile.row; i < unit.tile.rows; ++i, ++row) {
+      const bool in_span = span == kWhole || span == spans_in(unit.tile.position + i + 1) - 1;
+      if (unit.alone && in_span) append(row, unit.kv_head);
+      for (int h = unit.kv_head * group_; h < (unit.kv_head + 1) * group_; ++h, query += size) {
+        kernels_.rotate(head(in.q, row, h), row_of(angles, row), size, scale * gain(cache), query);
+      }
+    }
+  });
 }
 
 void Attention::run(const Cache& cache, const Latents& in, const Activation& angles, float scale,
@@ -130,23 +127,23 @@ void Attention::run(const Cache& cache, const Latents& in, const Activation& ang
     rotate(row_of(in.latent, row) + rank, row, 1, latent + cache.padded_size);
     kernels_.append(cache, slots_[row].page, slots_[row].index, 0, nullptr, latent);
   });
-  attend_all(cache, {kernels_, out, rows_, cache.head_size},
-             [&](const Unit& unit, int, float* query) {
-               for (int i = 0; i < unit.tile.rows * group_; ++i, query += key_size(cache)) {
-                 const int row = unit.tile.row + i / group_, h = unit.kv_head * group_ + i % group_;
-                 const float* absorbed = row_of(in.absorbed, row) + h * rank;
-                 for (int c = 0; c < rank; ++c) query[c] = absorbed[c] * scale;
-                 std::fill(query + rank, query + cache.padded_size, 0.f);
-                 const float* rotary_part = row_of(in.q, row) + (h + 1) * in.query_size - rotary;
-                 rotate(rotary_part, row, scale, query + cache.padded_size);
-               }
-             });
+  attend_all(cache, out, [&](const Unit& unit, int, float* query) {
+    for (int i = 0; i < unit.tile.rows * group_; ++i, query += key_size(cache)) {
+      const int row = unit.tile.row + i / group_, h = unit.kv_head * group_ + i % group_;
+      const float* absorbed = row_of(in.absorbed, row) + h * rank;
+      for (int c = 0; c < rank; ++c) query[c] = absorbed[c] * scale;
+      std::fill(query + rank, query + cache.padded_size, 0.f);
+      const float* rotary_part = row_of(in.q, row) + (h + 1) * in.query_size - rotary;
+      rotate(rotary_part, row, scale, query + cache.padded_size);
+    }
+  });
 }
 
 // Each task turns its own copy of the queries, which costs less than a loop and its barrier.
 template <class Queries>
-void Attention::attend_all(const Cache& cache, const HeadOutput& out,
+void Attention::attend_all(const Cache& cache, const Activation& result,
                            const Queries& write_queries) {
+  const HeadOutput out{kernels_, result, rows_, cache.head_size};
   pool_.run(static_cast<int>(tasks_.size()), [&](int index, int thread) {
     const auto [which, span] = tasks_[index];
     const Unit& unit = units_[which];

@@ -60,7 +60,7 @@ class Attention {
 
   void add_tile(const QueryTile& tile, bool split, bool alone);
   template <class Queries>
-  void attend_all(const Cache& cache, const HeadOutput& out, const Queries& write_queries);
+  void attend_all(const Cache& cache, const Activation& result, const Queries& write_queries);
   void attend_whole(const Cache& cache, const Unit& unit, const float* queries, float* total,
                     const HeadOutput& out) const;
   void merge(const Unit& unit, int query, int span, const float* partial, float* total) const;
