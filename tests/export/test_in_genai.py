@@ -44,7 +44,7 @@ def settings_of(folder):
 
 
 @pytest.mark.parametrize("kind", FOLDERS)
-@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "smollm3"])
 def test_tiny_models(tiny_model, tmp_path, name, kind):
     options, bound, _ = FOLDERS[kind]
     folder = build(tiny_model(name), tmp_path / "out", **options)
@@ -95,6 +95,14 @@ def test_the_native_runner_and_the_folder_hold_the_same_weights(
     folder = build(tiny_model(name), tmp_path / "out", **options)
     native = LLM(tiny_model(name), **options).logits(PROMPT)
     assert oracle.mean_kl(genai.logits(folder / "model.onnx", PROMPT), native) < 5e-3
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp32"}, {"precision": "fp16", "device": "dml"}])
+@pytest.mark.parametrize("name", ["smollm3", "smollm3-even"])
+def test_layers_without_rope_are_lifted_back_out_of_a_folder(tiny_model, tmp_path, name, options):
+    folder = build(tiny_model(name), tmp_path / "out", self_check=False, **options)
+    llm = LLM(folder, runner="native", device="cpu")
+    assert oracle.mean_kl(oracle.logits(tiny_model(name), PROMPT), llm.logits(PROMPT)) < 1e-4
 
 
 def test_a_tied_output_layer_is_stored_once(tiny_model, tmp_path):

@@ -38,6 +38,10 @@ CONFIGS = {
     ),
     "qwen3": ("qwen3", {"head_dim": 48, "rope_parameters": {"rope_type": "yarn", **_SCALED}}),
     "llama": ("llama", {"rope_parameters": _LLAMA3, "rms_norm_eps": 1e-2}),
+    "smollm3": (
+        "smollm3",
+        {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 0], "pad_token_id": None},
+    ),
     "llama-biased": (
         "llama",
         {
@@ -51,6 +55,7 @@ CONFIGS = {
 # Whole blocks, plain rope and no padding rows, to compare with tools that need them.
 EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "vocab_size": TOKENS}
 _ALL = CONFIGS | {f"{kind}-even": (kind, EVEN) for kind in ("qwen2", "qwen3", "llama")}
+_ALL["smollm3-even"] = ("smollm3", EVEN | {"no_rope_layers": [1, 0], "pad_token_id": None})
 _ALL["qwen3-wide"] = ("qwen3", EVEN | {"num_attention_heads": 8})  # with 2 KV heads, for 4 ranks
 
 

@@ -78,6 +78,7 @@ _SMOL: dict[str, Any] = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 8192,
 }
+_SMOL3: dict[str, Any] = {"rope_theta": 5e6, "max_position_embeddings": 65536}
 _V3: dict[str, Any] = _dense("deepseek_v3", 61, 7168, 128, 128, 18432, 129280) | {
     "max_position_embeddings": 163840,
     "q_lora_rank": 1536,
@@ -128,6 +129,9 @@ CATALOG = {
     ),
     "r1-0528": Entry("deepseek-ai/DeepSeek-R1-0528", _V3, _R1),
     "r1-1776": Entry("perplexity-ai/r1-1776", _V3, _R1),
+    "smollm3-3b": Entry(
+        "HuggingFaceTB/SmolLM3-3B", _dense("smollm3", 36, 2048, 16, 4, 11008, 128256, **_SMOL3)
+    ),
     "smollm2-135m": Entry(
         "HuggingFaceTB/SmolLM2-135M-Instruct", _dense("llama", 30, 576, 9, 3, 1536, 49152, **_SMOL)
     ),

@@ -13,7 +13,7 @@ from finback.params import SamplingParams
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "deepseek_v3")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "smollm3", "deepseek_v3")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MOST_LAYERS = 1024
 
@@ -32,6 +32,7 @@ class ModelConfig:
     heads: int = 0
     norm_epsilon: float = 0.0
     rope: Rope = Rope(())
+    no_rope_layers: frozenset[int] = frozenset()  # their indices
     tied_embeddings: bool = False
     biased: frozenset[str] = frozenset()  # the projections that have a bias, such as "q_proj"
     head_norms: bool = False  # whether queries and keys are normalised head by head
@@ -63,6 +64,7 @@ def read_config(config: Fields) -> ModelConfig:
     if head_size % 2:
         raise config.error("head_dim", f"must be even, not {head_size}")
     context = config.count("max_position_embeddings", 2048 if architecture == "llama" else 32768)
+    smollm3 = architecture == "smollm3"
     return ModelConfig(
         architecture=architecture,
         vocab_size=config.count("vocab_size"),
@@ -74,8 +76,9 @@ def read_config(config: Fields) -> ModelConfig:
         head_size=head_size,
         context=_within_window(config, layers, context),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_size, context),
-        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+        rope=read_rope(config, head_size, context, theta=2e6 if smollm3 else 1e4),
+        no_rope_layers=_no_rope_layers(config, layers) if smollm3 else frozenset(),
+        tied_embeddings=config.get("tie_word_embeddings", bool, smollm3),
         biased=_biased(config, architecture),
         head_norms=architecture == "qwen3",
         deepseek=deepseek,
@@ -114,9 +117,20 @@ def _biased(config: Fields, architecture: str) -> frozenset[str]:
     if architecture == "qwen2":
         return frozenset({"q_proj", "k_proj", "v_proj"})
     attention = config.get("attention_bias", bool, False)
-    mlp = architecture == "llama" and config.get("mlp_bias", bool, False)
+    mlp = architecture in ("llama", "smollm3") and config.get("mlp_bias", bool, False)
     names = ("q", "k", "v", "o") * attention + ("gate", "up", "down") * mlp
     return frozenset(f"{name}_proj" for name in names)
+
+
+def _no_rope_layers(config: Fields, layers: int) -> frozenset[int]:
+    """Despite the key's name, a 1 in its list marks a layer that has rope."""
+    flags = config.get("no_rope_layers", list, None)
+    if flags is None:
+        interval = config.count("no_rope_layer_interval", 4)
+        return frozenset(range(interval - 1, layers, interval))
+    if len(flags) < layers or any(flag not in (0, 1) for flag in flags):
+        raise config.error("no_rope_layers", f"must hold a 0 or a 1 for each of {layers} layers")
+    return frozenset(index for index in range(layers) if not flags[index])
 
 
 def _within_window(config: Fields, layers: int, context: int) -> int:
@@ -126,6 +140,8 @@ def _within_window(config: Fields, layers: int, context: int) -> int:
     window = config.count("sliding_window", context)
     if kinds := config.get("layer_types", list, None):
         some_slide = "sliding_attention" in kinds
+    elif config.data["model_type"] == "smollm3":
+        some_slide = bool(_no_rope_layers(config, layers))
     else:
         some_slide = config.get("max_window_layers", int, 28) < layers
     if some_slide and window < context:

@@ -26,8 +26,17 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair (i, i + head size / 2)
     gain: float = 1.0  # on the cosines and sines
 
+    @property
+    def turns(self) -> bool:
+        return any(self.frequencies)
 
-def read_rope(config: Fields, head_size: int, context: int) -> Rope:
+    def switched_off(self) -> "Rope":
+        """Every angle is zero, so a runner's usual kernels leave queries and keys as they are."""
+        return Rope((0.0,) * len(self.frequencies))
+
+
+def read_rope(config: Fields, head_size: int, context: int, theta: float = 10_000.0) -> Rope:
+    """`theta` is the family's, for a config that names none."""
     # As in transformers, a rope_scaling that someone added to a newer config wins.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
     rope = older if older.data else newer
@@ -41,7 +50,6 @@ def read_rope(config: Fields, head_size: int, context: int) -> Rope:
         if section.get("partial_rotary_factor", float, 1.0) != 1:
             raise section.error("partial_rotary_factor", "is not supported")
 
-    theta = 10_000.0
     for section in (config, newer, older):
         if (theta := section.positive("rope_theta", theta)) <= 1:
             raise section.error("rope_theta", f"must be above 1, not {theta}")

@@ -137,11 +137,11 @@ class Lowering:
 
     def _attention(self, node: Attention, positions: Positions) -> ir.Value:
         scope = scope_of(node.out)
-        tables: Sequence[Operand] = self._initializers.rope(node.rope)
+        tables: Sequence[Operand] = self._initializers.rope(node.rope) if node.rope.turns else []
         qkv: list[Operand] = [self._packed.get(node.inputs[0]), None, None]
         if qkv[0] is None:
             qkv = [self.values[value] for value in node.inputs]
-        if positions.ids is not None:
+        if tables and positions.ids is not None:
             form = {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0}
             for i, which in enumerate("qk"):
                 operands = (qkv[i], positions.ids, *tables)

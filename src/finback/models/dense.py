@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3: one decoder, which differs in its biases and its norms on heads."""
+"""Llama, Qwen2, Qwen3 and SmolLM3: one decoder, which differs in its biases, norms and rope."""
 
 from finback.checkpoint.config import ModelConfig
 from finback.models.graph import Builder, Graph, Value
@@ -10,13 +10,15 @@ def build(config: ModelConfig) -> Graph:
     g = Builder()
     x = g.embed(EMBEDDING, config.vocab_size, config.hidden_size)
     for index in range(config.layers):
-        x = _layer(g, config, f"model.layers.{index}", x)
+        x = _layer(g, config, index, x)
     x = g.norm("model.norm", x, config.norm_epsilon)
     tied_to = EMBEDDING if config.tied_embeddings else None
     return g.finish(logits=g.linear("lm_head", x, config.vocab_size, tied_to=tied_to))
 
 
-def _layer(g: Builder, config: ModelConfig, layer: str, x: Value) -> Value:
+def _layer(g: Builder, config: ModelConfig, index: int, x: Value) -> Value:
+    layer = f"model.layers.{index}"
+
     def linear(name: str, x: Value, width: int) -> Value:
         return g.linear(f"{layer}.{name}", x, width, bias=name.split(".")[-1] in config.biased)
 
@@ -30,7 +32,8 @@ def _layer(g: Builder, config: ModelConfig, layer: str, x: Value) -> Value:
     v = linear("self_attn.v_proj", h, config.kv_heads * size)
     if config.head_norms:
         q, k = norm("self_attn.q_norm", q, size), norm("self_attn.k_norm", k, size)
-    h = g.attention(f"{layer}.self_attn", q, k, v, size, config.rope)
+    rope = config.rope.switched_off() if index in config.no_rope_layers else config.rope
+    h = g.attention(f"{layer}.self_attn", q, k, v, size, rope)
     x = g.add(f"{layer}.attended", x, linear("self_attn.o_proj", h, x.width))
 
     h = norm("post_attention_layernorm", x)

@@ -33,16 +33,18 @@ _ROTARY: dict[str, Any] = {
 class Attention:
     projections: list[Product]  # Q, K and V
     head_norms: list[Norm]  # of Q and K, or none
-    tables: tuple[str, str]  # rope's cosines and sines
+    tables: tuple[str, str] | None  # rope's cosines and sines, unless the layer has no rope
     cache: tuple[str, str, str, str]  # past keys and values, then present ones
     heads: int
+    lengths: tuple[str, ...] = ()  # the values that tell it how much of the cache is in use
 
 
 def attention(walker: Walker, plumbing: Plumbing, value: str) -> Attention:
     multi_head = walker.kind(value) == "MultiHeadAttention"
     found, scale = (_multi_head if multi_head else _grouped)(walker, plumbing, value)
-    size = 2 * walker.tensor(found.tables[0]).shape[1]
-    require(found.projections[0].weight.shape[0] == found.heads * size, "rope turns part of a head")
+    size = found.projections[0].weight.shape[0] / found.heads
+    if found.tables:
+        require(2 * walker.tensor(found.tables[0]).shape[1] == size, "rope turns part of a head")
     usual = not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6)
     require(usual, f"{value} has the scale {scale}")
     return found
@@ -51,20 +53,26 @@ def attention(walker: Walker, plumbing: Plumbing, value: str) -> Attention:
 def _grouped(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
     inputs, form, outputs = walker.take(value, "GroupQueryAttention", 9, **_GROUPED)
     q, k, v, past_keys, past_values, last, total, cos, sin = inputs
-    heads, kv_heads, tables = form["num_heads"], form["kv_num_heads"], (cos, sin)
-    if not form.get("do_rotary"):
+    heads, kv_heads = form["num_heads"], form["kv_num_heads"]
+    tables = (cos, sin) if form.get("do_rotary") else None
+    if not tables and walker.kind(q) == "RotaryEmbedding":
         q, k, tables = _rotated(walker, plumbing, q, k)
-    context, half = walker.tensor(tables[0]).shape
-    plumbing.check_lengths(last, total, context)
+    if tables:
+        context, half = walker.tensor(tables[0]).shape
+        plumbing.check_lengths(last, total, context)
+        size = 2 * half
+    else:
+        size = operators.product(walker, q).weight.shape[0] // (heads + 2 * kv_heads * (not k))
 
     if k:
-        projections, norms = _projections(walker, q, k, v, 2 * half)
+        projections, norms = _projections(walker, q, k, v, size)
     else:
-        widths = [count * 2 * half for count in (heads, kv_heads, kv_heads)]
+        widths = [count * size for count in (heads, kv_heads, kv_heads)]
         projections, norms = operators.product(walker, q).split(widths), []
-    require(projections[1].weight.shape[0] == kv_heads * 2 * half, f"{value} has other KV heads")
+    require(projections[1].weight.shape[0] == kv_heads * size, f"{value} has other KV heads")
     cache = (past_keys, past_values, outputs[1], outputs[2])
-    return Attention(projections, norms, tables, cache, heads), form.get("scale", 0)
+    found = Attention(projections, norms, tables, cache, heads, (last, total))
+    return found, form.get("scale", 0)
 
 
 def _multi_head(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:

@@ -115,15 +115,21 @@ def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float)
             n: (p.weight.shape, isinstance(p, Product) and bool(p.bias))
             for n, p in layer.parts.items()
         }
-        return shapes, layer.attention.tables, layer.attention.heads
+        return shapes, layer.attention.heads
 
     _same([outline(layer) for layer in layers], "shape of a layer")
     parts, attended = layers[0].parts, layers[0].attention
-    cos, sin = map(walker.tensor, attended.tables)
+    with_rope = [layer.attention for layer in layers if layer.attention.tables]
+    cos, sin = map(walker.tensor, _same([each.tables or () for each in with_rope], "rope"))
+    # Lengths are checked up to the rope tables' end, so a layer without rope must share them.
+    checked = {each.lengths for each in with_rope}
+    require(all(layer.attention.lengths in checked for layer in layers), "layers differ in length")
+    no_rope = frozenset(i for i, layer in enumerate(layers) if not layer.attention.tables)
     biased = {n.split(".")[1] for n, p in parts.items() if isinstance(p, Product) and p.bias}
     size, kv_width = 2 * cos.shape[1], parts["self_attn.k_proj"].weight.shape[0]
+    family = "qwen3" if attended.head_norms else "qwen2" if biased else "llama"
     return ModelConfig(
-        architecture="qwen3" if attended.head_norms else "qwen2" if biased else "llama",
+        architecture="smollm3" if no_rope else family,
         vocab_size=table.shape[0],
         context=cos.shape[0],
         hidden_size=table.shape[1],
@@ -134,6 +140,7 @@ def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float)
         head_size=size,
         norm_epsilon=epsilon,
         rope=fit_rope(cos, sin),
+        no_rope_layers=no_rope,
         biased=frozenset(biased),
         head_norms=bool(attended.head_norms),
     )
