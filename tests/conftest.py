@@ -133,18 +133,28 @@ def script(tmp_path_factory):
     return lambda *args, **kwargs: scripted.save(tmp_path_factory.mktemp("script"), *args, **kwargs)
 
 
-@pytest.fixture(scope="session")
-def smollm():
-    """The folder of SmolLM2-135M-Instruct."""
+def pulled(name):
     from finback.checkpoint.locate import resolve
     from finback.llm.library import pull_model
 
     try:
-        pull_model("smollm2-135m", None)
+        pull_model(name, None)
     except FinbackError as error:
-        if not resolve("smollm2-135m").cached(None):
+        if not resolve(name).cached(None):
             pytest.skip(str(error))
-    return resolve("smollm2-135m").cached(None).root
+    return resolve(name).cached(None).root
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of SmolLM2-135M-Instruct."""
+    return pulled("smollm2-135m")
+
+
+@pytest.fixture(scope="session")
+def thinker():
+    """The folder of SmolLM3-3B, which is 6 GB, and so only for slow tests."""
+    return pulled("smollm3-3b")
 
 
 @pytest.fixture(scope="session")

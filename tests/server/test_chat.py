@@ -142,7 +142,7 @@ def test_what_clients_really_send_is_accepted(ask):
         ({"best_of": 2}, "best_of"),
         ({"bad_words": ["x"]}, "bad_words"),
         ({"n_predict": 5}, "n_predict"),
-        ({"chat_template_kwargs": {"tone": "dry"}}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"messages": []}, None),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),

@@ -147,3 +147,17 @@ def test_a_named_function_is_the_one_called(real):
     )
     [call] = reply.choices[0].message.tool_calls
     assert (call.function.name, call.function.arguments) == ("clock", "{}")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [WEATHER]},
+        {"chat_template_kwargs": {"preserve_thinking": True}, "add_generation_prompt": False},
+        {"continue_final_message": True},
+    ],
+)
+def test_tokenize_gives_the_prompt_that_a_chat_with_those_fields_gets(real, fields):
+    plain, given = (real.call("/tokenize", {"messages": QUESTION} | f).json for f in ({}, fields))
+    assert create(real, max_tokens=1, **fields).usage.prompt_tokens == given["count"]
+    assert given["count"] != plain["count"]

@@ -71,7 +71,7 @@ def _together(llm):
     for name, options in _REQUESTS.items():
         stop = llm.tokenizer.decode([_FAVOURED] * 6) if name == "stopped" else None
         params = SamplingParams(**options, stop=stop, parallel_tool_calls=False)
-        prompt = llm.prompter.for_request(QUESTION, params)
+        prompt = llm.prompter.prompt(QUESTION, params)
         transcripts[name] = llm.requests.generation(prompt, params)
     streams = {name: Stream(transcript, engine.cancel) for name, transcript in transcripts.items()}
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from support import shared, tiny
 
-from finback import InputError
+from finback import LLM, InputError, SamplingParams
 from finback.checkpoint.dummy import BOS, EOS, TEMPLATE
 from finback.text.prompt import Prompter
 from finback.text.split import Phase
@@ -22,7 +22,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, *turns("a", "<think>x</think
 @pytest.fixture
 def render(llm):
     def rendered(messages, given=None, own=TEMPLATE, **options):
-        prompt = Prompter(llm.tokenizer, own, given).prompt(messages, **options)
+        prompt = Prompter(llm.tokenizer, own, given).prompt(messages, SamplingParams(**options))
         return llm.tokenizer.decode(prompt.tokens), prompt.phase
 
     return rendered
@@ -48,7 +48,7 @@ def test_the_official_templates(render, file, phase):
     start = f"{BOS}Be brief.{USER}a{ASSISTANT}b{EOS}{USER}c{ASSISTANT}"
     assert theirs.startswith(start)
     unthinking = f"{start}<think>\n\n</think>\n\n"
-    assert render(CHAT, own=source, think=False) == (unthinking, Phase.CLOSED)
+    assert render(CHAT, own=source, think="off") == (unthinking, Phase.CLOSED)
     two_systems = [{"role": "system", "content": "First."}, *CHAT]
     assert "First.\n\nBe brief." in render(two_systems, own=source)[0]
 
@@ -56,15 +56,13 @@ def test_the_official_templates(render, file, phase):
 def test_smollm_is_prompted_as_transformers_prompts_it(smollm):
     from transformers import AutoTokenizer
 
-    from finback import LLM
-
     messages = turns("Héllo  there\n", "Hi.", "2+2?")
     theirs = AutoTokenizer.from_pretrained(smollm).apply_chat_template(
         messages, add_generation_prompt=True
     )
     prompter = LLM(smollm, lazy=True).prompter
     assert prompter.prompt(messages).tokens == theirs["input_ids"]
-    assert prompter.prompt(messages, think=False).tokens == theirs["input_ids"]
+    assert prompter.prompt(messages, SamplingParams(think="off")).tokens == theirs["input_ids"]
 
 
 @pytest.mark.parametrize("template", [CARD, CARD.replace("▁", "_"), CARD.replace("|", "｜")])
@@ -160,7 +158,7 @@ def test_a_template_that_turns_thinking_off_itself(render):
     source = (
         "{{ messages[0].content }}{{ '' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}"
     )
-    assert render("a", source, think=False)[0] == "a<think>\n\n</think>\n\n"
+    assert render("a", source, think="off")[0] == "a<think>\n\n</think>\n\n"
 
 
 @pytest.mark.parametrize(
@@ -176,3 +174,38 @@ def test_a_template_that_turns_thinking_off_itself(render):
 def test_bad_messages(render, messages, message):
     with pytest.raises(InputError, match=message):
         render(messages)
+
+
+def test_a_late_system_message_leaves_the_turns_before_it_cached(llm):
+    params = SamplingParams(max_tokens=1)
+    earlier = [CHAT[0], *turns("A long question. " * 9, "An answer.")]
+    llm.chat([*earlier, *turns("c")], params)
+    chat = [*earlier, {"role": "system", "content": "It is noon."}, *turns("c")]
+    known = len(llm.prompter.prompt(earlier, SamplingParams(add_generation_prompt=False)).tokens)
+    assert llm.chat(chat, params).usage.cached_tokens >= known > 100
+    text = llm.tokenizer.decode(llm.prompter.prompt(chat).tokens)
+    assert text.startswith(f"{BOS}Be brief.{USER}A") and f"{USER}It is noon.\n\nc" in text
+
+
+@pytest.mark.parametrize(
+    ("earlier", "kept"),
+    [
+        ({"content": "<think>\nHm, so"}, ""),
+        ({"content": "Hm</think>b"}, "b"),
+        ({"content": "", "reasoning_content": "Hm, so"}, ""),
+        ({"content": "Write <think> and </think>."}, "Write <think> and </think>."),
+        ({"content": "End with </think>.", "reasoning": "Hm"}, "End with </think>."),
+    ],
+)
+def test_an_earlier_thought_is_left_out_and_a_quoted_tag_is_not(render, earlier, kept):
+    messages = [*turns("a"), {"role": "assistant", **earlier}, *turns("c")]
+    assert render(messages)[0] == f"{BOS}{USER}a{ASSISTANT}{kept}{EOS}{USER}c{ASSISTANT}<think>\n"
+
+
+@pytest.mark.parametrize("form", [{}, {"regex": "Yes!*"}])
+def test_a_reply_ends_with_the_templates_turn_whatever_the_configs_name(script, form):
+    template = TEMPLATE.replace("eos_token", "'<|im_end|>'")
+    said = ["Yes", "<|im_end|>", "!"]
+    folder = script(["Hm"], said, template=template, tool_markers=["<|im_end|>"])
+    reply = LLM(folder).chat("Go", SamplingParams(temperature=0, **form))
+    assert (reply.text, reply.finish_reason) == ("Yes", "stop")

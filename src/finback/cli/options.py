@@ -108,4 +108,4 @@ def messages(system: str | None, prompt: str | list[Any]) -> list[Any]:
 
 def check_request(llm: "LLM", params: SamplingParams) -> None:
     """A model that cannot chat, or a bad schema, is refused once, before the model is loaded."""
-    llm.requests.generation(llm.prompter.for_request("Hi", params), params)
+    llm.requests.generation(llm.prompter.prompt("Hi", params), params)

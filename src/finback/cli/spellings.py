@@ -80,6 +80,7 @@ SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "choice": (list[str] | None, list),
     "json_schema": (str | None, partial(_json_or_file, "--json-schema")),
     "tools": (str | None, partial(_json_or_file, "--tools")),
+    "chat_template_kwargs": (str | None, partial(_json_or_file, "--chat-template-kwargs")),
     "tool_choice": (str | None, str),
     "logit_bias": (str | None, _biases),
     "kv_cache_memory": (str | None, _size),

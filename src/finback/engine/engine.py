@@ -225,9 +225,8 @@ class Engine:
             if request.finished:
                 break
             if depth > 0:
-                if request.tokens[-1] != drafts[depth - 1] or (
-                    guide and guide.constrains and not masked
-                ):
+                constrains = guide is not None and guide.constrains
+                if request.tokens[-1] != drafts[depth - 1] or constrains != masked:
                     break
                 request.accepted += 1
                 self.scheduler.pages.advance(request, 1)

@@ -20,7 +20,7 @@ from finback.export.lowering import scope_of
 from finback.export.target import Target
 from finback.llm.model import Model
 from finback.llm.quantizing import prepared_weights
-from finback.llm.requests import default_sampling, end_tokens
+from finback.llm.requests import default_sampling
 from finback.models import dense
 from finback.models.graph import Embed, Graph, Linear, Node
 from finback.models.precision import Recipe, with_precision
@@ -107,8 +107,7 @@ def _with_exceptions(graph: Graph, options: BuildOptions) -> Graph:
 
 def _text_settings(model: Model) -> settings.TextSettings:
     tokenizer, generation = model.tokenizer, model.checkpoint.generation
-    eos = sorted(end_tokens(tokenizer, generation), key=lambda token: token != tokenizer.eos)
-    if not eos:
+    if not (eos := model.end_tokens):
         raise InputError(f"{model.checkpoint.name} names no end token, which GenAI needs.")
     if model.options.chat_template is not None and not model.prompter.is_jinja:
         raise InputError("GenAI reads only Jinja templates. Give --chat-template one of those.")

@@ -49,7 +49,7 @@ def own_text(model: Model) -> list[list[int]]:
         raise InputError(f"{error} With --calibration FILE it need not be loaded whole.") from None
     started = deployment.start(None)
     engine = Engine(started.runner, started.scheduler)
-    maker = RequestMaker(model.tokenizer, model.checkpoint.generation, model.vocabulary, window)
+    maker = RequestMaker(model, model.vocabulary, window)
     questions, text, left = enumerate(itertools.cycle(_QUESTIONS)), [], wanted
     try:
         with progress.track("Writing calibration text", wanted, unit="tokens") as advance:

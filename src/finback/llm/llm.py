@@ -58,9 +58,7 @@ class LLM:
         self.deployment, self.method = self._setup.deployment, self._setup.method
         if chosen.num_speculative_tokens and self.method == "none":
             log.warning("--num-speculative-tokens has no effect without a --method that drafts.")
-        self.requests = RequestMaker(
-            self.tokenizer, opened.checkpoint.generation, self.config.vocab_size, self.context
-        )
+        self.requests = RequestMaker(opened, self.config.vocab_size, self.context)
         self._engine: Dispatcher | None = None
         self._closed = False
         self._lock = threading.Lock()
@@ -90,7 +88,7 @@ class LLM:
     def stream(self, messages: Messages, params: SamplingParams | None = None) -> Stream:
         """Like `chat`, piece by piece."""
         params = _checked(params)
-        prompt = self.prompter.for_request(messages, params)
+        prompt = self.prompter.prompt(messages, params)
         return self._start([(prompt, params)])[0]
 
     def generate(

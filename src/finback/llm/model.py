@@ -45,6 +45,13 @@ class Model:
         """How many tokens can be drawn: the output layer may have more rows, as padding."""
         return min(self.tokenizer.size, self.config.vocab_size)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """The template's comes first: a fine-tune's configs often name only its base model's."""
+        named = sorted(self.checkpoint.generation.stop_tokens)
+        ends = (self.prompter.turn_end, self.tokenizer.eos, *named)
+        return list(dict.fromkeys(token for token in ends if token is not None))
+
     def read_windows(self, file: str | os.PathLike[str], tokens: int) -> list[list[int]]:
         return read_windows(file, self.tokenizer, self.prompter, tokens, self.context)
 

@@ -12,6 +12,7 @@ from typing import Any
 from finback.checkpoint.config import GenerationConfig
 from finback.engine.request import Beams, Request
 from finback.errors import InputError, PromptTooLongError
+from finback.llm.model import Model
 from finback.llm.steering import Steering
 from finback.params import SamplingParams
 from finback.runners.base import Sampling
@@ -43,10 +44,6 @@ _SEARCH = (
 _R1_DEFAULTS = SamplingParams(temperature=0.6, top_p=0.95)  # DeepSeek's advice
 
 
-def end_tokens(tokenizer: Tokenizer, generation: GenerationConfig) -> set[int]:
-    return {token for token in (*generation.stop_tokens, tokenizer.eos) if token is not None}
-
-
 def default_sampling(tokenizer: Tokenizer, generation: GenerationConfig) -> SamplingParams:
     fallback = _R1_DEFAULTS if R1_MARKER in tokenizer.markers else SamplingParams()
     return replace(fallback, **_given(generation.sampling))
@@ -71,11 +68,10 @@ def _parse(schema: Any, text: str) -> Any:
 
 
 class RequestMaker:
-    def __init__(
-        self, tokenizer: Tokenizer, generation: GenerationConfig, vocab_size: int, context: int
-    ) -> None:
+    def __init__(self, model: Model, vocab_size: int, context: int) -> None:
+        tokenizer, generation = model.tokenizer, model.checkpoint.generation
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
-        self._end_tokens = {t for t in end_tokens(tokenizer, generation) if t < vocab_size}
+        self._end_tokens = [token for token in model.end_tokens if token < vocab_size]
         self.steering = Steering(tokenizer, vocab_size, self._end_tokens)
         self._warned = False
         self._defaults = _given(default_sampling(tokenizer, generation))
@@ -117,7 +113,7 @@ class RequestMaker:
             self.token_ids(prompt.tokens, "The prompt"),
             self._sampling(params, merged),
             max_tokens=min(params.max_tokens or room, room),
-            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._end_tokens,
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens.union(self._end_tokens),
             score_prompt=params.prompt_logprobs is not None,
             beams=self._beams(params, merged),
         )

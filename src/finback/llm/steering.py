@@ -1,16 +1,16 @@
 """From the controls that a user sets to a request's reader and guide."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from finback.engine.request import Request
 from finback.errors import InputError
 from finback.params import SamplingParams
+from finback.text.calls import Openings
 from finback.text.guide import ReplyGuide
 from finback.text.loops import LoopWatch
-from finback.text.markup import markup_of
 from finback.text.prompt import Prompt
 from finback.text.reader import Reader
 from finback.text.split import Phase
@@ -26,9 +26,9 @@ _ANY_SPELLING = '%llguidance {"no_forcing": true}'
 
 
 class Steering:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Sequence[int]) -> None:
+        """The first of the `ends` is the one that a grammar ends with."""
         self._tokenizer, self._vocab_size, self._ends = tokenizer, vocab_size, ends
-        self._markup = markup_of(tokenizer)
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
 
@@ -39,15 +39,11 @@ class Steering:
             if self._vocabulary is None:
                 if not self._ends:
                     raise InputError("The model has no end token, which a grammar needs.")
-                eos = min(self._ends, key=lambda token: (token != self._tokenizer.eos, token))
-                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, eos)
+                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._ends[0])
             return self._vocabulary
 
     def reader(self, prompt: Prompt, params: SamplingParams) -> Callable[[], Reader]:
-        markup = self._markup if prompt.tools else None
-        return partial(
-            Reader, self._tokenizer, prompt, params.stops, markup, formatted=params.formats
-        )
+        return partial(Reader, self._tokenizer, prompt, params.stops, formatted=params.formats)
 
     def guide(
         self, request: Request, prompt: Prompt, params: SamplingParams, room: int
@@ -76,19 +72,19 @@ class Steering:
             *(self._grammar(prompt, params) if constrains else (None, None)),
         )
 
-    def _grammar(self, prompt: Prompt, params: SamplingParams) -> tuple["Grammar", str | None]:
-        """And the text that it waits for, where a call may come anywhere or not at all."""
+    def _grammar(self, prompt: Prompt, params: SamplingParams) -> tuple["Grammar", Openings | None]:
+        """And what it waits for, where a call may come anywhere or not at all."""
         from finback.text.grammar import Grammar, lark_format
 
         tools, form = prompt.tools, lark_format(params)
         waits = bool(tools and not tools.required and not form)
         rules, starts, names = [], [], []
         if tools:
-            rules.append(tools.lark(self._markup, self._tokenizer, after_trigger=waits))
-            starts, names = ["calls"], ["schema of a tool"]
+            rules.append(tools.lark(self._tokenizer))
+            starts, names = ["calls", "bare_call"] if waits else ["calls"], ["schema of a tool"]
         if form and not (tools and tools.required):
             rules.append(f"answer: {form[1]}")
             starts, names = [*starts, "answer"], [form[0], *names]
         source = "\n".join([_ANY_SPELLING, f"start: {' | '.join(starts)}", *rules])
         grammar = Grammar(self.vocabulary(), "lark", source, " or ".join(names))
-        return grammar, self._markup.trigger if waits else None
+        return grammar, tools.openings if tools and waits else None

@@ -39,6 +39,10 @@ _SCHEMA = Rule(
     lambda x: isinstance(x, Mapping) or hasattr(x, "model_json_schema"),
 )
 _TOOL_CHOICE = Rule("auto, none, required or a function", lambda x: isinstance(x, str | Mapping))
+_VARIABLES = Rule(
+    "a JSON object that does not set messages, tools or add_generation_prompt",
+    lambda x: isinstance(x, Mapping) and not {"messages", "tools", "add_generation_prompt"} & {*x},
+)
 _BIASES = Rule(
     "a mapping from token ids to numbers from -100 to 100",
     lambda x: (
@@ -125,6 +129,15 @@ class SamplingParams(Options):
         _TOOL_CHOICE, "auto (the default), none, required, or the name of a function."
     )
     parallel_tool_calls: bool = option(FLAG, "Allow several calls in one reply.", True)
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        _VARIABLES, 'Variables for the chat template: {"preserve_thinking": true}.'
+    )
+    add_generation_prompt: bool | None = option(
+        FLAG, "Begin a new turn. Default: unless the last message is the assistant's."
+    )
+    continue_final_message: bool | None = option(
+        FLAG, "Go on with the last message. Default: if it is the assistant's."
+    )
     votes: int = option(
         integer(1, 128), "Sample so many replies, and give the commonest answer.", 1
     )
@@ -133,7 +146,10 @@ class SamplingParams(Options):
         super().__post_init__()
         if sum(form is not None for form in (self.json_schema, self.regex, self.choice)) > 1:
             raise InputError("An answer has one form: give json_schema, regex or choice.")
-        if self.budget == 0:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InputError("Give add_generation_prompt or continue_final_message, not both.")
+        switches = map((self.chat_template_kwargs or {}).get, ("enable_thinking", "thinking"))
+        if self.budget == 0 or False in switches:
             object.__setattr__(self, "think", "off")
 
     @property

@@ -170,16 +170,11 @@ class ChatBody(Body):
     include_reasoning: bool | None = Field(None, description="False hides the thinking.")
     thinking_token_budget: int | None = Field(None, description="The same as think_budget.")
     thinking: Thinking | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
 
     def params(self) -> SamplingParams:
         given = self.sampling()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if self.add_generation_prompt is False and not self.continue_final_message:
-            raise unsupported("add_generation_prompt")
         given["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
         given["think"] = self._think(given["think"])
         budgets = (
@@ -191,11 +186,8 @@ class ChatBody(Body):
         return SamplingParams(**given)
 
     def _think(self, asked: Think | None) -> Think | None:
-        switches = self.chat_template_kwargs or {}
-        if switches.keys() - {"enable_thinking", "thinking"}:
-            raise unsupported("chat_template_kwargs")
         disabled = self.thinking and self.thinking.type == "disabled"
-        if disabled or False in switches.values() or asked == "off":
+        if disabled or asked == "off":
             return "off"
         return "hide" if self.include_reasoning is False else asked
 
@@ -218,12 +210,13 @@ class TextBody(Body):
         return list(self.prompt)
 
 
-class TokenizeBody(BaseModel):
+class TokenizeBody(ChatBody):
+    """With messages, it takes all that a chat does."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Is 221 prime?"}]})
 
-    model: str | None = None
     prompt: str | None = None
-    messages: Messages | None = None
+    messages: Messages | None = None  # type: ignore[assignment]
     add_special_tokens: bool = True
 
     def text_or_messages(self) -> str | Messages:

@@ -108,6 +108,6 @@ class _Chat(Exchange):
         self._messages, self._params = body.messages, body.params()
 
     def prepare(self) -> list[_Choice]:
-        prompt = self.llm.prompter.for_request(self._messages, self._params)
+        prompt = self.llm.prompter.prompt(self._messages, self._params)
         transcripts = self.transcripts(prompt, self._params)
         return [_Choice(i, each, self.llm.tokenizer) for i, each in enumerate(transcripts)]

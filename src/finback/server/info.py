@@ -62,7 +62,7 @@ def tokenize(body: TokenizeBody, service: Current) -> Tokens:
     service.name(body.model)
     llm, given = service.llm, body.text_or_messages()
     if not isinstance(given, str):
-        tokens = llm.prompter.prompt(given).tokens
+        tokens = llm.prompter.prompt(given, body.params()).tokens
     elif body.add_special_tokens:
         tokens = llm.tokenizer.encode_prompt(given)
     else:

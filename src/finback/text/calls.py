@@ -1,12 +1,21 @@
 """Finding tool calls in an answer that arrives in arbitrary pieces."""
 
+import re
 import secrets
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from finback.text.markup import Markup
 from finback.text.messages import ToolCall
 from finback.text.split import overhang
+
+_FENCE = "```"
+_BARE = (
+    r'(?P<fence>```(json)?\s*)?(\[\s*)?\{\s*"name"\s*:\s*"(?P<name>%s)"\s*,'
+    r'\s*"(arguments|parameters)"\s*:'
+)
 
 
 @dataclass(frozen=True)
@@ -19,48 +28,135 @@ class CallDelta:
     arguments: str = ""
 
 
-class CallParser:
-    """A grammar sees to it that what follows the trigger is well formed."""
+class Openings:
+    """What begins a call: the markup's trigger, or bare or fenced JSON with one of `names`."""
 
-    def __init__(self, markup: Markup, *, leading: bool = False) -> None:
-        """With `leading`, calls are the whole answer or none of it: JSON may quote the trigger."""
+    def __init__(self, markup: Markup, names: Sequence[str] = ()) -> None:
+        self.markup = markup
+        self._triggers = [markup.trigger] if markup.trigger else []
+        listed = "|".join(map(re.escape, names)) or "(?!)"
+        self.pattern = re.compile("|".join([*map(re.escape, self._triggers), _BARE % listed]))
+        parts = product(
+            ("", _FENCE, f"{_FENCE}json"), ("", "["), names, ("arguments", "parameters")
+        )
+        # The same without white space, in order, so that the beginning of one is quickly found.
+        self._bare = sorted('{}{}{{"name":"{}","{}":'.format(*each) for each in parts)
+
+    @staticmethod
+    def bare(name: str) -> str:
+        """The one spelling that the grammar knows for all of a function's bare openings."""
+        return f"={name}="
+
+    def spelt(self, found: re.Match[str]) -> str:
+        """An opening and all that follows it, as the grammar reads them."""
+        rest = found.string[found.end() :]
+        return self.bare(found["name"]) + rest if found["name"] else found[0] + rest
+
+    def overhang(self, text: str) -> int:
+        """The length of the longest end of `text` that may become an opening."""
+        longest = overhang(text, self._triggers)
+        for start in re.finditer(r"[`\[{]", text) if self._bare else ():
+            squeezed = "".join(text[start.start() :].split())
+            index = bisect_left(self._bare, squeezed)
+            if index < len(self._bare) and self._bare[index].startswith(squeezed):
+                return max(longest, len(text) - start.start())
+        return longest
+
+
+class CallParser:
+    """A grammar sees to it that what follows an opening is well formed. Marked calls end the
+    reply, while text or more calls may follow a bare one."""
+
+    def __init__(self, openings: Openings, *, leading: bool = False, several: bool = True) -> None:
+        """With `leading`, calls are the whole answer or none of it: JSON may quote an opening."""
         self.calling = False
-        self._markup, self._leading, self._listening = markup, leading, True
-        self._held, self._count = "", 0
+        self.opened: str | None = None  # if a call began in the last piece: its text so far
+        self._openings, self._leading, self._several = openings, leading, several
+        self._held, self._count, self._listening = "", 0, True
         self._arguments: _JsonEnd | None = None
+        self._before_name: str | None = None  # the markup that is due next; None for bare calls
+        self._closing = self._fenced = self._spoke = False
+
+    @property
+    def done(self) -> bool:
+        """Whether the only call that is allowed is whole."""
+        return self._closing and not self._several
 
     def feed(self, text: str) -> tuple[str, list[CallDelta]]:
         """What is now certain to be plain answer, and the pieces of calls."""
-        text, self._held = self._held + text, ""
-        plain, trigger = "", self._markup.trigger
-        if not self.calling:
-            if self._leading and not trigger.startswith(text[: len(trigger)]):
-                self._listening = False
-            if not self._listening:
-                return text, []
-            plain, found, _ = text.partition(trigger)
-            plain = plain[: len(plain) - (0 if found else overhang(plain, [trigger]))].rstrip()
-            text, self.calling = text[len(plain) :], bool(found)
-        deltas = []
-        while self.calling and text:
+        self._held, self.opened = self._held + text, None
+        plain: list[str] = []
+        deltas: list[CallDelta] = []
+        going = True
+        while self._held and going and not self.done:
             if self._arguments:
-                piece = text[: self._arguments.feed(text)]
-                deltas.append(CallDelta(self._count - 1, arguments=piece))
-                text = text[len(piece) :]
-                if not self._arguments.depth:
-                    self._arguments = None
-                continue
-            name, found, rest = text.partition(self._markup.head)[2].partition(self._markup.middle)
-            if not found:
-                break
-            deltas.append(CallDelta(self._count, f"call_{secrets.token_hex(12)}", name))
-            text, self._arguments, self._count = rest, _JsonEnd(), self._count + 1
-        self._held = text
-        return plain, deltas
+                going = self._read_arguments(self._arguments, deltas)
+            elif self.calling:
+                going = self._read_name(deltas)
+            else:
+                going = self._read_closing() if self._closing else self._read_text(plain, deltas)
+        return "".join(plain), deltas
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return "" if self.calling else held
+        return "" if self.calling or self._closing else held
+
+    def _read_text(self, plain: list[str], deltas: list[CallDelta]) -> bool:
+        text, openings = self._held, self._openings
+        found = openings.pattern.search(text) if self._listening else None
+        start = found.start() if found else len(text) - openings.overhang(text)
+        if not self._listening or (self._leading and start):
+            self._listening, self._held = False, ""
+            plain.append(text)
+            return False
+        plain.append(said := text[:start].rstrip())
+        self._spoke |= bool(said)
+        if not found:
+            self._held = text[len(said) :]
+            return False
+        self.calling, self.opened = True, openings.spelt(found)
+        if found["name"]:
+            self._fenced |= bool(found["fence"])
+            self._begin(found["name"], text[found.end() :], deltas)
+        else:
+            self._held, self._before_name = text[start:], openings.markup.first
+        return True
+
+    def _read_name(self, deltas: list[CallDelta]) -> bool:
+        markup = self._openings.markup
+        after = self._held.partition(self._before_name)[2] if self._before_name else ""
+        name, found, rest = after.partition(markup.middle)
+        if found:
+            self._before_name = markup.between or markup.first
+            self._begin(name, rest, deltas)
+        return bool(found)
+
+    def _begin(self, name: str, rest: str, deltas: list[CallDelta]) -> None:
+        deltas.append(CallDelta(self._count, f"call_{secrets.token_hex(12)}", name))
+        self._held, self._arguments, self._count = rest, _JsonEnd(), self._count + 1
+
+    def _read_arguments(self, arguments: "_JsonEnd", deltas: list[CallDelta]) -> bool:
+        text = self._held if arguments.depth else self._held.lstrip()
+        piece = text[: arguments.feed(text)]
+        self._held = text[len(piece) :]
+        if piece:
+            deltas.append(CallDelta(self._count - 1, arguments=piece))
+        if piece and not arguments.depth:
+            self._arguments = None
+            self._closing = self._before_name is None
+            self.calling = not self._closing
+        return True
+
+    def _read_closing(self) -> bool:
+        """Drops the brackets and the fence around a bare call."""
+        self._held = self._held.lstrip(" \t\r\n}],")
+        if self._fenced and self._held.startswith(_FENCE):
+            self._held, self._fenced = self._held.removeprefix(_FENCE), False
+            return True
+        if not self._held or (self._fenced and _FENCE.startswith(self._held)):
+            return False
+        self._held, self._closing = "\n" * self._spoke + self._held, False
+        return True
 
 
 class _JsonEnd:

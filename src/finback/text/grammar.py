@@ -49,7 +49,7 @@ class Grammar:
             grammar = llguidance.grammar_from(kind, source)  # type: ignore[arg-type]
         except ValueError as error:
             raise InputError(f"The {what} is not valid: {error}") from None
-        self._eos = vocabulary.inner.eos_token
+        self._eos, self._tokenize = vocabulary.inner.eos_token, vocabulary.inner.greedy_tokenize
         self._matcher = llguidance.LLMatcher(vocabulary.inner, grammar, log_level=0, limits=_LIMITS)
         self._matcher.compute_bitmask()  # which finds one that allows nothing
         if self._matcher.is_error():
@@ -66,6 +66,12 @@ class Grammar:
             masks.append(self._mask())
         self._matcher.rollback(len(masks) - 1)
         return masks
+
+    def restart(self, text: str) -> bool:
+        """Goes back to its start and takes the text. Returns whether all of that is allowed."""
+        self._matcher.reset()
+        tokens = self._tokenize(text)
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def advance(self, token: int) -> bool:
         """Whether this is the end token, which the mask allows once the text is whole."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from finback.engine.request import Guide
 from finback.runners.base import Mask
+from finback.text.calls import Openings
 from finback.text.prompt import Prompt
 from finback.text.reader import Reader
 from finback.text.split import Phase
@@ -20,7 +21,7 @@ _MOST_WAITED = 8  # tokens, for a character or a tag to be whole
 
 
 class ReplyGuide(Guide):
-    """The `grammar` binds from the answer's start; or, with a `trigger`, once that is said."""
+    """The `grammar` binds from the answer's start; or, with `openings`, during calls."""
 
     def __init__(
         self,
@@ -30,13 +31,13 @@ class ReplyGuide(Guide):
         thought: Thought,
         ends: Collection[int],
         grammar: "Grammar | None" = None,
-        trigger: str | None = None,
+        openings: Openings | None = None,
     ) -> None:
         self.thought = thought
         self.cut: Ending | None = None  # why the thought was closed for the model
         self._tokenizer, self._reader, self._ends = tokenizer, reader, ends
-        self._grammar, self._trigger = grammar, trigger
-        self._binds_answer = grammar is not None and trigger is None
+        self._grammar, self._openings = grammar, openings
+        self._binds_answer = grammar is not None and openings is None
         self._forced: deque[int] = deque()
         self._waited = 0
         if prompt.must_think or (prompt.may_think and self._binds_answer):
@@ -52,24 +53,26 @@ class ReplyGuide(Guide):
         if not (self._forced or self.constrains):
             if self._reader.thinking:
                 self._consider_closing(drawn)
-            elif self._trigger:
-                self._stop_at_trigger(drawn, self._trigger)
+            elif self._grammar and self._openings:
+                self._stop_at_opening(drawn, self._grammar, self._openings)
         return self._forced.popleft() if self._forced else None
 
     def advance(self, token: int) -> bool:
-        was_thinking = self._reader.thinking
+        was_thinking, calls = self._reader.thinking, self._reader.calls
         self._reader.feed(token)
-        if self.constrains and self._grammar:
-            return self._grammar.advance(token) or self._reader.stopped
+        if self._grammar and self._openings and calls and calls.opened:
+            self._grammar.restart(calls.opened)
+        elif self._grammar and self.constrains and self._grammar.advance(token):
+            return True
         if self._reader.thinking:
             self.thought.note(token)
         elif was_thinking and self._binds_answer and not self._forced:
             self._force("\n\n")  # as the model is used to, and no part of the answer
         self._bind()
-        return self._reader.stopped
+        return self._reader.stopped or bool(calls and calls.done)
 
     def _bind(self) -> None:
-        reached = self._reader.calling if self._trigger else not self._reader.thinking
+        reached = self._reader.calling if self._openings else not self._reader.thinking
         self.constrains = self._grammar is not None and reached and not self._forced
 
     def _consider_closing(self, drawn: int) -> None:
@@ -86,12 +89,14 @@ class ReplyGuide(Guide):
             self._force("\n" * (not reader.tail.endswith("\n")) + f"{END_THINK}\n\n")
             self._ban_tags()
 
-    def _stop_at_trigger(self, drawn: int, trigger: str) -> None:
-        """Cuts short a token that would run on past it, into what the grammar is to decide."""
-        before = self._reader.tail[1 - len(trigger) :]
-        head, found, rest = (before + self._tokenizer.decode([drawn])).partition(trigger)
-        if rest:
-            self._force((head + found)[len(before) :])
+    def _stop_at_opening(self, drawn: int, grammar: "Grammar", openings: Openings) -> None:
+        """Cuts short a token that would run on past a call's opening, against the grammar."""
+        before = self._reader.tail
+        text = before + self._tokenizer.decode([drawn])
+        for found in openings.pattern.finditer(text):
+            if len(before) < found.end() < len(text) and not grammar.restart(openings.spelt(found)):
+                self._force(text[len(before) : found.end()])
+                return
 
     def _force(self, text: str) -> None:
         self._forced.extend(self._tokenizer.encode(text))

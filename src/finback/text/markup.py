@@ -1,38 +1,38 @@
 """How tool calls and their results are written."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from finback.text.messages import ToolCall
-from finback.text.tokenizer import Tokenizer
 
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"  # R1's, and those of its distills
 
 
 @dataclass(frozen=True)
 class Markup:
-    """Calls are `opening`, then for each `head` NAME `middle` ARGUMENTS `tail` with a newline
-    between two, and then `closing`. Results are wrapped alike."""
+    """Calls are `first` NAME `middle` ARGUMENTS, then `between` and the same for each further
+    call, and then `last`."""
 
-    opening: str
-    head: str
+    first: str
     middle: str
-    tail: str
-    closing: str
-    results: tuple[str, str]
-    result: tuple[str, str]
-    gap: str = ""  # between an answer and its calls
+    between: str | None  # None if a reply holds one call at most
+    last: str
+    gap: str = "\n"  # between an answer and its calls
+    # For a template that has no place for results: around each of them, and around all.
+    result: tuple[str, str] = ("<tool_response>\n", "\n</tool_response>")
+    results: tuple[str, str] = ("", "")
     # For results that are no one's turn, the markers that a template would put around them.
     unwanted: tuple[str, str] | None = None
 
     @property
     def trigger(self) -> str:
-        """Once this is said, a call has begun."""
-        return self.opening or self.head.partition("\n")[0]
+        """Once this is said, a call has begun. It is empty where a call is bare JSON."""
+        return re.split(r"(?<=>)|[{\n]", self.first, maxsplit=1)[0].rstrip()
 
     def write_calls(self, calls: Iterable[ToolCall]) -> str:
-        each = (self.head + call.name + self.middle + call.arguments + self.tail for call in calls)
-        return self.opening + "\n".join(each) + self.closing
+        each = (call.name + self.middle + call.arguments for call in calls)
+        return self.first + (self.between or f"{self.last}\n{self.first}").join(each) + self.last
 
     def write_answer(self, text: str, calls: Iterable[ToolCall]) -> str:
         return (text and text + self.gap) + self.write_calls(calls)
@@ -53,27 +53,19 @@ class Markup:
 
 
 R1 = Markup(
-    opening="<｜tool▁calls▁begin｜>",
-    head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    first="<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>",
     middle="\n```json\n",
-    tail="\n```<｜tool▁call▁end｜>",
-    closing="<｜tool▁calls▁end｜>",
-    results=("<｜tool▁outputs▁begin｜>", "<｜tool▁outputs▁end｜>"),
+    between="\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    last="\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    gap="",
     result=("<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
+    results=("<｜tool▁outputs▁begin｜>", "<｜tool▁outputs▁end｜>"),
     unwanted=(USER, ASSISTANT),
 )
-# For the distills: what the Qwen models that most of them come from were taught.
-PLAIN = Markup(
-    opening="",
-    head='<tool_call>\n{"name": "',
+# Qwen's and SmolLM3's. Most of the distills come from Qwen models.
+HERMES = Markup(
+    first='<tool_call>\n{"name": "',
     middle='", "arguments": ',
-    tail="}\n</tool_call>",
-    closing="",
-    results=("", ""),
-    result=("<tool_response>\n", "\n</tool_response>"),
-    gap="\n",
+    between='}\n</tool_call>\n<tool_call>\n{"name": "',
+    last="}\n</tool_call>",
 )
-
-
-def markup_of(tokenizer: Tokenizer) -> Markup:
-    return R1 if R1.opening in tokenizer.markers else PLAIN

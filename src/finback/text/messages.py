@@ -1,9 +1,8 @@
-"""Chat messages, from the forms that clients send to the one that templates expect."""
+"""Chat messages, from the forms that clients send to one form."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from finback.errors import InputError
@@ -12,6 +11,7 @@ from finback.text.tokenizer import valid_text
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_REASONING = ("reasoning", "reasoning_content", "thinking")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # of a tool's result
+    name: str = ""  # of the speaker, or of the function that gave a result
 
 
 def read_message(message: Any, where: str) -> Message:
@@ -38,7 +39,7 @@ def read_message(message: Any, where: str) -> Message:
         raise InputError(f"{where} has the role {role!r}. Use one of {', '.join(_ROLES)}.")
     if message.get("content") is None and role != "assistant":
         raise InputError(f"{where} has no content.")
-    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    reasoning = next(filter(None, map(message.get, _REASONING)), None)
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise InputError(f"{where} has tool_calls, which must be a list in an assistant's message.")
@@ -48,6 +49,7 @@ def read_message(message: Any, where: str) -> Message:
         _text(reasoning, where),
         tuple(_call(call, where) for call in calls),
         valid_text(str(message.get("tool_call_id") or ""), where),
+        valid_text(str(message.get("name") or ""), where),
     )
 
 
@@ -57,17 +59,6 @@ def read_messages(messages: Messages) -> list[Message]:
     if not isinstance(messages, Sequence) or not messages:
         raise InputError("A chat needs text, or a list of messages with a role and content each.")
     return [read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-
-
-def alternating(messages: Sequence[Message]) -> list[Message]:
-    """One system message, in front, and turns that alternate.
-
-    The distills' template keeps only the last system message, and others reject two turns of one
-    speaker in a row, so both are joined here.
-    """
-    ordered = sorted(messages, key=lambda message: message.role != "system")
-    runs = (list(run) for _, run in groupby(ordered, key=lambda message: message.role))
-    return [replace(run[-1], content="\n\n".join(each.content for each in run)) for run in runs]
 
 
 def _call(call: Any, where: str) -> ToolCall:

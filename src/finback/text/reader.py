@@ -3,33 +3,28 @@
 from collections.abc import Sequence
 
 from finback.text.calls import CallDelta, CallParser
-from finback.text.markup import Markup
 from finback.text.prompt import Prompt
 from finback.text.reply import Delta
 from finback.text.split import Phase, Splitter, overhang
 from finback.text.stops import StopMatcher
 from finback.text.tokenizer import END_THINK, Tokenizer
 
-_TAIL = 64
+_TAIL = 256  # characters, which is room for any opening of a call
 
 
 class Reader:
     """Decodes, splits, and cuts the answer at a stop string, in constant time per token."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: Prompt,
-        stops: Sequence[str],
-        markup: Markup | None = None,
-        *,
-        formatted: bool = False,
+        self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str], *, formatted: bool = False
     ) -> None:
-        """With `markup`, calls are looked for. A `formatted` answer has no text before them."""
+        """A `formatted` answer has no text before its calls."""
         continues = prompt.phase in (Phase.THOUGHT, Phase.ANSWER)
         self._decoder = tokenizer.decoder(after=prompt.tokens[-1] if continues else None)
         self._splitter = Splitter(prompt.phase)
-        self._calls = CallParser(markup, leading=formatted) if markup else None
+        self.calls: CallParser | None = None
+        if tools := prompt.tools:
+            self.calls = CallParser(tools.openings, leading=formatted, several=tools.several)
         self._stops = StopMatcher(stops)
         self._tokens = 0
         self.reasoning_tokens = 0  # its tags included
@@ -42,7 +37,7 @@ class Reader:
 
     @property
     def calling(self) -> bool:
-        return self._calls is not None and self._calls.calling
+        return self.calls is not None and self.calls.calling
 
     @property
     def stopped(self) -> bool:
@@ -69,9 +64,9 @@ class Reader:
 
     def _deltas(self, reasoning: str, answer: str, *, last: bool) -> list[Delta]:
         calls: list[CallDelta] = []
-        if self._calls:
-            answer, calls = self._calls.feed(answer)
-            answer += self._calls.flush() if last else ""
+        if self.calls:
+            answer, calls = self.calls.feed(answer)
+            answer += self.calls.flush() if last else ""
         answer = self._stops.feed(answer)
         answer += self._stops.flush() if last or self.calling else ""
         deltas = [Delta(reasoning=reasoning)] if reasoning else []

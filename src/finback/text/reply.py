@@ -70,7 +70,9 @@ class Reply:
             for c in self.tool_calls
         ]
         message = {"role": "assistant", "content": self.text}
-        return {**message, "tool_calls": calls} if calls else message
+        # Some templates give a model back the thought that led to its calls.
+        thought = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {**message, **thought, "tool_calls": calls} if calls else message
 
     def as_json(self) -> dict[str, Any]:
         """Without what does not apply."""

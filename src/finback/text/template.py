@@ -7,28 +7,31 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from finback.checkpoint.text_file import read_text
 from finback.errors import InputError
-from finback.text.messages import Message
 from finback.text.tokenizer import END_THINK, THINK, Tokenizer
 
 log = logging.getLogger(__name__)
 
 OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
+CLOSED_THOUGHT = re.compile(rf"({THINK}\s*)?{END_THINK}\s*\Z")
+
+Turn: TypeAlias = dict[str, Any]  # a message, as templates read it
 
 _INPUT = "{input}"
+_USUAL = {"add_generation_prompt": True, "enable_thinking": True, "tools": None, "documents": None}
 
 
 class Template(Protocol):
     source: str
 
-    def render(self, messages: Sequence[Message], *, think: bool) -> str:
-        """The conversation, up to where the assistant's next reply begins."""
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        """The conversation, by default up to where the assistant's next reply begins."""
 
 
 def load_template(given: str | os.PathLike[str], tokenizer: Tokenizer) -> Template:
@@ -41,7 +44,7 @@ def load_template(given: str | os.PathLike[str], tokenizer: Tokenizer) -> Templa
         # A file's last line end is the editor's, not the prompt's; Jinja drops it too.
         return TurnTemplate(source.removesuffix("\n") if is_file else source, tokenizer)
     template = JinjaTemplate(source, tokenizer, name)
-    if "probe" not in template.render([Message("user", "probe")], think=True):
+    if "probe" not in template.render([{"role": "user", "content": "probe"}]):
         raise InputError(f"{name} drops the user's message. Use `messages` or {_INPUT}.")
     return template
 
@@ -91,15 +94,12 @@ class JinjaTemplate:
         except (RecursionError, SyntaxError, ValueError) as error:  # from Python's own compiler
             raise InputError(f"{self._name} cannot be compiled: {error}") from None
 
-    def render(self, messages: Sequence[Message], *, think: bool) -> str:
-        plain = [{"role": message.role, "content": message.content} for message in messages]
-        return self.run(
-            messages=plain, add_generation_prompt=True, enable_thinking=think, tools=None
-        )
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        return self.run(**_USUAL | variables | {"messages": list(turns)})
 
-    def run(self, **variables: Any) -> str:
+    def run(self, /, **variables: Any) -> str:
         try:
-            return self._template.render(**variables)
+            return self._template.render(variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise InputError(f"{self._name} failed on these messages: {error}") from error
 
@@ -116,16 +116,16 @@ class TurnTemplate:
         self._turn = source.removeprefix(self._opening).replace("\\n", "\n")
         self._eos = tokenizer.special_tokens.get("eos_token", "")
 
-    def render(self, messages: Sequence[Message], *, think: bool) -> str:
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
         pieces = [self._opening]
-        for message in messages:
-            if message.role == "user":
-                pieces.append(self._turn.replace(_INPUT, message.content))
-            elif message.role == "assistant":
+        for role, content in ((turn["role"], turn["content"]) for turn in turns):
+            if role == "user":
+                pieces.append(self._turn.replace(_INPUT, content))
+            elif role == "assistant":
                 pieces[-1] = OPEN_THOUGHT.sub("", pieces[-1])
-                pieces.append(message.content.split(END_THINK)[-1] + self._eos)
+                pieces.append(content.split(END_THINK)[-1] + self._eos)
             else:
-                pieces.append(message.content)
+                pieces.append(content)
         return "".join(pieces)
 
 

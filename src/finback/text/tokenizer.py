@@ -17,7 +17,7 @@ THINK, END_THINK = "<think>", "</think>"
 # A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
 TYPED = "\udfff"
 
-_READ = re.compile("</?think>|tool")  # markers that a reply is parsed by, and so are not hidden
+_READ = re.compile("(?i)</?think>|tool")  # markers that a reply is parsed by, so are not hidden
 _LONG_TEXT = 8192
 _MOST_HELD = 16  # tokens that wait for a character to be whole
 _PADDING = 256  # tokens that one of two like tokenizers may have added
@@ -82,6 +82,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """Markers included."""
         return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def hides(self, marker: str) -> bool:
+        """Whether a reply's text leaves it out."""
+        return self.marker_ids[marker] in self._hidden
 
     def same_tokens(self, other: "Tokenizer") -> bool:
         """Whether each id that both have is the same text."""

@@ -2,82 +2,106 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from finback.errors import InputError
 from finback.params import SamplingParams
+from finback.text.calls import Openings
+from finback.text.conventions import Conventions
 from finback.text.markup import Markup
 from finback.text.messages import ToolCall
-from finback.text.tokenizer import Tokenizer, any_of, valid_text
+from finback.text.tokenizer import Tokenizer, any_of
+from finback.text.typed import Escaper
 
 MOST_TOOLS = 128
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
 class Toolbox:
+    listed: Sequence[Mapping[str, Any]]  # in OpenAI's form, with all that the request said
     functions: Mapping[str, Mapping[str, Any]]  # by name
+    markup: Markup
     required: bool
     only: str | None  # the one that must be called
     several: bool
+    openings: Openings
 
     @classmethod
-    def of(cls, params: SamplingParams) -> Self | None:
+    def of(cls, params: SamplingParams, conventions: Conventions) -> Self | None:
         """None if no call can be made."""
         functions, choice = _functions(params), params.tool_choice or "auto"
-        named = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
-        name = named.get("name") if isinstance(named, Mapping) else None
         if choice == "none" or (choice == "auto" and not functions):
             return None
         if not functions:
             raise InputError("tool_choice asks for a call, but there are no tools.")
-        if choice in ("auto", "required"):
-            return cls(functions, choice == "required", None, params.parallel_tool_calls)
-        if not isinstance(name, str) or name not in functions:
-            known = ", ".join(["auto", "none", "required", *functions])
-            raise InputError(f"tool_choice must be one of {known}, not {name!r:.60}.")
-        return cls(functions, True, name, several=False)
+        only = None if choice in ("auto", "required") else _named(choice, functions)
+        listed = [
+            tool if "function" in tool else {"type": "function", "function": tool}
+            for tool in params.tools or ()
+        ]
+        markup, required = conventions.markup, choice != "auto"
+        several = params.parallel_tool_calls and not only and markup.between is not None
+        # A model that was only told of the markup often leaves it out, unless a grammar binds it.
+        strays = not (conventions.lists_tools or required or params.formats)
+        openings = Openings(markup, list(functions) if strays or not markup.trigger else [])
+        return cls(listed, functions, markup, required, only, several, openings)
 
-    def description(self, markup: Markup, as_typed: Callable[[str], str]) -> str:
-        """No official template reads `tools`, so this goes into the system prompt."""
-        listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in self.functions.values())
-        example = markup.write_calls([ToolCall("", "NAME", '{"ARGUMENT": "VALUE"}')])
+    def description(self, escaper: Escaper) -> str:
+        """For the system prompt, where the template does not read `tools`."""
+        functions = escaper.data(list(self.functions.values()), "tools")
+        listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
+        example = self.markup.write_calls([ToolCall("", "NAME", '{"ARGUMENT": "VALUE"}')])
         duty = "Call one only if it helps; otherwise just answer."
         if self.required:
             duty = f"You must call {self.only or 'one'} now."
         return (
-            f"You can call these functions:\n\n{as_typed(valid_text(listed))}\n\n"
+            f"You can call these functions:\n\n{listed}\n\n"
             "To call one, end your reply like this, and wait for the result:\n\n"
             f"{example}\n\n{duty}"
         )
 
-    def lark(self, markup: Markup, tokenizer: Tokenizer, *, after_trigger: bool) -> str:
-        """Rules, of which `calls` is all the calls of a reply."""
-        from finback.text.grammar import lark_json
+    def lark(self, tokenizer: Tokenizer) -> str:
+        """Rules, of which `calls` is all the calls of a reply, and `bare_call` is one that is
+        plain JSON, in the spelling that `Openings` gives it."""
+        from finback.text.arguments import ArgumentRules
 
-        markers = any_of(tokenizer.markers)
+        markers, ids = any_of(tokenizer.markers), tokenizer.marker_ids
 
         def literal(text: str) -> str:
-            pieces = filter(None, markers.split(text))
-            ids = tokenizer.marker_ids
-            return " ".join(f"<[{ids[p]}]>" if p in ids else json.dumps(p) for p in pieces)
+            """A tag may be its own token, or be spelt out."""
+            pieces = ((piece, json.dumps(piece)) for piece in markers.split(text) if piece)
+            return " ".join(
+                f"(<[{ids[p]}]> | {spelt})" if p in ids else spelt for p, spelt in pieces
+            )
 
-        names = [self.only] if self.only else list(self.functions)
-        first = (markup.opening + markup.head).removeprefix(markup.trigger * after_trigger)
-        another = literal("\n" + markup.head)
-        more = f"({another} call)*" if self.several else ""
-        options = (f"{literal(name + markup.middle)} arguments{i}" for i, name in enumerate(names))
-        rules = [
-            f"calls: {literal(first)} call {more} {literal(markup.closing)}",
-            f"call: ({' | '.join(options)}) {literal(markup.tail)}",
-        ]
-        for i, name in enumerate(names):
-            schema = self.functions[name].get("parameters") or _NO_ARGUMENTS
-            rules.append(f"arguments{i}: {lark_json(_strict(schema))}")
-        return "\n".join(rules)
+        markup, rules = self.markup, ArgumentRules()
+        arguments = {
+            name: rules.add(self.functions[name].get("parameters"))
+            for name in ([self.only] if self.only else self.functions)
+        }
+        marked = (f"{literal(name + markup.middle)} {rule}" for name, rule in arguments.items())
+        bare = (f'{literal(Openings.bare(name))} " "? {rule}' for name, rule in arguments.items())
+        more = f"({literal(markup.between or '')} call)*" if self.several else ""
+        return "\n".join(
+            [
+                f"calls: {literal(markup.first)} call {more} {literal(markup.last)}",
+                f"call: {' | '.join(marked)}",
+                f"bare_call: ({' | '.join(bare)}) /(?s:.+)/",
+                *rules.lines,
+            ]
+        )
+
+
+def _named(choice: str | Mapping[str, Any], functions: Mapping[str, Any]) -> str:
+    named = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
+    name = named.get("name") if isinstance(named, Mapping) else None
+    if not isinstance(name, str) or name not in functions:
+        known = ", ".join(["auto", "none", "required", *functions])
+        raise InputError(f"tool_choice must be one of {known}, not {name!r:.60}.")
+    return name
 
 
 def _functions(params: SamplingParams) -> dict[str, Mapping[str, Any]]:
@@ -99,9 +123,3 @@ def _functions(params: SamplingParams) -> dict[str, Mapping[str, Any]]:
         keys = ("name", "description", "parameters")
         functions[name] = {key: function[key] for key in keys if function.get(key)}
     return functions
-
-
-def _strict(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A function has no use for arguments that it does not list."""
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    return {"type": "object", **closed, **schema}

@@ -1,5 +1,6 @@
 """Several replies to one prompt, of which the commonest answer wins."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -69,7 +70,14 @@ class Ballot(Transcript):
     def _answer(self, reply: Reply) -> str | None:
         """One that was cut short, or is empty, has no vote."""
         if reply.finish_reason == "tool_calls":
-            return " ".join(call.name + call.arguments for call in reply.tool_calls)
+            return " ".join(call.name + _in_order(call.arguments) for call in reply.tool_calls)
         if reply.finish_reason != "stop" or not reply.text.strip():
             return None
         return reply.text if self._exact else final_answer(reply.text)
+
+
+def _in_order(arguments: str) -> str:
+    try:
+        return json.dumps(json.loads(arguments), sort_keys=True, ensure_ascii=False)
+    except ValueError:  # a stop token cut the call short
+        return arguments
