@@ -5,7 +5,7 @@ import json
 import pytest
 from support import shared
 
-from finback import LLM
+from finback import LLM, SamplingParams
 from finback.text.loops import LoopWatch
 
 
@@ -51,3 +51,14 @@ def test_it_leaves_tables_and_lists_alone(tokenizer):
         r"\begin{pmatrix}" + r"0 & 0 & 0 & 0 & 0 & 0 \\ " * 6 + r"\end{pmatrix}",
     ):
         assert fires_after(tokenizer, tokenizer.encode(text)) is None
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "ended"),
+    [(20, {}, True), (20, {"max_tokens": 2500}, False), (3, {}, False)],
+)
+def test_an_answer_without_a_limit_is_ended_after_pages_of_repeats(script, words, options, ended):
+    folder = script(["Hm"], [f" word{n}" for n in range(words)], loop=True)
+    reply = LLM(folder, max_model_len=2600).chat("Go", SamplingParams(think="off", **options))
+    assert reply.finish_reason == "length"
+    assert (2048 < len(reply.token_ids) < 2100) == ended

@@ -87,10 +87,13 @@ def show_reply(
     return stream.result()
 
 
-def closing_line(llm: LLM, reply: Reply) -> None:
+def closing_line(llm: LLM, reply: Reply, params: SamplingParams) -> None:
     usage, timings, deployment = reply.usage, reply.timings, llm.deployment
-    if reply.finish_reason == "length":
-        limit = "the context's end" if usage.total_tokens == llm.context else "--max-tokens"
+    is_full, is_limited = usage.total_tokens == llm.context, params.max_tokens or params.max_length
+    if reply.finish_reason == "length" and not (is_full or is_limited or reply.vote):
+        note("The answer kept repeating itself, so it was ended. --no-close-loops lets it go on.")
+    elif reply.finish_reason == "length":
+        limit = "the context's end" if is_full else "--max-tokens"
         still = usage.reasoning_tokens and not reply.text
         note(f"The reply reached {limit}{' while it was still thinking' if still else ''}.")
     elif reply.finish_reason == "abort":

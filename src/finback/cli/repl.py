@@ -67,7 +67,7 @@ class Repl:
         if dropped:
             oldest = "turn was" if dropped == 1 else f"{dropped} turns were"
             note(f"The context is full, so the oldest {oldest} left out.")
-        closing_line(llm, reply)
+        closing_line(llm, reply, params)
         asked.turns.append(Message("assistant", reply.text, reply.reasoning))
         self.conversation = asked
 

@@ -58,7 +58,7 @@ def command(
             print(json.dumps(reply.as_json()))
         else:
             reply = show_reply(llm, messages, params)
-        closing_line(llm, reply)
+        closing_line(llm, reply, params)
     if reply.finish_reason == "abort":
         raise typer.Exit(130)
 

@@ -10,7 +10,7 @@ from finback.errors import InputError
 from finback.params import SamplingParams
 from finback.text.calls import Openings
 from finback.text.guide import ReplyGuide
-from finback.text.loops import LoopWatch
+from finback.text.loops import AnswerLoopWatch, LoopWatch
 from finback.text.prompt import Prompt
 from finback.text.reader import Reader
 from finback.text.split import Phase
@@ -63,6 +63,7 @@ class Steering:
             limits["context"] = room - min(_ANSWER_TOKENS, room // 4)
         watches = params.close_loops and not params.ignore_eos
         loops = LoopWatch(self._tokenizer.decode) if watches else None
+        is_unbounded = watches and params.max_tokens is None and prompt.phase is not Phase.ANSWER
         return ReplyGuide(
             self._tokenizer,
             prompt,
@@ -70,6 +71,7 @@ class Steering:
             Thought(limits, params.think_seconds, loops),
             self._ends,
             *(self._grammar(prompt, params) if constrains else (None, None)),
+            answer_loops=AnswerLoopWatch(self._tokenizer.decode) if is_unbounded else None,
         )
 
     def _grammar(self, prompt: Prompt, params: SamplingParams) -> tuple["Grammar", Openings | None]:

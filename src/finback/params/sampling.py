@@ -118,7 +118,9 @@ class SamplingParams(Options):
     reasoning_effort: Effort | None = option(
         one_of(Effort), "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any."
     )
-    close_loops: bool = option(FLAG, "Close a thought that repeats itself.", True)
+    close_loops: bool = option(
+        FLAG, "Close a thought that repeats itself, and end such an answer.", True
+    )
     json_schema: Any = option(_SCHEMA, "Hold the answer to this JSON schema; the thought is free.")
     regex: str | None = option(TEXT, "Hold the answer to this regular expression.")
     choice: Sequence[str] | None = option(_CHOICES, "Hold the answer to one of these texts.")

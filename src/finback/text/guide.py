@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from finback.engine.request import Guide
 from finback.runners.base import Mask
 from finback.text.calls import Openings
+from finback.text.loops import AnswerLoopWatch
 from finback.text.prompt import Prompt
 from finback.text.reader import Reader
 from finback.text.split import Phase
@@ -32,9 +33,12 @@ class ReplyGuide(Guide):
         ends: Collection[int],
         grammar: "Grammar | None" = None,
         openings: Openings | None = None,
+        answer_loops: AnswerLoopWatch | None = None,
     ) -> None:
         self.thought = thought
         self.cut: Ending | None = None  # why the thought was closed for the model
+        self.looped = False  # whether the answer was ended for repeating itself
+        self._answer_loops = answer_loops
         self._tokenizer, self._reader, self._ends = tokenizer, reader, ends
         self._grammar, self._openings = grammar, openings
         self._binds_answer = grammar is not None and openings is None
@@ -68,8 +72,10 @@ class ReplyGuide(Guide):
             self.thought.note(token)
         elif was_thinking and self._binds_answer and not self._forced:
             self._force("\n\n")  # as the model is used to, and no part of the answer
+        elif self._answer_loops:
+            self.looped = self._answer_loops.feed(token)
         self._bind()
-        return self._reader.stopped or bool(calls and calls.done)
+        return self._reader.stopped or self.looped or bool(calls and calls.done)
 
     def _bind(self) -> None:
         reached = self._reader.calling if self._openings else not self._reader.thinking

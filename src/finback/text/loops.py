@@ -1,4 +1,4 @@
-"""Noticing a thought that goes round in circles, in constant time for each token."""
+"""Noticing text that goes round in circles, in constant time for each token."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ _TURNS = 5
 # Digits, rules, rows of zeros and items of a list repeat honestly, but not for this many tokens.
 _PATIENCE = 400
 _SHORT = 8  # tokens, below which a turn with a number or a comma may be such an item
+# An answer may have been asked to repeat, so it is ended only after pages of whole sentences.
+_ANSWER_PATIENCE, _SENTENCE = 2048, 16
 
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2}|[\u3040-\u9fff]")
 _ITEM = re.compile(r"[\d,;|&*+=\\]")
@@ -25,14 +27,25 @@ class LoopWatch:
 
     def feed(self, token: int) -> bool:
         """Whether the text is in a loop, with this token."""
+        if not (period := self._period(token)):
+            return False
+        turn = self._decode(self._recent[period - 1 :: -1].tolist())
+        before, slash, after = turn.partition("\\")  # a turn may begin inside a LaTeX command
+        is_item = period < _SHORT and _ITEM.search(turn)
+        is_prose = _WORD.search(slash + after + before) and not is_item
+        return bool(is_prose or self._runs[period - 1] >= _PATIENCE)
+
+    def _period(self, token: int) -> int:
+        """The shortest that has had enough turns, or 0."""
         self._runs += 1
         self._runs *= self._recent == token
         self._recent[1:], self._recent[0] = self._recent[:-1], token
         looping = self._runs >= self._enough
-        if not looping[shortest := int(looping.argmax())]:
-            return False
-        turn = self._decode(self._recent[shortest::-1].tolist())
-        before, slash, after = turn.partition("\\")  # a turn may begin inside a LaTeX command
-        is_item = shortest + 1 < _SHORT and _ITEM.search(turn)
-        is_prose = _WORD.search(slash + after + before) and not is_item
-        return bool(is_prose or self._runs[shortest] >= _PATIENCE)
+        shortest = int(looping.argmax())
+        return shortest + 1 if looping[shortest] else 0
+
+
+class AnswerLoopWatch(LoopWatch):
+    def feed(self, token: int) -> bool:
+        period = self._period(token)
+        return period >= _SENTENCE and self._runs[period - 1] >= _ANSWER_PATIENCE

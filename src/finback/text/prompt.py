@@ -73,8 +73,8 @@ class Prompter:
             return Prompt(self._tokenizer.encode(text), Phase.START, tools=tools)
         if chat[-1].tool_calls:
             raise InputError("messages end with tool calls. Add their results, with the role tool.")
-        if continues and (text := self._continued(writer, chat, params, tools)):
-            return Prompt(self._tokenizer.encode(text), tools=tools)
+        if continues and (so_far := self._continued(writer, chat, params, tools)):
+            return Prompt(self._tokenizer.encode(so_far), tools=tools)
         begun = chat.pop() if continues else Message("assistant", "")
         return self._new_turn(writer, writer.chat(chat, params, tools), begun, params, tools)
 

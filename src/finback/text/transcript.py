@@ -101,10 +101,10 @@ class Transcript:
         started, decoding = self.request.arrival or last.time, self._last - self._first
         text = "".join(delta.text for delta in self.deltas)
         calls = joined(delta.call for delta in self.deltas if delta.call)
+        guide = self.request.guide if isinstance(self.request.guide, ReplyGuide) else None
+        reason, cut = "length" if guide and guide.looped else reason, guide and guide.cut
         whole = reason == "stop" and not self.reader.stopped
         thought = self.reader.reasoning_tokens and not self.reader.thinking
-        guide = self.request.guide
-        cut = guide.cut if isinstance(guide, ReplyGuide) else None
         return Reply(
             reasoning="".join(delta.reasoning for delta in self.deltas),
             text=text,

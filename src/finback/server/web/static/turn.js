@@ -5,7 +5,7 @@ import { hurry } from "./generate.js";
 import { MarkdownView } from "./markdown.js";
 
 const OUTCOMES = {
-  length: "The reply reached its token limit, or the end of the model's context.",
+  length: "The reply reached its token limit or the end of the model's context, or kept repeating itself.",
   stopped: "Stopped.",
   unfinished: "Unfinished: the connection was lost, or another tab is still writing this.",
 };
