@@ -10,6 +10,7 @@ from support import scripted
 from support.scripted import TEMPLATES
 
 from finback import LLM, InputError, SamplingParams
+from finback.text.guide import CLOSING_PHRASE
 
 SENTENCES = [[f" Step {number}", " of", " it", "."] for number in range(6)]
 THOUGHT = [token for sentence in SENTENCES for token in sentence]
@@ -127,7 +128,7 @@ def test_a_budget_ends_at_a_sentence_if_one_is_near_and_never_inside_a_character
         (99, "abcdefg 3.14🐋hijklmnop"),
     ):
         reply = ask(llm, SamplingParams(think_budget=budget))
-        assert (reply.reasoning, reply.text) == (reasoning, "Yes")
+        assert (reply.reasoning.removesuffix(CLOSING_PHRASE), reply.text) == (reasoning, "Yes")
     assert ask(llm, SamplingParams(think_budget=0)).usage.reasoning_tokens == 0
 
 

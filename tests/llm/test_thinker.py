@@ -12,15 +12,16 @@ pytestmark = pytest.mark.slow
 QUESTION = "What is 17 times 6?"
 
 
-def tool(name, description, argument):
-    schema = {"properties": {argument: {"type": "string"}}, "required": [argument]}
+def tool(name, description, argument, meaning):
+    text = {"type": "string", "description": meaning}
+    schema = {"properties": {argument: text}, "required": [argument]}
     function = {"name": name, "description": description, "parameters": {"type": "object"} | schema}
     return {"type": "function", "function": function}
 
 
 TOOLS = [
-    tool("find_order", "The id of a customer's latest order.", "customer"),
-    tool("track_parcel", "Where the parcel of an order is now.", "order_id"),
+    tool("find_order", "The id of a customer's latest order.", "customer", "Their full name."),
+    tool("track_parcel", "Where the parcel of an order is now.", "order_id", "From find_order."),
 ]
 RESULTS = {
     ("find_order", "Ada Lovelace"): {"order_id": "A-1047"},
@@ -98,8 +99,10 @@ def test_it_thinks_again_in_a_later_turn(client, earlier):
 
 @pytest.mark.parametrize("think", ["off", "show"])
 def test_a_loop_of_two_tools_ends_in_the_right_answer(client, think):
-    chat, made = [{"role": "user", "content": "Where is Ada Lovelace's latest parcel now?"}], []
-    while (message := ask(client, chat, tools=TOOLS, think=think).choices[0].message).tool_calls:
+    question = "Find Ada Lovelace's latest order, and then tell me where its parcel is."
+    chat, made = [{"role": "user", "content": question}], []
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "think": think}
+    while (message := ask(client, chat, **fields).choices[0].message).tool_calls:
         chat.append(message)
         for call in message.tool_calls:
             made.append((call.function.name, *json.loads(call.function.arguments).values()))

@@ -4,6 +4,7 @@ import pytest
 from support import scripted
 
 from finback import LLM, SamplingParams
+from finback.text.guide import CLOSING_PHRASE
 
 THOUGHT, ANSWER = ["Let", " me", " see", "."], ["4", "2", " or", " so"]
 
@@ -35,3 +36,16 @@ def test_tags_that_the_answer_quotes_are_its_text(script):
     answer = ["Write ", "<think>", " and ", "</", "think", ">", "."]
     reply = LLM(script(THOUGHT, answer)).chat("Go")
     assert (reply.reasoning, reply.text) == ("Let me see.", "".join(answer))
+
+
+@pytest.mark.parametrize(
+    ("options", "thought"),
+    [
+        ({"think_budget": 2}, f"Let me{CLOSING_PHRASE}"),
+        ({"think_budget": 4}, "Let me see."),
+        ({"think_budget": 2, "max_tokens": 20}, "Let me"),
+    ],
+)
+def test_a_thought_cut_in_mid_sentence_gets_a_phrase_if_there_is_room(script, options, thought):
+    reply = LLM(script([*THOUGHT, " So"], ANSWER)).chat("Go", SamplingParams(**options))
+    assert (reply.reasoning, reply.text) == (thought, "42 or so")

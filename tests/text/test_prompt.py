@@ -176,7 +176,11 @@ def test_bad_messages(render, messages, message):
         render(messages)
 
 
-def test_a_late_system_message_leaves_the_turns_before_it_cached(llm):
+def test_a_late_system_message_leaves_the_turns_before_it_cached(tiny_model):
+    hoisting = (
+        "{{ bos_token }}{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    ) + TEMPLATE.removeprefix("{{ bos_token }}").replace("{% else %}{{ m.content }}", "")
+    llm = LLM(tiny_model("qwen2"), chat_template=hoisting)
     params = SamplingParams(max_tokens=1)
     earlier = [CHAT[0], *turns("A long question. " * 9, "An answer.")]
     llm.chat([*earlier, *turns("c")], params)

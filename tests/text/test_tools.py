@@ -162,6 +162,16 @@ def test_a_distills_call_is_taken_however_it_is_spelt(script, eager_drafts, answ
         assert llm.tokenizer.marker_ids["<tool_call>"] not in shown
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_prose_after_a_call_ends_the_reply_and_forces_no_further_call(script, choice):
+    call = HERMES.write_calls([ToolCall("", "add", "{}")])
+    llm = LLM(script(["Hm"], [call, "\n", call, "\n", "That", " is all."]))
+    params = SamplingParams(tools=TOOLS, tool_choice=choice, temperature=0, max_tokens=99)
+    reply = llm.chat("Sum?", params)
+    assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 2)
+    assert llm.tokenizer.decode(reply.token_ids).endswith("</tool_call>\nThat")
+
+
 def test_a_bare_call_is_held_to_its_schema_and_to_one_call(script):
     bare = '{"name": "add", "arguments":'
     llm = LLM(script(["Hm"], [bare + " 7", "}\n", bare + " {}}"]))

@@ -71,6 +71,7 @@ class Steering:
             Thought(limits, params.think_seconds, loops),
             self._ends,
             *(self._grammar(prompt, params) if constrains else (None, None)),
+            max_tokens=request.max_tokens,
             answer_loops=AnswerLoopWatch(self._tokenizer.decode) if is_unbounded else None,
         )
 

@@ -79,8 +79,16 @@ class CallParser:
 
     @property
     def done(self) -> bool:
-        """Whether the only call that is allowed is whole."""
-        return self._closing and not self._several
+        """Whether the only bare call that is allowed is whole, or prose follows marked ones."""
+        if self._closing or self._arguments or not (self.calling and self._count):
+            return self._closing and not self._several
+        markup = self._openings.markup
+        after = (
+            self._held.partition(markup.last)[2].lstrip()
+            if self._held.startswith(markup.last)
+            else ""
+        )
+        return not markup.first.startswith(after[: len(markup.first)])
 
     def feed(self, text: str) -> tuple[str, list[CallDelta]]:
         """What is now certain to be plain answer, and the pieces of calls."""

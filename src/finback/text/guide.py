@@ -12,11 +12,14 @@ from finback.text.loops import AnswerLoopWatch
 from finback.text.prompt import Prompt
 from finback.text.reader import Reader
 from finback.text.split import Phase
-from finback.text.thought import Ending, Thought
+from finback.text.thought import Ending, Thought, ends_sentence
 from finback.text.tokenizer import END_THINK, THINK, Tokenizer
 
 if TYPE_CHECKING:
     from finback.text.grammar import Grammar
+
+# For a thought that is cut in mid-sentence. benchmarks/closing.py compares it with others.
+CLOSING_PHRASE = "\n\nTime is up. I will give my best answer now, briefly."
 
 _MOST_WAITED = 8  # tokens, for a character or a tag to be whole
 
@@ -33,12 +36,14 @@ class ReplyGuide(Guide):
         ends: Collection[int],
         grammar: "Grammar | None" = None,
         openings: Openings | None = None,
+        *,
+        max_tokens: int,
         answer_loops: AnswerLoopWatch | None = None,
     ) -> None:
         self.thought = thought
         self.cut: Ending | None = None  # why the thought was closed for the model
         self.looped = False  # whether the answer was ended for repeating itself
-        self._answer_loops = answer_loops
+        self._max_tokens, self._answer_loops = max_tokens, answer_loops
         self._tokenizer, self._reader, self._ends = tokenizer, reader, ends
         self._grammar, self._openings = grammar, openings
         self._binds_answer = grammar is not None and openings is None
@@ -92,8 +97,18 @@ class ReplyGuide(Guide):
             self._waited, why = self._waited + 1, None
         if why:
             self.cut = why
-            self._force("\n" * (not reader.tail.endswith("\n")) + f"{END_THINK}\n\n")
+            phrase = self._phrase(following) if why != "model" else ""
+            gap = "" if (reader.tail + phrase).endswith("\n") else "\n"
+            self._force(f"{phrase}{gap}{END_THINK}\n\n")
             self._ban_tags()
+
+    def _phrase(self, following: str) -> str:
+        """Left out where it would take much of the room that the answer has."""
+        room = self._max_tokens - self._reader.reasoning_tokens
+        has_room = room >= 4 * len(self._tokenizer.encode(CLOSING_PHRASE))
+        return (
+            CLOSING_PHRASE if has_room and not ends_sentence(self._reader.tail, following) else ""
+        )
 
     def _stop_at_opening(self, drawn: int, grammar: "Grammar", openings: Openings) -> None:
         """Cuts short a token that would run on past a call's opening, against the grammar."""

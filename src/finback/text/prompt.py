@@ -30,7 +30,7 @@ class Prompt:
     tokens: list[int]
     phase: Phase = Phase.ANSWER  # in which the reply begins
     may_think: bool = False  # the template leaves it to the model to open a thought
-    must_think: bool = False  # as DeepSeek advises, since a distill sometimes skips it
+    must_think: bool = False  # Finback opens it, since the model may skip it
     tools: Toolbox | None = None  # those that it offers
 
 
@@ -51,6 +51,7 @@ class Prompter:
         self.thinks = THINK in tokenizer.markers or uses_tags
         self._is_r1 = self.thinks and R1_MARKER in tokenizer.markers
         self._expects_thought = self._is_r1 or uses_tags
+        self._has_switch = "enable_thinking" in (self.source or "")
         self._writer = ChatWriter(template, tokenizer, thinks=self.thinks) if template else None
 
     @property
@@ -76,7 +77,11 @@ class Prompter:
         if continues and (so_far := self._continued(writer, chat, params, tools)):
             return Prompt(self._tokenizer.encode(so_far), tools=tools)
         begun = chat.pop() if continues else Message("assistant", "")
-        return self._new_turn(writer, writer.chat(chat, params, tools), begun, params, tools)
+        prompt = self._new_turn(writer, writer.chat(chat, params, tools), begun, params, tools)
+        # A distill sometimes skips its thought. A model that can do without one copies its earlier
+        # turns, whose thoughts have been left out.
+        may_skip = self._is_r1 or (self._has_switch and any(m.role == "assistant" for m in chat))
+        return replace(prompt, must_think=prompt.may_think and may_skip)
 
     def _continued(
         self, writer: ChatWriter, chat: list[Message], params: SamplingParams, tools: Toolbox | None
@@ -114,7 +119,7 @@ class Prompter:
         may_think = think and self._expects_thought and phase is Phase.START
         may_think = may_think and not writer.conventions.markup.goes_on(text)
         tokens = self._tokenizer.encode(text + start)
-        return Prompt(tokens, phase, may_think, may_think and self._is_r1, tools)
+        return Prompt(tokens, phase, may_think, tools=tools)
 
 
 def _continuation(message: Message, escaper: Escaper, *, thinks: bool) -> str:

@@ -43,11 +43,11 @@ class Thought:
         ]
         for why, used, limit, margin in limits:
             near = used >= max(_NEAR * limit, limit - margin)
-            if used >= limit or (near and _ends_sentence(before, after)):
+            if used >= limit or (near and ends_sentence(before, after)):
                 self._must_end = self._must_end or why
         return self._must_end
 
 
-def _ends_sentence(before: str, after: str) -> bool:
+def ends_sentence(before: str, after: str) -> bool:
     """A full stop counts only once a space follows it, since it may be a decimal point."""
     return bool(_PLAIN_END.search(before) or (_FULL_STOP.search(before) and after[:1].isspace()))

@@ -18,6 +18,10 @@ from finback.text.typed import Escaper
 MOST_TOOLS = 128
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
+# A model may turn to prose after its calls, which ends the reply. If it could only call again
+# after a newline, it would repeat its call without end.
+_PROSE = r"/\s{1,4}|\s{0,4}[^\s<](?s:.*)/"
+
 
 @dataclass(frozen=True)
 class Toolbox:
@@ -44,8 +48,8 @@ class Toolbox:
         ]
         markup, required = conventions.markup, choice != "auto"
         several = params.parallel_tool_calls and not only and markup.between is not None
-        # A model that was only told of the markup often leaves it out, unless a grammar binds it.
-        strays = not (conventions.lists_tools or required or params.formats)
+        # Small models often leave the markup out, unless a grammar binds them from the start.
+        strays = not (required or params.formats)
         openings = Openings(markup, list(functions) if strays or not markup.trigger else [])
         return cls(listed, functions, markup, required, only, several, openings)
 
@@ -84,11 +88,15 @@ class Toolbox:
         }
         marked = (f"{literal(name + markup.middle)} {rule}" for name, rule in arguments.items())
         bare = (f'{literal(Openings.bare(name))} " "? {rule}' for name, rule in arguments.items())
-        more = f"({literal(markup.between or '')} call)*" if self.several else ""
+        # What both begin with is a literal of its own, since the lexer never goes back into one.
+        between, last = markup.between or "", markup.last
+        tail = last if between.startswith(last) else ""
+        prose = f"{_PROSE}?" if self.several else ""
+        more = f"({literal(between.removeprefix(tail))} call)*" if self.several else ""
         return "\n".join(
             [
-                f"calls: {literal(markup.first)} call {more} {literal(markup.last)}",
-                f"call: {' | '.join(marked)}",
+                f"calls: {literal(markup.first)} call {more} {literal(last.removeprefix(tail))} {prose}",
+                f"call: ({' | '.join(marked)}) {literal(tail)}",
                 f"bare_call: ({' | '.join(bare)}) /(?s:.+)/",
                 *rules.lines,
             ]
