@@ -16,8 +16,11 @@ endif()
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE native)
-if(MSVC)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  message(WARNING "MSVC does not unroll the kernels' loops. With CMAKE_ARGS=-TClangCL, clang-cl does.")
   target_compile_options(settings INTERFACE /W3 /fp:precise)
+elseif(MSVC) # clang-cl, which takes Clang's own flags behind a prefix
+  target_compile_options(settings INTERFACE /W3 /clang:-ffp-contract=off /clang:-fno-math-errno)
 else()
   # A compiler that fused multiplies and adds as it pleased would make results depend on the batch.
   target_compile_options(settings INTERFACE
@@ -47,7 +50,7 @@ endif()
 add_kernels(portable)
 if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(settings INTERFACE FINBACK_X86)
-  if(MSVC)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     add_kernels(avx2 /arch:AVX2)
     add_kernels(avx512 /arch:AVX512)
   else()

@@ -23,7 +23,7 @@ bool spin(const Ready& ready) {
     if (ready()) return true;
 #if defined(FINBACK_X86)
     _mm_pause();
-#elif defined(FINBACK_ARM) && defined(__GNUC__)
+#elif defined(FINBACK_ARM) && (defined(__GNUC__) || defined(__clang__))
     __asm__ volatile("isb");
 #endif
   }

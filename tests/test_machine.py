@@ -1,6 +1,9 @@
+import struct
+from types import SimpleNamespace
+
 import pytest
 
-from finback import InputError, machine
+from finback import InputError, machine, windows
 
 CPU = "sys/devices/system/cpu"
 
@@ -72,3 +75,29 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("FINBACK_ISA", "sve9")
     with pytest.raises(InputError, match=r"sve9.*portable"):
         machine.instruction_set()
+
+
+@pytest.mark.parametrize(
+    ("levels", "threads"),
+    [({"Super": 5, "Performance": 10}, 15), ({"Performance": 8, "Efficiency": 2}, 8)],
+)
+def test_a_mac_uses_all_but_its_efficiency_cores(tmp_path, monkeypatch, levels, threads):
+    known = {"hw.nperflevels": "2"}
+    for level, (name, cores) in enumerate(levels.items()):
+        known |= {f"hw.perflevel{level}.name": name, f"hw.perflevel{level}.physicalcpu": str(cores)}
+    monkeypatch.setattr(machine, "_sysctl", lambda name: known.get(name, ""))
+    monkeypatch.setattr(machine, "allowed_cpus", lambda: set(range(18)))
+    assert machine.default_threads(tmp_path) == threads
+
+
+def test_a_mac_counts_the_memory_that_it_would_give_up(tmp_path, monkeypatch):
+    memory = SimpleNamespace(total=16_000, available=3_000)
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(machine, "_sysctl", {"kern.memorystatus_level": "70"}.get)
+    assert machine.available_memory(tmp_path) == 11_200
+
+
+@pytest.mark.parametrize(("classes", "cores"), [([1] * 6 + [0] * 8, 6), ([0] * 4, 4)])
+def test_windows_uses_the_cores_of_its_fastest_class(classes, cores):
+    records = b"".join(struct.pack("<IIBB38x", 0, 48, 1, each) for each in classes)
+    assert windows.count_fastest(records) == cores

@@ -86,7 +86,7 @@ FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
 
 // Keeps the compiler from regrouping a chain of adds, which takes registers that are not there.
 FINBACK_INLINE __m256i pin(__m256i x) {
-#if defined(__GNUC__)
+#if defined(__GNUC__) || defined(__clang__)
   __asm__("" : "+x"(x));
 #endif
   return x;

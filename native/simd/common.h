@@ -24,7 +24,7 @@
 #include "formats.h"
 
 // FINBACK_RELOAD stops a compiler from hoisting loads out of a loop only to spill them.
-#if defined(__GNUC__)
+#if defined(__GNUC__) || defined(__clang__)  // clang-cl is not GNU
 #define FINBACK_INLINE inline __attribute__((always_inline))
 #define FINBACK_NOINLINE __attribute__((noinline))
 #if defined(__clang__)

@@ -13,6 +13,7 @@ from typing import Literal
 
 import psutil
 
+from finback import windows
 from finback.errors import InputError
 
 ROOT = Path("/")
@@ -71,6 +72,9 @@ def allowed_cpus() -> set[int]:
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken without swapping or passing the container's limit."""
     amounts = [psutil.virtual_memory().available]
+    # psutil leaves out the caches and idle pages that macOS gives up; its own figure has them.
+    if (percent := _sysctl("kern.memorystatus_level")).isdigit():
+        amounts = [max(amounts[0], psutil.virtual_memory().total * int(percent) // 100)]
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -106,13 +110,20 @@ def cpu_name() -> str:
 def _fast_cores(root: Path, cpus: set[int]) -> int:
     folder = root / "sys/devices/system/cpu"
     if not folder.is_dir():
-        cores = int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+        cores = _apple_cores() or windows.fast_cores() or psutil.cpu_count(logical=False) or 1
         return min(cores, len(cpus))
     # Intel lists its performance cores; Arm rates every core, and little ones rate under half.
     cpus = cpus & _cpu_list(_read(root / "sys/devices/cpu_core/cpus")) or cpus
     capacity = {cpu: int(_read(folder / f"cpu{cpu}/cpu_capacity") or 1) for cpu in cpus}
     fast = [cpu for cpu in cpus if capacity[cpu] > 0.6 * max(capacity.values())]
     return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
+
+
+def _apple_cores() -> int:
+    """All but the efficiency cores: an M5 Pro has two levels, and both are fast."""
+    levels = (f"hw.perflevel{level}" for level in range(int(_sysctl("hw.nperflevels") or 0)))
+    fast = (level for level in levels if _sysctl(f"{level}.name") != "Efficiency")
+    return sum(int(_sysctl(f"{level}.physicalcpu") or 0) for level in fast)
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

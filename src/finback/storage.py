@@ -25,13 +25,23 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def write_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` complete and on disk, or not at all."""
-    partial = partial_path(path)
+    """A file that appears at `path` complete and on disk, or not at all. It keeps the mode of the
+    one that it replaces, and any link to that. A device or a pipe is only written to."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()
+    partial, replaces = partial_path(path), path.exists()
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(mode=0o600 if replaces else 0o666)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if replaces:
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,11 +1,14 @@
 import hashlib
 import json
+import random
+from pathlib import Path
 
 import pytest
-from support.hub import Hub
+from support.hub import COMMIT, Hub
 from support.shell import finback
 
 from finback import build
+from finback.checkpoint import download
 
 WEIGHTS = "model.safetensors"
 
@@ -130,3 +133,49 @@ def test_of_a_repository_of_onnx_variants_only_one_is_fetched(hub, script, tmp_p
         assert hub.downloads and all(file.startswith(chosen) for file, _ in hub.downloads)
     hub.stop()
     assert ask("acme/tiny/7B").stdout == "Yes\n"
+
+
+@pytest.mark.parametrize("links", ["0", "1"])
+def test_removing_a_subfolder_leaves_the_rest(hub, monkeypatch, links):
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", links)
+    hub.files[f"small/{WEIGHTS}"] = hub.files[WEIGHTS][:-1] + b"\x01"
+    for name in ("acme/tiny", "acme/tiny/small"):
+        finback("models", "pull", name)
+    size = len(hub.files[WEIGHTS])
+
+    def copies():
+        files = (file for file in hub.blobs.parent.rglob("*") if not file.is_symlink())
+        return sum(file.stat().st_size == size for file in files)
+
+    assert copies() == 2
+    assert "Nothing of" in finback("models", "rm", "acme/tiny/typo", status=2).stderr
+    finback("models", "rm", "acme/tiny/small")
+    assert copies() == 1
+    assert ask(env={"HF_HUB_OFFLINE": "1"}).stdout == "Yes\n"
+
+
+def test_a_busy_hub_is_waited_for_and_a_stalled_one_is_not(hub):
+    hub.stalls = True
+    assert "timed out" in ask(env={"HF_HUB_ETAG_TIMEOUT": "1"}, status=1).stderr
+    hub.stalls, hub.refused = False, set()
+    done = ask()
+    assert done.stdout == "Yes\n" and "The Hub answered 429" in done.stderr
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(
+    "left", [{}, {"": 300, ".2000": 1000, ".3000": 10}, {"": 2500, ".2000": 1000}]
+)
+def test_parts_come_on_several_connections_and_each_resumes(
+    hub, tmp_path, monkeypatch, left, ranges
+):
+    monkeypatch.setattr(download, "PART_BYTES", 1000)
+    hub.files["big"] = data = random.Random(0).randbytes(4321)
+    hub.takes_ranges, blob = ranges, tmp_path / hashlib.sha256(data).hexdigest()
+    wanted = download.Download("big", f"{hub.url}/acme/tiny/resolve/{COMMIT}/big", blob, len(data))
+    for suffix, count in left.items():
+        Path(f"{wanted.partial}{suffix}").write_bytes(data[int(suffix[1:] or 0) :][:count])
+    had, fetched = wanted.received, []
+    wanted.complete(fetched.append)
+    assert blob.read_bytes() == data and list(tmp_path.glob(f"{blob.name}*")) == [blob]
+    assert not ranges or sum(fetched) == len(data) - had

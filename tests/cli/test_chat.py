@@ -76,3 +76,15 @@ def test_when_the_context_fills_the_oldest_turns_go_but_are_still_saved(chat, tm
     assert contents(conversation) == ["s", "c" * 10, "Yes", "d" * 10, "Yes", "e" * 10, "Yes"]
     assert capsys.readouterr().err.count("the oldest turn was left out") == 2
     assert len(json.loads((tmp_path / "all.json").read_bytes())["messages"]) == 11
+
+
+def test_saving_replaces_only_an_earlier_state_of_the_same_chat(chat, tmp_path, capsys):
+    def saved():
+        return [m["content"] for m in json.loads((tmp_path / "c.json").read_bytes())["messages"]]
+
+    chat("a", "/save c.json", "b", "/retry", "/save c.json", "/clear", "/save c.json")
+    chat("/save c.json", "other", "/save c.json")
+    assert saved() == ["a", "Yes", "b", "Yes"]
+    assert capsys.readouterr().err.count("holds another chat") == 3
+    chat("/load c.json", "c", "/save c.json")
+    assert saved()[::2] == ["a", "b", "c"]

@@ -1,6 +1,7 @@
 """The same scripts under onnxruntime_genai and under finback.genai."""
 
 import json
+from importlib import import_module
 
 import numpy as np
 import onnxruntime_genai
@@ -133,3 +134,9 @@ def test_errors_are_runtime_errors(stock, tmp_path, og):
     ):
         with pytest.raises(RuntimeError):
             mistake()
+
+
+@pytest.mark.parametrize("name", ["Images", "Audios"])
+def test_media_can_be_named_but_not_opened(name):
+    with pytest.raises(RuntimeError, match="only text"):
+        getattr(import_module("finback.genai"), name).open("cat.png")

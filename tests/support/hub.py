@@ -16,10 +16,14 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []  # (name, first byte)
         self.token = None  # that it demands
         self.tamper = lambda name, data: data
+        self.refused = None  # if it is a set, each new request gets one 429
+        self.stopped = threading.Event()
+        self.stalls, self.takes_ranges = False, True
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def stop(self):
+        self.stopped.set()
         self.shutdown()
         self.server_close()
 
@@ -29,7 +33,12 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.split("?")[0]
         info = re.fullmatch(r"/api/models/acme/tiny(?:/revision/(\w+))?", path)
         file = re.fullmatch(rf"/acme/tiny/resolve/{COMMIT}/(.+)", path)
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if hub.stalls:
+            hub.stopped.wait()
+        elif hub.refused is not None and (self.command, path) not in hub.refused:
+            hub.refused.add((self.command, path))
+            self.reply(429, headers={"Retry-After": "0"})
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(403)
         elif info and info[1] not in (None, "main", "v1", COMMIT):
             self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -47,14 +56,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name):
         data = self.server.files[name]
-        start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])
+        asked = self.server.takes_ranges and re.search(r"(\d+)-(\d*)", self.headers["Range"] or "")
+        start, last = (
+            (int(asked[1]), int(asked[2] or len(data) - 1)) if asked else (0, len(data) - 1)
+        )
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        if asked:
+            headers["Content-Range"] = f"bytes {start}-{last}/{len(data)}"
         if self.command == "GET":
             self.server.downloads.append((name, start))
             data = self.server.tamper(name, data)
-        self.reply(206 if start else 200, data[start:], headers)
+        self.reply(206 if asked else 200, data[start : last + 1], headers)
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)

@@ -1,15 +1,35 @@
-"""A large file from the Hub, fetched so that it resumes after a kill and is checked at the end."""
+"""A large file from the Hub, fetched so that it resumes after a kill and is checked at the end.
+
+The Hub's client does neither, with Xet or without. So it is given ranges of the file, on several
+connections, and each range goes to a part of its own that grows from its start.
+"""
 
 import hashlib
 import re
+import shutil
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from finback.errors import FinbackError
 
+PART_BYTES = 128 << 20
+
+_CONNECTIONS = 8
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class _Part(NamedTuple):
+    path: Path
+    start: int
+    stop: int
+
+    @property
+    def received(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
 
 
 @dataclass(frozen=True)
@@ -21,36 +41,93 @@ class Download:
 
     @property
     def partial(self) -> Path:
+        """The file's beginning, to which the other parts are added in the end."""
         return self.blob.with_name(f"{self.blob.name}.finback.incomplete")
 
     @property
     def received(self) -> int:
-        return self.partial.stat().st_size if self.partial.exists() else 0
+        return sum(part.received for part in self._parts())
 
     def complete(self, advance: Callable[[int], None]) -> None:
-        from huggingface_hub.file_download import http_get
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
+        first, *others = parts = self._parts()
+        if others and not self._takes_ranges():
+            parts, others = [first._replace(stop=self.size)], []
+        self._fetch_all(parts, advance)
         with self.partial.open("ab") as file:
-            if self.received < self.size:
-                http_get(
-                    self.url,
-                    file,
-                    resume_size=self.received,
-                    headers=build_hf_headers(),
-                    expected_size=self.size,
-                    tqdm_class=reporter(advance),
-                )
+            for part in others:
+                with part.path.open("rb") as source:
+                    shutil.copyfileobj(source, file, 1 << 20)
+                file.flush()
+                part.path.unlink()
+        for left in self.blob.parent.glob(f"{self.partial.name}.*"):
+            left.unlink()
         if not self._intact():
             self.partial.unlink()
             raise FinbackError(f"{self.name} arrived damaged and was discarded. Run this again.")
         self.partial.replace(self.blob)
 
+    def _parts(self) -> list[_Part]:
+        """The first reaches to the end of the range that it has got to."""
+        first = _Part(self.partial, 0, self.size)
+        stop = min(max(1, -(-first.received // PART_BYTES)) * PART_BYTES, self.size)
+        return [first._replace(stop=stop)] + [
+            _Part(Path(f"{self.partial}.{start}"), start, min(start + PART_BYTES, self.size))
+            for start in range(stop, self.size, PART_BYTES)
+        ]
+
+    def _fetch_all(self, parts: list[_Part], advance: Callable[[int], None]) -> None:
+        given_up = threading.Event()
+
+        def report(count: int) -> None:
+            if given_up.is_set():
+                raise InterruptedError
+            advance(count)
+
+        pool = ThreadPoolExecutor(_CONNECTIONS)
+        try:
+            for done in as_completed([pool.submit(self._fetch, part, report) for part in parts]):
+                done.result()
+        finally:  # after Ctrl-C or a failure, the other connections end with their next bytes
+            given_up.set()
+            pool.shutdown(cancel_futures=True)
+
+    def _fetch(self, part: _Part, advance: Callable[[int], None]) -> None:
+        from huggingface_hub.file_download import http_get
+
+        size, headers = part.stop - part.start, _headers()
+        if size < self.size:
+            headers["Range"] = f"bytes={part.start}-{part.stop - 1}"
+        with part.path.open("ab") as file:
+            if part.received < size:
+                http_get(
+                    self.url,
+                    file,
+                    resume_size=part.received,
+                    headers=headers,
+                    expected_size=size,
+                    tqdm_class=reporter(advance),
+                )
+
+    def _takes_ranges(self) -> bool:
+        """Some mirrors send the whole file, whatever is asked."""
+        from huggingface_hub import constants
+        from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
+
+        headers, seconds = _headers() | {"Range": "bytes=0-0"}, constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", self.url, headers=headers, timeout=seconds) as response:
+            return response.status_code == 206
+
     def _intact(self) -> bool:
         if not _SHA256.fullmatch(self.blob.name):
-            return self.received == self.size
+            return self.partial.stat().st_size == self.size
         with self.partial.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == self.blob.name
+
+
+def _headers() -> dict[str, str]:
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    return build_hf_headers()
 
 
 def reporter(advance: Callable[[int], None]) -> Any:

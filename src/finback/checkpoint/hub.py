@@ -1,21 +1,30 @@
 """Models on the Hugging Face Hub, kept in its usual cache."""
 
+import logging
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from huggingface_hub import constants
 
 from finback import progress
-from finback.checkpoint.download import Download, reporter
+from finback.checkpoint.download import PART_BYTES, Download, reporter
 from finback.checkpoint.source import Folder
 from finback.errors import FinbackError, InputError
 from finback.storage import require_space
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PAUSES = (1, 2, 4, 8)  # seconds before each further try
+_LONGEST_PAUSE = 300  # the Hub counts requests in windows of five minutes
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")
 _SMALL_SUFFIXES = (".json", ".jinja")
 
@@ -46,11 +55,37 @@ class HubId:
         return Folder(snapshot, self.repo) if snapshot.is_dir() else None
 
     def downloaded_bytes(self) -> int:
-        files = [*self.cache.glob("blobs/*"), *self.cache.glob(f"snapshots/*/{self.subfolder}/*")]
-        return sum(file.stat().st_size for file in {f.resolve() for f in files if f.is_file()})
+        return _bytes(self._links() if self.subfolder else self._everything())
 
     def remove_download(self) -> int:
-        """Removes the whole repository from the cache, and returns the bytes freed."""
+        """Removes from the cache what this names and nothing else. Returns the bytes freed."""
+        if not self.subfolder:
+            return self._remove_repository()
+        before, links = _bytes(self._everything()), self._links()
+        blobs = {self.cache / "blobs" / link.readlink().name for link in links if link.is_symlink()}
+        for link in links:
+            link.unlink()
+        others = (path for path in self.cache.glob("snapshots/**/*") if path.is_symlink())
+        for blob in blobs - {self.cache / "blobs" / other.readlink().name for other in others}:
+            blob.unlink(missing_ok=True)
+        return before - _bytes(self._everything())
+
+    @property
+    def is_downloaded(self) -> bool:
+        return bool(self._links()) if self.subfolder else self.cache.exists()
+
+    def _everything(self) -> list[Path]:
+        return [*self.cache.glob("blobs/*"), *self.cache.glob("snapshots/**/*")]
+
+    def _links(self) -> list[Path]:
+        """In every revision: the subfolder's files, or a graph with the data beside it."""
+        ends = ("", "/**/*", *("_data*", ".data*") * self.subfolder.endswith(".onnx"))
+        found = (
+            path for end in ends for path in self.cache.glob(f"snapshots/*/{self.subfolder}{end}")
+        )
+        return [path for path in found if not path.is_dir()]
+
+    def _remove_repository(self) -> int:
         from huggingface_hub import scan_cache_dir
 
         size = self.downloaded_bytes()
@@ -64,6 +99,26 @@ class HubId:
         return size
 
 
+def _with_retries(ask: Callable[[], T]) -> T:
+    """Waits out a Hub that is busy, and says so."""
+    for pause in _PAUSES:
+        try:
+            return ask()
+        except Exception as error:
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if response is None or response.status_code not in (429, 500, 502, 503, 504):
+                raise
+            asked = response.headers.get("retry-after", "")
+            seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
+            log.info("The Hub answered %d. Trying again in %d s.", response.status_code, seconds)
+            time.sleep(seconds)
+    return ask()
+
+
+def _bytes(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in {f.resolve() for f in files if f.is_file()})
+
+
 class HubRepo:
     """One commit of a repository, whose files come as they are asked for."""
 
@@ -71,8 +126,9 @@ class HubRepo:
         from huggingface_hub import HfApi
 
         self.name, self._model, self._revision = model.repo, model, revision or "main"
+        ask, seconds = HfApi().model_info, constants.HF_HUB_ETAG_TIMEOUT
         with self._explained():
-            info = HfApi().model_info(model.repo, revision=revision)
+            info = _with_retries(partial(ask, model.repo, revision=revision, timeout=seconds))
         self._commit = str(info.sha)
         self.files: Collection[str] = {file.rfilename for file in info.siblings or ()}
 
@@ -83,7 +139,8 @@ class HubRepo:
         with self._explained():
             if large := [path for path in paths if not path.endswith(_SMALL_SUFFIXES)]:
                 self._download_blobs(large)
-            found = [hf_hub_download(repo, p, revision=commit, tqdm_class=quiet) for p in paths]
+            fetch = partial(hf_hub_download, repo, revision=commit, tqdm_class=quiet)
+            found = [_with_retries(partial(fetch, path)) for path in paths]
             if large:
                 self._remember_commit()
         return [Path(str(path)) for path in found]
@@ -95,26 +152,35 @@ class HubRepo:
         """
         from filelock import FileLock
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.file_download import are_symlinks_supported
 
         blobs = self._model.cache / "blobs"
         blobs.mkdir(parents=True, exist_ok=True)
         with FileLock(self._model.cache / "finback.lock"):
-            missing = []
+            wanted: dict[Path, Download] = {}  # by the place of each in the snapshot
             for path in paths:
-                if not (self._model.cache / "snapshots" / self._commit / path).exists():
+                if not (place := self._model.cache / "snapshots" / self._commit / path).exists():
                     url = hf_hub_url(self._model.repo, path, revision=self._commit)
-                    file = get_hf_file_metadata(url)
+                    file = _with_retries(partial(get_hf_file_metadata, url))
                     blob = blobs / re.sub(r"[^\w-]", "_", str(file.etag))
-                    if not blob.exists():
-                        missing.append(Download(path, url, blob, file.size or 0))
-            if not missing:
-                return
-            total, done = sum(m.size for m in missing), sum(m.received for m in missing)
-            require_space(blobs, total - done, "Free some space, or move the cache with HF_HOME.")
-            with progress.track(f"Downloading {self.name}", total) as advance:
-                advance(done)
-                for download in missing:
-                    download.complete(advance)
+                    wanted[place] = Download(path, url, blob, file.size or 0)
+            missing = {each.blob: each for each in wanted.values() if not each.blob.exists()}
+            if missing:
+                self._complete(list(missing.values()))
+            if not are_symlinks_supported(self._model.cache):  # the client would copy each blob
+                for place, each in wanted.items():
+                    if each.blob.exists():
+                        place.parent.mkdir(parents=True, exist_ok=True)
+                        each.blob.replace(place)
+
+    def _complete(self, missing: Sequence[Download]) -> None:
+        total, done = sum(m.size for m in missing), sum(m.received for m in missing)
+        needed = total - done + min(total, PART_BYTES)  # joining holds one part twice
+        require_space(self._model.cache, needed, "Free some space, or move the cache with HF_HOME.")
+        with progress.track(f"Downloading {self.name}", total) as advance:
+            advance(done)
+            for download in missing:
+                download.complete(advance)
 
     def _remember_commit(self) -> None:
         """Only now that the weights are here does the revision's name move to this commit."""

@@ -19,6 +19,8 @@ class Conversation:
     system: str | None = None
     turns: list[Message] = field(default_factory=list)
     first: int = 0  # turns before this no longer reach the model, but are still saved
+    # What each file held when this conversation last read or wrote it.
+    files: dict[Path, list[dict[str, str]]] = field(default_factory=dict, compare=False)
 
     def messages(self) -> list[dict[str, str]]:
         """What the model is given."""
@@ -41,11 +43,20 @@ class Conversation:
         return index + 1
 
     def save(self, path: Path) -> None:
-        if path.exists() and not _is_chat(path):
-            raise InputError(f"{path} exists and is not a saved chat. Choose another name.")
-        document = {"format": FORMAT, "version": VERSION, "messages": self._with_system(self.turns)}
-        with write_whole(path.resolve()) as file:
-            file.write(json_line(document, indent=2))
+        """Replaces only an earlier state of this conversation."""
+        messages = self._with_system(self.turns)
+        if path.exists():
+            try:
+                stored = Conversation.load(path).files[path.resolve()]
+            except (InputError, OSError):
+                raise InputError(
+                    f"{path} exists and is not a saved chat. Choose another name."
+                ) from None
+            if stored not in (messages[: len(stored)], self.files.get(path.resolve())):
+                raise InputError(f"{path} holds another chat. Choose another name, or delete it.")
+        with write_whole(path) as file:
+            file.write(json_line({"format": FORMAT, "version": VERSION, "messages": messages}, 2))
+        self.files[path.resolve()] = messages
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -57,7 +68,9 @@ class Conversation:
         entries = enumerate(document.need("messages", list))
         messages = [read_message(entry, f"{path}: messages[{i}]") for i, entry in entries]
         system = "\n\n".join(m.content for m in messages if m.role == "system")
-        return cls(system or None, [m for m in messages if m.role != "system"])
+        chat = cls(system or None, [m for m in messages if m.role != "system"])
+        chat.files[path.resolve()] = chat._with_system(chat.turns)
+        return chat
 
     def _with_system(self, turns: list[Message]) -> list[dict[str, str]]:
         opening = [Message("system", self.system)] if self.system else []
@@ -65,11 +78,3 @@ class Conversation:
             {key: text for key, text in asdict(message).items() if text or key == "content"}
             for message in opening + turns
         ]
-
-
-def _is_chat(path: Path) -> bool:
-    try:
-        Conversation.load(path)
-    except (InputError, OSError):
-        return False
-    return True

@@ -1,6 +1,7 @@
 """onnxruntime_genai's classes for text, on Finback's engine: `import finback.genai as og`."""
 
 import logging
+from typing import NoReturn
 
 from finback.genai.generator import Generator, GeneratorParams
 from finback.genai.model import Config, Model
@@ -8,17 +9,40 @@ from finback.genai.tokenizer import Tokenizer, TokenizerStream
 from finback.runners.onnxruntime.providers import is_installed
 
 __all__ = [
+    "Audios",
     "Config",
     "Generator",
     "GeneratorParams",
+    "Images",
     "Model",
     "Tokenizer",
     "TokenizerStream",
     "is_cuda_available",
     "is_dml_available",
     "is_qnn_available",
+    "register_execution_provider_library",
     "set_log_options",
 ]
+
+
+class _Media:
+    """Scripts name these even when they send only text."""
+
+    @classmethod
+    def open(cls, *paths: str) -> NoReturn:
+        raise RuntimeError(f"Finback's models read only text, and no {cls.__name__.lower()}.")
+
+
+class Images(_Media):
+    pass
+
+
+class Audios(_Media):
+    pass
+
+
+def register_execution_provider_library(name: str, path: str) -> NoReturn:
+    raise RuntimeError(f"Finback loads no plug-in providers. Install ONNX Runtime with {name}.")
 
 
 def is_cuda_available() -> bool:

@@ -57,11 +57,11 @@ def remove_model(model: str, *, packed_only: bool) -> int:
     except InputError:  # a folder may be gone and still have its copies
         place = Path(model).expanduser().resolve()
     files = cache.paths_of(str(place)) + cache.paths_of(str(place) + dummy.SUFFIX)
+    download = place if isinstance(place, HubId) and not packed_only else None
+    if not (files or (download and download.is_downloaded)):
+        raise InputError(f"Nothing of {model} is stored here. `finback models list` shows what is.")
     freed = sum(file.stat().st_size for file in files)
     for file in files:
         file.unlink()
-    if isinstance(place, HubId) and not packed_only:
-        freed += place.remove_download()
-    if not freed:
-        raise InputError(f"Nothing of {model} is stored here. `finback models list` shows what is.")
+    freed += download.remove_download() if download else 0
     return freed

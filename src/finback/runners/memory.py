@@ -3,12 +3,14 @@
 import math
 import mmap
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from finback import windows
 from finback.errors import FinbackError
 from finback.storage import format_size
 
@@ -17,20 +19,35 @@ from finback.storage import format_size
 _NO_RESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-def reserve(shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
-    """An array of zeros."""
+def reserve(
+    shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False, grows: bool = False
+) -> NDArray[Any]:
+    """An array of zeros. Of one that `grows`, only rows given to `commit` may be touched."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    try:
+    with _explained(size):
         if sys.platform == "win32":
-            memory = mmap.mmap(-1, size)
+            memory: Any = windows.reserve(size) if grows else mmap.mmap(-1, size)
         else:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    if huge_pages and sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def commit(rows: NDArray[Any]) -> None:
+    """Windows charges for memory when it is promised, where other systems wait until it is used."""
+    if sys.platform == "win32":
+        with _explained(rows.nbytes):
+            windows.commit(rows.ctypes.data, rows.nbytes)
+
+
+@contextmanager
+def _explained(size: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FinbackError(
             f"The system would not set aside {format_size(size)}: {error}. Lower "
             "--kv-cache-memory or --max-model-len, or raise this process's memory limit."
         ) from None
-    if huge_pages and sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype).reshape(shape)

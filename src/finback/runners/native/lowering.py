@@ -147,7 +147,7 @@ class Program:
 
     def _cache(self, node: Cached, numbers: int) -> NDArray[Any]:
         dtype = np.uint8 if node.fp8 else self._cache_type
-        self.caches.append(reserve((self._page_count, PANEL * numbers), dtype))
+        self.caches.append(reserve((self._page_count, PANEL * numbers), dtype, grows=True))
         return self.caches[-1]
 
     def _projection(

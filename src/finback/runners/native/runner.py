@@ -7,6 +7,7 @@ import numpy as np
 from finback import _core, machine
 from finback.models.graph import Graph, Linear
 from finback.runners.base import Batch, Drawn, Mask
+from finback.runners.memory import commit
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
 from finback.runners.sampler import Sampler
@@ -33,7 +34,7 @@ class NativeRunner:
     ) -> None:
         """An MTP layer `drafts_for` the model whose hidden states it reads."""
         self.max_rows, self.page_count = max_rows, page_count
-        self._weights, self._steps = weights, 0
+        self._weights, self._steps, self._committed = weights, 0, 0
         isa = machine.instruction_set()
         self.pool = pool or _core.Pool(threads)
         head = next(node for node in graph.of_kind(Linear) if node.out == graph.outputs["logits"])
@@ -53,6 +54,7 @@ class NativeRunner:
 
     def submit(self, batch: Batch) -> Batch:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
+        self._commit(max([int(batch.pages.max(initial=0)), *map(max, batch.copies)]) + 1)
         for page, target in batch.copies:
             for cache in self._program.caches:
                 cache[target] = cache[page]
@@ -75,3 +77,10 @@ class NativeRunner:
 
     def close(self) -> None:
         del self._sampler, self._program, self._weights, self._states, self.pool
+
+    def _commit(self, pages: int) -> None:
+        """Pages are first handed out in order, so those in use are the first so many."""
+        if self._committed < (pages := min(pages, self.page_count)):
+            for cache in self._program.caches:
+                commit(cache[self._committed : pages])
+            self._committed = pages
