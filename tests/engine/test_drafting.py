@@ -6,9 +6,10 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import tiny
+from support import scripted, tiny
 from support.server import serve
 from support.shell import finback
+from tokenizers import Tokenizer
 
 from finback import LLM, InputError, SamplingParams
 from finback.checkpoint import dummy
@@ -221,3 +222,14 @@ def test_acceptance_shows_in_the_shell_and_the_server(script):
         flags = ["--num-prompts", 2, "--random-input-len", 8, "--random-output-len", 200]
         done = finback("bench", "serve", folder, "--base-url", server.url, "--ignore-eos", *flags)
         assert "Acceptance rate" in done.stdout
+
+
+def test_a_token_that_only_the_draft_model_has_is_never_offered(script, eager_drafts):
+    target, draft = script(["Hm"], ["a"], loop=True), script(["Hm"], ["a"], loop=True)
+    tokenizer = Tokenizer.from_file(str(draft / "tokenizer.json"))
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save(str(draft / "tokenizer.json"))
+    size = tokenizer.get_vocab_size()
+    scripted.write_model(draft, [size - 1] * size)
+    with LLM(target, draft_model=draft) as llm:
+        assert llm.chat("Go", SamplingParams(think="off", max_tokens=5)).text == "aaaaa"

@@ -9,7 +9,8 @@ import pytest
 from support import tiny
 
 from finback import LLM, SamplingParams
-from finback.text.grammar import Grammar, Vocabulary, lark_json
+from finback.text.grammar import Grammar, Vocabulary
+from finback.text.schemas import lark_json
 
 
 def record(**properties):

@@ -77,7 +77,15 @@ def test_a_prompt_past_the_context_ends_the_run_with_the_servers_words(cli, serv
     assert re.search(r"HTTP 400: .*1024", cli("bench", "serve", *flags, status=2).err)
 
 
+def test_openais_key_goes_to_no_other_server(bench, mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert bench("--json").json()["completed"] == 2
+    assert not any("Authorization" in request.headers for request in mock.requests)
+
+
 def test_what_is_sent(bench, mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{mock.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     assert bench("--ignore-eos", "--num-warmups", 2, "--json").json()["completed"] == 2
     bodies = mock.bodies()

@@ -240,3 +240,19 @@ def test_a_servers_thought_is_set_aside_wherever_it_comes(gsm8k, mock, message, 
     [body] = mock.bodies("/v1/chat/completions")
     assert body.keys() == {"model", "messages", "seed"}
     assert body["messages"][0]["content"].startswith("What is 0 doubled?\n")
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        *((f"Why?;{cell}", "#### 1200") for cell in ("1200.0", "1,200", "1 200", "1.2E+03")),
+        *((row, None) for row in ("Why?;1.200", "Why?;1,2", "Total;1200")),
+    ],
+)
+def test_a_tables_numbers_are_read_or_refused_as_ambiguous(tmp_path, row, answer):
+    (file := tmp_path / "data.csv").write_text(f"Question;Answer\n{row}\n", encoding="utf-8")
+    if answer:
+        assert problems.read_problems(file)[0].answer == answer
+    else:
+        with pytest.raises(ValueError, match=r"line 2.*(two ways|totals)"):
+            problems.read_problems(file)

@@ -88,6 +88,13 @@ def test_examples_from_the_file_itself_are_lm_evals_and_never_the_question(tmp_p
         ("#### 18\nThat took 3 steps.", "18", True, True),
         ("She makes **$18.00**.", "18", False, True),
         ("18, or else 19.", "18", False, False),
+        (r"\boxed{18\pi}", "18", False, False),
+        (r"\boxed{\sqrt{18}}", "18", False, False),
+        (r"\boxed{18 \text{ million}}", "18", False, False),
+        (r"\boxed{\frac{36}{2}}", "18", True, True),
+        ("#### 1. Setup\nThe answer is **18**.", "1", False, False),
+        ("#### 1. Setup\nThe answer is **18**.", "18", False, True),
+        ("It is 3/4.", "4", False, False),
         ("", "0", False, False),
     ],
 )

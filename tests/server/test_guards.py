@@ -1,7 +1,9 @@
 """Keys, hosts, origins, limits and flags."""
 
+import asyncio
 import json
 import socket
+from contextlib import nullcontext
 
 import openai
 import pytest
@@ -10,7 +12,10 @@ from hypothesis import strategies as st
 from support.server import serve
 from support.shell import finback
 
-from finback.server.guards import nesting
+from finback.params import ServeOptions
+from finback.server.errors import ApiError
+from finback.server.guards import Access, nesting
+from finback.server.serving import hosts_for
 
 ASK = {"prompt": "Hi", "max_tokens": 1}
 KEY = {"Authorization": "Bearer sesame"}
@@ -156,3 +161,63 @@ def test_what_cannot_be_served_is_said_in_one_message(folder):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     assert weights.name in finback("serve", "--model", folder, "--port", 0, status=2).stderr
+
+
+def test_keys_and_salts_keep_cached_prompts_apart(tiny_model):
+    def cached(key, **fields):
+        body = {"prompt": "A secret that fills a page or two. " * 4, "max_tokens": 1} | fields
+        usage = server.call("/v1/completions", body, {"Authorization": f"Bearer {key}"}).json[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    with serve(tiny_model("qwen2"), "--api-key", "one", "--api-key", "two") as server:
+        assert [cached("one"), cached("one"), cached("two", num_beams=2)] == [False, True, False]
+        assert [cached(key, cache_salt="s") for key in ("one", "one", "two")] == [
+            False,
+            True,
+            False,
+        ]
+
+
+def test_a_key_cannot_close_another_keys_thought(script):
+    folder = script([" Hm."], ["Yes"], ponder=True)
+    with serve(folder, "--api-key", "one", "--api-key", "two") as server:
+        stream = server.openai("one").chat.completions.create(
+            model="",
+            messages=[{"role": "user", "content": "Go"}],
+            stream=True,
+            extra_body={"close_loops": False},
+        )
+        route = f"/v1/chat/completions/{next(stream).id}/answer_now"
+        headers = ({"Authorization": f"Bearer {key}"} for key in ("two", "one"))
+        assert [server.call(route, {}, each).status for each in headers] == [404, 204]
+
+
+@pytest.mark.parametrize(
+    ("host", "known"),
+    [
+        ("localhost:8000", True),
+        ("192.168.1.5:8000", True),
+        ("[fd00::1]", True),
+        ("finback:8000", True),
+        ("host.docker.internal", True),
+        ("rebound.example.test", False),
+        ("rebound.example.test.", False),
+    ],
+)
+def test_an_open_server_answers_only_to_names_that_no_stranger_can_register(host, known):
+    async def app(*_):
+        pass
+
+    scope = {"type": "http", "path": "/", "headers": [(b"host", host.encode())], "state": {}}
+    guard = Access(app, hosts_for(ServeOptions(host="0.0.0.0"), private=False, keys=[]), [], [])
+    with nullcontext() if known else pytest.raises(ApiError, match="--allowed-hosts"):
+        asyncio.run(guard(scope, None, None))
+
+
+def test_a_model_answers_to_its_short_name_and_its_hub_id(smollm):
+    with serve("smollm2-135m") as server:
+        names = ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-360m")
+        statuses = [server.call("/v1/completions", ASK | {"model": name}).status for name in names]
+    assert statuses == [200, 200, 404]

@@ -78,11 +78,11 @@ def save(
     following = dict.fromkeys(vocabulary, said[0]) | dict(itertools.pairwise(chain))
     following |= {mused[-2]: mused[0]} if ponder else {}
     following |= {"<｜Assistant｜>": said[0]} if skips else {}
-    _write_model(folder, [ids[following[piece]] for piece in vocabulary])
+    write_model(folder, [ids[following[piece]] for piece in vocabulary])
     return folder
 
 
-def _write_model(folder, following):
+def write_model(folder, following):
     size = len(following)
     config = {"model_type": "llama", "vocab_size": size, "hidden_size": size, "head_dim": 16}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}

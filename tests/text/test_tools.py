@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support import scripted, shared
 
 from finback import LLM, InputError, SamplingParams
-from finback.text.answers import final_answer
 from finback.text.calls import CallParser, Openings, joined
 from finback.text.markup import HERMES, R1
 from finback.text.messages import ToolCall
@@ -179,20 +178,3 @@ def test_a_bare_call_is_held_to_its_schema_and_to_one_call(script):
     reply = llm.chat("Sum?", params)
     assert (reply.text, reply.finish_reason) == ("", "tool_calls")
     assert [(c.name, c.arguments) for c in reply.tool_calls] == [("add", "{}")]
-
-
-@pytest.mark.parametrize(
-    ("answer", "final"),
-    [
-        (r"First \boxed{3}, but really $\boxed{x = 1{,}200.50 \text{ dollars}}$. See 7.", "1200.5"),
-        (r"\boxed{\dfrac{1}{ 2}}", r"\frac{1}{2}"),
-        (r"\boxed{\text{B}}", "B"),
-        ("So 9 * 2 = 18.\n#### 18", "18"),
-        ("She has $1,500.00 left.", "1500"),
-        ("**No**, since 221 = 13 * 17.", "no"),
-        ("Of the 3, the answer is **Paris**.", "paris"),
-        ("  Blue whale. ", "blue whale"),
-    ],
-)
-def test_what_an_answer_comes_down_to(answer, final):
-    assert final_answer(answer) == final

@@ -2,13 +2,16 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 
 from finback import progress
 from finback.cli import options
-from finback.cli.results_file import Result, ResultsFile
+from finback.cli.results_file import ResultsFile, Settings, ran_out_thinking
+from finback.cli.results_layouts import Result
 from finback.errors import InputError
 from finback.llm import LLM
+from finback.llm.identity import identity
 from finback.params import SamplingParams
 from finback.text.prompt_file import Row, read_prompts
 
@@ -16,15 +19,23 @@ log = logging.getLogger(__name__)
 
 
 def answer_file(
-    llm: LLM, prompts: Path, path: Path, params: SamplingParams, system: str | None, at_once: int
+    llm: LLM,
+    prompts: Path,
+    path: Path,
+    params: SamplingParams,
+    system: str | None,
+    at_once: int,
+    column: str | None = None,
 ) -> None:
-    rows = read_prompts(prompts)
+    rows = read_prompts(prompts, column)
     if path.exists() and path.samefile(prompts):
         raise InputError("--results is the file of prompts. Name another.")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --results a file, such as answers.jsonl.")
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "a device or a pipe"
+        raise InputError(f"{path} is {kind}. Give --results a file, such as answers.jsonl.")
     options.check_request(llm, params)
-    settings = [llm.model.checkpoint.name, llm.deployment.precision, system, options.given(params)]
+    model, precision = llm.model.checkpoint.name, llm.deployment.precision
+    settings = Settings(model, precision, system, options.given(params), identity(llm.model))
     results = ResultsFile(path, rows, settings)
 
     with results.opened():
@@ -56,6 +67,28 @@ def _answer(llm: LLM, row: Row, params: SamplingParams, system: str | None) -> R
     if row.error:
         return {"error": row.error}
     try:
-        return llm.chat(options.messages(system, row.prompt), params).as_json()
+        params = _with_request(params, row) if row.request else params
+        result = llm.chat(options.messages(system, row.prompt), params).as_json()
     except InputError as error:
         return {"error": str(error)}
+    advice = "It ran out of tokens before it answered. Raise --max-tokens."
+    return result | {"error": advice} if ran_out_thinking(result) else result
+
+
+def _with_request(params: SamplingParams, row: Row) -> SamplingParams:
+    """A row's own fields are read as the server reads them, and win over the flags."""
+    from pydantic import ValidationError
+
+    from finback.server.bodies import ChatBody
+    from finback.server.errors import ApiError
+
+    try:
+        body = ChatBody.model_validate({**(row.request or {}), "messages": []})
+        if (body.n or 1) > 1 or body.min_tokens:
+            raise InputError("A row's body cannot set n or min_tokens. Take them out.")
+        return replace(params, **options.given(body.params()))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]}: {first['msg']}.") from None
+    except ApiError as error:
+        raise InputError(str(error)) from None

@@ -62,7 +62,9 @@ class Repl:
         llm, params = self._llm, self._params
         asked = replace(self.conversation, turns=turns)
         room = min(params.max_tokens or llm.context, llm.context // 4)
-        dropped = asked.fit(lambda m: len(llm.prompter.prompt(m).tokens), llm.context - room)
+        dropped = asked.fit(
+            lambda m: len(llm.prompter.prompt(m, params).tokens), llm.context - room
+        )
         reply = show_reply(llm, asked.messages(), params, keys=True)
         if dropped:
             oldest = "turn was" if dropped == 1 else f"{dropped} turns were"

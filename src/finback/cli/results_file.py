@@ -1,43 +1,67 @@
 """The file that `run --results` writes, and goes on with.
 
-It is JSON Lines. Each result is appended as it comes, so a kill loses none, and at the end they are
-put in order. A row is known again by its key: a hash of its prompt and its id.
+Each result is appended as it comes, so a kill loses none, and at the end they are put in order.
+A row is known again by its key: a hash of its prompt and its id.
 """
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from finback import storage
-from finback.checkpoint.text_file import read_lines
+from finback.cli.results_layouts import ADVICE, FORMAT, Result, layout_of
 from finback.errors import InputError
 from finback.text.prompt_file import Row
+from finback.text.reply import Reply
 
-FORMAT = "finback-results-1"
+_OUTCOME = {"error", *(field.name for field in fields(Reply))}  # the rest may be a user's notes
 
-Result = dict[str, Any]
 
-_ADVICE = "give --results another file"
+@dataclass(frozen=True)
+class Settings:
+    """What the answers depend on, beside the prompts."""
+
+    model: str
+    precision: str
+    system: str | None
+    params: dict[str, Any]  # those that were given
+    identity: str  # of the model's files, and of how it is run
+
+    @property
+    def digest(self) -> str:
+        """Without max_tokens, so that a run with more of them can finish what ran out."""
+        params = {name: value for name, value in self.params.items() if name != "max_tokens"}
+        return _digest([self.model, self.precision, self.system, params, self.identity])
+
+    @property
+    def max_tokens(self) -> float:
+        return float(self.params.get("max_tokens", math.inf))
+
+    def made(self, result: Result) -> bool:
+        if "max_tokens" not in result:  # its hash covers that, and not the model's identity
+            parts = [self.model, self.precision, self.system, self.params]
+            return bool(result.get("settings") == _digest(parts))
+        return result.get("settings") == self.digest and _limit(result) <= self.max_tokens
 
 
 class ResultsFile:
-    """`settings` is whatever, beside the prompts, the answers depend on."""
-
-    def __init__(self, path: Path, rows: Sequence[Row], settings: Any) -> None:
-        self._path, self._settings = path.resolve(), _digest(settings)
-        self._rows = dict(_keyed(rows))
+    def __init__(self, path: Path, rows: Sequence[Row], settings: Settings) -> None:
+        self._path, self._settings = path.resolve(), settings
+        self._layout, self._rows = layout_of(self._path), dict(_keyed(rows))
         self._results: dict[str, Result] = {}
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """A file that is refused is left as it was."""
-        busy = InputError(f"Another run is writing to {self._path}. Wait, or {_ADVICE}.")
+        busy = InputError(f"Another run is writing to {self._path}. Wait, or {ADVICE}.")
         with storage.sole_writer(self._path, busy):
-            self._results = {r["key"]: r for r in self._read() if _is_answer(r)}
+            self._results = {result["key"]: result for result in self._read()}
             self._rewrite()
             try:
                 yield
@@ -45,66 +69,67 @@ class ResultsFile:
                 self._rewrite()
 
     def unanswered(self) -> dict[str, Row]:
-        return {key: row for key, row in self._rows.items() if key not in self._results}
+        def stands(result: Result) -> bool:
+            has_more_room = "max_tokens" in result and _limit(result) < self._settings.max_tokens
+            return _is_answer(result) and not (
+                result.get("finish_reason") == "length" and has_more_room
+            )
+
+        return {
+            key: row for key, row in self._rows.items() if not stands(self._results.get(key, {}))
+        }
 
     def failures(self) -> list[Result]:
-        return [result for result in self._in_order() if "error" in result]
+        return [r for r in self._in_order() if r.get("error") and r["key"] in self._rows]
 
     def add(self, key: str, outcome: Result) -> None:
-        identity = {"format": FORMAT, "settings": self._settings, "key": key}
-        self._results[key] = result = identity | _about(self._rows[key]) | outcome
+        identity: Result = {"format": FORMAT, "settings": self._settings.digest, "key": key}
+        identity |= {"max_tokens": self._settings.params.get("max_tokens")}
+        earlier = {k: v for k, v in self._results.get(key, {}).items() if k not in _OUTCOME}
+        self._results[key] = result = earlier | identity | _about(self._rows[key]) | outcome
         with self._path.open("ab") as file:
-            file.write(storage.json_line(result))
+            file.write(self._layout.line(result))
 
     def _in_order(self) -> list[Result]:
         """Answers to prompts that have left their file are kept too, at the end."""
         results, rows = self._results, self._rows
         current = [results[key] | _about(row) for key, row in rows.items() if key in results]
-        return current + [result for key, result in results.items() if key not in rows]
+        return current + [
+            result for key, result in results.items() if key not in rows and _is_answer(result)
+        ]
 
     def _rewrite(self) -> None:
         with storage.write_whole(self._path) as file:
-            file.writelines(map(storage.json_line, self._in_order()))
+            file.writelines(self._layout.whole(self._in_order()))
 
     def _read(self) -> Iterator[Result]:
-        lines = read_lines(self._path, lenient=True) if self._path.exists() else ()
-        for number, line in enumerate(lines, 1):
-            if result := _parsed(line):
-                if result.get("settings") != self._settings and _is_answer(result):
-                    raise InputError(
-                        f"{self._path} has answers from another model or other options. Use the "
-                        f"same, or {_ADVICE}."
-                    )
-                yield result
-            elif line.strip() and not _is_torn(line):
+        for result in self._layout.read():
+            if _is_answer(result) and not self._settings.made(result):
                 raise InputError(
-                    f"{self._path}, line {number} is not a result that this Finback wrote. Delete "
-                    f"that line, or {_ADVICE}."
+                    f"{self._path} has answers from another model or other options, or the model's "
+                    f"files have changed. Use the same, or {ADVICE}."
                 )
+            yield result
 
 
-def _parsed(line: str) -> Result | None:
-    try:
-        result: Result = json.loads(line)
-        return result if result["format"] == FORMAT and isinstance(result["key"], str) else None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return None
+def ran_out_thinking(result: Result) -> bool:
+    said = result.get("text") or result.get("tool_calls")
+    return result.get("finish_reason") == "length" and not said
 
 
 def _is_answer(result: Result) -> bool:
-    return isinstance(result.get("text"), str)
+    is_text = isinstance(result.get("text"), str)
+    return is_text and not (result.get("error") or ran_out_thinking(result))
 
 
-def _is_torn(line: str) -> bool:
-    """Whether it is the beginning of a result, which is what a kill leaves."""
-    opening = json.dumps({"format": FORMAT}).removesuffix("}")
-    return not line.endswith("\n") and opening.startswith(line[: len(opening)])
+def _limit(result: Result) -> float:
+    return result["max_tokens"] if isinstance(result["max_tokens"], int) else math.inf
 
 
 def _keyed(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
     seen: Counter[str] = Counter()
     for row in rows:
-        seen[digest := _digest([row.prompt, row.id])] += 1
+        seen[digest := _digest([row.prompt, row.id, *filter(None, [row.request])])] += 1
         yield f"{digest}-{seen[digest]}", row
 
 

@@ -19,15 +19,22 @@ def command(
     load: LoadOptions,
     model: options.ModelArgument = None,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="The question. Default: standard input.")
+        str | None, typer.Argument(metavar="PROMPT", help="The question. Piped text follows it.")
     ] = None,
     model_flag: options.ModelFlag = None,
     system: options.SystemFlag = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="Answer a file of prompts: lines of text, or JSON Lines.")
+        Path | None, typer.Option(help="Answer a file of prompts: text, CSV, TSV or JSON Lines.")
+    ] = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The column or key of that file that holds the prompts.")
     ] = None,
     results: Annotated[
         Path | None, typer.Option(help="Where those answers go. A second run goes on with it.")
+    ] = None,
+    stdin: Annotated[
+        bool | None,
+        typer.Option(help="Wait for standard input, or ignore it. Default: use it if it comes."),
     ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
@@ -42,15 +49,15 @@ def command(
     name = options.one_model(model, model_flag)
     if model is not None and prompt is None and _is_a_question(model):
         raise InputError(f'Name a model first: finback run {options.DEFAULT_MODEL} "{model}"')
-    if prompts or results:
+    if prompts or results or prompt_column:
         if not (prompts and results) or prompt is not None:
             raise InputError("--prompts and --results go together, and in place of a PROMPT.")
         from finback.cli.batch import answer_file
 
         with options.open_lazily(name, load) as llm:
-            answer_file(llm, prompts, results, params, system, load.max_num_seqs)
+            answer_file(llm, prompts, results, params, system, load.max_num_seqs, prompt_column)
         return
-    messages = options.messages(system, _question(prompt))
+    messages = options.messages(system, _question(prompt, stdin))
 
     with options.open_lazily(name, load) as llm:
         if as_json:
@@ -68,11 +75,14 @@ def _is_a_question(word: str) -> bool:
     return " " in word and not os.path.exists(os.path.expanduser(word))  # noqa: PTH110, PTH111
 
 
-def _question(prompt: str | None) -> str:
-    if prompt == "-" or (prompt is None and sys.stdin and not sys.stdin.isatty()):
-        from finback.checkpoint.text_file import decode_lines
+def _question(prompt: str | None, stdin: bool | None) -> str:
+    from finback.cli.piped import read_piped
 
-        prompt = "".join(decode_lines(sys.stdin.buffer, "Standard input")).rstrip("\n")
+    if prompt == "-":
+        prompt, stdin = None, True
+    if stdin or (stdin is None and sys.stdin and not sys.stdin.isatty()):
+        piped = read_piped(wait=bool(stdin) or not prompt)
+        prompt = "\n\n".join(part for part in (prompt, piped) if part and not part.isspace())
     if not prompt or prompt.isspace():
         raise InputError("There is no prompt. Give one after the model, or on standard input.")
     return prompt

@@ -48,6 +48,12 @@ def _json_or_file(flag: str, text: str) -> Any:
     return _json(flag, text) if is_json else read_json(Path(text).expanduser())
 
 
+def _tools(text: str) -> Any:
+    """A list, one tool, or a request or an MCP listing that holds them."""
+    given = _json_or_file("--tools", text)
+    return given.get("tools", [given]) if isinstance(given, dict) else given
+
+
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
@@ -79,7 +85,7 @@ SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "speculative_config": (str | None, partial(_json, "--speculative-config")),
     "choice": (list[str] | None, list),
     "json_schema": (str | None, partial(_json_or_file, "--json-schema")),
-    "tools": (str | None, partial(_json_or_file, "--tools")),
+    "tools": (str | None, _tools),
     "chat_template_kwargs": (str | None, partial(_json_or_file, "--chat-template-kwargs")),
     "tool_choice": (str | None, str),
     "logit_bias": (str | None, _biases),

@@ -19,11 +19,11 @@ class Affinity(Generic[Key]):
     def __init__(self) -> None:
         self._sent: dict[Key, OrderedDict[int, None]] = {}
 
-    def choose(self, tokens: "array[int]", loads: Mapping[Key, int]) -> Key:
+    def choose(self, tokens: "array[int]", loads: Mapping[Key, int], salt: str = "") -> Key:
         self._sent = {key: self._sent.get(key, OrderedDict()) for key in loads}
         if len(loads) == 1:
             return next(iter(loads))
-        prefixes = [0]
+        prefixes = [hash(salt)]
         for end in range(_RUN, len(tokens) + 1, _RUN):
             prefixes.append(hash((prefixes[-1], tokens[end - _RUN : end].tobytes())))
         del prefixes[0]

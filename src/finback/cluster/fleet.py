@@ -74,7 +74,12 @@ class Fleet:
                 raise self.failure or ClosedError()
             shares: dict[Engine, list[Request]] = {}
             for request in requests:
-                self._owners[request] = engine = self._affinity.choose(request.tokens, loads)
+                leader = request.leader
+                if leader and leader.scores_prompt and self._owners.get(leader) in loads:
+                    engine = self._owners[leader]  # whose scores it needs before it can begin
+                else:
+                    engine = self._affinity.choose(request.tokens, loads, request.salt)
+                self._owners[request] = engine
                 shares.setdefault(engine, []).append(request)
                 loads[engine] += 1
             for engine, own in shares.items():

@@ -4,11 +4,13 @@ A beam's step is an ordinary request for one token. It finds its parent's pages 
 index, so beams share all that they have in common and the scheduler needs to know nothing of them.
 """
 
+import heapq
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 
 from finback.engine.request import Beams, FinishReason, Hypothesis, Request, Update
 
@@ -38,7 +40,7 @@ class BeamSearch:
             logprobs_after_penalties=True,
         )
         self._open: list[_Beam] = []
-        self._candidates: dict[int, list[_Beam]] = {}
+        self._candidates: dict[int, Mapping[int, float]] = {}  # for each open beam, its next tokens
         self._finished: list[Hypothesis] = []
         self._round_began = time.perf_counter()
 
@@ -61,20 +63,23 @@ class BeamSearch:
             return
         if self._request.cached_tokens is None:
             self._request.cached_tokens = self.steps[index].cached_tokens
-        beam, top = self._open[index], update.drawn.logprobs.top
-        self._candidates[index] = [
-            _Beam((*beam.tokens, token), beam.logprob + logprob)
-            for token, logprob in top.items()
+        self._candidates[index] = update.drawn.logprobs.top
+        if len(self._candidates) < len(self._open):
+            return
+        # Only the best become beams, as each is a copy of all its tokens.
+        scored = (
+            (beam.logprob + logprob, beam, token)
+            for number, beam in enumerate(self._open)
+            for token, logprob in self._candidates[number].items()
             if logprob > -math.inf
-        ]
-        if len(self._candidates) == len(self._open):
-            self._choose([beam for _, beams in sorted(self._candidates.items()) for beam in beams])
+        )
+        best = heapq.nlargest(2 * self._settings.width, scored, key=itemgetter(0))
+        self._choose([_Beam((*beam.tokens, token), logprob) for logprob, beam, token in best])
 
     def _choose(self, candidates: list[_Beam]) -> None:
         width, going_on = self._settings.width, list[_Beam]()
-        candidates.sort(key=lambda beam: -beam.logprob)
         length = self._request.prompt_length + len(candidates[0].tokens)
-        for rank, beam in enumerate(candidates[: 2 * width]):
+        for rank, beam in enumerate(candidates):
             if beam.tokens[-1] not in self._request.stop_tokens:
                 going_on.append(beam)
             elif rank < width:

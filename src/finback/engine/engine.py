@@ -15,8 +15,8 @@ from finback.engine.drafting.speculator import Speculator
 from finback.engine.request import FinishReason, Request, Update
 from finback.engine.scheduler import Scheduler, Work
 from finback.engine.status import Status
-from finback.errors import ClosedError, FinbackError
-from finback.runners.base import Draw, Drawn, Logprobs, Mask, Runner
+from finback.errors import ClosedError, FinbackError, InputError
+from finback.runners.base import NOTHING_ALLOWED, Draw, Drawn, Logprobs, Mask, Runner
 
 
 @dataclass
@@ -230,6 +230,8 @@ class Engine:
                     break
                 request.accepted += 1
                 self.scheduler.pages.advance(request, 1)
+            if drawn.fault == NOTHING_ALLOWED:
+                raise InputError(drawn.fault)
             if drawn.fault:
                 raise FinbackError(drawn.fault)
             token = guide.steer(drawn.token) if guide and not request.unscored else None

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, OrderedDict
 
-from finback.engine.prefix import ROOT, PrefixIndex
+from finback.engine.prefix import PrefixIndex
 from finback.engine.request import Request
 
 
@@ -33,7 +33,7 @@ class PagePool:
     def admit(self, request: Request, copies: list[tuple[int, int]]) -> bool:
         """Gives a request pages for all its tokens, reusing what is cached of them."""
         reusable = request.first_wanted if self._shares(request) else 0
-        match = self._index.match(request.tokens[:reusable])
+        match = self._index.match(request.salt, request.tokens[:reusable])
         if self.recomputes_last:
             match = match.without_last()
         shared = sum(page in self._holders for page in match.pages)
@@ -84,7 +84,7 @@ class PagePool:
         if own in self._index:  # under the fewer tokens that it held
             self._index.remove(own)
         tokens = request.tokens[start : min(start + self.page_size, request.computed)]
-        filed = self._index.add(request.pages[number - 1] if number else ROOT, tokens, own)
+        filed = self._index.add(request.pages[number - 1] if number else request.salt, tokens, own)
         if filed != own:  # another request computed the same page
             request.pages[number] = self._hold(filed)
             self._drop(own)

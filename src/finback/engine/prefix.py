@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-ROOT = -1
-
 Run = tuple[int, ...]
+Parent = int | str  # a page; or for a first page its request's salt, so each salt has its own tree
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,14 @@ class PrefixIndex:
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
-        self._children: dict[int, dict[Run, int]] = {}
-        self._sorted: dict[int, list[Run]] = {}  # the same runs, in order
-        self._places: dict[int, tuple[int, Run]] = {}
+        self._children: dict[Parent, dict[Run, int]] = {}
+        self._sorted: dict[Parent, list[Run]] = {}  # the same runs, in order
+        self._places: dict[int, tuple[Parent, Run]] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._places
 
-    def add(self, parent: int, tokens: Sequence[int], page: int) -> int:
+    def add(self, parent: Parent, tokens: Sequence[int], page: int) -> int:
         """Files a page, unless one with these tokens is there. Returns the one that is filed."""
         run = tuple(tokens)
         children = self._children.setdefault(parent, {})
@@ -57,12 +56,12 @@ class PrefixIndex:
         if not self._children[parent]:
             del self._children[parent], self._sorted[parent]
 
-    def match(self, tokens: Sequence[int]) -> Match:
+    def match(self, salt: str, tokens: Sequence[int]) -> Match:
         pages: list[int] = []
         while True:
             start = len(pages) * self._page_size
             run = tuple(tokens[start : start + self._page_size])
-            parent = pages[-1] if pages else ROOT
+            parent: Parent = pages[-1] if pages else salt
             children = self._children.get(parent, {})
             if len(run) < self._page_size or run not in children:
                 break

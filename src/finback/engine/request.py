@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from finback.runners.base import Drawn, Mask, Sampling
@@ -71,6 +72,7 @@ class Request:
         guide: Guide | None = None,
         score_prompt: bool = False,
         beams: Beams | None = None,
+        salt: str = "",
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
@@ -81,6 +83,7 @@ class Request:
         self.scores_prompt = score_prompt  # with max_tokens 0, it does only that
         self.keep_logits = False
         self.beams = beams
+        self.salt = salt  # only requests with the same one share cached pages
         self.leader: Request | None = None  # of the same prompt, whose prefill is worth waiting for
         # Of a beam's step: pages that went idle after this time are its siblings' parents.
         self.spares_since: float | None = None
@@ -96,13 +99,24 @@ class Request:
         self.drafted = self.accepted = 0  # guesses at its tokens that were checked, and that stood
         self.finished = False
 
+    def with_seed(self, seed: int) -> "Request":
+        """Another for this prompt. Neither may have been submitted."""
+        twin = copy(self)
+        twin.tokens, twin.pages = self.tokens[:], []
+        twin.sampling = replace(self.sampling, seed=seed)
+        return twin
+
+    def follow(self, leader: "Request") -> None:
+        """Leaves it to the leader to compute the prompt, and to score it."""
+        self.leader, self.scores_prompt, self.unscored = leader, False, 0
+
     def step(self, tokens: Sequence[int], sampling: Sampling, spares_since: float) -> "Request":
         """A request for the one token that follows these in a reply to this prompt."""
         step = Request(
             self.tokens, sampling, max_tokens=len(tokens) + 1, stop_tokens=self.stop_tokens
         )
         step.tokens.extend(tokens)
-        step.spares_since = spares_since
+        step.spares_since, step.salt = spares_since, self.salt
         return step
 
     @property

@@ -32,6 +32,7 @@ class Setup:
         reserved = self._draft[1].held_memory if self._draft else 0
         self.deployment = choosing.deploy(model, options, reserved)
         self.method = method_for(options, self.deployment.runner)
+        self._vocabulary = model.vocabulary
         self._most_drafts = replace(options, method=self.method).most_drafts
 
     def start(self) -> Engine:
@@ -50,7 +51,7 @@ class Setup:
             drafter = partial(
                 ModelDrafter,
                 pages=draft.scheduler.pages,
-                vocabulary=model.vocabulary,
+                vocabulary=min(model.vocabulary, self._vocabulary),
                 context=deployment.context,
             )
         started = self.deployment.start(draft)

@@ -36,9 +36,12 @@ class Model:
                 f"{self.config.context} positions."
             )
         self.threads = options.threads or machine.default_threads()
+        self.most_read = 2 * self.context  # tokens; of a longer prompt, only the end is tokenized
         files = self.checkpoint.tokenizer
         self.tokenizer = Tokenizer(files)
-        self.prompter = Prompter(self.tokenizer, files.chat_template, options.chat_template)
+        self.prompter = Prompter(
+            self.tokenizer, files.chat_template, options.chat_template, self.most_read
+        )
 
     @property
     def vocabulary(self) -> int:

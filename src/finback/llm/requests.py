@@ -13,7 +13,7 @@ from finback.checkpoint.config import GenerationConfig
 from finback.engine.request import Beams, Request
 from finback.errors import InputError, PromptTooLongError
 from finback.llm.model import Model
-from finback.llm.steering import Steering
+from finback.llm.steering import Rules, Steering
 from finback.params import SamplingParams
 from finback.runners.base import Sampling
 from finback.text.prompt import R1_MARKER, Prompt
@@ -73,7 +73,7 @@ class RequestMaker:
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
         self._end_tokens = [token for token in model.end_tokens if token < vocab_size]
         self.steering = Steering(tokenizer, vocab_size, self._end_tokens)
-        self._warned = False
+        self._warned, self._most_read = False, model.most_read
         self._defaults = _given(default_sampling(tokenizer, generation))
 
     def sampling(self, params: SamplingParams) -> Sampling:
@@ -81,28 +81,33 @@ class RequestMaker:
         return self._sampling(params, self._merged(params))
 
     def generation(self, prompt: Prompt, params: SamplingParams) -> Transcript:
+        return self.generations(prompt, params, 1)[0]
+
+    def generations(self, prompt: Prompt, params: SamplingParams, count: int) -> list[Transcript]:
+        """So many replies, with seeds in a row. The first computes and scores the prompt."""
         keep = params.truncate_prompt_tokens
         if keep and len(prompt.tokens) > keep:
-            log.warning(
-                "The prompt was cut from %d tokens to its last %d.", len(prompt.tokens), keep
-            )
+            log.warning("The prompt was cut to its last %d tokens.", keep)
             prompt = replace(prompt, tokens=prompt.tokens[-keep:])
+        params = self._for_votes(params) if params.votes > 1 else params
+        usual, rules = self.request(prompt, params), self.steering.rules(prompt, params)
+        # A vote's seeds lie far apart, since the choices of one request take those next to it.
+        seeds = (
+            usual.sampling.seed + i + (v << 32) for i in range(count) for v in range(params.votes)
+        )
+        first, *others = made = [
+            self._transcript(usual.with_seed(seed % 2**64), prompt, params, rules) for seed in seeds
+        ]
+        for follower in others:
+            follower.request.follow(first.request)
+            follower.prompt_logprobs = first.prompt_logprobs
         if params.votes == 1:
-            return self._transcript(prompt, params)
-        merged = self._merged(params)
-        if merged.get("num_beams", 1) > 1:
-            raise InputError("Beam search finds the same reply each time. Drop votes or num_beams.")
-        sampling = self._sampling(params, merged)
-        if sampling.temperature == 0:
-            if params.temperature == 0 or params.do_sample is False:
-                raise InputError("votes need a temperature above 0, or all would be the same.")
-            params = replace(params, temperature=_R1_DEFAULTS.temperature)
-        # Far apart, since the choices of one HTTP request take the seeds next to it.
-        seeds = (sampling.seed + (index << 32) for index in range(params.votes))
-        voters = [self._transcript(prompt, replace(params, seed=seed)) for seed in seeds]
-        for follower in voters[1:]:
-            follower.request.leader = voters[0].request
-        return Ballot(voters, exact=params.formats)
+            return made
+        groups = (made[start : start + params.votes] for start in range(0, len(made), params.votes))
+        return [Ballot(voters, exact=params.formats) for voters in groups]
+
+    def beam_width(self, asked: int | None) -> int:
+        return max(1, asked or self._defaults.get("num_beams", 1))
 
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
         limit = min(params.max_length or self._context, self._context)
@@ -116,6 +121,7 @@ class RequestMaker:
             stop_tokens=stop_tokens if params.ignore_eos else stop_tokens.union(self._end_tokens),
             score_prompt=params.prompt_logprobs is not None,
             beams=self._beams(params, merged),
+            salt=params.cache_salt or "",
         )
 
     def scoring(self, token_ids: Iterable[int]) -> Request:
@@ -127,7 +133,7 @@ class RequestMaker:
 
     def raw_prompt(self, prompt: str | Iterable[int]) -> Prompt:
         if isinstance(prompt, str):
-            return Prompt(self._tokenizer.encode_prompt(prompt))
+            return Prompt(self._tokenizer.encode_prompt(prompt, self._most_read))
         return Prompt(self.token_ids(prompt, "A prompt that is not text"))
 
     def token_ids(self, tokens: Iterable[Any], what: str) -> list[int]:
@@ -142,11 +148,20 @@ class RequestMaker:
                 )
         return [int(token) for token in tokens]
 
-    def _transcript(self, prompt: Prompt, params: SamplingParams) -> Transcript:
-        request = self.request(prompt, params)
-        request.guide = self.steering.guide(
-            request, prompt, params, self._context - len(prompt.tokens)
-        )
+    def _for_votes(self, params: SamplingParams) -> SamplingParams:
+        if self.beam_width(params.num_beams) > 1:
+            raise InputError("Beam search finds the same reply each time. Drop votes or num_beams.")
+        if self.sampling(params).temperature:
+            return params
+        if params.temperature == 0 or params.do_sample is False:
+            raise InputError("votes need a temperature above 0, or all would be the same.")
+        return replace(params, temperature=_R1_DEFAULTS.temperature)
+
+    def _transcript(
+        self, request: Request, prompt: Prompt, params: SamplingParams, rules: Rules
+    ) -> Transcript:
+        room = self._context - len(prompt.tokens)
+        request.guide = self.steering.guide(request, prompt, params, room, rules)
         return Transcript(
             request,
             self.steering.reader(prompt, params),
@@ -197,7 +212,11 @@ class RequestMaker:
         if not tokens:
             raise InputError("The prompt is empty. Give it at least one token.")
         if len(tokens) > most:
+            # Clients such as LiteLLM know the error by OpenAI's opening words.
+            most_read = self._most_read
+            length = len(tokens) if len(tokens) <= most_read else f"over {most_read}"
             raise PromptTooLongError(
-                f"The prompt has {len(tokens)} tokens, but the context of {context} has room "
-                f"for {most}. Shorten it, or keep its end with truncate_prompt_tokens."
+                f"This model's maximum context length is {context} tokens. The prompt has {length} "
+                f"tokens, and the context has room for {most}. Shorten it, or keep its end with "
+                "truncate_prompt_tokens."
             )

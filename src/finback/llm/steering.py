@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from finback.engine.request import Request
 from finback.errors import InputError
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 _ANSWER_TOKENS = 1024  # kept free for the answer, or a quarter of the room if that is less
 # The model picks its own tokens even for text that is fixed, so no mask calls our tokenizer.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}'
+
+
+class Rules(NamedTuple):
+    grammar: "Grammar | None"
+    openings: Openings | None  # what it waits for, where a call may come anywhere or not at all
 
 
 class Steering:
@@ -46,7 +51,7 @@ class Steering:
         return partial(Reader, self._tokenizer, prompt, params.stops, formatted=params.formats)
 
     def guide(
-        self, request: Request, prompt: Prompt, params: SamplingParams, room: int
+        self, request: Request, prompt: Prompt, params: SamplingParams, room: int, rules: Rules
     ) -> ReplyGuide | None:
         """`room` is what the prompt leaves of the context."""
         if params.offers_tools and not prompt.tools:
@@ -58,7 +63,9 @@ class Steering:
             return None
         if not (constrains or params.stop or prompt.phase is not Phase.ANSWER):
             return None
-        limits: dict[Ending, int] = {} if params.budget is None else {"budget": params.budget}
+        limits: dict[Ending, int] = {}
+        if params.budget is not None:
+            limits["budget"] = min(params.budget, 2 * room)  # a float must be able to hold it
         if request.max_tokens == room and not params.ignore_eos:
             limits["context"] = room - min(_ANSWER_TOKENS, room // 4)
         watches = params.close_loops and not params.ignore_eos
@@ -70,13 +77,15 @@ class Steering:
             self.reader(prompt, params)(),
             Thought(limits, params.think_seconds, loops),
             self._ends,
-            *(self._grammar(prompt, params) if constrains else (None, None)),
+            *rules,
             max_tokens=request.max_tokens,
             answer_loops=AnswerLoopWatch(self._tokenizer.decode) if is_unbounded else None,
         )
 
-    def _grammar(self, prompt: Prompt, params: SamplingParams) -> tuple["Grammar", Openings | None]:
-        """And what it waits for, where a call may come anywhere or not at all."""
+    def rules(self, prompt: Prompt, params: SamplingParams) -> Rules:
+        """Compiled once, for any number of replies."""
+        if not (params.formats or prompt.tools):
+            return Rules(None, None)
         from finback.text.grammar import Grammar, lark_format
 
         tools, form = prompt.tools, lark_format(params)
@@ -90,4 +99,4 @@ class Steering:
             starts, names = [*starts, "answer"], [form[0], *names]
         source = "\n".join([_ANY_SPELLING, f"start: {' | '.join(starts)}", *rules])
         grammar = Grammar(self.vocabulary(), "lark", source, " or ".join(names))
-        return grammar, tools.openings if tools and waits else None
+        return Rules(grammar, tools.openings if tools and waits else None)

@@ -31,7 +31,7 @@ class Endpoint:
     def __init__(self, base_url: str, api_key: str | None, timeout: float) -> None:
         self._base = _checked(base_url).rstrip("/")
         self.root = re.sub(r"/v1(/(chat/)?completions)?$", "", self._base)
-        key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+        key = (api_key or _inherited_key(self._base)).strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._timeout = timeout
 
@@ -94,7 +94,7 @@ class Endpoint:
     def explain(self, error: RequestError) -> FinbackError:
         """A failure that ends the command, with the next step."""
         if error.status in (401, 403):
-            return InputError(f"{self.root}: {error} Give --api-key, or set OPENAI_API_KEY.")
+            return InputError(f"{self.root}: {error} Give its key with --api-key.")
         if error.status in (400, 404, 405, 413, 422):
             return InputError(f"{self.root}: {error} Check the URL, the model and the lengths.")
         return FinbackError(f"{self.root}: {error} Check that the server is running there.")
@@ -135,6 +135,12 @@ def _short(text: str) -> str:
     """One printable line that ends in a full stop."""
     line = "".join(filter(str.isprintable, " ".join(text.split())))
     return line[:300].rstrip(".") + "."
+
+
+def _inherited_key(url: str) -> str:
+    """OPENAI_API_KEY goes only where OpenAI's own client would send it."""
+    home = urlsplit(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
+    return os.environ.get("OPENAI_API_KEY", "") if urlsplit(url)[:2] == home[:2] else ""
 
 
 def _checked(url: str) -> str:

@@ -140,6 +140,10 @@ class SamplingParams(Options):
     continue_final_message: bool | None = option(
         FLAG, "Go on with the last message. Default: if it is the assistant's."
     )
+    cache_salt: str | None = option(
+        Rule("text", lambda x: isinstance(x, str)),
+        "Share cached prompts only with requests that have the same salt.",
+    )
     votes: int = option(
         integer(1, 128), "Sample so many replies, and give the commonest answer.", 1
     )

@@ -19,7 +19,10 @@ NOT_FINITE = (
     "The model computed logits that are not finite. Try -p fp32; "
     "if that fails too, its weights are damaged."
 )
-NOTHING_ALLOWED = "The request's constraints allow no token here. Loosen them."
+NOTHING_ALLOWED = (
+    "The request's options together allow no token here. Beside a form or tools, leave out "
+    "min_tokens, min_length and no_repeat_ngram_size."
+)
 
 
 @dataclass(frozen=True)

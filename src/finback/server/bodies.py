@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, Json, create_model
+from pydantic import BaseModel, ConfigDict, Field, Json, create_model, model_validator
 
 from finback.errors import InputError
-from finback.params import SamplingParams, Think
+from finback.params import SamplingParams
 from finback.server import limits
 from finback.server.errors import ApiError
+from finback.server.spellings import translated
 
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Messages = Annotated[list[dict[str, Any]], Field(max_length=limits.MESSAGES, fail_fast=True)]
@@ -39,12 +40,10 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "typical_p": (1,),
     "mirostat": (0,),
-    "repeat_penalty": (1,),
     "dry_multiplier": (0,),
     "xtc_probability": (0,),
     "dynatemp_range": (0,),
     "top_n_sigma": (-1, 0),
-    "n_predict": (-1,),
 } | dict.fromkeys(
     [
         "audio",
@@ -59,7 +58,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
         "guided_grammar",
         "structural_tag",
         "ebnf",
-        "max_new_tokens",
         "lora_path",
     ],
     (),
@@ -82,13 +80,10 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class NamedSchema(BaseModel):
-    definition: dict[str, Any] = Field({}, alias="schema")
-
-
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+    json_schema: dict[str, Any] | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")  # as llama.cpp also takes it
 
 
 class StructuredOutputs(BaseModel):
@@ -118,16 +113,15 @@ class Body(_Sampling):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    @property
-    def voters(self) -> int:
-        return getattr(self, "votes") or 1  # noqa: B009 - a field that mypy cannot see
+    @model_validator(mode="before")
+    @classmethod
+    def _translate(cls, body: Any) -> Any:
+        return translated(body) if isinstance(body, dict) else body
 
     def sampling(self) -> dict[str, Any]:
         """The arguments of `SamplingParams` that both routes spell alike."""
         self._refuse_unsupported()
         given = {field.name: getattr(self, field.name) for field in _SHARED}
-        lengths = (given["max_tokens"], self.max_completion_tokens)
-        given["max_tokens"] = min((n for n in lengths if n is not None), default=None)
         stop = given["stop"]  # in which clients send empty strings for none
         given["stop"] = list(filter(None, stop)) if isinstance(stop, list) else stop or None
         for name, value in self._forms():
@@ -139,12 +133,14 @@ class Body(_Sampling):
     def _forms(self) -> Iterator[tuple[str, Any]]:
         """From each of the ways in which clients ask for one."""
         form, vllm = self.response_format, self.structured_outputs or StructuredOutputs(json=None)
-        if vllm.json_object or (form and form.type == "json_object"):
+        if form and form.type != "text" and form.definition is not None:
+            yield "json_schema", form.definition
+        elif vllm.json_object or (form and form.type == "json_object"):
             yield "json_schema", {"type": "object"}
-        if form and form.type == "json_schema":
-            if form.json_schema is None:
+        if form and form.type == "json_schema" and form.definition is None:
+            if not form.json_schema:
                 raise ApiError(400, "response_format has no json_schema.", param="response_format")
-            yield "json_schema", form.json_schema.definition
+            yield "json_schema", form.json_schema
         yield from (("json_schema", vllm.definition), ("json_schema", self.guided_json))
         yield from (("regex", vllm.regex), ("regex", self.guided_regex))
         yield from (("choice", vllm.choice), ("choice", self.guided_choice))
@@ -159,7 +155,7 @@ class Body(_Sampling):
 
 
 class Thinking(BaseModel):
-    type: Literal["enabled", "disabled"]
+    type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = None
 
 
@@ -170,26 +166,14 @@ class ChatBody(Body):
     include_reasoning: bool | None = Field(None, description="False hides the thinking.")
     thinking_token_budget: int | None = Field(None, description="The same as think_budget.")
     thinking: Thinking | None = None
+    enable_thinking: bool | None = Field(None, description="False is the same as think: off.")
 
     def params(self) -> SamplingParams:
         given = self.sampling()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         given["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
-        given["think"] = self._think(given["think"])
-        budgets = (
-            given["think_budget"],
-            self.thinking_token_budget,
-            self.thinking.budget_tokens if self.thinking else None,
-        )
-        given["think_budget"] = min((n for n in budgets if n not in (None, -1)), default=None)
         return SamplingParams(**given)
-
-    def _think(self, asked: Think | None) -> Think | None:
-        disabled = self.thinking and self.thinking.type == "disabled"
-        if disabled or asked == "off":
-            return "off"
-        return "hide" if self.include_reasoning is False else asked
 
 
 class TextBody(Body):

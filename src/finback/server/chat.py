@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from finback.server import logprobs
 from finback.server.bodies import ChatBody
@@ -28,9 +28,10 @@ async def chat_completion(body: ChatBody, service: Current) -> Response:
 
 
 @router.post("/chat/completions/{id}/answer_now", status_code=204)
-async def answer_now(id: str, service: Current) -> None:
+async def answer_now(id: str, request: Request, service: Current) -> None:
     """Closes the thought of a completion that is under way, so that the model answers."""
-    transcripts = [each for name, own in service.under_way.values() if name == id for each in own]
+    wanted = (request.state.client, id)
+    transcripts = [t for name, own in service.under_way.values() if name == wanted for t in own]
     if not transcripts:
         raise ApiError(404, "No completion with this id is under way.", code="not_found")
     for transcript in transcripts:

@@ -93,9 +93,9 @@ class _Completion(Exchange):
 
     def prepare(self) -> list[_Choice]:
         choices: list[_Choice] = []
-        tokenizer = self.llm.tokenizer
+        tokenizer, most = self.llm.tokenizer, self.llm.model.most_read
         for given in self._asked.prompts:
-            own = tokenizer.encode(valid_text(given)) if isinstance(given, str) else given
+            own = tokenizer.encode(valid_text(given), most) if isinstance(given, str) else given
             adds = isinstance(given, str) and self._asked.add_special_tokens is not False
             prompt = Prompt(tokenizer.with_bos(own) if adds else own)
             for transcript in self.transcripts(prompt, self._params):

@@ -54,6 +54,7 @@ class Exchange(Response, ABC):
         self.llm, self._service, self._body = service.llm, service, body
         self._model, self._n, self._prompts = service.name(body.model), body.n or 1, prompts
         self._choices: Sequence[Choice] = ()
+        self._client = ""  # which API key it came with
 
     @abstractmethod
     def prepare(self) -> Sequence[Choice]:
@@ -64,11 +65,8 @@ class Exchange(Response, ABC):
         if self._body.min_tokens:
             length = min(len(prompt.tokens), params.truncate_prompt_tokens or len(prompt.tokens))
             params = replace(params, min_length=length + self._body.min_tokens)
-        seeds = [None if params.seed is None else params.seed + i for i in range(self._n)]
-        made = [self.llm.requests.generation(prompt, replace(params, seed=s)) for s in seeds]
-        for follower in made[1:]:
-            follower.request.leader = made[0].request
-        return made
+        salt = f"{self._client}:{params.cache_salt or ''}"
+        return self.llm.requests.generations(prompt, replace(params, cache_salt=salt), self._n)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -84,10 +82,13 @@ class Exchange(Response, ABC):
             created=int(time.time()),
             model=self._model,
         )
-        with self._service.admit(self._prompts * self._n * self._body.voters) as engine:
-            self._choices = await asyncio.to_thread(self.prepare)
+        self._client, given = scope["state"]["client"], vars(self._body)
+        each = max(1, given["votes"] or 1) * self.llm.requests.beam_width(given["num_beams"])
+        with self._service.admit(self._prompts * self._n * each) as engine:
+            self._choices = await self._prepared()
+            scope["state"]["end_turn"]()
             transcripts = [choice.transcript for choice in self._choices]
-            self._service.under_way[self] = envelope["id"], transcripts
+            self._service.under_way[self] = (self._client, envelope["id"]), transcripts
             with Job(engine, transcripts, self._service.metrics) as job:
                 if self._body.stream:
                     return await self._stream(job, envelope, send)
@@ -97,6 +98,18 @@ class Exchange(Response, ABC):
                         pass
             response = await asyncio.to_thread(self._whole, envelope)
         return await response(scope, receive, send)
+
+    async def _prepared(self) -> Sequence[Choice]:
+        """A thread cannot be stopped, so a request keeps its place and its turn until it ends."""
+        await asyncio.sleep(0)  # a client that has left already is noticed here
+        preparing = asyncio.create_task(asyncio.to_thread(self.prepare))
+        try:
+            return await asyncio.shield(preparing)
+        except asyncio.CancelledError:
+            await asyncio.gather(preparing, return_exceptions=True)
+            raise
+        finally:
+            del preparing  # its error's traceback leads back here, and would keep the prompt alive
 
     def _whole(self, envelope: shapes.Envelope) -> Response:
         choices = [c.whole(reply) for c, reply in zip(self._choices, self._replies, strict=True)]

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -16,12 +17,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from finback.server import limits
 from finback.server.errors import ApiError
 
+NEARBY = "nearby-names"  # among the hosts
+
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".home.arpa", ".svc")
 _OPEN_PATHS = ("/", "/health", "/metrics", "/docs", "/openapi.json")
 
 
 class Access:
     """`hosts` keeps a web page from reaching a private server by pointing its own name at it, and
-    `origins` from calling it outright. With no `hosts`, any is answered."""
+    `origins` from calling it outright. With no `hosts`, any is answered. NEARBY stands for every
+    name that no stranger can register."""
 
     def __init__(
         self, app: ASGIApp, hosts: Sequence[str] | None, origins: Sequence[str], keys: Sequence[str]
@@ -36,12 +41,15 @@ class Access:
             raise ApiError(403, "The server does not answer to this Host. See --allowed-hosts.")
         if not self._trusts(headers):
             raise ApiError(403, "Pages of this Origin may not call. See --allowed-origins.")
+        scope["state"]["client"] = ""
         if self._keys and path not in _OPEN_PATHS and not path.startswith("/static/"):
-            self._check_key(headers.get("authorization", ""))
+            scope["state"]["client"] = self._check_key(headers.get("authorization", "")).hex()
         await self._app(scope, receive, send)
 
     def _knows(self, host: str) -> bool:
         if self._hosts is None or is_loopback(host):
+            return True
+        if NEARBY in self._hosts and _is_nearby(host):
             return True
         return any(fnmatchcase(host, pattern) for pattern in self._hosts)
 
@@ -53,7 +61,7 @@ class Access:
         own = origin.partition("://")[2] == headers.get("host")
         return own or origin in self._origins or "*" in self._origins
 
-    def _check_key(self, authorization: str) -> None:
+    def _check_key(self, authorization: str) -> bytes:
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
         matches = sum(hmac.compare_digest(given, known) for known in self._keys)
@@ -64,31 +72,50 @@ class Access:
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
+        return given
 
 
 class BoundedBody:
-    """Reads a body whole, within the limits, and has it parsed as JSON whatever its label."""
+    """Reads a body whole, within the limits, and has it parsed as JSON whatever its label.
+
+    Large ones then take turns until they are ready to run, so that together they take little
+    memory and leave threads for the others.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app, self._turn = app, asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await _read(Request(scope, receive))
+            pieces = await _read(Request(scope, receive))
         except ClientDisconnect:
             return
-        if body.count(b"[") + body.count(b"{") > limits.NESTING and (
-            await asyncio.to_thread(nesting, body) > limits.NESTING
-        ):
-            raise ApiError(400, f"The body is nested more than {limits.NESTING} deep.")
-        MutableHeaders(scope=scope)["content-type"] = "application/json"
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-        del body
+        with ExitStack() as turn:
+            if sum(map(len, pieces)) > limits.LARGE_BODY:
+                await self._turn.acquire()
+                turn.callback(self._turn.release)
+            scope["state"]["end_turn"] = turn.close
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
+            unread: list[Message] = [{"type": "http.request", "body": await _joined(pieces)}]
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            async def replay() -> Message:
+                return unread.pop() if unread else await receive()
 
-        await self._app(scope, replay, send)
+            async def answer(message: Message) -> None:
+                turn.close()  # or a client that does not read would keep it
+                await send(message)
+
+            await self._app(scope, replay, answer)
+
+
+async def _joined(pieces: list[bytes]) -> bytes:
+    body = b"".join(pieces)
+    pieces.clear()
+    if body.count(b"[") + body.count(b"{") > limits.NESTING and (
+        await asyncio.to_thread(nesting, body) > limits.NESTING
+    ):
+        raise ApiError(400, f"The body is nested more than {limits.NESTING} deep.")
+    return body
 
 
 def is_loopback(host: str) -> bool:
@@ -96,6 +123,13 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _is_nearby(host: str) -> bool:
+    """An address, a name with no dot, or one in a domain that is kept for private networks."""
+    with suppress(ValueError):
+        return bool(ip_address(host))
+    return "." not in host or host.endswith(_PRIVATE_DOMAINS)
 
 
 def nesting(document: bytes) -> int:
@@ -108,20 +142,20 @@ def nesting(document: bytes) -> int:
     return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
 
 
-async def _read(request: Request) -> bytes:
+async def _read(request: Request) -> list[bytes]:
     too_large = ApiError(413, f"The body is larger than {limits.BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
-    body = bytearray()
+    pieces, size = [], 0
     try:
         async with asyncio.timeout(limits.STALL_SECONDS):
             async for piece in request.stream():
-                body += piece
-                if len(body) > limits.BODY_BYTES:
+                pieces.append(piece)
+                if (size := size + len(piece)) > limits.BODY_BYTES:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {limits.STALL_SECONDS} s.") from None
-    return bytes(body)
+    return pieces
 
 
 def _host_name(host: str) -> str:

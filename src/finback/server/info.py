@@ -5,6 +5,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
 from finback.engine.drafting.speculator import Tally
+from finback.errors import PromptTooLongError
+from finback.server import limits
 from finback.server.bodies import DetokenizeBody, TokenizeBody
 from finback.server.service import Current, Service
 from finback.server.shapes import DraftStats, ModelCard, ModelList, Tokens
@@ -61,12 +63,14 @@ def tokenize(body: TokenizeBody, service: Current) -> Tokens:
     """Messages give the prompt that a chat would send."""
     service.name(body.model)
     llm, given = service.llm, body.text_or_messages()
+    most = llm.model.most_read
     if not isinstance(given, str):
         tokens = llm.prompter.prompt(given, body.params()).tokens
-    elif body.add_special_tokens:
-        tokens = llm.tokenizer.encode_prompt(given)
     else:
-        tokens = llm.tokenizer.encode(valid_text(given))
+        tokens = llm.tokenizer.encode(valid_text(given), most := max(most, limits.TOKENIZED))
+        tokens = llm.tokenizer.with_bos(tokens) if body.add_special_tokens else tokens
+    if len(tokens) > most:
+        raise PromptTooLongError(f"The text has over {most} tokens. Send it in parts.")
     return Tokens(count=len(tokens), max_model_len=llm.context, tokens=tokens)
 
 

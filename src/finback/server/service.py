@@ -7,6 +7,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from finback.checkpoint.catalog import CATALOG
+from finback.checkpoint.dummy import SUFFIX
 from finback.engine.status import Dispatcher
 from finback.errors import FinbackError
 from finback.llm import LLM
@@ -22,9 +24,13 @@ class Service:
     def __init__(self, llm: LLM, options: ServeOptions) -> None:
         self.llm, self.created = llm, int(time.time())
         self.names = list(options.served_model_name or [str(llm.model.name)])
+        # Unless it was given names of its own, it answers to its Hub id and its short name alike.
+        source = llm.model.checkpoint.name.removesuffix(SUFFIX)
+        short = [name for name, entry in CATALOG.items() if entry.repo == source]
+        self._aliases = [] if options.served_model_name else [source, *short]
         self.metrics = Metrics(options.metrics_prefix, self.names[0])
-        # By their exchange, with its completion's id, which a client may use twice.
-        self.under_way: dict[object, tuple[str, list[Transcript]]] = {}
+        # By their exchange, with its API key and completion's id, which a client may use twice.
+        self.under_way: dict[object, tuple[tuple[str, str], list[Transcript]]] = {}
         self._max_queue = options.max_queue
         self._engine: Dispatcher | None = None
         self._admitted = 0
@@ -45,7 +51,7 @@ class Service:
         return self._engine
 
     def name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
+        if asked and asked not in self.names and asked not in self._aliases:
             message = f"There is no model {asked!r:.200} here. Ask for {' or '.join(self.names)}."
             raise ApiError(404, message, param="model", code="model_not_found")
         return asked or self.names[0]

@@ -14,7 +14,7 @@ from finback.errors import FinbackError, InputError
 from finback.llm import LLM
 from finback.params import ServeOptions
 from finback.server.app import create_app
-from finback.server.guards import is_loopback
+from finback.server.guards import NEARBY, is_loopback
 from finback.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,10 @@ def serve(open_model: Callable[[], LLM], options: ServeOptions) -> None:
         private = is_loopback(address)
         if not (private or keys):
             log.warning("Anyone who reaches %s can use it. --api-key sets a key.", url)
-        hosts = options.allowed_hosts or ([] if private else None)
         service = Service(open_model(), options)
         app = create_app(
             service,
-            hosts=None if hosts is None else [options.host, *hosts],
+            hosts=hosts_for(options, private=private, keys=keys),
             origins=[origin.rstrip("/") for origin in options.allowed_origins or ()],
             keys=keys,
         )
@@ -50,6 +49,14 @@ def serve(open_model: Callable[[], LLM], options: ServeOptions) -> None:
         listener.listen(config.backlog)
         log.info("Listening on %s", url)
         _Server(config, service, url).run_until_stopped(listener)
+
+
+def hosts_for(options: ServeOptions, *, private: bool, keys: Sequence[str]) -> list[str] | None:
+    """The names that it answers to, beside loopback's. None stands for all."""
+    if options.allowed_hosts or private:
+        return [options.host, *(options.allowed_hosts or ())]
+    # A port that a container publishes on loopback is as open to a web page as a private one.
+    return None if keys else [options.host, NEARBY]
 
 
 class _Server(uvicorn.Server):

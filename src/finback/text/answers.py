@@ -1,49 +1,86 @@
-"""What an answer comes down to."""
+"""What an answer comes down to. Two that differ must never come down to the same."""
 
 import re
 from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
 
-AFTER_HASHES = re.compile(r"#### (-?[0-9.,]+)")  # as GSM8K marks it, and lm_eval finds it
-
-_BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
-# LaTeX's spaces, separators of thousands, dollar signs, and the power of a unit.
-_DECORATION = re.compile(r"\\[,!;: ]|\{,\}|,(?=(\\!)?\d{3})|\\?\$|(?<=[a-z}])\^\{?[23]")
-_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)")
-_UNIT = re.compile(r"\\text\w*\{[^{}]*\}|\\?%|[A-Za-z]{2,}\.?\s*$")
-_YES_OR_NO = re.compile(r"\W*(yes|no|true|false)[,.!:*]", re.IGNORECASE)
+_BOX = r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
+_BOXES = re.compile(rf"{_BOX}(?:(?:[\s,$]|\\[(),;]|\\quad|and|or|\\text\{{[ a-z]*\}})*{_BOX})*")
+# As GSM8K marks it: alone on its line, where a heading has words after its number.
+_AFTER_HASHES = re.compile(r"#### *(-?\$?[\d.,/]*\d)\.? *$", re.MULTILINE)
 _STATED = re.compile(
-    r"answer(?: is|:|\*\*:)\W*([^\W\d].{0,60}?)(?:[.!]\s|\W*$)", re.IGNORECASE | re.MULTILINE
+    r"answer(?: is|\**:)[\s:*]*(.+?)(?:[.!]\s|[.!]?$)", re.IGNORECASE | re.MULTILINE
 )
+_YES_OR_NO = re.compile(r"\W*(yes|no|true|false)\W+(?:since|because)\b", re.IGNORECASE)
+
+# LaTeX's spaces and delimiters, separators of thousands, dollar signs and bold type.
+_DECORATION = re.compile(
+    r"\\[,!;: ()\[\]]|(?<=\d)(\{,\}|,(\\!)?)(?=\d{3}(?!\d))|\\?\$|\\left|\\right|^\*\*|\*\*$"
+)
+_TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf)\{([^{}]*)\}")
+_NUMBER = r"(?:[0-9]{1,200}(?:\.[0-9]{1,200})?|\.[0-9]{1,200})"
+_FRACTION = re.compile(
+    rf"\\[dt]?frac\s*(?:\{{\s*({_NUMBER})\s*\}}|(\d))\s*(?:\{{\s*({_NUMBER})\s*\}}|(\d))"
+)
+_QUANTITY = re.compile(
+    rf"(-?{_NUMBER})(?: */ *({_NUMBER}))?"
+    r"( *\\?%| *\^\{?\\circ\}?| +[a-zA-Z]{2,}(?:[ /][a-zA-Z]+)*(?:\^\{?[23]\}?)?)?"
+)
+_LAST = re.compile(rf"(?:(?<!\w)-)?{_NUMBER}(?:/{_NUMBER})?")
+_WORKING = re.compile(r"\A(?:[a-zA-Z]\w* *=)?(?:(?:[-+*/().\d ]|\\cdot|\\times|\\div)+=)*")
+# Words after a number that make it another number, or no longer one number.
+_NO_UNIT = re.compile(r"\b(hundred|thousand|[mb]illion|trillion|dozen|pi|or|and|not|squared|cubed)")
+
+
+class Quantity(NamedTuple):
+    value: Fraction
+    unit: str
 
 
 def marked(answer: str) -> str | None:
-    """What is in the last box, or else after ####."""
-    found = _BOX.findall(answer)[-1:] or AFTER_HASHES.findall(answer)[:1]
-    return found[0].rpartition("=")[2] if found else None
+    """What is in the last box, with those right beside it; or else after ####."""
+    if boxes := list(_BOXES.finditer(answer)):
+        return ", ".join(dict.fromkeys(re.findall(_BOX, boxes[-1][0])))
+    return next(iter(_AFTER_HASHES.findall(answer)[-1:]), None)
 
 
-def numbers(text: str) -> list[Decimal]:
-    plain = _DECORATION.sub("", text.replace("\N{MINUS SIGN}", "-"))
-    return [Decimal(number) for number in _NUMBER.findall(plain)]
+def quantity(text: str) -> Quantity | None:
+    """If the text is one number, with at most a unit."""
+    plain = _FRACTION.sub(lambda m: f" {m[1] or m[2]}/{m[3] or m[4]}", _bare(text))
+    found = _QUANTITY.fullmatch(re.sub(r"\A(-?) ", r"\1", plain))
+    if not found or not Decimal(found[2] or 1) or _NO_UNIT.search((found[3] or "").lower()):
+        return None
+    unit = (found[3] or "").strip().removeprefix("\\")
+    return Quantity(Fraction(found[1]) / Fraction(found[2] or 1), re.sub(r"\Adollars?\Z", "", unit))
+
+
+def last_number(text: str) -> Quantity | None:
+    found = _LAST.findall(_DECORATION.sub("", text.replace("\N{MINUS SIGN}", "-")))
+    return quantity(found[-1]) if found else None
 
 
 def final_answer(answer: str) -> str:
-    """In a form in which two that agree are equal: what is marked, an opening yes or no, what is
-    said to be the answer, the last number, or else the whole text."""
-    if (final := marked(answer)) is not None:
-        bare = _UNIT.sub("", _DECORATION.sub("", final)).strip().removesuffix(".")
-        if _NUMBER.fullmatch(bare):
-            return _plain(Decimal(bare))
-        return re.sub(r"\s|\\text\w*\{([^{}]*)\}", r"\1", final.replace(r"\dfrac", r"\frac"))
-    if opening := _YES_OR_NO.match(answer):
-        return opening[1].lower()
-    if (stated := _STATED.findall(answer)) and not numbers(stated[-1]):
-        return str(stated[-1]).lower()
-    if found := numbers(answer):
-        return _plain(found[-1])
-    return " ".join(answer.lower().split()).strip(" .!*")
+    """What is marked, what is said to be the answer, a yes or no with its reason, or else the
+    whole text. A number in a sentence is not enough: "221 is prime" and its opposite share one."""
+    if (final := marked(answer)) is None:
+        stated, opening = _STATED.findall(answer), _YES_OR_NO.match(answer)
+        final = (stated[-1] if stated else opening[1] if opening else answer).lower().strip(" .\n")
+        return _canonical(final) or _bare(final)
+    if final_word := re.fullmatch(r"[A-Z][a-z]+(?: [A-Za-z]+)*", _bare(final)):
+        return final_word[0].lower()  # but a capital alone may be a variable
+    return _canonical(final) or re.sub(r"(?<![\w.]) | (?![\w.])", "", _bare(final))
 
 
-def _plain(number: Decimal) -> str:
-    text = f"{number:f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
+def _canonical(text: str) -> str | None:
+    if (found := quantity(text)) is None:
+        return None
+    decimal = Decimal(found.value.numerator) / found.value.denominator
+    return f"{f'{decimal:f}' if decimal == found.value else found.value} {found.unit}".rstrip()
+
+
+def _bare(text: str) -> str:
+    text = _DECORATION.sub("", text.strip().replace("\N{MINUS SIGN}", "-"))
+    text = " ".join(re.sub(r"\\[dt]frac", r"\\frac", _TEXT.sub(r" \1", text)).split())
+    result = _WORKING.sub("", text).strip()
+    return (text if "=" in result else result).removesuffix(".")

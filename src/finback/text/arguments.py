@@ -11,9 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from finback.errors import InputError
-from finback.text.grammar import lark_json
-
-Schema = Mapping[str, Any]
+from finback.text.schemas import Schema, lark_json
 
 _MOST_KEYS = 63  # a rule's parameter has a bit for each key that has been written
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}

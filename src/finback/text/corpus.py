@@ -43,7 +43,7 @@ def _text_of(record: Record, tokenizer: Tokenizer, prompter: Prompter) -> str:
     if record.kind == "text":
         return str(record.value)
     if record.fault:
-        raise InputError(f"It is not valid JSON ({record.fault}).")
+        raise InputError(f"It {record.fault}.")
     key = "messages" if isinstance(record.value, list) else "text"
     fields = record.value if isinstance(record.value, dict) else {key: record.value}
     if isinstance(fields.get("text"), str):

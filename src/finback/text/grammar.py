@@ -1,8 +1,8 @@
 """Holding a reply to a JSON schema, a regular expression or a Lark grammar, by llguidance."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from copy import copy
 
 import llguidance
 import numpy as np
@@ -10,18 +10,15 @@ import numpy as np
 from finback.errors import InputError
 from finback.params import SamplingParams
 from finback.runners.base import Mask
-from finback.text.tokenizer import Tokenizer
+from finback.text.schemas import MOST_BYTES, MOST_PROPERTIES, answer_schema, check_size, lark_json
+from finback.text.tokenizer import Tokenizer, valid_text
 
-MOST_BYTES = 256 << 10  # of a grammar's source, with all its schemas
-# With free white space, a model can pad its JSON for ever.
-_COMPACT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-
-# llguidance's formats allow the year 0, any 29 February and a 60th second; Python's types do not.
-_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|([0-9][0-9]{_FOURTH}|{_FOURTH}00)-02-29)"
-_REAL = {"date": f"^{_DATE}", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}...:..:[0-5]"}
+# Of a grammar's source. Rules for arguments in any order are longer than their schemas.
+_MOST_BYTES = 8 * MOST_BYTES
+# With room for an object of the most properties, all of them optional.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=16 * MOST_PROPERTIES, step_max_items=1_000_000, verbose_errors=False
+)
 
 
 class Vocabulary:
@@ -43,10 +40,10 @@ class Grammar:
     def __init__(self, vocabulary: Vocabulary, kind: str, source: str, what: str = "") -> None:
         """It is compiled here, on the caller's thread."""
         what = what or kind
-        if len(source) > MOST_BYTES:
-            raise InputError(f"The {what} is larger than {MOST_BYTES >> 10} KiB. Simplify it.")
+        if len(source) > _MOST_BYTES:
+            raise InputError(f"The {what} is too large. Simplify it.")
         try:
-            grammar = llguidance.grammar_from(kind, source)  # type: ignore[arg-type]
+            grammar = llguidance.grammar_from(kind, valid_text(source))  # type: ignore[arg-type]
         except ValueError as error:
             raise InputError(f"The {what} is not valid: {error}") from None
         self._eos, self._tokenize = vocabulary.inner.eos_token, vocabulary.inner.greedy_tokenize
@@ -55,6 +52,12 @@ class Grammar:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
             raise InputError(f"The {what} is not valid: {cause:.300}")
+
+    def copy(self) -> "Grammar":
+        """For another reply, which then need not compile it."""
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def masks(self, drafts: Sequence[int]) -> list[Mask]:
         """For the next token, and then after each draft, as far as those are allowed."""
@@ -86,32 +89,13 @@ class Grammar:
         return mask
 
 
-def lark_json(schema: Mapping[str, Any]) -> str:
-    try:
-        whole = {**_with_real_dates(schema), "x-guidance": _COMPACT}
-        return f"%json {json.dumps(whole, allow_nan=False)}"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"A schema must be plain JSON: {error}.") from None
-
-
-def _with_real_dates(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_with_real_dates, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    own = {k: v if k in ("const", "enum") else _with_real_dates(v) for k, v in schema.items()}
-    if isinstance(kind := own.get("format"), str) and kind in _REAL:
-        own["allOf"] = [*own.get("allOf", []), {"pattern": _REAL[kind]}]
-    return own
-
-
 def lark_format(params: SamplingParams) -> tuple[str, str] | None:
     """The form that the answer must have, if any: its option, and a Lark expression."""
-    if (schema := params.json_schema) is not None:
-        plain = schema if isinstance(schema, Mapping) else schema.model_json_schema()
-        return "json_schema", lark_json(plain)
+    check_size([params.regex, params.choice])
+    if params.json_schema is not None:
+        return "json_schema", lark_json(answer_schema(params.json_schema))
     if params.regex is not None:
-        return "regex", f"/{llguidance.regex_to_lark(params.regex, '')}/"
+        return "regex", f"/{llguidance.regex_to_lark(str(params.regex), '')}/"
     if params.choice is not None:
         return "choice", " | ".join(map(json.dumps, params.choice))
     return None

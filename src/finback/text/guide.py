@@ -3,6 +3,7 @@ its answer may say."""
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from finback.engine.request import Guide
@@ -45,7 +46,7 @@ class ReplyGuide(Guide):
         self.looped = False  # whether the answer was ended for repeating itself
         self._max_tokens, self._answer_loops = max_tokens, answer_loops
         self._tokenizer, self._reader, self._ends = tokenizer, reader, ends
-        self._grammar, self._openings = grammar, openings
+        self._compiled, self._openings = grammar, openings
         self._binds_answer = grammar is not None and openings is None
         self._forced: deque[int] = deque()
         self._waited = 0
@@ -54,6 +55,11 @@ class ReplyGuide(Guide):
         if prompt.phase is Phase.CLOSED:
             self._ban_tags()
         self._bind()
+
+    @cached_property
+    def _grammar(self) -> "Grammar | None":
+        """Copied only once the reply runs, so that those in the queue take no memory for it."""
+        return self._compiled and self._compiled.copy()
 
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
         return self._grammar.masks(drafts) if self._grammar else ()
@@ -69,9 +75,9 @@ class ReplyGuide(Guide):
     def advance(self, token: int) -> bool:
         was_thinking, calls = self._reader.thinking, self._reader.calls
         self._reader.feed(token)
-        if self._grammar and self._openings and calls and calls.opened:
+        if self._openings and calls and calls.opened and self._grammar:
             self._grammar.restart(calls.opened)
-        elif self._grammar and self.constrains and self._grammar.advance(token):
+        elif self.constrains and self._grammar and self._grammar.advance(token):
             return True
         if self._reader.thinking:
             self.thought.note(token)
@@ -84,7 +90,7 @@ class ReplyGuide(Guide):
 
     def _bind(self) -> None:
         reached = self._reader.calling if self._openings else not self._reader.thinking
-        self.constrains = self._grammar is not None and reached and not self._forced
+        self.constrains = self._compiled is not None and reached and not self._forced
 
     def _consider_closing(self, drawn: int) -> None:
         reader, following = self._reader, self._tokenizer.decode([drawn])

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 
 from finback.errors import InputError
 from finback.params import SamplingParams
@@ -36,9 +37,14 @@ class Prompt:
 
 class Prompter:
     def __init__(
-        self, tokenizer: Tokenizer, own: str | None, given: str | os.PathLike[str] | None = None
+        self,
+        tokenizer: Tokenizer,
+        own: str | None,
+        given: str | os.PathLike[str] | None = None,
+        most: int | None = None,
     ) -> None:
-        self._tokenizer = tokenizer
+        """A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`."""
+        self._tokenizer, self._encode = tokenizer, partial(tokenizer.encode, most=most)
         template: Template | None = None
         if given is not None:
             template = load_template(given, tokenizer)
@@ -66,16 +72,18 @@ class Prompter:
             raise InputError("The model has no chat template. Give one with --chat-template.")
         params, chat = params or SamplingParams(), read_messages(messages)
         tools = Toolbox.of(params, writer.conventions)
+        if params.votes > 1 and not (params.formats or tools):
+            chat[-1] = _asking_for_a_box(chat[-1])
         continues = params.continue_final_message
         if continues is None:
             continues = chat[-1].role == "assistant" and params.add_generation_prompt is None
         if not continues and params.add_generation_prompt is False:
             text = writer.chat(chat, params, tools, add_generation_prompt=False)
-            return Prompt(self._tokenizer.encode(text), Phase.START, tools=tools)
+            return Prompt(self._encode(text), Phase.START, tools=tools)
         if chat[-1].tool_calls:
             raise InputError("messages end with tool calls. Add their results, with the role tool.")
         if continues and (so_far := self._continued(writer, chat, params, tools)):
-            return Prompt(self._tokenizer.encode(so_far), tools=tools)
+            return Prompt(self._encode(so_far), tools=tools)
         begun = chat.pop() if continues else Message("assistant", "")
         prompt = self._new_turn(writer, writer.chat(chat, params, tools), begun, params, tools)
         # A distill sometimes skips its thought. A model that can do without one copies its earlier
@@ -118,8 +126,16 @@ class Prompter:
             start, phase = _closed(start.removeprefix(THINK).strip()), Phase.CLOSED
         may_think = think and self._expects_thought and phase is Phase.START
         may_think = may_think and not writer.conventions.markup.goes_on(text)
-        tokens = self._tokenizer.encode(text + start)
+        tokens = self._encode(text + start)
         return Prompt(tokens, phase, may_think, tools=tools)
+
+
+def _asking_for_a_box(question: Message) -> Message:
+    """Votes can be counted only if each states its answer in one form."""
+    if question.role != "user" or "\\boxed" in question.content:
+        return question
+    request = "End with your final answer, as short as it can be, in \\boxed{}."
+    return replace(question, content=f"{question.content}\n\n{request}")
 
 
 def _continuation(message: Message, escaper: Escaper, *, thinks: bool) -> str:

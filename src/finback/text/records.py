@@ -1,25 +1,28 @@
-"""Files that hold one thing after another: a JSON list, JSON Lines, or lines of plain text."""
+"""Files that hold one thing after another: a JSON list, JSON Lines, a table, or plain lines."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, Literal
 
 from finback.checkpoint.text_file import not_json, read_lines
+from finback.errors import InputError
+from finback.text import table
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
 
 _Line = tuple[int, str]
 
 
 @dataclass(frozen=True)
 class Record:
-    kind: Literal["entry", "line", "text"]  # of a list, of JSON Lines, or a plain line with its end
+    kind: Literal["entry", "line", "row", "text"]  # of a list, JSON Lines, a table, or plain lines
     number: int
     value: Any
-    fault: str | None = None  # why a line, which is then the value, is not JSON
+    fault: str | None = None  # why a line, which is then the value, cannot be read
 
     @property
     def place(self) -> str:
@@ -30,7 +33,11 @@ def read_records(path: Path, *, plain: bool = True, lenient: bool = False) -> It
     """Lines are read only as far as they are asked for. Without `plain`, all must be JSON."""
     # Files that were joined have a byte-order mark at each seam.
     unmarked = (line.lstrip("\ufeff") for line in read_lines(path, lenient=lenient))
-    lines: Iterator[_Line] = dropwhile(lambda line: not line[1].strip(), enumerate(unmarked, 1))
+    return _records(path, unmarked, plain=plain)
+
+
+def _records(path: Path, text: Iterable[str], *, plain: bool) -> Iterator[Record]:
+    lines: Iterator[_Line] = dropwhile(lambda line: not line[1].strip(), enumerate(text, 1))
     head = _first_two(lines)
     filled = [line.strip() for _, line in head if line.strip()]
     if not filled:
@@ -52,6 +59,47 @@ def read_records(path: Path, *, plain: bool = True, lenient: bool = False) -> It
         yield from (_line(number, line.strip()) for number, line in lines if line.strip())
     else:
         yield from (Record("text", number, line) for number, line in lines)
+
+
+def read_rows(
+    path: Path, columns: Sequence[str], *, plain: bool = True, lenient: bool = False
+) -> Iterator[Record]:
+    """The same, for a file that may also be a table whose header names one of the columns."""
+    suffix = path.suffix.lower()
+    if suffix in _SPREADSHEETS:
+        raise InputError(f"{path} is not text. Save it as CSV in UTF-8.")
+    lines = [line.lstrip("\ufeff") for line in read_lines(path, lenient=lenient)]
+    first = next((line.strip() for line in lines if line.strip()), "")
+    is_json = suffix in _JSON_SUFFIXES or first.startswith(("{", "["))
+    header = None if is_json else table.find_header(lines, columns)
+    if header and (suffix in table.SUFFIXES or _is_table(lines, header)):
+        return _table_rows(path, lines, header)
+    if suffix in table.SUFFIXES and first and not is_json:
+        raise InputError(
+            f"{path} has no column named {' or '.join(columns)}. It begins {first[:80]!r}."
+        )
+    return _records(path, lines, plain=plain)
+
+
+def _is_table(lines: Sequence[str], header: table.Header) -> bool:
+    """In a file of any other name, a prompt may happen to hold a comma and a column's name."""
+    is_first = not any(line.strip() for line in lines[: header.line])
+    are_names = all(len(name.split()) <= 2 for name in header.names)
+    return len(header.names) > 1 and (header.separator == "\t" or (is_first and are_names))
+
+
+def _table_rows(path: Path, lines: Sequence[str], header: table.Header) -> Iterator[Record]:
+    names = [table.plain_name(name) for name in header.names]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise InputError(f"{path} has two columns named {twice}. Rename one.")
+    named = max(index for index, name in enumerate(names) if name) + 1
+    for number, cells in table.read_rows(path, lines, header):
+        if any(map(str.strip, cells[len(names) :])):
+            fault = f"has {len(cells)} cells for {named} columns; quote text with a separator in it"
+            yield Record("row", number, header.separator.join(cells), fault)
+        else:
+            row = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
+            yield Record("row", number, row)
 
 
 def _first_two(lines: Iterable[_Line]) -> list[_Line]:
@@ -80,4 +128,4 @@ def _line(number: int, line: str) -> Record:
     try:
         return Record("line", number, json.loads(line.removesuffix(",")))
     except (ValueError, RecursionError) as error:
-        return Record("line", number, line, getattr(error, "msg", str(error)))
+        return Record("line", number, line, f"is not valid JSON ({getattr(error, 'msg', error)})")

@@ -19,6 +19,7 @@ TYPED = "\udfff"
 
 _READ = re.compile("(?i)</?think>|tool")  # markers that a reply is parsed by, so are not hidden
 _LONG_TEXT = 8192
+_PIECE, _SEAM = 1 << 15, 64  # characters counted at a time, and tokens that a cut may add
 _MOST_HELD = 16  # tokens that wait for a character to be whole
 _PADDING = 256  # tokens that one of two like tokenizers may have added
 
@@ -60,8 +61,14 @@ class Tokenizer:
             by_default = self._inner.encode("").ids[:1] == [self.bos]
         self.adds_bos = files.config.get("add_bos_token", bool, by_default)
 
-    def encode(self, text: str) -> list[int]:
-        """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text."""
+    def encode(self, text: str, most: int | None = None) -> list[int]:
+        """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text.
+
+        Of a text with more than `most` tokens, only an end that has more than that may be read,
+        since tokenizing takes over a hundred bytes for each character.
+        """
+        if most is not None and len(text) > max(most, _PIECE):
+            text = self._end(text, most)
         if TYPED not in text:
             return self._encode(self._inner, text)
         tokens = []
@@ -70,9 +77,9 @@ class Tokenizer:
             tokens += self._encode(tokenizer, piece.replace(TYPED, ""))
         return tokens
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, most: int | None = None) -> list[int]:
         """A raw prompt, with one BOS if the model wants one."""
-        return self.with_bos(self.encode(valid_text(text)))
+        return self.with_bos(self.encode(valid_text(text), most))
 
     def with_bos(self, tokens: list[int]) -> list[int]:
         if self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
@@ -107,6 +114,14 @@ class Tokenizer:
         if after is not None and "\ufffd" in self.decode([after]):
             after = None
         return Decoder(self._inner, self._hidden if hidden is None else hidden, after)
+
+    def _end(self, text: str, most: int) -> str:
+        count = 0
+        for stop in range(len(text), _PIECE, -_PIECE):
+            count += len(self.encode(text[stop - _PIECE : stop])) - _SEAM
+            if count > most:
+                return text[stop - _PIECE :]
+        return text
 
     def _encode(self, tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
         is_long = len(valid_text(text)) > _LONG_TEXT

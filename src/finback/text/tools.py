@@ -16,6 +16,7 @@ from finback.text.tokenizer import Tokenizer, any_of
 from finback.text.typed import Escaper
 
 MOST_TOOLS = 128
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "schema")
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 # A model may turn to prose after its calls, which ends the reply. If it could only call again
@@ -42,10 +43,7 @@ class Toolbox:
         if not functions:
             raise InputError("tool_choice asks for a call, but there are no tools.")
         only = None if choice in ("auto", "required") else _named(choice, functions)
-        listed = [
-            tool if "function" in tool else {"type": "function", "function": tool}
-            for tool in params.tools or ()
-        ]
+        listed = [_in_openai_form(tool) for tool in params.tools or ()]
         markup, required = conventions.markup, choice != "auto"
         several = params.parallel_tool_calls and not only and markup.between is not None
         # Small models often leave the markup out, unless a grammar binds them from the start.
@@ -71,7 +69,14 @@ class Toolbox:
         """Rules, of which `calls` is all the calls of a reply, and `bare_call` is one that is
         plain JSON, in the spelling that `Openings` gives it."""
         from finback.text.arguments import ArgumentRules
+        from finback.text.schemas import check_size, enforceable
 
+        def parameters(name: str) -> Mapping[str, Any] | None:
+            function = next(t["function"] for t in self.listed if t["function"]["name"] == name)
+            schema, strict = function.get("parameters"), function.get("strict") is True
+            return schema and enforceable(schema, f"The tool {name}", strict=strict)
+
+        check_size([function.get("parameters") for function in self.functions.values()])
         markers, ids = any_of(tokenizer.markers), tokenizer.marker_ids
 
         def literal(text: str) -> str:
@@ -83,7 +88,7 @@ class Toolbox:
 
         markup, rules = self.markup, ArgumentRules()
         arguments = {
-            name: rules.add(self.functions[name].get("parameters"))
+            name: rules.add(parameters(name))
             for name in ([self.only] if self.only else self.functions)
         }
         marked = (f"{literal(name + markup.middle)} {rule}" for name, rule in arguments.items())
@@ -112,15 +117,29 @@ def _named(choice: str | Mapping[str, Any], functions: Mapping[str, Any]) -> str
     return name
 
 
+def _in_openai_form(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Also from a bare function, and from the names that Anthropic and MCP give its schema."""
+    function = {
+        "parameters" if key in _SCHEMA_KEYS else key: value
+        for key, value in tool.get("function", tool).items()
+        if key != "type"
+    }
+    return (
+        {**tool, "function": function}
+        if "function" in tool
+        else {"type": "function", "function": function}
+    )
+
+
 def _functions(params: SamplingParams) -> dict[str, Mapping[str, Any]]:
-    """From OpenAI's form, or from the bare functions."""
     functions: dict[str, Mapping[str, Any]] = {}
     if len(params.tools or ()) > MOST_TOOLS:
         raise InputError(f"tools may hold {MOST_TOOLS} functions at most.")
     for index, tool in enumerate(params.tools or ()):
-        function = tool.get("function", tool)
-        if tool.get("type", "function") != "function" or not isinstance(function, Mapping):
+        is_function = tool.get("type", "function") == "function" or "input_schema" in tool
+        if not (is_function and isinstance(tool.get("function", tool), Mapping)):
             raise InputError(f"tools[{index}] is not a function, and no other kind can be called.")
+        function = _in_openai_form(tool)["function"]
         name, parameters = function.get("name"), function.get("parameters") or {}
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name in functions:
             raise InputError(

@@ -70,7 +70,12 @@ class Transcript:
 
     def _score(self, drawn: Drawn) -> None:
         scores, most = self.prompt_logprobs, self.request.prompt_length - 1
-        if drawn.logprobs and scores is not None and len(scores) < most:
+        if (
+            self.request.scores_prompt
+            and drawn.logprobs
+            and scores is not None
+            and len(scores) < most
+        ):
             scores.append(drawn.logprobs)
 
     def _add(self, drawn: Drawn, time: float) -> list[Delta]:

@@ -14,6 +14,7 @@ class ModelDrafter(Drafter):
     drafts are wanted, so a batch too large to gain by them pays nothing."""
 
     def __init__(self, runner: Runner, pages: PagePool, vocabulary: int, context: int) -> None:
+        """`vocabulary` is the number of tokens that both models have."""
         self._runner, self._pages = runner, pages
         self._vocabulary, self._context = vocabulary, context
         self._shadows: dict[Request, Request] = {}
@@ -53,7 +54,9 @@ class ModelDrafter(Drafter):
         self, request: Request, drafts: int, copies: list[tuple[int, int]]
     ) -> Request | None:
         """With the request's tokens, and pages for those and its drafts."""
-        shadow = self._shadows.get(request) or Request([], Sampling(), max_tokens=0)
+        shadow = self._shadows.get(request) or Request(
+            [], Sampling(), max_tokens=0, salt=request.salt
+        )
         # The larger model may have more rows of padding, and a prompt of ids may name them.
         last = self._vocabulary - 1
         shadow.tokens.extend(min(token, last) for token in request.tokens[len(shadow.tokens) :])
@@ -75,4 +78,5 @@ class ModelDrafter(Drafter):
             return {}
         batch = assemble(spans.values(), list(draws.values()), copies)
         results = self._runner.collect(self._runner.submit(batch), {})
-        return {r: drawn.token for r, drawn in zip(draws, results, strict=True) if not drawn.fault}
+        pairs = zip(draws, results, strict=True)
+        return {r: d.token for r, d in pairs if not d.fault and d.token < self._vocabulary}

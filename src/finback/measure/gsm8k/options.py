@@ -8,7 +8,7 @@ from finback.params import FLAG, TEXT, Options, integer, number, option
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Options):
     base_url: str | None = option(TEXT, "Ask this OpenAI server; MODEL is then its served name.")
-    api_key: str | None = option(TEXT, "The server's key. Default: OPENAI_API_KEY.")
+    api_key: str | None = option(TEXT, "The server's key. For OPENAI_BASE_URL: OPENAI_API_KEY.")
     timeout: float = option(number(0, 1e6, above=True), "Seconds that a request may take.", 3600.0)
     num_concurrent: int = option(integer(1, 1024), "Questions asked at once.", 16)
     data: str | None = option(

@@ -4,8 +4,10 @@ import hashlib
 import http.client
 import logging
 import re
+import unicodedata
 import urllib.request
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +15,7 @@ from filelock import FileLock
 
 from finback import storage
 from finback.errors import FinbackError, InputError
-from finback.text.records import Record, read_records
+from finback.text.records import Record, read_rows
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +59,8 @@ def download(split: Literal["test", "train"]) -> Path:
 
 
 def read_problems(path: Path) -> list[Problem]:
-    """JSON Lines, or a JSON list."""
-    records = read_records(path, plain=False)
+    """JSON Lines, a JSON list or a table."""
+    records = read_rows(path, ["question"], plain=False)
     if problems := [_problem(record, f"{path}, {record.place}") for record in records]:
         return problems
     raise InputError(f"{path} holds no problems. {_SHAPE}")
@@ -66,8 +68,9 @@ def read_problems(path: Path) -> list[Problem]:
 
 def _problem(record: Record, where: str) -> Problem:
     if record.fault:
-        raise InputError(f"{where} is not valid JSON ({record.fault}). {_SHAPE}")
+        raise InputError(f"{where} {record.fault}. {_SHAPE}")
     fields = record.value if isinstance(record.value, dict) else {}
+    fields = {key.strip().lower(): value for key, value in fields.items()}
     question, answer = fields.get("question"), fields.get("answer")
     if type(answer) in (int, float):
         answer = str(answer).removesuffix(".0")
@@ -75,9 +78,26 @@ def _problem(record: Record, where: str) -> Problem:
         raise InputError(f"{where} lacks a question or an answer. {_SHAPE}")
     if re.search("[\ud800-\udfff]", question + answer):
         raise InputError(f"{where} holds half of a Unicode character. Mend or remove it.")
+    if record.kind == "row":
+        answer = _from_cell(question, answer, where)
     answer = answer.rstrip()  # scoring compares strings, so a space after the number would count
     if re.fullmatch(_NUMBER, answer.lstrip()):
         answer = f"#### {answer.lstrip()}"
     if not re.search(rf"#### {_NUMBER}\Z", answer):
         raise InputError(f"{where}: the answer does not end in #### and a number. {_SHAPE}")
     return Problem(question, answer)
+
+
+def _from_cell(question: str, answer: str, where: str) -> str:
+    """A spreadsheet writes a number as its user's settings say."""
+    if question.lower().rstrip(":") in ("total", "sum"):
+        raise InputError(f"{where} is a row of totals, not a question. Delete it.")
+    number = "".join(unicodedata.normalize("NFKC", answer).split())
+    if re.fullmatch(r"-?([1-9]\d{0,2}(\.\d{3})+(,\d+)?|\d+,(\d\d?|\d{4,}))", number):
+        raise InputError(
+            f"{where}: {answer} could be read in two ways. Write it as 1200 or as 1.2, or with "
+            "#### in front to have it read as it stands."
+        )
+    if re.fullmatch(r"-?\d[\d,]*(\.\d+)?([eE][-+]?\d\d?)?", number):
+        return f"{Decimal(number.replace(',', '')).normalize():f}"
+    return answer

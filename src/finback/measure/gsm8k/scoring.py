@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from finback.text import answers
 
+_AFTER_HASHES = re.compile(r"#### (-?[0-9.,]+)")  # lm_eval's
 _ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")  # lm_eval's, from version 3 of its task
 
 
@@ -32,7 +33,7 @@ class Score:
 
 def mark_completion(reply: str, solution: str) -> Marks:
     """As lm_eval does, which compares strings: 18.00 is not 18."""
-    marked, numbers = answers.AFTER_HASHES.search(reply), _ANY_NUMBER.findall(reply)
+    marked, numbers = _AFTER_HASHES.search(reply), _ANY_NUMBER.findall(reply)
     wanted = _bare(solution)
     return Marks(
         strict=marked is not None and _bare(marked[1]) == wanted,
@@ -43,11 +44,10 @@ def mark_completion(reply: str, solution: str) -> Marks:
 def mark_chat(answer: str, solution: str) -> Marks:
     """Strictly, the one number in the last box or after ####. Flexibly, if there is neither, the
     last number. Numbers are compared by value."""
-    wanted = answers.numbers(_bare(solution))
-    if (final := answers.marked(answer)) is not None:
-        right = answers.numbers(final) == wanted
-        return Marks(right, right)
-    return Marks(False, answers.numbers(answer)[-1:] == wanted)
+    wanted, final = answers.quantity(_bare(solution)), answers.marked(answer)
+    given = answers.last_number(answer) if final is None else answers.quantity(final)
+    right = given is not None and wanted is not None and given.value == wanted.value
+    return Marks(right and final is not None, right)
 
 
 def _bare(text: str) -> str:

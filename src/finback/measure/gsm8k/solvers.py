@@ -51,6 +51,8 @@ class LocalSolver:
         self._waiters = ThreadPoolExecutor(options.num_concurrent)
 
     async def __aenter__(self) -> dict[str, Any]:
+        from finback.llm.identity import identity
+
         llm, chosen = self._llm, self._llm.model.options
         return {
             "model": llm.model.checkpoint.name,
@@ -60,6 +62,7 @@ class LocalSolver:
             "calibration": chosen.calibration,
             "chat_template": chosen.chat_template,
             "max_model_len": chosen.max_model_len,
+            "identity": identity(llm.model),
         }
 
     async def __aexit__(self, *_: object) -> None:

@@ -25,7 +25,7 @@ class Target(Options):
     host: str = option(TEXT, "The server's host.", "127.0.0.1")
     port: int = option(integer(1, 65535), "The server's port.", 8000)
     endpoint: str | None = option(TEXT, "The route. Default: the backend's own, under /v1.")
-    api_key: str | None = option(TEXT, "The server's key. Default: OPENAI_API_KEY.")
+    api_key: str | None = option(TEXT, "The server's key. For OPENAI_BASE_URL: OPENAI_API_KEY.")
     tokenizer: str | None = option(TEXT, "Whose tokenizer makes the prompts. Default: MODEL's.")
     timeout: float = option(number(0, 1e6, above=True), "Seconds that a request may take.", 3600.0)
     profile: bool = option(FLAG, "Call /start_profile and /stop_profile around each run.", False)
