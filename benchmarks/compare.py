@@ -3,8 +3,8 @@
 import argparse
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks import alone
 from benchmarks.genai import GenAI, like_stock_folder, stock_folder
 from benchmarks.gguf_files import converted, enlarged, quantized
+from benchmarks.llama_bench import LlamaBench, named_program
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.random_model import random_model
 from benchmarks.turns import ratio, spread, take_turns
@@ -29,6 +30,14 @@ Work = Callable[[Any], float]
 
 
 @dataclass(frozen=True)
+class Choices:
+    threads: int
+    rounds: int
+    deep: bool
+    programs: dict[str, Path]  # further builds of llama-bench, by their columns' names
+
+
+@dataclass(frozen=True)
 class Row:
     title: str
     rates: dict[str, list[float]]
@@ -36,9 +45,9 @@ class Row:
     depth: int | None = None
     bandwidth_share: float | None = None
 
-    def __str__(self) -> str:
+    def line(self, further: Iterable[str]) -> str:
         ours = self.rates["Finback"]
-        peers = [self.rates.get(name) for name in (LlamaCpp.name, GenAI.name)]
+        peers = [self.rates.get(name) for name in (LlamaCpp.name, *further, GenAI.name)]
         lead = min(ratio(ours, rates) for rates in peers if rates)
         cells = [spread(rates) if rates else "" for rates in (ours, *peers)]
         share = f"{self.bandwidth_share:.0%}" if self.bandwidth_share else ""
@@ -48,9 +57,15 @@ class Row:
 class Field:
     """The engines, on one model."""
 
-    def __init__(self, llm: LLM, llama: LlamaCpp, genai: GenAI | None, rounds: int) -> None:
-        self.llm, self.ours, self._llama, self._rounds = llm, Workloads(llm), llama, rounds
-        self._engines = {"Finback": self.ours, llama.name: llama}
+    def __init__(
+        self, llm: LLM, model: str, files: Mapping[str, Path], genai: GenAI | None, how: Choices
+    ) -> None:
+        self.llm, self.ours, self._rounds = llm, Workloads(llm), how.rounds
+        self._llama = LlamaCpp(model, files, how.threads)
+        self._further = [
+            LlamaBench(*each, model, files, how.threads) for each in how.programs.items()
+        ]
+        self._engines = {"Finback": self.ours, LlamaCpp.name: self._llama}
         self._engines |= {genai.name: genai} if genai else {}
 
     def __enter__(self) -> "Field":
@@ -62,9 +77,9 @@ class Field:
         self._engines.clear()
 
     def prefill(self, title: str, length: int, rounds: int) -> Row:
-        self._llama.tune(title, methodcaller("prefill", 256, length // 2 - 128))
         work = methodcaller("prefill", length)
-        return Row(title, self._turns(title, work, rounds), str(self._llama.settings))
+        more = self._tuned(title, methodcaller("prefill", 256, length // 2 - 128), work)
+        return Row(title, self._turns(title, work, rounds, **more), str(self._llama.settings))
 
     def streams(self, title: str, streams: int) -> Row:
         work = methodcaller("streams", streams, TOKENS // 2)
@@ -72,16 +87,22 @@ class Field:
         return Row(title, self._turns(title, work, self._rounds), str(self._llama.settings))
 
     def decode(self, title: str, depth: int, count: int = TOKENS, ours: Work | None = None) -> Row:
-        self._llama.tune(title, methodcaller("decode", depth, count // 2))
+        work, deployment = methodcaller("decode", depth, count), self.llm.deployment
+        more = self._tuned(title, methodcaller("decode", depth, count // 2), work)
         for engine in self._engines.values():
             engine.decode(depth, 1)  # to fill the context
-        work, deployment = methodcaller("decode", depth, count), self.llm.deployment
-        more = {"GB/s": lambda: memory_bandwidth(deployment.threads) / 1e9}
+        more |= {"GB/s": lambda: memory_bandwidth(deployment.threads) / 1e9}
         more |= {"Finback": partial(ours, self.llm)} if ours else {}
         rates = self._turns(title, work, self._rounds, **more)
         read = deployment.size.read_per_token(depth + count // 2) / 1e9
         share = read * ratio(rates["Finback"], rates["GB/s"])
         return Row(title, rates, str(self._llama.settings), depth, share)
+
+    def _tuned(self, title: str, trial: Work, work: Work) -> dict[str, Callable[[], float]]:
+        """Tunes every llama.cpp, and returns the turns of the further ones."""
+        for peer in (self._llama, *self._further):
+            peer.tune(title, trial)
+        return {peer.name: partial(work, peer) for peer in self._further}
 
     def _turns(self, title: str, work: Work, rounds: int, **more: Any) -> dict[str, list[float]]:
         def warm(engine: Any) -> float:
@@ -92,45 +113,44 @@ class Field:
         return take_turns(title, runs | more, rounds)
 
 
-def small(threads: int, rounds: int, deep: bool) -> Iterator[Row]:
-    model, depths = random_model(SMALL), (4096, 16384) if deep else (4096,)
-    llama = LlamaCpp(SMALL, {q: quantized(model, q) for q in FOUR_BITS}, threads)
-    genai = GenAI(stock_folder(model), threads, max(depths))
-    with Field(LLM(model, threads=threads, method="none"), llama, genai, rounds) as field:
+def small(how: Choices) -> Iterator[Row]:
+    model, depths = random_model(SMALL), (4096, 16384) if how.deep else (4096,)
+    files = {q: quantized(model, q) for q in FOUR_BITS}
+    genai = GenAI(stock_folder(model), how.threads, max(depths))
+    with Field(LLM(model, threads=how.threads, method="none"), SMALL, files, genai, how) as field:
         yield field.decode("Decode", 0)
         yield field.streams("16 streams, total", 16)
-        yield field.prefill("Prefill 512", 512, rounds // 2 | 1)
-        yield field.prefill("Prefill 4,096", 4096, max(1, rounds // 8))
+        yield field.prefill("Prefill 512", 512, how.rounds // 2 | 1)
+        yield field.prefill("Prefill 4,096", 4096, max(1, how.rounds // 8))
         for depth in depths:
             yield field.decode(f"Decode at depth {depth:,}", depth)
 
 
-def int8(threads: int, rounds: int, _: bool) -> Iterator[Row]:
+def int8(how: Choices) -> Iterator[Row]:
     model = random_model(SMALL)
-    llama = LlamaCpp(SMALL, {"Q8_0": quantized(model, "Q8_0")}, threads)
-    llm = LLM(model, precision="int8", threads=threads, method="none")
-    with Field(llm, llama, None, rounds) as field:
+    llm = LLM(model, precision="int8", threads=how.threads, method="none")
+    with Field(llm, SMALL, {"Q8_0": quantized(model, "Q8_0")}, None, how) as field:
         yield field.decode("int8, decode", 0)
-        yield field.prefill("int8, prefill 512", 512, rounds // 3 | 1)
+        yield field.prefill("int8, prefill 512", 512, how.rounds // 3 | 1)
 
 
-def large(threads: int, rounds: int, _: bool) -> Iterator[Row]:
+def large(how: Choices) -> Iterator[Row]:
     files = {q: enlarged(LARGE, random_model(SMALL), q) for q in FOUR_BITS}
-    genai = GenAI(like_stock_folder(LARGE), threads)
-    llm = LLM(LARGE, load_format="dummy", threads=threads, method="none")
-    with Field(llm, LlamaCpp(LARGE, files, threads), genai, rounds // 2 | 1) as field:
+    genai = GenAI(like_stock_folder(LARGE), how.threads)
+    llm = LLM(LARGE, load_format="dummy", threads=how.threads, method="none")
+    with Field(llm, LARGE, files, genai, replace(how, rounds=how.rounds // 2 | 1)) as field:
         yield field.decode("7B, decode", 0, TOKENS // 2)
-        yield field.prefill("7B, prefill 512", 512, max(1, rounds // 8))
+        yield field.prefill("7B, prefill 512", 512, max(1, how.rounds // 8))
 
 
-def tiny(threads: int, rounds: int, _: bool) -> Iterator[Row]:
+def tiny(how: Choices) -> Iterator[Row]:
     """Finback samples and streams text, while the peers do neither."""
-    llm = LLM(TINY, threads=threads, method="none")
+    llm = LLM(TINY, threads=how.threads, method="none")
     llm.load()  # which fetches its weights
     source = resolve(TINY).cached(None).root
-    llama = LlamaCpp(TINY, {q: converted(TINY, source, q) for q in FOUR_BITS}, threads)
-    genai = GenAI(stock_folder(source, TINY), threads)
-    with Field(llm, llama, genai, rounds) as field:
+    files = {q: converted(TINY, source, q) for q in FOUR_BITS}
+    genai = GenAI(stock_folder(source, TINY), how.threads)
+    with Field(llm, TINY, files, genai, how) as field:
         yield field.decode("SmolLM2-135M, decode", 0, alone.STORY_TOKENS, alone.tell_a_story)
 
 
@@ -144,18 +164,30 @@ def main() -> None:
     parser.add_argument("--deep", action="store_true", help="decode at up to 16,384, which is slow")
     parser.add_argument("--only", nargs="+", choices=[*PARTS, "alone"], default=[*PARTS, "alone"])
     parser.add_argument("--chart", type=Path, help="where to draw speed against depth")
+    parser.add_argument(
+        "--llama-bench",
+        type=named_program,
+        action="append",
+        default=[],
+        metavar="[NAME=]PATH",
+        help="a further llama-bench, such as ik_llama.cpp's, for a column of its own",
+    )
     arguments = parser.parse_args()
+    taken = ("Finback", LlamaCpp.name, GenAI.name)
+    programs = {n + " (given)" * (n in taken): path for n, path in arguments.llama_bench}
+    how = Choices(arguments.threads, arguments.rounds, arguments.deep, programs)
     ROOT.mkdir(parents=True, exist_ok=True)
     print(f"{machine.cpu_name()}, {machine.instruction_set()}, {arguments.threads} threads\n")
-    print("| Tokens/s | Finback | llama.cpp | GenAI | Lead | Of bandwidth | llama.cpp's best |")
-    print("|---" * 7 + "|")
+    engines = " | ".join(["Finback", "llama.cpp", *programs, "GenAI"])
+    print(f"| Tokens/s | {engines} | Lead | Of bandwidth | llama.cpp's best |")
+    print("|---" * (7 + len(programs)) + "|")
     rows: dict[str, list[Row]] = {name: [] for name in PARTS if name in arguments.only}
     with tempfile.TemporaryDirectory(dir=ROOT) as home:
         os.environ["FINBACK_HOME"] = home
         for name, own in rows.items():
-            for row in PARTS[name](arguments.threads, arguments.rounds, arguments.deep):
+            for row in PARTS[name](how):
                 own.append(row)
-                print(row, flush=True)
+                print(row.line(programs), flush=True)
             if name == "small" and arguments.chart:
                 from benchmarks.chart import draw
 

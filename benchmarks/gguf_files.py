@@ -50,16 +50,17 @@ def enlarged(name: str, small: Path, quantization: str) -> Path:
 
 
 def converted(name: str, source: Path, quantization: str) -> Path:
-    """A real model, through llama.cpp's own converter."""
+    """A real model, whose weights are bf16, through llama.cpp's own converter."""
+
+    def convert(folder: Path) -> None:
+        converter = package() / "vendor/llama.cpp/convert_hf_to_gguf.py"
+        run(
+            sys.executable, converter, source, "--outtype", "bf16", "--outfile", folder / "all.gguf"
+        )
 
     def make(folder: Path) -> None:
-        converter, floats = (
-            package() / "vendor/llama.cpp/convert_hf_to_gguf.py",
-            folder / "f32.gguf",
-        )
-        run(sys.executable, converter, source, "--outtype", "f32", "--outfile", floats)
+        floats = made(f"{name}-bf16", convert) / "all.gguf"
         run(tool("llama-quantize"), floats, folder / "model.gguf", quantization)
-        floats.unlink()
 
     return made(f"{name}-{quantization}", make) / "model.gguf"
 

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,17 +46,7 @@ class LlamaCpp:
         self._api._logger.set_verbose(False)
 
     def tune(self, row: str, trial: Callable[["LlamaCpp"], float]) -> None:
-        """Takes the settings that run a trial fastest, which are sought once on each machine."""
-        known = json.loads(self._saved.read_bytes()) if self._saved.exists() else {}
-        if row not in known:
-            choices = itertools.product(self._files, (True, False), (True, False))
-            rates = dict.fromkeys(map(Settings._make, choices), 0.0)
-            for settings in [*rates] * _PASSES:
-                rates[settings] = max(rates[settings], self._try(settings, trial))
-            say(f"{row}: " + "; ".join(f"{rate:.1f} with {s}" for s, rate in rates.items()))
-            known[row] = max(rates, key=rates.get)
-            self._saved.write_text(json.dumps(known), encoding="utf-8")
-        self._use(Settings(*known[row]))
+        self._use(fastest(self._saved, row, self._files, lambda each: self._try(each, trial)))
 
     def prefill(self, length: int, depth: int = 0) -> float:
         with self._context(depth, length) as context:
@@ -143,6 +133,26 @@ class LlamaCpp:
         self._api.llama_batch_free(batch)
         if status:
             raise RuntimeError(f"llama_decode returned {status}")
+
+
+def fastest(
+    saved: Path,
+    row: str,
+    quantizations: Iterable[str],
+    rate: Callable[[Settings], float],
+    passes: int = _PASSES,
+) -> Settings:
+    """The settings with the best rate, which are sought once on each machine."""
+    known = json.loads(saved.read_bytes()) if saved.exists() else {}
+    if row not in known:
+        choices = itertools.product(quantizations, (True, False), (True, False))
+        rates = dict.fromkeys(map(Settings._make, choices), 0.0)
+        for settings in [*rates] * passes:
+            rates[settings] = max(rates[settings], rate(settings))
+        say(f"{row}: " + "; ".join(f"{best:.1f} with {s}" for s, best in rates.items()))
+        known[row] = max(rates, key=rates.get)
+        saved.write_text(json.dumps(known), encoding="utf-8")
+    return Settings(*known[row])
 
 
 def settings_file(model: str, threads: int, purpose: str) -> Path:
