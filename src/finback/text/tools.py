@@ -96,11 +96,11 @@ class Toolbox:
         # What both begin with is a literal of its own, since the lexer never goes back into one.
         between, last = markup.between or "", markup.last
         tail = last if between.startswith(last) else ""
-        prose = f"{_PROSE}?" if self.several else ""
+        closing = literal(last.removeprefix(tail)) + f" {_PROSE}?" * self.several
         more = f"({literal(between.removeprefix(tail))} call)*" if self.several else ""
         return "\n".join(
             [
-                f"calls: {literal(markup.first)} call {more} {literal(last.removeprefix(tail))} {prose}",
+                f"calls: {literal(markup.first)} call {more} {closing}",
                 f"call: ({' | '.join(marked)}) {literal(tail)}",
                 f"bare_call: ({' | '.join(bare)}) /(?s:.+)/",
                 *rules.lines,
