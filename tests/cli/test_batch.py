@@ -65,7 +65,7 @@ def test_a_bad_row_is_reported_and_loses_no_other(llm, tiny_model, tmp_path):
         (2, "It is not valid JSON"),
         (3, "It is not UTF-8"),
         (4, "It has no"),
-        (5, "The prompt has"),
+        (5, "This model's maximum context length"),
     ):
         assert f"row {row}: {cause}" in done.stderr
     written = lines(results)

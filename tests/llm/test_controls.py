@@ -201,7 +201,10 @@ def test_the_answer_is_held_to_its_form_against_the_models_will(script, settings
         ({"tools": [{"name": "f"}], "tool_choice": "g"}, "one of auto, none, required, f"),
         ({"tools": [{"name": "f"}, {"name": "f"}]}, "name of its own"),
         ({"tools": [{"type": "web_search"}]}, "not a function"),
-        ({"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": 3}}}}]}, "of a tool"),
+        (
+            {"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": 3}}}}]},
+            "The tool f is not valid",
+        ),
     ],
 )
 def test_bad_controls_are_refused_before_any_work(model, settings, cause):

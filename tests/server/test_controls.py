@@ -91,7 +91,7 @@ def test_each_way_of_asking_for_a_form(server):
 def test_votes_come_with_their_share_streamed_and_not(server):
     fields = {"votes": 4, "think_budget": 5, "temperature": 0.6}
     whole = create(server, **fields)
-    assert whole.choices[0].vote == {"answer": "17", "share": 1, "counts": {"17": 4}}
+    assert whole.choices[0].vote == {"answer": '{"n": 17}', "share": 1, "counts": {'{"n": 17}': 4}}
     assert (
         whole.usage.completion_tokens == 4 * create(server, think_budget=5).usage.completion_tokens
     )

@@ -23,7 +23,7 @@ def test_the_models_own_sampling_holds_in_python_in_the_shell_and_on_each_route(
     assert LLM(folder).chat("Hi", SamplingParams(**given)).text == wanted.text
     flags = [word for name, value in given.items() for word in (f"--{name}", value)]
     assert json.loads(finback("run", folder, "Hi", "--json", *flags).stdout)["text"] == wanted.text
-    prompt = llm.prompter.prompt("Hi", think=False).tokens
+    prompt = llm.prompter.prompt("Hi", SamplingParams(think="off")).tokens
     with serve(folder, "--threads", 3) as server:
         messages = [{"role": "user", "content": "Hi"}]
         [chat] = server.call("/v1/chat/completions", given | {"messages": messages}).json["choices"]

@@ -40,7 +40,12 @@ CONFIGS = {
     "llama": ("llama", {"rope_parameters": _LLAMA3, "rms_norm_eps": 1e-2}),
     "smollm3": (
         "smollm3",
-        {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 0], "pad_token_id": None},
+        {
+            "hidden_size": 96,
+            "num_hidden_layers": 3,
+            "no_rope_layers": [0, 1, 0],
+            "pad_token_id": None,
+        },
     ),
     "llama-biased": (
         "llama",

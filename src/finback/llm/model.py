@@ -36,7 +36,8 @@ class Model:
                 f"{self.config.context} positions."
             )
         self.threads = options.threads or machine.default_threads()
-        self.most_read = 2 * self.context  # tokens; of a longer prompt, only the end is tokenized
+        # Of a prompt with more tokens than this, only the end is tokenized.
+        self.most_read = max(2 * self.context, 1 << 15)
         files = self.checkpoint.tokenizer
         self.tokenizer = Tokenizer(files)
         self.prompter = Prompter(

@@ -217,6 +217,6 @@ class RequestMaker:
             length = len(tokens) if len(tokens) <= most_read else f"over {most_read}"
             raise PromptTooLongError(
                 f"This model's maximum context length is {context} tokens. The prompt has {length} "
-                f"tokens, and the context has room for {most}. Shorten it, or keep its end with "
-                "truncate_prompt_tokens."
+                f"tokens, but the context of {context} has room for {most}. Shorten it, or keep "
+                "its end with truncate_prompt_tokens."
             )

@@ -94,7 +94,7 @@ class Endpoint:
     def explain(self, error: RequestError) -> FinbackError:
         """A failure that ends the command, with the next step."""
         if error.status in (401, 403):
-            return InputError(f"{self.root}: {error} Give its key with --api-key.")
+            return InputError(f"{self.root}: {error} Give --api-key.")
         if error.status in (400, 404, 405, 413, 422):
             return InputError(f"{self.root}: {error} Check the URL, the model and the lengths.")
         return FinbackError(f"{self.root}: {error} Check that the server is running there.")

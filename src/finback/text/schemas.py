@@ -76,7 +76,7 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
 
     relaxed: Schema = _rewritten(schema, without_fragile)
     if cause := _fault(relaxed, lenient=True):
-        raise InputError(f"{what} is not a valid schema: {cause}")
+        raise InputError(f"{what} is not valid: {cause}")
     if strict and (cause := _fault(relaxed, lenient=False)):
         raise InputError(f"{what} is strict, but cannot be enforced: {cause}. {_ADVICE}")
     return relaxed
