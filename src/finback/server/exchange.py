@@ -65,7 +65,7 @@ class Exchange(Response, ABC):
         if self._body.min_tokens:
             length = min(len(prompt.tokens), params.truncate_prompt_tokens or len(prompt.tokens))
             params = replace(params, min_length=length + self._body.min_tokens)
-        salt = f"{self._client}:{params.cache_salt or ''}"
+        salt = self._client + (params.cache_salt or "")  # every key's digest has one length
         return self.llm.requests.generations(prompt, replace(params, cache_salt=salt), self._n)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
