@@ -133,12 +133,14 @@ def count_right(ask: Any, model: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B", help="a Hub id or a folder")
-    model = parser.parse_args().model
+    parser.add_argument("--thinking", nargs="+", choices=["off", "on"], default=["off", "on"])
+    arguments = parser.parse_args()
+    model = arguments.model
     tokenizer = AutoTokenizer.from_pretrained(model)
     print(f"| Right of {len(REQUESTS)} | Finback's chat | The model's own prompt |\n|---|---|---|")
     with running(sys.executable, "-m", "finback", "serve", model) as url:
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=3600)
-        for think in (False, True):
+        for think in (mode == "on" for mode in arguments.thinking):
             ours = count_right(partial(through_chat, client, think), model)
             own = count_right(partial(through_own_prompt, client, tokenizer, think), model)
             print(f"| Thinking {'on' if think else 'off'} | {ours} | {own} |", flush=True)

@@ -87,7 +87,8 @@ class RequestMaker:
         """So many replies, with seeds in a row. The first computes and scores the prompt."""
         keep = params.truncate_prompt_tokens
         if keep and len(prompt.tokens) > keep:
-            log.warning("The prompt was cut to its last %d tokens.", keep)
+            length = self._length(prompt.tokens)
+            log.warning("The prompt was cut from %s tokens to its last %d.", length, keep)
             prompt = replace(prompt, tokens=prompt.tokens[-keep:])
         params = self._for_votes(params) if params.votes > 1 else params
         usual, rules = self.request(prompt, params), self.steering.rules(prompt, params)
@@ -208,13 +209,15 @@ class RequestMaker:
             width, returns, merged.get("length_penalty", 1.0), merged.get("early_stopping", True)
         )
 
+    def _length(self, tokens: Sequence[int]) -> str:
+        return str(len(tokens)) if len(tokens) <= self._most_read else f"over {self._most_read}"
+
     def _check_length(self, tokens: Sequence[int], context: int, most: int) -> None:
         if not tokens:
             raise InputError("The prompt is empty. Give it at least one token.")
         if len(tokens) > most:
             # Clients such as LiteLLM know the error by OpenAI's opening words.
-            most_read = self._most_read
-            length = len(tokens) if len(tokens) <= most_read else f"over {most_read}"
+            length = self._length(tokens)
             raise PromptTooLongError(
                 f"This model's maximum context length is {context} tokens. The prompt has {length} "
                 f"tokens, but the context of {context} has room for {most}. Shorten it, or keep "

@@ -46,8 +46,9 @@ class Toolbox:
         listed = [_in_openai_form(tool) for tool in params.tools or ()]
         markup, required = conventions.markup, choice != "auto"
         several = params.parallel_tool_calls and not only and markup.between is not None
-        # Small models often leave the markup out, unless a grammar binds them from the start.
-        strays = not (required or params.formats)
+        # A model leaves the markup out if it was only told of it, or after a long thought.
+        may_forget = not conventions.lists_tools or params.think != "off"
+        strays = may_forget and not (required or params.formats)
         openings = Openings(markup, list(functions) if strays or not markup.trigger else [])
         return cls(listed, functions, markup, required, only, several, openings)
 
