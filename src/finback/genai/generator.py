@@ -55,6 +55,10 @@ class GeneratorParams:
         """Forced tokens are never skipped over, so enable_ff_tokens changes nothing."""
         if type not in _GUIDANCE:
             raise InputError(f"Guidance is one of {', '.join(_GUIDANCE)}, not {type}.")
+        from finback.text.schemas import MOST_BYTES
+
+        if len(data) > MOST_BYTES:
+            raise InputError(f"The {type} is larger than {MOST_BYTES >> 10} KiB. Simplify it.")
         self.guidance = _GUIDANCE[type], data
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from finback.params import SamplingParams
 from finback.text.conventions import Conventions
 from finback.text.messages import Message, ToolCall
-from finback.text.template import CLOSED_THOUGHT, Template, Turn
+from finback.text.template import Template, Turn
 from finback.text.tokenizer import END_THINK, THINK, Tokenizer
 from finback.text.tools import Toolbox
 from finback.text.typed import Escaper
@@ -38,7 +38,9 @@ class ChatWriter:
         turns = self._turns(chat, described, inline_thoughts=True)
         text = self._template.render(turns, **variables)
         # A template that closes each turn's thought itself would leave those turns with two.
-        if CLOSED_THOUGHT.search(text) and any(END_THINK in turn["content"] for turn in turns):
+        if text.rstrip().endswith(END_THINK) and any(
+            END_THINK in turn["content"] for turn in turns
+        ):
             turns = self._turns(chat, described, inline_thoughts=False)
             text = self._template.render(turns, **variables)
         return self.conventions.markup.without_turns(self.escaper.rendered(text))

@@ -11,11 +11,11 @@ from finback.text.markup import ASSISTANT
 from finback.text.messages import Message, Messages, read_messages
 from finback.text.split import Phase
 from finback.text.template import (
-    CLOSED_THOUGHT,
-    OPEN_THOUGHT,
     JinjaTemplate,
     Template,
     load_template,
+    without_closed_thought,
+    without_open_thought,
 )
 from finback.text.tokenizer import END_THINK, THINK, TYPED, Tokenizer
 from finback.text.tools import Toolbox
@@ -116,11 +116,11 @@ class Prompter:
         tools: Toolbox | None,
     ) -> Prompt:
         """Templates open the thought, close it or do neither, so that is taken off and decided."""
-        closed = CLOSED_THOUGHT.search(text)
-        own = closed or OPEN_THOUGHT.search(text)
-        text, start = (text[: own.start()], own[0]) if own else (text, "")
+        closed = text.rstrip().endswith(END_THINK)
+        before = without_closed_thought(text) if closed else without_open_thought(text)
+        text, start = before, text[len(before) :]
         if begun.content or begun.reasoning:
-            start = _continuation(begun, writer.escaper, thinks=bool(own))
+            start = _continuation(begun, writer.escaper, thinks=bool(start))
         think, phase = params.think != "off" and not closed, _phase_after(start)
         if not think and self.thinks and phase < Phase.CLOSED:
             start, phase = _closed(start.removeprefix(THINK).strip()), Phase.CLOSED

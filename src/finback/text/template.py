@@ -18,8 +18,6 @@ from finback.text.tokenizer import END_THINK, THINK, Tokenizer
 
 log = logging.getLogger(__name__)
 
-OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
-CLOSED_THOUGHT = re.compile(rf"({THINK}\s*)?{END_THINK}\s*\Z")
 
 Turn: TypeAlias = dict[str, Any]  # a message, as templates read it
 
@@ -32,6 +30,16 @@ class Template(Protocol):
 
     def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
         """The conversation, by default up to where the assistant's next reply begins."""
+
+
+def without_open_thought(text: str) -> str:
+    """No regex: its search of a long prompt would hold the GIL, and so stall every reply."""
+    return bare.removesuffix(THINK) if (bare := text.rstrip()).endswith(THINK) else text
+
+
+def without_closed_thought(text: str) -> str:
+    bare = text.rstrip()
+    return without_open_thought(bare[: -len(END_THINK)]) if bare.endswith(END_THINK) else text
 
 
 def load_template(given: str | os.PathLike[str], tokenizer: Tokenizer) -> Template:
@@ -122,7 +130,7 @@ class TurnTemplate:
             if role == "user":
                 pieces.append(self._turn.replace(_INPUT, content))
             elif role == "assistant":
-                pieces[-1] = OPEN_THOUGHT.sub("", pieces[-1])
+                pieces[-1] = without_open_thought(pieces[-1])
                 pieces.append(content.split(END_THINK)[-1] + self._eos)
             else:
                 pieces.append(content)
