@@ -30,7 +30,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(core STATIC
   native/attention.cpp native/experts.cpp native/isa.cpp native/plan.cpp
-  native/pool.cpp native/products.cpp native/sampler.cpp native/scores.cpp)
+  native/matmul_step.cpp native/pool.cpp native/sampler.cpp native/scores.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
 # Only the kernels are compiled for a particular CPU; isa.cpp chooses among them at run time.

@@ -6,6 +6,7 @@ export PROMPT
 
 VENV := .venv
 BIN := $(VENV)/bin
+WORKERS ?= --numprocesses 2 --dist loadfile
 NATIVE := $(wildcard native/*.* native/*/*.*)
 SYSTEM_PACKAGES := chromium clang cmake g++-aarch64-linux-gnu g++-mingw-w64-x86-64-posix \
 	iproute2 libsimde-dev qemu-user
@@ -16,14 +17,15 @@ run: $(VENV)/.finback
 	@$(BIN)/finback run "$(MODEL)" "$$PROMPT"
 
 test: $(VENV)/.finback $(VENV)/.group-test
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 test-all: $(VENV)/.finback $(VENV)/.group-test system-packages
-	$(BIN)/pytest
+	$(BIN)/pytest $(WORKERS)
 
 lint: $(VENV)/.finback $(VENV)/.group-lint warnings-g++ warnings-clang++
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/python -m nanobind.stubgen --quiet -m finback._core -o src/finback/_core.pyi
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports --no-cache

@@ -14,8 +14,8 @@ from benchmarks.genai import first_token_command, stock_folder
 from benchmarks.turns import ratio, spread, take_turns
 from benchmarks.workspace import ROOT, peak_memory, run
 from finback import LLM, SamplingParams
-from finback.measure.speed import Workloads
-from finback.storage import format_size
+from finback.bench.speed import Workloads
+from finback.files.storage import format_size
 
 STORY_TOKENS = 128
 _STORY = SamplingParams(temperature=0.6, top_p=0.95, max_tokens=STORY_TOKENS, ignore_eos=True)

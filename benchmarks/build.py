@@ -14,7 +14,7 @@ from benchmarks.random_model import random_model
 from benchmarks.turns import take_turns
 from benchmarks.workspace import ROOT, peak_memory, say
 from finback import machine
-from finback.storage import format_size
+from finback.files.storage import format_size
 
 TARGET = ["-p", "int4", "-e", "cpu"]
 

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from finback import LLM, SamplingParams
-from finback.measure.gsm8k.options import EvalOptions
-from finback.measure.gsm8k.prompts import set_exam
-from finback.measure.gsm8k.scoring import mark_chat
-from finback.text.guide import CLOSING_PHRASE
-from finback.text.tokenizer import END_THINK, THINK
+from finback.chat.formats.registry import DEFAULT_FORMAT
+from finback.evals.gsm8k.options import EvalOptions
+from finback.evals.gsm8k.prompts import set_exam
+from finback.evals.gsm8k.scoring import mark_chat
+from finback.generation.guide import CLOSING_PHRASE
 
 PHRASES = [
     "",
@@ -32,13 +32,13 @@ def main() -> None:
     encode = llm.tokenizer.encode
     prompts = [llm.prompter.prompt(question).tokens for question in exam.prompts[:count]]
     thoughts = llm.generate(prompts, SamplingParams(seed=0, max_tokens=arguments.budget))
-    no_tags = {encode(tag)[0]: -100 for tag in (THINK, END_THINK)}
+    no_tags = {encode(tag)[0]: -100 for tag in (DEFAULT_FORMAT.think, DEFAULT_FORMAT.end_think)}
     params = SamplingParams(seed=0, max_tokens=640, logit_bias=no_tags)
 
     print(f"| Phrase | Right of {count} | Tokens in an answer | Answers that go on thinking |")
     print("|---" * 4 + "|")
     for phrase in PHRASES:
-        closing = encode(f"{phrase}\n{END_THINK}\n\n")
+        closing = encode(f"{phrase}\n{DEFAULT_FORMAT.end_think}\n\n")
         closed = [p + t.token_ids + closing for p, t in zip(prompts, thoughts, strict=True)]
         answers = llm.generate(closed, params)
         marks = map(mark_chat, (a.text for a in answers), (p.answer for p in exam.problems))

@@ -19,14 +19,14 @@ from benchmarks.random_model import random_model
 from benchmarks.turns import ratio, spread, take_turns
 from benchmarks.workspace import ROOT
 from finback import LLM, machine
-from finback.checkpoint.locate import resolve
-from finback.measure.speed import Workloads, memory_bandwidth
+from finback.bench.speed import Workloads, memory_bandwidth
+from finback.hub.locate import resolve
 
 SMALL, LARGE, TINY = "r1-1.5b", "r1-7b", "smollm2-135m"
 FOUR_BITS = ("Q4_0", "Q4_K_M")
 TOKENS = 16
 
-Work = Callable[[Any], float]
+Schedule = Callable[[Any], float]
 
 
 @dataclass(frozen=True)
@@ -86,25 +86,29 @@ class Field:
         self._llama.tune(title, methodcaller("streams", streams, 4))
         return Row(title, self._turns(title, work, self._rounds), str(self._llama.settings))
 
-    def decode(self, title: str, depth: int, count: int = TOKENS, ours: Work | None = None) -> Row:
-        work, deployment = methodcaller("decode", depth, count), self.llm.deployment
+    def decode(
+        self, title: str, depth: int, count: int = TOKENS, ours: Schedule | None = None
+    ) -> Row:
+        work, plan = methodcaller("decode", depth, count), self.llm.plan
         more = self._tuned(title, methodcaller("decode", depth, count // 2), work)
         for engine in self._engines.values():
             engine.decode(depth, 1)  # to fill the context
-        more |= {"GB/s": lambda: memory_bandwidth(deployment.threads) / 1e9}
+        more |= {"GB/s": lambda: memory_bandwidth(plan.threads) / 1e9}
         more |= {"Finback": partial(ours, self.llm)} if ours else {}
         rates = self._turns(title, work, self._rounds, **more)
-        read = deployment.size.read_per_token(depth + count // 2) / 1e9
+        read = plan.size.read_per_token(depth + count // 2) / 1e9
         share = read * ratio(rates["Finback"], rates["GB/s"])
         return Row(title, rates, str(self._llama.settings), depth, share)
 
-    def _tuned(self, title: str, trial: Work, work: Work) -> dict[str, Callable[[], float]]:
+    def _tuned(self, title: str, trial: Schedule, work: Schedule) -> dict[str, Callable[[], float]]:
         """Tunes every llama.cpp, and returns the turns of the further ones."""
         for peer in (self._llama, *self._further):
             peer.tune(title, trial)
         return {peer.name: partial(work, peer) for peer in self._further}
 
-    def _turns(self, title: str, work: Work, rounds: int, **more: Any) -> dict[str, list[float]]:
+    def _turns(
+        self, title: str, work: Schedule, rounds: int, **more: Any
+    ) -> dict[str, list[float]]:
         def warm(engine: Any) -> float:
             engine.decode(0, 2)
             return work(engine)

@@ -16,9 +16,9 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.turns import ratio, spread, take_turns
 from benchmarks.workspace import ROOT, made
 from finback import LLM, machine
-from finback.checkpoint.catalog import CATALOG, Markers
-from finback.checkpoint.config import ModelConfig
-from finback.measure.speed import Workloads, memory_bandwidth
+from finback.bench.speed import Workloads, memory_bandwidth
+from finback.hub.catalog import CATALOG, Markers
+from finback.models.deepseek_v3 import DeepSeekV3
 
 NAME, TOKENS = "r1-0528-slice", 64
 # A small output layer, which in a slice would otherwise be nearly half of what a token reads.
@@ -32,63 +32,63 @@ def add_to_catalog() -> None:
     CATALOG[NAME] = replace(whole, repo=NAME, config=config, markers=markers)
 
 
-def gguf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def gguf_shapes(config: DeepSeekV3) -> dict[str, tuple[int, ...]]:
     """In llama.cpp's absorbed form, which is its fastest."""
-    hidden, heads, shapes = config.hidden_size, config.heads, config.deepseek
-    latent, experts, width = shapes.latent, shapes.routing.experts, shapes.expert_size
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    latent, experts, width = config.latent, config.routing.experts, config.moe_intermediate_size
 
     def mlp(suffix: str, size: int, *stack: int) -> dict[str, tuple[int, ...]]:
         inward = {f"ffn_{name}{suffix}": (*stack, size, hidden) for name in ("gate", "up")}
         return inward | {f"ffn_down{suffix}": (*stack, hidden, size)}
 
     common = dict.fromkeys(["attn_norm", "ffn_norm"], (hidden,)) | {
-        "attn_q_a": (latent.query_rank, hidden),
-        "attn_q_a_norm": (latent.query_rank,),
-        "attn_q_b": (heads * (latent.plain_size + latent.rotary_size), latent.query_rank),
-        "attn_kv_a_mqa": (latent.rank + latent.rotary_size, hidden),
+        "attn_q_a": (config.q_lora_rank, hidden),
+        "attn_q_a_norm": (config.q_lora_rank,),
+        "attn_q_b": (heads * (latent.nope_dim + latent.rope_dim), config.q_lora_rank),
+        "attn_kv_a_mqa": (latent.rank + latent.rope_dim, hidden),
         "attn_kv_a_norm": (latent.rank,),
-        "attn_k_b": (heads, latent.rank, latent.plain_size),
-        "attn_v_b": (heads, latent.value_size, latent.rank),
-        "attn_output": (hidden, heads * latent.value_size),
+        "attn_k_b": (heads, latent.rank, latent.nope_dim),
+        "attn_v_b": (heads, latent.value_dim, latent.rank),
+        "attn_output": (hidden, heads * latent.value_dim),
     }
     routed = (
         {"ffn_gate_inp": (experts, hidden)} | mlp("_exps", width, experts) | mlp("_shexp", width)
     )
     found = dict.fromkeys(["token_embd", "output"], (config.vocab_size, hidden))
     found["output_norm"] = (hidden,)
-    for index, own in enumerate([mlp("", config.mlp_size), routed]):
+    for index, own in enumerate([mlp("", config.intermediate_size), routed]):
         found |= {f"blk.{index}.{name}": shape for name, shape in (common | own).items()}
     return {f"{n}.weight": shape for n, shape in found.items()} | {
         "blk.1.exp_probs_b.bias": (experts,)
     }
 
 
-def write_gguf(config: ModelConfig, file: Path) -> None:
+def write_gguf(config: DeepSeekV3, file: Path) -> None:
     """Every matrix but the router in Q4_0: fewer bytes than its own quantiser would leave."""
-    shapes, writer = config.deepseek, gguf.GGUFWriter(file, "deepseek2", use_temp_file=True)
-    latent, routing = shapes.latent, shapes.routing
+    writer = gguf.GGUFWriter(file, "deepseek2", use_temp_file=True)
+    latent, routing = config.latent, config.routing
     settings = {
-        "block_count": config.layers,
+        "block_count": config.num_hidden_layers,
         "context_length": 8192,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.mlp_size,
+        "feed_forward_length": config.intermediate_size,
         "vocab_size": config.vocab_size,
         "tokenizer_model": "none",
-        "layer_norm_rms_eps": config.norm_epsilon,
-        "head_count": config.heads,
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "head_count": config.num_attention_heads,
         "head_count_kv": 1,
-        "q_lora_rank": latent.query_rank,
+        "q_lora_rank": config.q_lora_rank,
         "kv_lora_rank": latent.rank,
-        "key_length": latent.rank + latent.rotary_size,
+        "key_length": latent.rank + latent.rope_dim,
         "value_length": latent.rank,
-        "key_length_mla": latent.plain_size + latent.rotary_size,
-        "value_length_mla": latent.value_size,
-        "rope_dimension_count": latent.rotary_size,
-        "leading_dense_block_count": shapes.dense_layers,
-        "expert_feed_forward_length": shapes.expert_size,
+        "key_length_mla": latent.nope_dim + latent.rope_dim,
+        "value_length_mla": latent.value_dim,
+        "rope_dimension_count": latent.rope_dim,
+        "leading_dense_block_count": config.first_k_dense_replace,
+        "expert_feed_forward_length": config.moe_intermediate_size,
         "expert_count": routing.experts,
         "expert_used_count": routing.chosen,
-        "expert_shared_count": shapes.shared_experts,
+        "expert_shared_count": config.n_shared_experts,
         "expert_group_count": routing.groups,
         "expert_group_used_count": routing.kept_groups,
         "expert_weights_scale": routing.gain,
@@ -138,7 +138,7 @@ def compare(threads: int, rounds: int) -> None:
     for row, (mine, other, _) in ((row, own.values()) for row, own in rates.items()):
         print(f"| {row} | {spread(mine)} | {spread(other)} | {ratio(mine, other):.2f}x |")
     read, (mine, _, bandwidths) = (
-        llm.deployment.size.read_per_token(TOKENS // 2) / 1e9,
+        llm.plan.size.read_per_token(TOKENS // 2) / 1e9,
         rates["Decode"].values(),
     )
     share = read * ratio(mine, bandwidths)

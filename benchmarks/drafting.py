@@ -67,7 +67,7 @@ def main() -> None:
                 + ", ".join(f"{n} {t[0] / t[1]:.1f}" for n, t in totals.items())
             )
 
-    threads = engines["none"].deployment.threads
+    threads = engines["none"].plan.threads
     print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads\n")
     print("| Task | Method | Decode, tokens/s | Gain | Drafts accepted |\n|---|---|---|---|---|")
     for task, results in turns.items():

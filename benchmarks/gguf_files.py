@@ -10,12 +10,12 @@ import numpy as np
 
 from benchmarks.llama_cpp_build import package, tool
 from benchmarks.workspace import made, run
-from finback.checkpoint.base import Checkpoint, TokenizerFiles
-from finback.checkpoint.catalog import CATALOG
-from finback.checkpoint.dummy import dummy_checkpoint
-from finback.checkpoint.locate import open_checkpoint
-from finback.models import dense
-from finback.text.tokenizer import Tokenizer
+from finback.formats.base import Checkpoint, TokenizerFiles
+from finback.hub.catalog import CATALOG
+from finback.hub.dummy import dummy_checkpoint
+from finback.hub.locate import open_checkpoint
+from finback.models.registry import read_config
+from finback.tokenizer.tokenizer import Tokenizer
 
 Tensor = tuple[np.ndarray, gguf.GGMLQuantizationType | None]
 
@@ -68,7 +68,7 @@ def converted(name: str, source: Path, quantization: str) -> Path:
 def _write_gguf(model: Path, file: Path) -> None:
     """Written directly, since llama.cpp's converter refuses a tokenizer that it does not know."""
     checkpoint = open_checkpoint(model)
-    weights = checkpoint.weights(dense.build(checkpoint.config).shapes)
+    weights = checkpoint.weights(read_config(checkpoint).graph().shapes)
 
     def tensor(name: str, _: str, shape: tuple[int, ...]) -> Tensor:
         return weights[name].rows(0, shape[0]).astype(np.float16 if shape[1:] else np.float32), None
@@ -77,20 +77,22 @@ def _write_gguf(model: Path, file: Path) -> None:
 
 
 def _write(checkpoint: Checkpoint, file: Path, tensor: Callable[..., Tensor]) -> None:
-    config = checkpoint.config
-    writer = gguf.GGUFWriter(file, config.architecture, use_temp_file=True)
-    writer.add_block_count(config.layers)
+    config = read_config(checkpoint)
+    writer = gguf.GGUFWriter(file, config.model_type, use_temp_file=True)
+    writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.mlp_size)
-    writer.add_head_count(config.heads)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_epsilon)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     _add_vocabulary(writer, checkpoint.tokenizer)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.architecture.upper()], config.layers)
-    for name, shape in dense.build(config).shapes.items():
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers
+    )
+    for name, shape in config.graph().shapes.items():
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
         values, kind = tensor(name, theirs, shape)
         writer.add_tensor(theirs, values, raw_dtype=kind)

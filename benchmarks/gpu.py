@@ -15,8 +15,8 @@ import transformers
 
 from benchmarks import gpu_slice
 from finback import LLM, FinbackError, machine
-from finback.checkpoint.catalog import CATALOG
-from finback.measure.speed import Workloads
+from finback.bench.speed import Workloads
+from finback.hub.catalog import CATALOG
 from finback.runners.torch.device import Device, open_device
 
 PRECISIONS = ("int4", "bf16")
@@ -65,7 +65,7 @@ def compare(
                 max_num_batched_tokens=2048,
             )
             engines[precision] = Workloads(opened.enter_context(llm))
-            sizes[precision] = llm.deployment.size
+            sizes[precision] = llm.plan.size
         for streams in (1, work.streams):
             for engine in engines.values():
                 engine.streams(streams, min(work.tokens, 8), work.prompt)  # to warm up

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from finback import LLM, FinbackError, SamplingParams
-from finback.checkpoint.catalog import CATALOG, Markers
-from finback.measure.speed import Workloads
+from finback.bench.speed import Workloads
+from finback.hub.catalog import CATALOG, Markers
 from finback.runners.torch.device import Device
 
 # A small output layer, which in a slice would otherwise be nearly half of what a token reads.
@@ -50,7 +50,7 @@ def measure(name: str, device: Device, bandwidth: float, work: argparse.Namespac
         max_num_seqs=work.streams,
         max_num_batched_tokens=2048,
     ) as llm:
-        logits, size, engine = llm.logits(prompt), llm.deployment.size, Workloads(llm)
+        logits, size, engine = llm.logits(prompt), llm.plan.size, Workloads(llm)
         params = SamplingParams(seed=0, max_tokens=DECODED, ignore_eos=True, logprobs=0)
         [reply] = llm.generate([prompt], params)
         rows = []

@@ -7,7 +7,7 @@ from benchmarks.genai import GenAI, stock_folder
 from benchmarks.random_model import random_model
 from benchmarks.turns import ratio, spread, take_turns
 from finback import LLM, machine
-from finback.measure.speed import Workloads
+from finback.bench.speed import Workloads
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ from benchmarks.gguf_files import converted
 from benchmarks.llama_cpp_build import bindings
 from benchmarks.workspace import ROOT
 from finback import LLM, SamplingParams, build
-from finback.checkpoint.locate import resolve
-from finback.measure.quality import score
+from finback.evals.quality import score
+from finback.hub.locate import resolve
 
 SMALL, THINKER = "smollm2-135m", "smollm3-3b"
 WINDOWS, WINDOW = 4, 512

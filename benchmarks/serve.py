@@ -26,11 +26,11 @@ from benchmarks.random_model import random_model
 from benchmarks.turns import ratio, spread
 from benchmarks.workspace import ROOT, say
 from finback import LLM, SamplingParams, machine
-from finback.measure.serving.bench import bench
-from finback.measure.serving.options import Load, Reporting, Target
-from finback.measure.serving.vocabulary import LocalVocabulary
-from finback.measure.serving.workload import make_jobs
-from finback.measure.speed import memory_bandwidth
+from finback.bench.serving.bench import bench
+from finback.bench.serving.options import Load, Reporting, Target
+from finback.bench.serving.vocabulary import LocalVocabulary
+from finback.bench.serving.workload import make_jobs
+from finback.bench.speed import memory_bandwidth
 
 SERVED, ENGINE, LLAMA = "finback serve", "Finback without HTTP", "llama-server Q4_0"
 

@@ -16,8 +16,8 @@ from benchmarks.serve import Server, running
 from benchmarks.turns import ratio, spread
 from benchmarks.workspace import ROOT, say
 from finback import LLM, SamplingParams, machine
-from finback.checkpoint.locate import resolve
-from finback.measure.speed import memory_bandwidth
+from finback.bench.speed import memory_bandwidth
+from finback.hub.locate import resolve
 
 MODEL, QUANTIZATION = "smollm3-3b", "Q4_K_M"
 MATHS, OTHER = "Maths", "Code and general"
@@ -45,7 +45,7 @@ SPECULATION = [
 _CONTEXT = 16384
 
 
-class Work(NamedTuple):
+class Schedule(NamedTuple):
     """Of one reply or several, from the first token on."""
 
     tokens: int
@@ -53,7 +53,7 @@ class Work(NamedTuple):
     seconds: float
 
     @classmethod
-    def total(cls, works: Iterable["Work"]) -> "Work":
+    def total(cls, works: Iterable["Schedule"]) -> "Schedule":
         return cls(*map(sum, zip(*works, strict=True)))
 
     @property
@@ -61,14 +61,14 @@ class Work(NamedTuple):
         return self.tokens / self.seconds
 
 
-def in_finback(llm: LLM, question: str, seed: int) -> Work:
+def in_finback(llm: LLM, question: str, seed: int) -> Schedule:
     reply = llm.chat(question, SamplingParams(seed=seed))
     tokens, timings = len(reply.token_ids) - 1, reply.timings
     seconds = timings.total_time - timings.time_to_first_token
-    return Work(tokens, tokens - timings.accepted_tokens, seconds)
+    return Schedule(tokens, tokens - timings.accepted_tokens, seconds)
 
 
-def in_llama_cpp(url: str, prompt: list[int], **sampling: float) -> Work:
+def in_llama_cpp(url: str, prompt: list[int], **sampling: float) -> Schedule:
     request = urllib.request.Request(
         f"{url}/completion",
         json.dumps({"prompt": prompt, **sampling}).encode(),
@@ -77,7 +77,9 @@ def in_llama_cpp(url: str, prompt: list[int], **sampling: float) -> Work:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         timings = json.load(response)["timings"]
     tokens = timings["predicted_n"] - 1
-    return Work(tokens, tokens - timings.get("draft_n_accepted", 0), timings["predicted_ms"] / 1e3)
+    return Schedule(
+        tokens, tokens - timings.get("draft_n_accepted", 0), timings["predicted_ms"] / 1e3
+    )
 
 
 def llama_server(file: Path, threads: int, settings: str) -> Server:
@@ -104,7 +106,7 @@ def fastest_settings(llm: LLM, file: Path, threads: int) -> str:
     return json.loads(saved.read_bytes())
 
 
-def print_table(kinds: list[str], ours: list[Work], theirs: list[Work]) -> None:
+def print_table(kinds: list[str], ours: list[Schedule], theirs: list[Schedule]) -> None:
     print("| Questions | Engine | Tokens | Tokens/s | Tokens a step | Finback over it |")
     print("|---" * 6 + "|")
     for title in (MATHS, OTHER, "All"):
@@ -114,7 +116,7 @@ def print_table(kinds: list[str], ours: list[Work], theirs: list[Work]) -> None:
         )
         lead = f"{ratio([w.rate for w in mine], [w.rate for w in peers]):.2f}x"
         for name, works, last in (("Finback", mine, ""), ("llama.cpp", peers, lead)):
-            total = Work.total(works)
+            total = Schedule.total(works)
             figures = f"{total.tokens:,} | {total.rate:.1f} | {total.tokens / total.steps:.2f}"
             print(f"| {title} | {name} | {figures} | {last} |")
 

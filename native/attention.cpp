@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kSplitSpans = 8192;
 constexpr int kMaxHeadSize = 512;
 
-float gain(const Cache& cache) { return cache.bytes == 1 ? kMiniGain : 1; }
+float gain(const Cache& cache) { return cache.type == CacheType::kFp8 ? kFp8Gain : 1; }
 
 int group_of(const Cache& shape) {
   require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0 &&

@@ -35,21 +35,27 @@ int extent(const auto& array, int axis) {
 
 using Pages = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
+CacheType cache_type(nb::dlpack::dtype dtype) {
+  if (dtype == nb::dtype<uint8_t>()) return CacheType::kFp8;  // NumPy has no type for it
+  const bool is_float = dtype.code == nb::dtype<float>().code && dtype.lanes == 1;
+  require(is_float && (dtype.bits == 16 || dtype.bits == 32), "a cache's pages have another type");
+  return dtype.bits == 16 ? CacheType::kFp16 : CacheType::kFp32;
+}
+
 Cache cache_in(const Pages& pages, int heads, int kv_heads, int head_size, int rotary) {
   constexpr int kMost = 1 << 10;  // so that the sizes below cannot wrap
   require(pages.ndim() == 2 && std::max({kv_heads, head_size, rotary}) <= kMost &&
               std::min(kv_heads, head_size) > 0,
           "a cache's pages have another size");
   Cache cache{static_cast<uint8_t*>(pages.data()),
-              static_cast<int>(pages.itemsize()),
+              cache_type(pages.dtype()),
               heads,
               kv_heads,
               head_size,
               round_up(head_size, kPanel),
               rotary};
   const int numbers = rotary ? round_up(key_size(cache), kPanel) : 2 * kv_heads * cache.padded_size;
-  require(extent(pages, 1) == kPanel * numbers && cache.bytes <= 4,
-          "a cache's pages have another size");
+  require(extent(pages, 1) == kPanel * numbers, "a cache's pages have another size");
   return cache;
 }
 
@@ -154,8 +160,10 @@ void bind_plan(nb::module_& m) {
                         Activation out) { self.angles(span(frequencies), gain, out); })
       .def("norm", [](Plan& self, Activation x, Vector weight, int groups, float epsilon,
                       Activation out) { self.norm(x, span(weight), groups, epsilon, out); })
+      .def("add", &Plan::add)
+      .def("swiglu", &Plan::swiglu)
       .def("concat", &Plan::concat)
-      .def("products", &Plan::products, "x"_a, "ends"_a.none(), "projections"_a, "gate"_a.none())
+      .def("matmul", &Plan::matmul, "x"_a, "ends"_a.none(), "projections"_a, "gate"_a.none())
       .def("attention",
            [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
               Activation k, Activation v, Activation angles, float scale, Activation out) {
@@ -184,7 +192,7 @@ void bind_plan(nb::module_& m) {
              const Routing routing{span(bias), groups, kept_groups, chosen, gain, normalize};
              self.experts(x, scores, routing, std::move(experts), residual, out);
            })
-      .def("narrow", &Plan::narrow)
+      .def("select_rows", &Plan::select_rows)
       .def("run", [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages,
                      Ints page_starts, Ints wanted) {
         const nb::gil_scoped_release unlocked;
@@ -204,7 +212,7 @@ void bind_sampler(nb::module_& m) {
            "presence_penalty"_a, "frequency_penalty"_a, "bias"_a, "seed"_a, "logprobs"_a,
            "logprobs_after_penalties"_a);
 
-  using DrawTuple = std::tuple<const Settings*, int, Ints, int, Ints, Ints>;
+  using InputTuple = std::tuple<const Settings*, int, Ints, int, Ints, Ints>;
   using Pair = std::pair<int32_t, float>;
   nb::class_<Sampler>(m, "Sampler")
       .def(
@@ -217,16 +225,16 @@ void bind_sampler(nb::module_& m) {
           },
           "pool"_a, "isa"_a, "logits"_a, "vocabulary"_a, "refinement"_a.none(),
           nb::keep_alive<1, 2>())
-      .def("sample", [](Sampler& self, const std::vector<DrawTuple>& rows) {
+      .def("sample", [](Sampler& self, const std::vector<InputTuple>& rows) {
         const nb::gil_scoped_release unlocked;
-        std::vector<Draw> draws;
+        std::vector<SamplerInput> inputs;
         for (const auto& [settings, position, history, prompt_length, banned, mask] : rows) {
-          require(settings, "a draw has no settings");
-          draws.push_back(
+          require(settings, "a row has no settings");
+          inputs.push_back(
               {settings, position, span(history), prompt_length, span(banned), span(mask)});
         }
         std::vector<std::tuple<int32_t, float, std::vector<Pair>>> results;
-        for (const Choice& choice : self.sample(draws)) {
+        for (const Choice& choice : self.sample(inputs)) {
           std::vector<Pair> best;
           for (const Scored& top : choice.best) best.emplace_back(top.token, top.score);
           results.emplace_back(choice.picked.token, choice.picked.score, std::move(best));
@@ -269,7 +277,7 @@ NB_MODULE(_core, m) {
   });
   m.def("stream", [](Pool& pool, const std::string& isa, Array<const float, 2> rows) {
     const Kernels& kernels = kernels_named(isa);
-    const int tasks = extent(rows, 0) / kStrands;
+    const int tasks = extent(rows, 0) / kGroupPanels;
     std::vector<float> sums(tasks);
     const nb::gil_scoped_release unlocked;
     pool.run(tasks, [&](int task, int) {

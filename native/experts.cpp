@@ -23,17 +23,17 @@ int take_best(float* scores, int count) {
 
 }  // namespace
 
-Mixture::Rows::Rows(size_t count, int width)
+ExpertsStep::Rows::Rows(size_t count, int width)
     : width(width), values(count * width), blocks(count * width / kBlock) {}
 
-Activation Mixture::Rows::of(const Group& group, bool floats, bool quantized) const {
+Activation ExpertsStep::Rows::of(const Group& group, bool floats, bool quantized) const {
   const size_t start = static_cast<size_t>(group.first) * width;
   return {floats ? values.get() + start : nullptr,
           quantized ? blocks.get() + start / kBlock : nullptr, width};
 }
 
-Mixture::Mixture(Pool& pool, const Kernels& kernels, std::span<const Expert> experts,
-                 const Routing& routing, int max_rows)
+ExpertsStep::ExpertsStep(Pool& pool, const Kernels& kernels, std::span<const Expert> experts,
+                         const Routing& routing, int max_rows)
     : pool_(pool),
       kernels_(kernels),
       chosen_(std::clamp(routing.chosen, 1, kMaxExperts)),
@@ -43,8 +43,8 @@ Mixture::Mixture(Pool& pool, const Kernels& kernels, std::span<const Expert> exp
   groups_.reserve(kMaxExperts);
 }
 
-void Mixture::check(const Activation& x, const Activation& scores, const Routing& r,
-                    std::span<const Expert> experts) const {
+void ExpertsStep::check(const Activation& x, const Activation& scores, const Routing& r,
+                        std::span<const Expert> experts) const {
   const int count = static_cast<int>(experts.size());
   require(count <= kMaxExperts && r.groups <= count && std::ssize(r.bias) == count &&
               scores.width >= count && r.kept_groups > 0 && r.kept_groups <= r.groups &&
@@ -65,7 +65,7 @@ void Mixture::check(const Activation& x, const Activation& scores, const Routing
   }
 }
 
-void Mixture::route(const float* scores, const Routing& r, int row, Choice* choices) {
+void ExpertsStep::route(const float* scores, const Routing& r, int row, Choice* choices) {
   const int count = static_cast<int>(r.bias.size()), size = count / r.groups;
   float sigmoids[kMaxExperts], biased[kMaxExperts], open[kMaxExperts], groups[kMaxExperts];
   for (int e = 0; e < count; ++e) {
@@ -91,7 +91,7 @@ void Mixture::route(const float* scores, const Routing& r, int row, Choice* choi
   for (int i = 0; i < r.chosen; ++i) choices[i].weight *= r.normalize ? r.gain / total : r.gain;
 }
 
-void Mixture::sort(int count) {
+void ExpertsStep::sort(int count) {
   std::sort(choices_.begin(), choices_.begin() + count,
             [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
   groups_.clear();
@@ -103,18 +103,18 @@ void Mixture::sort(int count) {
   }
 }
 
-Activation Mixture::input_of(const Group& group, const Expert& expert) const {
+Activation ExpertsStep::input_of(const Group& group, const Expert& expert) const {
   const bool gate = is_quantized(expert.gate.format), up = is_quantized(expert.up.format);
   return inputs_.of(group, !gate || !up, gate || up);
 }
 
-Activation Mixture::middle_of(const Group& group, const Expert& expert) const {
+Activation ExpertsStep::middle_of(const Group& group, const Expert& expert) const {
   return middles_.of(group, !is_quantized(expert.down.format), is_quantized(expert.down.format));
 }
 
-void Mixture::run(const Activation& x, const Activation& scores, const Routing& routing,
-                  std::span<const Expert> experts, const Activation& residual,
-                  const Activation& out, int rows) {
+void ExpertsStep::run(const Activation& x, const Activation& scores, const Routing& routing,
+                      std::span<const Expert> experts, const Activation& residual,
+                      const Activation& out, int rows) {
   pool_.run(rows, [&](int row, int) {
     route(row_of(scores, row), routing, row, &choices_[row * chosen_]);
   });
@@ -133,12 +133,12 @@ void Mixture::run(const Activation& x, const Activation& scores, const Routing& 
     }
   });
 
-  const int braids = ceil_div(panels, kStrands);
-  pool_.run(active * braids, [&](int task, int) {
-    const Group& group = groups_[task / braids];
+  const int panel_groups = ceil_div(panels, kGroupPanels);
+  pool_.run(active * panel_groups, [&](int task, int) {
+    const Group& group = groups_[task / panel_groups];
     const Expert& expert = experts[group.expert];
     const Activation input = input_of(group, expert), middle = middle_of(group, expert);
-    const Panels own = braid(0, panels, task % braids);
+    const Panels own = panel_group(0, panels, task % panel_groups);
     for (int row = 0; row < group.count; row += kTileRows) {
       const Outputs gates(kernels_, expert.gate, own, input, group.count, row);
       Outputs outputs(kernels_, expert.up, own, input, group.count, row);
@@ -150,11 +150,11 @@ void Mixture::run(const Activation& x, const Activation& scores, const Routing& 
   });
 
   // One thread adds up a panel of the output, in the order of the experts, whatever the batch.
-  pool_.run(ceil_div(out.width / kPanel, kStrands), [&](int task, int) {
-    const Panels own = braid(0, out.width / kPanel, task);
+  pool_.run(ceil_div(out.width / kPanel, kGroupPanels), [&](int task, int) {
+    const Panels own = panel_group(0, out.width / kPanel, task);
     const auto each_block = [&](const auto& visit) {
-      for (int strand = 0; strand < own.count; ++strand) {
-        for (int row = 0; row < rows; ++row) visit(row, own[strand] * kPanel);
+      for (int index = 0; index < own.count; ++index) {
+        for (int row = 0; row < rows; ++row) visit(row, own[index] * kPanel);
       }
     };
     each_block([&](int row, int first) {

@@ -24,10 +24,10 @@ struct Routing {
 };
 
 // The working memory, which all layers share.
-class Mixture {
+class ExpertsStep {
  public:
-  Mixture(Pool& pool, const Kernels& kernels, std::span<const Expert> experts,
-          const Routing& routing, int max_rows);
+  ExpertsStep(Pool& pool, const Kernels& kernels, std::span<const Expert> experts,
+              const Routing& routing, int max_rows);
 
   void check(const Activation& x, const Activation& scores, const Routing& routing,
              std::span<const Expert> experts) const;

@@ -1,5 +1,6 @@
 // How weights, activations and the KV cache lie in memory. Every instruction set reads the same
-// bytes, so one packed copy serves them all. finback/runners/native/layout.py writes the weights.
+// bytes, so one packed copy serves them all. finback/candidates/native/packing.py writes the
+// weights.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +16,8 @@ static_assert(kPanel == kBlock, "a panel's outputs are quantised as one block");
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Exponent : uint8_t {};  // a power of two, biased by 127
-enum class Mini : uint8_t {};      // FP8 e4m3. Its bits are read as fp16's, and so...
-constexpr float kMiniGain = 256;   // ...come out smaller by this
+enum class Fp8 : uint8_t {};       // FP8 e4m3. Its bits are read as fp16's, and so...
+constexpr float kFp8Gain = 256;    // ...come out smaller by this
 
 // The `Zeros` forms carry a zero point per block; the others centre their codes on 8 or 128.
 enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4, kInt8Zeros, kInt4Zeros, kMxfp4 };
@@ -24,20 +25,64 @@ enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4, kInt8Zeros, kInt4Zeros, k
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 static constexpr int lesser(int a, int b) { return a < b ? a : b; }
-static constexpr bool is_quantized(Format format) { return format >= Format::kInt8; }
+
+// What the kernels know of each format. They match the classes in finback/quant.
+template <Format F, class T>
+struct FloatTraits {
+  using Number = T;
+  static constexpr Format kFormat = F;
+  static constexpr bool kQuantized = false;
+  static constexpr size_t kBlockBytes = kBlock * sizeof(T);
+};
+
+template <Format F, int Bits, class S, bool Zeros>
+struct BlockTraits {
+  using Scale = S;
+  static constexpr Format kFormat = F;
+  static constexpr bool kQuantized = true, kZeros = Zeros;
+  static constexpr int kBits = Bits, kCodeBytes = kBlock * Bits / 8;
+  static constexpr size_t kBlockBytes = kCodeBytes + sizeof(S) * (Zeros ? 2 : 1);
+};
+
+// Calls `visit` with the traits of a format.
+template <class Visit>
+static constexpr auto with_traits(Format format, const Visit& visit) {
+  using enum Format;
+  switch (format) {
+    case kFp32:
+      return visit(FloatTraits<kFp32, float>{});
+    case kFp16:
+      return visit(FloatTraits<kFp16, Half>{});
+    case kBf16:
+      return visit(FloatTraits<kBf16, BFloat>{});
+    case kInt8:
+      return visit(BlockTraits<kInt8, 8, Half, false>{});
+    case kInt4:
+      return visit(BlockTraits<kInt4, 4, Half, false>{});
+    case kInt8Zeros:
+      return visit(BlockTraits<kInt8Zeros, 8, Half, true>{});
+    case kInt4Zeros:
+      return visit(BlockTraits<kInt4Zeros, 4, Half, true>{});
+    default:
+      return visit(BlockTraits<kMxfp4, 4, Exponent, false>{});
+  }
+}
+
+static constexpr bool is_quantized(Format format) {
+  return with_traits(format, []<class Traits>(Traits) { return Traits::kQuantized; });
+}
 
 // A tile is one block of one panel. Its floats lie column by column. Its codes lie in 32-bit
-// lanes of one row each, so a product broadcasts the activations and never sums across a vector:
+// lanes of one row each, so a matmul broadcasts the activations and never sums across a vector:
 //   int8  8 x [32 rows][4 columns]
 //   int4  4 x [32 rows][4 columns in the low nibbles, the next 4 in the high ones]
 // Then come 32 fp16 scales, and for the `Zeros` forms 32 fp16 zero points. MXFP4 lies as int4
 // does, with e2m1 codes, and 32 exponents for scales.
 static constexpr size_t tile_bytes(Format format) {
-  constexpr size_t kBytesPerRow[] = {128, 64, 64, 34, 18, 36, 20, 17};
-  return kPanel * kBytesPerRow[static_cast<int>(format)];
+  return kPanel * with_traits(format, []<class Traits>(Traits) { return Traits::kBlockBytes; });
 }
 
-// Weights for products, as [panel][block] tiles padded with zeros.
+// Weights for matmuls, as [panel][block] tiles padded with zeros.
 struct Matrix {
   const uint8_t* tiles;
   Format format;
@@ -60,7 +105,7 @@ struct Table {
 struct Block {
   int8_t codes[kBlock];
   float scale;
-  float offset;  // -8 * scale * sum(codes): what centring unsigned nibbles adds to a product
+  float offset;  // -8 * scale * sum(codes): what centring unsigned nibbles adds to a matmul
 };
 
 // A value of the graph, in the forms that its readers need; a form that none needs is null.
@@ -75,15 +120,17 @@ static inline float* row_of(const Activation& x, int row) {
   return x.values + static_cast<size_t>(row) * x.width;
 }
 
+enum class CacheType { kFp8, kFp16, kFp32 };
+
 // One layer's cache: [page][kv head][keys, values], each of kPanel * padded_size numbers.
 // Keys lie as [channel][position] and values as [channel / 32][position][32]. Both are thus
-// float panels, and attention runs on the same inner loop as a float matrix product.
+// float panels, and attention runs on the same inner loop as a float matmul.
 //
 // A latent cache is [page][values], once for all heads. Its channels go on past padded_size with
 // the rotary ones, and all of them together are the key.
 struct Cache {
   uint8_t* data;
-  int bytes;  // for each number: fp8, fp16 or fp32
+  CacheType type;
   int heads, kv_heads, head_size, padded_size;
   int rotary = 0;  // of a latent cache, whose `kv_heads` only divide the heads into groups
 };

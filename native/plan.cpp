@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxRows = 65536;
 
-// Sizes come from a model's files, so their products must not wrap.
+// Sizes come from a model's files, so multiplying them must not wrap.
 bool fits(int64_t count, int64_t size, int width) {
   return count > 0 && size > 0 && count * size <= width;
 }
@@ -83,15 +83,38 @@ void Plan::concat(Activation a, int a_width, Activation b, int b_width, Activati
   });
 }
 
-void Plan::products(Activation x, std::optional<SplitNorm> ends,
-                    std::vector<Projection> projections, std::optional<Projection> gate) {
+void Plan::add(Activation a, Activation b, Activation out) {
+  elementwise(a, b, out, [](const float* x, float* sum, int width) {
+    for (int i = 0; i < width; ++i) sum[i] += x[i];
+  });
+}
+
+void Plan::swiglu(Activation gate, Activation up, Activation out) {
+  elementwise(gate, up, out, kernels_.swiglu);
+}
+
+void Plan::elementwise(Activation a, Activation b, Activation out,
+                       void (*combine)(const float*, float*, int)) {
+  require_floats({a, b, out});
+  require(a.width == out.width && b.width == out.width, "two activations differ in width");
+  steps_.push_back([=, this] {
+    pool_.run(rows_, [&](int row, int) {
+      std::copy_n(row_of(b, row), out.width, row_of(out, row));
+      combine(row_of(a, row), row_of(out, row), out.width);
+      quantize_row(out, row);
+    });
+  });
+}
+
+void Plan::matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Projection> projections,
+                  std::optional<Projection> gate) {
   require_room(x);
   if (ends) require_room(ends->lengths);
   for (const Projection& p : projections) {
     require_room(p.out);
     if (p.begins) require_room(p.begins->out), require_room(p.begins->lengths);
   }
-  const Products step(pool_, kernels_, x, ends, std::move(projections), gate);
+  const MatmulStep step(pool_, kernels_, x, ends, std::move(projections), gate);
   steps_.push_back([step, this] { step.run(rows_); });
 }
 
@@ -157,8 +180,8 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
           std::fill_n(end, width - depth, 0.f);
           finback::quantize_row(kernels_, input, r, rows);
         }
-        for (int i = 0; i < ceil_div(panels, kStrands); ++i) {
-          Outputs outputs(kernels_, weight, braid(head * panels, panels, i), input, rows, 0);
+        for (int i = 0; i < ceil_div(panels, kGroupPanels); ++i) {
+          Outputs outputs(kernels_, weight, panel_group(head * panels, panels, i), input, rows, 0);
           outputs.each([&](int r, int panel, const float* line) {
             const int first = panel % panels * kPanel;
             std::copy_n(line, std::min(kPanel, size - first), output.of(row + r, head) + first);
@@ -175,13 +198,14 @@ void Plan::experts(Activation x, Activation scores, Routing routing, std::vector
                    Activation residual, Activation out) {
   require_room(x);
   require_floats({scores, residual, out});
-  if (!mixture_) mixture_.emplace(pool_, kernels_, experts, routing, max_rows_);
-  mixture_->check(x, scores, routing, experts);
+  if (!experts_step_) experts_step_.emplace(pool_, kernels_, experts, routing, max_rows_);
+  experts_step_->check(x, scores, routing, experts);
   require(residual.width == x.width && out.width == x.width, "experts change their input's width");
-  steps_.push_back([=, this] { mixture_->run(x, scores, routing, experts, residual, out, rows_); });
+  steps_.push_back(
+      [=, this] { experts_step_->run(x, scores, routing, experts, residual, out, rows_); });
 }
 
-void Plan::narrow(std::vector<std::pair<Activation, Activation>> copies) {
+void Plan::select_rows(std::vector<std::pair<Activation, Activation>> copies) {
   for (const auto& [x, out] : copies) {
     require_floats({x, out});
     require(x.width == out.width, "a copy changes its width");

@@ -9,7 +9,7 @@
 
 #include "attention.h"
 #include "experts.h"
-#include "products.h"
+#include "matmul_step.h"
 
 namespace finback {
 
@@ -25,9 +25,12 @@ class Plan {
   void norm(Activation x, std::span<const float> weight, int groups, float epsilon, Activation out);
   // So many columns of `a`, then so many of `b`.
   void concat(Activation a, int a_width, Activation b, int b_width, Activation out);
-  // See `Products`.
-  void products(Activation x, std::optional<SplitNorm> ends, std::vector<Projection> projections,
-                std::optional<Projection> gate);
+  // For when no matmul can take them in.
+  void add(Activation a, Activation b, Activation out);
+  void swiglu(Activation gate, Activation up, Activation out);
+  // See `MatmulStep`.
+  void matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Projection> projections,
+              std::optional<Projection> gate);
   void attention(Cache cache, int pages, Activation q, Activation k, Activation v,
                  Activation angles, float scale, Activation out);
   // Leaves each head's weighted sum of latents.
@@ -41,11 +44,14 @@ class Plan {
   void experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
                Activation residual, Activation out);
   // Copies each first to its second, keeping only the wanted rows, on which later steps then run.
-  void narrow(std::vector<std::pair<Activation, Activation>> copies);
+  void select_rows(std::vector<std::pair<Activation, Activation>> copies);
 
   void run(const Batch& batch);
 
  private:
+  // out = b, and then combine(a's row, out's row, width).
+  void elementwise(Activation a, Activation b, Activation out,
+                   void (*combine)(const float*, float*, int));
   void require_room(const Activation& x) const;
   void require_floats(std::initializer_list<Activation> activations) const;
   void use_cache(const Cache& cache, int pages);
@@ -57,7 +63,7 @@ class Plan {
   const int max_rows_;
   int vocabulary_ = std::numeric_limits<int>::max(), pages_ = std::numeric_limits<int>::max();
   std::optional<Attention> attention_;
-  std::optional<Mixture> mixture_;
+  std::optional<ExpertsStep> experts_step_;
   std::vector<std::function<void()>> steps_;
 
   Batch batch_;

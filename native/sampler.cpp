@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kRefinedRows = 256;
 
-bool adjusts(const Draw& draw) {
-  return !(draw.history.empty() && draw.settings->bias.empty() && draw.banned.empty() &&
-           draw.mask.empty());
+bool adjusts(const SamplerInput& input) {
+  return !(input.history.empty() && input.settings->bias.empty() && input.banned.empty() &&
+           input.mask.empty());
 }
 
 }  // namespace
@@ -43,39 +43,39 @@ Sampler::Sampler(Pool& pool, const Kernels& kernels, Activation logits, int voca
   }
 }
 
-std::vector<Choice> Sampler::sample(std::span<const Draw> draws) {
-  require(std::ssize(draws) <= logits_.room, "there are more draws than rows of logits");
-  for (const Draw& draw : draws) check(draw);
-  std::vector<Choice> choices(draws.size());
-  const int rows = static_cast<int>(draws.size()), apart = rows - rows % pool_.threads();
+std::vector<Choice> Sampler::sample(std::span<const SamplerInput> inputs) {
+  require(std::ssize(inputs) <= logits_.room, "there are more inputs than rows of logits");
+  for (const SamplerInput& input : inputs) check(input);
+  std::vector<Choice> choices(inputs.size());
+  const int rows = static_cast<int>(inputs.size()), apart = rows - rows % pool_.threads();
   pool_.run(apart, [&](int row, int thread) {
-    choices[row] = choose(draws[row], row, workspaces_[thread]);
+    choices[row] = choose(inputs[row], row, workspaces_[thread]);
   });
   for (int row = apart; row < rows; ++row) {
-    choices[row] = choose(draws[row], row, workspaces_.back());
+    choices[row] = choose(inputs[row], row, workspaces_.back());
   }
   return choices;
 }
 
-void Sampler::check(const Draw& draw) const {
+void Sampler::check(const SamplerInput& input) const {
   const auto inside = [&](int32_t token) { return token >= 0 && token < logits_.width; };
-  const auto& bias = draw.settings->bias;
-  require(std::all_of(draw.banned.begin(), draw.banned.end(), inside) &&
-              std::all_of(draw.history.begin(), draw.history.end(), inside) &&
+  const auto& bias = input.settings->bias;
+  require(std::all_of(input.banned.begin(), input.banned.end(), inside) &&
+              std::all_of(input.history.begin(), input.history.end(), inside) &&
               std::all_of(bias.begin(), bias.end(), [&](auto b) { return inside(b.first); }) &&
-              (draw.mask.empty() || std::ssize(draw.mask) * 32 >= vocabulary_),
+              (input.mask.empty() || std::ssize(input.mask) * 32 >= vocabulary_),
           "a history, bias or mask does not fit the vocabulary");
 }
 
-Choice Sampler::choose(const Draw& draw, int row, Workspace& work) const {
-  const Settings& s = *draw.settings;
+Choice Sampler::choose(const SamplerInput& input, int row, Workspace& work) const {
+  const Settings& s = *input.settings;
   Scores& scores = work.scores;
   float* logits = row_of(logits_, row);
   if (!scores.survey(logits)) return {{kNotFinite, 0}, {}};
-  if (adjusts(draw)) adjust(draw, logits, work);
+  if (adjusts(input)) adjust(input, logits, work);
   if (refinement_) {
     refine(row, logits, work);
-    adjusts(draw) ? adjust(draw, logits, work) : void(scores.survey(logits));
+    adjusts(input) ? adjust(input, logits, work) : void(scores.survey(logits));
   }
 
   Choice choice{{scores.highest().token, 0}, {}};
@@ -83,13 +83,13 @@ Choice Sampler::choose(const Draw& draw, int row, Workspace& work) const {
   if (token < 0) return {{kNothingAllowed, 0}, {}};
   if (s.temperature >= 1e-5f && scores.highest().score < INFINITY) {
     scores.weigh(1 / s.temperature);
-    token = scores.draw(mix(mix(s.seed) + draw.position), s.top_k, s.top_p, s.min_p);
+    token = scores.sample(mix(mix(s.seed) + input.position), s.top_k, s.top_p, s.min_p);
     if (token < 0) return {{kNotFinite, 0}, {}};
   }
   if (s.logprobs < 0) return choice;
 
-  const bool adjusted = adjusts(draw) && s.logprobs_after_penalties;
-  if (adjusts(draw) && !adjusted) scores.survey(logits);
+  const bool adjusted = adjusts(input) && s.logprobs_after_penalties;
+  if (adjusts(input) && !adjusted) scores.survey(logits);
   const float peak = scores.highest().score;
   const float log_mass = std::log(static_cast<float>(scores.weigh(1)));
   choice.picked.score = (adjusted ? work.adjusted.get() : logits)[token] - peak - log_mass;
@@ -100,16 +100,16 @@ Choice Sampler::choose(const Draw& draw, int row, Workspace& work) const {
 }
 
 // Mask, penalties and bias. What comes of them is surveyed.
-void Sampler::adjust(const Draw& draw, const float* logits, Workspace& work) const {
-  const Settings& s = *draw.settings;
+void Sampler::adjust(const SamplerInput& input, const float* logits, Workspace& work) const {
+  const Settings& s = *input.settings;
   float* scores = work.adjusted.get();
   const auto allowed = [&](int32_t token) {
-    return token < vocabulary_ && (draw.mask.empty() || draw.mask[token / 32] >> token % 32 & 1);
+    return token < vocabulary_ && (input.mask.empty() || input.mask[token / 32] >> token % 32 & 1);
   };
   work.scores.each_slice([&](int first, int count) {
     std::copy_n(logits + first, count, scores + first);
-    for (int word = first; word < first + count && !draw.mask.empty(); word += 32) {
-      if (draw.mask[word / 32] == -1) continue;
+    for (int word = first; word < first + count && !input.mask.empty(); word += 32) {
+      if (input.mask[word / 32] == -1) continue;
       for (int t = word; t < word + 32; ++t) scores[t] = allowed(t) ? scores[t] : -INFINITY;
     }
   });
@@ -119,12 +119,12 @@ void Sampler::adjust(const Draw& draw, const float* logits, Workspace& work) con
     return logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
   };
   const auto reply =
-      draw.history.subspan(std::min<size_t>(draw.prompt_length, draw.history.size()));
-  for (const int32_t token : draw.history) scores[token] = repeated(token);
+      input.history.subspan(std::min<size_t>(input.prompt_length, input.history.size()));
+  for (const int32_t token : input.history) scores[token] = repeated(token);
   for (const int32_t token : reply) scores[token] = repeated(token) - s.presence_penalty;
   for (const int32_t token : reply) scores[token] -= s.frequency_penalty;
   for (const auto& [token, bias] : s.bias) scores[token] += allowed(token) ? bias : 0;
-  for (const int32_t token : draw.banned) scores[token] = -INFINITY;
+  for (const int32_t token : input.banned) scores[token] = -INFINITY;
   work.scores.survey(scores);
 }
 

@@ -19,8 +19,8 @@ struct Settings {
   bool logprobs_after_penalties;
 };
 
-// What to draw from one row of logits.
-struct Draw {
+// What to sample from one row of logits.
+struct SamplerInput {
   const Settings* settings;
   int position;
   std::span<const int32_t> history;  // the prompt and then the reply, if a penalty is on
@@ -44,14 +44,14 @@ struct Refinement {
 
 class Sampler {
  public:
-  // Tokens from `vocabulary` on are padding, and are never drawn.
+  // Tokens from `vocabulary` on are padding, and are never sampled.
   Sampler(Pool& pool, const Kernels& kernels, Activation logits, int vocabulary,
           std::optional<Refinement> refinement);
 
   Sampler(const Sampler&) = delete;
 
-  // Draws from the first rows of the logits, whose best entries it refines in place.
-  std::vector<Choice> sample(std::span<const Draw> draws);
+  // Samples from the first rows of the logits, whose best entries it refines in place.
+  std::vector<Choice> sample(std::span<const SamplerInput> inputs);
 
  private:
   struct Workspace {
@@ -61,9 +61,9 @@ class Sampler {
     Scratch<float> adjusted, rows;  // a row of the finer table for each thread
   };
 
-  void check(const Draw& draw) const;
-  Choice choose(const Draw& draw, int row, Workspace& work) const;
-  void adjust(const Draw& draw, const float* logits, Workspace& work) const;
+  void check(const SamplerInput& input) const;
+  Choice choose(const SamplerInput& input, int row, Workspace& work) const;
+  void adjust(const SamplerInput& input, const float* logits, Workspace& work) const;
   void refine(int row, float* logits, Workspace& work) const;
 
   Pool& pool_;
@@ -71,7 +71,7 @@ class Sampler {
   const Activation logits_;
   const int vocabulary_;
   const std::optional<Refinement> refinement_;
-  // Many rows are each drawn by one thread, in its own workspace, and few by all, in the last.
+  // With many rows, each thread samples whole ones in its workspace. Few use all, and the last.
   std::vector<Workspace> workspaces_;
 };
 

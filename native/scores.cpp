@@ -7,16 +7,16 @@
 namespace finback {
 namespace {
 
-constexpr Scored kNobody{-1, -INFINITY};
+constexpr Scored kNoToken{-1, -INFINITY};
 
 // Gumbel-max, in the form that needs one logarithm: the largest weight / -log(uniform) wins.
-Scored race(std::span<const Scored> runners, uint64_t key) {
-  Scored winner = kNobody;
-  for (const Scored& c : runners) {
+Scored gumbel_max(std::span<const Scored> candidates, uint64_t key) {
+  Scored winner = kNoToken;
+  for (const Scored& c : candidates) {
     const float uniform = (static_cast<float>(mix(key + c.token) >> 41) + 0.5f) * 0x1p-23f;
     if (c.score < winner.score * (1 - uniform)) continue;  // -log(u) >= 1 - u, so it cannot win
-    const float pace = c.score / -std::log(uniform);
-    if (pace > winner.score) winner = {c.token, pace};
+    const float perturbed = c.score / -std::log(uniform);
+    if (perturbed > winner.score) winner = {c.token, perturbed};
   }
   return winner;
 }
@@ -41,7 +41,7 @@ bool Scores::survey(const float* scores) {
     slice.finite = kernels_.peaks(scores + first, count, kGroup, peaks_.get() + first / kGroup);
     const float* peaks = peaks_.get() + first / kGroup;
     const float* top = std::max_element(peaks, peaks + ceil_div(count, kGroup));
-    slice.leader = {first + static_cast<int>(top - peaks) * kGroup, *top};
+    slice.winner = {first + static_cast<int>(top - peaks) * kGroup, *top};
   });
   highest_ = leader();
   if (int32_t& token = highest_.token; token >= 0) {
@@ -66,7 +66,7 @@ std::span<Scored> Scores::best(int count) {
   }
   each_slice([&](int start, int size) { gather(start, size, least, scores_, least); });
   for (const Slice& slice : slices_) {
-    for (const Scored& runner : slice.runners) *last++ = runner;
+    for (const Scored& candidate : slice.candidates) *last++ = candidate;
   }
   if (last - first > count) std::nth_element(first, first + count, last, better);
   for (int token = 0; last - first < count && token < vocabulary_; ++token) {
@@ -84,7 +84,7 @@ double Scores::weigh(float scale) {
   return mass();
 }
 
-int32_t Scores::draw(uint64_t key, int top_k, float top_p, float min_p) {
+int32_t Scores::sample(uint64_t key, int top_k, float top_p, float min_p) {
   const float* weights = weights_.get();
   double total = mass();
   if (top_k > 0 && top_k < vocabulary_) {
@@ -93,9 +93,9 @@ int32_t Scores::draw(uint64_t key, int top_k, float top_p, float min_p) {
     total = 0;
     for (Scored& c : top) total += c.score = weights[c.token];
     const auto slight = [&](const Scored& c) { return c.score < min_p; };
-    for (Slice& slice : slices_) slice.runners = {}, slice.leader = kNobody;
-    slices_[0].runners = {top.begin(), std::remove_if(top.begin(), top.end(), slight)};
-    slices_[0].leader = race(slices_[0].runners, key);
+    for (Slice& slice : slices_) slice.candidates = {}, slice.winner = kNoToken;
+    slices_[0].candidates = {top.begin(), std::remove_if(top.begin(), top.end(), slight)};
+    slices_[0].winner = gumbel_max(slices_[0].candidates, key);
   } else {
     // All the tokens below this together weigh less than top-p leaves out.
     const float slight = static_cast<float>((1 - top_p) * total / vocabulary_);
@@ -103,30 +103,31 @@ int32_t Scores::draw(uint64_t key, int top_k, float top_p, float min_p) {
     const float least_score = highest_.score + (std::log(least) - 1) / scale_;
     each_slice([&](int first, int count) {
       gather(first, count, least_score, weights, least);
-      slice_at(first).leader = race(slice_at(first).runners, key);
+      slice_at(first).winner = gumbel_max(slice_at(first).candidates, key);
     });
   }
 
   // Top-p without a sort: a winner that lies in the nucleus has won there too. One that does not
-  // leaves, with all that are no likelier, and the race is run again on the same noise.
+  // leaves, with all that are no likelier, and Gumbel-max is run again on the same noise.
   while (true) {
     const int32_t winner = leader().token;
     if (winner < 0 || top_p >= 1 || weights[winner] == 1) return winner;
     each_slice([&](int first, int) {
       Slice& slice = slice_at(first);
       const auto behind = [&](const Scored& c) { return c.score <= weights[winner]; };
-      const auto begin = slice.runners.begin();
-      slice.runners = {begin, std::remove_if(begin, slice.runners.end(), behind)};
+      const auto begin = slice.candidates.begin();
+      slice.candidates = {begin, std::remove_if(begin, slice.candidates.end(), behind)};
       slice.mass = 0;
-      for (const Scored& c : slice.runners) slice.mass += c.score;
+      for (const Scored& c : slice.candidates) slice.mass += c.score;
     });
     if (const double ahead = mass(); ahead == 0 || ahead < top_p * total) return winner;
-    each_slice(
-        [&](int first, int) { slice_at(first).leader = race(slice_at(first).runners, key); });
+    each_slice([&](int first, int) {
+      slice_at(first).winner = gumbel_max(slice_at(first).candidates, key);
+    });
   }
 }
 
-// A slice's runners become its tokens whose value reaches `least`, in groups whose peak could.
+// A slice's candidates become its tokens whose value reaches `least`, in groups whose peak could.
 void Scores::gather(int first, int count, float least_score, const float* values, float least) {
   Scored *const begin = candidates_.get() + first, *end = begin;
   for (int group = first; group < first + count; group += kGroup) {
@@ -136,13 +137,13 @@ void Scores::gather(int first, int count, float least_score, const float* values
       end += values[token] >= least;
     }
   }
-  slice_at(first).runners = {begin, end};
+  slice_at(first).candidates = {begin, end};
 }
 
 Scored Scores::leader() const {
-  Scored top = kNobody;
+  Scored top = kNoToken;
   for (const Slice& slice : slices_) {
-    if (slice.leader.score > top.score) top = slice.leader;
+    if (slice.winner.score > top.score) top = slice.winner;
   }
   return top;
 }

@@ -44,15 +44,15 @@ class Scores {
   // Weighs each token by exp((score - highest) * scale), and returns the total.
   double weigh(float scale);
 
-  // Draws among the weighed tokens. Returns -1 if none has a weight that is a number.
-  int32_t draw(uint64_t key, int top_k, float top_p, float min_p);
+  // Samples by the weights from `weigh`. Returns -1 if none has a weight that is a number.
+  int32_t sample(uint64_t key, int top_k, float top_p, float min_p);
 
  private:
   static constexpr int kGroup = 64, kSlice = 16 * kGroup;
 
   struct alignas(64) Slice {
-    std::span<Scored> runners;
-    Scored leader;  // its highest score, and later the winner of its race, with the pace
+    std::span<Scored> candidates;
+    Scored winner;  // its highest score, and later the winner of its race, with the pace
     double mass;
     bool finite;
   };

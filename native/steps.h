@@ -43,12 +43,12 @@ struct HeadOutput {
   }
 };
 
-// Some rows times a braid of panels, as `Kernels::product` leaves them.
+// Some rows times a group of panels, as `Kernels::matmul` leaves them.
 struct Outputs {
   Outputs(const Kernels& kernels, const Matrix& w, Panels panels, const Activation& x, int total,
           int row)
       : panels(panels), row(row), rows(std::min(kTileRows, total - row)) {
-    kernels.product(w, panels, x, total, row, rows, values);
+    kernels.matmul(w, panels, x, total, row, rows, values);
   }
 
   int size() const { return panels.count * rows * kPanel; }
@@ -57,8 +57,8 @@ struct Outputs {
   template <class Visit>
   void each(const Visit& visit) {
     float* line = values;
-    for (int strand = 0; strand < panels.count; ++strand) {
-      for (int r = row; r < row + rows; ++r, line += kPanel) visit(r, panels[strand], line);
+    for (int index = 0; index < panels.count; ++index) {
+      for (int r = row; r < row + rows; ++r, line += kPanel) visit(r, panels[index], line);
     }
   }
 
@@ -67,7 +67,7 @@ struct Outputs {
   alignas(64) float values[kTileFloats];
 };
 
-// A panel's outputs are exactly one block, so the next product's input is quantised on the spot.
+// A panel's outputs are exactly one block, so the next matmul's input is quantised on the spot.
 inline void emit(const Kernels& kernels, const Activation& out, int total, int row, int panel,
                  const float* line) {
   if (out.values) std::memcpy(row_of(out, row) + panel * kPanel, line, kPanel * sizeof(float));

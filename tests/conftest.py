@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -42,6 +43,17 @@ def pytest_configure(config):
         os.environ.pop("TRITON_INTERPRET", None)
     else:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    """Some tests log bytes that are not text, which xdist could not send from its worker."""
+    report = yield
+    for key in ("sections", "longrepr"):
+        if report and report.get(key):
+            text = json.dumps(report[key], ensure_ascii=False).encode(errors="replace")
+            report[key] = type(report[key])(json.loads(text))
+    return report
 
 
 def instruction_sets():
@@ -104,7 +116,7 @@ def family(tmp_path_factory):
 @pytest.fixture
 def eager_drafts(monkeypatch):
     """Has every guess checked, whatever a step costs on this machine."""
-    from finback.engine.drafting.economy import Economy
+    from finback.engine.speculation.cost_model import CostModel
 
     def all_that_fit(_, offers, rows, room):
         counts = []
@@ -112,7 +124,7 @@ def eager_drafts(monkeypatch):
             counts.append(min(len(guesses), room - sum(counts)))
         return counts
 
-    monkeypatch.setattr(Economy, "choose", all_that_fit)
+    monkeypatch.setattr(CostModel, "choose", all_that_fit)
 
 
 @pytest.fixture
@@ -134,8 +146,8 @@ def script(tmp_path_factory):
 
 
 def pulled(name):
-    from finback.checkpoint.locate import resolve
-    from finback.llm.library import pull_model
+    from finback.api.library import pull_model
+    from finback.hub.locate import resolve
 
     try:
         pull_model(name, None)

@@ -14,8 +14,8 @@ from markdown_it import MarkdownIt
 from support.server import serve
 from support.shell import COMMAND
 
-from finback.checkpoint.catalog import CATALOG
 from finback.cli.main import app
+from finback.hub.catalog import CATALOG
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"

@@ -20,12 +20,11 @@ from safetensors.numpy import save_file
 from support import scripted, tiny
 
 from finback import LLM, SamplingParams, build
+from finback.chat.messages import Message
 from finback.cli.conversation import Conversation
-from finback.models.family import build_graph
-from finback.params import ServeOptions
+from finback.options import ServeOptions
 from finback.server.app import create_app
 from finback.server.service import Service
-from finback.text.messages import Message
 
 SHORT = SamplingParams(max_tokens=3)
 
@@ -169,7 +168,7 @@ def test_a_long_prompt_is_computed_in_chunks_with_one_row_of_logits(endless):
         runner.submit = lambda batch: batches.append(batch) or type(runner).submit(runner, batch)
         llm.generate([words(5000)], SamplingParams(max_tokens=1))
     assert [len(batch.tokens) for batch in batches] == [256] * 19 + [137]
-    assert [len(batch.draws) for batch in batches] == [0] * 19 + [1]
+    assert [len(batch.to_sample) for batch in batches] == [0] * 19 + [1]
 
 
 def test_a_step_deep_in_a_text_copies_none_of_it(endless):
@@ -198,15 +197,16 @@ def test_a_step_deep_in_a_text_makes_the_calls_that_an_early_one_does(endless):
 
 
 @pytest.mark.parametrize("repeated", ["so ", "\ufffd", "<"])
-def test_a_reader_keeps_no_text_that_it_could_scan_again(endless, repeated):
+def test_a_parser_keeps_no_text_that_it_could_scan_again(endless, repeated):
     llm, params = LLM(endless, lazy=True), SamplingParams(stop="<never>", tools=[{"name": "f"}])
-    reader = llm.requests.steering.reader(llm.prompter.prompt("Go", params), params)()
+    parser = llm.requests.steering.parser(llm.prompter.prompt("Go", params), params)
     tokens = llm.tokenizer.encode("</think>".join([repeated * 3000] * 2))
-    before, most, said = held_by(reader), 0, 0
+    before, most, said = held_by(parser), 0, 0
     for count, token in enumerate(tokens):
-        said += sum(len(each.reasoning + each.text) for each in reader.feed(token))
+        parser.feed(token)
+        said += sum(len(each.reasoning + each.text) for each in parser.take())
         if count % 50 == 0:
-            most = max(most, held_by(reader))
+            most = max(most, held_by(parser))
     assert most - before < 1000 and said > 5980 * len(repeated)
 
 
@@ -214,7 +214,7 @@ def test_a_reader_keeps_no_text_that_it_could_scan_again(endless, repeated):
 def test_converting_holds_a_small_part_of_a_model_at_a_time(folder, home, convert):
     sizes = {"hidden_size": 192, "intermediate_size": 1024, "num_hidden_layers": 16}
     tiny.edit_json(folder / "config.json", **sizes, layer_types=None, max_position_embeddings=64)
-    shapes = build_graph(LLM(folder, lazy=True).config).shapes
+    shapes = LLM(folder, lazy=True).config.graph().shapes
     tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     with traced() as peak:

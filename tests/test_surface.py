@@ -1,4 +1,4 @@
-"""The public surface is recorded in surface.txt. Run this file with Python to record additions.
+"""What the manual shows is recorded in surface.txt. Run this file with Python to record additions.
 
 Each name has words: what it offers, and with a "!" what it demands. An offer may not go, and a
 demand may not come.
@@ -15,12 +15,21 @@ from starlette.routing import Match
 
 import finback.genai
 from finback.cli.main import app
-from finback.params import BuildOptions, LoadOptions, ModelOptions
+from finback.generation.reply import Timings, Usage, Vote
+from finback.options import BuildOptions, LoadOptions, ModelOptions
 from finback.server.app import create_app
-from finback.text.reply import Timings, Usage, Vote
 
 RECORD = Path(__file__).with_name("surface.txt")
-INTERNAL = re.compile(r"finback\.(SamplingParams\..*|genai\.Config\.providers)")
+DOCS = Path(__file__).parents[1] / "docs"
+FOR_CONTRIBUTORS = ("architecture", "contributing")
+MANUAL = "".join(
+    page.read_text(encoding="utf-8")
+    for page in DOCS.glob("*.md")
+    if page.stem not in FOR_CONTRIBUTORS
+)
+INTERNAL = re.compile(
+    r"finback\.(SamplingParams\..*|Stream\.reasoning_tokens|genai\.Config\.providers)"
+)
 KEYWORDS = {"finback.LLM": [LoadOptions], "finback.build": [ModelOptions, BuildOptions]}
 
 
@@ -49,7 +58,9 @@ def python():
         else:
             yield name, [*signature(thing), *keywords]
         for key, member in vars(thing).items() if inspect.isclass(thing) else ():
-            is_public = not key.startswith("_") or key in ("__enter__", "__iter__")
+            # The manual promises GenAI's methods as a whole, and Finback's own by name.
+            is_shown = ".genai." in name or re.search(rf"`(stream\.)?{key}[`(]", MANUAL)
+            is_public = (is_shown and key[0] != "_") or key in ("__enter__", "__iter__")
             if is_public and not INTERNAL.fullmatch(f"{name}.{key}"):
                 if inspect.isfunction(member):
                     yield f"{name}.{key}()", list(signature(member))
@@ -82,7 +93,8 @@ def http():
         return document["components"]["schemas"].get(reference.get("$ref", "").split("/")[-1], {})
 
     for path, methods in document["paths"].items():
-        for method, route in methods.items():
+        is_shown = path.partition("/{")[0] in MANUAL
+        for method, route in methods.items() if is_shown else ():
             asked, given = schema(route.get("requestBody", {})), route["responses"].get("200", {})
             words = [*asked.get("properties", ()), *(f"!{n}" for n in asked.get("required", ()))]
             words += [f"->{name}" for name in schema(given).get("properties", ())]
@@ -117,6 +129,12 @@ def test_nothing_public_has_gone_or_changed():
     before = recorded()
     assert {"finback.LLM.chat()", "finback run", "POST /v1/chat/completions"} <= before.keys()
     assert list(breaches(before, surface())) == []
+
+
+def test_only_what_the_manual_shows_is_recorded():
+    assert {"finback.LLM.load()", "finback.Stream.reasoning_tokens"}.isdisjoint(
+        {*recorded(), *surface()}
+    )
 
 
 def test_what_counts_as_a_breach():

@@ -1,7 +1,7 @@
 // Attention over a paged cache, one span of positions at a time.
 #pragma once
 
-#include "kernels/product.h"
+#include "kernels/matmul.h"
 #include "kernels/rows.h"
 
 namespace finback {
@@ -33,7 +33,8 @@ T* values_of(const Cache& cache, int page, int kv_head) {
 // Calls `kernel` with a number of the cache's type.
 template <class Kernel>
 void by_type(const Cache& cache, const Kernel& kernel) {
-  cache.bytes == 1 ? kernel(Mini{}) : cache.bytes == 2 ? kernel(Half{}) : kernel(float{});
+  if (cache.type == CacheType::kFp8) return kernel(Fp8{});
+  return cache.type == CacheType::kFp16 ? kernel(Half{}) : kernel(float{});
 }
 
 // A latent cache takes no `key`: its `value` is all of it.
@@ -77,7 +78,7 @@ void score_latents(const Cache& cache, const int32_t* page_ids, int length, cons
         const T* from = page + c / kPanel * kPanel * kPanel + c % kPanel;
         for (int r = 0; r < rows; ++r) store(latents + r * kDepth + c, load(from + r * kPanel));
       }
-      FloatProduct<float>{panel, panel, depth, latents, kDepth, sums + start * kPanel, kPanel}.run(
+      FloatMatmul<float>{panel, panel, depth, latents, kDepth, sums + start * kPanel, kPanel}.run(
           rows);
     }
   }
@@ -116,8 +117,8 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
       std::memset(scores + q * kScoreStride, 0, pages * kPanel * sizeof(float));
     }
     for (int p = 0; p < pages; ++p) {
-      FloatProduct<T>{part(p), part(p + 1),         cache.head_size, queries,
-                      size,    scores + p * kPanel, kScoreStride}
+      FloatMatmul<T>{part(p), part(p + 1),         cache.head_size, queries,
+                     size,    scores + p * kPanel, kScoreStride}
           .run(count);
     }
   }
@@ -137,8 +138,8 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
     const int depth = lesser(kPanel, length - p * kPanel);
     const T *values = part(pages + p), *upcoming = part(pages + p + 1);
     for (int c = 0; c < cache.padded_size; c += kPanel) {
-      FloatProduct<T>{values + c * kPanel, upcoming + c * kPanel, depth, scores + p * kPanel,
-                      kScoreStride,        partial + c,           stride}
+      FloatMatmul<T>{values + c * kPanel, upcoming + c * kPanel, depth, scores + p * kPanel,
+                     kScoreStride,        partial + c,           stride}
           .run(count);
     }
   }

@@ -2,7 +2,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/attention.h"
-#include "kernels/product.h"
+#include "kernels/matmul.h"
 #include "kernels/rows.h"
 #include "kernels/scales.h"
 
@@ -20,7 +20,7 @@ extern const Kernels FINBACK_ISA = {
     .dot = dot,
     .peaks = peaks,
     .exponentiate = exponentiate,
-    .product = product,
+    .matmul = matmul,
     .stream = stream,
     .rotate = rotate,
     .append = append,

@@ -9,22 +9,23 @@
 namespace finback {
 
 // A core reads memory a third faster along four distant runs than along one: its prefetchers keep
-// more requests in flight. So a product takes up to four panels, and visits them tile by tile.
-constexpr int kStrands = 4;
+// more requests in flight. So a matmul takes a group of up to four panels, a tile of each in turn.
+constexpr int kGroupPanels = 4;
 struct Panels {
   int first, stride = 1, count = 1;
 
-  constexpr int operator[](int strand) const { return first + strand * stride; }
+  constexpr int operator[](int index) const { return first + index * stride; }
 };
 
-// So many panels make ceil_div(size, kStrands) braids, each going on where the last left off.
-static constexpr Panels braid(int first, int size, int index) {
-  const int braids = ceil_div(size, kStrands);
-  return {first + index, braids, ceil_div(size - index, braids)};
+// `size` panels make ceil_div(size, kGroupPanels) groups. Each panel of a group follows its like in
+// the group before, so a thread that takes them in order reads four sequential runs.
+static constexpr Panels panel_group(int first, int size, int index) {
+  const int panel_groups = ceil_div(size, kGroupPanels);
+  return {first + index, panel_groups, ceil_div(size - index, panel_groups)};
 }
 
-constexpr int kTileRows = 32;                               // the most rows that `product` takes
-constexpr int kTileFloats = kStrands * kTileRows * kPanel;  // and the most that it writes
+constexpr int kTileRows = 32;                                   // the most rows that `matmul` takes
+constexpr int kTileFloats = kGroupPanels * kTileRows * kPanel;  // and the most that it writes
 constexpr int kTileQueries = 64;  // the most query heads, over all its rows, that `attend` takes
 
 // Attention is cut into spans at fixed positions, whatever the batch or the threads. The first are
@@ -70,9 +71,9 @@ struct Kernels {
   bool (*peaks)(const float* x, int size, int group, float* out);
   float (*exponentiate)(const float* x, int size, float shift, float scale, float* out);
 
-  // product.h
-  void (*product)(const Matrix& w, Panels panels, const Activation& x, int total_rows, int row,
-                  int rows, float* out);
+  // matmul.h
+  void (*matmul)(const Matrix& w, Panels panels, const Activation& x, int total_rows, int row,
+                 int rows, float* out);
   float (*stream)(const float* x, size_t stride, int size);
 
   // attention.h

@@ -23,7 +23,7 @@ FINBACK_INLINE __m128i load_eight(const void* p) { return _mm_cvtsi64_si128(read
 FINBACK_INLINE Floats load(const Exponent* p) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(load_eight(p)), 23));
 }
-FINBACK_INLINE Floats load(const Mini* p) {
+FINBACK_INLINE Floats load(const Fp8* p) {
   const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_eight(p)), 7);
   return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x4000)));
 }

@@ -31,7 +31,7 @@ FINBACK_INLINE Floats load(const Exponent* p) {
   const __m256i shorts = _mm256_cvtepu8_epi16(read<__m128i>(p));
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(shorts), 23));
 }
-FINBACK_INLINE Floats load(const Mini* p) {
+FINBACK_INLINE Floats load(const Fp8* p) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(p)), 7);
   return _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000)));
 }

@@ -2,7 +2,7 @@
 //
 //   Floats, kLanes            a vector of floats
 //   kRegisters                how many of them the CPU holds
-//   splat, load, store        loads widen Half, BFloat, Exponent and Mini;
+//   splat, load, store        loads widen Half, BFloat, Exponent and Fp8;
 //                             stores narrow to fp16 and int8
 //   add, sub, mul, div, fma, min, max, nearest, pow2
 //   sum, largest              across the lanes

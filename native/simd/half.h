@@ -30,7 +30,7 @@ FINBACK_INLINE Half to_half(float x) {
 }
 
 // To the nearest, ties to even; what is beyond 448 stays there.
-FINBACK_INLINE Mini to_mini(float x) {
+FINBACK_INLINE Fp8 to_fp8(float x) {
   const uint32_t sign = to_bits(x) >> 24 & 0x80, magnitude = to_bits(x) & 0x7fffffff;
   uint32_t bits;
   if (magnitude >= to_bits(448)) {
@@ -40,7 +40,7 @@ FINBACK_INLINE Mini to_mini(float x) {
   } else {
     bits = (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
   }
-  return static_cast<Mini>(sign | bits);
+  return static_cast<Fp8>(sign | bits);
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ FINBACK_INLINE uint8x8_t load_four(const void* p) { return vcreate_u8(read<uint3
 FINBACK_INLINE Floats load(const Exponent* p) {
   return vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(vshll_n_u8(load_four(p), 7)), 16));
 }
-FINBACK_INLINE Floats load(const Mini* p) {
+FINBACK_INLINE Floats load(const Fp8* p) {
   const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_u8(load_four(p)), 7));
   return vcvt_f32_f16(vreinterpret_f16_s16(vand_s16(shifted, vdup_n_s16(~0x4000))));
 }

@@ -35,7 +35,7 @@ FINBACK_INLINE Floats load(const BFloat* p) {
 FINBACK_INLINE Floats load(const Exponent* p) {
   return lanes([&](int i) { return from_bits(static_cast<uint32_t>(p[i]) << 23); });
 }
-FINBACK_INLINE Floats load(const Mini* p) {
+FINBACK_INLINE Floats load(const Fp8* p) {
   return lanes([&](int i) { return to_float(Half(static_cast<int8_t>(p[i]) * 128 & 0xbfff)); });
 }
 

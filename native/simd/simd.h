@@ -17,10 +17,10 @@ FINBACK_INLINE Floats load(const float* p, int count, float fill) {
   return load(padded);
 }
 
-FINBACK_INLINE void store(Mini* p, Floats x) {
+FINBACK_INLINE void store(Fp8* p, Floats x) {
   float values[kLanes];
   store(values, x);
-  for (int i = 0; i < kLanes; ++i) p[i] = to_mini(values[i]);
+  for (int i = 0; i < kLanes; ++i) p[i] = to_fp8(values[i]);
 }
 
 FINBACK_INLINE Floats negate(Floats x) { return sub(splat(0), x); }

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from finback.errors import FinbackError, InputError
 
 if TYPE_CHECKING:
-    from finback.llm import LLM, Stream
-    from finback.llm.building import build
-    from finback.params import SamplingParams
-    from finback.text.reply import Delta, Reply
+    from finback.api import LLM, Stream
+    from finback.api.building import build
+    from finback.generation.events import Delta
+    from finback.generation.reply import Reply
+    from finback.options import SamplingParams
 
 __all__ = [
     "LLM",
@@ -23,12 +24,12 @@ __all__ = [
 ]
 
 _LAZY = {
-    "SamplingParams": "finback.params",
-    "build": "finback.llm.building",
-    "LLM": "finback.llm",
-    "Stream": "finback.llm",
-    "Delta": "finback.text.reply",
-    "Reply": "finback.text.reply",
+    "SamplingParams": "finback.options",
+    "build": "finback.api.building",
+    "LLM": "finback.api",
+    "Stream": "finback.api",
+    "Delta": "finback.generation.events",
+    "Reply": "finback.generation.reply",
 }
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from finback.storage import format_size
+from finback.files.storage import format_size
 
 log = logging.getLogger(__name__)
 

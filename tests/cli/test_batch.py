@@ -8,7 +8,7 @@ from support.shell import COMMAND, finback
 
 from finback import InputError, SamplingParams
 from finback.cli.batch import answer_file
-from finback.text.prompt_file import read_prompts
+from finback.cli.prompt_file import read_prompts
 
 PARAMS = SamplingParams(seed=1, max_tokens=6, think="off")
 

@@ -18,13 +18,13 @@ FLAGS = ["--json", "--max-tokens", "1"]
     ],
 )
 def test_the_prompt_and_what_is_piped_both_reach_the_model(llm, words, piped, asked):
-    done = finback("run", llm.model.name, *words, *FLAGS, stdin=piped)
+    done = finback("run", llm.name, *words, *FLAGS, stdin=piped)
     tokens = json.loads(done.stdout)["usage"]["prompt_tokens"]
     assert tokens == len(llm.prompter.prompt(asked).tokens)
 
 
 def test_input_that_stays_open_and_silent_is_left_out_with_a_notice(llm):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([*COMMAND, "run", llm.model.name, "Hi", *FLAGS], **streams) as process:
+    with subprocess.Popen([*COMMAND, "run", llm.name, "Hi", *FLAGS], **streams) as process:
         assert process.wait(120) == 0
         assert b"--stdin waits for it" in process.stderr.read()

@@ -8,7 +8,7 @@ import pytest
 from support.shell import COMMAND, finback
 
 from finback import SamplingParams, machine
-from finback.params import LoadOptions
+from finback.options import LoadOptions
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_locale_that_is_not_utf8(model):
     [
         ([], "", "There is no prompt"),
         ([], b"caf\xe9", "not UTF-8"),
-        (["hi", "--temperature", "-1"], "", "temperature must be"),
+        (["hi", "--temperature", "-1"], "", "temperature should be"),
         (["hi", "--logit-bias", "5"], "", "--logit-bias takes JSON"),
         (["hi", "-m", "r1-7b"], "", "Two models"),
         (["a long question", "--max-model-len", "8"], "", "has 20 tokens, but the context of 8"),

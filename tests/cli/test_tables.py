@@ -10,7 +10,7 @@ from support import tiny
 
 from finback import LLM, InputError, SamplingParams
 from finback.cli.batch import answer_file
-from finback.text.prompt_file import read_prompts
+from finback.cli.prompt_file import read_prompts
 
 ROWS = [("a", 'Why, "é";\nand how?'), ("b", "text")]
 TABLES = {

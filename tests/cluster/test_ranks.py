@@ -45,6 +45,7 @@ def test_a_dense_model_even_with_fewer_kv_heads_than_ranks(tiny_model):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_deepseek_with_mtp_and_the_fp8_cache(splittable, form, ranks, layout, capfd):
     options = {"method": "mtp", "kv_cache_dtype": "fp8"}
     logits, tokens = outcome(splittable(form), **options, tensor_parallel_size=ranks, **layout)
@@ -77,8 +78,8 @@ def test_guides_beams_penalties_and_a_cancelled_stream(splittable, layout):
 
 @slow
 def test_narrow_wires_between_real_ranks(splittable):
-    wires = {"moe_dispatch": "fp4", "moe_combine": "fp8_blockwise"}
-    rough, _ = outcome(splittable("fp8"), tensor_parallel_size=2, **OWN_REQUESTS, **wires)
+    all_to_all = {"moe_dispatch": "fp4", "moe_combine": "fp8_blockwise"}
+    rough, _ = outcome(splittable("fp8"), tensor_parallel_size=2, **OWN_REQUESTS, **all_to_all)
     assert 1e-6 < oracle.median_kl(outcome(splittable("fp8"))[0], rough) < 0.05
 
 

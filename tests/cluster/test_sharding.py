@@ -6,17 +6,18 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from support.hardware import CARD, CPU
 
 from finback import LLM, InputError
-from finback.checkpoint.locate import open_checkpoint, open_config
-from finback.llm.sizing import Sizer
-from finback.measure.plan import make_plan
-from finback.models.graph import Experts, Wires
-from finback.models.precision import Recipe
-from finback.models.sharding import Layout, shard
-from finback.models.slices import sliced
-from finback.params import LoadOptions
-from finback.quant.encoding import FP32, to_floats
+from finback.bench.estimate import estimate
+from finback.graph.ops import AllToAll, Experts
+from finback.graph.passes.sharding import Parallelism, shard
+from finback.graph.passes.slices import sliced
+from finback.hub.locate import open_checkpoint, open_config
+from finback.loading.plan import plan
+from finback.options import LoadOptions
+from finback.quant.encoding import to_floats
+from finback.quant.small_floats import Fp8
 
 
 def params(graph):
@@ -25,7 +26,7 @@ def params(graph):
 
 def stored_bytes(param):
     count = math.prod(param.shape)
-    if param.encoding.precision == "fp8":
+    if isinstance(param.encoding, Fp8):
         return count + 4 * math.prod(math.ceil(side / 128) for side in param.shape)
     return count * param.encoding.bits // 8
 
@@ -41,17 +42,17 @@ def stored_bytes(param):
 )
 def test_the_671b_is_covered_exactly_and_as_planned(ranks, more):
     options = LoadOptions(tensor_parallel_size=ranks, **more)
-    sizer = Sizer(open_config("r1-0528", options), options, torch=True, gpu=True)
-    graph, layout = sizer.sized(sizer.recipe).graph, Layout.of(options)
+    planned = plan(open_config("r1-0528", options), options, CARD)
+    graph, parallelism = planned.graph, Parallelism.of(options)
     tracemalloc.start()
-    first = params(shard(graph, 0, layout))
+    first = params(shard(graph, 0, parallelism))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
 
     whole, shares = params(graph), defaultdict(list)
     for rank in range(ranks):
-        for name, param in params(shard(graph, rank, layout)).items():
+        for name, param in params(shard(graph, rank, parallelism)).items():
             shares[name].append(param)
     assert shares.keys() == whole.keys()
     for name, each in shares.items():
@@ -66,7 +67,7 @@ def test_the_671b_is_covered_exactly_and_as_planned(ranks, more):
             end += param.shape[axis]
         assert end == whole[name].shape[axis]
 
-    planned = make_plan("r1-0528", options, "mi300x", [1], 1024).weights
+    planned = estimate("r1-0528", options, "mi300x", [1], 1024).weights
     assert sum(map(stored_bytes, first.values())) == pytest.approx(planned, rel=1e-4)
 
 
@@ -74,8 +75,8 @@ def test_the_671b_is_covered_exactly_and_as_planned(ranks, more):
 def test_a_rank_reads_its_own_values_and_no_others(splittable, form):
     options = LoadOptions(tensor_parallel_size=4, precision="fp32")
     checkpoint = open_checkpoint(splittable(form), options)
-    graph = Sizer(checkpoint, options, torch=True).sized(Recipe(FP32)).graph
-    share = shard(graph, 2, Layout(4))
+    graph = plan(checkpoint, options, CPU).graph
+    share = shard(graph, 2, Parallelism(4))
     weights = checkpoint.weights(graph.shapes)
     own, axes = sliced(weights, share), set()
     for name, param in params(share).items():
@@ -89,10 +90,11 @@ def test_a_rank_reads_its_own_values_and_no_others(splittable, form):
 
 
 def test_each_expert_has_one_home(splittable):
-    graph = LLM(splittable("fp8"), runner="torch", lazy=True).deployment.graph
+    graph = LLM(splittable("fp8"), runner="torch", lazy=True).plan.graph
     layer = next(iter(graph.of_kind(Experts)))
     homes = [
-        next(iter(shard(graph, r, Layout(4, True, Wires())).of_kind(Experts))) for r in range(4)
+        next(iter(shard(graph, r, Parallelism(4, True, AllToAll())).of_kind(Experts)))
+        for r in range(4)
     ]
     assert sum((home.experts for home in homes), ()) == layer.experts
     assert [home.first for home in homes] == [0, 4, 8, 12]
@@ -123,15 +125,15 @@ def test_a_dense_model_has_no_experts_to_share(tiny_model):
 
 
 def test_atoms_variables_narrow_the_wires_unless_a_flag_says_otherwise(monkeypatch):
-    def wires(**more):
-        return Layout.of(LoadOptions(tensor_parallel_size=2, **more)).wires
+    def all_to_all(**more):
+        return Parallelism.of(LoadOptions(tensor_parallel_size=2, **more)).all_to_all
 
-    assert wires(enable_dp_attention=True) == Wires(False, False)
+    assert all_to_all(enable_dp_attention=True) == AllToAll(False, False)
     monkeypatch.setenv("ATOM_MORI_FP4_DISPATCH", "1")
     monkeypatch.setenv("ATOM_MORI_COMBINE_QUANT", "fp8_blockwise")
-    assert wires() is None
-    assert wires(enable_dp_attention=True) == Wires(True, True)
-    assert wires(enable_dp_attention=True, moe_dispatch="bf16") == Wires(False, True)
+    assert all_to_all() is None
+    assert all_to_all(enable_dp_attention=True) == AllToAll(True, True)
+    assert all_to_all(enable_dp_attention=True, moe_dispatch="bf16") == AllToAll(False, True)
     monkeypatch.setenv("ATOM_MORI_COMBINE_QUANT", "int3")
     with pytest.raises(InputError, match="fp8_blockwise"):
-        wires(enable_dp_attention=True)
+        all_to_all(enable_dp_attention=True)

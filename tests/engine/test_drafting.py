@@ -12,12 +12,12 @@ from support.shell import finback
 from tokenizers import Tokenizer
 
 from finback import LLM, InputError, SamplingParams
-from finback.checkpoint import dummy
-from finback.engine.drafting.base import Guess, Kind
-from finback.engine.drafting.economy import Economy
-from finback.engine.drafting.ngram import NgramDrafter
 from finback.engine.request import Request
-from finback.params import LoadOptions
+from finback.engine.speculation.base import Bucket, DraftToken
+from finback.engine.speculation.cost_model import CostModel
+from finback.engine.speculation.ngram import NgramDrafter
+from finback.hub import dummy
+from finback.options import LoadOptions
 from finback.runners.base import Sampling
 
 STEM = tiny.tokens(70)
@@ -81,7 +81,7 @@ def test_drafting_changes_no_token(tiny_model, deepseek, draft_model, eager_draf
         wanted = [reference.generate([prompt], each)[0] for prompt, each in requests]
         options = {"method": method, "num_speculative_tokens": most, "max_num_batched_tokens": rows}
         options["draft_model"] = draft_model if method == "draft" else None
-        options["kv_cache_memory"] = pages * 32 * reference.deployment.size.kv_per_token * 4 // 3
+        options["kv_cache_memory"] = pages * 32 * reference.plan.size.kv_per_token * 4 // 3
         with LLM(folder, runner=runner, precision="fp32", threads=2, **options) as llm:
             for _ in range(2):  # cold, and then from the cache
                 replies = llm.generate(*zip(*requests, strict=True))
@@ -90,7 +90,7 @@ def test_drafting_changes_no_token(tiny_model, deepseek, draft_model, eager_draf
                     assert reply.finish_reason == other.finish_reason
                     assert runner == "torch" or reply.logprobs == other.logprobs
             assert llm.load().scheduler.pages.held == 0
-            tallies.append(llm.load().speculator.tally)
+            tallies.append(llm.load().speculator.counts)
 
     check()
     accepted, drafted = (sum(getattr(t, key) for t in tallies) for key in ("accepted", "drafted"))
@@ -130,7 +130,7 @@ def test_ids_that_only_the_larger_model_has_do_no_harm(tiny_model, draft_model, 
 
 def offered(drafter, request, tokens):
     request.tokens.extend(array("i", tokens))
-    return [guess.token for guess in drafter.offer(request, 4)]
+    return [draft.token for draft in drafter.propose(request, 4)]
 
 
 def test_self_drafting_follows_a_copy_past_a_changed_word():
@@ -143,16 +143,16 @@ def test_self_drafting_follows_a_copy_past_a_changed_word():
 
 def settle(cost, streams, rate, guessing=0.0):
     """The drafts for each stream that the economy settles on, in a simulation."""
-    economy, kind, chosen, owed = Economy(), Kind("any", 0.8), [], 0.0
+    economy, bucket, chosen, owed = CostModel(), Bucket("any", 0.8), [], 0.0
     for _ in range(600):
-        counts = economy.choose([[Guess(kind)] * 12] * streams, streams, 256)
+        counts = economy.choose([[DraftToken(bucket)] * 12] * streams, streams, 256)
         if any(counts):
-            economy.guessing_took(guessing * max(counts), max(counts))
+            economy.record_drafting(guessing * max(counts), max(counts))
         for _ in range(sum(counts)):
             owed += rate
-            economy.judge(kind, owed >= 1)
+            economy.record_draft(bucket, owed >= 1)
             owed %= 1
-        economy.step_took(cost(streams + sum(counts)), streams, sum(counts))
+        economy.record_step(cost(streams + sum(counts)), streams, sum(counts))
         chosen.append(sum(counts) / streams)
     return sum(chosen[300:]) / 300
 
@@ -170,7 +170,7 @@ def test_only_as_much_is_drafted_as_pays():
 
 def test_self_drafting_is_the_default_where_it_helps(tiny_model):
     def method(**options):
-        return LLM(tiny_model("qwen2"), lazy=True, **options).method
+        return LLM(tiny_model("qwen2"), lazy=True, **options).plan.method
 
     assert (method(), method(runner="torch"), method(load_format="dummy")) == (
         "ngram",
@@ -191,7 +191,7 @@ def test_vllms_speculative_config_is_read():
         ({"method": "mtp"}, "has no MTP layer"),
         ({"method": "draft"}, "needs a --draft-model"),
         ({"method": "ngram", "draft_model": "x"}, "takes no draft model"),
-        ({"speculative_config": {"method": "eagle3"}}, "one of ngram, mtp"),
+        ({"speculative_config": {"method": "eagle3"}}, "'ngram', 'mtp'"),
         ({"speculative_config": {"tree": 1}}, "has 'tree'"),
         ({"method": "none", "speculative_config": {"method": "mtp"}}, "given twice"),
     ],

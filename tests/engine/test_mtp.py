@@ -8,7 +8,7 @@ from support import oracle, tiny
 from support.mtp import ahead, published_mtp
 
 from finback import LLM, InputError, SamplingParams
-from finback.engine.drafting import mtp as drafter
+from finback.engine.speculation import mtp as drafter
 from finback.runners.base import Batch
 from finback.runners.torch.runner import TorchRunner
 
@@ -17,20 +17,20 @@ PERIOD = 5
 
 @pytest.mark.parametrize("form", ["plain", "fp8", "override"])
 def test_draft_logits_are_those_of_transformers(deepseek, eager_drafts, monkeypatch, runner, form):
-    heard, guessing_draw = [], drafter.guessing_draw
+    heard, draft_sampler_input = [], drafter.draft_sampler_input
 
     def keeping_logits(*arguments):
-        draw = guessing_draw(*arguments)
+        draw = draft_sampler_input(*arguments)
         draw.keep_logits = True
         return draw
 
-    monkeypatch.setattr(drafter, "guessing_draw", keeping_logits)
+    monkeypatch.setattr(drafter, "draft_sampler_input", keeping_logits)
     options = {"method": "mtp", "precision": "fp32", "max_num_batched_tokens": 24}
     prompt, params = tiny.tokens(70), SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
     with LLM(deepseek(form), runner=runner, **options) as llm:
         layer = llm.load().speculator.drafter._runner
         collect = layer.collect
-        layer.collect = lambda *arguments: heard.extend(drawn := collect(*arguments)) or drawn
+        layer.collect = lambda *arguments: heard.extend(sampled := collect(*arguments)) or sampled
         # Another text leaves the first 40 positions cached, with another token after them.
         llm.generate([[*prompt[:40], 7]], SamplingParams(max_tokens=1))
         [reply] = llm.generate([prompt], params)
@@ -40,14 +40,14 @@ def test_draft_logits_are_those_of_transformers(deepseek, eager_drafts, monkeypa
     following = [*prompt[1:], reply.token_ids[0]]
     with torch.no_grad():
         states = model.model(torch.tensor([prompt])).last_hidden_state
-        for drawn in heard[:3]:  # each draft goes on from the one before
+        for sampled in heard[:3]:  # each draft goes on from the one before
             own = ahead(mtp, states, torch.tensor([following]))[:, -1:]
             wanted = model.lm_head(own)[0, 0].numpy()
             if runner == "native" and form == "override":  # with activations at 8 bits
-                assert oracle.mean_kl(wanted, drawn.logits) < 0.01
+                assert oracle.mean_kl(wanted, sampled.logits) < 0.01
             else:
-                assert oracle.relative_error(drawn.logits, wanted) < 1e-4
-            states, following = torch.cat([states, own], 1), [*following, drawn.token]
+                assert oracle.relative_error(sampled.logits, wanted) < 1e-4
+            states, following = torch.cat([states, own], 1), [*following, sampled.token]
 
 
 def texts(rng, count, length):

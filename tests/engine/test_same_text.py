@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 from finback import LLM, SamplingParams, machine
-from finback.models.footprint import footprint
+from finback.graph.footprint import footprint
 
 STEM = tiny.tokens(560)
 
@@ -56,11 +56,11 @@ def alone(folder, runner, precision):
 
 
 def check_same(replies, wanted, llm):
-    if llm.deployment.runner == "native":
+    if llm.plan.runner == "native":
         assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in wanted]
         return
     # A sum's last bit can decide how a key is rounded to fp16.
-    bound = 1e-4 if llm.deployment.precision == "fp32" else 1e-2
+    bound = 1e-4 if llm.plan.precision == "fp32" else 1e-2
     for reply, other in zip(replies, wanted, strict=True):
         assert reply.token_ids == other.token_ids
         for ours, theirs in zip(reply.logprobs, other.logprobs, strict=True):
@@ -92,7 +92,7 @@ def test_a_reply_depends_on_nothing_but_its_request(
 ):
     reference = alone(tiny_model(name), runner, precision)
     wanted = [reference.generate([prompt], each)[0] for prompt, each in requests]
-    memory = pages * 32 * footprint(reference.deployment.graph).kv_per_token
+    memory = pages * 32 * footprint(reference.plan.graph).kv_per_token
     options = options | {"runner": runner, "precision": precision, "kv_cache_memory": memory}
     if runner == "torch":  # whose threads outlive the model, and spin
         options["threads"] = min(options["threads"], machine.default_threads())
@@ -106,7 +106,7 @@ def test_a_preempted_request_resumes_with_the_same_text(tiny_model, runner):
     llm = alone(tiny_model("qwen2"), runner, "int4")
     batch = [tiny.tokens(20, seed) for seed in range(4)]
     each = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=0)
-    memory = 5 * 32 * footprint(llm.deployment.graph).kv_per_token
+    memory = 5 * 32 * footprint(llm.plan.graph).kv_per_token
     cramped = LLM(tiny_model("qwen2"), runner=runner, kv_cache_memory=memory)
     check_same(cramped.generate(batch, each), llm.generate(batch, each), llm)
     assert cramped.load().scheduler.preemptions > 0

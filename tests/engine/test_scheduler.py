@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finback import FinbackError
-from finback.engine.drafting.ngram import NgramDrafter
-from finback.engine.drafting.speculator import Speculator
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.request import Guide, Request
 from finback.engine.scheduler import Scheduler
-from finback.runners.base import Drawn, Sampling
+from finback.engine.speculation.ngram import NgramDrafter
+from finback.engine.speculation.speculator import Speculator
+from finback.runners.base import SamplerOutput, Sampling
 
 PAGE = 4
 
@@ -48,14 +48,17 @@ class Recorder:
                     token, self.stand_ins = self.last[~token], self.stand_ins + 1
                 self.cache[table[position // PAGE], position % PAGE] = token
                 contexts.append((table, position + 1))
-        wanted = (contexts[draw.row] for draw in batch.draws)
+        wanted = (contexts[draw.row] for draw in batch.to_sample)
         self.last = [
             self.next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted
         ]
         return self.last
 
     def collect(self, handle, masks):
-        return [Drawn(int(masks[i][0]) if i in masks else token) for i, token in enumerate(handle)]
+        return [
+            SamplerOutput(int(masks[i][0]) if i in masks else token)
+            for i, token in enumerate(handle)
+        ]
 
     def close(self):
         pass
@@ -152,35 +155,37 @@ def test_cancelling_stops_the_work_within_a_step(victim):
 
 @settings(max_examples=300)
 @given(
-    work=st.lists(st.tuples(jobs, st.sampled_from(["", "stops", "scores", "parks"])), max_size=8),
+    schedule=st.lists(
+        st.tuples(jobs, st.sampled_from(["", "stops", "scores", "parks"])), max_size=8
+    ),
     pages=st.integers(6, 20),
     rows=st.integers(1, 12),
     keep=st.integers(0, 20),
     overlaps=st.booleans(),
 )
-def test_overlapping_scoring_and_parking_change_no_token(work, pages, rows, keep, overlaps):
+def test_overlapping_scoring_and_parking_change_no_token(schedule, pages, rows, keep, overlaps):
     rig, heard = Rig(pages, rows, keep=keep), {}
     rig.runner.overlaps = overlaps
 
-    def listen(request, kind, inner, update):
-        heard[request].append((update.drawn.token, update.of_prompt))
-        if kind == "parks":
+    def listen(request, bucket, inner, update):
+        heard[request].append((update.sampled.token, update.of_prompt))
+        if bucket == "parks":
             rig.engine.park(request)
             rig.engine.resume(request)
         inner(update)
 
-    for job, kind in work:
+    for job, bucket in schedule:
         request = rig.request(
-            *job, stop_tokens=[2] * (kind == "stops"), score_prompt=kind == "scores"
+            *job, stop_tokens=[2] * (bucket == "stops"), score_prompt=bucket == "scores"
         )
-        request.listener, heard[request] = partial(listen, request, kind, request.listener), []
-    if work:
+        request.listener, heard[request] = partial(listen, request, bucket, request.listener), []
+    if schedule:
         rig.run(*heard)
     rig.engine.close()
-    for ((prompt, count), kind), (request, updates) in zip(work, heard.items(), strict=True):
-        scored = range(1, len(prompt)) if kind == "scores" else ()
+    for ((prompt, count), bucket), (request, updates) in zip(schedule, heard.items(), strict=True):
+        scored = range(1, len(prompt)) if bucket == "scores" else ()
         expected, tokens = [(next_token(prompt[:end]), True) for end in scored], list(prompt)
-        while len(tokens) < len(prompt) + count and not (kind == "stops" and tokens[-1] == 2):
+        while len(tokens) < len(prompt) + count and not (bucket == "stops" and tokens[-1] == 2):
             tokens.append(next_token(tokens))
             expected.append((tokens[-1], False))
         assert (updates, list(request.tokens)) == (expected, tokens)
@@ -192,7 +197,7 @@ class Editing(Guide):
 
     heard = 0
 
-    def steer(self, drawn):
+    def steer(self, sampled):
         return 7 if self.heard % 3 == 2 else None
 
     def advance(self, token):
@@ -202,15 +207,17 @@ class Editing(Guide):
 
 @settings(max_examples=100)
 @given(
-    work=st.lists(jobs, min_size=1, max_size=6), pages=st.integers(6, 20), rows=st.integers(1, 12)
+    schedule=st.lists(jobs, min_size=1, max_size=6),
+    pages=st.integers(6, 20),
+    rows=st.integers(1, 12),
 )
-def test_a_step_that_went_on_from_a_replaced_token_is_made_again(work, pages, rows):
+def test_a_step_that_went_on_from_a_replaced_token_is_made_again(schedule, pages, rows):
     rig = Rig(pages, rows)
     rig.runner.overlaps = True
-    requests = [rig.request(*job, guide=Editing()) for job in work]
+    requests = [rig.request(*job, guide=Editing()) for job in schedule]
     rig.run(*requests)
     rig.engine.close()
-    for request, (prompt, count) in zip(requests, work, strict=True):
+    for request, (prompt, count) in zip(requests, schedule, strict=True):
         wanted = list(prompt)
         for index in range(count):
             wanted.append(7 if index % 3 == 2 else next_token(wanted))

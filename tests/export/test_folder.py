@@ -104,8 +104,8 @@ def test_two_builds_do_not_share_a_folder(source, tmp_path):
         ({"precision": "bf16", "device": "dml"}, "-p fp16 -e dml"),
         ({"device": "qnn"}, "--pipeline -e cpu"),
         ({"device": "cuda", "pipeline": True}, "--pipeline -e cpu"),
-        ({"filename": "../model.onnx"}, "filename must be"),
-        ({"nodes_to_exclude": ["/nothing"]}, "no product /nothing"),
+        ({"filename": "../model.onnx"}, "filename should match"),
+        ({"nodes_to_exclude": ["/nothing"]}, "no matmul /nothing"),
         ({"chat_template": "Q: {input}"}, "only Jinja"),
     ],
 )

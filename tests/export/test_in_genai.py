@@ -9,8 +9,8 @@ import pytest
 from support import genai, oracle, tiny
 
 from finback import LLM, build
+from finback.bench import SAMPLE
 from finback.export.check import next_logits
-from finback.measure.quality import SAMPLE
 
 PROMPT = tiny.tokens(300)
 # No digits follow the run of spaces: GenAI splits SmolLM2 there its own way, whatever the files.
@@ -48,7 +48,7 @@ def settings_of(folder):
 def test_tiny_models(tiny_model, tmp_path, name, kind):
     options, bound, _ = FOLDERS[kind]
     folder = build(tiny_model(name), tmp_path / "out", **options)
-    graph = LLM(tiny_model(name), precision=options.get("precision"), lazy=True).deployment.graph
+    graph = LLM(tiny_model(name), precision=options.get("precision"), lazy=True).plan.graph
     rounded = tiny.rounded(tiny_model(name), graph, tmp_path / "rounded")
     check_generation(rounded, folder, PROMPT, bound, exact=kind == "fp32")
 

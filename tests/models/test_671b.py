@@ -10,21 +10,20 @@ from support import shared, tiny
 from support.shell import finback
 
 from finback import LLM, FinbackError, InputError, SamplingParams, machine
-from finback.checkpoint.locate import open_config
-from finback.checkpoint.scaled import scale_shape
-from finback.measure.plan import make_plan
-from finback.models import deepseek
-from finback.models.family import build_graph
-from finback.params import LoadOptions
+from finback.bench.estimate import estimate
+from finback.formats.scaled import scale_shape
+from finback.hub.locate import open_config
+from finback.models.registry import read_config
+from finback.options import LoadOptions
 
 CONFIG = "model-cards/DeepSeek-R1-0528/config.json"
 
 
-def stored_bytes(config, shapes):
+def stored_bytes(checkpoint, shapes):
     """By tensor, as published: bf16 but for FP8's codes and scales, and the router's bias."""
     sizes = {}
     for name, shape in shapes.items():
-        if len(shape) == 2 and (encoding := config.scheme.encoding(name)):
+        if len(shape) == 2 and (encoding := checkpoint.encoding_of(name)):
             sizes[name] = math.prod(shape)
             sizes[f"{name}_scale_inv"] = 4 * math.prod(scale_shape(shape, encoding))
         else:
@@ -33,24 +32,25 @@ def stored_bytes(config, shapes):
 
 
 def test_the_graph_asks_for_exactly_the_published_tensors():
-    config = open_config(shared.path(CONFIG), LoadOptions()).config
-    assert config == open_config("r1-0528", LoadOptions()).config
-    assert config.deepseek.latent.scale == pytest.approx(0.1352338)
+    checkpoint = open_config(shared.path(CONFIG), LoadOptions())
+    config, listed = read_config(checkpoint), open_config("r1-0528", LoadOptions())
+    assert config.graph() == read_config(listed).graph()
+    assert config.latent.scale == pytest.approx(0.1352338)
     tracemalloc.start()
-    shapes = build_graph(config).shapes
+    shapes = config.graph().shapes
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
-    assert len(stored_bytes(config, shapes)) == 90_427
+    assert len(stored_bytes(checkpoint, shapes)) == 90_427
 
-    sizes = stored_bytes(config, shapes | deepseek.build_mtp(config, config.deepseek).shapes)
+    sizes = stored_bytes(checkpoint, shapes | config.mtp_graph().shapes)
     second_copies = [sizes["model.embed_tokens.weight"], sizes["lm_head.weight"]]
     assert len(sizes) + len(second_copies) == 91_991
     assert round((sum(sizes.values()) + sum(second_copies)) / 1e9, 1) == 688.6
 
 
 def plan(model, hardware, ranks, **options):
-    return make_plan(
+    return estimate(
         model, LoadOptions(tensor_parallel_size=ranks, **options), hardware, [1, 256], 1024
     )
 
@@ -87,13 +87,13 @@ def test_a_plan_for_this_machine_is_what_loading_decides(deepseek, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 130_000_000)
     planned = plan(deepseek("override"), None, 1, device="cpu")
     with LLM(deepseek("override"), device="cpu", lazy=True, max_num_seqs=4096) as llm:
-        loaded = llm.deployment
+        loaded = llm.plan
     assert (planned.weights, planned.precision) == (loaded.size.weights, loaded.precision)
     assert planned.context_tokens // 32 == loaded.page_count
 
 
 def test_a_model_whose_experts_outgrow_memory_still_starts(deepseek, monkeypatch, caplog):
-    size = LLM(deepseek(), precision="fp32", lazy=True).deployment.size
+    size = LLM(deepseek(), precision="fp32", lazy=True).plan.size
     monkeypatch.setattr(machine, "available_memory", lambda: size.least_memory)
     assert size.least_memory < size.weights + size.beside
     with LLM(deepseek(), precision="fp32") as llm:
@@ -101,6 +101,7 @@ def test_a_model_whose_experts_outgrow_memory_still_starts(deepseek, monkeypatch
     assert "read from disk" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_whole_model_is_refused_where_it_cannot_fit(monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 30e9)
     with pytest.raises(FinbackError, match=r"in int8, but only 30.* would fit with -p int4"):

@@ -28,7 +28,7 @@ def test_logits_match_through_prefill_decode_and_cache_hits(deepseek, variant, r
 def test_quantised_models_match_their_dequantised_weights(deepseek, form, runner):
     wanted = oracle.logits(deepseek(form, exact=True), TOKENS)
     with LLM(deepseek(form), precision="fp32", runner=runner) as llm:
-        logits, name = llm.logits(TOKENS), llm.deployment.precision
+        logits, name = llm.logits(TOKENS), llm.plan.precision
     assert ("mxfp4" in name) == (form != "fp8")
     assert ("fp8" in name) == (runner == "torch" and form in ("fp8", "override"))
     if runner == "native" and form != "fp8":  # its activations are at 8 bits
@@ -48,7 +48,7 @@ def test_quantised_models_match_their_dequantised_weights(deepseek, form, runner
 def test_on_a_cpu_fp8_becomes_integers(deepseek, isa, form, precision, name, bound):
     wanted = oracle.logits(deepseek(form, exact=True), TOKENS)
     with LLM(deepseek(form), precision=precision) as llm:
-        assert llm.deployment.precision == name
+        assert llm.plan.precision == name
         assert oracle.median_kl(wanted, llm.logits(TOKENS)) < bound
 
 
@@ -57,7 +57,7 @@ def test_on_torch_integers_match_their_rounded_weights(deepseek, tmp_path, form,
     with LLM(deepseek(form), precision=precision, runner="torch") as llm:
         logits = llm.logits(TOKENS)
     source = deepseek(form, exact=form != "awkward")
-    rounded = tiny.rounded(source, llm.deployment.graph, tmp_path / "rounded")
+    rounded = tiny.rounded(source, llm.plan.graph, tmp_path / "rounded")
     assert oracle.median_kl(oracle.logits(rounded, TOKENS), logits) < 1e-5  # the cache is fp16
 
 

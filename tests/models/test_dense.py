@@ -5,9 +5,9 @@ import pytest
 from support import oracle, shared, tiny
 
 from finback import LLM, SamplingParams, _core
-from finback.checkpoint.catalog import CATALOG
-from finback.checkpoint.dummy import dummy_checkpoint
-from finback.models.family import build_graph
+from finback.hub.catalog import CATALOG
+from finback.hub.dummy import dummy_checkpoint
+from finback.models.registry import read_config
 
 TOKENS = tiny.tokens(300)  # past one span of attention, and past the scaled ropes' original length
 INT8_ACTIVATIONS = 2e-3  # of KL; both integer precisions round their activations alike
@@ -38,7 +38,7 @@ def test_narrower_precisions(tiny_model, tmp_path, runner, name, precision, boun
     if runner == "torch":  # which rounds only the cache
         bound = min(bound, 1e-5)
     llm = LLM(tiny_model(name), runner=runner, precision=precision)
-    rounded = tiny.rounded(tiny_model(name), llm.deployment.graph, tmp_path / name)
+    rounded = tiny.rounded(tiny_model(name), llm.plan.graph, tmp_path / name)
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS), llm.logits(TOKENS)) < bound
 
 
@@ -78,7 +78,7 @@ def test_every_short_name_asks_for_the_tensors_that_transformers_has(name):
         parts = kind.split("_")[:-1]
         names = (f"{layer}.{n}.{part}_proj.weight" for n in range(count) for part in parts)
         theirs |= dict.fromkeys(names, (rows // len(parts), columns))
-    ours = build_graph(dummy_checkpoint(CATALOG[name]).config).shapes
+    ours = read_config(dummy_checkpoint(CATALOG[name])).graph().shapes
     assert {key: shape for key, shape in ours.items() if "correction_bias" not in key} == theirs
 
 
@@ -89,6 +89,7 @@ def test_smollm_in_fp32(smollm, runner):
     assert oracle.relative_error(llm.logits(tokens), oracle.logits(smollm, tokens)) <= 1e-4
 
 
+@pytest.mark.slow
 def test_what_quantising_costs_smollm(smollm):
     tokens = LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())
     windows = np.reshape(tokens[:2048], (4, 512))

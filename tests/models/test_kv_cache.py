@@ -4,8 +4,8 @@ import pytest
 from support import oracle, shared, tiny
 
 from finback import LLM
-from finback.models import kv_cache
-from finback.models.graph import Attention
+from finback.graph.ops import Attention
+from finback.graph.passes import kv_cache
 
 BOUND = 0.012
 
@@ -15,11 +15,12 @@ def cost(folder, tokens, runner, divergence=oracle.mean_kl):
     options = {"precision": "fp16", "runner": runner}
     with LLM(folder, **options) as wide, LLM(folder, **options, kv_cache_dtype="fp8") as narrow:
         kl = divergence(wide.logits(tokens), narrow.logits(tokens))
-        share = narrow.deployment.size.kv_per_token / wide.deployment.size.kv_per_token
+        share = narrow.plan.size.kv_per_token / wide.plan.size.kv_per_token
         print(f"KL {kl:.4f} at {share:.2f} of the bytes")
-        return kl, share, narrow.deployment.graph
+        return kl, share, narrow.plan.graph
 
 
+@pytest.mark.slow
 def test_on_real_weights(smollm, runner):
     tokens = LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
     kl, share, _ = cost(smollm, tokens, runner)

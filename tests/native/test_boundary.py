@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from finback import _core, machine
+from finback.runners.activations import Buffer, Form
 from finback.runners.base import NO_INTS, Sampling
-from finback.runners.native.buffers import Buffer, Form
 from finback.runners.sampler import _settings
 
 ROWS = 4
@@ -31,7 +31,7 @@ def matrix(panels=2, blocks=2, parts=1):
 
 def product(plan, x=None, out=None, residual=None, begins=None, ends=None):
     projection = _core.Projection(matrix(), None, residual, out or act(), begins)
-    plan.products(x or act(), ends, [projection], None)
+    plan.matmul(x or act(), ends, [projection], None)
 
 
 def split_norm(width=64, rows=ROWS):

@@ -46,18 +46,18 @@ void test_half() {
 }
 
 // FP8 e4m3, by its definition.
-double mini_value(int bits) {
+double fp8_value(int bits) {
   const int exponent = bits >> 3 & 15, fraction = bits & 7;
   return std::ldexp(exponent ? 8 + fraction : 2 * fraction, exponent - 10) * (bits & 128 ? -1 : 1);
 }
 
 void test_mini() {
   for (int bits = 0; bits < 0x7e; ++bits) {
-    const float low = mini_value(bits), high = mini_value(bits + 1);
-    expect("fp8, there and back", to_mini(-low) == Mini(bits | 0x80));
-    expect("fp8, ties to even", to_mini((low + high) / 2) == Mini(bits + bits % 2));
+    const float low = fp8_value(bits), high = fp8_value(bits + 1);
+    expect("fp8, there and back", to_fp8(-low) == Fp8(bits | 0x80));
+    expect("fp8, ties to even", to_fp8((low + high) / 2) == Fp8(bits + bits % 2));
   }
-  expect("fp8 saturates", to_mini(1e9f) == Mini(0x7e) && to_mini(-470) == Mini(0xfe));
+  expect("fp8 saturates", to_fp8(1e9f) == Fp8(0x7e) && to_fp8(-470) == Fp8(0xfe));
 }
 
 void test_rows(const Kernels& k) {
@@ -164,27 +164,27 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
   const Matrix matrix{bytes.data(), format, 1, blocks};
   const Activation input{x.data(), quantized.data(), width};
   Vector together(rows * kPanel), alone(kPanel);
-  k.product(matrix, {0}, input, rows, 0, rows, together.data());
+  k.matmul(matrix, {0}, input, rows, 0, rows, together.data());
   for (int r = 0; r < rows; ++r) {
-    k.product(matrix, {0}, input, rows, r, 1, alone.data());
+    k.matmul(matrix, {0}, input, rows, r, 1, alone.data());
     for (int n = 0; n < kPanel; ++n) {
       double exact = 0, magnitude = 0;
       for (int c = 0; c < width; ++c) {
         exact += static_cast<double>(w[n * width + c]) * x[r * width + c];
         magnitude += std::abs(w[n * width + c] * x[r * width + c]);
       }
-      near("product", together[r * kPanel + n], exact, 1e-6 * magnitude + 1e-9);
-      near("product, alone", alone[n], together[r * kPanel + n], 0);
+      near("matmul", together[r * kPanel + n], exact, 1e-6 * magnitude + 1e-9);
+      near("matmul, alone", alone[n], together[r * kPanel + n], 0);
     }
   }
 
-  // The same panel as the middle one of three strands, among panels of zeros.
+  // The same panel as the middle one of a group of three, among panels of zeros.
   std::vector<uint8_t> six(6 * bytes.size());
   std::copy(bytes.begin(), bytes.end(), &six[3 * bytes.size()]);
-  Vector braided(3 * together.size(), NAN), wanted(braided.size());
-  k.product({six.data(), format, 6, blocks}, {1, 2, 3}, input, rows, 0, rows, braided.data());
+  Vector grouped(3 * together.size(), NAN), wanted(grouped.size());
+  k.matmul({six.data(), format, 6, blocks}, {1, 2, 3}, input, rows, 0, rows, grouped.data());
   std::copy(together.begin(), together.end(), &wanted[together.size()]);
-  expect("product, in a braid", braided == wanted);
+  expect("matmul, in a group", grouped == wanted);
 }
 
 void test_table(const Kernels& k) {
@@ -212,8 +212,13 @@ struct AttentionCase {
     Pool pool(threads);
     Plan plan(pool, kernels, chunk);
     plan.angles(frequencies, 1, buffer(3));
-    const Cache shape{
-        reinterpret_cast<uint8_t*>(cache.data()), bytes, heads, kv_heads, size, padded, rotary};
+    const Cache shape{reinterpret_cast<uint8_t*>(cache.data()),
+                      CacheType(bytes / 2),
+                      heads,
+                      kv_heads,
+                      size,
+                      padded,
+                      rotary};
     if (rotary) {
       const Latents in{buffer(0), buffer(2), buffer(1), rotary, norm.data(), 0.5f, false};
       plan.latent_attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
@@ -251,7 +256,7 @@ struct AttentionCase {
   void check(const Kernels& kernels, const Vector& result, int position, int head) const {
     const int kv_head = rotary ? 0 : head / (heads / kv_heads);
     const auto cached = [&](float x) -> double {
-      return bytes == 1   ? mini_value(static_cast<int>(to_mini(x)))
+      return bytes == 1   ? fp8_value(static_cast<int>(to_fp8(x)))
              : bytes == 2 ? rounded_to_half(x)
                           : x;
     };

@@ -60,32 +60,32 @@ class Decoder {
     const SplitNorm norm{ones_, s.hidden, 1e-6f, h, buffer(s.hidden, false)};
     const Table table{weights(s.vocabulary * (s.hidden / kBlock), 34), Format::kInt8, s.vocabulary,
                       s.hidden / kBlock};
-    const auto product = [&](Activation in, Activation out, Format format = Format::kInt4) {
+    const auto matmul = [&](Activation in, Activation out, Format format = Format::kInt4) {
       const int panels = out.width / kPanel, blocks = in.width / kBlock;
       const Matrix w{weights(panels * blocks, tile_bytes(format)), format, panels, blocks};
       return Projection{w, nullptr, nullptr, out};
     };
-    const std::vector qkv{product(h, q), product(h, k, Format::kInt8),
-                          product(h, v, Format::kInt8)};
-    Projection o = product(heads, floats(y)), down = product(middle, floats(x));
+    const std::vector qkv{matmul(h, q), matmul(h, k, Format::kInt8), matmul(h, v, Format::kInt8)};
+    Projection o = matmul(heads, floats(y)), down = matmul(middle, floats(x));
     o.residual = x.values, down.residual = y.values, o.begins = down.begins = norm;
-    const Projection gate = product(h, middle), up = product(h, middle);
+    const Projection gate = matmul(h, middle), up = matmul(h, middle);
     const size_t cache_bytes = size_t{4} * pages * kPanel * kv;
-    const Cache cache{memory(cache_bytes), 2, s.heads, s.kv_heads, s.head_size, s.head_size};
+    const Cache cache{memory(cache_bytes), CacheType::kFp16, s.heads,
+                      s.kv_heads,          s.head_size,      s.head_size};
 
     plan_.embed(table, floats(x));
     plan_.angles(std::span(ones_).first(s.head_size / 2), 1, angles);
     plan_.norm(x, ones_, 1, 1e-6f, h);
     for (int layer = 0; layer < s.layers; ++layer) {
-      plan_.products(h, layer ? std::optional(norm) : std::nullopt, qkv, {});
+      plan_.matmul(h, layer ? std::optional(norm) : std::nullopt, qkv, {});
       plan_.attention(cache, pages, q, k, v, angles, 0.1f, heads);
-      plan_.products(heads, {}, {o}, {});
-      plan_.products(h, norm, {up}, gate);
-      plan_.products(middle, {}, {down}, {});
+      plan_.matmul(heads, {}, {o}, {});
+      plan_.matmul(h, norm, {up}, gate);
+      plan_.matmul(middle, {}, {down}, {});
     }
-    plan_.narrow({{x, floats(y)}});
+    plan_.select_rows({{x, floats(y)}});
     plan_.norm(y, ones_, 1, 1e-6f, last);
-    plan_.products(last, {}, {product(last, logits)}, {});
+    plan_.matmul(last, {}, {matmul(last, logits)}, {});
     sampler_.emplace(pool, kernels, logits, s.vocabulary - 3, Refinement{table, last});
   }
 
@@ -98,10 +98,10 @@ class Decoder {
     const int32_t row_starts[] = {0, rows}, page_starts[] = {0, pages_};
     plan_.run({positions, positions, row_starts, pages, page_starts, last});
     const Settings settings{0.6f, 0.95f, 0, 0, 1, 0, 0, {}, 7, random_ ? 1 : -1, false};
-    std::vector<Draw> draws;
-    for (const int row : last) draws.push_back({&settings, position + row, {}, 0, {}, {}});
+    std::vector<SamplerInput> inputs;
+    for (const int row : last) inputs.push_back({&settings, position + row, {}, 0, {}, {}});
     std::vector<std::pair<int, float>> drawn;
-    for (const Choice& c : sampler_->sample(draws))
+    for (const Choice& c : sampler_->sample(inputs))
       drawn.emplace_back(c.picked.token, c.picked.score);
     return drawn;
   }
@@ -158,8 +158,7 @@ const Kernels* real;
 
 Kernels counting() {
   Kernels k = *real;
-  k.product = [](const Matrix& w, Panels panels, const Activation&, int, int, int rows,
-                 float* out) {
+  k.matmul = [](const Matrix& w, Panels panels, const Activation&, int, int, int rows, float* out) {
     cycles += 1.0 * panels.count * rows * w.blocks * tile_bytes(w.format) / 20;
     static std::minstd_rand noise;
     std::generate_n(out, panels.count * rows * kPanel, [] { return noise() % 10007 * 1e-3f; });

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from finback.quant.encoding import INT4, Encoding
 from finback.quant.gptq import Statistics, gptq
+from finback.quant.integer import INT4, Integer
 from finback.quant.quantize import search
 
 RANDOM = np.random.default_rng(0)
@@ -25,7 +25,7 @@ def as_in_the_paper(weights, grid, statistics):
     return rounded
 
 
-@pytest.mark.parametrize("encoding", [INT4, Encoding("int4", 64, symmetric=False)])
+@pytest.mark.parametrize("encoding", [INT4, Integer(4, 64, symmetric=False)])
 def test_it_is_the_papers_algorithm_and_beats_plain_rounding(encoding):
     statistics = Statistics.of(INPUTS)
     ours = gptq(WEIGHTS, encoding, statistics)

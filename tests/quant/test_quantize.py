@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from finback.quant.encoding import INT4, INT8, Encoding
+from finback.quant.integer import INT4, INT8, Integer
 from finback.quant.quantize import convert, search
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 200), np.float32) * 0.05
 
 
 @pytest.mark.parametrize(
-    ("encoding", "bound"), [(INT4, 0.085), (Encoding("int4", 64, False), 0.09), (INT8, 0.0055)]
+    ("encoding", "bound"), [(INT4, 0.085), (Integer(4, 64, False), 0.09), (INT8, 0.0055)]
 )
 def test_the_error_is_small(isa, encoding, bound):
     error = search(WEIGHTS, encoding).decode() - WEIGHTS

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from onnxruntime.capi import _pybind_state as runtime
 
-from finback.quant.encoding import Encoding, pack_codes, pad, unpack_codes
+from finback.quant.encoding import pad
+from finback.quant.integer import INT4, Integer
 from finback.quant.rtn import rtn
 
 
@@ -15,7 +16,7 @@ def test_it_is_onnx_runtimes_rounding_bit_for_bit(precision, block, symmetric, f
     weights = np.random.default_rng(0).standard_normal((300, 200), np.float32) * 0.05
     weights[:150] = np.round(weights[:150] * 256) / 256  # few bits, as in bf16, so that ties occur
     weights[0], weights[1] = 0, np.abs(weights[1])
-    encoding = Encoding(precision, block, symmetric)
+    encoding = Integer(int(precision[3:]), block, symmetric)
     ours, bits, count = rtn(weights, encoding, float_type), encoding.bits, -(-200 // block)
 
     codes = np.zeros((300, count, block * bits // 8), np.uint8)
@@ -31,13 +32,13 @@ def test_it_is_onnx_runtimes_rounding_bit_for_bit(precision, block, symmetric, f
     assert np.array_equal(ours.scales, scales)
     real = np.s_[:, :200]
     assert np.array_equal(
-        ours.codes.reshape(300, -1)[real], unpack_codes(codes, bits).reshape(300, -1)[real]
+        ours.codes.reshape(300, -1)[real], encoding.unpack(codes).reshape(300, -1)[real]
     )
     if not symmetric:
-        assert np.array_equal(ours.zeros, unpack_codes(zeros, bits)[:, :count])
+        assert np.array_equal(ours.zeros, encoding.unpack(zeros)[:, :count])
 
 
 def test_packing_puts_the_first_code_in_the_low_nibble():
     codes = pad(np.array([1, 15, 7], np.uint8), 2)
-    assert pack_codes(codes, 4).tolist() == [0xF1, 0x07]
-    assert np.array_equal(unpack_codes(pack_codes(codes, 4), 4), codes)
+    assert INT4.pack(codes).tolist() == [0xF1, 0x07]
+    assert np.array_equal(INT4.unpack(INT4.pack(codes)), codes)

@@ -11,7 +11,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
 ABSENT = (
     "finback._core aiohttp fastapi latex2mathml llguidance mdit_py_plugins nh3 onnx onnx_ir "
-    "onnxruntime onnxruntime_genai platformdirs prometheus_client prompt_toolkit pydantic uvicorn"
+    "onnxruntime onnxruntime_genai platformdirs prometheus_client prompt_toolkit uvicorn"
 )
 
 

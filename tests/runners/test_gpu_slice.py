@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from finback import FinbackError
-from finback.checkpoint.catalog import CATALOG
+from finback.hub.catalog import CATALOG
 from finback.runners.torch.device import open_device
 
 NARROW = {"hidden_size": 160, "intermediate_size": 64, "moe_intermediate_size": 32}

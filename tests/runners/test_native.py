@@ -6,16 +6,15 @@ from safetensors.numpy import load_file
 from support import tiny
 
 from finback import LLM, FinbackError, SamplingParams
-from finback.models import dense
 from finback.runners.base import Batch
-from finback.runners.native.fusion import fuse
+from finback.runners.native.fusion import fused
 
 TOKENS = tiny.tokens(12)
 
 
 def test_a_layer_is_five_steps(llm):
     # Around the layers: the embedding, its norm, narrowing to the wanted rows, and the head.
-    assert len(fuse(dense.build(llm.config))) == 5 * llm.config.layers + 4
+    assert len(fused(llm.config.graph()).nodes) == 5 * llm.config.num_hidden_layers + 4
 
 
 @pytest.fixture
@@ -87,6 +86,6 @@ def test_idle_threads_sleep_and_wake(folder):
 def test_a_bad_batch_never_reaches_the_kernels(folder, field, value, message):
     arrays = {"tokens": [1], "positions": [0], "pages": [0], "row_starts": [0, 1]}
     arrays |= {"page_starts": [0, 1], field: value}
-    batch = Batch(**{k: np.array(v, np.int32) for k, v in arrays.items()}, copies=[], draws=[])
+    batch = Batch(**{k: np.array(v, np.int32) for k, v in arrays.items()}, copies=[], to_sample=[])
     with LLM(folder) as llm, pytest.raises(ValueError, match=message):
         llm.load().runner.submit(batch)

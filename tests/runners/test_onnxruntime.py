@@ -8,8 +8,8 @@ from onnx import helper
 from support import shared, tiny
 
 from finback import LLM, FinbackError, InputError, SamplingParams, build
-from finback.checkpoint.fields import Fields
-from finback.checkpoint.onnx.settings import read_settings
+from finback.files.documents import read_object
+from finback.formats.onnx.genai_config import read_settings
 from finback.runners.onnxruntime import providers
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -118,10 +118,14 @@ def test_the_published_qnn_config_hands_each_stage_its_own_options(monkeypatch, 
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["QNNExecutionProvider"])
-    for stage in read_settings(Fields.read(path)).stages:
+    for stage in read_settings(read_object(path), str(path)).stages:
         graph = SimpleNamespace(path=stage.name, is_compiled="_ctx" in stage.filename)
         providers.open_session(
-            stage, graph, providers.providers_for(stage, graph, "qnn", True), None, 3
+            stage,
+            graph,
+            providers.providers_for(stage, graph, "qnn", True, providers.installed()),
+            None,
+            3,
         )
 
     published = json.loads(path.read_bytes())["model"]["decoder"]["pipeline"][0]

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from support import tiny
 
 from finback import LLM, FinbackError, InputError
-from finback.checkpoint.cache import CacheFile, list_files
-from finback.checkpoint.tensor_file import StoredTensor
+from finback.formats.cache import CacheFile, list_files
+from finback.formats.tensor_file import StoredTensor
 
 TOKENS = tiny.tokens(10)
 
@@ -82,7 +82,7 @@ def test_openers_that_race_pack_once(folder, packings):
 
 def test_conversion_reads_slabs_and_never_a_whole_tensor(folder, home, llm, monkeypatch):
     sizes, rows = [], StoredTensor.rows
-    monkeypatch.setattr("finback.checkpoint.base._SLAB_VALUES", 4000)
+    monkeypatch.setattr("finback.formats.base._SLAB_VALUES", 4000)
     monkeypatch.setattr(
         StoredTensor, "rows", lambda t, a, b: (sizes.append(b - a), rows(t, a, b))[1]
     )

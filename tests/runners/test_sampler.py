@@ -13,17 +13,17 @@ from finback.runners.sampler import _settings
 LOGITS = np.random.default_rng(0).standard_normal(50).astype(np.float32) * 2
 
 
-def sample(logits, draws=1, *, history=(), prompt=0, mask=NO_INTS, vocabulary=None, **settings):
-    """One result for each position up to `draws`."""
+def sample(logits, to_sample=1, *, history=(), prompt=0, mask=NO_INTS, vocabulary=None, **settings):
+    """One result for each position up to `to_sample`."""
     width = -(-len(logits) // 32) * 32
-    rows = np.zeros((draws, width), np.float32)
+    rows = np.zeros((to_sample, width), np.float32)
     rows[:, : len(logits)] = logits
     activation = _core.Activation(width, rows, None)
     isa, size = machine.instruction_set(), vocabulary or len(logits)
     sampler = _core.Sampler(_core.Pool(2), isa, activation, size, None)
     chosen, past = _settings(Sampling(**settings)), np.array(history, np.int32)
     return sampler.sample(
-        [(chosen, position, past, prompt, NO_INTS, mask) for position in range(draws)]
+        [(chosen, position, past, prompt, NO_INTS, mask) for position in range(to_sample)]
     )
 
 
@@ -53,9 +53,9 @@ def test_the_distribution_is_that_of_transformers(isa, settings):
     scores = torch.tensor(LOGITS[None])
     for name, value in settings.items():
         scores = warpers[name](value)(None, scores)
-    draws = 40_000
-    expected = scores.softmax(-1)[0].numpy() * draws
-    counts = np.bincount(tokens(LOGITS, draws, **settings), minlength=len(LOGITS))
+    to_sample = 40_000
+    expected = scores.softmax(-1)[0].numpy() * to_sample
+    counts = np.bincount(tokens(LOGITS, to_sample, **settings), minlength=len(LOGITS))
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 2).all()
 
@@ -93,9 +93,11 @@ def test_a_vocabulary_of_many_slices_draws_as_a_sorted_one_would(settings):
     weights = np.exp(oracle.log_softmax(logits[order]))
     nucleus = order[np.cumsum(weights) - weights < settings.get("top_p", 1)]
     # Of an odd number of rows, the last is shared among the threads.
-    drawn = sample(logits, 31, temperature=1.0, logprobs=20, **settings)
-    assert [token for token, *_ in drawn] == [gumbel_max(logits, nucleus, 0, p) for p in range(31)]
-    assert all([token for token, _ in top] == order[:20].tolist() for *_, top in drawn)
+    sampled = sample(logits, 31, temperature=1.0, logprobs=20, **settings)
+    assert [token for token, *_ in sampled] == [
+        gumbel_max(logits, nucleus, 0, p) for p in range(31)
+    ]
+    assert all([token for token, _ in top] == order[:20].tolist() for *_, top in sampled)
 
 
 @pytest.mark.parametrize(

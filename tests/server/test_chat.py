@@ -148,7 +148,7 @@ def test_what_clients_really_send_is_accepted(ask):
         ({"n_predict": "five"}, "max_tokens"),
         ({"enable_thinking": "no"}, "think"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-        ({"messages": []}, None),
+        ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
     ],

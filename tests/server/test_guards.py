@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.server import serve
 from support.shell import finback
 
-from finback.params import ServeOptions
+from finback.options import ServeOptions
 from finback.server.errors import ApiError
 from finback.server.guards import Access, nesting
 from finback.server.serving import hosts_for

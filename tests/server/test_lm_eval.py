@@ -13,8 +13,8 @@ from support import oracle, shared, tiny
 from support.server import serve
 from support.shell import finback
 
-from finback.measure.gsm8k.options import EvalOptions
-from finback.measure.gsm8k.prompts import set_exam
+from finback.evals.gsm8k.options import EvalOptions
+from finback.evals.gsm8k.prompts import set_exam
 
 TASKS = Path(find_spec("lm_eval").origin).parent / "tasks"
 AS_IN_DEPLOYMENT = "num_concurrent=64,tokenized_requests=False,tokenizer_backend=None"
@@ -73,6 +73,7 @@ def gsm8k_both_ways(folder, model, rows, *load_flags):
     return *over_http, exam.prompts[:rows]
 
 
+@pytest.mark.slow
 def test_gsm8k_gets_the_same_prompts_replies_and_scores(script, tmp_path):
     # Whatever it is asked, the model says this. Of the first 70 answers, three are 18 and one is
     # 70000; 3 and 20 are among them too, for a scorer that takes the wrong number or overruns.

@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 from support.server import serve
 
-from finback.server.bodies import ChatBody, TextBody
+from finback.server.protocols.openai.bodies import ChatBody, TextBody
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 TOOLS = [{"name": "f", "parameters": {"properties": {"a": {"enum": [1, 11]}}, "required": ["a"]}}]

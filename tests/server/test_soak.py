@@ -85,6 +85,7 @@ def test_soak(tiny_model, count):
             assert choices(server.call(route, body)) == said
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(tiny_model, tmp_path):
     checks = ["not_a_server_error", "status_code_conformance", "content_type_conformance"]
     checks += ["response_schema_conformance", "unsupported_method"]

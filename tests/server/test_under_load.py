@@ -12,8 +12,8 @@ import uvicorn
 from support.server import Client, serve, until
 
 from finback import LLM
-from finback.params import ServeOptions
-from finback.server import exchange, limits
+from finback.options import ServeOptions
+from finback.server import limits
 from finback.server.app import create_app
 from finback.server.service import Service
 
@@ -108,7 +108,7 @@ def test_a_client_that_leaves_frees_its_work_within_a_step(endless, stage, strea
 
 
 def test_a_full_queue_answers_429_while_streams_are_kept_alive(endless, monkeypatch):
-    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("finback.server.response._KEEP_ALIVE_SECONDS", 0.01)
     body = {"prompt": "x", "max_tokens": 2, "stream": True}
     with in_process(endless, max_queue=2, max_num_seqs=1) as rig:
         rig.load()
@@ -136,7 +136,7 @@ def test_a_slow_reader_is_parked_and_later_gets_all_its_text(endless):
 
 
 def test_a_reader_that_never_reads_on_is_dropped(endless, monkeypatch):
-    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("finback.server.response._KEEP_ALIVE_SECONDS", 0.05)
     monkeypatch.setattr(limits, "STALL_SECONDS", 1)
     with in_process(endless) as rig:
         rig.load()

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from finback.runners.base import NO_INTS, Batch, Draw, Sampling
+from finback.runners.base import NO_INTS, Batch, SamplerInput, Sampling
 
 
 def ints(values):
@@ -13,7 +13,9 @@ def ints(values):
 
 def draw(row=0, position=0, history=(), prompt_length=0, banned=(), given=None, **sampling):
     past = ints(history) if history else NO_INTS
-    return Draw(row, position, Sampling(**sampling), past, prompt_length, ints(banned), True, given)
+    return SamplerInput(
+        row, position, Sampling(**sampling), past, prompt_length, ints(banned), True, given
+    )
 
 
 def batch(*sequences, copies=()):
@@ -26,5 +28,5 @@ def batch(*sequences, copies=()):
         pages=ints(page for _, _, pages in sequences for page in pages),
         page_starts=ints(accumulate((len(pages) for _, _, pages in sequences), initial=0)),
         copies=copies,
-        draws=[draw(end - 1) for end in ends],
+        to_sample=[draw(end - 1) for end in ends],
     )

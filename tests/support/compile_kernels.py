@@ -13,17 +13,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from finback.checkpoint.catalog import CATALOG
-from finback.checkpoint.dummy import dummy_checkpoint, random_weights
-from finback.llm.sizing import Sizer
-from finback.models.precision import Recipe
-from finback.params import LoadOptions
-from finback.quant.encoding import Encoding
+from finback.hub.catalog import CATALOG
+from finback.hub.dummy import dummy_checkpoint, random_weights
+from finback.loading.plan import plan
+from finback.options import LoadOptions
 from finback.runners.torch.device import Device, fp8_type
 from finback.runners.torch.inputs import Staging
 from finback.runners.torch.loader import Loader
 from finback.runners.torch.lowering import Program
 from support import batches, deepseek
+from support.hardware import CARD
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -66,11 +65,9 @@ def passes(device, name, precision, shapes, cache="auto"):
         changes |= {"first_k_dense_replace": 0, "quantization_config": scheme}
     checkpoint = dummy_checkpoint(replace(CATALOG[name], config=CATALOG[name].config | changes))
     kind, _, block = precision.partition("-")
-    encoding = Encoding(kind, int(block), symmetric=False) if block else Encoding(kind)
-    sizer = Sizer(checkpoint, LoadOptions(kv_cache_dtype=cache), torch=True, gpu=True)
-    graph = sizer.sized(
-        Recipe(encoding)
-    ).graph.with_states()  # so that every row meets every product
+    blocks = {"quant_block_size": int(block), "quant_asymmetric": True} if block else {}
+    options = LoadOptions(precision=kind, kv_cache_dtype=cache, **blocks)
+    graph = plan(checkpoint, options, CARD).graph.with_states()  # every row then meets every matmul
     program = Program(graph, Loader(random_weights(graph.shapes), device), device)
     program.cache.allocate(100)
     staging = Staging(device, 4096, 4096, graph.outputs["states"].width)
@@ -78,7 +75,7 @@ def passes(device, name, precision, shapes, cache="auto"):
         batch = batches.batch(*[([0] * rows, 0, range(-(-rows // 32)))] * sequences)
         logits = program.run(staging.put(batch))[:, :-7]
         settings, keys = logits.new_empty((sequences, 3)), logits.new_empty(sequences).long()
-        device.forms.draw(logits, logits, settings, keys, staging.drawn)
+        device.ops.sample(logits, logits, settings, keys, staging.sampled)
 
 
 def facts(kernel):

@@ -2,7 +2,7 @@
 
 import json
 
-from finback.checkpoint import dummy
+from finback.hub import dummy
 from support import tiny
 
 _YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 32}

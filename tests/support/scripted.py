@@ -7,10 +7,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from finback.checkpoint import dummy
-from finback.checkpoint.config import read_config
-from finback.checkpoint.fields import Fields
-from finback.models import dense
+from finback.hub import dummy
+from finback.models.registry import parse_config
 from support import tiny
 
 # The three ways in which R1's templates end; support.shared has the official ones.
@@ -87,7 +85,7 @@ def write_model(folder, following):
     config = {"model_type": "llama", "vocab_size": size, "hidden_size": size, "head_dim": 16}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}
     tiny.write_json(folder / "config.json", config | {"max_position_embeddings": 1 << 20})
-    shapes = dense.build(read_config(Fields(config, ""))).shapes
+    shapes = parse_config(config, "").graph().shapes
     tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     tensors["model.embed_tokens.weight"] += np.eye(size)
     tensors["model.norm.weight"] += 1

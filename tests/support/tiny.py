@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from finback.checkpoint import dummy
-from finback.checkpoint.catalog import Markers
+from finback.hub import dummy
+from finback.hub.catalog import Markers
 from finback.quant.encoding import to_floats
 from finback.quant.quantize import convert, search
 from finback.quant.rtn import rtn

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 from finback import SamplingParams
-from finback.llm import Stream
-from finback.params import ServeOptions
+from finback.api import Stream
+from finback.options import ServeOptions
 from support import oracle, tiny
 from support.server import until
 
@@ -67,15 +67,15 @@ def workout(llm):
 
 def _together(llm):
     """In one step, so that the batches are the same in every run."""
-    engine, transcripts = llm.load(), {}
+    engine, generations = llm.load(), {}
     for name, options in _REQUESTS.items():
         stop = llm.tokenizer.decode([_FAVOURED] * 6) if name == "stopped" else None
         params = SamplingParams(**options, stop=stop, parallel_tool_calls=False)
         prompt = llm.prompter.prompt(QUESTION, params)
-        transcripts[name] = llm.requests.generation(prompt, params)
-    streams = {name: Stream(transcript, engine.cancel) for name, transcript in transcripts.items()}
+        generations[name] = llm.requests.generation(prompt, params)
+    streams = {name: Stream(generation, engine.cancel) for name, generation in generations.items()}
 
-    doomed = transcripts["cancelled"].request
+    doomed = generations["cancelled"].requests[0]
     listener = doomed.listener
 
     def cancelling(update):  # on the engine's thread, or the reply might end first
@@ -84,7 +84,7 @@ def _together(llm):
             engine.cancel(doomed)
 
     doomed.listener = cancelling
-    engine.submit(request for each in transcripts.values() for request in each.requests)
+    engine.submit(request for each in generations.values() for request in each.requests)
     return {name: stream.result() for name, stream in streams.items()}
 
 

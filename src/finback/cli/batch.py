@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from finback import progress
+from finback.api import LLM
+from finback.api.identity import identity
 from finback.cli import options
+from finback.cli.prompt_file import Row, read_prompts
 from finback.cli.results_file import ResultsFile, Settings, ran_out_thinking
-from finback.cli.results_layouts import Result
-from finback.errors import InputError
-from finback.llm import LLM
-from finback.llm.identity import identity
-from finback.params import SamplingParams
-from finback.text.prompt_file import Row, read_prompts
+from finback.cli.results_formats import Result
+from finback.errors import InputError, first_problem
+from finback.options import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def answer_file(
         kind = "a folder" if path.is_dir() else "a device or a pipe"
         raise InputError(f"{path} is {kind}. Give --results a file, such as answers.jsonl.")
     options.check_request(llm, params)
-    model, precision = llm.model.checkpoint.name, llm.deployment.precision
-    settings = Settings(model, precision, system, options.given(params), identity(llm.model))
+    model, precision = llm.model.checkpoint.name, llm.plan.precision
+    settings = Settings(model, precision, system, params.given(), identity(llm.model))
     results = ResultsFile(path, rows, settings)
 
     with results.opened():
@@ -79,16 +79,16 @@ def _with_request(params: SamplingParams, row: Row) -> SamplingParams:
     """A row's own fields are read as the server reads them, and win over the flags."""
     from pydantic import ValidationError
 
-    from finback.server.bodies import ChatBody
     from finback.server.errors import ApiError
+    from finback.server.protocols.openai.bodies import ChatBody
 
     try:
         body = ChatBody.model_validate({**(row.request or {}), "messages": []})
         if (body.n or 1) > 1 or body.min_tokens:
             raise InputError("A row's body cannot set n or min_tokens. Take them out.")
-        return replace(params, **options.given(body.params()))
+        return replace(params, **body.params().given())
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{first['loc'][0]}: {first['msg']}.") from None
+        path, problem = first_problem(error.errors())
+        raise InputError(f"{path[0]} {problem}." if path else problem) from None
     except ApiError as error:
         raise InputError(str(error)) from None

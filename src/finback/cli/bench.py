@@ -8,8 +8,8 @@ import typer
 
 from finback.cli import bench_serve, options
 from finback.cli.help import Sectioned
-from finback.params import LoadOptions
-from finback.storage import format_size
+from finback.files.storage import format_size
+from finback.options import LoadOptions
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 
@@ -34,9 +34,9 @@ def speed(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Tokens per second on this machine. With no rows named: prefill 512, depth 0, 16 streams."""
+    from finback.bench.speed import measure_speed
     from finback.cli.display import note
     from finback.cli.tables import print_table
-    from finback.measure.speed import measure_speed
 
     if not (prefill or depth or streams):
         prefill, depth, streams = [512], [0], [16]
@@ -67,7 +67,7 @@ def speed(
         )
         for row in report.rows
     ]
-    print_table(("Work", "Tokens/s", "Range", "Of bandwidth"), rows)
+    print_table(("Schedule", "Tokens/s", "Range", "Of bandwidth"), rows)
     print(f"\nMemory bandwidth {format_size(report.bandwidth)}/s")
     print(f"Peak memory {format_size(report.peak_memory)}")
 

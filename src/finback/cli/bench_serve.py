@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from finback.bench.serving.options import Load, Reporting, Target
 from finback.cli import options
 from finback.cli.help import Sectioned
 from finback.cli.spellings import spread
 from finback.errors import FinbackError
-from finback.measure.serving.options import Load, Reporting, Target
 
 if TYPE_CHECKING:
-    from finback.measure.serving.bench import Run
+    from finback.bench.serving.bench import Run
 
 # Flags that take several words, as under argparse, and what those words look like.
 _LISTS = {"--max-concurrency": r"[\d,]+", "--goodput": r"\w+:[\d.]+", "--metadata": r"[^-].*=.*"}
@@ -60,10 +60,10 @@ def command(
     """Load against any OpenAI server, with benchmark_serving's flags and definitions."""
     import asyncio
 
+    from finback.bench.serving.bench import bench
+    from finback.bench.serving.plot import Plot
+    from finback.bench.serving.results import Results
     from finback.cli.display import note
-    from finback.measure.serving.bench import bench
-    from finback.measure.serving.plot import Plot
-    from finback.measure.serving.results import Results
 
     if trust_remote_code:
         note("--trust-remote-code is not needed: no code from a model is ever run.")

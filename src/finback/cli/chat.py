@@ -2,7 +2,7 @@
 
 from finback.cli import options
 from finback.errors import InputError
-from finback.params import LoadOptions, SamplingParams
+from finback.options import LoadOptions, SamplingParams
 
 
 @options.with_options

@@ -4,14 +4,19 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from finback.checkpoint.fields import Fields
+from finback.chat.messages import Message, read_message
 from finback.errors import InputError
-from finback.storage import json_line, write_whole
-from finback.text.messages import Message, read_message
+from finback.files.documents import Document, read_object
+from finback.files.storage import json_line, write_whole
 
 FORMAT, VERSION = "finback-chat", 1
+
+
+class _Saved(Document):
+    version: int
+    messages: list[Any]
 
 
 @dataclass
@@ -60,12 +65,11 @@ class Conversation:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        document = Fields.read(path)
-        if document.data.get("format") != FORMAT:
+        if (data := read_object(path)).get("format") != FORMAT:
             raise InputError(f"{path} is not a chat that Finback saved.")
-        if document.need("version", int) > VERSION:
+        if (document := _Saved.parse(data, path)).version > VERSION:
             raise InputError(f"{path} was saved by a newer Finback. Upgrade to open it.")
-        entries = enumerate(document.need("messages", list))
+        entries = enumerate(document.messages)
         messages = [read_message(entry, f"{path}: messages[{i}]") for i, entry in entries]
         system = "\n\n".join(m.content for m in messages if m.role == "system")
         chat = cls(system or None, [m for m in messages if m.role != "system"])

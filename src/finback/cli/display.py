@@ -13,11 +13,11 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from finback.api import LLM, Stream
+from finback.chat.messages import Messages
 from finback.cli.keys import answer_on_tab
-from finback.llm import LLM, Stream
-from finback.params import SamplingParams
-from finback.text.messages import Messages
-from finback.text.reply import Reply
+from finback.generation.reply import Reply
+from finback.options import SamplingParams
 
 # All that a terminal would obey, but for tab and newline; and what reverses the text's direction.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -88,7 +88,7 @@ def show_reply(
 
 
 def closing_line(llm: LLM, reply: Reply, params: SamplingParams) -> None:
-    usage, timings, deployment = reply.usage, reply.timings, llm.deployment
+    usage, timings, plan = reply.usage, reply.timings, llm.plan
     is_full, is_limited = usage.total_tokens == llm.context, params.max_tokens or params.max_length
     if reply.finish_reason == "length" and not (is_full or is_limited or reply.vote):
         note("The answer kept repeating itself, so it was ended. --no-close-loops lets it go on.")
@@ -114,8 +114,8 @@ def closing_line(llm: LLM, reply: Reply, params: SamplingParams) -> None:
         parts.append(f"{timings.tokens_per_second:.1f} tok/s")
     if timings.drafted_tokens:
         parts.append(f"{timings.accepted_tokens} of {timings.drafted_tokens} drafts accepted")
-    threads = f"{deployment.threads} thread{'s' * (deployment.threads > 1)}"
-    note(" · ".join([*parts, f"{deployment.precision}, {deployment.backend}, {threads}"]))
+    threads = f"{plan.threads} thread{'s' * (plan.threads > 1)}"
+    note(" · ".join([*parts, f"{plan.precision}, {plan.device}, {threads}"]))
 
 
 def _answer_writer(ending: ExitStack) -> Callable[[str], None]:

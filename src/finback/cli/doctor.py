@@ -8,8 +8,8 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from finback import storage
 from finback.cli import options
+from finback.files import storage
 
 _PACKAGES = ("finback", "numpy", "tokenizers", "huggingface_hub", "torch", "triton")
 

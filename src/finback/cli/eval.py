@@ -9,8 +9,8 @@ import typer
 
 from finback.cli import eval_gsm8k, options
 from finback.cli.help import Sectioned
-from finback.params import LoadOptions
-from finback.storage import format_size
+from finback.files.storage import format_size
+from finback.options import LoadOptions
 
 app = typer.Typer(help="Measure how good the answers are.", no_args_is_help=True)
 
@@ -29,7 +29,7 @@ def quality(
 ) -> None:
     """What a precision costs, beside the unquantised model."""
     from finback.cli.tables import print_table
-    from finback.measure.quality import measure_quality
+    from finback.evals.quality import measure_quality
 
     with options.open_lazily(options.one_model(model, model_flag), load) as llm:
         report = measure_quality(llm, data, tokens)

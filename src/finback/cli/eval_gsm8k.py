@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from finback.cli import options
 from finback.errors import FinbackError, InputError
-from finback.measure.gsm8k.options import EvalOptions
-from finback.params import LoadOptions
+from finback.evals.gsm8k.options import EvalOptions
+from finback.options import LoadOptions
 
 if TYPE_CHECKING:
-    from finback.measure.gsm8k.run import Report
+    from finback.evals.gsm8k.run import Report
 
 
 @options.with_options
@@ -24,9 +24,9 @@ def command(
     """Accuracy on GSM8K, as lm_eval scores it: of MODEL here, or of a server."""
     import asyncio
 
-    from finback.measure.gsm8k.prompts import set_exam
-    from finback.measure.gsm8k.run import evaluate
-    from finback.measure.gsm8k.solvers import LocalSolver, ServerSolver, Solver
+    from finback.evals.gsm8k.prompts import set_exam
+    from finback.evals.gsm8k.run import evaluate
+    from finback.evals.gsm8k.solvers import LocalSolver, ServerSolver, Solver
 
     name = options.one_model(model, model_flag, "" if how.base_url else None)
     solver: Solver
@@ -51,7 +51,7 @@ def command(
 
 
 def _refuse_load_flags(load: LoadOptions) -> None:
-    if name := next(iter(options.given(load)), None):
+    if name := next(iter(load.given()), None):
         flag = "--" + name.replace("_", "-")
         raise InputError(f"{flag} is for a model that runs here. Drop it, or --base-url.")
 

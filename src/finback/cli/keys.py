@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from finback.llm import Stream
+from finback.api import Stream
 
 _POLL_SECONDS = 0.03
 

@@ -55,7 +55,7 @@ def _options(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", help="Add details and tracebacks. It may stand anywhere.")
+        bool, typer.Option("--verbose", help="Add details and tracebacks. It may come anywhere.")
     ] = False,
 ) -> None:
     pass

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from finback.cli import options
-from finback.storage import format_size
+from finback.files.storage import format_size
 
 app = typer.Typer(help="Downloads and packed copies.", no_args_is_help=True)
 
@@ -15,8 +15,8 @@ app = typer.Typer(help="Downloads and packed copies.", no_args_is_help=True)
 @app.command("list")
 def list_(as_json: options.JsonFlag = False) -> None:
     """Show the short names, and what is on this machine."""
+    from finback.api.library import list_models
     from finback.cli.tables import print_table
-    from finback.llm.library import list_models
 
     found = list_models()
     if as_json:
@@ -42,8 +42,8 @@ def pull(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
 ) -> None:
     """Download a model, or bring it up to date, so that it works offline."""
+    from finback.api.library import pull_model
     from finback.cli.display import note
-    from finback.llm.library import pull_model
 
     note(f"{pull_model(options.one_model(model, model_flag), revision)} is ready.")
 
@@ -55,8 +55,8 @@ def rm(
     packed_only: Annotated[bool, typer.Option("--packed-only", help="Keep the download.")] = False,
 ) -> None:
     """Remove a model's packed copies and its download. A folder of yours is never touched."""
+    from finback.api.library import remove_model
     from finback.cli.display import note
-    from finback.llm.library import remove_model
 
     freed = remove_model(options.one_model(model, model_flag), packed_only=packed_only)
     note(f"Freed {format_size(freed)}.")

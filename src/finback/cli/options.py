@@ -1,4 +1,4 @@
-"""Flags that commands share, and their use. Most are made from finback.params' dataclasses."""
+"""Flags that commands share, and their use. Most are made from finback.options' dataclasses."""
 
 import dataclasses
 import functools
@@ -10,10 +10,11 @@ import typer
 
 from finback.cli.spellings import SPELLINGS
 from finback.errors import InputError
-from finback.params import FLAG, LoadOptions, ModelOptions, Options, SamplingParams
+from finback.options import LoadOptions, ModelOptions, SamplingParams
+from finback.options.base import Options
 
 if TYPE_CHECKING:
-    from finback.llm import LLM
+    from finback.api import LLM
 
 DEFAULT_MODEL = "r1-1.5b"
 
@@ -56,7 +57,7 @@ def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
     types = get_type_hints(group) | {name: kind for name, (kind, _) in SPELLINGS.items()}
     for field in dataclasses.fields(group):
         long = field.name.replace("_", "-")
-        negatable = field.metadata["rule"] is FLAG and field.default is not False
+        negatable = types[field.name] in (bool, bool | None) and field.default is not False
         names = [f"--{long}/--no-{long}" if negatable else f"--{long}"]
         names += filter(None, [field.metadata["short"]])
         heading = _heading(group, field.name)
@@ -89,15 +90,9 @@ def one_model(argument: str | None, flag: str | None, default: str | None = None
 
 
 def open_lazily(model: str, load: LoadOptions) -> "LLM":
-    from finback.llm import LLM
+    from finback.api import LLM
 
     return LLM(model, lazy=True, **vars(load))
-
-
-def given(chosen: Options) -> dict[str, Any]:
-    """The fields that differ from their defaults."""
-    usual = type(chosen)()
-    return {name: value for name, value in vars(chosen).items() if value != getattr(usual, name)}
 
 
 def messages(system: str | None, prompt: str | list[Any]) -> list[Any]:

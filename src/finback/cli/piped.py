@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from finback.checkpoint.text_file import decode_lines
+from finback.files.text import decode_lines
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def read_piped(*, wait: bool) -> str:
             )
         if not any(first):
             return ""
-    data = io.BytesIO(b"".join([*first, sys.stdin.buffer.read()]))
+    data = io.BufferedReader(io.BytesIO(b"".join([*first, sys.stdin.buffer.read()])))
     return "".join(decode_lines(data, "Standard input")).rstrip("\n")
 
 

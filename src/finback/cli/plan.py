@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from finback.cli import options
-from finback.params import LoadOptions
-from finback.storage import format_size
+from finback.files.storage import format_size
+from finback.options import LoadOptions
 
 
 @options.with_options
@@ -26,11 +26,11 @@ def command(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Whether a model fits, and how fast it can be. Only its config is read."""
+    from finback.bench.estimate import estimate
     from finback.cli.tables import print_table
-    from finback.measure.plan import make_plan
 
     name = options.one_model(model, model_flag)
-    plan = make_plan(name, load, hardware, streams or [1, 16, 128], depth)
+    plan = estimate(name, load, hardware, streams or [1, 16, 128], depth)
     if as_json:
         print(json.dumps(asdict(plan)))
         return

@@ -1,20 +1,22 @@
 """The loop behind `finback chat`: reading turns, and the commands that begin with a slash."""
 
+import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
-from finback import storage
-from finback.checkpoint.text_file import decode_lines
+from finback.api import LLM
+from finback.chat.messages import Message
 from finback.cli.conversation import Conversation
 from finback.cli.display import closing_line, note, show_reply
 from finback.errors import InputError
-from finback.llm import LLM
-from finback.params import SamplingParams
-from finback.text.messages import Message
+from finback.files import storage
+from finback.files.text import decode_lines
+from finback.options import SamplingParams
 
 HELP = '''\
 /clear       start again
@@ -100,7 +102,9 @@ class Repl:
 def typed_lines(model: str) -> Iterator[str]:
     """From a terminal, with editing and history; or else from a pipe."""
     if not sys.stdin.isatty():
-        lines = decode_lines(sys.stdin.buffer, "Standard input", lenient=True)
+        lines = decode_lines(
+            cast(io.BufferedReader, sys.stdin.buffer), "Standard input", lenient=True
+        )
         yield from (line.removesuffix("\n") for line in lines)
         return
 

@@ -14,11 +14,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from finback import storage
-from finback.cli.results_layouts import ADVICE, FORMAT, Result, layout_of
+from finback.cli.prompt_file import Row
+from finback.cli.results_formats import ADVICE, FORMAT, Result, format_of
 from finback.errors import InputError
-from finback.text.prompt_file import Row
-from finback.text.reply import Reply
+from finback.files import storage
+from finback.generation.reply import Reply
 
 _OUTCOME = {"error", *(field.name for field in fields(Reply))}  # the rest may be a user's notes
 
@@ -53,7 +53,7 @@ class Settings:
 class ResultsFile:
     def __init__(self, path: Path, rows: Sequence[Row], settings: Settings) -> None:
         self._path, self._settings = path.resolve(), settings
-        self._layout, self._rows = layout_of(self._path), dict(_keyed(rows))
+        self._layout, self._rows = format_of(self._path), dict(_keyed(rows))
         self._results: dict[str, Result] = {}
 
     @contextmanager
@@ -69,14 +69,14 @@ class ResultsFile:
                 self._rewrite()
 
     def unanswered(self) -> dict[str, Row]:
-        def stands(result: Result) -> bool:
+        def is_final(result: Result) -> bool:
             has_more_room = "max_tokens" in result and _limit(result) < self._settings.max_tokens
             return _is_answer(result) and not (
                 result.get("finish_reason") == "length" and has_more_room
             )
 
         return {
-            key: row for key, row in self._rows.items() if not stands(self._results.get(key, {}))
+            key: row for key, row in self._rows.items() if not is_final(self._results.get(key, {}))
         }
 
     def failures(self) -> list[Result]:

@@ -42,7 +42,7 @@ def _json(flag: str, text: str) -> Any:
 
 
 def _json_or_file(flag: str, text: str) -> Any:
-    from finback.checkpoint.text_file import read_json
+    from finback.files.text import read_json
 
     is_json = text.lstrip().startswith(("{", "["))
     return _json(flag, text) if is_json else read_json(Path(text).expanduser())
@@ -74,6 +74,7 @@ def _names(given: list[str]) -> list[str]:
 
 # By an option's name: its type in the shell, and how to read it.
 SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    "quant_block_size": (int | None, int),
     "stop": (list[str] | None, list),
     "stop_token_ids": (list[int] | None, list),
     "nodes_to_exclude": (list[str] | None, list),

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
-from finback.cluster.host import Assemble, Facts, Place, Site, message
+from finback.cluster.host import Launcher, RankInfo, RunnerInfo, message
+from finback.engine.engine import Assemble
 from finback.errors import FinbackError
-from finback.runners.base import Batch, Drawn, Mask, Runners
+from finback.runners.base import Batch, Mask, Runners, SamplerOutput
 
 _POLL_SECONDS = 0.2
 
@@ -16,15 +17,15 @@ Calls = dict[Future[Any], int]  # each with its rank
 
 
 class Group:
-    def __init__(self, site: Site, replica: int, ranks: int, step_seconds: float) -> None:
+    def __init__(self, launcher: Launcher, replica: int, ranks: int, step_seconds: float) -> None:
         self.ranks, self.step_seconds = range(ranks), step_seconds
         self.failure: FinbackError | None = None
-        self._site, self._replica, self._lock = site, replica, threading.Lock()
-        self._workers, self._places = zip(*site.launch(replica, ranks), strict=True)
+        self._launcher, self._replica, self._lock = launcher, replica, threading.Lock()
+        self._workers, self._places = zip(*launcher.launch(replica, ranks), strict=True)
 
     def open(
-        self, load: Callable[[Place], tuple[Runners, Assemble]]
-    ) -> list[tuple[dict[str, Facts], Assemble]]:
+        self, load: Callable[[RankInfo], tuple[Runners, Assemble]]
+    ) -> list[tuple[dict[str, RunnerInfo], Assemble]]:
         calls: Calls = {}
         for place in self._places:
             calls |= self.call([place.rank], "open", load, place)
@@ -70,7 +71,7 @@ class Group:
                 self.failure = reason
                 for worker in self._workers:
                     worker.kill()
-                self._site.release(self._replica)
+                self._launcher.release(self._replica)
 
     def _about(self, rank: int, what: str) -> FinbackError:
         return FinbackError(f"Rank {rank} of replica {self._replica} {what}")
@@ -79,19 +80,19 @@ class Group:
 class RemoteRunner:
     """Stands for the runner of one name in each of some ranks, which all compute every batch."""
 
-    def __init__(self, group: Group, ranks: Sequence[int], name: str, facts: Facts) -> None:
-        self.page_size, self.page_count, self.max_rows, self.overlaps = facts
+    def __init__(self, group: Group, ranks: Sequence[int], name: str, info: RunnerInfo) -> None:
+        self.page_size, self.page_count, self.max_rows, self.overlaps = info
         self._group, self._ranks, self._name = group, ranks, name
 
     def submit(self, batch: Batch) -> Calls:
         return self._group.call(self._ranks, "submit", self._name, batch)
 
-    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[Drawn]:
+    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
         group = self._group
         first = group.call(self._ranks[:1], "collect", self._name, masks, True)
         others = group.call(self._ranks[1:], "collect", self._name, masks, False)
-        drawn: list[Drawn] = group.results(first | others | handle, group.step_seconds)[0]
-        return drawn
+        sampled: list[SamplerOutput] = group.results(first | others | handle, group.step_seconds)[0]
+        return sampled
 
     def close(self) -> None:
         """It ends with its group."""

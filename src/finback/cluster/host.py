@@ -6,21 +6,19 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-from finback.engine.engine import Engine
+from finback.engine.engine import Assemble
 from finback.errors import FinbackError
-from finback.runners.base import Batch, Drawn, Mask, Runners
-
-Assemble = Callable[[Runners], Engine]  # travels back, to be given stand-ins for the runners
+from finback.runners.base import Batch, Mask, Runners, SamplerOutput
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     rendezvous: str  # for torch.distributed
     interface: str | None  # of the network, for its sockets
     gpu: int  # among those that the process can see
 
 
-class Facts(NamedTuple):
+class RunnerInfo(NamedTuple):
     page_size: int
     page_count: int
     max_rows: int
@@ -38,10 +36,10 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
 
-class Site(Protocol):
-    """Where workers come from."""
+class Launcher(Protocol):
+    """What starts workers: this machine, or Ray."""
 
-    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, Place]]: ...
+    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, RankInfo]]: ...
 
     def release(self, replica: int) -> None:
         """Once its workers have been killed."""
@@ -60,7 +58,7 @@ class Host:
         self._passes: defaultdict[str, deque[Any]] = defaultdict(deque)
 
     def run(self, message: bytes) -> tuple[Any, FinbackError | None]:
-        """The result, or an error that is sure to survive the journey."""
+        """The result, or an error that is sure to be picklable."""
         try:
             method, arguments = pickle.loads(message)
             return getattr(self, method)(*arguments), None
@@ -70,22 +68,22 @@ class Host:
             return None, FinbackError(repr(error))
 
     def open(
-        self, load: Callable[[Place], tuple[Runners, Assemble]], place: Place
-    ) -> tuple[dict[str, Facts], Assemble]:
+        self, load: Callable[[RankInfo], tuple[Runners, Assemble]], place: RankInfo
+    ) -> tuple[dict[str, RunnerInfo], Assemble]:
         self._runners, assemble = load(place)
-        facts = {
-            name: Facts(runner.page_size, runner.page_count, runner.max_rows, runner.overlaps)
+        info = {
+            name: RunnerInfo(runner.page_size, runner.page_count, runner.max_rows, runner.overlaps)
             for name, runner in self._runners.items()
         }
-        return facts, assemble
+        return info, assemble
 
     def submit(self, name: str, batch: Batch) -> None:
         self._passes[name].append(self._runners[name].submit(batch))
 
-    def collect(self, name: str, masks: Mapping[int, Mask], wanted: bool) -> list[Drawn]:
-        """Every rank draws, and draws the same, so that each has the next step's tokens."""
-        drawn = self._runners[name].collect(self._passes[name].popleft(), masks)
-        return drawn if wanted else []
+    def collect(self, name: str, masks: Mapping[int, Mask], wanted: bool) -> list[SamplerOutput]:
+        """Every rank samples the same, so that each has the next step's tokens."""
+        sampled = self._runners[name].collect(self._passes[name].popleft(), masks)
+        return sampled if wanted else []
 
     def assist(self, name: str) -> None:
         """Lends this rank's experts to a pass in which it has no rows."""

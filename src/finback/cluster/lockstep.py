@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping
 
 from finback.cluster.group import Calls, Group, RemoteRunner
-from finback.cluster.host import Facts
-from finback.runners.base import Batch, Drawn, Mask
+from finback.cluster.host import RunnerInfo
+from finback.runners.base import Batch, Mask, SamplerOutput
 
 _GRACE_SECONDS = 0.02  # for an engine to get from one pass's tokens to its next batch
 
@@ -52,14 +52,14 @@ class Lockstep:
 
 
 class SteppingRunner(RemoteRunner):
-    def __init__(self, lockstep: Lockstep, rank: int, name: str, facts: Facts) -> None:
-        super().__init__(lockstep.group, [rank], name, facts._replace(overlaps=False))
+    def __init__(self, lockstep: Lockstep, rank: int, name: str, info: RunnerInfo) -> None:
+        super().__init__(lockstep.group, [rank], name, info._replace(overlaps=False))
         self._lockstep, self._rank = lockstep, rank
 
     def submit(self, batch: Batch) -> Calls:
         return self._lockstep.submit(self._rank, self._name, batch)
 
-    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[Drawn]:
+    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
         try:
             return super().collect(handle, masks)
         finally:

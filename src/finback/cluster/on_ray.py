@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from finback.cluster.host import Host, Place, Worker, message, settle
+from finback.cluster.host import Host, RankInfo, Worker, message, settle
 from finback.errors import FinbackError
 
 _PLACING_SECONDS = 60
@@ -28,7 +28,7 @@ class RayCluster:
         except (ConnectionError, ValueError) as error:
             raise FinbackError(f"No Ray cluster answers at {address}: {error}") from None
 
-    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, Place]]:
+    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, RankInfo]]:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         ray, bundle = self._ray, {"CPU": 1.0, "GPU": float(self._gpus)}
@@ -55,7 +55,7 @@ class RayCluster:
             raise FinbackError(f"Finback must be installed on every node: {error}") from None
         rendezvous = f"tcp://{addresses[0][0]}"
         return [
-            (_Remote(ray, actor), Place(rank, rendezvous, interface, gpu=0))
+            (_Remote(ray, actor), RankInfo(rank, rendezvous, interface, gpu=0))
             for rank, (actor, (_, interface)) in enumerate(zip(actors, addresses, strict=True))
         ]
 

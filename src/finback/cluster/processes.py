@@ -18,7 +18,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
-from finback.cluster.host import Host, Place, Worker, settle
+from finback.cluster.host import Host, RankInfo, Worker, settle
 
 _PULSE_SECONDS = 1
 _SILENT_SECONDS = 8
@@ -29,12 +29,12 @@ class ThisMachine:
     def __init__(self) -> None:
         self._folders: dict[int, tempfile.TemporaryDirectory[str]] = {}
 
-    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, Place]]:
+    def launch(self, replica: int, ranks: int) -> list[tuple[Worker, RankInfo]]:
         """They meet through a file, and then on loopback only."""
         folder = self._folders[replica] = tempfile.TemporaryDirectory(prefix="finback-")
         rendezvous = f"file://{Path(folder.name, 'ranks').as_posix()}"
         places = (
-            Place(rank, rendezvous, _LOOPBACK, replica * ranks + rank) for rank in range(ranks)
+            RankInfo(rank, rendezvous, _LOOPBACK, replica * ranks + rank) for rank in range(ranks)
         )
         return [(_Child(shows_progress=place.gpu == 0), place) for place in places]
 

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from finback.engine.request import Request
-from finback.engine.scheduler import Work
-from finback.runners.base import NO_INTS, Batch, Draw, Ints, Sampling
+from finback.runners.base import NO_INTS, Batch, Ints, SamplerInput, Sampling
 
 
 class Span(NamedTuple):
@@ -23,22 +22,8 @@ class Span(NamedTuple):
         return self.start + len(self.tokens)
 
 
-def plan_rows(work: Work) -> tuple[list[Span], list[tuple[Request, Draw]]]:
-    """What to compute, drafts included, and what to draw for whom."""
-    spans, draws, rows = [], [], 0
-    for request, count in work.counts.items():
-        start, drafts = request.computed, work.drafts.get(request, [])
-        span = Span([*request.tokens[start : start + count], *drafts], start, request.pages.copy())
-        for position in range(max(start, request.first_wanted), span.stop):
-            guessed = drafts[: max(0, position + 1 - len(request.tokens))]
-            draws.append((request, make_draw(request, rows + position - start, position, guessed)))
-        spans.append(span)
-        rows += len(span.tokens)
-    return spans, draws
-
-
 def assemble(
-    spans: Iterable[Span], draws: Sequence[Draw], copies: Sequence[tuple[int, int]]
+    spans: Iterable[Span], to_sample: Sequence[SamplerInput], copies: Sequence[tuple[int, int]]
 ) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
@@ -57,20 +42,24 @@ def assemble(
         pages=np.array(pages, np.int32),
         page_starts=np.array(page_starts, np.int32),
         copies=copies,
-        draws=draws,
+        to_sample=to_sample,
     )
 
 
-def make_draw(request: Request, row: int, position: int, drafts: Sequence[int] = ()) -> Draw:
-    """For the token that follows this position, were these drafts to stand."""
+def sampler_input(
+    request: Request, row: int, position: int, drafts: Sequence[int] = ()
+) -> SamplerInput:
+    """For the token that follows this position, if these drafts are accepted."""
     sampling = request.sampling
     if position + 1 < request.prompt_length:
         plain, given = Sampling(logprobs=sampling.logprobs), request.tokens[position + 1]
-        return Draw(row, position + 1, plain, NO_INTS, 0, NO_INTS, request.keep_logits, given)
+        return SamplerInput(
+            row, position + 1, plain, NO_INTS, 0, NO_INTS, request.keep_logits, given
+        )
     history = NO_INTS
     if sampling.penalizes or sampling.no_repeat_ngram_size:
         history = np.concatenate([request.tokens, np.array(drafts, np.int32)])
-    return Draw(
+    return SamplerInput(
         row,
         position + 1,
         sampling,

@@ -22,7 +22,7 @@ class _Beam:
 
 
 class BeamSearch:
-    """Runs on the engine's thread. The request hears nothing until the search is over."""
+    """Runs on the engine's thread. The request gets no update until the search is over."""
 
     def __init__(
         self,
@@ -52,18 +52,18 @@ class BeamSearch:
         self._open, self._candidates, self._round_began = beams, {}, time.perf_counter()
         self.steps = [request.step(beam.tokens, self._sampling, since) for beam in beams]
         for index, step in enumerate(self.steps):
-            step.listener = partial(self._hear, index)
+            step.listener = partial(self._on_update, index)
             self._start(step)
 
-    def _hear(self, index: int, update: Update) -> None:
+    def _on_update(self, index: int, update: Update) -> None:
         if self._request.finished:
             return
-        if not (update.drawn and update.drawn.logprobs):
+        if not (update.sampled and update.sampled.logprobs):
             self._finish(update)
             return
         if self._request.cached_tokens is None:
             self._request.cached_tokens = self.steps[index].cached_tokens
-        self._candidates[index] = update.drawn.logprobs.top
+        self._candidates[index] = update.sampled.logprobs.top
         if len(self._candidates) < len(self._open):
             return
         # Only the best become beams, as each is a copy of all its tokens.

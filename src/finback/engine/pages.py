@@ -90,13 +90,13 @@ class PagePool:
             self._drop(own)
 
     def _shares(self, request: Request) -> bool:
-        return self._reuse or request.spares_since is not None
+        return self._reuse or request.keeps_pages_since is not None
 
     def _take(self, request: Request) -> int:
         if self._free:
             return self._free.pop()
         oldest = next(iter(self._idle.values()), math.inf)
-        evictable = self.touched >= self._keep and oldest < (request.spares_since or math.inf)
+        evictable = self.touched >= self._keep and oldest < (request.keeps_pages_since or math.inf)
         if evictable or self.touched == self.page_count:
             page, _ = self._idle.popitem(last=False)
             self._index.remove(page)

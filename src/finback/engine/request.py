@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from finback.runners.base import Drawn, Mask, Sampling
+from finback.runners.base import Mask, SamplerOutput, Sampling
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -14,19 +14,19 @@ FinishReason = Literal["stop", "length", "abort"]
 class Guide:
     """Whatever about a request depends on text. It is called on the engine's thread.
 
-    It hears only of tokens that stand, so it never has to be rolled back.
+    It is given only accepted tokens, never a draft, so it needs no rollback.
     """
 
-    # Whether it masks for now. While it does not, the next step may begin before it has been asked.
+    # Whether a grammar applies now. While none does, steps may overlap.
     constrains = False
-    banned: Sequence[int] = ()  # may change only as it steers
+    banned: Sequence[int] = ()  # may change only when it forces a token
 
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
         """The tokens that may come next, and then after each draft, as far as those are allowed."""
         return ()
 
-    def steer(self, drawn: int) -> int | None:
-        """A token to stand in place of the one that was drawn."""
+    def steer(self, sampled: int) -> int | None:
+        """A token to force in place of the sampled one."""
         return None
 
     def advance(self, token: int) -> bool:
@@ -52,11 +52,15 @@ class Hypothesis:
 @dataclass(slots=True)
 class Update:
     time: float  # by time.perf_counter
-    drawn: Drawn | None = None
+    sampled: SamplerOutput | None = None
     finish_reason: FinishReason | None = None  # set on a request's last update
     error: Exception | None = None
     hypotheses: Sequence[Hypothesis] = ()  # all that a beam search has to say, best first
-    of_prompt: bool = False  # `drawn` scores a token of the prompt, and adds none to the reply
+    of_prompt: bool = False  # `sampled` scores a token of the prompt, and adds none to the reply
+
+
+def ignore(update: Update) -> None:
+    pass
 
 
 class Request:
@@ -85,18 +89,18 @@ class Request:
         self.beams = beams
         self.salt = salt  # only requests with the same one share cached pages
         self.leader: Request | None = None  # of the same prompt, whose prefill is worth waiting for
-        # Of a beam's step: pages that went idle after this time are its siblings' parents.
-        self.spares_since: float | None = None
+        # For a beam's step: pages released after this time hold the other beams, so keep them.
+        self.keeps_pages_since: float | None = None
         # Called on the engine's thread, so it must be quick and must not raise.
-        self.listener: Callable[[Update], None] = lambda _: None
+        self.listener: Callable[[Update], None] = ignore
 
         self.arrival: float | None = None  # by time.perf_counter
         self.started: float | None = None  # when it first left the queue
         self.pages: list[int] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
-        self.unscored = len(prompt) - 1 if score_prompt else 0  # the prompt's last so many
+        self.unscored = len(prompt) - 1 if score_prompt else 0  # prompt tokens left to score
         self.cached_tokens: int | None = None  # of the prompt, those found in the cache
-        self.drafted = self.accepted = 0  # guesses at its tokens that were checked, and that stood
+        self.drafted = self.accepted = 0  # draft tokens
         self.finished = False
 
     def with_seed(self, seed: int) -> "Request":
@@ -110,13 +114,15 @@ class Request:
         """Leaves it to the leader to compute the prompt, and to score it."""
         self.leader, self.scores_prompt, self.unscored = leader, False, 0
 
-    def step(self, tokens: Sequence[int], sampling: Sampling, spares_since: float) -> "Request":
+    def step(
+        self, tokens: Sequence[int], sampling: Sampling, keeps_pages_since: float
+    ) -> "Request":
         """A request for the one token that follows these in a reply to this prompt."""
         step = Request(
             self.tokens, sampling, max_tokens=len(tokens) + 1, stop_tokens=self.stop_tokens
         )
         step.tokens.extend(tokens)
-        step.spares_since, step.salt = spares_since, self.salt
+        step.keeps_pages_since, step.salt = keeps_pages_since, self.salt
         return step
 
     @property
@@ -130,7 +136,7 @@ class Request:
 
     @property
     def can_run_ahead(self) -> bool:
-        """Whether its next step can be prepared without knowing what this one draws."""
+        """Whether its next step can be prepared without knowing the token of this one."""
         reads_history = self.sampling.penalizes or self.sampling.no_repeat_ngram_size
         return not (reads_history or self.unscored or (self.guide and self.guide.constrains))
 

@@ -9,9 +9,9 @@ from finback.engine.request import Request
 
 
 @dataclass
-class Work:
+class Schedule:
     counts: dict[Request, int] = field(default_factory=dict)  # tokens to compute for each
-    drafts: dict[Request, list[int]] = field(default_factory=dict)  # and guesses at what follows
+    drafts: dict[Request, list[int]] = field(default_factory=dict)  # and draft tokens after those
     copies: list[tuple[int, int]] = field(default_factory=list)
 
 
@@ -51,20 +51,20 @@ class Scheduler:
             self.parked.remove(request)
             self.waiting.appendleft(request)
 
-    def schedule(self) -> Work:
+    def schedule(self) -> Schedule:
         self._make_room()
-        work, budget = Work(), self.max_rows
+        schedule, budget = Schedule(), self.max_rows
         for request in sorted(self.running, key=lambda request: request.pending > 1):
             if budget and request.pending:
-                work.counts[request] = min(request.pending, budget)
-                budget -= work.counts[request]
-        while budget and (request_in := self._admit(work)):
-            work.counts[request_in] = min(request_in.pending, budget)
-            budget -= work.counts[request_in]
-        return work
+                schedule.counts[request] = min(request.pending, budget)
+                budget -= schedule.counts[request]
+        while budget and (request_in := self._admit(schedule)):
+            schedule.counts[request_in] = min(request_in.pending, budget)
+            budget -= schedule.counts[request_in]
+        return schedule
 
     def make_room_for_drafts(self, request: Request, count: int) -> bool:
-        """Not from the last pages, for want of which another request would have to wait."""
+        """Leaves each running request a page, so that drafts never cause a preemption."""
         spare = self.pages.page_count - self.pages.held - len(self.running)
         needed = self.pages.pages_for(request, count) - len(request.pages)
         return needed <= max(spare, 0) and self.pages.grow(request, beyond=count)
@@ -81,13 +81,13 @@ class Scheduler:
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
 
-    def _admit(self, work: Work) -> Request | None:
+    def _admit(self, schedule: Schedule) -> Request | None:
         if len(self.running) == self.max_requests or not self.waiting:
             return None
         leader = self.waiting[0].leader
-        if leader in work.counts and not leader.generated:
+        if leader in schedule.counts and not leader.generated:
             return None
-        if not self.pages.admit(self.waiting[0], work.copies):
+        if not self.pages.admit(self.waiting[0], schedule.copies):
             return None
         self.running.append(request := self.waiting.popleft())
         if request.started is None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from finback.engine.drafting.speculator import Tally
 from finback.engine.request import Request
+from finback.engine.speculation.speculator import DraftCounts
 from finback.errors import FinbackError
 
 
@@ -17,11 +17,11 @@ class Status:
     parked: int
     cache_usage: float  # from 0 to 1
     preemptions: int
-    drafts: Tally | None
+    drafts: DraftCounts | None
 
 
 class Dispatcher(Protocol):
-    """An engine, or a fleet of them."""
+    """An engine, or several replicas behind the same methods."""
 
     @property
     def failure(self) -> FinbackError | None: ...

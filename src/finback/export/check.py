@@ -14,7 +14,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper
 
-from finback.checkpoint.onnx.graph_file import runtime_path
+from finback.formats.onnx.graph_file import runtime_path
 from finback.quant.encoding import Floats
 
 Tensors = dict[str, NDArray[Any]]
@@ -99,7 +99,7 @@ def _run_piece(
 def _in_parts(
     node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]
 ) -> Iterator[onnx.NodeProto]:
-    """A large quantised product, such as the output layer, as several over ranges of its rows."""
+    """A large quantised matmul, such as the output layer, as several over ranges of its rows."""
     if node.op_type != "MatMulNBits" or _bytes(codes := weights[node.input[1]]) < 2 * _PIECE_BYTES:
         yield node
         return

@@ -7,14 +7,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from finback import storage
-from finback.checkpoint.fields import Fields
 from finback.errors import FinbackError, InputError
+from finback.files import storage
+from finback.files.documents import Document
 
 MANIFEST = "finback.json"
 FORMAT, VERSION = "finback-build", 1
 
 _STAGING = ".finback-partial"
+
+
+class _Manifest(Document):
+    format: str
+    files: list[str]
 
 
 def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
@@ -30,9 +35,8 @@ def check_replaceable(folder: Path) -> list[Path]:
         raise InputError(f"{folder} is a file. Give -o a new or an empty folder.")
     ours: list[Any] = []
     with suppress(InputError, OSError):
-        manifest = Fields.read(folder / MANIFEST)
-        if manifest.data.get("format") == FORMAT:
-            ours = [*manifest.need("files", list), MANIFEST]
+        if (manifest := _Manifest.read(folder / MANIFEST)).format == FORMAT:
+            ours = [*manifest.files, MANIFEST]
     found = [path for path in sorted(folder.iterdir()) if not path.name.startswith(_STAGING)]
     if foreign := [path.name for path in found if path.name not in ours or not path.is_file()]:
         raise InputError(

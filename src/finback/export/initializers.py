@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from finback.checkpoint.base import Weights, slabs
-from finback.checkpoint.rope import Rope
 from finback.export.data import DataFile, Piece, Slot
-from finback.models.graph import Param
-from finback.quant.encoding import Blocks, Encoding, Rows, pack_codes, pad, to_floats
+from finback.formats.base import Weights, slabs
+from finback.graph.ops import Param, Rope
+from finback.quant.encoding import Encoding, Rows, pad, to_floats
+from finback.quant.integer import Blocks
 
 _Place = Callable[[int, Rows], list[Piece]]
 
@@ -58,8 +58,8 @@ class Initializers:
 
         def place(start: int, blocks: Rows) -> list[Piece]:
             assert isinstance(blocks, Blocks)
-            zeros = pack_codes(pad(blocks.zeros, 1, 8 // bits), bits)
-            parts: tuple[NDArray[Any], ...] = (pack_codes(blocks.codes, bits), blocks.scales, zeros)
+            zeros = encoding.pack(pad(blocks.zeros, 1, 8 // bits))
+            parts: tuple[NDArray[Any], ...] = (encoding.pack(blocks.codes), blocks.scales, zeros)
             return [slot.rows(start, part) for slot, part in zip(slots, parts, strict=False)]
 
         self._fill(params, encoding, place)

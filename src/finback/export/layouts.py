@@ -12,8 +12,9 @@ from finback.export.builder import Dims, OnnxBuilder
 from finback.export.initializers import Initializers
 from finback.export.lowering import Lowering, Positions, scope_of
 from finback.export.target import Target
-from finback.models.graph import Attention, Embed, Graph, Node
-from finback.params import BuildOptions
+from finback.graph.graph import Graph
+from finback.graph.ops import Attention, Embed, Node
+from finback.options import BuildOptions
 from finback.quant.encoding import BF16
 
 WINDOW = 64

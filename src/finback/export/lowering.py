@@ -9,12 +9,13 @@ import onnx_ir as ir
 from finback.export.builder import OnnxBuilder, Operand
 from finback.export.initializers import Initializers
 from finback.export.target import Target
-from finback.models.graph import Add, Attention, Embed, Graph, Linear, Node, Norm, SwiGLU, Value
+from finback.graph.graph import Graph
+from finback.graph.ops import Add, Attention, Embed, Linear, Node, Norm, SwiGLU, Value
 
 
 @dataclass(frozen=True)
 class Positions:
-    """Where a call's tokens stand, as attention wants to be told."""
+    """The positions of a call's tokens, in the forms that attention takes."""
 
     last: ir.Value  # the index of each sequence's last token
     total: ir.Value

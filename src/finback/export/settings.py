@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from finback.checkpoint.config import ModelConfig
 from finback.export.target import Target
-from finback.params import BuildOptions, SamplingParams
+from finback.graph.graph import Graph
+from finback.graph.ops import Attention
+from finback.options import BuildOptions, SamplingParams
 
 _CACHE_BYTES = 512 << 20  # GenAI zeroes the cache for all of max_length before the first token
 _SHORTEST = 1024
@@ -31,7 +32,8 @@ class TextSettings:
 
 
 def genai_config(
-    config: ModelConfig,
+    model_type: str,
+    graph: Graph,
     context: int,
     decoder: Mapping[str, Any],
     text: TextSettings,
@@ -43,16 +45,17 @@ def genai_config(
         "dml": [{"dml": {}}],
     }
     session = {"log_id": "onnxruntime-genai", "provider_options": providers.get(target.device, [])}
+    layers = list(graph.of_kind(Attention))
     shapes = {
-        "head_size": config.head_size,
-        "hidden_size": config.hidden_size,
-        "num_attention_heads": config.heads,
-        "num_hidden_layers": config.layers,
-        "num_key_value_heads": config.kv_heads,
+        "head_size": layers[0].head_size,
+        "hidden_size": graph.head.inputs[0].width,
+        "num_attention_heads": layers[0].heads,
+        "num_hidden_layers": len(layers),
+        "num_key_value_heads": layers[0].kv_heads,
     }
     model = {
-        "type": "decoder-pipeline" if options.pipeline else config.architecture,
-        "vocab_size": config.vocab_size,
+        "type": "decoder-pipeline" if options.pipeline else model_type,
+        "vocab_size": graph.head.out.width,
         "context_length": context,
         "bos_token_id": text.bos,
         "eos_token_id": text.eos if len(text.eos) > 1 else text.eos[0],
@@ -61,7 +64,7 @@ def genai_config(
     }
     sampling = text.sampling
     search = {
-        "max_length": min(context, _affordable_length(config, target)),
+        "max_length": min(context, _affordable_length(layers, target)),
         "past_present_share_buffer": True,
         "do_sample": bool(sampling.temperature),
         "temperature": float(sampling.temperature or 1),
@@ -99,8 +102,8 @@ def tokenizer_files(text: TextSettings, context: int) -> dict[str, Any]:
     }
 
 
-def _affordable_length(config: ModelConfig, target: Target) -> int:
-    per_token = 2 * config.layers * config.kv_heads * config.head_size * target.floats.bits // 8
+def _affordable_length(layers: list[Attention], target: Target) -> int:
+    per_token = sum(layer.cached for layer in layers) * target.floats.bits // 8
     return max(_SHORTEST, _CACHE_BYTES // per_token // _SHORTEST * _SHORTEST)
 
 

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Self
 
-from finback.checkpoint.config import ModelConfig
 from finback.errors import InputError
-from finback.params import BuildOptions, Device, Precision
-from finback.quant.encoding import FP16, FP32, Encoding, Kind
+from finback.graph.graph import Graph
+from finback.graph.ops import Attention, Experts, LatentAttention
+from finback.options import BuildOptions
+from finback.options.loading import Device, Precision
+from finback.quant.encoding import FP16, FP32, Encoding
 
-# A pair for which ONNX Runtime has no attention or no matrix product, and the nearest that it has.
-_NEAREST: dict[tuple[Device, Kind], Precision] = {
+# A pair for which ONNX Runtime has no attention or no matmul, and the nearest that it has.
+_NEAREST: dict[tuple[Device, str], Precision] = {
     ("cpu", "bf16"): "fp32",
     ("cuda", "fp32"): "bf16",
     ("dml", "fp32"): "fp16",
@@ -49,9 +51,14 @@ class Target:
         """It takes no packed QKV, no rope inside attention and no quantised embedding."""
         return self.device == "dml"
 
-    def check(self, config: ModelConfig) -> None:
-        if config.head_size % 16:
+    def check(self, graph: Graph, model: str) -> None:
+        if any(graph.of_kind(LatentAttention)) or any(graph.of_kind(Experts)):
             raise InputError(
-                f"ONNX Runtime's attention needs a head size that is a multiple of 16, and this "
-                f"model's is {config.head_size}. `finback run` takes it as it is."
+                f"A GenAI folder has no latent attention or experts, which {model} needs."
             )
+        for node in graph.of_kind(Attention):
+            if node.head_size % 16:
+                raise InputError(
+                    "ONNX Runtime's attention needs a head size that is a multiple of 16, and this "
+                    f"model's is {node.head_size}. `finback run` takes it as it is."
+                )

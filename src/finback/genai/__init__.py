@@ -6,7 +6,7 @@ from typing import NoReturn
 from finback.genai.generator import Generator, GeneratorParams
 from finback.genai.model import Config, Model
 from finback.genai.tokenizer import Tokenizer, TokenizerStream
-from finback.runners.onnxruntime.providers import is_installed
+from finback.runners.onnxruntime.providers import installed, is_among
 
 __all__ = [
     "Audios",
@@ -46,15 +46,15 @@ def register_execution_provider_library(name: str, path: str) -> NoReturn:
 
 
 def is_cuda_available() -> bool:
-    return is_installed("cuda")
+    return is_among("cuda", installed())
 
 
 def is_dml_available() -> bool:
-    return is_installed("dml")
+    return is_among("dml", installed())
 
 
 def is_qnn_available() -> bool:
-    return is_installed("qnn")
+    return is_among("qnn", installed())
 
 
 def set_log_options(*, enabled: bool = False, **_: object) -> None:

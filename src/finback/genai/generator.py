@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from finback import _core
-from finback.checkpoint.onnx.settings import SEARCH_TYPES, search_params
-from finback.engine.batching import make_draw
+from finback.chat.prompt import Prompt
+from finback.engine.batching import sampler_input
 from finback.engine.request import Guide, Request
 from finback.errors import FinbackError, InputError
 from finback.genai.model import Model, runtime_errors
-from finback.llm.stream import Inbox
-from finback.runners.base import Drawn, Mask
-from finback.runners.sampler import Sampler
-from finback.text.prompt import Prompt
+from finback.generation.inbox import OutputInbox
+from finback.options.foreign.genai import SEARCH_TYPES, search_params
+from finback.runners.base import Mask, SamplerOutput
+from finback.runners.sampler import CpuSampler
 
 if TYPE_CHECKING:
-    from finback.text.grammar import Grammar
+    from finback.generation.grammar import Grammar
 
 _DEFAULTS = {
     **dict.fromkeys(("min_length", "top_p", "no_repeat_ngram_size", "diversity_penalty"), 0),
@@ -55,7 +55,7 @@ class GeneratorParams:
         """Forced tokens are never skipped over, so enable_ff_tokens changes nothing."""
         if type not in _GUIDANCE:
             raise InputError(f"Guidance is one of {', '.join(_GUIDANCE)}, not {type}.")
-        from finback.text.schemas import MOST_BYTES
+        from finback.chat.schemas import MOST_BYTES
 
         if len(data) > MOST_BYTES:
             raise InputError(f"The {type} is larger than {MOST_BYTES >> 10} KiB. Simplify it.")
@@ -68,7 +68,7 @@ class _Row(Guide):
     done: bool = False
     grammar: "Grammar | None" = None
 
-    # As a request's guide, a row only masks: a drawn token counts once the script takes it.
+    # As a request's guide, a row only masks: a sampled token counts once the script takes it.
     constrains = True
 
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
@@ -94,7 +94,7 @@ class Generator:
         if self._beams and self._guidance:
             raise InputError("Beam search cannot follow a grammar. Use one or the other.")
         self._rows = [_Row() for _ in range(search["batch_size"])]
-        self._drawn: dict[int, Drawn] | None = None  # by row, for the tokens as they now stand
+        self._sampled: dict[int, SamplerOutput] | None = None  # the next token, by row
         self._next: list[int] = []
 
     @runtime_errors()
@@ -119,11 +119,11 @@ class Generator:
         if self._beams:
             self._search()
             return
-        drawn, self._drawn, settings = self._compute(), None, self._model.settings
+        sampled, self._sampled, settings = self._compute(), None, self._model.settings
         self._next = [
-            drawn[i].token if i in drawn else settings.pad for i in range(len(self._rows))
+            sampled[i].token if i in sampled else settings.pad for i in range(len(self._rows))
         ]
-        for index in drawn:
+        for index in sampled:
             row, token = self._rows[index], self._next[index]
             if token not in settings.eos:
                 row.tokens.append(token)
@@ -146,19 +146,23 @@ class Generator:
     @runtime_errors()
     def get_logits(self) -> NDArray[np.float32]:
         logits = np.zeros((len(self._rows), 1, self._llm.config.vocab_size), np.float32)
-        for index, drawn in self._compute().items():
-            logits[index] = drawn.logits
+        for index, sampled in self._compute().items():
+            logits[index] = sampled.logits
         return logits
 
     @runtime_errors()
     def set_logits(self, logits: ArrayLike) -> None:
         requests, shape = self._requests(), (len(self._rows), self._llm.config.vocab_size)
-        sampler = Sampler.alone(_core.Pool(1), *shape, self._llm.model.vocabulary)
+        sampler = CpuSampler.alone(_core.Pool(1), *shape, self._llm.model.vocabulary)
         given = np.asarray(logits, np.float32).reshape(shape)[list(requests)]
         sampler.logits[: len(given)] = np.clip(given, -1e30, 1e30)  # scripts mask with infinities
         masks = {i: mask for i, row in enumerate(requests) for mask in self._rows[row].masks(())}
-        draws = [make_draw(request, 0, len(request.tokens) - 1) for request in requests.values()]
-        self._drawn = dict(zip(requests, map(_checked, sampler.draw(draws, masks)), strict=True))
+        to_sample = [
+            sampler_input(request, 0, len(request.tokens) - 1) for request in requests.values()
+        ]
+        self._sampled = dict(
+            zip(requests, map(_checked, sampler.sample(to_sample, masks)), strict=True)
+        )
 
     @runtime_errors()
     def rewind_to(self, length: int) -> None:
@@ -170,9 +174,9 @@ class Generator:
             self._restart(row, row.tokens[:length])
 
     def _restart(self, row: _Row, tokens: list[int]) -> None:
-        row.tokens, row.done, self._drawn = tokens, len(tokens) >= self._max_length, None
+        row.tokens, row.done, self._sampled = tokens, len(tokens) >= self._max_length, None
         if self._guidance:
-            from finback.text.grammar import Grammar
+            from finback.generation.grammar import Grammar
 
             row.grammar = Grammar(self._llm.requests.steering.vocabulary(), *self._guidance)
 
@@ -186,13 +190,13 @@ class Generator:
                 request.guide, request.keep_logits = row, True
         return requests
 
-    def _compute(self) -> dict[int, Drawn]:
-        if self._drawn is None:
+    def _compute(self) -> dict[int, SamplerOutput]:
+        if self._sampled is None:
             requests = self._requests()
-            inboxes = {index: Inbox(request) for index, request in requests.items()}
+            inboxes = {index: OutputInbox(request) for index, request in requests.items()}
             self._llm.load().submit(requests.values())
-            self._drawn = {index: inbox.get_drawn() for index, inbox in inboxes.items()}
-        return self._drawn
+            self._sampled = {index: inbox.get_output() for index, inbox in inboxes.items()}
+        return self._sampled
 
     def _search(self) -> None:
         """The whole search at once: the sequences are not known until it is over."""
@@ -211,7 +215,7 @@ def _unpadded(tokens: Sequence[int], pad: int) -> list[int]:
     return list(tokens[real[0] : real[-1] + 1]) if real else []
 
 
-def _checked(drawn: Drawn) -> Drawn:
-    if drawn.fault:
-        raise FinbackError(drawn.fault)
-    return drawn
+def _checked(sampled: SamplerOutput) -> SamplerOutput:
+    if sampled.fault:
+        raise FinbackError(sampled.fault)
+    return sampled

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from finback.checkpoint.fields import Fields
-from finback.checkpoint.onnx.settings import overlaid
-from finback.checkpoint.onnx.variants import SETTINGS
+from finback.api import LLM
 from finback.errors import FinbackError
-from finback.llm import LLM
+from finback.files.documents import read_object
+from finback.formats.onnx.model import onnx_model
+from finback.formats.onnx.settings import overlaid
+from finback.formats.onnx.variants import SETTINGS
 
 
 @contextmanager
@@ -27,7 +28,7 @@ class Config:
     @runtime_errors()
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.document: dict[str, Any] = dict(Fields.read(self.path / SETTINGS).data)
+        self.document: dict[str, Any] = read_object(self.path / SETTINGS)
         self._cleared: dict[str, dict[str, str]] = {}  # options outlive clear_providers
 
     def clear_providers(self) -> None:
@@ -65,18 +66,15 @@ class Model:
     @runtime_errors()
     def __init__(self, config: Config | str | os.PathLike[str], **options: Any) -> None:
         config = config if isinstance(config, Config) else Config(config)
-        model = Fields(config.document, str(config.path / SETTINGS)).section("model")
         if config.providers().keys() - {"cpu"}:
             options.setdefault("runner", "onnxruntime")  # which insists on those providers
-        threads = (
-            model.section("decoder").section("session_options").get("intra_op_num_threads", int, 0)
-        )
+        decoder = config.document.get("model", {}).get("decoder", {})
+        threads = decoder.get("session_options", {}).get("intra_op_num_threads")
         options.setdefault("threads", threads or None)
         # A generator's max_length may pass the folder's, so that must not become the context.
         overlay = overlaid(config.document, {"search": {"max_length": 0}})
         self.llm = LLM(config.path, genai_overlay=overlay, **options)
-        onnx = self.llm.model.checkpoint.onnx
-        assert onnx is not None
+        onnx = onnx_model(self.llm.model.checkpoint)
         self.settings = onnx.settings
         self.search = {**onnx.settings.search, **config.document.get("search", {})}
         self.type = self.settings.model_type

@@ -1,15 +1,16 @@
 """Tokenizer and TokenizerStream."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from finback.chat.template import JinjaTemplate
 from finback.errors import InputError
 from finback.genai.model import Model, runtime_errors
-from finback.text.template import JinjaTemplate
-from finback.text.tokenizer import Decoder, valid_text
+from finback.tokenizer.decoder import Decoder
+from finback.tokenizer.tokenizer import valid_text
 
 
 class TokenizerStream:
@@ -84,5 +85,5 @@ class Tokenizer:
             add_generation_prompt=add_generation_prompt,
         )
 
-    def _hidden(self) -> set[int]:
-        return self._inner.special if self._options["skip_special_tokens"] else set()
+    def _hidden(self) -> Collection[int]:
+        return self._inner.special if self._options["skip_special_tokens"] else ()

@@ -1,1 +1,1 @@
-"""Each model, written once as a graph that knows no device."""
+"""One file for each family: its config, its graph and its weights' names."""

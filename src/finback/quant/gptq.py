@@ -9,11 +9,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from finback.quant.encoding import Blocks, Encoding, Floats
+from finback.quant.encoding import Encoding, Floats
+from finback.quant.integer import Blocks
 from finback.quant.quantize import search
 
 _DAMPING = 0.01  # of the mean square input, added to each: few samples would otherwise overfit
-_COLUMNS = 64  # rounded one by one between two matrix products
+_COLUMNS = 64  # rounded one by one between two matmuls
 _TILE = 512
 
 

@@ -1,14 +1,10 @@
 """Turning rows of weights into another encoding."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from finback import machine
-from finback.quant.encoding import Blocks, Encoding, Floats, Rows, pad, to_floats
-from finback.quant.minifloat import Minifloats, to_minifloats
-
-Quantize = Callable[[Floats, Encoding], Blocks]
+from finback.quant.encoding import Encoding, Floats, Quantize, Quantized, Rows, pad, to_floats
+from finback.quant.integer import Blocks
 
 
 def search(weights: Floats, encoding: Encoding, importance: Floats | None = None) -> Blocks:
@@ -41,15 +37,8 @@ def convert(rows: Rows, encoding: Encoding, quantize: Quantize = search) -> Rows
             return rows
     elif rows.encoding == encoding:
         return rows
-    if encoding.minifloat:
-        return to_minifloats(to_floats(rows), encoding)
-    if encoding.quantized:
-        return quantize(to_floats(rows), encoding)
-    with np.errstate(over="ignore"):
-        return to_floats(rows).astype(encoding.dtype, copy=False)
+    return encoding.encode(to_floats(rows), quantize)
 
 
 def is_finite(rows: Rows) -> bool:
-    if isinstance(rows, Minifloats):
-        return rows.finite
-    return bool(np.isfinite(rows.scales if isinstance(rows, Blocks) else to_floats(rows)).all())
+    return rows.finite if isinstance(rows, Quantized) else bool(np.isfinite(to_floats(rows)).all())

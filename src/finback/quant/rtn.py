@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from finback.quant.encoding import Blocks, Encoding, Floats, pad
+from finback.quant.encoding import Encoding, Floats, pad
+from finback.quant.integer import Blocks
 
 
 def rtn(weights: Floats, encoding: Encoding, float_type: DTypeLike = np.float32) -> Blocks:

@@ -14,7 +14,7 @@ Mask: TypeAlias = Ints  # token t is allowed if bit t % 32 of word t // 32 is se
 
 NO_INTS: Ints = np.empty(0, np.int32)
 
-# Why a draw may give no token.
+# Why sampling may give no token.
 NOT_FINITE = (
     "The model computed logits that are not finite. Try -p fp32; "
     "if that fails too, its weights are damaged."
@@ -49,8 +49,8 @@ class Sampling:
 
 
 @dataclass(slots=True)
-class Draw:
-    """A token to be drawn after one row of the batch."""
+class SamplerInput:
+    """A token to be sampled after one row of the batch."""
 
     row: int
     position: int  # of the new token; the noise depends on it and on the seed alone
@@ -59,7 +59,9 @@ class Draw:
     prompt_length: int
     banned: Ints
     keep_logits: bool = False
-    given: int | None = None  # a prompt's token, to report with its logprob in place of the drawn
+    given: int | None = (
+        None  # a prompt's token, to report with its logprob in place of a sampled one
+    )
 
 
 class States(NamedTuple):
@@ -75,7 +77,7 @@ class Batch:
     """Some consecutive tokens from each of several sequences.
 
     Sequence s owns the rows from row_starts[s] up to row_starts[s + 1], and the page table from
-    page_starts[s] up to page_starts[s + 1]. A negative token, ~i, stands for draw i of the batch
+    page_starts[s] up to page_starts[s + 1]. A negative token, ~i, stands for output i of the batch
     before; only a runner that `overlaps` is given one.
     """
 
@@ -85,7 +87,7 @@ class Batch:
     pages: Ints
     page_starts: Ints
     copies: Sequence[tuple[int, int]]  # (from, to) pages, copied in this order before the pass
-    draws: Sequence[Draw]
+    to_sample: Sequence[SamplerInput]
     states: States | None = None
 
 
@@ -99,11 +101,11 @@ class Logprobs:
 
 
 @dataclass(slots=True)
-class Drawn:
+class SamplerOutput:
     token: int
     logprobs: Logprobs | None = None
     logits: Floats | None = None
-    fault: str | None = None  # why there is no token; the batch's other draws stand
+    fault: str | None = None  # why there is no token; the batch's other outputs are valid
 
 
 class Runner(Protocol):
@@ -123,8 +125,8 @@ class Runner(Protocol):
     def submit(self, batch: Batch) -> Any:
         """Starts a forward pass, and returns a handle on it."""
 
-    def collect(self, handle: Any, masks: Mapping[int, Mask]) -> list[Drawn]:
-        """Makes that pass's draws. Masks go by a draw's index."""
+    def collect(self, handle: Any, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
+        """Samples that pass's tokens. Masks go by the index in `to_sample`."""
 
     def close(self) -> None: ...
 

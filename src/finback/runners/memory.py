@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from finback import windows
 from finback.errors import FinbackError
-from finback.storage import format_size
+from finback.files.storage import format_size
 
 # Without this, Linux refuses to fork once neighbouring caches, touched or not, together exceed its
 # memory. Python names the flag from 3.13 on.

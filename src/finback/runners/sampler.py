@@ -6,14 +6,14 @@ from typing import Self
 
 from finback import _core, machine
 from finback.runners import base
-from finback.runners.base import NO_INTS, Draw, Drawn, Logprobs, Mask, Sampling
-from finback.runners.native.buffers import Buffer, Form
+from finback.runners.activations import Buffer, Form
+from finback.runners.base import NO_INTS, Logprobs, Mask, SamplerInput, SamplerOutput, Sampling
 
 _FAULTS = {_core.NOT_FINITE: base.NOT_FINITE, _core.NOTHING_ALLOWED: base.NOTHING_ALLOWED}
 
 
-class Sampler:
-    """Draw i is made from row i of `logits`."""
+class CpuSampler:
+    """Token i is sampled from row i of `logits`."""
 
     def __init__(
         self,
@@ -32,7 +32,9 @@ class Sampler:
         """With logits of its own, for the caller to fill."""
         return cls(pool, Buffer(Form(width, floats=True, blocks=False), rows), vocabulary)
 
-    def draw(self, draws: Sequence[Draw], masks: Mapping[int, Mask]) -> list[Drawn]:
+    def sample(
+        self, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
+    ) -> list[SamplerOutput]:
         rows = [
             (
                 _settings(d.sampling),
@@ -42,26 +44,26 @@ class Sampler:
                 d.banned,
                 masks.get(i, NO_INTS),
             )
-            for i, d in enumerate(draws)
+            for i, d in enumerate(to_sample)
         ]
         results = []
         for i, (token, logprob, top) in enumerate(self._inner.sample(rows)):
-            drawn = Drawn(token, fault=_FAULTS.get(token))
-            if draws[i].sampling.logprobs is not None:
-                drawn.logprobs = Logprobs(token, logprob, dict(top))
-            if (given := draws[i].given) is not None and not drawn.fault:
-                drawn = self._instead(given, drawn, i)
-            if draws[i].keep_logits:
-                drawn.logits = self.logits[i].copy()
-            results.append(drawn)
+            sampled = SamplerOutput(token, fault=_FAULTS.get(token))
+            if to_sample[i].sampling.logprobs is not None:
+                sampled.logprobs = Logprobs(token, logprob, dict(top))
+            if (given := to_sample[i].given) is not None and not sampled.fault:
+                sampled = self._instead(given, sampled, i)
+            if to_sample[i].keep_logits:
+                sampled.logits = self.logits[i].copy()
+            results.append(sampled)
         return results
 
-    def _instead(self, token: int, drawn: Drawn, row: int) -> Drawn:
-        if drawn.logprobs is None:
-            return Drawn(token)
-        top, logits = drawn.logprobs.top, self.logits[row]
-        logprob = drawn.logprobs.logprob + float(logits[token] - logits[drawn.token])
-        return Drawn(token, Logprobs(token, top.get(token, logprob), top))
+    def _instead(self, token: int, sampled: SamplerOutput, row: int) -> SamplerOutput:
+        if sampled.logprobs is None:
+            return SamplerOutput(token)
+        top, logits = sampled.logprobs.top, self.logits[row]
+        logprob = sampled.logprobs.logprob + float(logits[token] - logits[sampled.token])
+        return SamplerOutput(token, Logprobs(token, top.get(token, logprob), top))
 
 
 @lru_cache(maxsize=1024)

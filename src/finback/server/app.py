@@ -10,11 +10,12 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from finback.errors import FinbackError
-from finback.server import chat, completions, errors, info, web
+from finback.server import errors, info, web
+from finback.server.errors import Failure
 from finback.server.guards import Access, BoundedBody
+from finback.server.protocols.openai import chat, completions
 from finback.server.request_log import RequestLog
 from finback.server.service import Service
-from finback.server.shapes import Failure
 
 
 def create_app(

@@ -2,25 +2,32 @@
 
 import json
 import logging
-import re
 import traceback
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
+from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
-from finback.errors import FinbackError, InputError, PromptTooLongError
-from finback.params import SamplingParams
-from finback.server.shapes import Failure
+from finback.errors import FinbackError, InputError, PromptTooLongError, first_problem
 
 log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_PARAMS = {"messages", *(field.name for field in fields(SamplingParams))}
+
+
+class Cause(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(TypedDict):
+    error: Cause
 
 
 class Json(Response):
@@ -58,8 +65,7 @@ def as_api_error(error: Exception) -> ApiError:
         case PromptTooLongError():
             return ApiError(400, str(error), code="context_length_exceeded")
         case InputError():
-            subject = re.split(r"\W", str(error))[0]
-            return ApiError(400, str(error), param=subject if subject in _PARAMS else None)
+            return ApiError(400, str(error), param=error.param)
         case FinbackError():
             return ApiError(500, str(error))
         case RequestValidationError():
@@ -93,10 +99,9 @@ def _invalid(error: RequestValidationError) -> ApiError:
     if first["type"] == "json_invalid":
         cause = first["ctx"]["error"]
         return ApiError(400, f"The body is not JSON: {cause}, at character {first['loc'][1]}.")
+    if isinstance(cause := first.get("ctx", {}).get("error"), InputError):  # from a validator
+        return as_api_error(cause)
     if len(first["loc"]) < 2:
         return ApiError(400, "The body must be a JSON object.")
-    # Of the forms that a field may take, the one that fitted furthest says most.
-    name = first["loc"][1]
-    own = [each for each in error.errors() if each["loc"][1:2] == (name,)]
-    best = max(own, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
-    return ApiError(400, f"{name}: {best['msg']}.", param=str(name))
+    path, problem = first_problem([each | {"loc": each["loc"][1:]} for each in error.errors()])
+    return ApiError(400, f"{path[0]} {problem}.", param=str(path[0]))

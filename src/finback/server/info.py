@@ -4,13 +4,13 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
-from finback.engine.drafting.speculator import Tally
+from finback.engine.speculation.speculator import DraftCounts
 from finback.errors import PromptTooLongError
 from finback.server import limits
-from finback.server.bodies import DetokenizeBody, TokenizeBody
+from finback.server.protocols.openai.bodies import DetokenizeBody, TokenizeBody
+from finback.server.protocols.openai.shapes import DraftStats, ModelCard, ModelList, Tokens
 from finback.server.service import Current, Service
-from finback.server.shapes import DraftStats, ModelCard, ModelList, Tokens
-from finback.text.tokenizer import valid_text
+from finback.tokenizer.tokenizer import valid_text
 
 models, router = APIRouter(), APIRouter()
 
@@ -44,11 +44,11 @@ async def draft_stats(service: Current) -> DraftStats:
     """Since the start, of the steps that checked drafts, by whichever method."""
     each = [status.drafts for status in service.engine().statuses() if status.drafts]
     kept = [sum(times) for times in zip(*(tally.kept for tally in each), strict=True)]
-    tally = Tally(kept, sum(tally.drafted for tally in each))
+    tally = DraftCounts(kept, sum(tally.drafted for tally in each))
     checks = max(tally.checks, 1)
     return DraftStats(
         enabled=bool(each),
-        method=service.llm.method,
+        method=service.llm.plan.method,
         total_draft_tokens=tally.drafted,
         total_accepted_tokens=tally.accepted,
         acceptance_rate=tally.accepted / max(tally.drafted, 1),

@@ -7,92 +7,76 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from finback.engine.request import Request, Update
+from finback.engine.request import Request
 from finback.engine.status import Dispatcher
+from finback.generation.events import End, Event, Failed, Token
+from finback.generation.generation import Generation
 from finback.server.metrics import Metrics
-from finback.text.reply import Delta
-from finback.text.transcript import Transcript
 
-_BACKLOG = 1024  # updates that a reader may lag behind, beside a few for each sequence
+_BACKLOG = 1024  # steps that a client may lag behind, beside a few for each sequence
 
 
 class Job:
-    """The sequences of one HTTP request. Leaving it cancels what is left of them."""
+    """The replies of one HTTP request. Leaving it cancels what is left of them."""
 
     def __init__(
-        self, engine: Dispatcher, transcripts: Sequence[Transcript], metrics: Metrics
+        self, engine: Dispatcher, generations: Sequence[Generation], metrics: Metrics
     ) -> None:
-        self.unfinished, self.rounds = len(transcripts), 0
-        self._engine, self._transcripts, self._metrics = engine, transcripts, metrics
-        # Each with the index of its transcript, and its own among that one's requests.
-        self._requests = [
-            (request, index, own)
-            for index, transcript in enumerate(transcripts)
-            for own, request in enumerate(transcript.requests)
-        ]
-        self._updates: deque[tuple[int, Update]] = deque()
+        self.unfinished, self.rounds = len(generations), 0
+        self._engine, self._generations, self._metrics = engine, generations, metrics
+        self._requests = [request for each in generations for request in each.requests]
+        self._queue: deque[tuple[int, Sequence[Event]]] = deque()
         self._parked: deque[Request] = deque()
         self._backlog = _BACKLOG + 8 * len(self._requests)
-        self._last_token: dict[int, float] = {}
-        self._loop, self._news, self._told = asyncio.get_running_loop(), asyncio.Event(), False
+        self._loop, self._ready, self._woken = asyncio.get_running_loop(), asyncio.Event(), False
 
     def __enter__(self) -> Self:
-        for number, (request, _, _) in enumerate(self._requests):
-            request.listener = partial(self._hear, number)
-        self._engine.submit(request for request, _, _ in self._requests)
+        for index, generation in enumerate(self._generations):
+            generation.listen(partial(self._on_events, index))
+        self._engine.submit(self._requests)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for request, _index, _own in self._requests:
-            request.listener = _ignore  # or a cycle would keep all this alive
+        for request in self._requests:
             self._engine.cancel(request)
-        for _transcript in range(self.unfinished):
+        for _reply in range(self.unfinished):
             self._metrics.ended(None)
 
     async def wait(self) -> None:
-        """Until there may be news."""
-        await self._news.wait()
+        """Until there may be events."""
+        await self._ready.wait()
         self.rounds += 1
 
     def wake(self) -> None:
-        self._news.set()
+        self._ready.set()
 
-    def news(self) -> Iterator[tuple[int, list[Delta]]]:
-        """For each update that has come, the index of its sequence and the text that it adds."""
-        self._news.clear()
-        self._told = False
-        for _ in range(len(self._updates)):
-            number, update = self._updates.popleft()
-            _request, index, own = self._requests[number]
-            deltas = self._transcripts[index].read(update, own)
-            self._count(number, update)
-            yield index, deltas
+    def events(self) -> Iterator[tuple[int, list[Event]]]:
+        """What each step has added to a reply, with that reply's index."""
+        self._ready.clear()
+        self._woken = False
+        for _ in range(len(self._queue)):
+            index, events = self._queue.popleft()
+            for event in events:
+                match event:
+                    case Token():
+                        self._metrics.token(event)
+                    case End(reply):
+                        self.unfinished -= 1
+                        self._metrics.ended(reply)
+                    case Failed(error):
+                        raise error
+            yield index, [event for event in events if not isinstance(event, Token)]
         while self._parked:
             self._engine.resume(self._parked.popleft())
 
-    def _hear(self, number: int, update: Update) -> None:
+    def _on_events(self, index: int, events: Sequence[Event]) -> None:
         """On the engine's thread."""
-        if len(self._updates) > self._backlog and not update.of_prompt:
-            self._engine.park(request := self._requests[number][0])
-            self._parked.append(request)
-        self._updates.append((number, update))
-        if not self._told:
-            self._told = True
+        for event in events if len(self._queue) > self._backlog else ():
+            if isinstance(event, Token):
+                self._engine.park(event.request)
+                self._parked.append(event.request)
+        self._queue.append((index, events))
+        if not self._woken:
+            self._woken = True
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._news.set)
-
-    def _count(self, number: int, update: Update) -> None:
-        request, index, _ = self._requests[number]
-        if update.drawn and not update.of_prompt:
-            if number in self._last_token:
-                self._metrics.later_token(update.time - self._last_token[number])
-            else:
-                self._metrics.first_token(request, update.time)
-            self._last_token[number] = update.time
-        if reply := self._transcripts[index].reply:
-            self.unfinished -= 1
-            self._metrics.ended(reply)
-
-
-def _ignore(_: Update) -> None:
-    pass
+                self._loop.call_soon_threadsafe(self._ready.set)

@@ -6,18 +6,18 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from finback.engine.drafting.speculator import Tally
-from finback.engine.request import Request
+from finback.engine.speculation.speculator import DraftCounts
 from finback.engine.status import Dispatcher, Status
-from finback.text.reply import Reply
+from finback.generation.events import Token
+from finback.generation.reply import Reply
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LABELS = ["model_name", "engine"]
 
 
-def _drafts(status: Status) -> Tally:
-    return status.drafts or Tally([])
+def _drafts(status: Status) -> DraftCounts:
+    return status.drafts or DraftCounts([])
 
 
 _Readings = dict[str, tuple[str, Callable[[Status], float]]]
@@ -31,7 +31,7 @@ _COUNTERS: _Readings = {
     "num_preemptions": ("Sequences set back for want of pages.", lambda s: s.preemptions),
     "spec_decode_num_drafts": ("Runs of drafts that were checked.", lambda s: _drafts(s).checks),
     "spec_decode_num_draft_tokens": ("The tokens in them.", lambda s: _drafts(s).drafted),
-    "spec_decode_num_accepted_tokens": ("Those that stood.", lambda s: _drafts(s).accepted),
+    "spec_decode_num_accepted_tokens": ("Those that were accepted.", lambda s: _drafts(s).accepted),
 }
 
 
@@ -73,20 +73,20 @@ class Metrics(Collector):
         self._prompts = histogram("request_prompt_tokens", "The length of a prompt.", _TOKENS)
         self._replies = histogram("request_generation_tokens", "The length of a reply.", _TOKENS)
 
-    def first_token(self, request: Request, now: float) -> None:
+    def token(self, token: Token) -> None:
+        self._generated.inc()
+        if token.previous is not None:
+            self._gaps.observe(token.time - token.previous)
+            return
+        request, now = token.request, token.time
         arrival = request.arrival or now
         started = request.started or arrival
-        self._generated.inc()
         self._prompted.inc(request.prompt_length)
         self._queries.inc(request.prompt_length)
         self._hits.inc(request.cached_tokens or 0)
         self._first.observe(now - arrival)
         self._queued.observe(started - arrival)
         self._prefill.observe(now - started)
-
-    def later_token(self, gap: float) -> None:
-        self._generated.inc()
-        self._gaps.observe(gap)
 
     def ended(self, reply: Reply | None) -> None:
         """With no reply, it was cut short."""

@@ -1,21 +1,21 @@
 """What all routes share: the model, whether it is ready, and who may queue for it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from finback.checkpoint.catalog import CATALOG
-from finback.checkpoint.dummy import SUFFIX
+from finback.api import LLM
 from finback.engine.status import Dispatcher
 from finback.errors import FinbackError
-from finback.llm import LLM
-from finback.params import ServeOptions
+from finback.generation.generation import Generation
+from finback.hub.catalog import CATALOG
+from finback.hub.dummy import SUFFIX
+from finback.options import ServeOptions
 from finback.server.errors import ApiError
 from finback.server.metrics import Metrics
-from finback.text.transcript import Transcript
 
 _RETRY = {"Retry-After": "1"}
 
@@ -23,14 +23,14 @@ _RETRY = {"Retry-After": "1"}
 class Service:
     def __init__(self, llm: LLM, options: ServeOptions) -> None:
         self.llm, self.created = llm, int(time.time())
-        self.names = list(options.served_model_name or [str(llm.model.name)])
+        self.names = list(options.served_model_name or [llm.name])
         # Unless it was given names of its own, it answers to its Hub id and its short name alike.
         source = llm.model.checkpoint.name.removesuffix(SUFFIX)
         short = [name for name, entry in CATALOG.items() if entry.repo == source]
         self._aliases = [] if options.served_model_name else [source, *short]
         self.metrics = Metrics(options.metrics_prefix, self.names[0])
-        # By their exchange, with its API key and completion's id, which a client may use twice.
-        self.under_way: dict[object, tuple[tuple[str, str], list[Transcript]]] = {}
+        # By their response, with its API key and completion's id, which a client may use twice.
+        self.under_way: dict[object, tuple[tuple[str, str], Sequence[Generation]]] = {}
         self._max_queue = options.max_queue
         self._engine: Dispatcher | None = None
         self._admitted = 0

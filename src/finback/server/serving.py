@@ -10,9 +10,9 @@ from types import FrameType
 
 import uvicorn
 
+from finback.api import LLM
 from finback.errors import FinbackError, InputError
-from finback.llm import LLM
-from finback.params import ServeOptions
+from finback.options import ServeOptions
 from finback.server.app import create_app
 from finback.server.guards import NEARBY, is_loopback
 from finback.server.service import Service
@@ -99,11 +99,17 @@ class _Server(uvicorn.Server):
         except Exception as error:
             self._failure, self.should_exit = error, True
             return
-        plan = self._service.llm.deployment
+        plan = self._service.llm.plan
         log.info(
             "Serving %s on %s: %s, %s, %d threads, a context of %d, drafting: %s.",
             *(self._service.names[0], self._url),
-            *(plan.precision, plan.backend, plan.threads, plan.context, self._service.llm.method),
+            *(
+                plan.precision,
+                plan.device,
+                plan.threads,
+                plan.context,
+                self._service.llm.plan.method,
+            ),
         )
 
 

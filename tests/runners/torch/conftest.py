@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from finback.llm import on_torch
 from finback.runners.torch.device import Device, open_device
 from finback.runners.torch.weights import FLOAT_TYPES
 
@@ -41,7 +40,7 @@ def normal(device):
 @pytest.fixture
 def on_kernels(device, monkeypatch):
     """Options with which an LLM runs through the kernels."""
-    monkeypatch.setattr(on_torch, "open_device", lambda gpu: device)
+    monkeypatch.setattr("finback.runners.torch.device.open_device", lambda gpu: device)
     if not device.is_gpu:  # the interpreter runs one program at a time
         monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", 8)
     return {"runner": "torch", "device": "auto", "max_num_seqs": 4}

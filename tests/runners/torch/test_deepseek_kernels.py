@@ -4,10 +4,10 @@ import pytest
 import torch
 from support.kernels import check, fill, scattered, staged
 
-from finback.checkpoint.deepseek import Latent, Routing
-from finback.checkpoint.rope import Rope
-from finback.models.graph import LatentAttention
-from finback.quant.encoding import FP8, FP8_ROWS, INT4, MXFP4, Encoding
+from finback.graph.ops import Latent, LatentAttention, Rope, Routing
+from finback.quant.integer import INT4, Integer
+from finback.quant.registry import ENCODINGS
+from finback.quant.small_floats import FP8, FP8_ROWS, MXFP4
 from finback.runners.torch import plain
 from finback.runners.torch.inputs import PAGE
 from finback.runners.torch.weights import Matrix
@@ -18,7 +18,7 @@ from finback.runners.torch.weights import Matrix
     ("heads", "rank", "rotary", "interleaved"), [(5, 42, 12, False), (16, 512, 64, True)]
 )
 def test_rope_and_the_cache_write(device, dtype, normal, fp8, heads, rank, rotary, interleaved):
-    latent = Latent(None, rank, 8, rotary, 8, 1.0, interleaved)
+    latent = Latent(rank, 8, rotary, 8, 1.0, interleaved)
     node = LatentAttention(None, (), None, None, latent, Rope((), 1.2), 0.1)
     inputs = staged(device, ([0] * 3, 31, [3, 1]), ([0], 95, [0, 0, 2]), padded_to=6)
     inputs.positions[3] = 100_000
@@ -30,7 +30,7 @@ def test_rope_and_the_cache_write(device, dtype, normal, fp8, heads, rank, rotar
     wanted = plain.latent_rope_and_cache(q.float(), kv.float(), *rest, wanted_cache, inputs)
 
     cache = torch.zeros_like(wanted_cache, dtype=device.fp8 if fp8 else dtype)
-    check(device.forms.latent_rope_and_cache(q, kv, *rest, cache, inputs), wanted, dtype)
+    check(device.ops.latent_rope_and_cache(q, kv, *rest, cache, inputs), wanted, dtype)
     if fp8:  # within half a step of three bits
         cache = cache.view(torch.float8_e4m3fn).float()
         assert ((cache - wanted_cache).abs() <= wanted_cache.abs() / 16 + 2**-10).all()
@@ -61,7 +61,7 @@ def test_attention(device, dtype, normal, monkeypatch, kind, heads, rank, rotary
     sequences = scattered(cache, lengths, lambda count: normal(count, rank + rotary))
     inputs, scale = staged(device, *sequences, padded_to=size), 3 * rank**-0.5
     q = [normal(len(inputs.tokens), heads, width, dtype=dtype) for width in (rank, rotary)]
-    got = device.forms.latent_attention(*q, cache, scale, inputs)
+    got = device.ops.latent_attention(*q, cache, scale, inputs)
     real = inputs.positions >= 0
     whole = staged(device, *sequences)  # where drafts are rows of one sequence
     wanted = plain.latent_attention(*(part[real].float() for part in q), cache, scale, whole)
@@ -84,7 +84,7 @@ def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routi
     scores, positions = normal(8, routing.experts), torch.arange(8, device=device.place) - 1
     scores[1], scores[2] = 0, torch.nan
     for bias in (normal(routing.experts) / 4 - 2, torch.zeros_like(scores[0])):
-        chosen, weights = device.forms.route(scores, bias, routing, positions)
+        chosen, weights = device.ops.route(scores, bias, routing, positions)
         wanted, wanted_weights = plain.route(scores, bias, routing, positions)
         assert torch.equal(chosen, wanted) and (chosen[0] == -1).all()
         assert len(chosen[2].unique()) == routing.chosen
@@ -92,13 +92,13 @@ def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routi
 
 
 @pytest.mark.parametrize(
-    "encoding", [None, INT4, Encoding("int8", 64, symmetric=False), FP8, FP8_ROWS, MXFP4], ids=str
+    "encoding", [None, INT4, Integer(8, 64, symmetric=False), FP8, FP8_ROWS, MXFP4], ids=str
 )
 @pytest.mark.parametrize("rows", [1, 40])
 def test_experts(device, floats, dtype, normal, monkeypatch, encoding, rows):
     """Of 40 rows, one expert has several tiles, one has none, and the last rows are padding."""
     monkeypatch.setattr("finback.runners.torch.kernels.mixture._CHUNK", 64)
-    encoding, (width, size) = encoding or Encoding(floats), (140, 70) if rows > 1 else (44, 18)
+    encoding, (width, size) = encoding or ENCODINGS[floats], (140, 70) if rows > 1 else (44, 18)
     gate_up = Matrix.empty(encoding, (5, 2 * size, width), device, turns=2)
     down = Matrix.empty(encoding, (5, width, size), device)
     for expert in range(5):
@@ -108,7 +108,7 @@ def test_experts(device, floats, dtype, normal, monkeypatch, encoding, rows):
     chosen = torch.tensor(choices, dtype=torch.int32, device=device.place)
     x, shared = normal(rows, width, dtype=dtype), normal(rows, width, dtype=dtype) / 20
     routed = chosen, normal(rows, 2), gate_up, down
-    got = device.forms.experts(x, *routed, shared)
+    got = device.ops.experts(x, *routed, shared)
     check(got, plain.experts(x.float(), *routed, shared.float()), dtype)
     assert torch.equal(got[37:], shared[37:])
 
@@ -118,7 +118,7 @@ def test_a_batch_of_nothing_but_padding_reads_no_expert(device, normal, rows):
     """As when a graph is captured."""
     gate_up, down = (Matrix.empty(MXFP4, (2, height, 32), device) for height in (64, 32))
     x, chosen = normal(rows, 32), torch.full((rows, 2), -1, dtype=torch.int32, device=device.place)
-    assert torch.equal(device.forms.experts(x, chosen, normal(rows, 2), gate_up, down, x), x)
+    assert torch.equal(device.ops.experts(x, chosen, normal(rows, 2), gate_up, down, x), x)
 
 
 def test_experts_past_two_billion_bytes(device, normal):
@@ -132,4 +132,4 @@ def test_experts_past_two_billion_bytes(device, normal):
     for rows in (1, 2):
         chosen = torch.full((rows, 1), 2, dtype=torch.int32, device=device.place)
         arguments = normal(rows, 16), chosen, normal(rows, 1), *far, normal(rows, 16) / 100
-        check(device.forms.experts(*arguments), plain.experts(*arguments), torch.float32)
+        check(device.ops.experts(*arguments), plain.experts(*arguments), torch.float32)

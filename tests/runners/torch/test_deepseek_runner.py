@@ -8,13 +8,15 @@ from support import deepseek as tiny_deepseek
 from support.mtp import ahead, published_mtp
 
 from finback import LLM, InputError, SamplingParams
-from finback.checkpoint.base import Weights
-from finback.checkpoint.dummy import random_weights
-from finback.models.graph import Param
-from finback.models.precision import float_encoding
-from finback.quant.encoding import BF16, FP8, FP16, FP32, MXFP4
+from finback.formats.base import Weights
+from finback.graph.ops import Param
+from finback.graph.passes.fuse import Matmul
+from finback.graph.passes.precision import float_encoding
+from finback.hub.dummy import random_weights
+from finback.quant.encoding import BF16, FP16, FP32
+from finback.quant.small_floats import FP8, MXFP4
 from finback.runners.base import States
-from finback.runners.torch.fusion import Product, fuse
+from finback.runners.torch.fusion import fused, stack_of
 from finback.runners.torch.loader import Loader
 
 TOKENS = tiny.tokens(40)
@@ -35,13 +37,13 @@ def hear(runner):
     heard, submit, collect = [], runner.submit, runner.collect
 
     def keeping_logits(batch):
-        for draw in batch.draws:
+        for draw in batch.to_sample:
             draw.keep_logits = True
         return submit(batch)
 
     def collecting(*arguments):
         results = collect(*arguments)
-        heard.extend(drawn.logits for drawn in results)
+        heard.extend(sampled.logits for sampled in results)
         return results
 
     runner.submit, runner.collect = keeping_logits, collecting
@@ -111,13 +113,13 @@ def test_a_replayed_check_of_drafts_is_the_eager_one(deepseek, on_torch):
             prompts = batches.batch((TOKENS[:30], 0, [2]), (TOKENS[30:], 0, [1]))
             check = batches.batch(([1, 2, 3, 4], 30, [2, 0]), ([5], 10, [1]))
             for batch in (prompts, check):
-                drawn = model.collect(model.submit(batch), {})
+                sampled = model.collect(model.submit(batch), {})
                 batch.states = States(batches.ints(range(len(batch.tokens))), own=False)
-                drawn += layer.collect(layer.submit(batch), {})
+                sampled += layer.collect(layer.submit(batch), {})
             batch.states.rows[0] = layer.max_rows
             with pytest.raises(ValueError, match="no hidden state"):
                 layer.submit(batch)
-            return np.stack([each.logits for each in drawn])
+            return np.stack([each.logits for each in sampled])
 
     assert oracle.relative_error(logits(), logits(enforce_eager=True)) < 1e-5
 
@@ -131,7 +133,7 @@ def test_mtp_shares_the_embedding_and_the_head(deepseek, on_torch, monkeypatch):
         held = sum(
             pool.nbytes for runner in runners for pool in runner.program.cache.pools.values()
         )
-        assert held == engine.scheduler.pages.page_count * 32 * llm.deployment.size.kv_per_token
+        assert held == engine.scheduler.pages.page_count * 32 * llm.plan.size.kv_per_token
     assert "model.layers.3.eh_proj.weight" in names and len(names) == len(set(names))
 
 
@@ -139,7 +141,7 @@ def test_mtp_shares_the_embedding_and_the_head(deepseek, on_torch, monkeypatch):
 def test_activations_follow_the_precision_and_not_the_compact_matrices(deepseek, form):
     def floats(precision):
         llm = LLM(deepseek(form), runner="torch", device="cpu", precision=precision, lazy=True)
-        return float_encoding(llm.deployment.graph)
+        return float_encoding(llm.plan.graph)
 
     assert [floats(each) for each in ("bf16", "fp16", "fp32", "int8")] == [BF16, FP16, FP32, FP16]
 
@@ -147,10 +149,13 @@ def test_activations_follow_the_precision_and_not_the_compact_matrices(deepseek,
 def test_the_671b_runs_in_bf16_with_its_two_first_products_as_one(monkeypatch):
     monkeypatch.setattr("finback.machine.available_memory", lambda: 10**12)
     options = {"runner": "torch", "device": "cpu", "load_format": "dummy", "lazy": True}
-    graph = LLM("r1-0528", **options).deployment.graph
+    graph = LLM("r1-0528", **options).plan.graph
     assert float_encoding(graph) == BF16
-    first = next(step for step in fuse(graph) if isinstance(step, Product))
-    assert first.encoding == FP8 and [each.out.width for each in first.linears] == [1536, 576]
+    first = next(step for step in fused(graph).nodes if isinstance(step, Matmul))
+    assert stack_of(first).encoding == FP8 and [each.out.width for each in first.linears] == [
+        1536,
+        576,
+    ]
 
 
 def test_experts_of_mixed_encodings_are_refused_by_name(device):

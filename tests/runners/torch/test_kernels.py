@@ -4,19 +4,21 @@ import pytest
 import torch
 from support.kernels import check, matrix_of, scattered, staged
 
-from finback.quant.encoding import Encoding
+from finback.quant.encoding import BF16
+from finback.quant.integer import INT4, INT8, Integer
+from finback.quant.registry import ENCODINGS
 from finback.runners.torch import plain
 from finback.runners.torch.inputs import PAGE
 
-ENCODINGS = [
-    Encoding("int4"),
-    Encoding("int8"),
-    Encoding("int4", 16, symmetric=False),
-    Encoding("int8", 256, symmetric=False),
+QUANTIZED = [
+    INT4,
+    INT8,
+    Integer(4, 16, symmetric=False),
+    Integer(8, 256, symmetric=False),
 ]
 
 
-@pytest.mark.parametrize("encoding", [*ENCODINGS, Encoding("bf16")], ids=str)
+@pytest.mark.parametrize("encoding", [*QUANTIZED, BF16], ids=str)
 def test_a_matrix_holds_its_weights_exactly(device, encoding):
     matrix, weights = matrix_of(encoding, 7, 300, device)
     assert torch.equal(plain.decode(matrix), weights)
@@ -24,12 +26,12 @@ def test_a_matrix_holds_its_weights_exactly(device, encoding):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_int8_codes_hold_int4_ones_exactly(device, symmetric):
-    narrow, wide = (Encoding(precision, symmetric=symmetric) for precision in ("int4", "int8"))
+    narrow, wide = (Integer(bits, symmetric=symmetric) for bits in (4, 8))
     matrix, weights = matrix_of(narrow, 7, 300, device, held=wide)
     assert torch.equal(plain.decode(matrix), weights)
 
 
-@pytest.mark.parametrize("encoding", [*ENCODINGS, None], ids=str)
+@pytest.mark.parametrize("encoding", [*QUANTIZED, None], ids=str)
 @pytest.mark.parametrize(
     ("count", "rows", "columns", "gated"),
     [
@@ -40,29 +42,29 @@ def test_int8_codes_hold_int4_ones_exactly(device, symmetric):
     ],
 )
 def test_products(device, floats, dtype, normal, encoding, count, rows, columns, gated):
-    matrix, _ = matrix_of(encoding or Encoding(floats), rows, columns, device)
+    matrix, _ = matrix_of(encoding or ENCODINGS[floats], rows, columns, device)
     x, bias = normal(count, columns, dtype=dtype), normal(rows) if rows % 5 or gated else None
-    got = device.forms.linear(x, matrix, bias, dtype, gated)
+    got = device.ops.linear(x, matrix, bias, dtype, gated)
     assert got.dtype == dtype
     check(got, plain.linear(x.float(), matrix, bias, torch.float32, gated), dtype)
-    assert torch.equal(got, device.forms.linear(x, matrix, bias, dtype, gated))
+    assert torch.equal(got, device.ops.linear(x, matrix, bias, dtype, gated))
 
 
 @pytest.mark.parametrize(("count", "gated"), [(1, False), (20, True), (40, False)])
 def test_a_product_gives_fp32_from_narrow_floats(device, floats, dtype, normal, count, gated):
-    matrix, _ = matrix_of(Encoding(floats), 70, 96, device)
+    matrix, _ = matrix_of(ENCODINGS[floats], 70, 96, device)
     x, bias = normal(count, 96, dtype=dtype), normal(70)
-    got = device.forms.linear(x, matrix, bias, torch.float32, gated)
+    got = device.ops.linear(x, matrix, bias, torch.float32, gated)
     check(got, plain.linear(x.float(), matrix, bias, torch.float32, gated), torch.float32)
 
 
-@pytest.mark.parametrize("encoding", [Encoding("int8"), Encoding("bf16")], ids=str)
+@pytest.mark.parametrize("encoding", [INT8, BF16], ids=str)
 def test_embedding_with_tokens_of_the_pass_before(device, encoding):
     table, weights = matrix_of(encoding, 9, 1100, device)
     inputs = staged(device, ([8, ~1, ~0, ~2, 3], 0, [0]))
-    inputs.drawn[:3] = torch.tensor([5, 7, plain.NOT_FINITE])
-    for forms in (device.forms, plain):
-        assert torch.equal(forms.embed(table, inputs), weights[[8, 7, 5, 0, 3]])
+    inputs.sampled[:3] = torch.tensor([5, 7, plain.NOT_FINITE])
+    for ops in (device.ops, plain):
+        assert torch.equal(ops.embed(table, inputs), weights[[8, 7, 5, 0, 3]])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_embedding_with_tokens_of_the_pass_before(device, encoding):
 def test_norm(device, dtype, normal, width, size, adds):
     x = normal(3, width) * 300 if adds else normal(3, width + 50, dtype=dtype)[:, 50:]
     arguments = x, normal(3, width, dtype=dtype) if adds else None, normal(size), 0.1
-    total, normed = device.forms.norm(*arguments, dtype)
+    total, normed = device.ops.norm(*arguments, dtype)
     wanted_total, wanted = plain.norm(*arguments, torch.float32)
     assert torch.equal(total, wanted_total) and normed.dtype == dtype
     check(normed, wanted, dtype)
@@ -80,7 +82,7 @@ def test_norm(device, dtype, normal, width, size, adds):
 def test_swiglu(device, dtype, normal):
     both = normal(3, 2300, dtype=dtype) * 20
     for gate, up in ((both[:, 0::2], both[:, 1::2]), both.chunk(2, 1)):
-        check(device.forms.swiglu(gate, up), plain.swiglu(gate.float(), up.float()), dtype)
+        check(device.ops.swiglu(gate, up), plain.swiglu(gate.float(), up.float()), dtype)
 
 
 HEADS = pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_rope_and_the_cache_write(device, dtype, normal, kv_heads, group, size):
     frequencies = 1e4 ** -torch.linspace(0, 1, size // 2, device=device.place)
     cache = normal(5, 2, kv_heads, PAGE, size, dtype=dtype)
     before, wanted_cache = cache.clone(), cache.float().clone()
-    got = device.forms.rope_and_cache(*qkv.split(widths, 1), frequencies, 1.2, cache, inputs)
+    got = device.ops.rope_and_cache(*qkv.split(widths, 1), frequencies, 1.2, cache, inputs)
     wide = qkv.float().split(widths, 1)
     check(got, plain.rope_and_cache(*wide, frequencies, 1.2, wanted_cache, inputs), dtype)
     check(cache, wanted_cache, dtype)
@@ -120,7 +122,7 @@ def test_attention(device, dtype, normal, monkeypatch, kind, programs, kv_heads,
     sequences = scattered(cache, SEQUENCES[kind], lambda count: normal(2, kv_heads, count, size))
     inputs = staged(device, *sequences, padded_to=4 if kind == "decode" else 0)
     q = normal(len(inputs.tokens), kv_heads * group * size, dtype=dtype) * 3
-    got = device.forms.attention(q, cache, size**-0.5, inputs)
+    got = device.ops.attention(q, cache, size**-0.5, inputs)
     check(got, plain.attention(q.float(), cache, size**-0.5, inputs), dtype)
     assert not got[inputs.positions < 0].any()
 
@@ -129,7 +131,7 @@ def test_scores_past_fp16s_range(device, normal):
     cache, q = normal(1, 2, 1, PAGE, 16, dtype=torch.float16), normal(1, 16, dtype=torch.float16)
     cache[0, 0, 0, :, 0], q[0, 0] = 300, 300
     inputs = staged(device, ([0], 20, [0]))
-    got = device.forms.attention(q, cache, 0.25, inputs)
+    got = device.ops.attention(q, cache, 0.25, inputs)
     assert (got - plain.attention(q.float(), cache, 0.25, inputs)).abs().max() < 0.02
 
 
@@ -138,6 +140,6 @@ def test_pages_past_two_billion_numbers(device, normal):
     last = 2**31 // (2 * PAGE * 128) + 3
     cache = torch.empty((last + 1, 2, 1, PAGE, 128), dtype=torch.float16, device=device.place)
     inputs, (q, k, v) = staged(device, ([0], 0, [last])), normal(3, 1, 128, dtype=torch.float16)
-    q = device.forms.rope_and_cache(q, k, v, normal(64), 1.0, cache, inputs)
+    q = device.ops.rope_and_cache(q, k, v, normal(64), 1.0, cache, inputs)
     assert torch.equal(cache[last, 1, 0, :1], v)
-    assert torch.equal(device.forms.attention(q, cache, 1.0, inputs), v)
+    assert torch.equal(device.ops.attention(q, cache, 1.0, inputs), v)

@@ -29,11 +29,11 @@ def test_true_widths_beside_transformers(wide, tmp_path, precision, bound):
     params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True, logprobs=0)
     prompts = [TOKENS[: 1 + 41 * n] for n in range(21)]
     with LLM(wide, precision=precision, enable_prefix_caching=False, **rounding) as llm:
-        assert llm.deployment.runner == "torch"
+        assert llm.plan.runner == "torch"
         logits, replies = llm.logits(TOKENS), llm.generate(prompts, params)
         assert [r.logprobs for r in llm.generate(prompts, params)] == [r.logprobs for r in replies]
         replies += llm.generate(prompts[-1:], params)
-    rounded = tiny.rounded(wide, llm.deployment.graph, tmp_path / "rounded", tiny.rtn16)
+    rounded = tiny.rounded(wide, llm.plan.graph, tmp_path / "rounded", tiny.rtn16)
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS), logits) < bound
     for prompt, reply in zip(
         [prompts[0], *[prompts[-1]] * 2], [replies[0], *replies[-2:]], strict=True
@@ -53,7 +53,9 @@ def test_queueing_a_step_never_waits_for_the_card(tiny_model, deepseek, experts)
             batches.batch((TOKENS[:9], 0, [0])),
             batches.batch(([~0], 9, [1]), copies=[(0, 1)]),
         )
-        prompt.draws = [batches.draw(8, history=[1], temperature=1, top_k=5, logprobs=2, given=3)]
+        prompt.to_sample = [
+            batches.draw(8, history=[1], temperature=1, top_k=5, logprobs=2, given=3)
+        ]
         torch.cuda.set_sync_debug_mode("error")
         try:
             handles = runner.submit(prompt), runner.submit(step)

@@ -9,12 +9,12 @@ import torch
 from support import batches, oracle, tiny
 
 from finback import LLM, FinbackError, SamplingParams
-from finback.checkpoint.catalog import CATALOG
-from finback.checkpoint.dummy import dummy_checkpoint, random_weights
-from finback.models import dense
-from finback.models.footprint import footprint
+from finback.graph.footprint import footprint
+from finback.hub.catalog import CATALOG
+from finback.hub.dummy import dummy_checkpoint, random_weights
+from finback.models.registry import read_config
 from finback.runners.torch.device import Device
-from finback.runners.torch.fusion import fuse
+from finback.runners.torch.fusion import fused
 from finback.runners.torch.inputs import Staging
 from finback.runners.torch.loader import Loader
 from finback.runners.torch.lowering import Program
@@ -67,7 +67,7 @@ def test_a_model_generates_through_the_kernels(
     with LLM(tiny_model(name), **options) as llm:
         replies = llm.generate(prompts, lengths)
         logits = llm.logits(TOKENS[:40])
-    rounded = tiny.rounded(tiny_model(name), llm.deployment.graph, tmp_path / name, tiny.rtn16)
+    rounded = tiny.rounded(tiny_model(name), llm.plan.graph, tmp_path / name, tiny.rtn16)
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS[:40]), logits) < bound
     for prompt, reply in zip(prompts, replies, strict=True):
         exact = oracle.logits(rounded, prompt + reply.token_ids)[len(prompt) - 1 : -1]
@@ -93,14 +93,19 @@ def test_a_layer_is_seven_steps(name, precision):
     options = {"runner": "torch", "device": "cpu", "load_format": "dummy", "lazy": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("finback.machine.available_memory", lambda: 10**11)
-        graph = LLM(name, precision=precision, **options).deployment.graph
-    steps = Counter(type(step).__name__ for step in fuse(graph))
-    around = {"Embed": 1, "Norm": 1, "Narrow": 1}
-    assert steps == around | {"AddNorm": 2 * 28, "Product": 4 * 28 + 1, "Attention": 28}
+        graph = LLM(name, precision=precision, **options).plan.graph
+    steps = Counter(type(step).__name__ for step in fused(graph).nodes)
+    around = {"Embed": 1, "Norm": 1, "SelectRows": 1}
+    assert steps == around | {
+        "AddNorm": 2 * 28,
+        "Matmul": 3 * 28 + 1,
+        "GatedMatmul": 28,
+        "Attention": 28,
+    }
 
 
 def test_weights_pass_through_the_host_a_few_slabs_at_a_time():
-    graph = dense.build(dummy_checkpoint(CATALOG["smollm2-135m"]).config)
+    graph = read_config(dummy_checkpoint(CATALOG["smollm2-135m"])).graph()
     nowhere = Device(torch.device("meta"), kernels=False)
     loader = Loader(random_weights(graph.shapes), nowhere)
     Program(graph, loader, nowhere)
@@ -154,7 +159,7 @@ def test_a_pass_reads_the_draws_of_one_that_is_not_collected(open_runner):
     wanted = [run(runner, prompts)]
     for step in range(3):  # the streams swap places each time
         places = [(3 + step, [1]), (9 + step, [0])][:: (-1) ** step]
-        tokens = [drawn.token for drawn in reversed(wanted[-1])]
+        tokens = [sampled.token for sampled in reversed(wanted[-1])]
         sequences = (([token], *place) for token, place in zip(tokens, places, strict=True))
         wanted.append(run(runner, batches.batch(*sequences)))
 

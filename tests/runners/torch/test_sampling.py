@@ -11,26 +11,26 @@ from support import oracle
 from support.batches import draw
 
 from finback.runners import base
-from finback.runners.torch.sampler import Sampler
+from finback.runners.torch.sampler import TorchSampler
 
 WIDTH, VOCABULARY = 4224, 4200  # three of the kernel's chunks
 
 
 @pytest.fixture(scope="module", params=["plain", "kernels"])
 def sample(request, device):
-    def sample(logits, draws, masks=None, vocabulary=VOCABULARY, kernels=None):
+    def sample(logits, to_sample, masks=None, vocabulary=VOCABULARY, kernels=None):
         chosen = replace(device, kernels=request.param == "kernels" if kernels is None else kernels)
-        drawn = torch.zeros(len(draws), dtype=torch.int32, device=device.place)
+        sampled = torch.zeros(len(to_sample), dtype=torch.int32, device=device.place)
         logits = torch.tensor(logits, dtype=torch.float32, device=device.place)
-        results = Sampler(chosen, vocabulary, drawn).start(logits, draws, masks or {})()
-        assert drawn.tolist() == [each.token for each in results]
+        results = TorchSampler(chosen, vocabulary, sampled).start(logits, to_sample, masks or {})()
+        assert sampled.tolist() == [each.token for each in results]
         return results
 
     return sample
 
 
 tokens = st.integers(0, 30)  # which the logits favour
-draws = st.builds(
+to_sample = st.builds(
     draw,
     position=st.integers(0, 10**5),
     history=st.lists(tokens, max_size=20),
@@ -51,19 +51,25 @@ draws = st.builds(
 
 
 @settings(max_examples=30)
-@given(draws=st.lists(draws, min_size=1, max_size=6), seed=st.integers(0, 99), masked=st.booleans())
-def test_draws_are_those_of_the_cpu(sample, draws, seed, masked):
+@given(
+    to_sample=st.lists(to_sample, min_size=1, max_size=6),
+    seed=st.integers(0, 99),
+    masked=st.booleans(),
+)
+def test_draws_are_those_of_the_cpu(sample, to_sample, seed, masked):
     core = pytest.importorskip("finback._core")
-    from finback.runners.sampler import Sampler as CpuSampler
+    from finback.runners.sampler import CpuSampler
 
     random = np.random.default_rng(seed)
-    logits = random.normal(0, 2, (len(draws), WIDTH)).astype(np.float32)
+    logits = random.normal(0, 2, (len(to_sample), WIDTH)).astype(np.float32)
     logits[:, :31] += 5
     logits[:, VOCABULARY:] = 50
     masks = {0: random.integers(-(2**31), 2**31, WIDTH // 32, np.int32)} if masked else {}
-    cpu = CpuSampler.alone(core.Pool(1), len(draws), WIDTH, VOCABULARY)
+    cpu = CpuSampler.alone(core.Pool(1), len(to_sample), WIDTH, VOCABULARY)
     cpu.logits[:] = logits
-    for ours, theirs in zip(sample(logits, draws, masks), cpu.draw(draws, masks), strict=True):
+    for ours, theirs in zip(
+        sample(logits, to_sample, masks), cpu.sample(to_sample, masks), strict=True
+    ):
         assert ours.token == theirs.token and np.array_equal(ours.logits, theirs.logits)
         assert (ours.logprobs is None) == (theirs.logprobs is None)
         if ours.logprobs:
@@ -79,14 +85,14 @@ def test_the_kernel_over_a_large_flat_vocabulary(sample, device):
     limits = [{}, {"top_p": 0.2}, {"min_p": 0.3}, {"top_p": 0.9, "top_k": 500}]
     each = [draw(position=i, temperature=0.8, seed=3, **limits[i % 4]) for i in range(count)]
     ours, plain = (sample(logits, each, vocabulary=size, kernels=k) for k in (True, False))
-    assert [drawn.token for drawn in ours] == [drawn.token for drawn in plain]
+    assert [sampled.token for sampled in ours] == [sampled.token for sampled in plain]
 
 
 def test_of_equal_scores_the_lowest_tokens_count(sample):
     each = [draw(), *(draw(position=i, temperature=1, top_k=2) for i in range(12))]
     logits = np.zeros((len(each), WIDTH))
     logits[:, [2100, 2101, 4100]] = 1
-    greedy, *rest = (drawn.token for drawn in sample(logits, each))
+    greedy, *rest = (sampled.token for sampled in sample(logits, each))
     assert greedy == 2100 and set(rest) == {2100, 2101}
 
 
@@ -96,7 +102,7 @@ def test_a_fault_is_one_rows_own(sample):
     logits[:3, 4100], logits[4, 9] = [np.nan, np.inf, -np.inf], 99
     each = [draw(temperature=1, top_p=0.9, logprobs=1)] * 5
     results = sample(logits, each, {3: np.zeros(WIDTH // 32, np.int32)})
-    assert [drawn.fault for drawn in results] == [base.NOT_FINITE] * 3 + [
+    assert [sampled.fault for sampled in results] == [base.NOT_FINITE] * 3 + [
         base.NOTHING_ALLOWED,
         None,
     ]
@@ -117,4 +123,4 @@ def test_a_given_token_is_reported_with_its_own_logprob(sample):
 def test_more_draws_than_are_made_at_once(sample):
     masks = {129: np.array([1 << 4], np.int32)}
     results = sample(np.eye(20)[np.arange(131) % 20], [draw()] * 131, masks, vocabulary=20)
-    assert [drawn.token for drawn in results] == [4 if i == 129 else i % 20 for i in range(131)]
+    assert [sampled.token for sampled in results] == [4 if i == 129 else i % 20 for i in range(131)]

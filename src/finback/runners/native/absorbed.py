@@ -6,8 +6,9 @@ One takes a query into the latent's space, and the other takes a sum of latents 
 from dataclasses import dataclass, replace
 
 from finback._core import PANEL
-from finback.checkpoint.base import Weight, Weights
-from finback.models.graph import Graph, LatentAttention, Param
+from finback.formats.base import Weight, Weights
+from finback.graph.graph import Graph
+from finback.graph.ops import LatentAttention, Param
 from finback.quant.encoding import FP32, Encoding, Floats, pad, to_floats
 
 
@@ -18,7 +19,7 @@ def absorbed(node: LatentAttention) -> tuple[Param, Param]:
         shape = (node.heads * -(-rows // PANEL) * PANEL, columns)
         return Param(f"{node.up.name}:{half}", shape, node.up.encoding)
 
-    rank, plain, value = node.latent.rank, node.latent.plain_size, node.latent.value_size
+    rank, plain, value = node.latent.rank, node.latent.nope_dim, node.latent.value_dim
     return stacked("keys", rank, plain), stacked("values", value, rank)
 
 
@@ -44,9 +45,9 @@ class _Half:
         first, end, size = (
             start // height,
             -(-stop // height),
-            latent.plain_size + latent.value_size,
+            latent.nope_dim + latent.value_dim,
         )
         heads = to_floats(self.up.rows(first * size, end * size)).reshape(-1, size, latent.rank)
-        keys, values = heads[:, : latent.plain_size], heads[:, latent.plain_size :]
+        keys, values = heads[:, : latent.nope_dim], heads[:, latent.nope_dim :]
         rows = pad(keys.transpose(0, 2, 1) if self.keys else values, 1, PANEL)
         return rows.reshape(-1, self.shape[1])[start - first * height : stop - first * height]

@@ -1,58 +1,12 @@
-"""Merging a graph's nodes into the steps that the C++ plan has. Each step costs a barrier."""
+"""A graph as the steps that the C++ plan has. Each step costs a barrier."""
 
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import dataclass
 
-from finback.models.graph import (
-    Add,
-    Attention,
-    Concat,
-    Embed,
-    Experts,
-    Graph,
-    Input,
-    LatentAttention,
-    Linear,
-    Node,
-    Norm,
-    Param,
-    SwiGLU,
-    Value,
-)
-from finback.runners.native.absorbed import absorbed as halves_of
-
-
-@dataclass(frozen=True)
-class Product:
-    linear: Linear
-    out: Value
-    residual: Value | None = None
-    begins: Norm | None = None  # of `out`; the step that reads the norm ends it
-
-
-@dataclass(frozen=True)
-class Products:
-    """Linears of one input, each perhaps with the addition that follows it."""
-
-    x: Value
-    products: tuple[Product, ...]
-
-
-@dataclass(frozen=True)
-class Gated:
-    x: Value
-    gate: Linear
-    up: Linear
-    out: Value
-
-
-@dataclass(frozen=True)
-class Narrow:
-    """Writes these values anew with only the wanted rows, on which all later steps run."""
-
-    values: tuple[Value, ...]
+from finback.graph.graph import Graph
+from finback.graph.ops import Add, Experts, LatentAttention, Linear, Node, Param, Value
+from finback.graph.passes import fuse
+from finback.graph.passes.fuse import GatedMatmul, Matmul
+from finback.runners.native.absorbed import absorbed
 
 
 @dataclass(frozen=True)
@@ -64,132 +18,74 @@ class PerHead(Node):
 
 
 @dataclass(frozen=True)
-class Absorbed(Node):
+class AbsorbedAttention(Node):
     """Each head's weighted sum of latents, from the queries, the same absorbed, and the latent."""
 
     whole: LatentAttention
 
+    needs_all_rows = True
+
 
 @dataclass(frozen=True)
-class Routed:
-    node: Experts
-    scores: Value
-    out: Value  # with the residual, which the shared expert has brought
+class RoutedExperts(Node):
+    """From x, the router's scores, and perhaps a value to add the experts' outputs to."""
+
+    whole: Experts
 
 
-Step: TypeAlias = Node | Products | Gated | Routed | Narrow
+def fused(graph: Graph) -> Graph:
+    graph = _with_routers(graph.with_nodes(step for n in graph.nodes for step in _absorbed(n)))
+    graph = fuse.group_linears(fuse.fuse_residuals(fuse.fuse_gates(graph)))
+    return fuse.split_norms(fuse.select_rows(graph))
 
 
-def fuse(graph: Graph, kept: Collection[Value] = ()) -> list[Step]:
-    """The graph's outputs, and any `kept` values, are written in full."""
-    readers = Counter(value for node in graph.nodes for value in node.inputs)
-    readers.update(graph.outputs.values())
-    linears = {node.out: node for node in graph.of_kind(Linear) if readers[node.out] == 1}
-    mixtures = {node.out: node for node in graph.of_kind(Experts)}
-    absorbed = {value for node in graph.of_kind(SwiGLU) for value in node.inputs}
-    absorbed |= {mixtures.get(node.inputs[1], node).inputs[1] for node in graph.of_kind(Add)}
-    if loose := absorbed - linears.keys():
-        raise NotImplementedError(f"{loose.pop().name} is not a product with a single reader")
-
-    def added(branch: Value, residual: Value, out: Value) -> Products:
-        return Products(linears[branch].inputs[0], (Product(linears[branch], out, residual),))
-
-    steps: list[Step] = []
-    for node in graph.nodes:
-        if isinstance(node, Input | Embed | Norm | Concat | Attention):
-            steps.append(node)
-        elif isinstance(node, LatentAttention):
-            steps += _absorbed_form(node)
-        elif isinstance(node, SwiGLU):
-            gate, up = (linears[value] for value in node.inputs)
-            steps.append(Gated(gate.inputs[0], gate, up, node.out))
-        elif isinstance(node, Add) and (experts := mixtures.get(node.inputs[1])):
-            x, shared = experts.inputs
-            scores = Value(experts.router.name, experts.routing.experts)
-            steps.append(added(shared, node.inputs[0], shared))
-            steps.append(
-                Products(x, (Product(Linear(scores, (x,), experts.router, None), scores),))
-            )
-            steps.append(Routed(experts, scores, node.out))
-        elif isinstance(node, Add):
-            steps.append(added(node.inputs[1], node.inputs[0], node.out))
-        elif isinstance(node, Linear) and node.out not in absorbed:
-            products = (Product(node, node.out),)
-            if steps and isinstance(last := steps[-1], Products) and last.x == node.inputs[0]:
-                steps[-1] = Products(last.x, last.products + products)
-            else:
-                steps.append(Products(node.inputs[0], products))
-    steps = _narrowed(steps, graph.outputs.get("states"))
-    return _with_split_norms(steps, {*kept, *graph.outputs.values()})
-
-
-def reads(step: Step) -> list[tuple[Value, bool]]:
+def reads(node: Node) -> list[tuple[Value, bool]]:
     """Each value that a step reads, and whether it reads it as int8 blocks."""
-    match step:
-        case Products(x, products):
-            residuals = [(p.residual, False) for p in products if p.residual]
-            return [(x, p.linear.weight.encoding.quantized) for p in products] + residuals
-        case Gated(x, gate, up):
-            return [(x, linear.weight.encoding.quantized) for linear in (gate, up)]
-        case Routed(node, scores):
-            x, shared = node.inputs
-            forms = {p.encoding.quantized for expert in node.experts for p in expert[:2]}
-            return [(x, form) for form in forms] + [(shared, False), (scores, False)]
-        case Narrow(values) | Node(inputs=values):
-            return [(value, False) for value in values]
+    if isinstance(node, Matmul | GatedMatmul):
+        weights = [linear.weight for linear in node.linears]
+    elif isinstance(node, RoutedExperts):
+        weights = [param for expert in node.whole.experts for param in (expert.gate, expert.up)]
+    else:
+        return [(value, False) for value in node.inputs]
+    (x, *others), quantized = node.inputs, {weight.encoding.quantized for weight in weights}
+    return [(x, as_blocks) for as_blocks in quantized] + [(value, False) for value in others]
 
 
-def writes(step: Step) -> list[Value]:
-    match step:
-        case Products(_, products):
-            return [p.out for p in products] + [p.begins.out for p in products if p.begins]
-        case Narrow(values):
-            return list(values)
-        case _:
-            return [step.out]
-
-
-def _absorbed_form(node: LatentAttention) -> list[Step]:
+def _absorbed(node: Node) -> list[Node]:
     """For prefill too, though it costs more there: a row must not depend on how it was reached."""
-    (q, latent), (keys, values) = node.inputs, halves_of(node)
+    if not isinstance(node, LatentAttention):
+        return [node]
+    (q, latent), (keys, values) = node.inputs, absorbed(node)
     queries, sums = (
         Value(f"{node.out.name}.{name}", node.heads * node.latent.rank) for name in ("q", "sums")
     )
     return [
         PerHead(queries, (q,), keys, node.heads),
-        Absorbed(sums, (q, queries, latent), node),
+        AbsorbedAttention(sums, (q, queries, latent), node),
         PerHead(node.out, (sums,), values, node.heads),
     ]
 
 
-def _with_split_norms(steps: list[Step], kept: Collection[Value]) -> list[Step]:
-    """A norm between two products becomes part of both, and is no longer one thread's work."""
-    readers = Counter(value for step in steps for value in dict(reads(step)))
-    merged = steps[:1]
-    for step, following in zip(steps[1:], [*steps[2:], None], strict=True):
-        match merged[-1], step, following:
-            case Products(x, (*others, last)), Norm(out) as norm, Products(read) | Gated(read) if (
-                norm.inputs == (last.out,)
-                and norm.weight.shape[0] == out.width
-                and read == out
-                and readers[out] == 1
-                and out not in kept
-                and last.residual
-            ):
-                merged[-1] = Products(x, (*others, replace(last, begins=norm)))
-            case _:
-                merged.append(step)
-    return merged
-
-
-def _narrowed(steps: list[Step], states: Value | None) -> list[Step]:
-    """Past the last attention no row needs another, so a prompt skips that layer's products."""
-    attends = (
-        i
-        for i, step in enumerate(steps)
-        if isinstance(step, Attention | Absorbed) or states in writes(step)
-    )
-    cut = 1 + max(attends, default=0)
-    earlier = {value for step in steps[:cut] for value in writes(step)}
-    live = dict.fromkeys(v for step in steps[cut:] for v, _ in reads(step) if v in earlier)
-    return [*steps[:cut], Narrow(tuple(live)), *steps[cut:]]
+def _with_routers(graph: Graph) -> Graph:
+    """A router becomes a linear. A residual that follows the experts is added before them, since
+    their kernel starts from a given value anyway."""
+    readers, nodes = graph.readers, list[Node]()
+    for node, following in zip(graph.nodes, [*graph.nodes[1:], None], strict=True):
+        if nodes and node.out == nodes[-1].out:  # that addition
+            continue
+        if not isinstance(node, Experts):
+            nodes.append(node)
+            continue
+        (x, *base), out = node.inputs, node.out
+        if isinstance(following, Add) and following.inputs[1] == out and readers[out] == 1:
+            total, out = following.inputs[0], following.out
+            if base:
+                nodes.append(Add(Value(f"{node.out.name}.base", x.width), (total, *base)))
+                total = nodes[-1].out
+            base = [total]
+        scores = Value(node.router.name, node.routing.experts)
+        nodes += (
+            Linear(scores, (x,), node.router, None),
+            RoutedExperts(out, (x, scores, *base), node),
+        )
+    return graph.with_nodes(nodes)

@@ -1,6 +1,6 @@
 """From a graph to a C++ plan."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,35 +8,17 @@ from numpy.typing import NDArray
 
 from finback import _core
 from finback._core import PANEL
-from finback.checkpoint.rope import Rope
-from finback.models.footprint import kv_bytes
-from finback.models.graph import (
-    Attention,
-    Cached,
-    Concat,
-    Embed,
-    Experts,
-    Graph,
-    Input,
-    Linear,
-    Norm,
-    Param,
-    Value,
-)
+from finback.graph import ops
+from finback.graph.footprint import kv_bytes
+from finback.graph.graph import Graph
+from finback.graph.ops import Node, Param, Value
+from finback.graph.passes.fuse import GatedMatmul, Matmul, SelectRows
 from finback.quant.encoding import Bytes, Floats
+from finback.runners.activations import Buffer, Form
 from finback.runners.memory import reserve
-from finback.runners.native.buffers import Buffer, Buffers, Form, allocate
-from finback.runners.native.fusion import (
-    Absorbed,
-    Gated,
-    Narrow,
-    PerHead,
-    Products,
-    Routed,
-    Step,
-    fuse,
-)
-from finback.runners.native.layout import Packed
+from finback.runners.native.buffers import Buffers, allocate
+from finback.runners.native.fusion import AbsorbedAttention, PerHead, RoutedExperts, fused
+from finback.runners.native.packing import Packed
 
 
 class Program:
@@ -50,22 +32,21 @@ class Program:
         *,
         max_rows: int,
         page_count: int,
-        kept: Collection[Value],
     ) -> None:
         self.plan = plan
-        self.buffers: Buffers = {}
-        self.all_rows: Buffers = {}  # the values that are narrowed, as they were before
+        self.buffers: Buffers = {}  # of the graph's outputs
+        self.all_rows: Buffers = {}  # of the values that SelectRows reads
         self.inputs: dict[Value, Floats] = {}
         self.caches: list[NDArray[Any]] = []
         self._weights, self._max_rows, self._page_count = weights, max_rows, page_count
         self._cache_type = np.dtype(f"f{kv_bytes(graph)}")
-        self._angles: dict[Rope, Buffer] = {}
+        self._angles: dict[ops.Rope, Buffer] = {}
         self._borrowed: list[object] = []
         self._begun: dict[Value, _core.SplitNorm] = {}
         self._lengths = Buffer(Form(_widest_norm(graph) // PANEL + 1, True, False), max_rows)
 
-        steps = fuse(graph, kept)
-        for step, (inputs, outputs) in zip(steps, allocate(steps, kept, max_rows), strict=True):
+        steps, kept = fused(graph), graph.outputs.values()
+        for step, (inputs, outputs) in zip(steps.nodes, allocate(steps, max_rows), strict=True):
             self._lower(step, inputs, outputs)
             self._borrowed += outputs.values()
             self.buffers |= {value: outputs[value] for value in kept if value in outputs}
@@ -74,35 +55,39 @@ class Program:
         packed = Packed(param, "table")
         return _core.Table(self._weights[packed], packed.format)
 
-    def _lower(self, step: Step, inputs: Buffers, outputs: Buffers) -> None:
+    def _lower(self, step: Node, inputs: Buffers, outputs: Buffers) -> None:
         source: dict[Value | None, _core.Activation] = {v: b.activation for v, b in inputs.items()}
         target = {v: b.activation for v, b in outputs.items()}
         match step:
-            case Input(out):
+            case ops.Input(out):
                 self.inputs[out] = outputs[out].rows
-            case Embed(out, _, table):
+            case ops.Embed(out, _, table):
                 self.plan.embed(self.table(table), target[out])
-            case Norm(out, (x,), weight, epsilon):
+            case ops.Norm(out, (x,), weight, epsilon):
                 groups = x.width // weight.shape[0]
                 scales = self._vector(weight, exact=True)
                 self.plan.norm(source[x], scales, groups, epsilon, target[out])
-            case Products(x, products):
+            case Matmul(_, (x, *_), parts):
                 projections = [
                     self._projection(
                         p.linear,
                         target[p.out],
                         source.get(p.residual),
-                        self._begin(p.begins, target),
+                        self._begin(p.norm, target),
                     )
-                    for p in products
+                    for p in parts
                 ]
-                self.plan.products(source[x], self._begun.pop(x, None), projections, None)
-            case Gated(x, gate, up, out):
+                self.plan.matmul(source[x], self._begun.pop(x, None), projections, None)
+            case GatedMatmul(out, (x,), (gate, up)):
                 gates, ups = (self._projection(linear, target[out]) for linear in (gate, up))
-                self.plan.products(source[x], self._begun.pop(x, None), [ups], gates)
-            case Concat(out, (a, b)):
+                self.plan.matmul(source[x], self._begun.pop(x, None), [ups], gates)
+            case ops.Add(out, (a, b)):
+                self.plan.add(source[a], source[b], target[out])
+            case ops.SwiGLU(out, (gate, up)):
+                self.plan.swiglu(source[gate], source[up], target[out])
+            case ops.Concat(out, (a, b)):
                 self.plan.concat(source[a], a.width, source[b], b.width, target[out])
-            case Attention(out, (q, k, v), size, rope):
+            case ops.Attention(out, (q, k, v), size, rope):
                 cache = self._cache(step, 2 * step.kv_heads * _padded(size))
                 rest = source[q], source[k], source[v], self._angles_of(rope), step.scale
                 self.plan.attention(cache, step.heads, step.kv_heads, size, *rest, target[out])
@@ -111,30 +96,44 @@ class Program:
                 self.plan.per_head(
                     source[x], stride, weight.shape[1], matrix, heads, size, target[out]
                 )
-            case Absorbed(out, (q, absorbed, kv), node):
+            case AbsorbedAttention(out, (q, absorbed, kv), node):
                 latent = node.latent
                 self.plan.latent_attention(
-                    self._cache(node, _padded(latent.rank) + _padded(latent.rotary_size)),
-                    *(node.heads, q.width // node.heads, latent.rotary_size, latent.interleaved),
+                    self._cache(node, _padded(latent.rank) + _padded(latent.rope_dim)),
+                    *(node.heads, q.width // node.heads, latent.rope_dim, latent.interleaved),
                     *(source[q], source[absorbed], source[kv], self._vector(node.norm, exact=True)),
                     *(node.epsilon, self._angles_of(node.rope), latent.scale, target[out]),
                 )
-            case Routed(Experts(_, (x, shared), _, bias, routing, experts), scores, out):
-                rules = routing.groups, routing.kept_groups, routing.chosen
-                self.plan.experts(
-                    source[x],
-                    source[scores],
-                    self._vector(bias, exact=True),
-                    *rules,
-                    routing.gain,
-                    routing.normalize,
-                    [(self._matrix(g), self._matrix(u), self._matrix(d)) for g, u, d in experts],
-                    source[shared],
-                    target[out],
-                )
-            case Narrow(values):
+            case RoutedExperts(out, (x, scores, *base), experts):
+                added = source[base[0]] if base else self._zeros(out.width).activation
+                self._experts(experts, source[x], source[scores], added, target[out])
+            case SelectRows(_, values):
                 self.all_rows = inputs
-                self.plan.narrow([(source[value], target[value]) for value in values])
+                self.plan.select_rows([(source[value], target[value]) for value in values])
+            case _:
+                raise NotImplementedError(f"The native runner has no {type(step).__name__}")
+
+    def _experts(
+        self,
+        node: ops.Experts,
+        x: _core.Activation,
+        scores: _core.Activation,
+        base: _core.Activation,
+        out: _core.Activation,
+    ) -> None:
+        rules = node.routing
+        bias = (
+            self._vector(node.bias, exact=True) if node.bias else self._zeros(rules.experts).rows[0]
+        )
+        matrices = [(self._matrix(g), self._matrix(u), self._matrix(d)) for g, u, d in node.experts]
+        counts = rules.groups, rules.kept_groups, rules.chosen
+        self.plan.experts(
+            x, scores, bias, *counts, rules.gain, rules.normalize, matrices, base, out
+        )
+
+    def _zeros(self, width: int) -> Buffer:
+        self._borrowed.append(zeros := Buffer(Form(width, True, False), self._max_rows))
+        return zeros
 
     def _vector(self, param: Param, *, exact: bool = False) -> Floats:
         """Padded to whole blocks, unless `exact`."""
@@ -145,14 +144,14 @@ class Program:
         packed = Packed(param, "matrix")
         return _core.Matrix(self._weights[packed], packed.format, packed.parts)
 
-    def _cache(self, node: Cached, numbers: int) -> NDArray[Any]:
+    def _cache(self, node: ops.Cached, numbers: int) -> NDArray[Any]:
         dtype = np.uint8 if node.fp8 else self._cache_type
         self.caches.append(reserve((self._page_count, PANEL * numbers), dtype, grows=True))
         return self.caches[-1]
 
     def _projection(
         self,
-        linear: Linear,
+        linear: ops.Linear,
         out: _core.Activation,
         residual: _core.Activation | None = None,
         begins: _core.SplitNorm | None = None,
@@ -161,7 +160,7 @@ class Program:
         return _core.Projection(self._matrix(linear.weight), bias, residual, out, begins)
 
     def _begin(
-        self, norm: Norm | None, target: Mapping[Value, _core.Activation]
+        self, norm: ops.Norm | None, target: Mapping[Value, _core.Activation]
     ) -> _core.SplitNorm | None:
         if norm is None:
             return None
@@ -171,7 +170,7 @@ class Program:
         )
         return self._begun[out]
 
-    def _angles_of(self, rope: Rope) -> _core.Activation:
+    def _angles_of(self, rope: ops.Rope) -> _core.Activation:
         """Computed once a pass for all layers, and for its positions only: there is no table."""
         if rope not in self._angles:
             frequencies = np.array(rope.frequencies, np.float32)
@@ -186,4 +185,4 @@ def _padded(size: int) -> int:
 
 
 def _widest_norm(graph: Graph) -> int:
-    return max((norm.out.width for norm in graph.of_kind(Norm)), default=0)
+    return max((norm.out.width for norm in graph.of_kind(ops.Norm)), default=0)

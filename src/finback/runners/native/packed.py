@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from finback._core import PANEL
-from finback.checkpoint.base import Weights, slabs
-from finback.checkpoint.cache import CacheFile
-from finback.checkpoint.tensor_file import read_header
-from finback.models.graph import Graph
+from finback.formats.base import Weights, slabs
+from finback.formats.cache import CacheFile
+from finback.formats.tensor_file import read_header
+from finback.graph.graph import Graph
 from finback.parallel import ordered_map
 from finback.quant.encoding import Bytes
 from finback.runners.native.absorbed import with_absorbed
-from finback.runners.native.layout import Packed, packed_weights
+from finback.runners.native.packing import Packed, packed_weights
 
 
 class PackedCopy:

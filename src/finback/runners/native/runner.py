@@ -1,16 +1,18 @@
 """The native runner."""
 
+import sys
 from collections.abc import Mapping
 
 import numpy as np
 
 from finback import _core, machine
-from finback.models.graph import Graph, Linear
-from finback.runners.base import Batch, Drawn, Mask
+from finback.graph.graph import Graph
+from finback.graph.ops import Linear
+from finback.runners.base import Batch, Mask, SamplerOutput
 from finback.runners.memory import commit
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
-from finback.runners.sampler import Sampler
+from finback.runners.sampler import CpuSampler
 
 # Counted in steps: many streams would map most of a table again in every one.
 _STEPS_PER_RELEASE = 32
@@ -37,24 +39,25 @@ class NativeRunner:
         self._weights, self._steps, self._committed = weights, 0, 0
         isa = machine.instruction_set()
         self.pool = pool or _core.Pool(threads)
-        head = next(node for node in graph.of_kind(Linear) if node.out == graph.outputs["logits"])
+        head = graph.head
+        assert isinstance(head, Linear)
         self._program = program = Program(
-            graph,
+            Graph(graph.nodes, {**graph.outputs, "hidden": head.inputs[0]}),
             weights.arrays,
             _core.Plan(self.pool, isa, max_rows),
             max_rows=max_rows,
             page_count=page_count,
-            kept=[head.out, *head.inputs],
         )
         logits, hidden = program.buffers[head.out], program.buffers[head.inputs[0]]
         finer = (program.table(head.finer), hidden.activation) if head.finer else None
-        self._sampler = Sampler(self.pool, logits, vocabulary, finer)
+        self._sampler = CpuSampler(self.pool, logits, vocabulary, finer)
         self._states = program.all_rows[head.inputs[0]].rows if "states" in graph.outputs else None
         self._drafts_for = drafts_for
 
     def submit(self, batch: Batch) -> Batch:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
-        self._commit(max([int(batch.pages.max(initial=0)), *map(max, batch.copies)]) + 1)
+        if sys.platform == "win32":
+            self._commit(max([int(batch.pages.max(initial=0)), *map(max, batch.copies)]) + 1)
         for page, target in batch.copies:
             for cache in self._program.caches:
                 cache[target] = cache[page]
@@ -66,14 +69,14 @@ class NativeRunner:
             assert source and source._states is not None
             [given] = self._program.inputs.values()
             given[: len(batch.tokens)] = source._states[batch.states.rows]
-        wanted = np.array([draw.row for draw in batch.draws], np.int32)
+        wanted = np.array([each.row for each in batch.to_sample], np.int32)
         self._program.plan.run(
             batch.tokens, batch.positions, batch.row_starts, batch.pages, batch.page_starts, wanted
         )
         return batch
 
-    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[Drawn]:
-        return self._sampler.draw(handle.draws, masks)
+    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
+        return self._sampler.sample(handle.to_sample, masks)
 
     def close(self) -> None:
         del self._sampler, self._program, self._weights, self._states, self.pool

@@ -8,10 +8,10 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from finback.checkpoint.config import ModelConfig
-from finback.checkpoint.onnx.folder import OnnxModel
-from finback.checkpoint.onnx.settings import Stage
 from finback.errors import FinbackError, InputError
+from finback.formats.onnx.model import CacheShape, OnnxModel
+from finback.formats.onnx.settings import Stage
+from finback.models.base import Config
 from finback.runners.onnxruntime.cache import Cache, CacheForm
 
 _BRANCH = "use_cache_branch"  # of Optimum's merged decoders
@@ -21,13 +21,13 @@ class Pipeline:
     def __init__(
         self,
         model: OnnxModel,
-        config: ModelConfig,
+        config: Config,
         device: str,
         open_session: Callable[[Stage], Any],
     ) -> None:
         self._settings, self._graphs, self._open = model.settings, model.graphs, open_session
         self._ports = {n: p for graph in model.graphs.values() for n, p in graph.inputs.items()}
-        self.form = self._cache_form(config, device)
+        self.form = self._cache_form(model.cache, config.context, device)
         self._pasts = {present: past for past, present in self.form.presents.items()}
         self._check_inputs()
         logits = self._settings.names["logits"]
@@ -127,12 +127,12 @@ class Pipeline:
     def _outputs(self, stage: Stage) -> list[str]:
         return list(stage.outputs or self._graphs[stage.filename].outputs)
 
-    def _cache_form(self, config: ModelConfig, device: str) -> CacheForm:
+    def _cache_form(self, cache: CacheShape, context: int, device: str) -> CacheForm:
         names = self._settings.names
 
         def each(tense: str) -> list[str]:
             patterns = names[f"{tense}_key_names"], names[f"{tense}_value_names"]
-            return [p.replace("%d", str(i)) for i in range(config.layers) for p in patterns]
+            return [p.replace("%d", str(i)) for i in range(cache.layers) for p in patterns]
 
         presents = dict(zip(each("past"), each("present"), strict=True))
         first = next(iter(presents))
@@ -143,8 +143,8 @@ class Pipeline:
         shared = bool(port.dims[2]) or readers == {"GroupQueryAttention"}
         if "EPContext" in readers:  # a compiled stage shows nothing of its attention
             shared |= self._settings.search.get("past_present_share_buffer", False)
-        shape = (config.kv_heads, config.head_size)
-        return CacheForm(presents, port.dtype, *shape, device, shared, port.dims[2], config.context)
+        shape = (cache.kv_heads, cache.head_size)
+        return CacheForm(presents, port.dtype, *shape, device, shared, port.dims[2], context)
 
     def _check_inputs(self) -> None:
         known: set[str] = {*self._managed(None, [0], 0), *self.form.presents}

@@ -1,12 +1,12 @@
 """Which execution provider runs each stage, and with what options."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from finback.checkpoint.onnx.graph_file import GraphFile, runtime_path
-from finback.checkpoint.onnx.settings import Stage
 from finback.errors import FinbackError, InputError
-from finback.params import Device
+from finback.formats.onnx.graph_file import GraphFile, runtime_path
+from finback.formats.onnx.settings import Stage
+from finback.options.loading import Device
 
 Providers = Mapping[str, Mapping[str, str]]  # options by GenAI's name; the CPU is implied
 
@@ -33,8 +33,9 @@ def installed() -> list[str]:
     return list(onnxruntime.get_available_providers())
 
 
-def is_installed(name: str) -> bool:
-    return name in _KNOWN and _KNOWN[name][0] in installed()
+def is_among(name: str, available: Collection[str]) -> bool:
+    """By GenAI's name for a provider, among ONNX Runtime's."""
+    return name in _KNOWN and _KNOWN[name][0] in available
 
 
 def _source(name: str) -> str:
@@ -42,14 +43,16 @@ def _source(name: str) -> str:
     return f"`pip install {package}`" if package else "the build that the NPU's maker ships"
 
 
-def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: bool) -> Providers:
+def providers_for(
+    stage: Stage, graph: GraphFile, device: Device, is_pipeline: bool, available: Collection[str]
+) -> Providers:
     """The config's, or the device's. In a pipeline, a stage that names none stays on the CPU."""
     own = stage.session.providers
     if device == "cpu" or (is_pipeline and not own and device == "qnn"):
         chosen: Providers = {}
     else:
         chosen = own if device == "auto" else {device: own.get(device, {})}
-    missing = [name for name in chosen if not is_installed(name)]
+    missing = [name for name in chosen if not is_among(name, available)]
     if graph.is_compiled and (missing or not chosen):
         package = _source(next((name for name in own if name in _KNOWN), "qnn"))
         raise FinbackError(
@@ -63,7 +66,7 @@ def providers_for(stage: Stage, graph: GraphFile, device: Device, is_pipeline: b
             f"ONNX Runtime's {missing[0]} provider is not installed. Replace onnxruntime with "
             f"{_source(missing[0])}, or run on the CPU with -e cpu."
         )
-    if not installed():
+    if not available:
         raise FinbackError("This model runs in ONNX Runtime: `pip install onnxruntime`.")
     return chosen
 

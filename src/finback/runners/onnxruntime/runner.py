@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from finback import _core
-from finback.checkpoint.config import ModelConfig
-from finback.checkpoint.onnx.settings import Settings
-from finback.runners.base import Batch, Drawn, Mask
+from finback.formats.onnx.settings import Settings
+from finback.models.base import Config
+from finback.runners.base import Batch, Mask, SamplerOutput
 from finback.runners.onnxruntime.cache import Cache
 from finback.runners.onnxruntime.pipeline import Pipeline
-from finback.runners.sampler import Sampler
+from finback.runners.sampler import CpuSampler
 
 _PREFILL_GAIN = 4  # roughly how much faster than decoding a prefill is
 
@@ -23,7 +23,7 @@ class OnnxRuntimeRunner:
         self,
         pipeline: Pipeline,
         settings: Settings,
-        config: ModelConfig,
+        config: Config,
         *,
         vocabulary: int,
         max_rows: int,
@@ -33,13 +33,13 @@ class OnnxRuntimeRunner:
         self._pipeline, self._window = pipeline, settings.window
         self._pad = settings.pad if 0 <= settings.pad < config.vocab_size else 0
         self._caches: dict[int, Cache] = {}
-        self._sampler = Sampler.alone(_core.Pool(1), max_rows, config.vocab_size, vocabulary)
+        self._sampler = CpuSampler.alone(_core.Pool(1), max_rows, config.vocab_size, vocabulary)
 
     def submit(self, batch: Batch) -> Batch:
         for source, target in batch.copies:
             if source != target:
                 self._caches[target] = self._caches[source].copy()
-        wanted = {draw.row: index for index, draw in enumerate(batch.draws)}
+        wanted = {each.row: index for index, each in enumerate(batch.to_sample)}
         for page, (start, stop) in zip(
             batch.pages.tolist(), itertools.pairwise(batch.row_starts), strict=True
         ):
@@ -47,28 +47,28 @@ class OnnxRuntimeRunner:
                 self._caches[page] = Cache(self._pipeline.form)
             cache, first = self._caches[page], int(batch.positions[start])
             cache.tokens[first:] = batch.tokens[start:stop].tolist()
-            draws = {
+            to_sample = {
                 row - start + first: wanted[row] for row in range(start, stop) if row in wanted
             }
-            self._compute(cache, first, draws)
+            self._compute(cache, first, to_sample)
         return batch
 
-    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[Drawn]:
-        return self._sampler.draw(handle.draws, masks)
+    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
+        return self._sampler.sample(handle.to_sample, masks)
 
     def close(self) -> None:
         del self._pipeline, self._caches, self._sampler
 
-    def _compute(self, cache: Cache, first: int, draws: dict[int, int]) -> None:
-        """`draws` gives, for each position whose logits are wanted, the sampler's row for them."""
-        for start, stop, padding in self._calls(first, len(cache.tokens), sorted(draws)):
-            rows = [position for position in range(start, stop) if position in draws]
+    def _compute(self, cache: Cache, first: int, to_sample: dict[int, int]) -> None:
+        """`to_sample` gives the sampler's row for each position whose logits are wanted."""
+        for start, stop, padding in self._calls(first, len(cache.tokens), sorted(to_sample)):
+            rows = [position for position in range(start, stop) if position in to_sample]
             tokens = cache.tokens[start:stop] + [self._pad] * padding
             logits = self._pipeline.call(cache, tokens, start, logits=bool(rows))
             for position in rows:
                 # Counted from the end, which also finds the only row of a pruned head.
                 row = logits[position - stop - padding]
-                self._sampler.logits[draws.pop(position)] = row.astype(np.float32, copy=False)
+                self._sampler.logits[to_sample.pop(position)] = row.astype(np.float32, copy=False)
 
     def _calls(self, start: int, end: int, wanted: Sequence[int]) -> Iterator[tuple[int, int, int]]:
         """Ranges of positions to compute, each with the number of pads that follow it."""
@@ -90,7 +90,7 @@ class OnnxRuntimeRunner:
             ):
                 yield start, stop, size - left  # what the pads leave in the cache is written over
             elif left > 1 and stop >= size:
-                # Right-aligned. Pads in front would be attended to, so earlier tokens stand there.
+                # Right-aligned. Pads in front would be attended to, so earlier tokens go there.
                 yield stop - size, stop, 0
             else:
                 yield from ((position, position + 1, 0) for position in range(start, stop))

@@ -31,7 +31,7 @@ class Device:
         return str(torch.cuda.get_device_name(self.place)) if self.is_gpu else "cpu"
 
     @property
-    def forms(self) -> ModuleType:
+    def ops(self) -> ModuleType:
         """The two modules have the same functions."""
         return import_module(f"{__package__}.{'kernels' if self.kernels else 'plain'}")
 

@@ -25,7 +25,7 @@ class Inputs:
     page_starts: Tensor
     wanted: Tensor | None  # the rows whose logits are needed, unless all are
     pages: Tensor
-    drawn: Tensor  # the tokens of the pass before
+    sampled: Tensor  # the tokens of the pass before
     given: Tensor  # for an MTP layer, each row's hidden state
     states: Tensor  # where the pass is to leave its own
     singles: int  # how many sequences at the front have one row each
@@ -33,12 +33,12 @@ class Inputs:
 
     def known_tokens(self) -> Tensor:
         """With the last pass's draws in place of their stand-ins. One that failed is token 0."""
-        earlier = self.drawn[(~self.tokens).clamp(min=0)].clamp(min=0)
+        earlier = self.sampled[(~self.tokens).clamp(min=0)].clamp(min=0)
         return torch.where(self.tokens < 0, earlier, self.tokens)
 
 
 class Staging:
-    """Where a view lies depends on the numbers of rows, sequences and draws alone.
+    """Where a view lies depends on the numbers of rows, sequences and samples alone.
 
     So a CUDA graph that was captured on one padded batch can be replayed on any other of its size.
     """
@@ -47,7 +47,7 @@ class Staging:
         self._device = device
         size = 6 * (max_rows + _ALIGNMENT) + max_pages
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
-        self.drawn = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
+        self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
         self.given, self.states = (
             torch.zeros((max_rows, state_size), dtype=torch.float32, device=device.place)
             for _ in range(2)
@@ -61,7 +61,7 @@ class Staging:
         padding = max(0, padded_to - rows)
         tables = np.repeat(batch.page_starts[:-1], counts)
         slots = batch.pages[tables + batch.positions // PAGE] * PAGE + batch.positions % PAGE
-        wanted = [draw.row for draw in batch.draws]
+        wanted = [each.row for each in batch.to_sample]
         wants_all = wanted == list(range(rows))
         firsts, own_tables = batch.row_starts, batch.page_starts[:-1]
         if padded_to:
@@ -96,7 +96,7 @@ class Staging:
             page_starts=page_starts,
             wanted=None if wants_all else chosen,
             pages=self._buffer[end:],
-            drawn=self.drawn,
+            sampled=self.sampled,
             given=self.given[: rows + padding],
             states=self.states[: rows + padding],
             singles=int(several[0]) if len(several) else rows + padding,

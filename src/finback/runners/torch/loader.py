@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from finback import progress
-from finback.checkpoint.base import Weights, slabs
 from finback.errors import InputError
-from finback.models.graph import Param
+from finback.formats.base import Weights, slabs
+from finback.graph.ops import Param
 from finback.parallel import ordered_map
 from finback.quant.encoding import FP32
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import Stack
-from finback.runners.torch.weights import Matrix, band
+from finback.runners.torch.weights import Matrix
 
 
 class Loader:
@@ -74,7 +74,7 @@ class Loader:
             (matrix, first, param, start, stop)
             for stack, matrix in self._matrices.items()
             for param, first in _places(stack)
-            for start, stop in slabs(param.shape, band(param.encoding))
+            for start, stop in slabs(param.shape, param.encoding.block_rows)
         )
         total = sum(matrix.data.nbytes for matrix in self._matrices.values())
         with progress.track("Loading", total) as advance:

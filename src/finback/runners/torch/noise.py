@@ -8,7 +8,7 @@ INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9,
 
 
 def key(seed: int, position: int) -> int:
-    """Of one draw, as an int64."""
+    """Of one sampled token, as an int64."""
     return _signed(_mix(_mix(seed) + position))
 
 

@@ -51,7 +51,7 @@ class Replays:
         size = self.sizes[bisect_left(self.sizes, len(batch.tokens))]
         self._staging.put(batch, size)
         self._replays[size]()
-        wanted = [draw.row for draw in batch.draws]
+        wanted = [each.row for each in batch.to_sample]
         if wanted == list(range(len(wanted))):
             return self._logits[: len(wanted)]
         return self._logits.index_select(0, self._device.send(np.array(wanted)))

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.models.graph import Graph
-from finback.runners.base import NO_INTS, Batch, Draw, Drawn, Mask, Sampling, States
+from finback.graph.graph import Graph
+from finback.runners.base import NO_INTS, Batch, Mask, SamplerInput, SamplerOutput, Sampling, States
 from finback.runners.torch.device import Device
 from finback.runners.torch.inputs import PAGE, Staging, check
 from finback.runners.torch.loader import Loader
 from finback.runners.torch.lowering import Program
 from finback.runners.torch.replay import Replays, padded_sizes
-from finback.runners.torch.sampler import Sampler
+from finback.runners.torch.sampler import TorchSampler
 
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
 
 
 @dataclass(eq=False)
 class Pass:
-    draws: Sequence[Draw]
-    logits: Tensor | None  # until its draws are queued
-    results: Callable[[], list[Drawn]] = list
+    to_sample: Sequence[SamplerInput]
+    logits: Tensor | None  # until its sampling is queued
+    results: Callable[[], list[SamplerOutput]] = list
 
 
 class TorchRunner:
@@ -59,7 +59,7 @@ class TorchRunner:
             device, max_rows, max(tables, max_rows), states.width if states else 0
         )
         self._model_states = drafts_for._staging.states if drafts_for else None
-        self._sampler = Sampler(device, vocabulary, self._staging.drawn)
+        self._sampler = TorchSampler(device, vocabulary, self._staging.sampled)
         self._last = Pass((), None)
         self.replays: Replays | None = None
 
@@ -87,7 +87,11 @@ class TorchRunner:
 
     def submit(self, batch: Batch) -> Pass:
         check(
-            batch, self.program.logits.width, self.page_count, len(self._last.draws), self.max_rows
+            batch,
+            self.program.logits.width,
+            self.page_count,
+            len(self._last.to_sample),
+            self.max_rows,
         )
         with self.device.current():
             self._sample(self._last, {})  # this pass may read its tokens, and overwrite its logits
@@ -98,10 +102,10 @@ class TorchRunner:
                 logits = self.replays.run(batch)
             else:
                 logits = self.program.run(self._staging.put(batch))
-        self._last = Pass(batch.draws, logits)
+        self._last = Pass(batch.to_sample, logits)
         return self._last
 
-    def collect(self, handle: Pass, masks: Mapping[int, Mask]) -> list[Drawn]:
+    def collect(self, handle: Pass, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
         if masks and handle.logits is None:
             raise ValueError("a pass that another has followed can take no masks")
         with self.device.current():
@@ -132,10 +136,13 @@ class TorchRunner:
 
     def _sample(self, step: Pass, masks: Mapping[int, Mask]) -> None:
         if step.logits is not None:
-            step.results, step.logits = self._sampler.start(step.logits, step.draws, masks), None
+            step.results, step.logits = (
+                self._sampler.start(step.logits, step.to_sample, masks),
+                None,
+            )
 
     def _rehearse(self, rows: int) -> None:
-        """One prompt, with a draw after every token."""
+        """One prompt, with a token sampled after each of its own."""
         pages = np.arange(-(-rows // PAGE), dtype=np.int32)
         batch = Batch(
             tokens=np.zeros(rows, np.int32),
@@ -144,6 +151,8 @@ class TorchRunner:
             pages=pages,
             page_starts=np.array([0, len(pages)], np.int32),
             copies=(),
-            draws=[Draw(row, row + 1, _COSTLIEST, NO_INTS, 0, NO_INTS) for row in range(rows)],
+            to_sample=[
+                SamplerInput(row, row + 1, _COSTLIEST, NO_INTS, 0, NO_INTS) for row in range(rows)
+            ],
         )
         self.collect(self.submit(batch), {})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from finback.runners import base
-from finback.runners.base import Draw, Drawn, Logprobs, Mask
+from finback.runners.base import Logprobs, Mask, SamplerInput, SamplerOutput
 from finback.runners.torch import noise, plain
 from finback.runners.torch.device import Device
 from finback.runners.torch.scores import adjusted, within_top_k
@@ -20,81 +20,85 @@ _ROWS_AT_ONCE = 128  # bounds the copies of the logits that penalties and logpro
 
 @dataclass
 class _Part:
-    """What some draws came to, on its way to the host."""
+    """Sampled tokens, on their way to the host."""
 
-    draws: Sequence[Draw]
+    to_sample: Sequence[SamplerInput]
     tokens: Tensor
     logprobs: Sequence[Tensor]  # the token's, the likeliest ones', and which those are
     logits: Tensor | None
 
-    def read(self) -> list[Drawn]:
-        results = [Drawn(token, fault=_FAULTS.get(token)) for token in self.tokens.tolist()]
+    def read(self) -> list[SamplerOutput]:
+        results = [SamplerOutput(token, fault=_FAULTS.get(token)) for token in self.tokens.tolist()]
         own, values, best = [each.tolist() for each in self.logprobs] or ([], [], [])
-        for row, (draw, drawn) in enumerate(zip(self.draws, results, strict=True)):
-            if (count := draw.sampling.logprobs) is not None:
+        for row, (row_input, sampled) in enumerate(zip(self.to_sample, results, strict=True)):
+            if (count := row_input.sampling.logprobs) is not None:
                 top = sorted(zip(best[row], values[row], strict=True), key=lambda e: (-e[1], e[0]))
-                drawn.logprobs = Logprobs(drawn.token, own[row][0], dict(top[:count]))
-            if draw.keep_logits and self.logits is not None:
-                drawn.logits = self.logits[row].numpy().copy()
+                sampled.logprobs = Logprobs(sampled.token, own[row][0], dict(top[:count]))
+            if row_input.keep_logits and self.logits is not None:
+                sampled.logits = self.logits[row].numpy().copy()
         return results
 
 
-class Sampler:
-    """Leaves each pass's tokens in `drawn`, where the next pass finds them."""
+class TorchSampler:
+    """Leaves each pass's tokens in `sampled`, where the next pass finds them."""
 
-    def __init__(self, device: Device, vocabulary: int, drawn: Tensor) -> None:
-        self._device, self._forms = device, device.forms
-        self._vocabulary, self._drawn = vocabulary, drawn
+    def __init__(self, device: Device, vocabulary: int, sampled: Tensor) -> None:
+        self._device, self._ops = device, device.ops
+        self._vocabulary, self._sampled = vocabulary, sampled
 
     def start(
-        self, logits: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask]
-    ) -> Callable[[], list[Drawn]]:
-        """Queues draw i from row i of the logits. Returns a function that waits for them all."""
+        self, logits: Tensor, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
+    ) -> Callable[[], list[SamplerOutput]]:
+        """Queues token i from row i of the logits. Returns a function that waits for them all."""
         parts = []
-        for start in range(0, len(draws), _ROWS_AT_ONCE):
-            rows = slice(start, min(start + _ROWS_AT_ONCE, len(draws)))
+        for start in range(0, len(to_sample), _ROWS_AT_ONCE):
+            rows = slice(start, min(start + _ROWS_AT_ONCE, len(to_sample)))
             own = {i - start: mask for i, mask in masks.items() if start <= i < rows.stop}
-            parts.append(self._draw(logits[rows], draws[rows], own, self._drawn[rows]))
+            parts.append(self._draw(logits[rows], to_sample[rows], own, self._sampled[rows]))
         wait = self._device.mark()
 
-        def results() -> list[Drawn]:
+        def results() -> list[SamplerOutput]:
             wait()
-            return [drawn for part in parts for drawn in part.read()]
+            return [sampled for part in parts for sampled in part.read()]
 
         return results
 
     def _draw(
-        self, logits: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask], tokens: Tensor
+        self,
+        logits: Tensor,
+        to_sample: Sequence[SamplerInput],
+        masks: Mapping[int, Mask],
+        tokens: Tensor,
     ) -> _Part:
         device, size = self._device, self._vocabulary
-        each = [draw.sampling for draw in draws]
+        each = [row_input.sampling for row_input in to_sample]
         settings = [(s.temperature * (s.temperature >= _COLDEST), s.top_p, s.min_p) for s in each]
-        keys = [noise.key(draw.sampling.seed, draw.position) for draw in draws]
-        scores = adjusted(logits, draws, masks, device)
-        self._forms.draw(
+        keys = [noise.key(row_input.sampling.seed, row_input.position) for row_input in to_sample]
+        scores = adjusted(logits, to_sample, masks, device)
+        self._ops.sample(
             logits[:, :size],
-            within_top_k(scores[:, :size], draws, device),
+            within_top_k(scores[:, :size], to_sample, device),
             device.send(np.array(settings, np.float32)),
             device.send(np.array(keys, np.int64)),
             tokens,
         )
-        if any(draw.given is not None for draw in draws):
-            given = device.send(np.array([-1 if d.given is None else d.given for d in draws]))
+        if any(row_input.given is not None for row_input in to_sample):
+            given = device.send(np.array([-1 if d.given is None else d.given for d in to_sample]))
             tokens.copy_(torch.where((given >= 0) & (tokens >= 0), given, tokens))
         return _Part(
-            draws,
+            to_sample,
             device.fetch(tokens),
-            [device.fetch(each) for each in self._logprobs(logits, scores, draws, tokens)],
-            device.fetch(logits) if any(draw.keep_logits for draw in draws) else None,
+            [device.fetch(each) for each in self._logprobs(logits, scores, to_sample, tokens)],
+            device.fetch(logits) if any(row_input.keep_logits for row_input in to_sample) else None,
         )
 
     def _logprobs(
-        self, logits: Tensor, scores: Tensor, draws: Sequence[Draw], tokens: Tensor
+        self, logits: Tensor, scores: Tensor, to_sample: Sequence[SamplerInput], tokens: Tensor
     ) -> Sequence[Tensor]:
-        counts = [d.sampling.logprobs for d in draws if d.sampling.logprobs is not None]
+        counts = [d.sampling.logprobs for d in to_sample if d.sampling.logprobs is not None]
         if not counts:
             return ()
-        if any(after := [draw.sampling.logprobs_after_penalties for draw in draws]):
+        if any(after := [row_input.sampling.logprobs_after_penalties for row_input in to_sample]):
             logits = torch.where(self._device.send(np.array(after))[:, None], scores, logits)
         possible = logits[:, : self._vocabulary]
         mass = possible.logsumexp(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""From logits to the scores that tokens are drawn by: penalties, bias, masks and top-k."""
+"""From logits to the scores that tokens are sampled by: penalties, bias, masks and top-k."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from finback.quant.encoding import Floats
-from finback.runners.base import Draw, Mask
+from finback.runners.base import Mask, SamplerInput
 from finback.runners.torch.device import Device
 
 
 def adjusted(
-    logits: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask], device: Device
+    logits: Tensor, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask], device: Device
 ) -> Tensor:
     """The logits themselves, where there is nothing to change."""
     edits = {
-        row: _edits(draw)
-        for row, draw in enumerate(draws)
-        if len(draw.history) or len(draw.banned) or draw.sampling.logit_bias
+        row: _edits(each)
+        for row, each in enumerate(to_sample)
+        if len(each.history) or len(each.banned) or each.sampling.logit_bias
     }
     if not edits and not masks:
         return logits
@@ -42,12 +42,12 @@ def adjusted(
     return scores
 
 
-def within_top_k(scores: Tensor, draws: Sequence[Draw], device: Device) -> Tensor:
+def within_top_k(scores: Tensor, to_sample: Sequence[SamplerInput], device: Device) -> Tensor:
     """Of equal scores, the lowest tokens stay."""
     limits = {
-        row: draw.sampling.top_k
-        for row, draw in enumerate(draws)
-        if draw.sampling.temperature and 0 < draw.sampling.top_k < scores.shape[1]
+        row: each.sampling.top_k
+        for row, each in enumerate(to_sample)
+        if each.sampling.temperature and 0 < each.sampling.top_k < scores.shape[1]
     }
     if not limits:
         return scores
@@ -59,17 +59,17 @@ def within_top_k(scores: Tensor, draws: Sequence[Draw], device: Device) -> Tenso
     return scores.index_copy(0, rows, limited.masked_fill(~stays, -math.inf))
 
 
-def _edits(draw: Draw) -> tuple[NDArray[np.int64], Floats]:
+def _edits(each: SamplerInput) -> tuple[NDArray[np.int64], Floats]:
     """The tokens whose scores change, and for each its repetition penalty and what is added."""
-    sampling = draw.sampling
+    sampling = each.sampling
     biased = np.array([token for token, _ in sampling.logit_bias], np.int64)
     tokens, where = np.unique(
-        np.concatenate([draw.history, biased, draw.banned]), return_inverse=True
+        np.concatenate([each.history, biased, each.banned]), return_inverse=True
     )
-    history, biased, banned = np.split(where, np.cumsum([len(draw.history), len(biased)]))
+    history, biased, banned = np.split(where, np.cumsum([len(each.history), len(biased)]))
     penalty, offset = edits = np.ones((2, len(tokens)), np.float32)
     penalty[history] = sampling.repetition_penalty
-    said = np.bincount(history[draw.prompt_length :], minlength=len(tokens))
+    said = np.bincount(history[each.prompt_length :], minlength=len(tokens))
     offset[:] = -sampling.presence_penalty * (said > 0) - sampling.frequency_penalty * said
     offset[biased] += [bias for _, bias in sampling.logit_bias]
     offset[banned] = -math.inf

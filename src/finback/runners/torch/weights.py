@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finback.quant.encoding import Blocks, Encoding, Rows, pack_codes, pad
-from finback.quant.minifloat import Minifloats
+from finback.quant.encoding import Encoding, Rows, pad
+from finback.quant.integer import Blocks
 from finback.quant.quantize import convert
+from finback.quant.small_floats import Fp8, SmallFloat, SmallFloats
 from finback.runners.torch.device import Device
 
 FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -48,12 +49,14 @@ class Matrix:
             floats = part(rows, columns, FLOAT_TYPES[encoding.precision])
             return cls(encoding, columns, turns, floats)
         blocks = -(-columns // (encoding.block or columns))
-        if encoding.precision == "fp8":
+        if isinstance(encoding, Fp8):
             codes = part(rows, columns + -columns % _FP8_ALIGNMENT, device.fp8)
-            bands = -(-rows // (band(encoding) * turns)) * turns
+            bands = -(-rows // (encoding.block_rows * turns)) * turns
             return cls(encoding, columns, turns, codes, part(bands, blocks, torch.float32))
         codes = part(rows, blocks * encoding.block * encoding.bits // 8, torch.uint8)
-        scales = part(rows, blocks, torch.uint8 if encoding.minifloat else torch.float16)
+        scales = part(
+            rows, blocks, torch.uint8 if isinstance(encoding, SmallFloat) else torch.float16
+        )
         zeros = None if encoding.symmetric else part(rows, blocks, torch.uint8)
         return cls(encoding, columns, turns, codes, scales, zeros)
 
@@ -69,7 +72,7 @@ class Matrix:
 
     def band_of(self, rows: Any) -> Any:
         """Which row of the scales a row has, or each of a tensor of rows."""
-        return rows // (band(self.encoding) * self.turns) * self.turns + rows % self.turns
+        return rows // (self.encoding.block_rows * self.turns) * self.turns + rows % self.turns
 
     def pack(self, rows: Rows) -> list[NDArray[Any]]:
         """The parts for some rows that begin a band. Their codes may be narrower than these."""
@@ -78,14 +81,14 @@ class Matrix:
             return [np.asarray(convert(rows, encoding))]
         if isinstance(rows, Blocks):
             shift = np.uint8(2 ** (encoding.bits - 1) - 2 ** (rows.encoding.bits - 1))
-            codes = pack_codes(rows.codes.reshape(len(rows), -1) + shift, encoding.bits)
+            codes = encoding.pack(rows.codes.reshape(len(rows), -1) + shift)
             return [codes, rows.scales.astype(np.float16), rows.zeros + shift]
-        assert isinstance(rows, Minifloats)
+        assert isinstance(rows, SmallFloats)
         if encoding.bits == 4:
-            return [pack_codes(pad(rows.codes, 1, encoding.block), 4), rows.exponents]
+            return [encoding.pack(pad(rows.codes, 1, encoding.block)), rows.exponents]
         if self.data.dtype == torch.float8_e4m3fnuz:
             rows = rows.as_fnuz()
-        return [pad(rows.codes, 1, _FP8_ALIGNMENT), rows.scales[:: band(encoding)]]
+        return [pad(rows.codes, 1, _FP8_ALIGNMENT), rows.scales[:: encoding.block_rows]]
 
     def fill(self, packed: list[NDArray[Any]], first: int = 0) -> None:
         """From the row `first` on, in its turn."""
@@ -95,8 +98,3 @@ class Matrix:
             data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
             target = part.view(torch.uint8)[start :: self.turns][: len(array)]
             target.copy_(torch.from_numpy(data).view(target.shape))
-
-
-def band(encoding: Encoding) -> int:
-    """How many rows share their scales."""
-    return encoding.block or 1 if encoding.precision == "fp8" else 1

@@ -5,16 +5,15 @@ is chosen by timing. So a run repeats.
 """
 
 from finback.runners.torch.kernels.latent import latent_attention, latent_rope_and_cache
+from finback.runners.torch.kernels.matmul import linear
 from finback.runners.torch.kernels.mixture import experts
 from finback.runners.torch.kernels.paged_attention import attention
-from finback.runners.torch.kernels.products import linear
 from finback.runners.torch.kernels.routing import route
 from finback.runners.torch.kernels.rows import embed, norm, rope_and_cache, swiglu
-from finback.runners.torch.kernels.sampling import draw
+from finback.runners.torch.kernels.sampling import sample
 
 __all__ = [
     "attention",
-    "draw",
     "embed",
     "experts",
     "latent_attention",
@@ -23,5 +22,6 @@ __all__ = [
     "norm",
     "rope_and_cache",
     "route",
+    "sample",
     "swiglu",
 ]

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.models.graph import LatentAttention
+from finback.graph.ops import LatentAttention
 from finback.runners.torch.inputs import PAGE, Inputs
 from finback.runners.torch.kernels import launch
 from finback.runners.torch.kernels.launch import cdiv, power_of_two
-from finback.runners.torch.kernels.minifloats import read_cache, write_cache
 from finback.runners.torch.kernels.rows import halves
+from finback.runners.torch.kernels.small_floats import read_cache, write_cache
 from finback.runners.torch.kernels.softmax import FLOOR, Splits, launches, take_in, write_found
 
 _MOST_SPLITS = 32  # each leaves a whole latent for every head

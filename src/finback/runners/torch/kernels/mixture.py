@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.kernels.launch import cdiv, power_of_two
-from finback.runners.torch.kernels.products import (
+from finback.runners.torch.kernels.matmul import (
     finish,
     one_row_shape,
     row_sums,

@@ -14,7 +14,7 @@ from torch import Tensor
 from finback.runners.torch.inputs import PAGE, Inputs
 from finback.runners.torch.kernels import launch
 from finback.runners.torch.kernels.launch import cdiv, power_of_two
-from finback.runners.torch.kernels.minifloats import read_cache
+from finback.runners.torch.kernels.small_floats import read_cache
 from finback.runners.torch.kernels.softmax import FLOOR, Splits, launches, take_in, write_found
 
 _MOST_SPLITS = 64

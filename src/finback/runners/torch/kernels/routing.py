@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.checkpoint.deepseek import Routing
+from finback.graph.ops import Routing
 from finback.runners.torch.kernels.launch import power_of_two
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback.runners.torch.inputs import PAGE, Inputs
 from finback.runners.torch.kernels.launch import cdiv, power_of_two
-from finback.runners.torch.kernels.minifloats import write_cache
+from finback.runners.torch.kernels.small_floats import write_cache
 from finback.runners.torch.kernels.tiles import described, read_tile
 from finback.runners.torch.weights import Matrix
 
@@ -17,19 +17,19 @@ _COLUMNS = 1024  # of a row, for each program
 def embed(table: Matrix, inputs: Inputs) -> Tensor:
     out = inputs.tokens.new_empty((len(inputs.tokens), table.columns), dtype=torch.float32)
     grid = len(out), cdiv(table.columns, _COLUMNS)
-    _embed[grid](inputs.tokens, inputs.drawn, out, **described(table), COLUMNS=_COLUMNS)
+    _embed[grid](inputs.tokens, inputs.sampled, out, **described(table), COLUMNS=_COLUMNS)
     return out
 
 
 @triton.jit
 def _embed(
-    tokens, drawn, out, data, scales, zeros, width, columns,
+    tokens, sampled, out, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + row + tl.arange(0, 1))
-    token = tl.maximum(tl.load(drawn + (-1 - token), token < 0, token), 0)
+    token = tl.maximum(tl.load(sampled + (-1 - token), token < 0, token), 0)
     values = read_tile(data, scales, zeros, width, token, tile, BITS, BLOCK, BAND, TURNS, COLUMNS)
     at = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + row * columns + at, values.to(tl.float32), at < columns)

@@ -21,7 +21,7 @@ _FIRST_FACTOR, _SECOND_FACTOR = tl.constexpr(noise.FIRST_FACTOR), tl.constexpr(n
 _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(plain.NOT_FINITE), tl.constexpr(plain.NOTHING_ALLOWED)
 
 
-def draw(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: Tensor) -> None:
+def sample(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: Tensor) -> None:
     rows, size = scores.shape
     chunks = cdiv(size, _CHUNK)
     notes = scores.new_empty((rows, chunks, _NOTES.value))

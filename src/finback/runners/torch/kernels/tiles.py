@@ -12,8 +12,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from finback.runners.torch.kernels.minifloats import from_e2m1, from_e4m3, from_e8m0
-from finback.runners.torch.weights import Matrix, band
+from finback.runners.torch.kernels.small_floats import from_e2m1, from_e4m3, from_e8m0
+from finback.runners.torch.weights import Matrix
 
 _WHOLE_ROW = 1 << 20  # a block that no row outgrows
 
@@ -33,8 +33,8 @@ def described(matrix: Matrix) -> dict[str, Any]:
         "columns": matrix.columns,
         "BITS": matrix.encoding.bits,
         "BLOCK": matrix.encoding.block or _WHOLE_ROW,
-        "BAND": band(matrix.encoding),
-        "TURNS": matrix.turns if band(matrix.encoding) > 1 else 1,
+        "BAND": matrix.encoding.block_rows,
+        "TURNS": matrix.turns if matrix.encoding.block_rows > 1 else 1,
     }
 
 

@@ -1,11 +1,11 @@
 """Each operation in plain torch: what a CPU runs, and what defines the kernel of the same name."""
 
 from finback.runners.torch.plain.latent import latent_attention, latent_rope_and_cache
+from finback.runners.torch.plain.matmul import linear
 from finback.runners.torch.plain.mixture import experts, route
 from finback.runners.torch.plain.paged_attention import attention, rope_and_cache
-from finback.runners.torch.plain.products import linear
 from finback.runners.torch.plain.rows import embed, norm, swiglu
-from finback.runners.torch.plain.sampling import NOT_FINITE, NOTHING_ALLOWED, draw
+from finback.runners.torch.plain.sampling import NOT_FINITE, NOTHING_ALLOWED, sample
 from finback.runners.torch.plain.tiles import decode
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "NOT_FINITE",
     "attention",
     "decode",
-    "draw",
     "embed",
     "experts",
     "latent_attention",
@@ -22,5 +21,6 @@ __all__ = [
     "norm",
     "rope_and_cache",
     "route",
+    "sample",
     "swiglu",
 ]

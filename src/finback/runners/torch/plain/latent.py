@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from finback.models.graph import LatentAttention
+from finback.graph.ops import LatentAttention
 from finback.runners.torch.inputs import Inputs
 from finback.runners.torch.plain.paged_attention import attend, sequences, turned, write
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from finback.checkpoint.deepseek import Routing
-from finback.runners.torch.plain.products import linear
+from finback.graph.ops import Routing
+from finback.runners.torch.plain.matmul import linear
 from finback.runners.torch.weights import Matrix
 
 

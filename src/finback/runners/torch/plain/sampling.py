@@ -6,10 +6,10 @@ from torch import Tensor
 
 from finback.runners.torch.noise import gumbel
 
-NOT_FINITE, NOTHING_ALLOWED = -1, -2  # what `draw` gives in place of a token
+NOT_FINITE, NOTHING_ALLOWED = -1, -2  # what `sample` gives in place of a token
 
 
-def draw(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: Tensor) -> None:
+def sample(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: Tensor) -> None:
     """Gumbel-max over the scores that top-p and min-p leave. The logits are only checked.
 
     A row of settings is a temperature, a top-p and a min-p; `keys` seed each row's noise.

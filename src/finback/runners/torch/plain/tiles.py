@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from finback.quant.minifloat import E2M1, E8M0
+from finback.quant.small_floats import E2M1, E8M0, Fp8, SmallFloat
 from finback.runners.torch.weights import Matrix
 
 
@@ -14,14 +14,14 @@ def decode(matrix: Matrix, rows: slice | Tensor = slice(None)) -> Tensor:
     encoding, place = matrix.encoding, matrix.data.device
     codes = matrix.data.view(torch.uint8)[rows]
     scales = matrix.scales[matrix.band_of(torch.arange(len(matrix), device=place)[rows])]
-    if encoding.precision == "fp8":
+    if isinstance(encoding, Fp8):
         kind = torch.float8_e4m3fn if matrix.data.dtype == torch.uint8 else matrix.data.dtype
         scales = scales.repeat_interleave(encoding.block or 1, 1)[:, : matrix.columns]
         return codes.view(kind)[:, : matrix.columns].float() * scales
     if encoding.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], -1)
     codes = codes.view(*scales.shape, -1)
-    if encoding.minifloat:
+    if isinstance(encoding, SmallFloat):
         values = torch.tensor(E2M1, device=place)[codes.int()]
         scales = torch.tensor(E8M0, device=place)[scales.int()]
     else:

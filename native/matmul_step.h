@@ -1,0 +1,60 @@
+// Dividing matmuls among threads, with the operations that are fused into them.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "pool.h"
+#include "steps.h"
+
+namespace finback {
+
+// An RMS norm between two matmuls takes no step of its own, which one thread would have to run
+// alone. The first writes each panel times the norm's weight, and notes the panel's length. The
+// second divides by the root mean square afterwards, as that is one number for a whole row.
+struct SplitNorm {
+  std::span<const float> weight;  // padded to whole panels
+  int size;
+  float epsilon;
+  Activation out, lengths;
+};
+
+// out = x * weight + bias + residual, where the last two may be null.
+struct Projection {
+  Matrix weight;
+  const float* bias;
+  const float* residual;
+  Activation out;
+  std::optional<SplitNorm> begins = {};
+};
+
+// MatmulStep of one input, as one loop.
+class MatmulStep {
+ public:
+  // `ends` is the norm whose `out` is x. With a `gate`, an output is multiplied by silu(gate).
+  MatmulStep(Pool& pool, const Kernels& kernels, Activation x, std::optional<SplitNorm> ends,
+             std::vector<Projection> projections, std::optional<Projection> gate);
+
+  void run(int rows) const;
+
+ private:
+  struct Task {
+    int projection;
+    Panels panels;
+  };
+
+  void partition();
+  void run(const Task& task, int row, int total) const;
+  void complete(Outputs& outputs, const Projection& p, const float* factors) const;
+
+  Pool& pool_;
+  const Kernels& kernels_;
+  const Activation x_;
+  const std::optional<SplitNorm> ends_;
+  const std::vector<Projection> projections_;
+  const std::optional<Projection> gate_;
+  std::vector<Task> tasks_;
+};
+
+}  // namespace finback

@@ -1,0 +1,32 @@
+"""Telling whether stored answers came from the model as it is now."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from finback.formats.base import fingerprint
+from finback.loading.model import Model
+
+# Options that change what a model says. Threads, drafting and the cache's size do not.
+_OPTIONS = (
+    *("load_format", "quantizer", "quant_block_size", "quant_asymmetric", "calibration"),
+    *("calibration_tokens", "genai_overlay", "max_model_len", "moe_dispatch", "moe_combine"),
+)
+_FILES = ("*.safetensors", "*.onnx*", "*config.json", "tokenizer.json")
+
+
+def identity(model: Model) -> str:
+    """A hash of its files, its template and how it is run. It needs no weights to be fetched."""
+    options = model.options
+    chosen = {name: value for name, value in options.given().items() if name in _OPTIONS}
+    parts = [_files(model), model.prompter.source, getattr(options, "fp8_cache", False), chosen]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _files(model: Model) -> str:
+    """A Hub model's commit, or the sizes and times of a folder's files."""
+    if (place := Path(model.checkpoint.name)).is_absolute():
+        folder = place if place.is_dir() else place.parent
+        return fingerprint(sorted(file for pattern in _FILES for file in folder.glob(pattern)))
+    origin = Path(model.checkpoint.tokenizer.origin)
+    return next((path.name for path in origin.parents if path.parent.name == "snapshots"), "")

@@ -1,0 +1,68 @@
+"""The models on this machine: listing, fetching and removing them."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from finback.errors import InputError
+from finback.formats import cache
+from finback.hub import dummy
+from finback.hub.catalog import CATALOG
+from finback.hub.locate import open_checkpoint, resolve
+from finback.hub.repo import HubId
+from finback.loading.plan import plan
+from finback.models.registry import read_config
+from finback.options import LoadOptions, ModelOptions
+from finback.runners.plan import UNLIMITED, Hardware
+
+
+@dataclass
+class LocalModel:
+    source: str
+    short_name: str | None = None
+    memory: int | None = None  # bytes that it needs in int4
+    downloaded: int = 0
+    packed: dict[str, int] = field(default_factory=dict)  # bytes, by variant
+
+
+def list_models() -> list[LocalModel]:
+    """Every short name, and every other model that has a packed copy."""
+    found: dict[str, LocalModel] = {}
+    needs: dict[int, int] = {}  # the 671B's graph is slow to build, and has two names
+    for name, entry in CATALOG.items():
+        if id(entry.config) not in needs:
+            options, anywhere = LoadOptions(precision="int4"), Hardware("", UNLIMITED, 1)
+            size = plan(dummy.dummy_checkpoint(entry), options, anywhere).size
+            needs[id(entry.config)] = replace(size, mapped=False).least_memory
+        found[entry.repo] = LocalModel(entry.repo, name, needs[id(entry.config)])
+    for copy in cache.list_files():
+        holding = found.setdefault(copy.model, LocalModel(copy.model))
+        holding.packed[copy.variant] = copy.path.stat().st_size
+    for holding in found.values():
+        if hub_id := HubId.parse(holding.source):
+            holding.downloaded = hub_id.downloaded_bytes()
+    return list(found.values())
+
+
+def pull_model(model: str, revision: str | None) -> str:
+    checkpoint = open_checkpoint(model, ModelOptions(revision=revision), refresh=True)
+    if not checkpoint.obstacle:  # or else all its files have come already
+        config = read_config(checkpoint)
+        checkpoint.weights(config.graph().shapes, config.mtp_modules)
+    return checkpoint.name
+
+
+def remove_model(model: str, *, packed_only: bool) -> int:
+    """Returns the bytes freed."""
+    try:
+        place = resolve(model)
+    except InputError:  # a folder may be gone and still have its copies
+        place = Path(model).expanduser().resolve()
+    files = cache.paths_of(str(place)) + cache.paths_of(str(place) + dummy.SUFFIX)
+    download = place if isinstance(place, HubId) and not packed_only else None
+    if not (files or (download and download.is_downloaded)):
+        raise InputError(f"Nothing of {model} is stored here. `finback models list` shows what is.")
+    freed = sum(file.stat().st_size for file in files)
+    for file in files:
+        file.unlink()
+    freed += download.remove_download() if download else 0
+    return freed

@@ -1,0 +1,133 @@
+"""The `LLM` class."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+
+from finback.api.stream import Stream
+from finback.chat.messages import Messages
+from finback.chat.prompt import Prompt
+from finback.engine.request import Request
+from finback.engine.status import Dispatcher
+from finback.errors import ClosedError, InputError
+from finback.generation.inbox import OutputInbox
+from finback.generation.reply import Reply
+from finback.loading.hardware import detect
+from finback.loading.load import load
+from finback.loading.prepare import announce, prepare
+from finback.options import LoadOptions, SamplingParams
+from finback.quant.encoding import Floats
+
+
+class LLM:
+    """An open model. Calls from several threads run together, in one batch.
+
+    `model` is a short name, a Hub id, a folder or an .onnx file; `options` are `LoadOptions`.
+    With `lazy`, the weights are fetched and loaded only once a valid request needs them.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, lazy: bool = False, **options: Any
+    ) -> None:
+        chosen = LoadOptions(**options)
+        self.name = os.fspath(model)
+        self.model, self.plan = prepare(model, chosen, detect(chosen))
+        announce(self.plan)
+        self.config, self.tokenizer = self.model.config, self.model.tokenizer
+        self.prompter, self.requests = self.model.prompter, self.model.request_builder(self.context)
+        self._engine: Dispatcher | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        if not lazy:
+            self.load()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self.plan.context
+
+    def load(self) -> Dispatcher:
+        """Loads the weights, unless that is done, and returns the engine that runs them."""
+        with self._lock:
+            if self._closed:
+                raise ClosedError
+            if self._engine is None:
+                self._engine = load(self.plan)
+                weakref.finalize(self, self._engine.close)
+            return self._engine
+
+    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Reply:
+        """Answers a question, or the last of some messages."""
+        with self.stream(messages, params) as stream:
+            return stream.result()
+
+    def stream(self, messages: Messages, params: SamplingParams | None = None) -> Stream:
+        """Like `chat`, piece by piece."""
+        params = _checked(params)
+        prompt = self.prompter.prompt(messages, params)
+        return self._start([(prompt, params)])[0]
+
+    def generate(
+        self,
+        prompts: str | Iterable[str | Iterable[int]],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Reply]:
+        """Continues raw prompts, as one batch: no template, and no reasoning is split off."""
+        raw = [
+            self.requests.raw_prompt(p)
+            for p in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
+        each = list(map(_checked, params if isinstance(params, Sequence) else [params] * len(raw)))
+        if len(each) != len(raw):
+            raise InputError(f"There are {len(raw)} prompts, but {len(each)} sets of parameters.")
+        with ExitStack() as running:
+            streams = [running.enter_context(s) for s in self._start(zip(raw, each, strict=True))]
+            return [stream.result() for stream in streams]
+
+    def logits(self, token_ids: Iterable[int]) -> Floats:
+        """The logits after each of the tokens, as [tokens, vocabulary]."""
+        request = self.requests.scoring(token_ids)
+        logits = np.empty((request.prompt_length, self.config.vocab_size), np.float32)
+        inbox = OutputInbox(request)
+        self.load().submit([request])
+        try:
+            for row in logits:
+                row[:] = inbox.get_output().logits
+        finally:
+            self._cancel(request)
+        return logits
+
+    def close(self) -> None:
+        """Ends all requests, and gives back the threads and the memory."""
+        with self._lock:
+            self._closed = True
+        if self._engine:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> list[Stream]:
+        generations = [self.requests.generation(prompt, params) for prompt, params in prompts]
+        engine = self.load()
+        streams = [Stream(generation, self._cancel) for generation in generations]
+        engine.submit(request for generation in generations for request in generation.requests)
+        return streams
+
+    def _cancel(self, request: Request) -> None:
+        if self._engine:
+            self._engine.cancel(request)
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise InputError(f"params must be a finback.SamplingParams, not {params!r:.60}.")
+    return params or SamplingParams()

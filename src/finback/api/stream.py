@@ -1,0 +1,84 @@
+"""A reply's events, for a caller who waits on a thread."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from finback.engine.request import Request
+from finback.generation.events import Delta, End, Event, Failed
+from finback.generation.generation import Generation
+from finback.generation.inbox import Inbox
+from finback.generation.reply import Reply
+
+
+class Stream:
+    """A reply's deltas as they come. Leaving it, or dropping it, cancels the rest."""
+
+    def __init__(self, generation: Generation, cancel: Callable[[Request], None]) -> None:
+        self._generation, self._cancel = generation, cancel
+        self._inbox, self._ready = Inbox[Sequence[Event]](), deque[Delta]()
+        self._reply: Reply | None = None
+        self._error: Exception | None = None
+        generation.listen(self._inbox.put)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._generation.usage.reasoning_tokens
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        while not self._ready:
+            if self._reply:
+                raise StopIteration
+            self._read()
+        return self._ready.popleft()
+
+    def result(self) -> Reply:
+        """Waits for the whole reply."""
+        while not self._reply:
+            self._read()
+        return self._reply
+
+    def answer_now(self) -> None:
+        """Closes the thought within a step, so that the model answers. From any thread."""
+        self._generation.answer_now()
+
+    def cancel(self) -> None:
+        """Ends the reply within a step. What it has said so far remains its result."""
+        for request in self._generation.requests:
+            self._cancel(request)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def _read(self) -> None:
+        if self._error:  # no more events will come
+            raise self._error
+        for event in self._inbox.get():
+            match event:
+                case Delta():
+                    self._ready.append(event)
+                case End(reply, is_whole):
+                    self._reply = reply
+                    if is_whole and (schema := self._generation.params.json_schema) is not None:
+                        self._reply = replace(reply, parsed=_parsed(schema, reply.text))
+                case Failed(error):
+                    self._error = error
+
+
+def _parsed(schema: Any, text: str) -> Any:
+    """None where a check that no schema can hold, such as a class's own validator, fails."""
+    try:
+        return json.loads(text) if isinstance(schema, Mapping) else schema.model_validate_json(text)
+    except ValueError:
+        return None

@@ -1,0 +1,125 @@
+"""Whether a model fits some hardware, and how fast its memory would let it be."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from finback import machine
+from finback.bench.speed import plan_bandwidth
+from finback.errors import InputError
+from finback.hub.locate import open_config
+from finback.loading.hardware import detect
+from finback.loading.plan import draft_options, plan, plan_draft
+from finback.options import LoadOptions
+from finback.runners.plan import UNLIMITED, Gpu, Hardware, Plan
+
+
+class Card(NamedTuple):
+    name: str
+    memory: int  # bytes
+    bandwidth: float  # bytes per second
+
+
+# By their makers' data sheets.
+GPUS = {
+    "mi300x": Card("MI300X", 192 << 30, 5.3e12),
+    "mi355x": Card("MI355X", 288 << 30, 8.0e12),
+    "h100": Card("H100", 80 << 30, 3.35e12),
+    "h200": Card("H200", 141 << 30, 4.8e12),
+}
+
+
+@dataclass(frozen=True)
+class Bound:
+    streams: int
+    depth: int
+    tokens_per_second: float | None  # of all streams; None if their cache does not fit
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A plan, as `finback plan` prints it. Bytes are those of one device."""
+
+    model: str
+    precision: str
+    hardware: str
+    devices: int
+    memory: int  # that may be used
+    bandwidth: float
+    weights: int
+    read_per_token: int
+    kv_per_token: int
+    kv_bytes: int
+    context_tokens: int  # in all sequences together
+    fits: bool
+    advice: str
+    estimates: list[Bound]
+
+
+def plan_for(
+    model: str | os.PathLike[str], options: LoadOptions, card: str | None
+) -> tuple[Plan, str, float]:
+    """The plan that loading would make of this config, the hardware's name, and its bandwidth."""
+    if card is None:
+        if (hardware := detect(replace(options, ray_address=None))).no_gpu or options.device in (
+            "dml",
+            "qnn",
+        ):
+            raise InputError(f"There is no {options.device} GPU here to plan for. Use --hardware.")
+    elif sheet := GPUS.get(card.lower()):
+        gpu = Gpu(sheet.name, int(sheet.memory * options.gpu_share), sheet.memory)
+        hardware, options = (
+            Hardware("", UNLIMITED, 1, gpu=gpu),
+            replace(options, runner="torch", device="auto"),
+        )
+    else:
+        raise InputError(f"--hardware is one of {', '.join(GPUS)}, not {card!r}.")
+    draft = None
+    if options.draft_model:
+        own = draft_options(options)
+        draft = plan_draft(open_config(options.draft_model, own), own, hardware)
+    chosen = plan(open_config(model, options), options, hardware, draft)
+    name = chosen.gpu.name if chosen.gpu else machine.cpu_name()
+    if card:
+        return chosen, name, GPUS[card.lower()].bandwidth
+    return chosen, name, plan_bandwidth(chosen) / (1 if chosen.gpu else hardware.processes)
+
+
+def estimate(
+    model: str | os.PathLike[str],
+    options: LoadOptions,
+    card: str | None,
+    streams: list[int],
+    depth: int,
+) -> Estimate:
+    chosen, name, bandwidth = plan_for(model, options, card)
+    size, fits, tokens = chosen.size, not chosen.refusal, chosen.cache_tokens
+    # How many have requests and a cache of their own, and how many of those share experts.
+    sharers = options.tensor_parallel_size if options.dp_attention else 1
+    engines, advice = sharers * options.data_parallel_size, chosen.advice
+    if fits and size.weights + size.beside > chosen.memory:
+        advice = "Not all experts stay in memory, so the disk will set the speed, not these bounds."
+    rows = 1 + (chosen.most_drafts if chosen.method == "mtp" else 0)  # were all drafts accepted
+
+    def bound(count: int) -> Bound:
+        own = -(-count // engines)  # on the busiest device
+        read = size.read_per_step(own * sharers * rows, 0) + own * depth * size.kv_per_token
+        speed = count * rows * bandwidth / read
+        return Bound(count, depth, speed if fits and own * depth <= tokens else None)
+
+    return Estimate(
+        model=chosen.checkpoint.name,
+        precision=chosen.precision,
+        hardware=name,
+        devices=options.tensor_parallel_size * options.data_parallel_size,
+        memory=chosen.memory,
+        bandwidth=bandwidth,
+        weights=size.weights + size.tables,
+        read_per_token=size.read_per_token(0),
+        kv_per_token=size.kv_per_token,
+        kv_bytes=tokens * size.kv_per_token,
+        context_tokens=tokens * engines,
+        fits=fits,
+        advice=advice,
+        estimates=[bound(count) for count in streams],
+    )

@@ -1,0 +1,136 @@
+"""What a chat template can express, found by rendering short chats with it."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from finback.chat.formats.base import CallMarkup, ChatFormat
+from finback.chat.formats.registry import CHAT_FORMATS, DEFAULT_FORMAT
+from finback.chat.template import JinjaTemplate, Template, Turn
+from finback.errors import InputError
+from finback.tokenizer.tokenizer import Tokenizer, any_of
+
+_QUESTION = {"role": "user", "content": "probe-question"}
+_ANSWER = {"role": "assistant", "content": "probe-answer"}
+_NEXT = {"role": "user", "content": "probe-next"}
+_SYSTEM, _LATE = ({"role": "system", "content": f"probe-{word}"} for word in ("system", "late"))
+_NAMES, _ID = ("probe_one", "probe_two"), "probe0000"  # Mistral's ids have nine characters
+_ARGUMENTS = {"probe_key": "probe-value"}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+_TOOL = {"name": "probe_listed", "description": "x", "parameters": _SCHEMA | {"required": ["x"]}}
+
+
+class Calls(NamedTuple):
+    """How a template writes an assistant's `tool_calls`."""
+
+    markup: CallMarkup
+    as_text: bool  # it wants arguments as JSON text, not as an object
+
+
+class Conventions:
+    """Each is found when it is first needed."""
+
+    def __init__(self, template: Template, tokenizer: Tokenizer, format: ChatFormat) -> None:
+        self._template, self._tokenizer, self._format = template, tokenizer, format
+
+    @cached_property
+    def turn_end(self) -> str | None:
+        """The marker that follows an assistant's answer."""
+        after = self._render(_QUESTION, _ANSWER, _NEXT).partition(_ANSWER["content"])[2]
+        found = any_of(self._tokenizer.markers).match(after.lstrip())
+        return found[0] if found else None
+
+    @cached_property
+    def takes_late_system(self) -> bool:
+        return self._in_order(_SYSTEM, _QUESTION, _ANSWER, _LATE, _NEXT)
+
+    @cached_property
+    def takes_repeats(self) -> bool:
+        """Two turns of one speaker in a row."""
+        in_order = self._in_order(_QUESTION, _NEXT)
+        is_jinja = isinstance(self._template, JinjaTemplate)
+        return in_order and is_jinja and self._format.takes_repeats
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        """And asks for calls in a markup that can be parsed."""
+        listed = self._render(_QUESTION, tools=[{"type": "function", "function": _TOOL}])
+        if "probe_listed" not in listed:
+            return False
+        return bool(self._written) or DEFAULT_FORMAT.calls.first[:-1] in listed
+
+    @cached_property
+    def calls(self) -> Calls | None:
+        """None if Finback must write calls as text."""
+        return self._written if self.markup.template_writes_calls else None
+
+    @cached_property
+    def takes_results(self) -> bool:
+        result = {"role": "tool", "tool_call_id": _ID, "content": "probe-result"}
+        if self.calls:
+            return True
+        return self.lists_tools and self._in_order(_QUESTION, _ANSWER, result)
+
+    @cached_property
+    def markup(self) -> CallMarkup:
+        known, markers = [each.calls for each in CHAT_FORMATS], self._tokenizer.markers
+        if own := self._written and self._written.markup:
+            return next((markup for markup in known if markup.first == own.first), own)
+        return next((each for each in known if each.trigger in markers), DEFAULT_FORMAT.calls)
+
+    @cached_property
+    def is_trained(self) -> bool:
+        """Whether the model's files vouch for the markup. If not, its tags may be untrained."""
+        return bool(self._written) or self.lists_tools or self.markup is not DEFAULT_FORMAT.calls
+
+    @cached_property
+    def _written(self) -> Calls | None:
+        for as_text in (False, True):
+            if (one := self._around_calls(1, as_text)) and self._is_parsable(CallMarkup(*one)):
+                two = self._around_calls(2, as_text)
+                return Calls(CallMarkup(*(two or one)), as_text)
+        return None
+
+    def _around_calls(self, count: int, as_text: bool) -> tuple[str, str, str | None, str] | None:
+        """The fields of a `CallMarkup`, from what the template writes in place of an answer."""
+        arguments = json.dumps(_ARGUMENTS)
+        given = {"arguments": arguments if as_text else _ARGUMENTS}
+        calls = [
+            {"id": _ID, "type": "function", "function": {"name": name, **given}}
+            for name in _NAMES[:count]
+        ]
+        result = {"role": "tool", "tool_call_id": _ID, "content": "probe-result"}
+        calling = {"role": "assistant", "content": "", "tool_calls": calls}
+        text = self._render(_QUESTION, calling, *[result] * count, _ANSWER, _NEXT)
+        header = self._render(_QUESTION, _ANSWER, _NEXT).partition(_ANSWER["content"])[0]
+        tags = map(re.escape, (self._format.think, self._format.end_think))
+        empty_thought = re.compile(r"({})?\s*{}".format(*tags))
+        header = empty_thought.sub("", header).rstrip()
+        text = empty_thought.sub("", text)
+        if not (self.turn_end and text.startswith(header) and result["content"] in text):
+            return None
+        turn = text.removeprefix(header).partition(self.turn_end)[0].strip()
+        pieces = re.split("|".join(map(re.escape, (*_NAMES, arguments))), turn)
+        if len(pieces) != 2 * count + 1 or "probe" in "".join(pieces):
+            return None
+        return pieces[0], pieces[1], pieces[2] if count > 1 else None, pieces[-1]
+
+    def _is_parsable(self, markup: CallMarkup) -> bool:
+        """A reply must show where a call begins, and be decoded with none of its markers hidden."""
+        markers = any_of(self._tokenizer.markers).findall(markup.first + markup.middle)
+        hidden, ids = self._format.hidden(self._tokenizer), self._tokenizer.marker_ids
+        if not markup.middle or any(ids[marker] in hidden for marker in markers):
+            return False
+        return len(markup.trigger) > 2 or markup.first == '{"name": "'
+
+    def _in_order(self, *turns: Turn) -> bool:
+        pattern = ".*".join(turn["content"] for turn in turns)
+        return bool(re.search(pattern, self._render(*turns), re.DOTALL))
+
+    def _render(self, *turns: Turn, **variables: Any) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self._template.render(turns, **variables)
+        except InputError:
+            return ""

@@ -1,0 +1,45 @@
+"""Keeping a marker that someone typed from becoming the model's own token."""
+
+import json
+import re
+from typing import Any
+
+from finback.chat.formats.base import ChatFormat
+from finback.errors import InputError
+from finback.tokenizer.tokenizer import TYPED, Tokenizer, any_of, valid_text
+
+
+class Escaper:
+    """Puts TYPED inside markers, which the tokenizer then spells in ordinary tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, format: ChatFormat) -> None:
+        markers = tokenizer.markers | {format.think, format.end_think}
+        self._markers = any_of(markers)
+        self._tool_tags = any_of(marker for marker in markers if "tool" in marker)
+        firsts = re.escape("".join({marker[0] for marker in markers}))
+        self._quoted = re.compile(rf"(?<=[{firsts}]){re.escape(ascii(TYPED)[1:-1])}")
+
+    def text(self, text: str) -> str:
+        return self._markers.sub(_escaped, text)
+
+    def tool_tags(self, text: str) -> str:
+        return self._tool_tags.sub(_escaped, text)
+
+    def data(self, value: Any, what: str) -> Any:
+        """All the strings of a JSON value."""
+        try:
+            return json.loads(self.text(valid_text(json.dumps(value, ensure_ascii=False), what)))
+        except (TypeError, RecursionError) as error:
+            raise InputError(f"{what} must be plain JSON: {error}.") from None
+
+    def rendered(self, prompt: str) -> str:
+        """A template that prints data in Python's notation writes TYPED out, as six characters."""
+        return self._quoted.sub(TYPED, prompt)
+
+    @staticmethod
+    def undo(text: str) -> str:
+        return text.replace(TYPED, "")
+
+
+def _escaped(marker: re.Match[str]) -> str:
+    return marker[0][0] + TYPED + marker[0][1:]

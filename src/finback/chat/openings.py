@@ -1,0 +1,58 @@
+"""Recognising where a tool call begins, in text that may end in the middle of that."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+from finback.chat.formats.base import CallMarkup
+
+FENCE = "```"
+_BARE = (
+    r'(?P<fence>```(json)?\s*)?(\[\s*)?\{\s*"name"\s*:\s*"(?P<name>%s)"\s*,'
+    r'\s*"(arguments|parameters)"\s*:'
+)
+
+
+class Openings:
+    """What begins a call: the markup's trigger, or bare or fenced JSON with one of `names`."""
+
+    def __init__(self, markup: CallMarkup, names: Sequence[str] = ()) -> None:
+        self.markup = markup
+        self._triggers = [markup.trigger] if markup.trigger else []
+        listed = "|".join(map(re.escape, names)) or "(?!)"
+        self.pattern = re.compile("|".join([*map(re.escape, self._triggers), _BARE % listed]))
+        parts = product(("", FENCE, f"{FENCE}json"), ("", "["), names, ("arguments", "parameters"))
+        # The same without white space, in order, so that the beginning of one is quickly found.
+        self._bare = sorted('{}{}{{"name":"{}","{}":'.format(*each) for each in parts)
+
+    @staticmethod
+    def bare(name: str) -> str:
+        """The one spelling that the grammar knows for all of a function's bare openings."""
+        return f"={name}="
+
+    def canonical(self, found: re.Match[str]) -> str:
+        """An opening and all that follows it, as the grammar reads them."""
+        rest = found.string[found.end() :]
+        return self.bare(found["name"]) + rest if found["name"] else found[0] + rest
+
+    def partial_match(self, text: str) -> int:
+        """The length of the longest end of `text` that may become an opening."""
+        longest = partial_match(text, self._triggers)
+        for start in re.finditer(r"[`\[{]", text) if self._bare else ():
+            squeezed = "".join(text[start.start() :].split())
+            index = bisect_left(self._bare, squeezed)
+            if index < len(self._bare) and self._bare[index].startswith(squeezed):
+                return max(longest, len(text) - start.start())
+        return longest
+
+
+def partial_match(text: str, targets: Iterable[str]) -> int:
+    """The length of the longest end of `text` that is the beginning of a target."""
+    longest = 0
+    for target in targets:
+        start = text.find(target[0], max(0, len(text) - len(target) + 1))
+        while start >= 0 and not target.startswith(text[start:]):
+            start = text.find(target[0], start + 1)
+        longest = max(longest, len(text) - start if start >= 0 else 0)
+    return longest

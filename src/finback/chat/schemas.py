@@ -1,0 +1,133 @@
+"""JSON schemas as clients send them, and as much of one as a grammar can enforce."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import llguidance
+
+from finback.errors import InputError
+from finback.tokenizer.tokenizer import valid_text
+
+Schema = Mapping[str, Any]
+
+MOST_BYTES = 256 << 10  # of a request's schemas together
+MOST_PROPERTIES = 1024  # of one object
+
+_ADVICE = "Take that out, or set strict to false."
+# With free white space, a model can pad its JSON for ever.
+_COMPACT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties"}
+_SUBSCHEMAS |= {"allOf", "anyOf", "oneOf"}
+_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+# llguidance knows these, but fails on some of their values: a look-ahead, or a bound of 2**64.
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_FRAGILE = {"pattern": "string", "patternProperties": "object"} | dict.fromkeys(_BOUNDS, "number")
+_KEYWORDS = {"type", "enum", "const", "$ref", "required", "format", "not", "description", "title"}
+_KEYWORDS |= {"$schema", "minLength", "maxLength", "minItems", "maxItems"}
+_KEYWORDS |= _SUBSCHEMAS | _NAMED_SUBSCHEMAS | _FRAGILE.keys()
+
+# llguidance's formats allow the year 0, any 29 February and a 60th second; Python's types do not.
+_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|([0-9][0-9]{_FOURTH}|{_FOURTH}00)-02-29)"
+_REAL = {"date": f"^{_DATE}", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}...:..:[0-5]"}
+
+
+def answer_schema(given: Any) -> Schema:
+    """From a schema, a pydantic class, or any of OpenAI's wrappers around a schema."""
+    schema, strict = given if isinstance(given, Mapping) else given.model_json_schema(), False
+    if schema.get("type") == "json_object":
+        schema = {"type": "object"}
+    if schema.get("type") == "json_schema":
+        rest = {key: value for key, value in schema.items() if key != "type"}
+        schema = rest.get("json_schema", rest) or {"name": ""}
+    if isinstance(schema, Mapping) and ("schema" in schema or "strict" in schema):
+        strict = schema.get("strict") is True
+        schema = schema.get("schema", schema)
+    is_bare = isinstance(schema, Mapping) and not schema.keys() & _KEYWORDS - {"description"}
+    if not isinstance(schema, Mapping) or (is_bare and schema):
+        raise InputError(
+            "json_schema holds no schema, and would allow any JSON. Give one such as "
+            '{"type": "object", "properties": {...}}, or put it under "schema".',
+            "json_schema",
+        )
+    return enforceable(schema, "json_schema", strict=strict)
+
+
+def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
+    """Without what no grammar can hold. A `strict` schema is refused instead."""
+    check_size(schema)
+    param = what if what == "json_schema" else "tools"
+
+    def without_fragile(own: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(names := own.get("properties"), Mapping) and len(names) > MOST_PROPERTIES:
+            raise InputError(f"{what} has an object of over {MOST_PROPERTIES} properties.", param)
+        for key in sorted(own.keys() & _FRAGILE.keys()):
+            kind = "integer" if own.get("type") == "integer" else _FRAGILE[key]
+            value = own[key]
+            probe = dict.fromkeys(value, True) if isinstance(value, Mapping) else value
+            if not _fault({"type": kind, key: probe}, lenient=False):
+                continue
+            if strict:
+                raise InputError(
+                    f"{what} is strict, but its {key} cannot be enforced. {_ADVICE}", param
+                )
+            del own[key]
+            if key == "patternProperties":  # or the keys that it allowed would be forbidden
+                own.pop("additionalProperties", None)
+        return own
+
+    relaxed: Schema = _rewritten(schema, without_fragile)
+    if cause := _fault(relaxed, lenient=True):
+        raise InputError(f"{what} is not valid: {cause}", param)
+    if strict and (cause := _fault(relaxed, lenient=False)):
+        raise InputError(f"{what} is strict, but cannot be enforced: {cause}. {_ADVICE}", param)
+    return relaxed
+
+
+def check_size(schemas: Any) -> None:
+    if len(_dumped(schemas)) > MOST_BYTES:
+        raise InputError(f"The schemas are larger than {MOST_BYTES >> 10} KiB. Simplify them.")
+
+
+def lark_json(schema: Schema, *, lenient: bool = True) -> str:
+    options = _COMPACT | {"lenient": lenient}
+    return f"%json {_dumped({**_rewritten(schema, _with_real_dates), 'x-guidance': options})}"
+
+
+def _fault(schema: Schema, *, lenient: bool) -> str:
+    source = f"start: {lark_json(schema, lenient=lenient)}"
+    cause = llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_lark(source))
+    return cause.partition("\n")[0].rpartition("JSON schema: ")[2][:300]
+
+
+def _dumped(value: Any) -> str:
+    try:
+        return valid_text(json.dumps(value, allow_nan=False, ensure_ascii=False), "A schema")
+    except InputError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"A schema must be plain JSON: {error}.") from None
+
+
+def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """With each schema in it changed. A property or a constant may be named like a keyword."""
+    if isinstance(schema, list | tuple):
+        return [_rewritten(each, change) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    own = dict(schema)
+    for key, value in schema.items():
+        if key in _SUBSCHEMAS:
+            own[key] = _rewritten(value, change)
+        elif key in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
+            own[key] = {name: _rewritten(each, change) for name, each in value.items()}
+    return change(own)
+
+
+def _with_real_dates(schema: dict[str, Any]) -> dict[str, Any]:
+    others = schema.get("allOf", [])
+    if isinstance(kind := schema.get("format"), str) and kind in _REAL and isinstance(others, list):
+        schema["allOf"] = [*others, {"pattern": _REAL[kind]}]
+    return schema

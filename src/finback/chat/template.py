@@ -1,0 +1,147 @@
+"""Chat templates: the model's own, or one that the user gives."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from finback.chat.formats.base import ChatFormat
+from finback.errors import InputError
+from finback.files.text import read_text
+from finback.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+Turn: TypeAlias = dict[str, Any]  # a message, as templates read it
+
+_INPUT = "{input}"
+_USUAL = {"add_generation_prompt": True, "enable_thinking": True, "tools": None, "documents": None}
+
+
+class Template(Protocol):
+    source: str
+
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        """The conversation, by default up to where the assistant's next reply begins."""
+
+
+def load_template(
+    given: str | os.PathLike[str], tokenizer: Tokenizer, format: ChatFormat
+) -> Template:
+    """A file's path, Jinja text, or one user turn around {input}."""
+    source, name = os.fspath(given), "The chat template"
+    if is_file := "{" not in source:
+        source, name = _read(source), f"{name} in {source}"
+    source = repair_markers(source, tokenizer)
+    if _INPUT in source and "{{" not in source and "{%" not in source:
+        # A file's last line end is the editor's, not the prompt's; Jinja drops it too.
+        return TurnTemplate(source.removesuffix("\n") if is_file else source, tokenizer, format)
+    template = JinjaTemplate(source, tokenizer, name)
+    if "probe" not in template.render([{"role": "user", "content": "probe"}]):
+        raise InputError(f"{name} drops the user's message. Use `messages` or {_INPUT}.")
+    return template
+
+
+def _read(name: str) -> str:
+    path = Path(name).expanduser()
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a long name
+        raise InputError(
+            f"The chat template {name!r} is not a file, Jinja text or text with {_INPUT}."
+        )
+    source = read_text(path)
+    if source.strip() and source.removesuffix("\n")[-1].isspace():
+        log.warning("%s ends in spaces or blank lines, which count as part of the template.", name)
+    return source
+
+
+def repair_markers(source: str, tokenizer: Tokenizer) -> str:
+    """R1's markers hold ｜ and ▁, which people type as | and _, and model cards print so."""
+    for marker in sorted(m for m in tokenizer.markers if "｜" in m or "▁" in m):
+        lookalike = re.escape(marker).replace("｜", "[｜|]").replace("▁", "[▁_]")
+        for typed in sorted(set(re.findall(lookalike, source)) - tokenizer.markers):
+            log.warning("The chat template's %s was read as the model's marker %s.", typed, marker)
+            source = source.replace(typed, marker)
+    return source
+
+
+class JinjaTemplate:
+    """Runs in Jinja's sandbox, with the settings and helpers that transformers gives templates."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, name: str | None = None) -> None:
+        """`name` is what messages call it, unless it is the model's own."""
+        self.source = source
+        self._name = name or f"The chat template of {tokenizer.template_origin}"
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        environment.globals |= tokenizer.special_tokens
+        try:
+            # These tags only mark the assistant's text for training.
+            bare = re.sub(r"({%-?)\s*(end)?generation\s*(-?%})", _as_condition, source)
+            self._template = environment.from_string(bare)
+        except jinja2.TemplateSyntaxError as error:
+            mistake = f"a mistake in line {error.lineno}: {error.message}"
+            raise InputError(f"{self._name} has {mistake}") from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # from Python's own compiler
+            raise InputError(f"{self._name} cannot be compiled: {error}") from None
+
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        return self.run(**_USUAL | variables | {"messages": list(turns)})
+
+    def run(self, /, **variables: Any) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InputError(f"{self._name} failed on these messages: {error}") from error
+
+
+class TurnTemplate:
+    """One user turn around {input}. A BOS in front of it opens the conversation, not each turn."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, format: ChatFormat) -> None:
+        self.source, self._format = source, format
+        bos = tokenizer.special_tokens.get("bos_token", "")
+        # ChatML's <|im_start|> doubles as a BOS, but there it opens every turn.
+        self._opening = bos if source.startswith(bos) and source.count(bos) == 1 else ""
+        # A shell passes "\n" on as two characters.
+        self._turn = source.removeprefix(self._opening).replace("\\n", "\n")
+        self._eos = tokenizer.special_tokens.get("eos_token", "")
+
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        pieces = [self._opening]
+        for role, content in ((turn["role"], turn["content"]) for turn in turns):
+            if role == "user":
+                pieces.append(self._turn.replace(_INPUT, content))
+            elif role == "assistant":
+                if not self._format.ends_closed(pieces[-1]):
+                    pieces[-1] = self._format.without_last_tags(pieces[-1])
+                pieces.append(content.split(self._format.end_think)[-1] + self._eos)
+            else:
+                pieces.append(content)
+        return "".join(pieces)
+
+
+def _as_condition(tag: re.Match[str]) -> str:
+    return f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}"
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,157 @@
+"""The functions that a request offers: described for the prompt, and as a grammar."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from finback.chat.conventions import Conventions
+from finback.chat.escaping import Escaper
+from finback.chat.formats.base import CallMarkup
+from finback.chat.messages import ToolCall
+from finback.chat.openings import Openings
+from finback.errors import InputError
+from finback.options import SamplingParams
+from finback.tokenizer.tokenizer import Tokenizer, any_of
+
+MOST_TOOLS = 128
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "schema")
+_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+# A model may turn to prose after its calls, which ends the reply. If it could only call again
+# after a newline, it would repeat its call without end.
+_PROSE = r"/\s{1,4}|\s{0,4}[^\s<](?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Tools:
+    listed: Sequence[Mapping[str, Any]]  # in OpenAI's form, with all that the request said
+    functions: Mapping[str, Mapping[str, Any]]  # by name
+    markup: CallMarkup
+    required: bool
+    only: str | None  # the one that must be called
+    several: bool
+    openings: Openings
+
+    @classmethod
+    def of(cls, params: SamplingParams, conventions: Conventions) -> Self | None:
+        """None if no call can be made."""
+        functions, choice = _functions(params), params.tool_choice or "auto"
+        if choice == "none" or (choice == "auto" and not functions):
+            return None
+        if not functions:
+            raise InputError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+        only = None if choice in ("auto", "required") else _named(choice, functions)
+        listed = [_in_openai_form(tool) for tool in params.tools or ()]
+        markup, required = conventions.markup, choice != "auto"
+        several = params.parallel_tool_calls and not only and markup.between is not None
+        # A model leaves the markup out if it was only told of it, or after a long thought.
+        may_forget = not conventions.lists_tools or params.think != "off"
+        strays = may_forget and not (required or params.formats)
+        openings = Openings(markup, list(functions) if strays or not markup.trigger else [])
+        return cls(listed, functions, markup, required, only, several, openings)
+
+    def description(self, escaper: Escaper) -> str:
+        """For the system prompt, where the template does not read `tools`."""
+        functions = escaper.data(list(self.functions.values()), "tools")
+        listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
+        example = self.markup.write_calls([ToolCall("", "NAME", '{"ARGUMENT": "VALUE"}')])
+        duty = "Call one only if it helps; otherwise just answer."
+        if self.required:
+            duty = f"You must call {self.only or 'one'} now."
+        return (
+            f"You can call these functions:\n\n{listed}\n\n"
+            "To call one, end your reply like this, and wait for the result:\n\n"
+            f"{example}\n\n{duty}"
+        )
+
+    def lark(self, tokenizer: Tokenizer) -> str:
+        """Rules, of which `calls` is all the calls of a reply, and `bare_call` is one that is
+        plain JSON, in the spelling that `Openings` gives it."""
+        from finback.chat.arguments import ArgumentRules
+        from finback.chat.schemas import check_size, enforceable
+
+        def parameters(name: str) -> Mapping[str, Any] | None:
+            function = next(t["function"] for t in self.listed if t["function"]["name"] == name)
+            schema, strict = function.get("parameters"), function.get("strict") is True
+            return schema and enforceable(schema, f"The tool {name}", strict=strict)
+
+        check_size([function.get("parameters") for function in self.functions.values()])
+        markers, ids = any_of(tokenizer.markers), tokenizer.marker_ids
+
+        def literal(text: str) -> str:
+            """A tag may be its own token, or be spelt out."""
+            pieces = ((piece, json.dumps(piece)) for piece in markers.split(text) if piece)
+            return " ".join(
+                f"(<[{ids[p]}]> | {quoted})" if p in ids else quoted for p, quoted in pieces
+            )
+
+        markup, rules = self.markup, ArgumentRules()
+        arguments = {
+            name: rules.add(parameters(name))
+            for name in ([self.only] if self.only else self.functions)
+        }
+        marked = (f"{literal(name + markup.middle)} {rule}" for name, rule in arguments.items())
+        bare = (f'{literal(Openings.bare(name))} " "? {rule}' for name, rule in arguments.items())
+        # What both begin with is a literal of its own, since the lexer never goes back into one.
+        between, last = markup.between or "", markup.last
+        tail = last if between.startswith(last) else ""
+        closing = literal(last.removeprefix(tail)) + f" {_PROSE}?" * self.several
+        more = f"({literal(between.removeprefix(tail))} call)*" if self.several else ""
+        return "\n".join(
+            [
+                f"calls: {literal(markup.first)} call {more} {closing}",
+                f"call: ({' | '.join(marked)}) {literal(tail)}",
+                f"bare_call: ({' | '.join(bare)}) /(?s:.+)/",
+                *rules.lines,
+            ]
+        )
+
+
+def _named(choice: str | Mapping[str, Any], functions: Mapping[str, Any]) -> str:
+    named = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
+    name = named.get("name") if isinstance(named, Mapping) else None
+    if not isinstance(name, str) or name not in functions:
+        known = ", ".join(["auto", "none", "required", *functions])
+        raise InputError(f"tool_choice must be one of {known}, not {name!r:.60}.", "tool_choice")
+    return name
+
+
+def _in_openai_form(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Also from a bare function, and from the names that Anthropic and MCP give its schema."""
+    function = {
+        "parameters" if key in _SCHEMA_KEYS else key: value
+        for key, value in tool.get("function", tool).items()
+        if key != "type"
+    }
+    return (
+        {**tool, "function": function}
+        if "function" in tool
+        else {"type": "function", "function": function}
+    )
+
+
+def _functions(params: SamplingParams) -> dict[str, Mapping[str, Any]]:
+    functions: dict[str, Mapping[str, Any]] = {}
+    if len(params.tools or ()) > MOST_TOOLS:
+        raise InputError(f"tools may hold {MOST_TOOLS} functions at most.", "tools")
+    for index, tool in enumerate(params.tools or ()):
+        is_function = tool.get("type", "function") == "function" or "input_schema" in tool
+        if not (is_function and isinstance(tool.get("function", tool), Mapping)):
+            raise InputError(
+                f"tools[{index}] is not a function, and no other kind can be called.", "tools"
+            )
+        function = _in_openai_form(tool)["function"]
+        name, parameters = function.get("name"), function.get("parameters") or {}
+        if not isinstance(name, str) or not _NAME.fullmatch(name) or name in functions:
+            raise InputError(
+                f"tools[{index}] needs a name of its own, of letters, digits, _ and -.", "tools"
+            )
+        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+            raise InputError(
+                f"tools[{index}] has parameters that are not the schema of an object.", "tools"
+            )
+        keys = ("name", "description", "parameters")
+        functions[name] = {key: function[key] for key in keys if function.get(key)}
+    return functions

@@ -1,0 +1,188 @@
+"""Replicas behind one engine's methods. One that fails is restarted while the others serve."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakSet
+
+from finback.cluster.affinity import Affinity
+from finback.cluster.group import Group, RemoteRunner
+from finback.cluster.host import Launcher, RankInfo
+from finback.cluster.lockstep import Lockstep, SteppingRunner
+from finback.engine.engine import Assemble, Engine
+from finback.engine.request import Request
+from finback.engine.status import Status
+from finback.errors import ClosedError, FinbackError
+from finback.runners.base import Runners
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.25
+_LONGEST_PAUSE = 60  # seconds between two tries to start a replica
+
+
+@dataclass(frozen=True)
+class Topology:
+    replicas: int
+    ranks: int  # of each
+    own_requests: bool  # whether each rank has an engine, or all follow one
+    step_seconds: float
+
+
+class Replicas:
+    """Its methods may be called from any thread."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        shape: Topology,
+        load: Callable[[RankInfo], tuple[Runners, Assemble]],
+    ) -> None:
+        self._launcher, self._shape, self._load = launcher, shape, load
+        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._groups: dict[int, Group] = {}
+        self._engines: dict[int, Engine] = {}  # by their number; some may have failed
+        self._affinity = Affinity[Engine]()
+        self._owners = WeakKeyDictionary[Request, Engine]()
+        self._cancelled = WeakSet[Request]()
+        starts: list[Future[None]] = [Future() for _ in range(shape.replicas)]
+        self._keepers = [
+            threading.Thread(target=self._keep, args=entry, name="finback-replica", daemon=True)
+            for entry in enumerate(starts)
+        ]
+        try:
+            for keeper in self._keepers:
+                keeper.start()
+            for start in starts:
+                start.result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def failure(self) -> FinbackError | None:
+        """Why no engine can take work just now, if none can."""
+        failures = [engine.failure for _, engine in self._numbered()]
+        return failures[0] if all(failures) else None
+
+    def statuses(self) -> list[Status]:
+        return [status for _, engine in self._numbered() for status in engine.statuses()]
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            loads = {e: e.load for e in self._engines.values() if not e.failure}
+            if not loads:
+                raise self.failure or ClosedError()
+            shares: dict[Engine, list[Request]] = {}
+            for request in requests:
+                leader = request.leader
+                if leader and leader.scores_prompt and self._owners.get(leader) in loads:
+                    engine = self._owners[leader]  # whose scores it needs before it can begin
+                else:
+                    engine = self._affinity.choose(request.tokens, loads, request.salt)
+                self._owners[request] = engine
+                shares.setdefault(engine, []).append(request)
+                loads[engine] += 1
+            for engine, own in shares.items():
+                try:
+                    engine.submit(own)
+                except FinbackError:  # it has failed this very moment
+                    self.submit(own)
+
+    def cancel(self, request: Request) -> None:
+        with self._lock:
+            self._cancelled.add(request)
+            self._tell(Engine.cancel, request)
+
+    def park(self, request: Request) -> None:
+        self._tell(Engine.park, request)
+
+    def resume(self, request: Request) -> None:
+        self._tell(Engine.resume, request)
+
+    def close(self) -> None:
+        with self._lock:
+            was_closing, groups = self._closing.is_set(), list(self._groups.values())
+            self._closing.set()
+        if not was_closing:
+            for group in groups:
+                group.stop(ClosedError())
+            for keeper in self._keepers:
+                if keeper.is_alive() and keeper is not threading.current_thread():
+                    keeper.join()
+            self._launcher.close()
+
+    def _numbered(self) -> list[tuple[int, Engine]]:
+        with self._lock:
+            return sorted(self._engines.items())
+
+    def _tell(self, order: Callable[[Engine, Request], None], request: Request) -> None:
+        if engine := self._owners.get(request):
+            order(engine, request)
+
+    def _adopt(self, request: Request) -> bool:
+        """Gives another engine a request that was still waiting when its own failed."""
+        with self._lock:
+            if self._closing.is_set() or request in self._cancelled or request not in self._owners:
+                return False
+            try:
+                self.submit([request])
+            except FinbackError:
+                return False
+            return True
+
+    def _keep(self, replica: int, first_start: Future[None]) -> None:
+        pause = 0.0
+        while not self._closing.wait(pause):
+            try:
+                group, engines = self._start(replica)
+            except Exception as error:
+                if not first_start.done():
+                    return first_start.set_exception(error)
+                pause = min(2 * pause + 1, _LONGEST_PAUSE)
+                log.log(logging.DEBUG if self._closing.is_set() else logging.ERROR, "%s", error)
+                continue
+            if first_start.done():
+                log.info("Replica %d is back.", replica)
+            else:
+                first_start.set_result(None)
+            failure, pause = self._watch(group, engines), 0
+            if not self._closing.is_set():
+                log.error("%s Starting replica %d again.", failure, replica)
+        return None
+
+    def _start(self, replica: int) -> tuple[Group, list[Engine]]:
+        shape = self._shape
+        group = Group(self._launcher, replica, shape.ranks, shape.step_seconds)
+        with self._lock:
+            self._groups[replica] = group
+        if self._closing.is_set():
+            group.stop(ClosedError())
+        opened, lockstep, engines = group.open(self._load), Lockstep(group), []
+        for rank, (info, assemble) in enumerate(opened if shape.own_requests else opened[:1]):
+            runners = {
+                name: SteppingRunner(lockstep, rank, name, own)
+                if shape.own_requests
+                else RemoteRunner(group, group.ranks, name, own)
+                for name, own in info.items()
+            }
+            engines.append(engine := assemble(runners))
+            engine.hand_over = self._adopt
+        with self._lock:
+            self._engines.update(enumerate(engines, replica * len(engines)))
+        return group, engines
+
+    def _watch(self, group: Group, engines: list[Engine]) -> FinbackError:
+        """Until the replica fails or is closed. Then it ends all of it."""
+        while not (
+            failure := group.check() or next(filter(None, (e.failure for e in engines)), None)
+        ):
+            self._closing.wait(_WATCH_SECONDS)
+        group.stop(failure)
+        for engine in engines:  # all first, so that none is handed another's requests
+            engine.stop(failure)
+        for engine in engines:
+            engine.close()
+        return failure

@@ -1,0 +1,75 @@
+"""Drafting with DeepSeek's own extra layer.
+
+Its entry for position i is made from the model's last hidden state there and token i + 1, and
+predicts token i + 2. Its cache has the model's pages, so prefixes are shared with them.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from finback.engine.batching import Span, assemble
+from finback.engine.request import Request
+from finback.engine.speculation.base import (
+    Accepted,
+    Drafter,
+    DraftToken,
+    by_depth,
+    draft_sampler_input,
+)
+from finback.runners.base import Runner, States
+
+
+class MtpDrafter(Drafter):
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._next: dict[Request, tuple[int, int]] = {}  # the last pass's draft, and its row
+
+    def follow(self, kept: Sequence[Accepted], copies: Sequence[tuple[int, int]]) -> None:
+        """The layer is cheap, and cannot catch up later, so it sees every position."""
+        spans, rows = dict[Request, Span](), list[int]()
+        for request, span, first_row in kept:
+            if following := request.tokens[span.start + 1 : span.stop + 1]:
+                spans[request] = span._replace(tokens=following)
+                rows += range(first_row, first_row + len(following))
+        self._pass(spans, States(np.array(rows, np.int32), own=False), copies)
+
+    def propose(self, request: Request, most: int) -> list[DraftToken]:
+        return by_depth(most * (request in self._next), prior=0.8)
+
+    def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:
+        for depth in range(max(map(len, wanted.values()))):
+            spans, rows = dict[Request, Span](), list[int]()
+            for request, proposed in wanted.items():
+                if depth < len(proposed) and request in self._next:
+                    token, row = self._next[request]
+                    proposed[depth].token = token
+                    if depth + 1 < len(proposed):
+                        spans[request] = Span(
+                            [token], len(request.tokens) + depth - 1, request.pages
+                        )
+                        rows.append(row)
+            self._pass(spans, States(np.array(rows, np.int32), own=True), ())
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _pass(
+        self, spans: Mapping[Request, Span], states: States, copies: Sequence[tuple[int, int]]
+    ) -> None:
+        self._next = {}
+        if not spans:
+            return
+        ends = accumulate(len(span.tokens) for span in spans.values())
+        to_sample = {
+            request: draft_sampler_input(request, end - 1, span.stop + 1)
+            for (request, span), end in zip(spans.items(), ends, strict=True)
+            if span.stop + 1 >= len(request.tokens) and not request.finished
+        }
+        batch = assemble(spans.values(), list(to_sample.values()), copies)
+        batch.states = states
+        results = self._runner.collect(self._runner.submit(batch), {})
+        for (request, each), sampled in zip(to_sample.items(), results, strict=True):
+            if not sampled.fault:
+                self._next[request] = sampled.token, each.row

@@ -1,0 +1,90 @@
+"""The nodes that only move data: lengths, masks and repeated heads.
+
+Each builder spells these differently, so they are not matched node by node. They may use only a
+few operators, and must give what a causal decoder needs when tried, up to the longest context.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback.formats.onnx.walker import Walker, require
+
+_MOVES = {"Concat", "Expand", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_SHAPES = {"Constant", "ConstantOfShape", "Equal", "Gather", "Mul", "Shape", "Slice", "Where"}
+_MASKS = _MOVES | _SHAPES | {"Add", "Cast", "Less", "Range", "ReduceSum", "Sub", "Tile"}
+
+
+class Plumbing:
+    def __init__(self, walker: Walker, tokens: str, mask: str, positions: str) -> None:
+        self._walker, self._names = walker, (tokens, mask, positions)
+        self._checked: set[str] = set()
+
+    def check_lengths(self, last: str, total: str, context: int) -> None:
+        for name, less in ((last, 1), (total, 0)):
+            for _, length, got in self._tried(name, context):
+                require(got.size == 1 and got.item() == length - less, f"{name} is not the length")
+
+    def check_positions(self, name: str, context: int) -> None:
+        for rows, length, got in self._tried(name, context):
+            wanted = [range(length - rows, length)]
+            require(np.array_equal(got, wanted), f"{name} is not the positions")
+
+    def check_causal(self, name: str, context: int) -> None:
+        for rows, length, got in self._tried(name, context):
+            visible = np.tri(rows, length, length - rows, dtype=bool)
+            fits = got.shape[-2:] == visible.shape
+            is_causal = fits and np.where(visible, got == 0, got < -1e4).all()
+            require(is_causal, f"{name} is not a causal mask")
+
+    def trace_repeat(self, name: str, heads: int, size: int) -> tuple[str, str, str]:
+        """From repeated heads back to the new keys or values, the past ones and the present."""
+        nodes, sources = self._walker.ancestors(name, _MOVES | _SHAPES)
+        inputs, outputs = self._walker.file.inputs, self._walker.file.outputs
+        sources -= self._walker.file.initializers.keys()
+        pasts, news = sources & inputs.keys(), sources - inputs.keys()
+        presents = [output for node in nodes for output in node.output if output in outputs]
+        otherwise = f"{name} is not a cache's heads, repeated"
+        require(len(pasts) == len(news) == len(presents) == 1, otherwise)
+        [past], [new], [present] = pasts, news, presents
+
+        kv_heads, random = inputs[past].dims[1] or 1, np.random.default_rng(0)
+        for rows, before in ((3, 0), (1, 5)):
+            shape = (1, kv_heads, before + rows, size)
+            whole = random.standard_normal(shape).astype(inputs[past].dtype)
+            feeds = {past: whole[:, :, :before], new: _side_by_side(whole[:, :, before:])}
+            repeated, kept = self._walker.evaluate(nodes, [name, present], feeds)
+            wanted = _side_by_side(whole.repeat(heads // kv_heads, 1))
+            same = np.array_equal(kept, whole) and np.array_equal(repeated, wanted)
+            require(same, otherwise)
+        return new, past, present
+
+    def _tried(self, name: str, context: int) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """What a value is for some numbers of new tokens and of all; nothing if it is known."""
+        if name in self._checked:
+            return
+        self._checked.add(name)
+        nodes, sources = self._walker.ancestors(name, _MASKS)
+        inputs = self._walker.file.inputs
+        # Never several tokens after a past: the builder's own mask fails on that.
+        for rows, length in ((5, 5), (67, 67), (1, 7), (1, context)):
+            given = (
+                np.arange(rows)[None] + 2,
+                np.ones((1, length)),
+                np.arange(length - rows, length)[None],
+            )
+            feeds = {
+                n: x.astype(inputs[n].dtype)
+                for n, x in zip(self._names, given, strict=True)
+                if n in inputs
+            }
+            for past in sources & inputs.keys() - feeds.keys():  # read only for its length
+                feeds[past] = np.zeros((1, 1, length - rows, 1), inputs[past].dtype)
+            got = feeds[name] if name in feeds else self._walker.evaluate(nodes, [name], feeds)[0]
+            yield rows, length, got
+
+
+def _side_by_side(heads: NDArray[Any]) -> NDArray[Any]:
+    return heads.transpose(0, 2, 1, 3).reshape(1, heads.shape[2], -1)

@@ -1,0 +1,130 @@
+"""What a config's quantization_config says of each matrix.
+
+That is enough to size a model before it is downloaded. Reading it goes by each tensor's dtype.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field, field_validator
+
+from finback.errors import InputError
+from finback.files.documents import Document
+from finback.quant.encoding import Encoding
+from finback.quant.small_floats import FP8_ROWS, MXFP4, Fp8
+
+# The published checkpoints leave these unquantised without always saying so.
+_NEVER = ("embed_tokens", "mlp.gate", "eh_proj")
+
+
+def _checked_pattern(name: str) -> str:
+    try:
+        re.compile(name[3:] if name.startswith("re:") else "")
+    except re.error as error:
+        raise ValueError(f"holds {name[3:]!r}, which is no regex ({error})") from None
+    return name
+
+
+_Modules = Annotated[list[Annotated[str, AfterValidator(_checked_pattern)]], Field(default=[])]
+
+
+class BlockFp8(Document):
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: list[int] = Field(default=[0, 0])
+    modules_to_not_convert: _Modules
+    ignored_layers: _Modules
+
+    @field_validator("weight_block_size")
+    @classmethod
+    def _square(cls, sides: list[int]) -> list[int]:
+        if sides not in ([side, side] for side in (0, 32, 64, 128, 256)):
+            raise ValueError("should be like [128, 128]")
+        return sides
+
+    @property
+    def block(self) -> int:
+        return self.weight_block_size[0]
+
+    def encoding(self, tensor: str) -> Encoding | None:
+        """Of a matrix, or None if it is left as floats."""
+        module, skipped = tensor.removesuffix(".weight"), self.modules_to_not_convert
+        if module.endswith((*_NEVER, "lm_head")):
+            return None
+        return None if _is_listed(module, skipped + self.ignored_layers) else Fp8(self.block)
+
+
+class _QuarkLayer(Document):
+    weight: dict[str, Any] = Field(default={})
+
+
+class Quark(Document):
+    exclude: _Modules
+    global_quant_config: _QuarkLayer | None = None
+    layer_quant_config: dict[str, _QuarkLayer] = Field(default={})
+    layer_type_quant_config: dict[str, _QuarkLayer] = Field(default={})
+
+    origin: Any  # for messages
+
+    block: ClassVar[int] = 128
+
+    def encoding(self, tensor: str) -> Encoding | None:
+        module, (names, patterns) = tensor.removesuffix(".weight"), self._excluded
+        listed = not names.isdisjoint(_lineage(module)) or _is_listed(module, patterns)
+        if listed or module.endswith(_NEVER) or not (weight := self._weight_settings(module)):
+            return None
+        kind = (weight.get("dtype"), weight.get("qscheme"))
+        scales = (weight.get("group_size"), weight.get("scale_format"))
+        if kind == ("fp4", "per_group") and scales == (32, "e8m0"):
+            return MXFP4
+        if kind in (("fp8_e4m3", "per_channel"), ("fp8_e4m3", "per_tensor")):
+            return FP8_ROWS
+        raise InputError(
+            f"{self.origin} has {tensor} as {kind[0]!r}, {kind[1]!r}, with groups of {scales[0]!r}."
+            " Of Quark's schemes, only MXFP4 and FP8 per channel or per tensor can be read."
+        )
+
+    @cached_property
+    def _excluded(self) -> tuple[set[str], list[str]]:
+        """All entries, which may be hundreds, and the few that are no plain names."""
+        return set(self.exclude), [name for name in self.exclude if re.search(r"[*?[:]", name)]
+
+    def _weight_settings(self, module: str) -> dict[str, Any]:
+        by_name = (v for k, v in self.layer_quant_config.items() if fnmatchcase(module, k))
+        layer = next(by_name, self.layer_type_quant_config.get("Linear", self.global_quant_config))
+        return layer.weight if layer else {}
+
+
+class _Config(Document):
+    quantization_config: dict[str, Any] = Field(default={})
+
+
+def read_scheme(config: Mapping[str, Any], origin: object) -> BlockFp8 | Quark | None:
+    if not (settings := _Config.parse(config, origin).quantization_config):
+        return None
+    method = settings.get("quant_method") or "an unknown method"
+    if method not in ("fp8", "quark"):
+        raise InputError(
+            f"{origin}: quantization_config says that the weights were quantised by {method!r:.60},"
+            " which is not supported. Open the original model, which Finback quantises itself, or"
+            " its FP8 or MXFP4 form."
+        )
+    scheme = BlockFp8 if method == "fp8" else Quark
+    origin = f"{origin}: quantization_config"
+    return scheme.parse(settings | {"origin": origin}, origin)
+
+
+def _is_listed(module: str, entries: Sequence[str]) -> bool:
+    """By its name, a parent's, a glob, or `re:` and a regular expression."""
+    return any(
+        re.match(entry[3:], module)
+        if entry.startswith("re:")
+        else fnmatchcase(module, entry) or module.startswith(f"{entry}.")
+        for entry in entries
+    )
+
+
+def _lineage(module: str) -> list[str]:
+    return [module, *(module[: dot.start()] for dot in re.finditer(r"\.", module))]

@@ -1,0 +1,82 @@
+"""Where a model's files are: the interface, and a local folder."""
+
+import itertools
+import os
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from finback.errors import InputError
+
+_MOST_FOLDERS = 200
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def files(self) -> Collection[str]:
+        """Relative paths, with forward slashes."""
+
+    def fetch(self, names: Sequence[str], /) -> list[Path]:
+        """Local paths of these files, downloaded if need be."""
+
+
+def fetch_optional(source: Source, name: str) -> Path | None:
+    return source.fetch([name])[0] if name in source.files else None
+
+
+class Subfolder:
+    def __init__(self, source: Source, path: str | PurePosixPath) -> None:
+        self._source, self._prefix = (
+            source,
+            "".join(f"{part}/" for part in PurePosixPath(path).parts),
+        )
+        self.name = f"{source.name}/{self._prefix}".rstrip("/")
+        inside = (name for name in source.files if name.startswith(self._prefix))
+        self.files = {name.removeprefix(self._prefix) for name in inside}
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return self._source.fetch([self._prefix + name for name in names])
+
+
+class Folder:
+    def __init__(self, root: Path, name: str | None = None) -> None:
+        self.root = root.resolve()
+        self.name = name or str(self.root)
+
+    @cached_property
+    def files(self) -> Collection[str]:
+        # Only so far, in case this is someone's home and no model at all.
+        found: set[str] = set()
+        for folder, inner, names in itertools.islice(os.walk(self.root), _MOST_FOLDERS):
+            inner[:] = sorted(name for name in inner if not name.startswith("."))
+            paths = (Path(folder, name) for name in names)
+            found |= {path.relative_to(self.root).as_posix() for path in paths if path.is_file()}
+        return found
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return [self.path(name) for name in names]
+
+    def path(self, name: str) -> Path:
+        """A model folder is data: nothing in it may lead to a file elsewhere."""
+        path = self.root / name
+        # A snapshot in the Hub's cache links to blobs that are kept further up in that cache.
+        caches = [
+            folder.parent.parent
+            for folder in self.root.parents
+            if folder.name == "snapshots" and folder.parent.name.startswith("models--")
+        ]
+        target = path.resolve()
+        is_blob = path.is_symlink() and any(
+            target.is_relative_to(cache) and "blobs" in target.relative_to(cache).parts
+            for cache in caches
+        )
+        if not (target.is_relative_to(self.root) or is_blob):
+            raise InputError(
+                f"{path} leads outside the model's folder, to {target}. "
+                "Put the file itself in the folder."
+            )
+        return path

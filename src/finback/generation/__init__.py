@@ -1,0 +1,1 @@
+"""A reply as it is written: its parser and events, thinking control, stops, grammars, votes."""

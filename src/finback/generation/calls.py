@@ -1,0 +1,138 @@
+"""Finding tool calls in an answer that arrives in arbitrary pieces."""
+
+import secrets
+from collections.abc import Iterable
+
+from finback.chat.messages import ToolCall
+from finback.chat.openings import FENCE, Openings
+from finback.generation.events import CallDelta
+
+
+class CallParser:
+    """A grammar sees to it that what follows an opening is well formed. Marked calls end the
+    reply, while text or more calls may follow a bare one."""
+
+    def __init__(self, openings: Openings, *, leading: bool = False, several: bool = True) -> None:
+        """With `leading`, calls are the whole answer or none of it: JSON may quote an opening."""
+        self.calling = False
+        self.opened: str | None = None  # if a call began in the last piece: its text so far
+        self._openings, self._leading, self._several = openings, leading, several
+        self._held, self._count, self._listening = "", 0, True
+        self._arguments: _JsonEnd | None = None
+        self._before_name: str | None = None  # the markup that is due next; None for bare calls
+        self._closing = self._fenced = self._spoke = False
+
+    @property
+    def done(self) -> bool:
+        """Whether the only bare call that is allowed is whole, or prose follows marked ones."""
+        if self._closing or self._arguments or not (self.calling and self._count):
+            return self._closing and not self._several
+        markup = self._openings.markup
+        has_ended = self._held.startswith(markup.last)
+        after = self._held.removeprefix(markup.last).lstrip() if has_ended else ""
+        return not markup.first.startswith(after[: len(markup.first)])
+
+    def feed(self, text: str) -> tuple[str, list[CallDelta]]:
+        """What is now certain to be plain answer, and the pieces of calls."""
+        self._held, self.opened = self._held + text, None
+        plain: list[str] = []
+        deltas: list[CallDelta] = []
+        going = True
+        while self._held and going and not self.done:
+            if self._arguments:
+                self._read_arguments(self._arguments, deltas)
+            elif self.calling:
+                going = self._read_name(deltas)
+            else:
+                going = self._read_closing() if self._closing else self._read_text(plain, deltas)
+        return "".join(plain), deltas
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return "" if self.calling or self._closing else held
+
+    def _read_text(self, plain: list[str], deltas: list[CallDelta]) -> bool:
+        text, openings = self._held, self._openings
+        found = openings.pattern.search(text) if self._listening else None
+        start = found.start() if found else len(text) - openings.partial_match(text)
+        if not self._listening or (self._leading and start):
+            self._listening, self._held = False, ""
+            plain.append(text)
+            return False
+        plain.append(said := text[:start].rstrip())
+        self._spoke |= bool(said)
+        if not found:
+            self._held = text[len(said) :]
+            return False
+        self.calling, self.opened = True, openings.canonical(found)
+        if found["name"]:
+            self._fenced |= bool(found["fence"])
+            self._begin(found["name"], text[found.end() :], deltas)
+        else:
+            self._held, self._before_name = text[start:], openings.markup.first
+        return True
+
+    def _read_name(self, deltas: list[CallDelta]) -> bool:
+        markup = self._openings.markup
+        after = self._held.partition(self._before_name)[2] if self._before_name else ""
+        name, found, rest = after.partition(markup.middle)
+        if found:
+            self._before_name = markup.between or markup.first
+            self._begin(name, rest, deltas)
+        return bool(found)
+
+    def _begin(self, name: str, rest: str, deltas: list[CallDelta]) -> None:
+        deltas.append(CallDelta(self._count, f"call_{secrets.token_hex(12)}", name))
+        self._held, self._arguments, self._count = rest, _JsonEnd(), self._count + 1
+
+    def _read_arguments(self, arguments: "_JsonEnd", deltas: list[CallDelta]) -> None:
+        text = self._held if arguments.depth else self._held.lstrip()
+        piece = text[: arguments.feed(text)]
+        self._held = text[len(piece) :]
+        if piece:
+            deltas.append(CallDelta(self._count - 1, arguments=piece))
+        if piece and not arguments.depth:
+            self._arguments = None
+            self._closing = self._before_name is None
+            self.calling = not self._closing
+
+    def _read_closing(self) -> bool:
+        """Drops the brackets and the fence around a bare call."""
+        self._held = self._held.lstrip(" \t\r\n}],")
+        if self._fenced and self._held.startswith(FENCE):
+            self._held, self._fenced = self._held.removeprefix(FENCE), False
+            return True
+        if not self._held or (self._fenced and FENCE.startswith(self._held)):
+            return False
+        self._held, self._closing = "\n" * self._spoke + self._held, False
+        return True
+
+
+class _JsonEnd:
+    def __init__(self) -> None:
+        self.depth = 0
+        self._quoted = self._escaped = False
+
+    def feed(self, text: str) -> int:
+        """How much of the text is still the object's."""
+        for index, character in enumerate(text):
+            if self._escaped:
+                self._escaped = False
+            elif character in '"\\':
+                self._quoted ^= character == '"'
+                self._escaped = character == "\\"
+            elif not self._quoted and character in "{}":
+                self.depth += 1 if character == "{" else -1
+                if not self.depth:
+                    return index + 1
+        return len(text)
+
+
+def joined(deltas: Iterable[CallDelta]) -> list[ToolCall]:
+    pieces: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        pieces.setdefault(delta.index, []).append(delta)
+    return [
+        ToolCall(own[0].id, own[0].name, "".join(delta.arguments for delta in own))
+        for own in pieces.values()
+    ]

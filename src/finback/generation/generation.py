@@ -1,0 +1,168 @@
+"""One reply while it is generated: from the engine's updates to its events."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from finback.chat.prompt import Prompt
+from finback.engine.request import FinishReason, Hypothesis, Request, Update, ignore
+from finback.generation.calls import joined
+from finback.generation.events import Delta, End, Event, Failed, Listener, Start, Token
+from finback.generation.guide import ReplyGuide
+from finback.generation.parser import ReplyParser
+from finback.generation.reply import Reply, Timings, Usage
+from finback.options.sampling import SamplingParams
+from finback.runners.base import Logprobs
+
+
+class Generation(ABC):
+    """Call `listen`, and then submit its `requests`."""
+
+    prompt: Prompt  # as far as it was kept
+    params: SamplingParams
+    requests: Sequence[Request]
+    reply: Reply | None = None  # once it has ended
+
+    @abstractmethod
+    def listen(self, listener: Listener) -> None:
+        """It is called on the engine's thread with each step's events, so it must be quick."""
+
+    @abstractmethod
+    def answer_now(self) -> None:
+        """From any thread."""
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """So far."""
+
+
+class SingleGeneration(Generation):
+    def __init__(
+        self,
+        request: Request,
+        prompt: Prompt,
+        params: SamplingParams,
+        new_parser: Callable[[], ReplyParser],
+        new_guide: Callable[[ReplyParser], ReplyGuide | None],
+    ) -> None:
+        self.prompt, self.params, self.requests = prompt, params, [request]
+        # Replies to one prompt share the list, which the first of them fills.
+        self.prompt_logprobs: list[Logprobs] | None = [] if request.scores_prompt else None
+        self._request, self._new_parser, self._parser = request, new_parser, new_parser()
+        self._guide = request.guide = new_guide(self._parser)
+        self._logprobs: list[Logprobs] = []
+        self._deltas: list[Delta] = []
+        self._sent_logprobs = 0
+        self._first: float | None = None  # when the first token came, and the last
+        self._last: float | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage(self._request.generated, self._parser)
+
+    def listen(self, listener: Listener) -> None:
+        def on_update(update: Update) -> None:
+            try:
+                events = [Failed(update.error)] if update.error else self._events(update)
+            except Exception as error:  # one reply's fault must not stop the engine
+                events = [Failed(error)]
+            if update.finish_reason:
+                self._request.listener = ignore  # or a cycle would keep all this alive
+            if events:
+                listener(events)
+
+        self._request.listener = on_update
+
+    def answer_now(self) -> None:
+        if self._guide:
+            self._guide.thought.interrupt()
+
+    def _events(self, update: Update) -> list[Event]:
+        sampled, request = update.sampled, self._request
+        if update.of_prompt and sampled and sampled.logprobs and request.scores_prompt:
+            assert self.prompt_logprobs is not None
+            if len(self.prompt_logprobs) < request.prompt_length - 1:
+                self.prompt_logprobs.append(sampled.logprobs)
+        if update.of_prompt and not update.finish_reason:
+            return []
+        events: list[Event] = [Start(self.prompt_logprobs)] if self._first is None else []
+        if sampled and not update.of_prompt:
+            events.append(Token(request, update.time, self._last))
+            self._first, self._last = self._first or update.time, update.time
+            self._logprobs += [sampled.logprobs] if sampled.logprobs else []
+        if not update.finish_reason:
+            return events + self._new_content(last=False)
+        tokens: Sequence[int] = request.tokens[request.prompt_length :]
+        if update.hypotheses:  # a beam search has no guide, and is parsed only now
+            self._first = self._last = update.time
+            self._parse(tokens := update.hypotheses[0].tokens, self._parser)
+        else:
+            self._parser.flush()
+        events += self._new_content(last=True)
+        reply = self._reply(tokens, self._parser, self._deltas, update.finish_reason, update.time)
+        others = [self._alternative(beam, update.time) for beam in update.hypotheses[1:]]
+        self.reply = replace(reply, alternatives=others or None)
+        return [
+            *events,
+            End(self.reply, reply.finish_reason == "stop" and not self._parser.stopped),
+        ]
+
+    def _new_content(self, *, last: bool) -> list[Event]:
+        parser, hides = self._parser, self.params.think == "hide"
+        self._deltas += (deltas := parser.take())
+        events: list[Event] = [delta for delta in deltas if not (hides and delta.reasoning)]
+        if last or not (hides and parser.undecided):
+            hidden = parser.reasoning_tokens if hides else 0
+            events += self._logprobs[max(self._sent_logprobs, hidden) :]
+            self._sent_logprobs = len(self._logprobs)
+        return events
+
+    def _alternative(self, beam: Hypothesis, now: float) -> Reply:
+        self._parse(beam.tokens, parser := self._new_parser())
+        return self._reply(beam.tokens, parser, parser.take(), beam.finish_reason, now)
+
+    def _parse(self, tokens: Sequence[int], parser: ReplyParser) -> None:
+        for token in tokens:
+            if token not in self._request.stop_tokens:
+                parser.feed(token)
+        parser.flush()
+
+    def _reply(
+        self,
+        tokens: Sequence[int],
+        parser: ReplyParser,
+        deltas: list[Delta],
+        reason: FinishReason,
+        now: float,
+    ) -> Reply:
+        request, guide = self._request, self._guide
+        tokens = [token for token in tokens if token >= 0]  # not an overlapped step's placeholder
+        reason = "length" if guide and guide.looped else "stop" if parser.stopped else reason
+        calls = joined(delta.call for delta in deltas if delta.call)
+        arrival, decoding = request.arrival or now, (self._last or 0) - (self._first or 0)
+        has_thought = parser.reasoning_tokens and not parser.thinking
+        return Reply(
+            reasoning="" if self.params.think == "hide" else "".join(d.reasoning for d in deltas),
+            text="".join(delta.text for delta in deltas),
+            finish_reason="tool_calls"
+            if calls and reason == "stop" and not parser.stopped
+            else reason,
+            token_ids=tokens,
+            usage=self._usage(len(tokens), parser),
+            timings=Timings(
+                time_to_first_token=self._first and self._first - arrival,
+                tokens_per_second=(len(tokens) - 1) / decoding if decoding > 0 else None,
+                total_time=now - arrival,
+                drafted_tokens=request.drafted,
+                accepted_tokens=request.accepted,
+            ),
+            logprobs=None if request.sampling.logprobs is None else self._logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            thinking_ended=((guide and guide.cut) or "model") if has_thought else None,
+            tool_calls=calls,
+        )
+
+    def _usage(self, generated: int, parser: ReplyParser) -> Usage:
+        prompt, cached = self._request.prompt_length, self._request.cached_tokens or 0
+        return Usage(prompt, cached, generated, parser.reasoning_tokens, prompt + generated)

@@ -1,0 +1,101 @@
+"""Holding a reply to a JSON schema, a regular expression or a Lark grammar, by llguidance."""
+
+import json
+from collections.abc import Sequence
+from copy import copy
+
+import llguidance
+import numpy as np
+
+from finback.chat.schemas import MOST_BYTES, MOST_PROPERTIES, answer_schema, check_size, lark_json
+from finback.errors import InputError
+from finback.options import SamplingParams
+from finback.runners.base import Mask
+from finback.tokenizer.tokenizer import Tokenizer, valid_text
+
+# Of a grammar's source. Rules for arguments in any order are longer than their schemas.
+_MOST_BYTES = 8 * MOST_BYTES
+# With room for an object of the most properties, all of them optional.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=16 * MOST_PROPERTIES, step_max_items=1_000_000, verbose_errors=False
+)
+
+
+class Vocabulary:
+    """Slow to make, and good for any number of grammars. No text can spell a marker's token."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: int) -> None:
+        self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
+        self.tokens += [b""] * (size - tokenizer.size)
+        self.special_token_ids = sorted({eos, *tokenizer.special, *tokenizer.marker_ids.values()})
+        self.eos_token_id, self.bos_token_id, self._tokenizer = eos, None, tokenizer
+        self.inner = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """With the attributes above, what llguidance asks of a tokenizer."""
+        return self._tokenizer.encode(text.decode(errors="ignore"))
+
+
+class Grammar:
+    def __init__(self, vocabulary: Vocabulary, kind: str, source: str, what: str = "") -> None:
+        """It is compiled here, on the caller's thread."""
+        what = what or kind
+        if len(source) > _MOST_BYTES:
+            raise InputError(f"The {what} is too large. Simplify it.")
+        try:
+            grammar = llguidance.grammar_from(kind, valid_text(source))  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InputError(f"The {what} is not valid: {error}") from None
+        self._eos, self._tokenize = vocabulary.inner.eos_token, vocabulary.inner.greedy_tokenize
+        self._matcher = llguidance.LLMatcher(vocabulary.inner, grammar, log_level=0, limits=_LIMITS)
+        self._matcher.compute_bitmask()  # which finds one that allows nothing
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise InputError(f"The {what} is not valid: {cause:.300}")
+
+    def copy(self) -> "Grammar":
+        """For another reply, which then need not compile it."""
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def masks(self, drafts: Sequence[int]) -> list[Mask]:
+        """For the next token, and then after each draft, as far as those are allowed."""
+        masks = [self._mask()]
+        for token in drafts:
+            if token == self._eos or not masks[-1][token // 32] >> token % 32 & 1:
+                break
+            self._matcher.consume_token(token)
+            masks.append(self._mask())
+        self._matcher.rollback(len(masks) - 1)
+        return masks
+
+    def restart(self, text: str) -> bool:
+        """Goes back to its start and takes the text. Returns whether all of that is allowed."""
+        self._matcher.reset()
+        tokens = self._tokenize(text)
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    def advance(self, token: int) -> bool:
+        """Whether this is the end token, which the mask allows once the text is whole."""
+        self._matcher.consume_token(token)
+        return token == self._eos
+
+    def _mask(self) -> Mask:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise InputError(f"The grammar could not go on: {cause:.300}. Simplify it.")
+        return mask
+
+
+def lark_format(params: SamplingParams) -> tuple[str, str] | None:
+    """The form that the answer must have, if any: its option, and a Lark expression."""
+    check_size([params.regex, params.choice])
+    if params.json_schema is not None:
+        return "json_schema", lark_json(answer_schema(params.json_schema))
+    if params.regex is not None:
+        return "regex", f"/{llguidance.regex_to_lark(str(params.regex), '')}/"
+    if params.choice is not None:
+        return "choice", " | ".join(map(json.dumps, params.choice))
+    return None

@@ -1,0 +1,137 @@
+"""All that the engine must know of a reply's text: where it stops, when its thought ends, and what
+its answer may say."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from finback.chat.openings import Openings
+from finback.chat.prompt import Phase, Prompt, PromptBuilder
+from finback.engine.request import Guide
+from finback.generation.loops import AnswerLoopDetector
+from finback.generation.parser import ReplyParser
+from finback.generation.thought import Ending, ThinkingLimits, ends_sentence
+from finback.runners.base import Mask
+
+if TYPE_CHECKING:
+    from finback.generation.grammar import Grammar
+
+# For a thought that is cut in mid-sentence. benchmarks/closing.py compares it with others.
+CLOSING_PHRASE = "\n\nTime is up. I will give my best answer now, briefly."
+
+_MOST_WAITED = 8  # tokens, for a character or a tag to be whole
+
+
+class ReplyGuide(Guide):
+    """It feeds the reply's one parser. The `grammar` applies from the answer's start; or, with
+    `openings`, during calls."""
+
+    def __init__(
+        self,
+        prompter: PromptBuilder,
+        prompt: Prompt,
+        parser: ReplyParser,
+        thought: ThinkingLimits,
+        ends: Collection[int],
+        grammar: "Grammar | None" = None,
+        openings: Openings | None = None,
+        *,
+        max_tokens: int,
+        answer_loops: AnswerLoopDetector | None = None,
+    ) -> None:
+        self.thought = thought
+        self.cut: Ending | None = None  # why the thought was closed for the model
+        self.looped = False  # whether the answer was ended for repeating itself
+        self._max_tokens, self._answer_loops = max_tokens, answer_loops
+        self._tokenizer, self._format = prompter.tokenizer, prompter.format
+        self._parser, self._ends = parser, ends
+        self._compiled, self._openings = grammar, openings
+        self._constrains_answer = grammar is not None and openings is None
+        self._forced: deque[int] = deque()
+        self._waited = 0
+        if prompt.must_think or (prompt.may_think and self._constrains_answer):
+            self._force(f"{self._format.think}\n")
+        if prompt.phase is Phase.CLOSED:
+            self._ban_tags()
+        self._update_constraint()
+
+    @cached_property
+    def _grammar(self) -> "Grammar | None":
+        """Copied only once the reply runs, so that those in the queue take no memory for it."""
+        return self._compiled and self._compiled.copy()
+
+    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
+        return self._grammar.masks(drafts) if self._grammar else ()
+
+    def steer(self, sampled: int) -> int | None:
+        if not (self._forced or self.constrains):
+            if self._parser.thinking:
+                self._consider_closing(sampled)
+            elif self._grammar and self._openings:
+                self._stop_at_opening(sampled, self._grammar, self._openings)
+        return self._forced.popleft() if self._forced else None
+
+    def advance(self, token: int) -> bool:
+        was_thinking, calls = self._parser.thinking, self._parser.calls
+        self._parser.feed(token)
+        if self._openings and calls and calls.opened and self._grammar:
+            self._grammar.restart(calls.opened)
+        elif self.constrains and self._grammar and self._grammar.advance(token):
+            return True
+        if self._parser.thinking:
+            self.thought.note(token)
+        elif was_thinking and self._constrains_answer and not self._forced:
+            self._force("\n\n")  # as the model is used to, and no part of the answer
+        elif self._answer_loops:
+            self.looped = self._answer_loops.feed(token)
+        self._update_constraint()
+        return self._parser.stopped or self.looped or bool(calls and calls.done)
+
+    def _update_constraint(self) -> None:
+        reached = self._parser.calling if self._openings else not self._parser.thinking
+        self.constrains = self._compiled is not None and reached and not self._forced
+
+    def _consider_closing(self, sampled: int) -> None:
+        parser, following = self._parser, self._tokenizer.decode([sampled])
+        end_think = self._format.end_think
+        if end_think in parser.tail[1 - len(end_think) :] + following:
+            return
+        why = self.thought.due(parser.reasoning_tokens, parser.tail, following)
+        if sampled in self._ends and self._constrains_answer:  # it would end with no answer at all
+            why = why or "model"
+        elif why and not parser.at_boundary and self._waited < _MOST_WAITED:
+            self._waited, why = self._waited + 1, None
+        if why:
+            self.cut = why
+            phrase = self._phrase(following) if why != "model" else ""
+            gap = "" if (parser.tail + phrase).endswith("\n") else "\n"
+            self._force(f"{phrase}{gap}{end_think}\n\n")
+            self._ban_tags()
+
+    def _phrase(self, following: str) -> str:
+        """Left out where it would take much of the room that the answer has."""
+        room = self._max_tokens - self._parser.reasoning_tokens
+        has_room = room >= 4 * len(self._tokenizer.encode(CLOSING_PHRASE))
+        return (
+            CLOSING_PHRASE if has_room and not ends_sentence(self._parser.tail, following) else ""
+        )
+
+    def _stop_at_opening(self, sampled: int, grammar: "Grammar", openings: Openings) -> None:
+        """Cuts short a token that would run on past a call's opening, against the grammar."""
+        before = self._parser.tail
+        text = before + self._tokenizer.decode([sampled])
+        for found in openings.pattern.finditer(text):
+            if len(before) < found.end() < len(text) and not grammar.restart(
+                openings.canonical(found)
+            ):
+                self._force(text[len(before) : found.end()])
+                return
+
+    def _force(self, text: str) -> None:
+        self._forced.extend(self._tokenizer.encode(text))
+
+    def _ban_tags(self) -> None:
+        """A model whose thought was closed for it tends to close it once more."""
+        tags = (self._tokenizer.encode(tag) for tag in (self._format.think, self._format.end_think))
+        self.banned = [tokens[0] for tokens in tags if len(tokens) == 1]

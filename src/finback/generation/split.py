@@ -1,0 +1,54 @@
+"""Telling the thought from the answer, in text that arrives in arbitrary pieces."""
+
+from finback.chat.formats.base import ChatFormat
+from finback.chat.openings import partial_match
+from finback.chat.prompt import Phase
+
+
+class ThoughtSplitter:
+    """Works on text, so a tag may be one token or several. The newlines around tags are dropped."""
+
+    def __init__(self, phase: Phase, format: ChatFormat) -> None:
+        self.phase, self._open, self._close = phase, format.think, format.end_think
+        self._held = ""
+
+    @property
+    def thinking(self) -> bool:
+        return self.phase in (Phase.OPENED, Phase.THOUGHT)
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """What is now certain to be reasoning, and what to be answer."""
+        text, self._held, reasoning = self._held + text, "", ""
+        if self.phase <= Phase.OPENED:
+            # Also after a prompt that opened the thought: some models write the tag once more.
+            while text.lstrip().startswith(self._open):
+                text, self.phase = text.lstrip().removeprefix(self._open), Phase.OPENED
+            if self._open.startswith(text.lstrip()):
+                self._held = text
+                return "", ""
+            text = text.lstrip("\n")
+            self.phase = Phase.THOUGHT if self.phase is Phase.OPENED else Phase.CLOSED
+        if self.phase is Phase.THOUGHT:
+            thought, tag, text = text.partition(self._close)
+            reasoning = thought[
+                : len(thought) - (0 if tag else partial_match(thought, [self._close]))
+            ]
+            reasoning = reasoning.rstrip("\n")
+            if not tag:
+                self._held = thought[len(reasoning) :]
+                return reasoning, ""
+            self.phase = Phase.CLOSED
+        if self.phase is Phase.CLOSED:
+            if not text.strip():
+                self._held = text
+                return reasoning, ""
+            blank = text[: len(text) - len(text.lstrip())]
+            text, self.phase = text[blank.rfind("\n") + 1 :], Phase.ANSWER
+        return reasoning, text
+
+    def flush(self) -> tuple[str, str]:
+        """What was held as the possible start of a tag."""
+        held, self._held = self._held, ""
+        if self.phase is Phase.THOUGHT:
+            return held.rstrip("\n"), ""
+        return (held.strip(), "") if self.thinking else ("", held.strip())

@@ -1,0 +1,104 @@
+"""From the controls that a user sets to a request's parser and guide."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from finback.chat.openings import Openings
+from finback.chat.prompt import Phase, Prompt, PromptBuilder
+from finback.engine.request import Request
+from finback.errors import InputError
+from finback.generation.guide import ReplyGuide
+from finback.generation.loops import AnswerLoopDetector, LoopDetector
+from finback.generation.parser import ReplyParser
+from finback.generation.thought import Ending, ThinkingLimits
+from finback.options import SamplingParams
+
+if TYPE_CHECKING:
+    from finback.generation.grammar import Grammar, Vocabulary
+
+_ANSWER_TOKENS = 1024  # kept free for the answer, or a quarter of the room if that is less
+# The model picks its own tokens even for text that is fixed, so no mask calls our tokenizer.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}'
+
+
+class Rules(NamedTuple):
+    grammar: "Grammar | None"
+    openings: Openings | None  # what it waits for, where a call may come anywhere or not at all
+
+
+class Steering:
+    def __init__(self, prompter: PromptBuilder, vocab_size: int, ends: Sequence[int]) -> None:
+        """The first of the `ends` is the one that a grammar ends with."""
+        self._prompter, self._tokenizer = prompter, prompter.tokenizer
+        self._vocab_size, self._ends = vocab_size, ends
+        self._vocabulary: Vocabulary | None = None
+        self._lock = threading.Lock()
+
+    def vocabulary(self) -> "Vocabulary":
+        from finback.generation.grammar import Vocabulary
+
+        with self._lock:
+            if self._vocabulary is None:
+                if not self._ends:
+                    raise InputError("The model has no end token, which a grammar needs.")
+                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._ends[0])
+            return self._vocabulary
+
+    def parser(self, prompt: Prompt, params: SamplingParams) -> ReplyParser:
+        return ReplyParser(self._prompter, prompt, params.stops, formatted=params.formats)
+
+    def guide(
+        self,
+        request: Request,
+        prompt: Prompt,
+        params: SamplingParams,
+        parser: ReplyParser,
+        room: int,
+        rules: Rules,
+    ) -> ReplyGuide | None:
+        """`room` is what the prompt leaves of the context."""
+        if params.offers_tools and not prompt.tools:
+            raise InputError("tools need a chat, in whose prompt they are described.", "tools")
+        constrains = params.formats or prompt.tools
+        if request.beams:  # they are cut at a stop string afterwards
+            if constrains or params.think_seconds or params.budget is not None:
+                raise InputError("Beam search takes no format, tools or limit on thinking.")
+            return None
+        limits: dict[Ending, int] = {}
+        if params.budget is not None:
+            limits["budget"] = min(params.budget, 2 * room)  # a float must be able to hold it
+        if request.max_tokens == room and not params.ignore_eos:
+            limits["context"] = room - min(_ANSWER_TOKENS, room // 4)
+        watches = params.close_loops and not params.ignore_eos and prompt.phase is not Phase.ANSWER
+        loops = LoopDetector(self._tokenizer.decode) if watches else None
+        is_unbounded = watches and params.max_tokens is None
+        return ReplyGuide(
+            self._prompter,
+            prompt,
+            parser,
+            ThinkingLimits(limits, params.think_seconds, loops),
+            self._ends,
+            *rules,
+            max_tokens=request.max_tokens,
+            answer_loops=AnswerLoopDetector(self._tokenizer.decode) if is_unbounded else None,
+        )
+
+    def rules(self, prompt: Prompt, params: SamplingParams) -> Rules:
+        """Compiled once, for any number of replies."""
+        if not (params.formats or prompt.tools):
+            return Rules(None, None)
+        from finback.generation.grammar import Grammar, lark_format
+
+        tools, form = prompt.tools, lark_format(params)
+        waits = bool(tools and not tools.required and not form)
+        rules, starts, names = [], [], []
+        if tools:
+            rules.append(tools.lark(self._tokenizer))
+            starts, names = ["calls", "bare_call"] if waits else ["calls"], ["schema of a tool"]
+        if form and not (tools and tools.required):
+            rules.append(f"answer: {form[1]}")
+            starts, names = [*starts, "answer"], [form[0], *names]
+        source = "\n".join([_ANY_SPELLING, f"start: {' | '.join(starts)}", *rules])
+        grammar = Grammar(self.vocabulary(), "lark", source, " or ".join(names))
+        return Rules(grammar, tools.openings if tools and waits else None)

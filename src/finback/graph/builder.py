@@ -1,0 +1,118 @@
+"""What a family writes its graph with."""
+
+from collections.abc import Callable, Sequence
+
+from finback.graph.graph import Graph
+from finback.graph.ops import (
+    Add,
+    Attention,
+    Concat,
+    Embed,
+    Expert,
+    Experts,
+    Input,
+    Latent,
+    LatentAttention,
+    Linear,
+    Node,
+    Norm,
+    Param,
+    Rope,
+    Routing,
+    SwiGLU,
+    Value,
+)
+
+
+class Builder:
+    """Collects nodes. One that has weights is named after their module in the checkpoint."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+
+    def input(self, name: str, width: int) -> Value:
+        return self._add(Input(Value(name, width), ()))
+
+    def embed(self, name: str, rows: int, width: int) -> Value:
+        return self._add(Embed(Value(name, width), (), Param(f"{name}.weight", (rows, width))))
+
+    def norm(self, name: str, x: Value, epsilon: float, size: int | None = None) -> Value:
+        weight = Param(f"{name}.weight", (size or x.width,))
+        return self._add(Norm(Value(name, x.width), (x,), weight, epsilon))
+
+    def linear(
+        self,
+        name: str,
+        x: Value,
+        width: int,
+        *,
+        bias: bool = False,
+        tied_to: str | None = None,
+        sensitive: bool = False,
+    ) -> Value:
+        weight = Param(f"{tied_to or name}.weight", (width, x.width))
+        offsets = Param(f"{name}.bias", (width,)) if bias else None
+        return self._add(Linear(Value(name, width), (x,), weight, offsets, sensitive=sensitive))
+
+    def add(self, name: str, a: Value, b: Value) -> Value:
+        return self._add(Add(Value(name, a.width), (a, b)))
+
+    def concat(self, name: str, a: Value, b: Value) -> Value:
+        return self._add(Concat(Value(name, a.width + b.width), (a, b)))
+
+    def swiglu(self, name: str, gate: Value, up: Value) -> Value:
+        return self._add(SwiGLU(Value(name, up.width), (gate, up)))
+
+    def experts(
+        self,
+        name: str,
+        x: Value,
+        routing: Routing,
+        width: int,
+        *,
+        router: str,
+        modules: Callable[[int], Sequence[str]],
+        bias: str | None = None,
+        shared: Value | None = None,
+    ) -> Value:
+        """`modules` names an expert's gate, up and down. `bias` is the router's, as a tensor."""
+
+        def expert(index: int) -> Expert:
+            named = zip(modules(index), [(width, x.width)] * 2 + [(x.width, width)], strict=True)
+            return Expert(*(Param(f"{module}.weight", shape) for module, shape in named))
+
+        weight = Param(f"{router}.weight", (routing.experts, x.width))
+        offsets = Param(bias, (routing.experts,)) if bias else None
+        inputs, experts = (x, shared) if shared else (x,), map(expert, range(routing.experts))
+        out = Value(name, x.width)
+        return self._add(Experts(out, inputs, weight, offsets, routing, tuple(experts)))
+
+    def latent_attention(
+        self,
+        name: str,
+        q: Value,
+        kv: Value,
+        latent: Latent,
+        rope: Rope,
+        *,
+        norm: str,
+        up: str,
+        epsilon: float,
+    ) -> Value:
+        heads = q.width // (latent.nope_dim + latent.rope_dim)
+        scales = Param(f"{norm}.weight", (latent.rank,))
+        matrix = Param(f"{up}.weight", (heads * (latent.nope_dim + latent.value_dim), latent.rank))
+        out = Value(name, heads * latent.value_dim)
+        return self._add(LatentAttention(out, (q, kv), scales, matrix, latent, rope, epsilon))
+
+    def attention(
+        self, name: str, q: Value, k: Value, v: Value, head_size: int, rope: Rope
+    ) -> Value:
+        return self._add(Attention(Value(name, q.width), (q, k, v), head_size, rope))
+
+    def finish(self, **outputs: Value) -> Graph:
+        return Graph(tuple(self._nodes), outputs)
+
+    def _add(self, node: Node) -> Value:
+        self._nodes.append(node)
+        return node.out

@@ -1,0 +1,89 @@
+"""How much memory a graph takes, and how much context fits beside it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from finback.graph.graph import Graph
+from finback.graph.ops import AllGather, Cached, Embed, Experts, Linear, Param
+from finback.quant.small_floats import SmallFloat
+
+_WORKSPACE = 128_000_000  # activations, logits and the conversion's slabs
+_LEAST_CONTEXT = 512
+_CACHE_SHARE = 0.8  # of what the weights leave
+_CONTESTED_SHARE = 0.1  # of what the cache could take from mapped experts
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int  # bytes, but for tables that are touched by row and so stay on disk
+    kv_per_token: int
+    beside: int = _WORKSPACE  # all else that is held
+    tables: int = 0  # of that, those tables, where they are held
+    experts: int = 0  # of the weights, those of routed experts
+    routed_share: float = 0.0  # of these, what one token reads
+    mapped: bool = False  # whether experts that are not being read may stay on disk
+
+    def read_per_step(self, streams: int, depth: int) -> int:
+        """With evenly spread routing."""
+        unread = self.experts * (1 - self.routed_share) ** streams
+        return self.weights - int(unread) + streams * depth * self.kv_per_token
+
+    def read_per_token(self, depth: int) -> int:
+        return self.read_per_step(1, depth)
+
+    @property
+    def resident(self) -> int:
+        """Of the weights, the bytes that must be in memory."""
+        return self.read_per_token(0) if self.mapped else self.weights
+
+    def tokens_within(self, memory: int) -> int:
+        free = (memory - self.weights - self.beside) * _CACHE_SHARE
+        contested = (memory - self.resident - self.beside) * _CONTESTED_SHARE
+        return int(max(free, contested)) // self.kv_per_token
+
+    @property
+    def least_memory(self) -> int:
+        return self.resident + _LEAST_CONTEXT * self.kv_per_token + self.beside
+
+    def fits(self, memory: int) -> bool:
+        return memory >= self.least_memory
+
+
+def kv_bytes(graph: Graph) -> int:
+    """Bytes per cached number outside FP8: 16 bits, unless the model is run in fp32."""
+    encodings = {node.weight.encoding for node in graph.of_kind(Linear)}
+    return (
+        4
+        if {encoding.bits for encoding in encodings if not isinstance(encoding, SmallFloat)} == {32}
+        else 2
+    )
+
+
+def footprint(graph: Graph) -> Footprint:
+    """With the weights mapped from disk."""
+    wide, mixtures = kv_bytes(graph), list(graph.of_kind(Experts))
+    routing = mixtures[0].routing if mixtures else None
+    return Footprint(
+        weights=_bytes(param for node in graph.nodes for param in node.matrices)
+        + _bytes(node.router for node in mixtures),
+        kv_per_token=sum(node.cached * (1 if node.fp8 else wide) for node in graph.of_kind(Cached)),
+        experts=_bytes(param for node in mixtures for param in node.matrices),
+        routed_share=routing.chosen / routing.experts if routing else 0.0,
+        mapped=True,
+    )
+
+
+def held_whole(graph: Graph, rows: int) -> Footprint:
+    """With every weight in memory. The activations of `rows` rows are an estimate."""
+    matrices = {node.weight for node in graph.of_kind(Linear)}
+    tables = {node.table for node in graph.of_kind(Embed)} - matrices
+    logits = graph.outputs["logits"]
+    as_wide = {logits, *(node.inputs[0] for node in graph.of_kind(AllGather))}
+    widest = max(node.out.width for node in graph.nodes if node.out not in as_wide)
+    passes = rows * (4 * logits.width + 12 * widest) + min(rows, 128) * 24 * logits.width
+    size, held = footprint(graph), _bytes(tables)
+    return replace(size, beside=size.beside + held + passes, tables=held, mapped=False)
+
+
+def _bytes(params: Iterable[Param]) -> int:
+    return sum(param.encoding.size(param.shape) for param in params)

@@ -1,0 +1,52 @@
+"""A graph names its weights and holds none, so it costs little to build, measure or rewrite."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from finback.graph.ops import Node, Value
+
+N = TypeVar("N", bound=Node)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]  # in an order in which they can run
+    outputs: Mapping[str, Value]
+
+    def of_kind(self, kind: type[N]) -> Iterator[N]:
+        return (node for node in self.nodes if isinstance(node, kind))
+
+    @property
+    def head(self) -> Node:
+        """What gives the logits."""
+        return next(node for node in self.nodes if self.outputs["logits"] in node.outputs)
+
+    @property
+    def readers(self) -> Counter[Value]:
+        """How often each value is read. Being an output counts as once."""
+        read = Counter(value for node in self.nodes for value in node.inputs)
+        return read + Counter(self.outputs.values())
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return Graph(tuple(nodes), self.outputs)
+
+    def rewritten(self, change: Callable[[Node], Node]) -> "Graph":
+        return self.with_nodes(map(change, self.nodes))
+
+    def with_states(self) -> "Graph":
+        """Also outputs what the output layer reads, for every row, which an MTP layer goes by."""
+        return Graph(self.nodes, {**self.outputs, "states": self.head.inputs[0]})
+
+    def joined(self, other: "Graph | None") -> "Graph":
+        """With the nodes that only the other has: for counting and fetching, not for running."""
+        own = {node.out for node in self.nodes}
+        more = (node for node in (other.nodes if other else ()) if node.out not in own)
+        return self.with_nodes((*self.nodes, *more))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that the graph asks of a checkpoint."""
+        params = (param for node in self.nodes for param in node.params)
+        return {param.name: param.part.whole if param.part else param.shape for param in params}

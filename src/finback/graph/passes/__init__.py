@@ -1,0 +1,1 @@
+"""Rewrites of a finished graph. They ask the graph, never the family."""

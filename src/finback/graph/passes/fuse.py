@@ -1,0 +1,159 @@
+"""Merging neighbouring nodes, so that a pass has fewer barriers or kernel launches.
+
+A runner applies the fusions that it has kernels for. Whatever none of them takes runs as it is.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+from finback.graph.graph import Graph
+from finback.graph.ops import Add, Linear, Node, Norm, SwiGLU, Value
+
+Joinable: TypeAlias = Callable[[Sequence[Linear]], bool]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear, with what is done to its result before that leaves the kernel."""
+
+    linear: Linear
+    out: Value
+    residual: Value | None = None
+    norm: Norm | None = None  # of `out`; the matmul that reads the norm finishes it
+
+
+@dataclass(frozen=True)
+class Matmul(Node):
+    """Linears of one input."""
+
+    projections: tuple[Projection, ...]
+
+    @classmethod
+    def of(cls, *projections: Projection) -> Self:
+        residuals = (each.residual for each in projections if each.residual)
+        return cls(projections[-1].out, (*projections[0].linear.inputs, *residuals), projections)
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [each.linear for each in self.projections]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        normed = (each.norm.out for each in self.projections if each.norm)
+        return (*(each.out for each in self.projections), *normed)
+
+
+@dataclass(frozen=True)
+class GatedMatmul(Node):
+    """The SwiGLU of two linears of one input."""
+
+    linears: tuple[Linear, Linear]  # gate, up
+
+
+@dataclass(frozen=True)
+class AddNorm(Node):
+    norm: Norm  # of the sum
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.out, self.norm.out
+
+
+@dataclass(frozen=True)
+class SelectRows(Node):
+    """Writes its inputs anew with only the rows whose logits are wanted."""
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.inputs
+
+
+def fuse_gates(graph: Graph, joinable: Joinable = lambda _: True) -> Graph:
+    linears, fused = _read_once(graph), dict[Value, Node]()
+    for node in graph.of_kind(SwiGLU):
+        gate, up = map(linears.get, node.inputs)
+        if gate and up and gate.inputs == up.inputs and joinable((gate, up)):
+            fused[node.out] = GatedMatmul(node.out, up.inputs, (gate, up))
+    return _with_fused(graph, fused)
+
+
+def fuse_residuals(graph: Graph) -> Graph:
+    """An addition becomes part of the linear that gives its second term."""
+    linears = _read_once(graph)
+    fused: dict[Value, Node] = {
+        node.out: Matmul.of(Projection(linear, node.out, node.inputs[0]))
+        for node in graph.of_kind(Add)
+        if (linear := linears.get(node.inputs[1]))
+    }
+    return _with_fused(graph, fused)
+
+
+def group_linears(graph: Graph, joinable: Joinable = lambda _: True) -> Graph:
+    """Every linear that is left becomes a Matmul, which neighbours with one input share."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Linear):
+            own, last = Projection(node, node.out), nodes[-1]
+            joins = isinstance(last, Matmul) and last.inputs == node.inputs
+            if joins and isinstance(last, Matmul) and joinable([*last.linears, node]):
+                nodes[-1] = Matmul.of(*last.projections, own)
+                continue
+            node = Matmul.of(own)
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def fuse_add_norms(graph: Graph) -> Graph:
+    nodes = [graph.nodes[0]]
+    for node in graph.nodes[1:]:
+        if isinstance(add := nodes[-1], Add) and isinstance(node, Norm) and add.out in node.inputs:
+            nodes[-1] = AddNorm(add.out, add.inputs, node)
+        else:
+            nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def split_norms(graph: Graph) -> Graph:
+    """A norm between two matmuls becomes part of both, and is no longer one thread's work."""
+    readers, nodes = graph.readers, [graph.nodes[0]]
+    for node, following in zip(graph.nodes[1:], [*graph.nodes[2:], None], strict=True):
+        match nodes[-1], node, following:
+            case Matmul(projections=(*others, last)), Norm(out) as norm, Matmul(
+                _, (read, *_)
+            ) | GatedMatmul(_, (read,)) if (
+                norm.inputs == (last.out,)
+                and norm.weight.shape[0] == out.width
+                and read == out
+                and readers[out] == 1
+                and last.residual
+            ):
+                nodes[-1] = Matmul.of(*others, replace(last, norm=norm))
+            case _:
+                nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def select_rows(graph: Graph) -> Graph:
+    """Past the last attention no row needs another, so a prompt skips that layer's matmuls. An MTP
+    layer reads the states of all rows."""
+    nodes, states = graph.nodes, graph.outputs.get("states")
+    whole = (i for i, node in enumerate(nodes) if node.needs_all_rows or states in node.outputs)
+    cut = 1 + max(whole, default=0)
+    earlier = {value for node in nodes[:cut] for value in node.outputs}
+    live = tuple(dict.fromkeys(v for node in nodes[cut:] for v in node.inputs if v in earlier))
+    selected = [SelectRows(live[0], live)] if live else []
+    return graph.with_nodes([*nodes[:cut], *selected, *nodes[cut:]])
+
+
+def _read_once(graph: Graph) -> dict[Value, Linear]:
+    """The linears whose result need never be written, if their one reader takes them in."""
+    readers = graph.readers
+    return {node.out: node for node in graph.of_kind(Linear) if readers[node.out] == 1}
+
+
+def _with_fused(graph: Graph, fused: Mapping[Value, Node]) -> Graph:
+    """Each stands where the node with its output stood, and its linears go."""
+    inside = (node for node in fused.values() if isinstance(node, Matmul | GatedMatmul))
+    gone = {linear.out for node in inside for linear in node.linears}
+    return graph.with_nodes(fused.get(n.out, n) for n in graph.nodes if n.out not in gone)

@@ -1,0 +1,165 @@
+"""Choosing an encoding for each weight of a finished graph."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from finback.errors import InputError
+from finback.graph.footprint import kv_bytes
+from finback.graph.graph import Graph
+from finback.graph.ops import Embed, Experts, LatentAttention, Linear, Node, Param
+from finback.options import ModelOptions
+from finback.options.loading import Quantizer
+from finback.quant.encoding import BF16, FP16, FP32, USUAL_BLOCK, Encoding
+from finback.quant.integer import INT4, INT8, Integer
+from finback.quant.registry import ENCODINGS
+from finback.quant.small_floats import SmallFloat
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What -p and the quantiser's options ask for."""
+
+    encoding: Encoding = INT4
+    quantizer: Quantizer = "search"
+
+    @classmethod
+    def of(cls, options: ModelOptions) -> Self:
+        block, symmetric = options.quant_block_size or USUAL_BLOCK, not options.quant_asymmetric
+        quantizer = options.quantizer or ("gptq" if options.calibration else "search")
+        if options.calibration and quantizer != "gptq":
+            raise InputError(f"{quantizer} takes no calibration text. Use --quantizer gptq.")
+        if isinstance(encoding := ENCODINGS[options.precision or "int4"], Integer):
+            encoding = replace(encoding, block=block, symmetric=symmetric)
+        elif (block, symmetric, quantizer) != (USUAL_BLOCK, True, "search"):
+            raise InputError(
+                f"{options.precision} is not quantised, so a quantiser's options do not apply. "
+                "Drop them, or use -p int4 or -p int8."
+            )
+        return cls(encoding, quantizer)
+
+    @classmethod
+    def chosen(cls, options: ModelOptions) -> Self | None:
+        """None where the user has left it all to the runner."""
+        recipe = cls.of(options)
+        return recipe if options.precision or options.quantizer or recipe != cls() else None
+
+    def __str__(self) -> str:
+        return f"{self.encoding}{'' if self.quantizer == 'search' else '-' + self.quantizer}"
+
+
+def with_precision(graph: Graph, recipe: Recipe) -> Graph:
+    """rtn treats all matrices alike, as published folders do. The others keep some at 8 bits."""
+    encoding = higher = table = recipe.encoding
+    if recipe.quantizer == "rtn":
+        table = FP16
+    elif encoding.quantized:
+        table, higher = INT8, INT8 if encoding.bits == 4 else encoding
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, Embed):
+            return replace(node, table=_encoded(node.table, table))
+        if isinstance(node, LatentAttention):
+            return replace(node, up=_encoded(node.up, higher))
+        if isinstance(node, Experts):
+            return _with_matrices(node, lambda _: encoding)
+        if not isinstance(node, Linear):
+            return node
+        if node.sensitive:
+            return replace(node, weight=_encoded(node.weight, higher))
+        refined = node.out == graph.outputs.get("logits") and higher != encoding
+        finer = _encoded(node.weight, higher) if refined else None
+        return replace(node, weight=_encoded(node.weight, encoding), finer=finer)
+
+    return graph.rewritten(choose)
+
+
+def with_small_floats(
+    graph: Graph, stored: Callable[[str], Encoding | None], kept: type[SmallFloat]
+) -> Graph:
+    """Matrices that are stored in a `kept` encoding stay so.
+
+    Not latent attention's, half of which is used transposed, across its blocks.
+    """
+
+    def keep(param: Param) -> Encoding:
+        encoding = stored(param.name)
+        return encoding if isinstance(encoding, kept) else param.encoding
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, Linear) and isinstance(encoding := keep(node.weight), SmallFloat):
+            return replace(node, weight=_encoded(node.weight, encoding), finer=None)
+        return _with_matrices(node, keep) if isinstance(node, Experts) else node
+
+    return graph.rewritten(choose)
+
+
+def small_floats_in(graph: Graph) -> list[str]:
+    encodings = {param.encoding for node in graph.nodes for param in node.matrices}
+    return sorted(
+        {encoding.precision for encoding in encodings if isinstance(encoding, SmallFloat)},
+        reverse=True,
+    )
+
+
+def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
+    """Each matrix keeps its encoding, so nothing is rounded again."""
+
+    def choose(node: Node) -> Node:
+        if not isinstance(node, Embed):
+            return _with_matrices(node, lambda param: stored(param.name) or FP32)
+        # A table is floats or plain int8, and fp32 holds any other form exactly.
+        own = stored(node.table.name) or FP32
+        return replace(
+            node, table=_encoded(node.table, own if own == INT8 or not own.quantized else FP32)
+        )
+
+    return graph.rewritten(choose)
+
+
+def with_one_output_layer(graph: Graph) -> Graph:
+    """Only its finer copy. On a GPU, finding the best rows costs as much as the bytes it saves."""
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, Linear) and node.finer:
+            return replace(node, weight=node.finer, finer=None)
+        return node
+
+    return graph.rewritten(choose)
+
+
+def with_float_latents(graph: Graph, floats: Encoding) -> Graph:
+    """For a runner that holds latent attention's matrix in floats, where rounding saves nothing."""
+
+    def choose(node: Node) -> Node:
+        if isinstance(node, LatentAttention):
+            return replace(node, up=_encoded(node.up, floats))
+        return node
+
+    return graph.rewritten(choose)
+
+
+def float_encoding(graph: Graph) -> Encoding:
+    """That of activations and the cache. FP8 and MXFP4 matrices have no say: they keep their
+    encoding at any precision."""
+    if kv_bytes(graph) == 4:
+        return FP32
+    matrices = (node.weight.encoding for node in graph.of_kind(Linear))
+    votes = [encoding for encoding in matrices if not isinstance(encoding, SmallFloat)]
+    votes += [node.table.encoding for node in graph.of_kind(Embed)]
+    return BF16 if Counter(votes).most_common(1)[0][0] == BF16 else FP16
+
+
+def main_encoding(graph: Graph) -> Encoding:
+    """The commonest among the linears."""
+    return Counter(node.weight.encoding for node in graph.of_kind(Linear)).most_common(1)[0][0]
+
+
+def _with_matrices(node: Node, choose: Callable[[Param], Encoding]) -> Node:
+    matrices = {param.name for param in node.matrices}
+    return node.with_params(lambda p: _encoded(p, choose(p)) if p.name in matrices else p)
+
+
+def _encoded(param: Param, encoding: Encoding) -> Param:
+    return Param(param.name, param.shape, encoding, param.part)

@@ -1,0 +1,1 @@
+"""Where a model is: short names, folders, and downloads from the Hub."""

@@ -1,0 +1,62 @@
+"""A graph's residual blocks, each run alone over all the calibration text."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from finback import _core, machine
+from finback._core import PANEL
+from finback.formats.base import Weights, slabs
+from finback.graph.graph import Graph
+from finback.graph.ops import Add, Embed, Input, Linear, Node, Value
+from finback.graph.passes.precision import Recipe, with_precision
+from finback.quant.encoding import FP32, Floats, to_floats
+from finback.runners.native.lowering import Program
+from finback.runners.native.packing import packed_weights
+
+
+def sections(graph: Graph) -> Iterator[Graph]:
+    """Attention and MLP blocks in turn. Each outputs its result and what its linears read."""
+    x, nodes = graph.nodes[0].out, list[Node]()
+    for node in graph.nodes[1:]:
+        nodes.append(node)
+        if isinstance(node, Add):
+            read = {n.inputs[0].name: n.inputs[0] for n in nodes if isinstance(n, Linear)}
+            yield Graph((Input(x, ()), *nodes), {**read, "result": node.out})
+            x, nodes = node.out, []
+
+
+def embed(graph: Graph, weights: Weights, tokens: Sequence[int]) -> Floats:
+    table = weights[next(graph.of_kind(Embed)).table.name]
+    rows = {token: to_floats(table.rows(token, token + 1))[0] for token in set(tokens)}
+    return np.stack([rows[token] for token in tokens])
+
+
+def run(
+    section: Graph, weights: Weights, x: Floats, lengths: Sequence[int], threads: int
+) -> dict[Value, Floats]:
+    """The section's outputs in fp32, for sequences of these lengths whose rows are in `x`."""
+    exact = with_precision(section, Recipe(FP32))
+    arrays = {}
+    for packed in packed_weights(exact):
+        name, shape = packed.param.name, packed.param.shape
+        parts = [
+            packed.pack(weights.read(name, FP32, *rows)).ravel() for rows in slabs(shape, PANEL)
+        ]
+        arrays[packed] = np.concatenate(parts).reshape(packed.shape)
+
+    rows, kept = max(lengths), list(section.outputs.values())
+    pages = np.arange(-(-rows // PANEL), dtype=np.int32)
+    plan = _core.Plan(_core.Pool(threads), machine.instruction_set(), rows)
+    program = Program(exact, arrays, plan, max_rows=rows, page_count=len(pages))
+    outputs = {value: np.empty((len(x), value.width), np.float32) for value in kept}
+    start = 0
+    for length in lengths:
+        program.inputs[exact.nodes[0].out][:length] = x[start : start + length]
+        every = np.arange(length, dtype=np.int32)
+        row_starts, page_starts = (np.array([0, end], np.int32) for end in (length, len(pages)))
+        plan.run(every, every, row_starts, pages, page_starts, every)
+        for value, output in outputs.items():
+            output[start : start + length] = program.buffers[value].rows[:length]
+        start += length
+    return outputs

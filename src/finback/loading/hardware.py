@@ -1,0 +1,61 @@
+"""What this machine offers to a plan. PyTorch and ONNX Runtime are imported only if they matter."""
+
+from dataclasses import replace
+from importlib import util
+
+from finback import machine
+from finback.errors import FinbackError
+from finback.formats.base import Checkpoint
+from finback.options.loading import LoadOptions
+from finback.runners.plan import UNLIMITED, Gpu, Hardware
+
+_INSTALL_TORCH = "`pip install torch`"
+
+
+def detect(options: LoadOptions) -> Hardware:
+    """With --ray-address, each node looks at itself when its ranks start."""
+    threads, gpu = machine.default_threads(), _gpu(options)
+    no_gpu = "" if gpu or options.device not in ("cuda", "rocm") else _no_gpu(options.device)
+    if options.runner == "torch" and not util.find_spec("torch"):
+        raise FinbackError(f"The torch runner needs PyTorch: {_INSTALL_TORCH}.")
+    if options.ray_address:
+        return Hardware("CPUs of Ray", UNLIMITED, threads, gpu=gpu, no_gpu=no_gpu)
+    instruction_set = machine.instruction_set() if machine.has_core() else ""
+    processes = options.tensor_parallel_size * options.data_parallel_size
+    return Hardware(instruction_set, machine.available_memory(), threads, processes, gpu, no_gpu)
+
+
+def with_providers(hardware: Hardware, checkpoint: Checkpoint) -> Hardware:
+    if not (checkpoint.obstacle or checkpoint.provider):
+        return hardware
+    from finback.runners.onnxruntime.providers import installed
+
+    return replace(hardware, providers=tuple(installed()))
+
+
+def _gpu(options: LoadOptions) -> Gpu | None:
+    if options.runner not in (None, "torch") or options.device not in ("auto", "cuda", "rocm"):
+        return None
+    kind = options.device if options.ray_address and options.device != "auto" else machine.gpu()
+    if kind is None or options.device not in ("auto", kind):
+        return None
+    if options.ray_address:
+        return Gpu("GPUs of Ray", UNLIMITED, UNLIMITED)
+    from finback.runners.torch.device import open_device
+
+    device = open_device(gpu=True)
+    return Gpu(device.name, device.room(options.gpu_share), device.room(1), device.kernels)
+
+
+def _no_gpu(device: str) -> str:
+    if not util.find_spec("torch"):
+        return f"-e {device} needs PyTorch: {_INSTALL_TORCH}. -e cpu does not."
+    import torch
+
+    built_for = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else None
+    cause = (
+        f"finds no {device} GPU. Check the driver with `finback doctor`"
+        if built_for == device
+        else f"is not built for {device}. Install a build that is"
+    )
+    return f"PyTorch {torch.__version__} {cause}, or use -e cpu."

@@ -1,0 +1,75 @@
+"""Carrying out a plan: in this process, or in those of its ranks and replicas."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finback import machine
+from finback.engine.engine import Assemble
+from finback.engine.status import Dispatcher
+from finback.errors import InputError
+from finback.formats.base import Weights
+from finback.loading.hardware import detect
+from finback.loading.prepare import prepare
+from finback.loading.quantizing import with_quantizer
+from finback.loading.runners import load_runners, start_engine, stored_weights
+from finback.options.loading import LoadOptions
+from finback.runners.base import Runners
+from finback.runners.plan import UNLIMITED, Plan
+
+if TYPE_CHECKING:
+    from finback.cluster.host import RankInfo
+
+
+def load(plan: Plan) -> Dispatcher:
+    options = plan.options
+    if plan.hardware.processes == 1 and not options.ray_address:
+        return start_engine(plan, _weights)
+    from finback.cluster.on_ray import RayCluster
+    from finback.cluster.processes import ThisMachine
+    from finback.cluster.replicas import Replicas, Topology
+
+    gpu, count = plan.gpu is not None, plan.hardware.processes
+    if gpu and not options.ray_address and (found := machine.gpu_count()) < count:
+        raise InputError(
+            f"-tp and -dp ask for {count} GPUs, but this machine has {found}. Lower them, or "
+            "add machines with --ray-address."
+        )
+    sizes = options.data_parallel_size, options.tensor_parallel_size
+    topology = Topology(*sizes, options.dp_attention, options.rank_timeout)
+    launcher = RayCluster(options.ray_address, gpu=gpu) if options.ray_address else ThisMachine()
+    own = replace(
+        options,
+        device="cpu" if plan.runner != "onnxruntime" and not gpu else options.device,
+        threads=options.threads if options.ray_address else plan.threads,
+        max_model_len=plan.context,
+        ray_address=None,
+    )
+    share = UNLIMITED if gpu else plan.memory + (plan.draft.held_memory if plan.draft else 0)
+    return Replicas(
+        launcher, topology, partial(_load_rank, plan.checkpoint.location, own, gpu, share)
+    )
+
+
+def _load_rank(
+    name: str | Path, options: LoadOptions, gpu: bool, memory: int, info: "RankInfo"
+) -> tuple[Runners, Assemble]:
+    """In its own process, which plans anew for its own device, within its share of the memory."""
+    if gpu or options.tensor_parallel_size > 1:
+        from finback.runners.torch import collectives
+
+        ranks = options.tensor_parallel_size
+        collectives.join(
+            info.rendezvous, info.interface, info.rank, ranks, info.gpu if gpu else None
+        )
+    hardware = detect(options)
+    hardware = replace(hardware, memory=min(hardware.memory, memory), processes=1)
+    return load_runners(prepare(name, options, hardware)[1], _weights, info.rank)
+
+
+def _weights(plan: Plan) -> Weights:
+    if plan.recipe is None:
+        return stored_weights(plan)
+    stored = partial(stored_weights, plan)
+    return with_quantizer(stored, plan.checkpoint, plan.options, plan.whole_graph, plan.threads)

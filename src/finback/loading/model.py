@@ -1,0 +1,52 @@
+"""A model that is open but not loaded: what running it and building from it both start with."""
+
+import logging
+import os
+
+from finback.chat.prompt import PromptBuilder
+from finback.formats.base import Checkpoint
+from finback.generation.requests import RequestBuilder
+from finback.loading.corpus import read_windows
+from finback.loading.plan import longest_context
+from finback.models.registry import read_config
+from finback.options import ModelOptions
+from finback.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        self.checkpoint, self.options = checkpoint, options
+        self.config = config = read_config(checkpoint)
+        if config.context < config.max_position_embeddings:
+            log.warning(
+                "The model uses sliding attention, so its context is held to %d.", config.context
+            )
+        self.context = longest_context(checkpoint, config, options)
+        # Of a prompt with more tokens than this, only the end is tokenized.
+        self.most_read = max(2 * self.context, 1 << 15)
+        files = self.checkpoint.tokenizer
+        self.tokenizer = Tokenizer(files)
+        self.prompter = PromptBuilder(
+            self.tokenizer, files.chat_template, options.chat_template, self.most_read
+        )
+
+    @property
+    def vocabulary(self) -> int:
+        """How many tokens can be sampled: the output layer may have more rows, as padding."""
+        return min(self.tokenizer.size, self.config.vocab_size)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The template's comes first: a fine-tune's configs often name only its base model's."""
+        named = sorted(self.checkpoint.generation.stop_tokens)
+        ends = (self.prompter.turn_end, self.tokenizer.eos, *named)
+        return list(dict.fromkeys(token for token in ends if token is not None))
+
+    def read_windows(self, file: str | os.PathLike[str], tokens: int) -> list[list[int]]:
+        return read_windows(file, self.tokenizer, self.prompter, tokens, self.context)
+
+    def request_builder(self, context: int) -> RequestBuilder:
+        defaults, rows = self.checkpoint.generation.sampling, self.config.vocab_size
+        return RequestBuilder(self.prompter, defaults, self.end_tokens, rows, context)

@@ -1,0 +1,174 @@
+"""Every decision about how a model will run. Nothing here reads a file or looks at the machine."""
+
+from dataclasses import replace
+
+from finback.errors import FinbackError, InputError
+from finback.files.storage import format_size
+from finback.formats.base import Checkpoint
+from finback.graph.ops import Experts
+from finback.graph.passes.precision import Recipe
+from finback.models.base import Config
+from finback.models.registry import read_config
+from finback.options.loading import LoadOptions, Method, ModelOptions, RunnerName
+from finback.quant.registry import ENCODINGS
+from finback.runners.backend import backend_of
+from finback.runners.plan import Hardware, Plan
+
+_DRAFT_CACHE_SHARE = 8  # a draft model takes one part in so many of the cache that it could
+_SHARED_WITH_DRAFT = (
+    *("precision", "device", "threads", "load_format", "runner", "max_num_seqs"),
+    *("max_num_batched_tokens", "enable_prefix_caching", "enforce_eager"),
+)
+
+
+def plan(
+    checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware, draft: Plan | None = None
+) -> Plan:
+    """Options that cannot work raise. A model that does not fit gives a plan with a `refusal`."""
+    config, runner = read_config(checkpoint), _runner(checkpoint, options, hardware)
+    backend = backend_of(runner)
+    # Random weights loop, which would flatter speculation.
+    usual: Method = "none" if options.load_format == "dummy" else backend.default_method
+    chosen = backend.sized(
+        Plan(
+            checkpoint=checkpoint,
+            config=config,
+            options=options,
+            hardware=hardware,
+            runner=runner,
+            recipe=_recipe(checkpoint, options, backend.default_recipe(checkpoint, hardware)),
+            method=_method(checkpoint, config, options, runner) or usual,
+            draft=draft,
+            threads=options.threads or max(1, hardware.threads // hardware.processes),
+            context=longest_context(checkpoint, config, options),
+            vocabulary=config.vocab_size,
+        )
+    )
+    if Recipe.of(options).quantizer == "gptq" and any(chosen.whole_graph.of_kind(Experts)):
+        raise InputError("gptq cannot calibrate routed experts. Use the default quantiser.")
+    if not chosen.size.fits(chosen.memory):
+        return replace(chosen, refusal=_too_large(chosen), advice=backend.advice(chosen))
+    chosen = backend.paged(replace(chosen, cache_tokens=_cache_tokens(chosen)))
+    if (asked := options.max_model_len) and asked > chosen.context:
+        refusal = f"A context of {asked} tokens does not fit: the cache holds {chosen.context}."
+        return replace(chosen, refusal=refusal, advice="Lower --max-model-len.")
+    return chosen
+
+
+def plan_draft(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
+    """For a draft model, by its `draft_options`. It leaves most of the memory to its target."""
+    if checkpoint.obstacle:
+        raise InputError(f"{checkpoint.name} runs only in ONNX Runtime, so it cannot draft.")
+    if (alone := plan(checkpoint, options, hardware)).refusal:
+        return alone
+    tokens = max(alone.page_count // _DRAFT_CACHE_SHARE, 2) * alone.page_size
+    memory, context = tokens * alone.size.kv_per_token, min(tokens, alone.context)
+    return plan(
+        checkpoint, replace(options, kv_cache_memory=memory, max_model_len=context), hardware
+    )
+
+
+def draft_options(options: LoadOptions) -> LoadOptions:
+    # It catches up on the accepted drafts, so a GPU must capture steps of that size for it too.
+    shared = {name: getattr(options, name) for name in _SHARED_WITH_DRAFT}
+    most = options.most_drafts
+    return LoadOptions(**shared, draft_model=options.draft_model, num_speculative_tokens=most)
+
+
+def needed_format(options: LoadOptions, hardware: Hardware) -> str | None:
+    """ONNX, if ONNX Runtime was asked for or no other runner reaches the device."""
+    if options.runner:
+        if options.device not in backend_of(options.runner).devices:
+            raise InputError(
+                f"The {options.runner} runner cannot run on -e {options.device}. Drop --runner."
+            )
+        if options.runner == "torch" and hardware.no_gpu:
+            raise FinbackError(hardware.no_gpu)
+        return "onnx" if options.runner == "onnxruntime" else None
+    return None if hardware.gpu or options.device in ("auto", "cpu") else "onnx"
+
+
+def longest_context(checkpoint: Checkpoint, config: Config, options: ModelOptions) -> int:
+    usual = min(checkpoint.generation.max_length or config.context, config.context)
+    if (context := options.max_model_len or usual) > config.context:
+        raise InputError(
+            f"max_model_len is {context}, but the model has only {config.context} positions."
+        )
+    return context
+
+
+def _runner(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> RunnerName:
+    is_onnx, name, asked = checkpoint.format == "onnx", checkpoint.name, options.runner
+    needs_onnx = needed_format(options, hardware)
+    if options.ray_address and (is_onnx or needs_onnx):
+        raise InputError("ONNX models and ONNX Runtime keep to one machine. Drop --ray-address.")
+    if needs_onnx and not is_onnx:
+        if hardware.no_gpu and not asked:
+            raise FinbackError(hardware.no_gpu)
+        raise InputError(
+            f"{name} cannot run on {asked or options.device}, which needs an ONNX folder. "
+            "`finback build` makes one; -e cpu runs it as it is."
+        )
+    if checkpoint.obstacle:
+        if asked not in (None, "onnxruntime"):
+            raise InputError(f"The {asked} runner cannot take {name}, since {checkpoint.obstacle}.")
+        return "onnxruntime"
+    if asked or hardware.gpu:
+        return asked or "torch"
+    if checkpoint.provider and options.device == "auto":
+        from finback.runners.onnxruntime.providers import is_among
+
+        return "onnxruntime" if is_among(checkpoint.provider, hardware.providers) else "native"
+    return "native"
+
+
+def _recipe(checkpoint: Checkpoint, options: LoadOptions, usual: Recipe) -> Recipe | None:
+    asked, stored = Recipe.chosen(options), checkpoint.precision
+    if stored is None:
+        return asked or usual
+    if asked and asked.quantizer == "gptq" and ENCODINGS[stored].bits <= asked.encoding.bits:
+        raise InputError(
+            f"{checkpoint.name} is in {stored} already, so gptq has nothing finer to go by. Drop "
+            "its options, or open the model's safetensors."
+        )
+    return None if asked == Recipe(ENCODINGS[stored]) and not options.quantizer else asked
+
+
+def _method(
+    checkpoint: Checkpoint, config: Config, options: LoadOptions, runner: RunnerName
+) -> Method | None:
+    if runner == "onnxruntime":  # whose backend refuses them all
+        return options.method
+    if options.method == "mtp" and not config.mtp_modules:
+        raise InputError(
+            f"{checkpoint.name} has no MTP layer; of the R1 family, only the 671B model "
+            "does. Use --method ngram, or --method draft with a smaller model."
+        )
+    if options.method == "draft" and options.tensor_parallel_size > 1:
+        raise InputError("A draft model cannot be split by -tp. Use --method mtp or ngram.")
+    if options.method == "draft" and not options.draft_model:
+        raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
+    return options.method
+
+
+def _cache_tokens(chosen: Plan) -> int:
+    asked, size = chosen.options.kv_cache_memory, chosen.size
+    if asked is None:
+        return size.tokens_within(chosen.memory)
+    least, most = max(chosen.page_size, 2) * size.kv_per_token, chosen.memory - size.resident
+    if not least <= asked <= most:
+        raise InputError(
+            f"kv_cache_memory must be from {least} (one page) to {most} (all the memory beside "
+            f"the weights), not {asked}."
+        )
+    return asked // size.kv_per_token
+
+
+def _too_large(chosen: Plan) -> str:
+    needed, available = map(format_size, (chosen.size.least_memory, chosen.memory))
+    processes = 1 if chosen.gpu else chosen.hardware.processes
+    shared = f" That is the share of each of {processes} processes; lower -tp or -dp."
+    return (
+        f"{chosen.checkpoint.name} needs {needed} of {'GPU ' if chosen.gpu else ''}memory in "
+        f"{chosen.precision}, but only {available} is available.{shared * (processes > 1)}"
+    )

@@ -1,0 +1,93 @@
+"""From a name and options to a plan that fits. All is decided, or refused, before any long work."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from finback.errors import FinbackError, InputError
+from finback.files.storage import format_size
+from finback.formats.base import Checkpoint
+from finback.graph.passes import kv_cache
+from finback.hub.locate import open_checkpoint
+from finback.loading.hardware import with_providers
+from finback.loading.model import Model
+from finback.loading.plan import draft_options, longest_context, needed_format, plan, plan_draft
+from finback.options.loading import LoadOptions
+from finback.runners.plan import Hardware, Plan
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    name: str | os.PathLike[str], options: LoadOptions, hardware: Hardware
+) -> tuple[Model, Plan]:
+    checkpoint = open_checkpoint(name, options, format=needed_format(options, hardware))
+    model, hardware = Model(checkpoint, options), with_providers(hardware, checkpoint)
+    chosen = fitted(model, partial(plan, options=options, hardware=hardware))
+    if options.draft_model:  # only now, as it may have to be downloaded
+        draft = _prepare_draft(options.draft_model, draft_options(options), hardware, model)
+        chosen = _checked(plan(chosen.checkpoint, options, hardware, draft), model)
+    return model, chosen
+
+
+def fitted(model: Model, planner: Callable[[Checkpoint], Plan]) -> Plan:
+    """Refuses before anything is downloaded, and again if the weights then say otherwise."""
+    chosen, checkpoint = _checked(planner(model.checkpoint), model), model.checkpoint
+    options = chosen.options
+    if chosen.graph is None or options.ray_address:
+        return chosen
+    is_real = options.load_format != "dummy"
+    by_tensor = checkpoint.encoding_of and not checkpoint.precision and is_real
+    if not (by_tensor or (options.fp8_cache and kv_cache.depends_on_weights(chosen.graph))):
+        return chosen
+    weights = checkpoint.weights(chosen.whole_graph.shapes, model.config.mtp_modules)
+    checkpoint = replace(checkpoint, opened=weights)
+    if by_tensor:
+        checkpoint = replace(checkpoint, encoding_of=lambda name: weights[name].encoding)
+    return _checked(planner(checkpoint), model)
+
+
+def announce(chosen: Plan) -> None:
+    """Says where a plan falls short of what the user may expect."""
+    options, size, provider = chosen.options, chosen.size, chosen.checkpoint.provider
+    if chosen.context < (longest := longest_context(chosen.checkpoint, chosen.config, options)):
+        log.info("Memory holds a context of %d of the model's %d tokens.", chosen.context, longest)
+    if size.weights + size.beside > chosen.memory:
+        log.warning(
+            "The weights take %s, and %s of memory is available. Experts will be read from disk "
+            "as they are needed, which is slow.",
+            *map(format_size, (size.weights, chosen.memory)),
+        )
+    if chosen.gpu and not chosen.gpu.has_triton:
+        log.warning("Triton is missing or has no support for %s, so it runs slowly.", chosen.device)
+    if options.gpu_memory_utilization and not chosen.gpu:
+        log.warning(
+            "--gpu-memory-utilization has no effect on %s. --kv-cache-memory bounds the cache.",
+            chosen.device if chosen.runner == "onnxruntime" else "a CPU",
+        )
+    if options.num_speculative_tokens and chosen.method == "none":
+        log.warning("--num-speculative-tokens has no effect without a --method that drafts.")
+    fell_back = chosen.runner == "native" and options.device == "auto" and not options.runner
+    if provider and fell_back:
+        log.info(
+            "The folder is for %s, whose provider is not installed: it runs on the CPU.",
+            provider,
+        )
+
+
+def _prepare_draft(name: str, options: LoadOptions, hardware: Hardware, target: Model) -> Plan:
+    model = Model(open_checkpoint(name, options), options)
+    if not model.tokenizer.same_tokens(target.tokenizer):
+        raise InputError(
+            f"{model.checkpoint.name} has another tokenizer than {target.checkpoint.name}, so it "
+            "cannot draft for it. Pick a smaller model of the same family."
+        )
+    return fitted(model, partial(plan_draft, options=options, hardware=hardware))
+
+
+def _checked(chosen: Plan, model: Model) -> Plan:
+    if chosen.refusal:
+        raise FinbackError(f"{chosen.refusal} {chosen.advice}")
+    return replace(chosen, vocabulary=model.vocabulary)

@@ -1,0 +1,61 @@
+"""A model's weights, ready to be read in the encodings that its graph gives them."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from finback import machine
+from finback.formats.base import Checkpoint, Weights
+from finback.formats.cache import CacheFile
+from finback.graph.graph import Graph
+from finback.graph.passes.precision import Recipe
+from finback.loading.model import Model
+from finback.options.loading import ModelOptions
+from finback.quant.rtn import rtn
+
+log = logging.getLogger(__name__)
+
+
+def with_quantizer(
+    stored: Callable[[], Weights],
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    graph: Graph,
+    threads: int,
+) -> Weights:
+    recipe = Recipe.of(options)
+    if recipe.quantizer == "gptq":
+        return _calibrated(stored, Model(checkpoint, options), graph, threads)
+    weights = stored()
+    if recipe.quantizer == "rtn":
+        return replace(weights, quantize=rtn)
+    if machine.has_core():
+        return weights
+    if any(param.encoding.quantized for node in graph.nodes for param in node.params):
+        log.warning("The C++ core is not built, so weights are rounded with no search.")
+    rounded = partial(rtn, float_type=np.float16)
+    return replace(weights, quantize=rounded, fingerprint=f"{weights.fingerprint} rounded")
+
+
+def _calibrated(stored: Callable[[], Weights], model: Model, graph: Graph, threads: int) -> Weights:
+    """By GPTQ, unless that has been done. A bad file of text is refused before any download."""
+    from finback.loading.calibration.text import own_text
+    from finback.loading.calibration.weights import calibrated_weights
+
+    file, tokens = model.options.calibration, model.options.calibration_tokens
+    given, recipe = file and model.read_windows(file, tokens), Recipe.of(model.options)
+    if given and (count := sum(map(len, given))) < min(2048, tokens):
+        log.warning("The calibration text has only %d tokens; some thousands do better.", count)
+    return calibrated_weights(
+        CacheFile(model.checkpoint.name, f"{recipe}-codes"),
+        graph,
+        recipe.encoding,
+        stored(),
+        (lambda: given) if given else partial(own_text, model, threads),
+        hashlib.sha256(repr(given or (tokens, model.prompter.source)).encode()).hexdigest(),
+        threads,
+    )

@@ -1,0 +1,67 @@
+"""From a plan and its weights to runners, and an engine around them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from finback import machine
+from finback.engine.engine import Assemble, Engine
+from finback.engine.pages import PagePool
+from finback.engine.scheduler import Scheduler
+from finback.engine.speculation.base import Drafter
+from finback.engine.speculation.draft_model import ModelDrafter
+from finback.engine.speculation.mtp import MtpDrafter
+from finback.engine.speculation.ngram import NgramDrafter
+from finback.engine.speculation.speculator import Speculator
+from finback.formats.base import Weights
+from finback.runners.backend import Loaded, backend_of
+from finback.runners.base import Runner, Runners
+from finback.runners.plan import Plan
+
+
+def load_runners(
+    plan: Plan, weights_of: Callable[[Plan], Weights], rank: int = 0
+) -> tuple[Runners, Assemble]:
+    """The runners by name, and what makes an engine of them. That can be pickled, for a process
+    that drives these runners from afar."""
+    runners = dict[str, Runner]()
+    drafter: Callable[[Runner], Drafter] | None = None
+    if own := plan.draft:  # first, since the other model takes the rest of a GPU
+        draft = backend_of(own.runner).load(own, weights_of(own), rank, None)
+        runners["drafter"], vocabulary = draft.runner, min(own.vocabulary, plan.vocabulary)
+        drafter = partial(
+            ModelDrafter, pages=_pages(own, draft), vocabulary=vocabulary, context=own.context
+        )
+    loaded = backend_of(plan.runner).load(plan, weights_of(plan), rank, runners.get("drafter"))
+    machine.release_free_memory()
+    runners["model"], pages = loaded.runner, _pages(plan, loaded)
+    if loaded.mtp:
+        runners["drafter"], drafter, pages.recomputes_last = loaded.mtp, MtpDrafter, True
+    scheduler = Scheduler(pages, loaded.runner.max_rows, loaded.max_sequences)
+    return runners, partial(_engine, scheduler, drafter, plan.most_drafts)
+
+
+def start_engine(plan: Plan, weights_of: Callable[[Plan], Weights]) -> Engine:
+    runners, assemble = load_runners(plan, weights_of)
+    return assemble(runners)
+
+
+def stored_weights(plan: Plan) -> Weights:
+    """Downloads them if need be."""
+    checkpoint = plan.checkpoint
+    if plan.graph is None:  # ONNX Runtime reads its own
+        return Weights({}, "")
+    return checkpoint.opened or checkpoint.weights(plan.whole_graph.shapes, plan.config.mtp_modules)
+
+
+def _pages(plan: Plan, loaded: Loaded) -> PagePool:
+    runner, reuse = loaded.runner, plan.options.enable_prefix_caching
+    return PagePool(runner.page_count, runner.page_size, loaded.kept_pages, reuse=reuse)
+
+
+def _engine(
+    scheduler: Scheduler, drafter: Callable[[Runner], Drafter] | None, most: int, runners: Runners
+) -> Engine:
+    if not most:
+        return Engine(runners["model"], scheduler)
+    chosen = drafter(runners["drafter"]) if drafter else NgramDrafter()
+    return Engine(runners["model"], scheduler, Speculator(chosen, most))

@@ -1,0 +1,104 @@
+"""Rotary embeddings: from their settings to frequencies."""
+
+import math
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from finback.files.documents import Count, Document, Positive
+from finback.graph.ops import Rope
+
+Theta = Annotated[float, Field(gt=1, le=1e20)]
+WholeHead = Annotated[float, Field(ge=1, le=1)]
+_Weight = Annotated[float, Field(ge=0, le=1e20)]  # 0 means none
+_Type = Literal["default", "linear", "llama3", "yarn", "explicit"]
+
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
+# For each type, the settings that it needs and those that it may have.
+_SETTINGS: dict[_Type, tuple[set[str], set[str]]] = {
+    "default": (set(), set()),
+    "linear": ({"factor"}, set()),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor"}, {_ORIGINAL}),
+    "yarn": (
+        {"factor"},
+        {_ORIGINAL, "beta_fast", "beta_slow", "truncate"}
+        | {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"},
+    ),
+    # Finback's own, for a file format that stores the frequencies and not how they were made.
+    "explicit": ({"frequencies"}, {"attention_factor"}),
+}
+
+
+class RopeParameters(Document, extra="allow"):
+    type: _Type = "default"  # the older name
+    rope_type: _Type | None = None
+    rope_theta: Theta | None = None
+    partial_rotary_factor: WholeHead = 1.0
+    factor: Positive = 1.0
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 1.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0
+    mscale: _Weight = 0.0
+    mscale_all_dim: _Weight = 0.0
+    frequencies: list[float] = Field(default=[])
+
+    @property
+    def kind(self) -> _Type:
+        return self.rope_type or self.type
+
+    def rope(self, head_size: int, theta: float, context: int) -> Rope:
+        if self.kind == "explicit":
+            return Rope(tuple(self.frequencies), self.attention_factor or 1.0)
+        frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
+        if self.kind == "default":
+            return Rope(tuple(frequencies.tolist()))
+        # Every scaling slows some share of each frequency down by `factor`.
+        original = self.original_max_position_embeddings or context
+        slowed, gain = np.ones_like(frequencies), 1.0
+        if self.kind == "llama3":
+            turns = original * frequencies / math.tau
+            slowed = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+        elif self.kind == "yarn":
+            slowed, gain = self._yarn_ramp(head_size, theta, original), self._attention_gain()
+        return Rope(tuple((frequencies * (1 - slowed + slowed / self.factor)).tolist()), gain)
+
+    def yarn_gain(self, weight: float) -> float:
+        return 0.1 * weight * math.log(max(self.factor, 1)) + 1
+
+    def _attention_gain(self) -> float:
+        usual = self.yarn_gain(1)
+        if self.mscale and self.mscale_all_dim:
+            usual = self.yarn_gain(self.mscale) / self.yarn_gain(self.mscale_all_dim)
+        # R1-0528-Qwen3-8B's attn_factor is there to cancel the usual gain.
+        return (self.attention_factor or usual) * self.attn_factor
+
+    def _yarn_ramp(self, head_size: int, theta: float, original: int) -> NDArray[np.float64]:
+        def pair_that_turns(times: float) -> float:
+            return head_size * math.log(original / (times * math.tau)) / (2 * math.log(theta))
+
+        low, high = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        pairs = np.arange(head_size // 2, dtype=np.float64)
+        return _ramp(pairs, max(low, 0), min(high, head_size - 1))
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        needed, optional = _SETTINGS[self.kind]
+        if unknown := self.model_fields_set - _COMMON - needed - optional:
+            raise ValueError(f"has {min(unknown)!r}, which is no setting of {self.kind} rope")
+        if missing := needed - self.model_fields_set:
+            raise ValueError(f"lacks {min(missing)}")
+        return self
+
+
+def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
+    return np.clip((x - low) / max(high - low, 1e-3), 0, 1)

@@ -1,0 +1,26 @@
+"""The options of `finback build`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from finback.options.base import Options, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(Options):
+    """How an ONNX folder is laid out."""
+
+    pipeline: bool = option("Write the four stages that NPU tools start from.", False)
+    filename: str = option("The graph's file.", "model.onnx", pattern=r"^\w[\w. -]*\.onnx$")
+    accuracy_level: int | None = option(
+        "MatMulNBits' attribute. Default: 4 (int8 activations) on a CPU, else 0.", ge=0, le=4
+    )
+    quantize_embedding: bool | None = option("Store the embedding at 8 bits.")
+    nodes_to_exclude: Sequence[str] | None = option(
+        "A matmul to leave unquantised, such as /lm_head/MatMul."
+    )
+    prune_lm_head: bool = option("Give logits for the last position only.", False)
+    include_hidden_states: bool = option("Also output the last hidden states.", False)
+    num_hidden_layers: int | None = option("Keep only the first layers, for tests.", ge=1)
+    enable_cuda_graph: bool = option("Have GenAI replay CUDA graphs.", False)
+    self_check: bool = option("Run the folder once, if onnxruntime is installed.", True)

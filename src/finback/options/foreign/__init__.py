@@ -1,0 +1,1 @@
+"""Other tools' flags and fields, translated into Finback's options."""

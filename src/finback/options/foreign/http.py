@@ -1,0 +1,103 @@
+"""Other servers' names and values for a request's options, turned into Finback's."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from finback.errors import InputError
+from finback.options.sampling import Effort
+
+_LENGTHS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict", "max_new_tokens")
+_BUDGETS = (
+    "think_budget",
+    "thinking_token_budget",
+    "thinking_budget",
+    "reasoning_budget",
+    "thinking_budget_tokens",
+    "reasoning_budget_tokens",
+)
+_EFFORTS = tuple(effort for effort in get_args(Effort) if effort != "none")
+# Other servers' fields that would change the result, each with the values that would not.
+UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "suffix": ("",),
+    "echo": (False,),
+    "num_return_sequences": (1,),
+    "use_beam_search": (False,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "bad_words": ([],),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1, 0),
+} | dict.fromkeys(
+    [
+        "audio",
+        "web_search_options",
+        "documents",
+        "chat_template",
+        "prompt_embeds",
+        "prompt_logprobs",
+        "grammar",
+        "allowed_token_ids",
+        "logits_processors",
+        "guided_grammar",
+        "structural_tag",
+        "ebnf",
+        "lora_path",
+    ],
+    (),
+)
+
+
+def translated(body: dict[str, Any]) -> dict[str, Any]:
+    """A value of a wrong type is moved all the same, to be refused under Finback's name for it."""
+    body = {key: value for key, value in body.items() if value is not None}
+    _set_least(body, "max_tokens", [body.pop(name) for name in _LENGTHS if name in body])
+    if "repeat_penalty" in body:
+        body.setdefault("repetition_penalty", body.pop("repeat_penalty"))
+    if body.get("top_p") == 0:  # which leaves only the likeliest token
+        body |= {"top_p": 1, "top_k": 1}
+    _translate_thinking(body)
+    return body
+
+
+def _translate_thinking(body: dict[str, Any]) -> None:
+    switches = [body.pop("enable_thinking", True)]
+    shown = [body.pop("include_reasoning", True)]
+    budgets = [body.pop(name) for name in _BUDGETS if name in body]
+    if isinstance(body.get("think"), bool):  # Ollama's
+        switches.append(body.pop("think"))
+    elif body.get("think") in _EFFORTS:
+        body.setdefault("reasoning_effort", body.pop("think"))
+    for name in ("thinking", "reasoning"):  # Anthropic's; OpenRouter's and the Responses API's
+        given = body.pop(name, {})
+        if not isinstance(given, dict):
+            switches.append(given)
+            continue
+        given = {key: value for key, value in given.items() if value is not None}
+        kinds = {"enabled": True, "adaptive": True, "disabled": False}
+        switches += [given.get("enabled", True), kinds.get(str(given.get("type", "enabled")))]
+        shown.append(not given.get("exclude"))
+        budgets += [given[key] for key in ("budget_tokens", "max_tokens") if key in given]
+        if "effort" in given:
+            body.setdefault("reasoning_effort", given["effort"])
+    _set_least(body, "think_budget", budgets)
+    if not all(isinstance(switch, bool) for switch in switches + shown):
+        raise InputError("A switch for thinking must be true or false.", "think")
+    if not all(switches):
+        body["think"] = "off"
+    elif not all(shown) and body.get("think") != "off":
+        body["think"] = "hide"
+
+
+def _set_least(body: dict[str, Any], name: str, limits: list[Any]) -> None:
+    """-1 and -2 mean no limit."""
+    limits = [limit for limit in limits if limit not in (-1, -2)]
+    if limits:
+        wrong = [limit for limit in limits if not isinstance(limit, int | float)]
+        body[name] = wrong[0] if wrong else min(limits)

@@ -1,0 +1,150 @@
+"""Which model is opened, and how it is run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from finback.errors import InputError
+from finback.options.base import Options, option
+from finback.options.foreign import vllm
+
+Precision = Literal["int4", "int8", "fp16", "bf16", "fp32"]
+Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
+RunnerName = Literal["native", "torch", "onnxruntime"]
+LoadFormat = Literal["auto", "dummy"]
+Quantizer = Literal["search", "rtn", "gptq"]
+CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
+BlockSize = Literal[16, 32, 64, 128, 256]
+Method = Literal["ngram", "mtp", "draft", "none"]
+Dispatch = Literal["bf16", "fp4"]
+Combine = Literal["bf16", "none", "fp8_blockwise"]
+
+_USUAL_DRAFTS = {"ngram": 12, "mtp": 3, "draft": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    """Which model is meant, and in what form: for running it and for building from it."""
+
+    precision: Precision | None = option(
+        "How weights are stored. Default: int4 on a CPU; on a GPU, and for ONNX, the model's own.",
+        short="-p",
+    )
+    device: Device = option("Where the model runs.", "auto", short="-e")
+    threads: int | None = option(
+        "CPU threads. Default: the fast physical cores that may be used.", ge=1, le=1024
+    )
+    revision: str | None = option("A branch, tag or commit on the Hub.")
+    chat_template: str | None = option(
+        "A template in place of the model's: a file, Jinja text, or text with {input}."
+    )
+    max_model_len: int | None = option(
+        "The context in tokens. Default: the model's, or as much as memory holds.", ge=2
+    )
+    load_format: LoadFormat = option("dummy runs the model's shapes with random weights.", "auto")
+    quantizer: Quantizer | None = option(
+        "search (the default) needs no data; gptq loses least and takes minutes; rtn is the "
+        "published folders' plain rounding."
+    )
+    quant_block_size: BlockSize | None = option("Weights that share a scale. Default: 32.")
+    quant_asymmetric: bool = option("Give each block a zero point.", False)
+    calibration: str | None = option(
+        "A file of text or JSON Lines for gptq. Default: text that the model writes."
+    )
+    calibration_tokens: int = option("How much of that text gptq uses.", 16384, ge=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(ModelOptions):
+    """How a model is run: the keyword arguments of `LLM`."""
+
+    runner: RunnerName | None = option("What computes it. Default: by device.")
+    genai_overlay: Mapping[str, Any] | None = option(
+        "JSON to lay over an ONNX folder's genai_config.json."
+    )
+    max_num_seqs: int = option("The most requests that run at once.", 64, ge=1, le=4096)
+    max_num_batched_tokens: int = option("The most tokens in one step.", 256, ge=1, le=65536)
+    kv_cache_memory: int | None = option(
+        "Bytes for the KV cache, taken as used. Default: most of the free memory.", ge=1
+    )
+    kv_cache_dtype: CacheType = option(
+        "fp8 halves the KV cache. The others leave it at 16 bits.", "auto"
+    )
+    enable_prefix_caching: bool = option("Reuse the cache of earlier prompts.", True)
+    gpu_memory_utilization: float | None = option(
+        "The share of a GPU's memory to fill. Default: 0.9.", gt=0, le=1
+    )
+    enforce_eager: bool = option("On a GPU, replay no graphs and overlap no steps.", False)
+    method: Method | None = option(
+        "What drafts tokens for the model to check: the text so far, R1's MTP layer, or "
+        "--draft-model. The reply stays the same. Default: ngram on a CPU."
+    )
+    draft_model: str | None = option("A smaller model with the same tokenizer.")
+    num_speculative_tokens: int | None = option(
+        "The most drafts in a step; fewer are made if that is faster.", ge=1, le=32
+    )
+    speculative_config: Mapping[str, Any] | None = option("The last three, in vLLM's JSON.")
+    tensor_parallel_size: int = option(
+        "Devices that share each layer; on a CPU, processes.", 1, short="-tp", ge=1, le=1024
+    )
+    data_parallel_size: int = option("Whole replicas.", 1, short="-dp", ge=1, le=1024)
+    enable_expert_parallel: bool = option("Give each of -tp's ranks whole experts.", False)
+    enable_dp_attention: bool = option(
+        "Give each of -tp's ranks its own requests and cache; they share only experts.", False
+    )
+    moe_dispatch: Dispatch | None = option(
+        "How tokens travel to their experts. Default: $ATOM_MORI_FP4_DISPATCH."
+    )
+    moe_combine: Combine | None = option(
+        "How the results travel back. Default: $ATOM_MORI_COMBINE_QUANT."
+    )
+    ray_address: str | None = option("Place ranks and replicas on this Ray cluster.")
+    rank_timeout: float = option("Seconds for a rank's step, or it has hung.", 60.0, ge=1, le=1e6)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle_drafting()
+        self._settle_ranks()
+        super().__post_init__()  # again, for what came from vLLM's JSON or ATOM's variables
+
+    @property
+    def dp_attention(self) -> bool:
+        """Whether ranks have their own tokens, which travel to their experts."""
+        return self.enable_dp_attention and self.tensor_parallel_size > 1
+
+    @property
+    def gpu_share(self) -> float:
+        return self.gpu_memory_utilization or 0.9
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
+
+    @property
+    def most_drafts(self) -> int:
+        """For one sequence in one step, by the method that is set."""
+        usual = _USUAL_DRAFTS.get(self.method or "none", 0)
+        return usual and (self.num_speculative_tokens or usual)
+
+    def _settle_ranks(self) -> None:
+        if self.tensor_parallel_size > 1:
+            if self.runner not in (None, "torch"):
+                raise InputError(f"-tp needs the torch runner, not {self.runner}. -dp takes any.")
+            object.__setattr__(self, "runner", "torch")
+        elif self.enable_expert_parallel or self.enable_dp_attention:
+            raise InputError("Experts are shared among the ranks of -tp. Give it a size above 1.")
+        if self.dp_attention:
+            for name, value in vllm.atom_environment().items():
+                object.__setattr__(self, name, getattr(self, name) or value)
+        elif self.moe_dispatch == "fp4" or self.moe_combine == "fp8_blockwise":
+            raise InputError("Tokens travel to their experts only with --enable-dp-attention.")
+
+    def _settle_drafting(self) -> None:
+        for name, value in vllm.speculative_options(self.speculative_config or {}).items():
+            if getattr(self, name) not in (None, value):
+                raise InputError(f"{name} is given twice, and differently. Keep one.")
+            object.__setattr__(self, name, value)
+        if self.draft_model is not None:
+            if self.method not in (None, "draft"):
+                raise InputError(f"The method {self.method} takes no draft model. Drop one.")
+            object.__setattr__(self, "method", "draft")

@@ -1,0 +1,142 @@
+"""The options of one request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Le, MinLen
+
+from finback.errors import InputError
+from finback.options.base import Options, option
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Think = Literal["show", "hide", "off"]
+
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768}
+
+
+_Text = Annotated[str, MinLen(1)]
+_Id = Annotated[int, Ge(0)]
+_Bias = Annotated[float, Ge(-100), Le(100)]
+_TEMPLATE_INPUTS = {"messages", "tools", "add_generation_prompt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Options):
+    """How a reply is generated. A field left unset takes the model's default.
+
+    Penalties, bias, temperature, top-k, top-p and min-p apply in that order.
+    """
+
+    max_tokens: int | None = option(
+        "The most tokens to generate, thinking included. Default: the context's rest.", ge=1
+    )
+    temperature: float | None = option("0 always takes the likeliest token.", ge=0, le=100)
+    top_k: int | None = option("Sample from the k likeliest tokens; 0 or -1 is off.", ge=-1)
+    top_p: float | None = option(
+        "Sample from the likeliest tokens that make up this probability.", gt=0, le=1
+    )
+    min_p: float | None = option(
+        "Drop tokens below this share of the likeliest one's probability.", ge=0, le=1
+    )
+    repetition_penalty: float | None = option(
+        "Above 1, discourages tokens of the prompt and the reply.", ge=0.01, le=100
+    )
+    presence_penalty: float = option(
+        "Taken off the logit of each token already in the reply.", 0.0, ge=-2, le=2
+    )
+    frequency_penalty: float = option("The same, once for each occurrence.", 0.0, ge=-2, le=2)
+    logit_bias: Mapping[_Id, _Bias] | None = option('Added to logits, by token id: {"1234": -100}.')
+    logprobs: int | None = option(
+        "Report each token's log-probability, and so many of the likeliest.", ge=0, le=1000
+    )
+    prompt_logprobs: int | None = option(
+        "The same for the prompt. If both are given, logprobs sets the number.", ge=0, le=1000
+    )
+    seed: int | None = option("The same seed gives the same reply.")
+    stop: _Text | Sequence[_Text] | None = option("End the answer before this text.")
+    stop_token_ids: Sequence[_Id] | None = option("End the reply at this token.")
+    ignore_eos: bool = option("Go on past the model's end marker.", False)
+    truncate_prompt_tokens: int | None = option(
+        "Keep only so many of the prompt's last tokens.", ge=1
+    )
+    do_sample: bool | None = option("Off is temperature 0.")
+    min_length: int | None = option("Allow no end before so many tokens, prompt included.", ge=0)
+    max_length: int | None = option("The most tokens, prompt included.", ge=1)
+    no_repeat_ngram_size: int | None = option("Let no run of so many tokens come twice.", ge=0)
+    num_beams: int | None = option("Above 1, search with so many beams.", ge=1, le=32)
+    num_return_sequences: int | None = option("How many of the beams to return.", ge=1, le=32)
+    length_penalty: float | None = option(
+        "A beam scores its log-probability over its length to this power.", ge=-10, le=10
+    )
+    early_stopping: bool | None = option("End the search once enough beams have ended.")
+    diversity_penalty: float | None = option("Has no effect, as in GenAI.", ge=-100, le=100)
+    think: Think = option(
+        "Show the thinking, hide it, or have the model answer without any.", "show"
+    )
+    think_budget: int | None = option(
+        "Close the thought by so many tokens, at a sentence's end if one is near.", ge=0
+    )
+    think_seconds: float | None = option("The same by the clock.", gt=0, le=1e6)
+    reasoning_effort: Effort | None = option(
+        "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any."
+    )
+    close_loops: bool = option("Close a thought that repeats itself, and end such an answer.", True)
+    json_schema: Any = option("Hold the answer to this JSON schema; the thought is free.")
+    regex: str | None = option("Hold the answer to this regular expression.")
+    choice: Sequence[_Text] | None = option("Hold the answer to one of these texts.", min_length=1)
+    tools: Sequence[Mapping[str, Any]] | None = option(
+        "Functions that the model may call, in OpenAI's form."
+    )
+    tool_choice: str | Mapping[str, Any] | None = option(
+        "auto (the default), none, required, or the name of a function."
+    )
+    parallel_tool_calls: bool = option("Allow several calls in one reply.", True)
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        'Variables for the chat template: {"preserve_thinking": true}.'
+    )
+    add_generation_prompt: bool | None = option(
+        "Begin a new turn. Default: unless the last message is the assistant's."
+    )
+    continue_final_message: bool | None = option(
+        "Go on with the last message. Default: if it is the assistant's."
+    )
+    cache_salt: str | None = option(
+        "Share cached prompts only with requests that have the same salt."
+    )
+    votes: int = option("Sample so many replies, and give the commonest answer.", 1, ge=1, le=128)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        schema = self.json_schema
+        if not (isinstance(schema, Mapping | None) or hasattr(schema, "model_json_schema")):
+            wanted = "json_schema should be a JSON schema or a pydantic class"
+            raise InputError(f"{wanted}, not {schema!r:.200}.", "json_schema")
+        if taken := _TEMPLATE_INPUTS.intersection(self.chat_template_kwargs or ()):
+            name = "chat_template_kwargs"
+            raise InputError(f"{name} cannot set {min(taken)}. Give it directly.", name)
+        if sum(form is not None for form in (self.json_schema, self.regex, self.choice)) > 1:
+            raise InputError("An answer has one form: give json_schema, regex or choice.")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InputError("Give add_generation_prompt or continue_final_message, not both.")
+        switches = map((self.chat_template_kwargs or {}).get, ("enable_thinking", "thinking"))
+        if self.budget == 0 or False in switches:
+            object.__setattr__(self, "think", "off")
+
+    @property
+    def budget(self) -> int | None:
+        """In tokens of thought."""
+        named = _BUDGETS.get(self.reasoning_effort or "max")
+        return min((n for n in (self.think_budget, named) if n is not None), default=None)
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+    @property
+    def formats(self) -> bool:
+        return (self.json_schema, self.regex, self.choice) != (None, None, None)
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"

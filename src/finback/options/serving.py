@@ -1,0 +1,33 @@
+"""The options of `finback serve`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from finback.options.base import Options, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(Options):
+    """Where a server listens, and whom it answers."""
+
+    served_model_name: Sequence[str] | None = option(
+        "The names that requests may give. Default: MODEL as typed."
+    )
+    host: str = option("The address to listen on; 0.0.0.0 is all.", "127.0.0.1")
+    port: int | None = option("Default: 8000. 0 takes any free port.", ge=0, le=65535)
+    server_port: int | None = option("The same; it wins over --port.", ge=0, le=65535)
+    max_queue: int = option("The most sequences that wait, beyond which: 429.", 1024, ge=0)
+    api_key: Sequence[str] | None = option(
+        "A key that requests must bear. Default: $FINBACK_API_KEY or $VLLM_API_KEY."
+    )
+    allowed_hosts: Sequence[str] | None = option(
+        "Host names to answer to, beside loopback's. Default: any, unless on loopback."
+    )
+    allowed_origins: Sequence[str] | None = option(
+        "Origins whose pages may call the API, or *. Default: only the server's own."
+    )
+    metrics_prefix: str = option(
+        "With vllm, that engine's dashboards work.", "finback", pattern="^[A-Za-z_][A-Za-z0-9_]*$"
+    )
+    timeout_keep_alive: int = option("Seconds to keep an idle connection.", 75, ge=1)
+    shutdown_timeout: int = option("Seconds for replies to end after SIGTERM.", 600, ge=0)

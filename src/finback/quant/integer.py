@@ -1,0 +1,41 @@
+"""int4 and int8, as ONNX's MatMulNBits defines them: weight = (code - zero) * scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from finback.quant.encoding import USUAL_BLOCK, Bytes, Encoding, Floats, Quantize, Quantized, Rows
+
+
+@dataclass(frozen=True)
+class Integer(Encoding):
+    bits: int
+    block: int = USUAL_BLOCK
+    symmetric: bool = True
+
+    @property
+    def precision(self) -> str:  # type: ignore[override]
+        return f"int{self.bits}"
+
+    @property
+    def scale_bits(self) -> int:
+        return 16 if self.symmetric else 32
+
+    def encode(self, weights: Floats, quantize: Quantize) -> Rows:
+        return quantize(weights, self)
+
+
+INT8, INT4 = Integer(8), Integer(4)
+
+
+@dataclass(frozen=True)
+class Blocks(Quantized):
+    encoding: Encoding
+    codes: Bytes  # [row, block, column], one to a byte; the last block is padded
+    scales: Floats  # [row, block]
+    zeros: Bytes  # [row, block]; the middle code throughout if symmetric
+    columns: int
+
+    def decode(self) -> Floats:
+        values = (self.codes.astype(np.float32) - self.zeros[..., None]) * self.scales[..., None]
+        return values.reshape(len(self), -1)[:, : self.columns].astype(np.float32, copy=False)

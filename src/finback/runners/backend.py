@@ -1,0 +1,144 @@
+"""What a runner supports and what it needs, which can be asked without importing the runner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import NamedTuple, get_args
+
+from finback.errors import InputError
+from finback.formats.base import Checkpoint, Weights
+from finback.graph.footprint import Footprint
+from finback.graph.graph import Graph
+from finback.graph.passes import kv_cache, precision
+from finback.graph.passes.precision import Recipe
+from finback.graph.passes.sharding import Parallelism, shard
+from finback.options.loading import Device, Method, Precision, RunnerName
+from finback.quant.integer import INT8
+from finback.quant.registry import ENCODINGS
+from finback.quant.small_floats import Mxfp4, SmallFloat
+from finback.runners.base import Runner
+from finback.runners.plan import Hardware, Plan
+
+_KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_memory is given
+
+
+class Loaded(NamedTuple):
+    runner: Runner
+    kept_pages: int  # that finished requests may hold on to
+    max_sequences: int
+    mtp: Runner | None = None
+
+
+class Backend(ABC):
+    """Each runners/NAME/backend.py has one, as BACKEND."""
+
+    devices: Collection[Device] = get_args(Device)
+    default_method: Method = "none"
+
+    @abstractmethod
+    def sized(self, plan: Plan) -> Plan:
+        """With its device, precision, graphs, size, memory and page size. It raises for what the
+        runner does not support."""
+
+    @abstractmethod
+    def advice(self, plan: Plan) -> str:
+        """For a plan that does not fit."""
+
+    @abstractmethod
+    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
+        """It may share the threads of the runner `beside` it."""
+
+    def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
+        """A quantised source loses as little more as can be."""
+        return Recipe(INT8) if checkpoint.encoding_of and not checkpoint.precision else Recipe()
+
+    def paged(self, plan: Plan) -> Plan:
+        """With the pages that its memory has room for, as far as its requests could fill them."""
+        pages = plan.cache_tokens // plan.page_size
+        context = min(plan.context, pages * plan.page_size)
+        if not plan.options.kv_cache_memory:
+            pages = min(pages, plan.options.max_num_seqs * -(-context // plan.page_size))
+        return replace(plan, context=context, page_count=pages)
+
+
+class GraphBackend(Backend):
+    """Of a runner that lowers Finback's own graph."""
+
+    page_size = 32
+
+    @abstractmethod
+    def device(self, plan: Plan) -> str: ...
+
+    @abstractmethod
+    def footprint(self, graph: Graph, plan: Plan) -> Footprint: ...
+
+    def kept_encodings(self, recipe: Recipe) -> type[SmallFloat]:
+        """Those that it runs as they are stored, whatever the precision."""
+        return Mxfp4
+
+    def adapted(self, graph: Graph, plan: Plan) -> Graph:
+        return graph
+
+    def sized(self, plan: Plan) -> Plan:
+        graph, mtp = self._encoded(plan.config.graph(), plan), None
+        if plan.method == "mtp":
+            graph = graph.with_states()
+            mtp = self._encoded(plan.config.mtp_graph(), plan).with_states()
+        split = Parallelism.of(plan.options)
+        size = self.footprint(shard(graph, 0, split).joined(mtp and shard(mtp, 0, split)), plan)
+        main = plan.recipe or precision.main_encoding(graph)
+        return replace(
+            plan,
+            device=self.device(plan),
+            precision="+".join([*precision.small_floats_in(graph), str(main)]),
+            graph=graph,
+            mtp=mtp,
+            size=size,
+            memory=memory_for(size, plan),
+            page_size=self.page_size,
+        )
+
+    def advice(self, plan: Plan) -> str:
+        def fits(name: Precision) -> bool:
+            with suppress(InputError):  # its blocks may not split among the ranks
+                other = self.sized(replace(plan, recipe=Recipe(ENCODINGS[name])))
+                return other.size.fits(other.memory)
+            return False
+
+        if names := list(filter(fits, get_args(Precision))):
+            return f"It would fit with -p {' or -p '.join(names)}."
+        return "Free some memory, or pick a smaller model from `finback models list`."
+
+    def _encoded(self, graph: Graph, plan: Plan) -> Graph:
+        stored = plan.checkpoint.encoding_of or (lambda _: None)
+        if plan.recipe is None:
+            graph = precision.as_stored(graph, stored)
+        else:
+            graph = precision.with_precision(graph, plan.recipe)
+            graph = precision.with_small_floats(graph, stored, self.kept_encodings(plan.recipe))
+        graph = self.adapted(graph, plan)
+        is_fp8 = plan.options.fp8_cache
+        return kv_cache.with_fp8_cache(graph, plan.checkpoint.opened) if is_fp8 else graph
+
+
+def backend_of(runner: RunnerName) -> Backend:
+    backend: Backend = import_module(f"finback.runners.{runner}.backend").BACKEND
+    return backend
+
+
+def memory_for(size: Footprint, plan: Plan) -> int:
+    """One process's share, beside a draft model. A mapped file is in memory once for all."""
+    memory, reserved = plan.hardware.memory, plan.draft.held_memory if plan.draft else 0
+    if plan.gpu:
+        return plan.gpu.memory - reserved
+    common = min(memory, size.weights) if size.mapped else 0
+    processes = 1 if plan.options.kv_cache_memory else plan.hardware.processes
+    return common + (memory - common) // processes - reserved
+
+
+def kept_pages(plan: Plan) -> int:
+    """Where a page takes memory only once it is used."""
+    memory = plan.options.kv_cache_memory or _KEPT_PREFIXES
+    return memory // (plan.page_size * plan.size.kv_per_token)

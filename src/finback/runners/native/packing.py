@@ -1,0 +1,120 @@
+"""Weights in the byte order that the kernels read; native/formats.h describes it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback import _core
+from finback._core import BLOCK, PANEL
+from finback.graph.graph import Graph
+from finback.graph.ops import Embed, Experts, LatentAttention, Linear, Param
+from finback.quant.encoding import Bytes, Rows, pad
+from finback.quant.integer import Blocks
+from finback.quant.small_floats import SmallFloats
+from finback.runners.native.absorbed import absorbed
+
+Order = Literal["matrix", "vector", "table"]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A weight as the runner holds it: tiled for matmuls, or row by row."""
+
+    param: Param
+    order: Order
+
+    @property
+    def key(self) -> str:
+        return f"{self.param.name}/{self.order}/{self.param.encoding}"
+
+    @property
+    def format(self) -> _core.Format:
+        encoding = self.param.encoding
+        return _core.Format[encoding.precision + ("" if encoding.symmetric else "_zeros")]
+
+    @property
+    def parts(self) -> int:
+        """Tiles for each 32 columns: a tile has one scale, so blocks of 16 need two."""
+        return max(1, BLOCK // (self.param.encoding.block or BLOCK))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In bytes."""
+        encoding, shape = self.param.encoding, self.param.shape
+        blocks = -(-shape[-1] // BLOCK)
+        block_bytes = (BLOCK * encoding.bits + encoding.scale_bits) // 8
+        if self.order == "matrix":
+            return -(-shape[0] // PANEL), blocks * self.parts, PANEL * block_bytes
+        return (*shape[:-1], blocks * block_bytes)
+
+    def pack(self, rows: Rows) -> Bytes:
+        """The bytes of some rows, which for a matrix must begin a panel."""
+        if isinstance(rows, SmallFloats):
+            codes = pad(rows.codes, 1, BLOCK).reshape(len(rows), -1, BLOCK)
+            return _tiles(codes, 4, [rows.exponents])
+        if isinstance(rows, Blocks):
+            return _integer_tiles(_in_32s(rows)) if self.order == "matrix" else _integer_table(rows)
+        assert isinstance(rows, np.ndarray)
+        if self.order == "matrix":
+            panels = pad(rows, PANEL, BLOCK)
+            return _bytes(panels.reshape(-1, PANEL, panels.shape[1]).transpose(0, 2, 1))
+        return _bytes(pad(rows, BLOCK) if self.order == "vector" else pad(rows, 1, BLOCK))
+
+
+def packed_weights(graph: Graph) -> list[Packed]:
+    """Everything that the graph reads. Tables go last: only their rows may end off a cache line."""
+    found: list[Packed] = []
+    for node in graph.nodes:
+        found += [Packed(param, "vector") for param in node.params if len(param.shape) == 1]
+        if isinstance(node, Embed):
+            found.append(Packed(node.table, "table"))
+        elif isinstance(node, Linear):
+            found.append(Packed(node.weight, "matrix"))
+            found += [Packed(node.finer, "table")] if node.finer else []
+        elif isinstance(node, LatentAttention):
+            found += [Packed(param, "matrix") for param in absorbed(node)]
+        elif isinstance(node, Experts):
+            found += [Packed(param, "matrix") for param in (node.router, *node.matrices)]
+    return sorted(dict.fromkeys(found), key=lambda packed: packed.order == "table")
+
+
+def _in_32s(rows: Blocks) -> Blocks:
+    """The same weights in runs of 32 codes. A larger block repeats its scale; a block of 16 takes
+    a run of its own, in which the other half is zero."""
+    count, block = -(-rows.columns // BLOCK), rows.encoding.block
+    if block >= BLOCK:
+        codes = rows.codes.reshape(len(rows), -1, BLOCK)[:, :count]
+        scales = rows.scales.repeat(block // BLOCK, 1)[:, :count]
+        zeros = rows.zeros.repeat(block // BLOCK, 1)[:, :count]
+        return replace(rows, codes=np.ascontiguousarray(codes), scales=scales, zeros=zeros)
+    halves, scales, zeros = pad(rows.codes, 1, 2), pad(rows.scales, 1, 2), pad(rows.zeros, 1, 2)
+    codes = zeros[..., None].repeat(BLOCK, 2)
+    codes[:, 0::2, :block], codes[:, 1::2, block:] = halves[:, 0::2], halves[:, 1::2]
+    return replace(rows, codes=codes, scales=scales, zeros=zeros)
+
+
+def _integer_tiles(rows: Blocks) -> Bytes:
+    extras = (rows.scales, rows.zeros)[: 1 if rows.encoding.symmetric else 2]
+    return _tiles(rows.codes, rows.encoding.bits, [extra.astype(np.float16) for extra in extras])
+
+
+def _tiles(codes: Bytes, bits: int, extras: list[NDArray[Any]]) -> Bytes:
+    panels, blocks = -(-len(codes) // PANEL), codes.shape[1]
+    # Four columns of one row make a lane.
+    lanes: NDArray[Any] = pad(codes, PANEL).view(np.uint32).reshape(panels, PANEL, blocks, -1)
+    if bits == 4:
+        lanes = lanes[..., 0::2] | lanes[..., 1::2] << 4
+    parts = [lanes.transpose(0, 2, 3, 1)]
+    parts += [pad(x, PANEL).reshape(panels, PANEL, blocks).transpose(0, 2, 1) for x in extras]
+    return np.concatenate([_bytes(part).reshape(panels, blocks, -1) for part in parts], axis=2)
+
+
+def _integer_table(rows: Blocks) -> Bytes:
+    scales = _bytes(rows.scales.astype(np.float16))
+    return np.concatenate([rows.codes.reshape(len(rows), -1), scales], axis=1)
+
+
+def _bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).view(np.uint8)

@@ -1,0 +1,98 @@
+"""What the onnxruntime runner supports and needs, and how it is loaded."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from finback.errors import InputError
+from finback.formats.base import Weights
+from finback.formats.onnx.model import onnx_model
+from finback.formats.onnx.settings import Stage
+from finback.graph.footprint import Footprint
+from finback.runners.backend import Backend, Loaded, memory_for
+from finback.runners.base import Runner
+from finback.runners.onnxruntime.providers import Providers, open_session, providers_for
+from finback.runners.plan import UNLIMITED, Plan
+
+_SEQUENCES = 8  # they take turns, so more at once would only cost memory
+_PAGES = 64 + _SEQUENCES  # only beams ever touch more than one for each sequence
+_ON_DEVICE = ("cuda", "dml")  # providers whose memory the cache can stay in
+
+
+class OnnxRuntimeBackend(Backend):
+    def sized(self, plan: Plan) -> Plan:
+        onnx, options, name = onnx_model(plan.checkpoint), plan.options, plan.checkpoint.name
+        if plan.method != "none":
+            flag = "--draft-model" if options.draft_model else "--method"
+            raise InputError(f"ONNX Runtime's runner cannot check drafts. Drop {flag}.")
+        if plan.recipe is not None:
+            raise InputError(
+                f"{name} runs in ONNX Runtime as it is, in {onnx.precision}. "
+                "Drop -p and the quantiser's options, or build another folder."
+            )
+        if options.fp8_cache:
+            raise InputError(
+                f"{name} runs in ONNX Runtime, with its graph's cache. Drop --kv-cache-dtype."
+            )
+        size = Footprint(onnx.size, 2 * math.prod(onnx.cache) * onnx.cache_type.itemsize)
+        own_threads = onnx.settings.stages[0].session.options.get("intra_op_num_threads")
+        provider = _main_provider(plan)
+        return replace(
+            plan,
+            device=f"onnxruntime on {provider}",
+            precision=onnx.precision,
+            threads=options.threads or own_threads or plan.threads,
+            size=size,
+            memory=memory_for(size, plan) if provider == "cpu" else UNLIMITED,
+        )
+
+    def advice(self, plan: Plan) -> str:
+        return "Free some, or pick a smaller variant."
+
+    def paged(self, plan: Plan) -> Plan:
+        """A page is a whole sequence's cache, which grows as it is used."""
+        context = min(plan.context, plan.cache_tokens)
+        return replace(plan, context=context, page_size=plan.config.context, page_count=_PAGES)
+
+    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
+        from finback.runners.onnxruntime.pipeline import Pipeline
+        from finback.runners.onnxruntime.runner import OnnxRuntimeRunner
+
+        onnx, options, provider = onnx_model(plan.checkpoint), plan.options, _main_provider(plan)
+
+        def session(stage: Stage) -> Any:
+            graph, providers = onnx.graphs[stage.filename], _providers(plan)[stage.name]
+            return open_session(stage, graph, providers, options.threads, plan.hardware.threads)
+
+        runner = OnnxRuntimeRunner(
+            Pipeline(onnx, plan.config, provider if provider in _ON_DEVICE else "cpu", session),
+            onnx.settings,
+            plan.config,
+            vocabulary=plan.vocabulary,
+            max_rows=onnx.settings.search.get("chunk_size") or options.max_num_batched_tokens,
+            page_count=_PAGES,
+        )
+        return Loaded(runner, 1, min(options.max_num_seqs, _SEQUENCES))
+
+
+def _providers(plan: Plan) -> dict[str, Providers]:
+    """By stage."""
+    onnx, device, available = (
+        onnx_model(plan.checkpoint),
+        plan.options.device,
+        plan.hardware.providers,
+    )
+    stages = onnx.settings.stages
+    return {
+        stage.name: providers_for(
+            stage, onnx.graphs[stage.filename], device, len(stages) > 1, available
+        )
+        for stage in stages
+    }
+
+
+def _main_provider(plan: Plan) -> str:
+    return next((name for each in _providers(plan).values() for name in each), "cpu")
+
+
+BACKEND = OnnxRuntimeBackend()

@@ -1,0 +1,83 @@
+"""How a checkpoint will run, and on what. Both are plain data; loading/plan.py decides them."""
+
+from dataclasses import dataclass, replace
+
+from finback.formats.base import Checkpoint
+from finback.graph.footprint import Footprint
+from finback.graph.graph import Graph
+from finback.graph.passes.precision import Recipe
+from finback.models.base import Config
+from finback.options.loading import LoadOptions, Method, RunnerName
+
+UNLIMITED = 1 << 60  # bytes, where the memory is another machine's or a provider's
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int  # bytes within --gpu-memory-utilization
+    free_memory: int  # and without that limit
+    has_triton: bool = True
+
+
+@dataclass(frozen=True)
+class Hardware:
+    instruction_set: str
+    memory: int  # bytes
+    threads: int
+    processes: int = 1  # ranks and replicas that share those
+    gpu: Gpu | None = None  # one that the options let PyTorch use
+    no_gpu: str = ""  # why there is none, if -e asks for one
+    providers: tuple[str, ...] = ()  # ONNX Runtime's, where they matter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Sizes are those of one rank."""
+
+    checkpoint: Checkpoint
+    config: Config
+    options: LoadOptions
+    hardware: Hardware
+    runner: RunnerName
+    recipe: Recipe | None  # None keeps the weights as they are stored
+    method: Method  # of speculation
+    draft: "Plan | None"  # that of the draft model
+    threads: int
+    context: int
+    vocabulary: int  # tokens that can be sampled; the output layer may have more rows
+
+    # What the runner's backend adds.
+    device: str = ""  # the instruction set, the GPU or the execution provider
+    precision: str = ""  # with the quantiser and its options, unless they are the usual ones
+    graph: Graph | None = None  # of all ranks; None for one that ONNX Runtime runs as it is
+    mtp: Graph | None = None
+    size: Footprint = Footprint(0, 1)
+    memory: int = 0  # bytes that it may use
+    cache_tokens: int = 0  # that this has room for
+    page_size: int = 1
+    page_count: int = 0  # on a GPU an estimate, which the runner's own replaces
+
+    refusal: str = ""  # why it cannot be loaded
+    advice: str = ""  # and what could
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The one that it runs on, if Finback drives that itself."""
+        return self.hardware.gpu if self.runner == "torch" else None
+
+    @property
+    def whole_graph(self) -> Graph:
+        """All that needs weights."""
+        assert self.graph
+        return self.graph.joined(self.mtp)
+
+    @property
+    def most_drafts(self) -> int:
+        return replace(self.options, method=self.method).most_drafts
+
+    @property
+    def held_memory(self) -> int:
+        """With its cache full."""
+        cache = self.page_count * self.page_size * self.size.kv_per_token
+        return self.size.weights + self.size.beside + cache

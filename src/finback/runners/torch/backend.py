@@ -1,0 +1,50 @@
+"""What the torch runner supports and needs. A plan for it can be made without PyTorch."""
+
+from finback.formats.base import Checkpoint, Weights
+from finback.graph.footprint import Footprint, held_whole
+from finback.graph.graph import Graph
+from finback.graph.passes import precision
+from finback.graph.passes.precision import Recipe
+from finback.quant.encoding import FP32
+from finback.quant.small_floats import Mxfp4, SmallFloat
+from finback.runners.backend import GraphBackend, Loaded
+from finback.runners.base import Runner
+from finback.runners.plan import Hardware, Plan
+
+
+class TorchBackend(GraphBackend):
+    devices = ("auto", "cpu", "cuda", "rocm")
+    default_method = "none"  # speculation would undo the overlap of steps
+
+    def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
+        has_small_floats = checkpoint.encoding_of and not checkpoint.precision
+        return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe()
+
+    def device(self, plan: Plan) -> str:
+        return plan.gpu.name if plan.gpu else "torch on cpu"
+
+    def footprint(self, graph: Graph, plan: Plan) -> Footprint:
+        return held_whole(graph, plan.options.max_num_batched_tokens)
+
+    def kept_encodings(self, recipe: Recipe) -> type[SmallFloat]:
+        return Mxfp4 if recipe.encoding.quantized else SmallFloat
+
+    def adapted(self, graph: Graph, plan: Plan) -> Graph:
+        graph = precision.with_one_output_layer(graph)
+        floats = precision.float_encoding(graph) if plan.gpu else FP32
+        return precision.with_float_latents(graph, floats)
+
+    def advice(self, plan: Plan) -> str:
+        advice = super().advice(plan)
+        if plan.gpu and plan.size.fits(plan.gpu.free_memory):
+            return f"{advice} A higher --gpu-memory-utilization would hold it as it is."
+        more = " -e cpu runs it on the CPU, and more devices (-tp) share it."
+        return advice + more if plan.gpu else advice
+
+    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
+        from finback.runners.torch.startup import load
+
+        return load(plan, weights, rank)
+
+
+BACKEND = TorchBackend()

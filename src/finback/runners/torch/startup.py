@@ -1,0 +1,82 @@
+"""Loading one rank's share of a plan onto its device."""
+
+import logging
+from functools import partial
+
+import torch
+
+from finback.errors import FinbackError
+from finback.formats.base import Weights
+from finback.formats.cache import CacheFile
+from finback.formats.codes import quantized_once
+from finback.graph.graph import Graph
+from finback.graph.passes.sharding import Parallelism, shard
+from finback.graph.passes.slices import sliced
+from finback.runners.backend import Loaded, kept_pages
+from finback.runners.plan import Plan
+from finback.runners.torch import collectives
+from finback.runners.torch import device as devices
+from finback.runners.torch.loader import Loader
+from finback.runners.torch.runner import TorchRunner
+
+log = logging.getLogger(__name__)
+
+
+def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
+    options, split, name = plan.options, Parallelism.of(plan.options), plan.checkpoint.name
+    graphs = [shard(graph, rank, split) for graph in (plan.graph, plan.mtp) if graph]
+    joined = graphs[0].joined(graphs[-1])
+    weights = sliced(weights, joined)  # only now: they are checked and calibrated as a whole
+    if plan.recipe and plan.recipe.quantizer == "search" and options.load_format != "dummy":
+        wanted = {(param.name, param.encoding) for node in joined.nodes for param in node.params}
+        variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
+        weights = quantized_once(CacheFile(name, variant), weights, wanted, plan.threads)
+    try:
+        runner, *mtp = _runners(plan, weights, graphs)
+    except torch.OutOfMemoryError:
+        raise FinbackError(
+            f"{plan.device} ran out of memory while {name} was loading. Free some, "
+            "or lower --gpu-memory-utilization or --max-num-batched-tokens."
+        ) from None
+    keep = runner.page_count if plan.gpu else kept_pages(plan)
+    return Loaded(runner, keep, options.max_num_seqs, *mtp)
+
+
+def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRunner]:
+    """The model's runner, and that of its MTP layer, which has as many pages."""
+    options, device = plan.options, devices.open_device(gpu=plan.gpu is not None)
+    if not plan.gpu:
+        torch.set_num_threads(plan.threads)
+    loader = Loader(weights, device)
+    new_runner = partial(
+        TorchRunner,
+        vocabulary=plan.vocabulary,
+        context=plan.context,
+        max_rows=options.max_num_batched_tokens,
+        max_sequences=options.max_num_seqs,
+        eager=options.enforce_eager or options.dp_attention,
+        drafts=options.most_drafts,
+    )
+    runners = [new_runner(graphs[0], loader, device)]
+    runners += [new_runner(mtp, loader, device, drafts_for=runners[0]) for mtp in graphs[1:]]
+    loader.fill(plan.threads)
+    count = plan.page_count
+    if plan.gpu:
+        for_passes = sum(runner.profile() for runner in runners)
+        count = _page_count(device.room(options.gpu_share) - for_passes, plan)
+        log.debug("Passes take %d bytes, and the cache has %d pages.", for_passes, count)
+    if options.tensor_parallel_size > 1:  # one page table serves them all
+        count = collectives.least(count, device.place)
+    for runner in runners:
+        runner.allocate(count)
+    return runners
+
+
+def _page_count(memory: int, plan: Plan) -> int:
+    """In that much of a GPU's memory, and never too few for the promised context."""
+    options, page = plan.options, plan.page_size * plan.size.kv_per_token
+    if options.kv_cache_memory:
+        return options.kv_cache_memory // page
+    one_sequence = -(-plan.context // plan.page_size)
+    pages, useful = max(memory // page, one_sequence), options.max_num_seqs * one_sequence
+    return pages if options.gpu_memory_utilization else min(pages, useful)

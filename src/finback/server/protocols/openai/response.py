@@ -1,0 +1,108 @@
+"""What OpenAI's two routes share: the envelope, n choices, and usage."""
+
+import json
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from finback.chat.prompt import Prompt
+from finback.generation.events import End, Event
+from finback.generation.generation import Generation
+from finback.generation.reply import Reply, Vote
+from finback.options.sampling import SamplingParams
+from finback.server.errors import ApiError
+from finback.server.protocols.openai import shapes
+from finback.server.protocols.openai.bodies import Body
+from finback.server.response import GenerationResponse
+from finback.server.service import Service
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Choice(Protocol):
+    """One reply, as a route spells it."""
+
+    generation: Generation
+
+    def pieces(self, events: Sequence[Event]) -> Iterator[Mapping[str, Any]]: ...
+
+    def whole(self, events: Sequence[Event]) -> Mapping[str, Any]: ...
+
+
+class OpenAiResponse(GenerationResponse):
+    whole_object: str
+    piece_object: str
+
+    def __init__(self, service: Service, body: Body, prompts: int) -> None:
+        self._model, self._n, given = service.name(body.model), body.n or 1, vars(body)
+        each = max(1, given["votes"] or 1) * service.llm.requests.beam_width(given["num_beams"])
+        super().__init__(service, sequences=prompts * self._n * each, streams=bool(body.stream))
+        self._body, self._created = body, int(time.time())
+        self._choices: Sequence[Choice] = ()
+
+    @abstractmethod
+    def choices(self) -> Sequence[Choice]: ...
+
+    def replies_to(
+        self, prompt: Prompt, params: SamplingParams, *, prompt_only: bool = False
+    ) -> Sequence[Generation]:
+        if self._body.min_tokens:
+            length = min(len(prompt.tokens), params.truncate_prompt_tokens or len(prompt.tokens))
+            params = replace(params, min_length=length + self._body.min_tokens)
+        return self.generations(prompt, params, self._n, prompt_only=prompt_only)
+
+    def prepare(self) -> list[Generation]:
+        self._choices = self.choices()
+        return [choice.generation for choice in self._choices]
+
+    def whole(self, events: Sequence[Sequence[Event]]) -> Mapping[str, Any]:
+        choices = [choice.whole(own) for choice, own in zip(self._choices, events, strict=True)]
+        return self._envelope(self.whole_object, choices=choices, usage=self._usage())
+
+    def chunks(self, index: int, events: Sequence[Event]) -> Iterable[str]:
+        pieces = self._choices[index].pieces(events)
+        return (_data(self._envelope(self.piece_object, choices=[piece])) for piece in pieces)
+
+    def last_chunk(self, error: ApiError | None) -> str:
+        last, options = _data(error.body) if error else "", self._body.stream_options
+        if not error and options and options.include_usage:
+            last = _data(self._envelope(self.piece_object, choices=[], usage=self._usage()))
+        return last + "data: [DONE]\n\n"
+
+    def _envelope(self, kind: str, **content: Any) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self._created,
+            "model": self._model,
+            **content,
+        }
+
+    def _usage(self) -> shapes.Usage:
+        each = [reply.usage for choice in self._choices if (reply := choice.generation.reply)]
+        prompt = sum(usage.prompt_tokens for usage in each[:: self._n])
+        cached = sum(usage.cached_tokens for usage in each[:: self._n])
+        completion = sum(usage.completion_tokens for usage in each)
+        return shapes.Usage(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            total_tokens=prompt + completion,
+            prompt_tokens_details={"cached_tokens": cached},
+            completion_tokens_details={"reasoning_tokens": sum(u.reasoning_tokens for u in each)},
+            prompt_cache_hit_tokens=cached,
+            prompt_cache_miss_tokens=prompt - cached,
+        )
+
+
+def vote_of(vote: Vote) -> shapes.Vote:
+    return shapes.Vote(answer=vote.answer, share=vote.share, counts=dict(vote.counts))
+
+
+def reply_in(events: Sequence[Event]) -> Reply | None:
+    return events[-1].reply if events and isinstance(events[-1], End) else None
+
+
+def _data(document: Mapping[str, Any]) -> str:
+    return f"data: {_encode(document)}\n\n"

@@ -1,0 +1,52 @@
+"""Streaming detokenization."""
+
+from collections.abc import Collection
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+_MOST_HELD = 16  # tokens that wait for a character to be whole
+
+
+class Decoder:
+    """Text token by token. A character that spans tokens is held until it is whole."""
+
+    def __init__(
+        self, inner: tokenizers.Tokenizer, hidden: Collection[int], after: int | None
+    ) -> None:
+        self._inner, self._hidden = inner, hidden
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._held: list[int] = []
+        if after is not None:
+            self._stream.step(inner, after)
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def feed(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        text: str | None = self._stream.step(self._inner, token)
+        if text is not None:
+            self._held.clear()
+            return text
+        self._held.append(token)
+        return self._restart() if len(self._held) > _MOST_HELD else ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, []
+        return self._decode(held)
+
+    def _restart(self) -> str:
+        """The stream decodes all that it holds at each step, and would hold for ever a run of
+        bytes that make no character. So it starts again, where that changes nothing."""
+        held, whole = self._held, self._decode(self._held)
+        for cut in range(len(held) - 1, len(held) - 5, -1):
+            if (text := self._decode(held[:cut])) + self._decode(held[cut:]) == whole:
+                self._stream, self._held = DecodeStream(skip_special_tokens=False), []
+                return text + "".join(map(self.feed, held[cut:]))
+        return ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._inner.decode(tokens, skip_special_tokens=False))

@@ -1,0 +1,155 @@
+"""A model's tokenizer. The rules are tokenizer.json's, whatever class its config declares."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import tokenizers
+
+from finback.errors import InputError
+from finback.formats.base import TokenizerFiles
+from finback.tokenizer.decoder import Decoder
+
+# A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
+TYPED = "\udfff"
+
+_LONG_TEXT = 8192
+_PIECE, _SEAM = 1 << 15, 64  # characters counted at a time, and tokens that a cut may add
+_PADDING = 256  # tokens that one of two like tokenizers may have added
+
+# Byte-level BPE spells a printable byte as itself, and the others in order from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._origin, definition = files.origin, files.definition()
+        with self._blamed():
+            self._inner = tokenizers.Tokenizer.from_str(definition)
+        self.template_origin = files.template_origin
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+        added = self._inner.get_added_tokens_decoder()
+        self.size: int = max([self._inner.get_vocab_size(False), *(i + 1 for i in added)])
+        named = files.config.model_dump(exclude={"add_bos_token"})
+        self.special_tokens: dict[str, str] = {name: text for name, text in named.items() if text}
+        self.bos, self.eos = (self._id_of(name) for name in ("bos_token", "eos_token"))
+        self.marker_ids = {
+            token.content: i
+            for i, token in added.items()
+            if len(token.content) > 1
+            and (token.special or token.content[0] + token.content[-1] == "<>")
+        }
+        self.markers = frozenset(self.marker_ids)
+        self.special = {i: token.content for i, token in added.items() if token.special}
+        self._added = any_of(token.content for token in added.values())
+        with self._blamed():
+            by_default = self._inner.encode("").ids[:1] == [self.bos]
+        self.adds_bos = by_default if (asked := files.config.add_bos_token) is None else asked
+
+    def encode(self, text: str, most: int | None = None) -> list[int]:
+        """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text.
+
+        Of a text with more than `most` tokens, only an end that has more than that may be read,
+        since tokenizing takes over a hundred bytes for each character.
+        """
+        if most is not None and len(text) > max(most, _PIECE):
+            text = self._end(text, most)
+        if TYPED not in text:
+            return self._encode(self._inner, text)
+        tokens = []
+        for piece in self._added.split(text):
+            tokenizer = self._plain if TYPED in piece else self._inner
+            tokens += self._encode(tokenizer, piece.replace(TYPED, ""))
+        return tokens
+
+    def encode_prompt(self, text: str, most: int | None = None) -> list[int]:
+        """A raw prompt, with one BOS if the model wants one."""
+        return self.with_bos(self.encode(valid_text(text), most))
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        if self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
+            return [self.bos, *tokens]
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Markers included."""
+        return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def same_tokens(self, other: "Tokenizer") -> bool:
+        """Whether each id that both have is the same text."""
+        common = range(min(self.size, other.size))
+        mine, theirs = self._inner.id_to_token, other._inner.id_to_token
+        return abs(self.size - other.size) <= _PADDING and all(mine(i) == theirs(i) for i in common)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even for a token that is part of a character."""
+        text, name = self.decode([token]), self._inner.id_to_token(token) or ""
+        if "\ufffd" in text and (byte := re.fullmatch(r"<0x(..)>", name)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and set(name) <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, name))
+        return (" " * (name.startswith("▁") and not text.startswith(" ")) + text).encode()
+
+    def decoder(self, after: int | None = None, hidden: Collection[int] = ()) -> Decoder:
+        """`after` is the token before the first, for tokenizers that drop a leading space."""
+        if after is not None and "\ufffd" in self.decode([after]):
+            after = None
+        return Decoder(self._inner, hidden, after)
+
+    def _end(self, text: str, most: int) -> str:
+        count = 0
+        for stop in range(len(text), _PIECE, -_PIECE):
+            count += len(self.encode(text[stop - _PIECE : stop])) - _SEAM
+            if count > most:
+                return text[stop - _PIECE :]
+        return text
+
+    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+        is_long = len(valid_text(text)) > _LONG_TEXT
+        with self._blamed():
+            if is_long:  # only the batch call lets other threads run meanwhile
+                return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
+            return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # the library raises nothing narrower, and may panic
+            if type(error).__name__ not in ("Exception", "PanicException"):
+                raise
+            message = f"{self._origin} is not a valid tokenizer ({error}). Fetch it again."
+            raise InputError(message) from None
+
+    def _id_of(self, name: str) -> int | None:
+        text = self.special_tokens.get(name)
+        return self._inner.token_to_id(text) if text else None
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """The same vocabulary, shared and not copied, without the added tokens."""
+        plain = tokenizers.Tokenizer(self._inner.model)
+        plain.normalizer, plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        return plain
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts, as group 1."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+
+
+def valid_text(text: str, what: str = "The text") -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} is not valid Unicode at character {error.start}. Send it as UTF-8."
+        ) from None
+    return text

@@ -1,0 +1,3 @@
+from support.measuring import cli, mock
+
+__all__ = ["cli", "mock"]

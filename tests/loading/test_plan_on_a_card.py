@@ -1,0 +1,171 @@
+"""Choosing the torch runner and fitting a model to a card, with a card that is only described."""
+
+import json
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import tiny
+
+from finback import LLM, FinbackError, InputError, SamplingParams, build, machine
+from finback.formats import cache
+from finback.formats.base import Checkpoint
+from finback.graph.ops import LatentAttention
+from finback.runners.torch.device import Device
+
+GB = 10**9
+
+
+@dataclass(frozen=True)
+class Card(Device):
+    """It computes on the CPU, and accounts for memory as a GPU would."""
+
+    total: int = 80 * GB
+    name = "a card"
+
+    def room(self, share):
+        return int(self.total * share)
+
+    def peak_of(self, work):
+        work()
+        return 1_000_000
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def plug_in(total=80 * GB, kind="cuda"):
+        described = Card(torch.device("cpu"), kernels=False, total=total)
+        monkeypatch.setattr(machine, "gpu", lambda: kind)
+        monkeypatch.setattr("finback.runners.torch.device.open_device", lambda gpu: described)
+
+    return plug_in
+
+
+def chosen(model, **options):
+    plan = LLM(model, lazy=True, **options).plan
+    return plan.runner, plan.device == "a card", plan.precision
+
+
+def test_a_card_is_used_unless_something_else_is_asked_for(card, folder):
+    card()
+    assert chosen(folder) == chosen(folder, device="cuda") == ("torch", True, "fp32")
+    assert chosen(folder, precision="int8") == ("torch", True, "int8")
+    assert chosen(folder, quantizer="rtn") == ("torch", True, "int4-rtn")
+    assert (
+        chosen(folder, device="cpu") == chosen(folder, runner="native") == ("native", False, "int4")
+    )
+    assert chosen(folder, device="cpu", runner="torch") == ("torch", False, "int4")
+    assert chosen("r1-1.5b", load_format="dummy") == ("torch", True, "bf16")
+    tiny.edit_json(folder / "config.json", dtype=None, torch_dtype="float16")
+    assert chosen(folder) == ("torch", True, "fp16")
+
+
+def test_an_onnx_folder_keeps_its_codes_on_a_card_or_runs_as_it_is(card, tiny_model, tmp_path):
+    lifted = build(tiny_model("qwen2-even"), tmp_path / "one", quantizer="rtn")
+    pipeline = build(tiny_model("qwen2-even"), tmp_path / "four", pipeline=True)
+    card(kind="rocm")
+    assert chosen(lifted) == chosen(lifted, device="rocm") == ("torch", True, "int4")
+    assert chosen(pipeline)[0] == "onnxruntime"
+    with pytest.raises(InputError, match=r"torch runner cannot take .* it is a pipeline"):
+        LLM(pipeline, runner="torch")
+
+
+@pytest.mark.parametrize("runner", [None, "torch"])
+@pytest.mark.parametrize(
+    ("built_for", "message"),
+    [(None, "is not built for cuda"), ("13.0", "finds no cuda GPU")],
+)
+def test_a_missing_card_never_means_a_silent_cpu_run(
+    folder, monkeypatch, runner, built_for, message
+):
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    with pytest.raises(FinbackError, match=message):
+        LLM(folder, device="cuda", runner=runner)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(FinbackError, match="`pip install torch`"):
+        LLM(folder, device="cuda", runner=runner)
+
+
+def test_torch_is_asked_for_a_card_only_where_there_is_a_driver(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "version", SimpleNamespace(hip="7.0"))
+    assert machine.gpu(tmp_path) is None
+    (tmp_path / "dev/kfd").mkdir(parents=True)
+    assert machine.gpu(tmp_path) == "rocm"
+
+
+def test_too_little_gpu_memory_is_said_before_loading_with_what_would_fit(card):
+    def open_7b(**options):
+        return LLM("r1-7b", load_format="dummy", lazy=True, **options)
+
+    card(8 * GB)
+    with pytest.raises(FinbackError, match=r"GPU memory in bf16, .* 7\.20 GB .* -p int4\. -e cpu"):
+        open_7b()
+    assert 8192 < open_7b(precision="int4").context < 32768
+    card(17 * GB)
+    with pytest.raises(FinbackError, match=r"-p int4 or -p int8\. A higher --gpu-memory-util"):
+        open_7b()
+    assert open_7b(gpu_memory_utilization=1).plan.precision == "bf16"
+
+
+def test_the_pool_is_what_the_profiled_pass_leaves(card, folder):
+    def pages(**options):
+        with LLM(folder, **options) as llm:
+            assert llm.generate([[1]], SamplingParams(max_tokens=2, ignore_eos=True))
+            return llm.load().scheduler.pages.page_count
+
+    card(GB)
+    page = 32 * 2 * 2 * 2 * 16 * 4
+    assert 1_000_000 < GB / 2 - pages(gpu_memory_utilization=0.5) * page < 1_500_000
+    assert pages(max_num_seqs=3) == 3 * 1024 // 32
+    assert pages(kv_cache_memory=10 * page) == 10
+
+
+def test_on_a_cpu_the_share_of_gpu_memory_gets_a_notice(folder, runner, caplog):
+    LLM(folder, runner=runner, gpu_memory_utilization=0.5, lazy=True)
+    assert "--gpu-memory-utilization has no effect on a CPU" in caplog.text
+
+
+def test_weights_are_quantised_once(folder, home, monkeypatch):
+    first = LLM(folder, runner="torch").logits([1, 2, 3])
+    assert [file.variant for file in cache.list_files()] == ["int4-torch"]
+    monkeypatch.delattr("finback._core.search_scales")
+    assert np.array_equal(LLM(folder, runner="torch").logits([1, 2, 3]), first)
+
+
+def test_the_doctor_says_whether_torch_has_a_card(card, capsys):
+    from finback.cli import doctor
+
+    card()
+    doctor.command(as_json=True)
+    assert json.loads(capsys.readouterr().out)["torch_gpu"] == "cuda"
+
+
+def test_a_machine_without_a_card_can_drive_those_of_a_ray_cluster():
+    options = {"device": "cuda", "tensor_parallel_size": 4, "load_format": "dummy", "lazy": True}
+    plan = LLM("r1-7b", ray_address="auto", **options).plan  # nothing connects yet
+    assert (plan.device, plan.precision) == ("GPUs of Ray", "bf16")
+    with pytest.raises(FinbackError, match="cuda"):
+        LLM("r1-7b", **options)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
+def test_latent_attentions_matrix_is_counted_as_it_is_held(card, deepseek, precision):
+    def counted(**options):
+        graph = LLM(deepseek(), precision=precision, lazy=True, **options).plan.graph
+        return {node.up.encoding.bits for node in graph.of_kind(LatentAttention)}
+
+    card()
+    assert (counted(), counted(runner="torch", device="cpu")) == ({16}, {32})
+
+
+def test_a_quantised_checkpoint_is_checked_once(deepseek, runner, monkeypatch):
+    checks, weights = [], Checkpoint.weights
+    monkeypatch.setattr(Checkpoint, "weights", lambda *args: checks.append(1) or weights(*args))
+    LLM(deepseek("fp8"), runner=runner).close()
+    assert len(checks) == 1

@@ -1,0 +1,31 @@
+"""What `finback run` loads before its first token, since imports are most of that wait."""
+
+import subprocess
+import sys
+
+_RUN = """
+import sys
+from finback.cli.main import execute
+assert execute(sys.argv[1:]) == 0
+print(*sys.modules)
+"""
+_LIBRARIES = ["aiohttp", "fastapi", "httpx", "huggingface_hub.hf_api", "llguidance", "markdown_it"]
+_LIBRARIES += ["ml_dtypes", "onnx", "onnx_ir", "onnxruntime", "prompt_toolkit", "pygments", "ray"]
+_LIBRARIES += ["rich.progress", "torch", "transformers", "triton", "uvicorn"]
+_PARTS = [
+    "cluster",
+    "export",
+    "genai",
+    "loading.calibration",
+    "runners.onnxruntime",
+    "runners.torch",
+]
+
+
+def test_a_packed_model_answers_without_the_imports_of_other_jobs(smollm):
+    command = [sys.executable, "-c", _RUN, "run", "smollm2-135m", "Hi", "--max-tokens", "1"]
+    subprocess.run(command, capture_output=True, check=True)  # makes the packed copy
+    loaded = subprocess.check_output(command, encoding="utf-8").split()
+    assert "finback.runners.native.runner" in loaded
+    unwanted = [*_LIBRARIES, *(f"finback.{part}" for part in _PARTS)]
+    assert [name for name in unwanted if name in loaded] == []

@@ -1,0 +1,116 @@
+"""FP8 and MXFP4, in weights and in the cache, in each type that a card may hold e4m3 in."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.kernels import check, matrix_of, scattered, staged
+
+from finback.graph.ops import Param
+from finback.hub.dummy import random_weights
+from finback.quant.small_floats import E8M0, FP8, FP8_ROWS, MXFP4, Fp8, SmallFloats
+from finback.runners.torch import plain
+from finback.runners.torch.device import fp8_type
+from finback.runners.torch.fusion import Stack
+from finback.runners.torch.inputs import PAGE
+from finback.runners.torch.loader import Loader
+from finback.runners.torch.weights import Matrix
+
+E4M3 = torch.float8_e4m3fn
+ENCODINGS = [FP8, Fp8(32), Fp8(256), FP8_ROWS, MXFP4]
+
+
+@pytest.fixture(params=[torch.uint8, E4M3, torch.float8_e4m3fnuz], ids=["bytes", "fn", "fnuz"])
+def each_fp8(request, device):
+    if device.is_gpu and request.param not in (torch.uint8, device.fp8):
+        pytest.skip("not this card's type")
+    return replace(device, fp8=request.param)
+
+
+def test_a_card_gets_the_e4m3_that_it_has():
+    cards = [80, 86, 89, 90, "gfx90a", "gfx942:sramecc+:xnack-", "gfx950"]
+    wanted = [torch.uint8, torch.uint8, E4M3, E4M3, torch.uint8, torch.float8_e4m3fnuz, E4M3]
+    assert [fp8_type(card) for card in cards] == wanted
+
+
+def one_column(device, rows):
+    """What the plain form and both kernels make of the first column of these rows."""
+    matrix = Matrix.empty(rows.encoding, rows.codes.shape, device)
+    matrix.fill(matrix.pack(rows))
+    x = torch.eye(1, matrix.columns, device=device.place)
+    yield plain.decode(matrix)[:, 0].cpu()
+    for count in (1, 2):
+        yield device.ops.linear(x.repeat(count, 1), matrix, None, torch.float32)[0].cpu()
+
+
+def test_every_e4m3_code_is_worth_what_torch_says(each_fp8):
+    codes = np.array([[code] for code in range(256) if code & 0x7F != 0x7F], np.uint8)
+    rows = SmallFloats(FP8_ROWS, codes, np.full(codes.shape, 0.75, np.float32))
+    for got in one_column(each_fp8, rows):
+        assert torch.equal(got, torch.tensor(codes[:, 0]).view(E4M3).float() * 0.75)
+
+
+def test_every_e2m1_code_is_exact_at_any_scale(device):
+    codes, exponents = np.tile(np.arange(16, dtype=np.uint8), 3), np.repeat([4, 127, 230], 16)
+    rows = SmallFloats(MXFP4, codes[:, None], E8M0[exponents, None])
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    wanted = torch.cat([sizes, -sizes]).repeat(3).ldexp(torch.tensor(exponents - 127))
+    for got in one_column(device, rows):
+        assert torch.equal(got, wanted)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+@pytest.mark.parametrize(
+    ("count", "rows", "columns", "gated"),
+    [(1, 70, 2100, True), (5, 300, 530, True), (131, 270, 72, False)],
+)
+def test_products(device, dtype, normal, encoding, count, rows, columns, gated):
+    matrix, weights = matrix_of(encoding, rows, columns, device, turns=1 + gated)
+    assert torch.equal(plain.decode(matrix), weights)
+    x = normal(count, columns, dtype=dtype)
+    got = device.ops.linear(x, matrix, None, dtype, gated)
+    check(got, plain.linear(x.float(), matrix, None, torch.float32, gated), dtype)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_stack_is_loaded_in_slabs_and_stays_compact(each_fp8, monkeypatch, encoding, interleaved):
+    monkeypatch.setattr("finback.formats.base._SLAB_VALUES", 50 * 160)
+    shapes = {"upper": (300 if interleaved else 512, 160), "lower": (300, 160)}
+    params = tuple(Param(name, shape, encoding) for name, shape in shapes.items())
+    loader = Loader(weights := random_weights(shapes), each_fp8)
+    matrix = loader.matrix(Stack(params, encoding, interleaved))
+    loader.fill(threads=1)
+    whole = [encoding.encode(weights[p.name].rows(0, p.shape[0])).decode() for p in params]
+    wanted = np.stack(whole, 1).reshape(-1, 160) if interleaved else np.concatenate(whole)
+    assert np.array_equal(plain.decode(matrix).cpu(), wanted)
+    assert sum(p.nbytes for p in matrix.parts) == sum(encoding.size(p.shape) for p in params)
+
+
+def test_the_cache_rounds_as_torch_does_and_clamps(each_fp8, normal):
+    place = each_fp8.place
+    steps = torch.arange(127, dtype=torch.uint8).view(E4M3).float()
+    ties = (steps[1:] + steps[:-1]) / 2
+    near = [ties.nextafter(torch.tensor(side)) for side in (0.0, 1000.0)]
+    sizes = torch.cat([steps, ties, *near, torch.tensor([1e-9, 449, 464, 465, 1e4, 1e30, np.inf])])
+    v = torch.cat([sizes, -sizes]).view(8, 128).to(place)
+    cache = torch.empty((1, 2, 1, PAGE, 128), dtype=each_fp8.fp8, device=place)
+    inputs, k = staged(each_fp8, ([0] * 8, 0, [0])), normal(8, 128)
+    wanted = torch.stack([k, v]).clamp(-448, 448).to(E4M3)
+    for ops in (each_fp8.ops, plain):
+        cache.view(torch.uint8).fill_(0x80)
+        ops.rope_and_cache(k, k, v, torch.zeros(64, device=place), 1.0, cache, inputs)
+        codes = cache.view(torch.uint8)[0, :, 0, :8]
+        assert torch.equal(codes.view(E4M3).float(), wanted.float())
+        assert not (codes == 0x80).any()  # which an MI300 would read as NaN
+
+
+def test_attention_over_an_fp8_cache(each_fp8, dtype, normal):
+    cache = torch.empty((9, 2, 2, PAGE, 24), dtype=each_fp8.fp8, device=each_fp8.place)
+    sequences = scattered(cache, [(1, 70), (9, 30)], lambda count: normal(2, 2, count, 24))
+    inputs, q = staged(each_fp8, *sequences), normal(10, 2 * 3 * 24, dtype=dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", 4)
+        got = each_fp8.ops.attention(q, cache, 0.2, inputs)
+    check(got, plain.attention(q.float(), cache, 0.2, inputs), dtype)
