@@ -2,21 +2,28 @@
 
 import argparse
 import json
+import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import gguf
 import numpy as np
 import onnxruntime
 
 from benchmarks.gguf_files import converted
 from benchmarks.llama_cpp_build import bindings
-from benchmarks.workspace import ROOT
+from benchmarks.workspace import ROOT, made
 from finback import LLM, SamplingParams, build
+from finback.bench import SAMPLE
 from finback.evals.quality import score
 from finback.hub.locate import resolve
 
-SMALL, THINKER = "smollm2-135m", "smollm3-3b"
+SMALL, MEDIUM, THINKER = "smollm2-135m", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "smollm3-3b"
+ROWS = ["Q3_K_M", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "int3", "int4", "int5", "int6", "int8"]
+ROWS += ["int4-rtn", "int4-search", "int4-gptq"]
 WINDOWS, WINDOW = 4, 512
 
 Logits = Callable[[list[int]], np.ndarray]
@@ -35,9 +42,13 @@ def in_onnxruntime(folder: Path) -> Logits:
     return logits
 
 
-def in_llama_cpp(model: str, quantization: str) -> Logits:
-    """Through its own converter, quantiser and Python bindings."""
-    file = converted(model, resolve(model).cached(None).root, quantization)
+def read_per_token(file: Path) -> int:
+    """The embedding counts only where it is also the output layer."""
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors}
+    return sum(sizes.values()) - sizes["token_embd.weight"] * ("output.weight" in sizes)
+
+
+def in_llama_cpp(file: Path) -> Logits:
     llama = bindings().Llama(str(file), n_ctx=WINDOW, logits_all=True, verbose=False)
 
     def logits(tokens: list[int]) -> np.ndarray:
@@ -63,44 +74,92 @@ def own_thoughts(llm: LLM, problems: list[dict[str, str]]) -> list[list[int]]:
     return [prompt + reply.token_ids for prompt, reply in zip(prompts, replies, strict=True)]
 
 
+def general_text(llm: LLM, _: object) -> list[list[int]]:
+    return llm.model.read_windows(SAMPLE, WINDOWS * WINDOW)
+
+
+def reference(model: str, gsm8k: Path) -> Path:
+    """A folder with the windows of tokens and their exact logits, which are made once."""
+
+    def make(folder: Path) -> None:
+        text = {SMALL: worked_problems, MEDIUM: general_text, THINKER: own_thoughts}[model]
+        problems = list(map(json.loads, gsm8k.read_text(encoding="utf-8").splitlines()))
+        with LLM(model, precision="fp32" if model == SMALL else "bf16") as llm:
+            windows = text(llm, problems)
+            for index, window in enumerate(windows):
+                np.save(folder / f"{index}.npy", llm.logits(window))
+        (folder / "windows.json").write_text(json.dumps(windows), encoding="utf-8")
+
+    return made(f"{Path(model).name}-exact-logits", make)
+
+
+@contextmanager
+def opened(model: str, row: str, calibration: dict[str, Any]) -> Iterator[tuple[Logits, int]]:
+    """What a row names, and the bytes that it reads for a token."""
+    if row.startswith("Q"):  # through llama.cpp's own converter, quantiser and Python bindings
+        file = converted(Path(model).name, resolve(model).cached(None).root, row)
+        yield in_llama_cpp(file), read_per_token(file)
+        return
+    precision, _, quantizer = row.removeprefix("onnx-").partition("-")
+    options = {"precision": precision, "quantizer": quantizer or None}
+    options |= calibration if quantizer == "gptq" else {}
+    if row.startswith("onnx-"):
+        with tempfile.TemporaryDirectory(dir=ROOT) as scratch:
+            yield in_onnxruntime(build(model, Path(scratch, "out"), **options)), 0
+    else:
+        with LLM(model, **options) as llm:
+            yield llm.logits, llm.plan.size.weights
+
+
+def draw(results: dict[str, dict[str, list[float]]], file: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, len(results), figsize=(5 * len(results), 3.8), squeeze=False)
+    for axes, (model, rows) in zip(panels[0], results.items(), strict=True):
+        for label, pattern in (("llama.cpp", r"Q\d_K.*"), ("Finback", r"int[3-6]")):
+            points = sorted((*rows[row], row) for row in rows if re.fullmatch(pattern, row))
+            axes.semilogy([p[0] for p in points], [p[1] for p in points], "o-", label=label)
+            for size, loss, row in points:
+                offset = (5, 3) if label == "llama.cpp" else (-24, -9)
+                axes.annotate(row, (size, loss), offset, textcoords="offset points", size=8)
+        axes.set(title=Path(model).name, xlabel="GB read for a token", ylabel="Mean KL")
+        axes.margins(0.15, 0.1)
+        axes.legend(frameon=False)
+    with plt.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file, bbox_inches="tight", metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("--model", choices=[SMALL, THINKER], default=SMALL)
+    parser.add_argument("--model", choices=[SMALL, MEDIUM, THINKER], default=SMALL)
+    parser.add_argument("--rows", nargs="*", default=ROWS, help="onnx-int4 is a built folder")
     parser.add_argument("--calibration", help="text for gptq; by default the model writes its own")
-    parser.add_argument("--quick", action="store_true", help="only the default int4 and llama.cpp")
+    parser.add_argument("--calibration-tokens", type=int)
+    parser.add_argument("--chart", type=Path, help="where to draw each row's latest result")
     arguments = parser.parse_args()
-    model, lines = arguments.model, arguments.gsm8k.read_text(encoding="utf-8").splitlines()
-    precision, text = ("fp32", worked_problems) if model == SMALL else ("bf16", own_thoughts)
-    with LLM(model, precision=precision) as reference:
-        windows = text(reference, list(map(json.loads, lines)))
-        exact = [reference.logits(window) for window in windows]
-
-    def row(name: str, logits: Iterable[np.ndarray]) -> None:
-        scores = score(zip(windows, exact, logits, strict=True))
-        figures = f"{scores.mean_kl:.4f} | {scores.same_top_token:.1%} | {scores.perplexity:.2f}"
-        print(f"| {name} | {figures} |", flush=True)
-
-    def native(name: str, **options: str | None) -> None:
-        with LLM(model, **options) as llm:
-            row(name, map(llm.logits, windows))
+    model, folder = arguments.model, reference(arguments.model, arguments.gsm8k)
+    windows = json.loads((folder / "windows.json").read_text(encoding="utf-8"))
+    exact = [np.load(folder / f"{index}.npy", "r") for index in range(len(windows))]
+    calibration = {key: v for key, v in vars(arguments).items() if key.startswith("calibration")}
 
     print(f"{model}, {sum(map(len, windows)):,} tokens\n")
-    print("| | Mean KL | Same top token | Perplexity |\n|---|---|---|---|")
-    row(precision, exact)
-    for quantization in ("Q4_0", "Q4_K_M"):
-        row(f"llama.cpp {quantization}", map(in_llama_cpp(model, quantization), windows))
-    if arguments.quick:
-        native("int4 search")
-        return
-    native("int8", precision="int8")
-    for quantizer in ("rtn", "search", "gptq"):
-        options = {"quantizer": quantizer}
-        options["calibration"] = arguments.calibration if quantizer == "gptq" else None
-        native(f"int4 {quantizer}", **options)
-        with tempfile.TemporaryDirectory(dir=ROOT) as scratch:
-            folder = build(model, Path(scratch, "out"), **options)
-            row(f"int4 {quantizer}, in ONNX Runtime", map(in_onnxruntime(folder), windows))
+    # No model is trained to predict its prompts, so the thinker is scored from <think> on.
+    thinks = LLM(model, lazy=True).tokenizer.marker_ids.get("<think>")
+    starts = [window.index(thinks) if thinks in window else 0 for window in windows]
+    print("| | GB a token | Mean KL | Same top token | With the prompts |\n|---|---|---|---|---|")
+    for row in arguments.rows:
+        with opened(model, row, calibration) as (logits, size):
+            parts = list(zip(windows, exact, map(logits, windows), strict=True))
+        scores = score([x[start:] for x in part] for part, start in zip(parts, starts, strict=True))
+        whole = f"{score(parts).mean_kl:.4f}" if any(starts) else ""
+        figures = f"{scores.mean_kl:.4f} | {scores.same_top_token:.1%} | {whole}"
+        print(f"| {row} | {f'{size / 1e9:.3f}' if size else ''} | {figures} |", flush=True)
+        (folder / f"{row}.result").write_text(f"[{size / 1e9}, {scores.mean_kl}]", encoding="utf-8")
+    if arguments.chart:
+        files = {m: ROOT.glob(f"{Path(m).name}-exact-logits/*.result") for m in (THINKER, MEDIUM)}
+        found = {m: {f.stem: json.loads(f.read_bytes()) for f in own} for m, own in files.items()}
+        draw({name: rows for name, rows in found.items() if rows}, arguments.chart)
 
 
 if __name__ == "__main__":

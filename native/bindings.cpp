@@ -79,6 +79,9 @@ void bind_data(nb::module_& m) {
       .value("int4", Format::kInt4)
       .value("int8_zeros", Format::kInt8Zeros)
       .value("int4_zeros", Format::kInt4Zeros)
+      .value("int3", Format::kInt3)
+      .value("int5", Format::kInt5)
+      .value("int6", Format::kInt6)
       .value("mxfp4", Format::kMxfp4);
 
   nb::class_<Matrix>(m, "Matrix")
@@ -117,7 +120,15 @@ void bind_data(nb::module_& m) {
                                   blocks ? reinterpret_cast<Block*>(blocks->data()) : nullptr,
                                   width, static_cast<int>(room)};
           },
-          "width"_a, "values"_a.noconvert().none(), "blocks"_a.noconvert().none());
+          "width"_a, "values"_a.noconvert().none(), "blocks"_a.noconvert().none())
+      .def(
+          "rotated",
+          [](Activation self, Vector factors) {
+            require(extent(factors, 0) == self.width, "the factors do not fit their activation");
+            self.factors = factors.data();
+            return self;
+          },
+          "factors"_a.noconvert());
 
   nb::class_<SplitNorm>(m, "SplitNorm")
       .def(
@@ -247,16 +258,26 @@ void search_scales(const std::string& isa, Array<const float, 2> weights, Vector
                    int bits, bool symmetric, Array<uint8_t, 2> codes, Array<float, 2> scales,
                    Array<uint8_t, 2> zeros) {
   const size_t blocks = scales.shape(1), block = blocks ? weights.shape(1) / blocks : 0;
-  require((bits == 4 || bits == 8) && block > 0 && block % 16 == 0 &&
+  require(bits >= 2 && bits <= 8 && block > 0 && block % 16 == 0 &&
               scales.size() * block == weights.size() && importance.size() == blocks * block &&
               codes.size() == weights.size() && zeros.size() == scales.size(),
-          "blocks are multiples of 16 weights, at 4 or 8 bits");
+          "blocks are multiples of 16 weights, at 2 to 8 bits");
   const Kernels& kernels = kernels_named(isa);
   const Grid grid{bits, static_cast<int>(block), symmetric};
   const nb::gil_scoped_release unlocked;
   for (size_t i = 0; i < scales.size(); ++i) {
     kernels.search_scale(weights.data() + i * block, importance.data() + i % blocks * block, grid,
                          codes.data() + i * block, scales.data() + i, zeros.data() + i);
+  }
+}
+
+void hadamard(const std::string& isa, Array<float, 2> rows, Vector factors) {
+  const size_t width = factors.size();
+  require(rows.shape(1) == width && width % kBlock == 0, "the factors do not fit their rows");
+  const Kernels& kernels = kernels_named(isa);
+  const nb::gil_scoped_release unlocked;
+  for (size_t i = 0; i < rows.size(); i += kBlock) {
+    kernels.hadamard(rows.data() + i, factors.data() + i % width, rows.data() + i);
   }
 }
 
@@ -270,6 +291,7 @@ NB_MODULE(_core, m) {
   bind_plan(m);
   bind_sampler(m);
   m.def("search_scales", search_scales);
+  m.def("hadamard", hadamard, "isa"_a, "rows"_a.noconvert(), "factors"_a);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);

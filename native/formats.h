@@ -19,8 +19,20 @@ enum class Exponent : uint8_t {};  // a power of two, biased by 127
 enum class Fp8 : uint8_t {};       // FP8 e4m3. Its bits are read as fp16's, and so...
 constexpr float kFp8Gain = 256;    // ...come out smaller by this
 
-// The `Zeros` forms carry a zero point per block; the others centre their codes on 8 or 128.
-enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4, kInt8Zeros, kInt4Zeros, kMxfp4 };
+// The `Zeros` forms carry a zero point per block; the others centre on their middle code.
+enum class Format {
+  kFp32,
+  kFp16,
+  kBf16,
+  kInt8,
+  kInt4,
+  kInt8Zeros,
+  kInt4Zeros,
+  kInt3,
+  kInt5,
+  kInt6,
+  kMxfp4
+};
 
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -63,6 +75,12 @@ static constexpr auto with_traits(Format format, const Visit& visit) {
       return visit(BlockTraits<kInt8Zeros, 8, Half, true>{});
     case kInt4Zeros:
       return visit(BlockTraits<kInt4Zeros, 4, Half, true>{});
+    case kInt3:
+      return visit(BlockTraits<kInt3, 3, Half, false>{});
+    case kInt5:
+      return visit(BlockTraits<kInt5, 5, Half, false>{});
+    case kInt6:
+      return visit(BlockTraits<kInt6, 6, Half, false>{});
     default:
       return visit(BlockTraits<kMxfp4, 4, Exponent, false>{});
   }
@@ -76,6 +94,8 @@ static constexpr bool is_quantized(Format format) {
 // lanes of one row each, so a matmul broadcasts the activations and never sums across a vector:
 //   int8  8 x [32 rows][4 columns]
 //   int4  4 x [32 rows][4 columns in the low nibbles, the next 4 in the high ones]
+// Other widths are two such planes, the low bits first: 2 + 1, 4 + 1 or 4 + 2. In a plane of b
+// bits, a byte holds 8 / b columns that lie 4 apart.
 // Then come 32 fp16 scales, and for the `Zeros` forms 32 fp16 zero points. MXFP4 lies as int4
 // does, with e2m1 codes, and 32 exponents for scales.
 static constexpr size_t tile_bytes(Format format) {
@@ -114,6 +134,8 @@ struct Activation {
   Block* blocks;  // [block][row], over the rows of the current pass
   int width;      // a multiple of kBlock
   int room = 0;   // in rows, where a caller gave the memory
+  // For rotated weights: a block is multiplied by these and by a Hadamard matrix before rounding.
+  const float* factors = nullptr;
 };
 
 static inline float* row_of(const Activation& x, int row) {

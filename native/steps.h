@@ -14,11 +14,19 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Rounds the values of one row that begin at `column` into their block.
+inline void quantize_block(const Kernels& kernels, const Activation& x, int total, int row,
+                           int column, const float* values) {
+  alignas(64) float rotated[kBlock];
+  if (x.factors) kernels.hadamard(values, x.factors + column, rotated);
+  kernels.quantize(x.factors ? rotated : values, x.blocks + column / kBlock * total + row);
+}
+
 // So many columns of one row, from the start of a block on.
 inline void quantize(const Kernels& kernels, const Activation& x, int total, int row, int first,
                      int columns) {
   for (int c = first; c < first + columns && x.blocks; c += kBlock) {
-    kernels.quantize(row_of(x, row) + c, x.blocks + c / kBlock * total + row);
+    quantize_block(kernels, x, total, row, c, row_of(x, row) + c);
   }
 }
 
@@ -71,7 +79,7 @@ struct Outputs {
 inline void emit(const Kernels& kernels, const Activation& out, int total, int row, int panel,
                  const float* line) {
   if (out.values) std::memcpy(row_of(out, row) + panel * kPanel, line, kPanel * sizeof(float));
-  if (out.blocks) kernels.quantize(line, out.blocks + panel * total + row);
+  if (out.blocks) quantize_block(kernels, out, total, row, panel * kPanel, line);
 }
 
 }  // namespace finback

@@ -211,12 +211,16 @@ def test_a_parser_keeps_no_text_that_it_could_scan_again(endless, repeated):
 
 
 @pytest.mark.parametrize("convert", [LLM, lambda folder, **o: build(folder, folder / "out", **o)])
-def test_converting_holds_a_small_part_of_a_model_at_a_time(folder, home, convert):
-    sizes = {"hidden_size": 192, "intermediate_size": 1024, "num_hidden_layers": 16}
+@pytest.mark.parametrize(("quantizer", "layers"), [("search", 16), ("imatrix", 32)])
+def test_converting_holds_a_small_part_of_a_model_at_a_time(
+    folder, home, convert, quantizer, layers
+):
+    """imatrix holds a whole block in floats, which is a small part only of a deep model."""
+    sizes = {"hidden_size": 192, "intermediate_size": 1024, "num_hidden_layers": layers}
     tiny.edit_json(folder / "config.json", **sizes, layer_types=None, max_position_embeddings=64)
     shapes = LLM(folder, lazy=True).config.graph().shapes
     tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     with traced() as peak:
-        convert(folder, threads=1)
+        convert(folder, threads=1, quantizer=quantizer)
         assert peak() < sum(tensor.size for tensor in tensors.values()) / 2  # all of it in int4

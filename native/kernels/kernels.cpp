@@ -15,6 +15,7 @@ extern const Kernels FINBACK_ISA = {
     .name = FINBACK_NAME(FINBACK_ISA),
     .read_row = read_row,
     .rms_norm = rms_norm,
+    .hadamard = hadamard,
     .quantize = quantize,
     .swiglu = swiglu,
     .dot = dot,

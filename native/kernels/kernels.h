@@ -65,6 +65,7 @@ struct Kernels {
   // rows.h
   void (*read_row)(const Table& table, int row, float* out);
   void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+  void (*hadamard)(const float* x, const float* factors, float* out);
   void (*quantize)(const float* x, Block* out);
   void (*swiglu)(const float* gate, float* up, int size);
   float (*dot)(const float* a, const float* b, int size);

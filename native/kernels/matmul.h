@@ -115,13 +115,28 @@ struct Tile {
   const uint8_t* data;
 
   static constexpr bool kMxfp4 = Traits::kFormat == Format::kMxfp4;
-  static constexpr bool kNibbles = Traits::kBits == 4, kZeros = Traits::kZeros;
+  static constexpr bool kNarrow = Traits::kBits < 8, kZeros = Traits::kZeros;
+  static constexpr int kBits = Traits::kBits, kLowBits = kBits < 4 ? 2 : 4;
 
   FINBACK_INLINE Codes codes(int column, int lane) const {
-    if (!kNibbles) return bytes(data + column * kPanel + 4 * lane);
-    const uint8_t* packed = data + column / 8 * 4 * kPanel + 4 * lane;
-    const Codes nibbles = column % 8 ? high_nibbles(packed) : low_nibbles(packed);
-    return kMxfp4 ? lookup(kE2m1, nibbles) : nibbles;
+    if constexpr (kBits == 8) {
+      return bytes(data + column * kPanel + 4 * lane);
+    } else if constexpr (kBits == 4) {
+      const uint8_t* packed = data + column / 8 * 4 * kPanel + 4 * lane;
+      const Codes nibbles = column % 8 ? high_nibbles(packed) : low_nibbles(packed);
+      return kMxfp4 ? lookup(kE2m1, nibbles) : nibbles;
+    } else {
+      return either(plane<0, kLowBits>(column, lane),
+                    plane<kLowBits, kBits - kLowBits>(column, lane));
+    }
+  }
+
+  // So many bits of each code, from bit `First` on, in their place.
+  template <int First, int Bits>
+  FINBACK_INLINE Codes plane(int column, int lane) const {
+    const int bit = column / 4 * Bits;
+    const uint8_t* packed = data + (First + bit / 8) * 4 * kPanel + 4 * lane;
+    return bit_field(packed, bit % 8 - First, ((1 << Bits) - 1) << First);
   }
 
   // The zero points follow the scales, from kPanel on.
@@ -153,10 +168,12 @@ struct IntegerMatmul {
   const Block* x;
   float* __restrict out;
 
-  static constexpr bool kMxfp4 = Weights::kMxfp4, kNibbles = Weights::kNibbles;
+  static constexpr bool kMxfp4 = Weights::kMxfp4, kNarrow = Weights::kNarrow;
   // Of a symmetric block's zero point, what unpacking leaves in the codes and what it takes off.
-  static constexpr float kLeft = kNibbles ? 8 : kCentredBytes ? 0 : 128;
-  static constexpr float kTaken = kNibbles ? 0 : 128 - kLeft;
+  static constexpr float kLeft = kNarrow ? 1 << (Weights::kBits - 1) : kCentredBytes ? 0 : 128;
+  static constexpr float kTaken = kNarrow ? 0 : 128 - kLeft;
+  // The columns that dot4 can sum. MXFP4's codes have 5 bits, once they are looked up.
+  static constexpr int kRun = kMxfp4 || Weights::kBits == 5 ? 16 : Weights::kBits == 6 ? 8 : kBlock;
   // Half the registers hold sums: for many rows and few vectors, or the other way round.
   static constexpr int kSums = kRegisters / 2, kRows = kSums / 2;
 
@@ -178,9 +195,9 @@ struct IntegerMatmul {
 
   template <int Rows, int Vectors>
   FINBACK_INLINE void in_registers(int row, int first) const {
-    Sums4 nibble_sums[Rows][Vectors] = {};
+    Sums4 narrow_sums[Rows][Vectors] = {};
     Sums8 byte_sums[Rows][Vectors] = {};
-    Floats first_half[Rows][Vectors];
+    Floats earlier[Rows][Vectors];
     FINBACK_UNROLL for (int column = 0; column < kBlock; column += 4) {
       Codes codes[Vectors];
       FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] =
@@ -188,12 +205,13 @@ struct IntegerMatmul {
       FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
         const auto inputs = broadcast(x[row + r].codes, column);
         FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
-          if (kMxfp4 && column == kBlock / 2) {  // its codes are too large to sum a block at once
-            first_half[r][v] = finish4(nibble_sums[r][v]);
-            nibble_sums[r][v] = Sums4{};
+          if (column > 0 && column % kRun == 0) {
+            const Floats run = finish4(narrow_sums[r][v]);
+            earlier[r][v] = column == kRun ? run : add(earlier[r][v], run);
+            narrow_sums[r][v] = Sums4{};
           }
-          if constexpr (kNibbles) {
-            nibble_sums[r][v] = dot4(nibble_sums[r][v], codes[v], inputs);
+          if constexpr (kNarrow) {
+            narrow_sums[r][v] = dot4(narrow_sums[r][v], codes[v], inputs);
           } else {
             byte_sums[r][v] = dot8(byte_sums[r][v], codes[v], inputs);
           }
@@ -207,8 +225,8 @@ struct IntegerMatmul {
       const Floats scale = splat(x[row + r].scale), offset = splat(x[row + r].offset);
       FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
         const int lane = first + v * kLanes;
-        Floats sums = kNibbles ? finish4(nibble_sums[r][v]) : finish8(byte_sums[r][v]);
-        sums = centred(kMxfp4 ? add(sums, first_half[r][v]) : sums, scale, offset, lane);
+        Floats sums = kNarrow ? finish4(narrow_sums[r][v]) : finish8(byte_sums[r][v]);
+        sums = centred(kRun < kBlock ? add(sums, earlier[r][v]) : sums, scale, offset, lane);
         float* outputs = out + (row + r) * kPanel + lane;
         store(outputs, fma(sums, scales[v], load(outputs)));
       }
@@ -256,7 +274,7 @@ template <class Traits>
 void integer_matmul(GroupTiles tiles, const Matrix& w, const Block* x, int total_rows, int rows,
                     float* out) {
   UnpackedCodes kept;  // were it the loop's own, a compiler would try to hold it in registers
-  if constexpr (Tile<Traits>::kNibbles) {
+  if constexpr (Tile<Traits>::kNarrow) {
     if (rows > IntegerMatmul<Tile<Traits>>::kRows)
       return integer_tiles<Traits, true>(tiles, w, x, total_rows, rows, out, kept);
   }

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include <bit>
+
 #include "simd/simd.h"
 
 namespace finback {
@@ -46,6 +48,41 @@ float dot(const float* a, const float* b, int size) {
 void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
   const float scale = 1 / sqrtf(dot(x, x, size) / static_cast<float>(size) + epsilon);
   for (int i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+// Sylvester's Hadamard matrix, of one vector's size.
+struct LaneHadamard {
+  float signs[kLanes][kLanes];
+
+  constexpr LaneHadamard() : signs{} {
+    for (unsigned i = 0; i < kLanes; ++i) {
+      for (unsigned j = 0; j < kLanes; ++j) signs[i][j] = std::popcount(i & j) % 2 ? -1.f : 1.f;
+    }
+  }
+};
+
+// One block, times `factors`, times the Hadamard matrix of its size. `out` may be x.
+void hadamard(const float* x, const float* factors, float* out) {
+  static constexpr LaneHadamard kMatrix;
+  alignas(64) float scaled[kBlock];
+  FINBACK_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+    store(scaled + i, mul(load(x + i), load(factors + i)));
+  }
+  FINBACK_RELOAD;  // a broadcast from memory is free, and one from a register is a shuffle
+  Floats sums[kPanelVectors] = {};
+  FINBACK_UNROLL for (int i = 0; i < kLanes; ++i) {
+    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      sums[v] = fma(splat(scaled[v * kLanes + i]), load(kMatrix.signs[i]), sums[v]);
+    }
+  }
+  FINBACK_UNROLL for (int distance = 1; distance < kPanelVectors; distance *= 2) {
+    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      if (v & distance) continue;
+      const Floats a = sums[v], b = sums[v | distance];
+      sums[v] = add(a, b), sums[v | distance] = sub(a, b);
+    }
+  }
+  FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
 void quantize(const float* x, Block* out) {

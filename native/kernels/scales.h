@@ -26,7 +26,7 @@ void search_scale(const float* w, const float* importance, Grid grid, uint8_t* c
   };
 
   float best_gain = 0, best_scale = 0, best_origin = middle;
-  const int reach = grid.bits == 4 ? 7 : 0;  // at 8 bits a search gains nothing
+  const int reach = grid.bits < 8 ? 7 : 0;  // at 8 bits a search gains nothing
   for (int trial = -reach; trial <= reach && fabsf(range) > 1e-20f; ++trial) {
     const float inverse = (steps + 0.15f * static_cast<float>(trial)) / range;
     const float centred = top / 2 - (high + low) / 2 * inverse;

@@ -77,6 +77,12 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return _mm256_xor_si256(load_bytes(p), _mm256_set1_epi8(-128));
 }
+FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
+  const Codes x = shift < 0 ? _mm256_slli_epi16(load_bytes(p), -shift)
+                            : _mm256_srli_epi16(load_bytes(p), shift);
+  return _mm256_and_si256(x, _mm256_set1_epi8(static_cast<char>(mask)));
+}
+FINBACK_INLINE Codes either(Codes a, Codes b) { return _mm256_or_si256(a, b); }
 FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), nibbles);
 }

@@ -70,6 +70,12 @@ FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
 FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
   return _mm512_and_si512(_mm512_srli_epi16(bytes(p), 4), _mm512_set1_epi8(15));
 }
+FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
+  const Codes x =
+      shift < 0 ? _mm512_slli_epi16(bytes(p), -shift) : _mm512_srli_epi16(bytes(p), shift);
+  return _mm512_and_si512(x, _mm512_set1_epi8(static_cast<char>(mask)));
+}
+FINBACK_INLINE Codes either(Codes a, Codes b) { return _mm512_or_si512(a, b); }
 FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), nibbles);
 }

@@ -8,11 +8,13 @@
 //   sum, largest              across the lanes
 //   Codes                     four columns of codes in each lane, read by
 //     low_nibbles, high_nibbles, bytes
+//     bit_field               the bits of `mask`, once each byte is shifted right (or left)
+//   either                    the bits of two such, together
 //   broadcast                 four columns of a block's activations, for every lane of a dot
 //   lookup                    replaces each nibble by its entry in a table of 16 bytes
 //   kCentredBytes             whether `bytes` takes 128 off; nibbles always stay unsigned
 //   Sums4, dot4, finish4      exact sums of nibbles times activations, over one block at most,
-//                             or of codes below 32 over half of one
+//                             of 5-bit codes over half of one, or of 6-bit ones over a quarter
 //   Sums8, dot8, finish8      the same for bytes
 //
 // min and max return their second argument if it is NaN, so that clamping hides no fault.

@@ -67,6 +67,11 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return vreinterpretq_s8_u8(veorq_u8(vld1q_u8(p), vdupq_n_u8(128)));
 }
+FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
+  const uint8x16_t x = vshlq_u8(vld1q_u8(p), vdupq_n_s8(static_cast<int8_t>(-shift)));
+  return vreinterpretq_s8_u8(vandq_u8(x, vdupq_n_u8(static_cast<uint8_t>(mask))));
+}
+FINBACK_INLINE Codes either(Codes a, Codes b) { return vorrq_s8(a, b); }
 FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
   return vreinterpretq_s8_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s8(nibbles)));
 }

@@ -105,6 +105,12 @@ FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
 FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return columns<int16_t>([&](int i) { return p[i] - 128; });
 }
+FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
+  return columns<int16_t>([&](int i) { return (p[i] << 8 >> (8 + shift)) & mask; });
+}
+FINBACK_INLINE Codes either(const Codes& a, const Codes& b) {
+  return columns<int16_t>([&](int i) { return a.at[i] | b.at[i]; });
+}
 FINBACK_INLINE Codes lookup(const uint8_t* table, const Codes& nibbles) {
   return columns<int16_t>([&](int i) { return table[nibbles.at[i]]; });
 }

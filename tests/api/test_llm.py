@@ -96,7 +96,7 @@ def test_a_bad_request(llm, call, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int3"}, "precision should be 'int4'"),
+        ({"precision": "int2"}, "precision should be 'int3'"),
         ({"threads": 0}, "threads should be"),
         ({"device": "dml"}, "cannot run on dml, which needs an ONNX folder"),
         ({"device": "cuda", "runner": "native"}, "native runner cannot run on -e cuda"),

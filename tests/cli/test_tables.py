@@ -164,9 +164,12 @@ def test_a_file_of_the_first_release_resumes(script, run, tmp_path, name):
     old = {"format": "finback-results-1", "settings": settings, "key": f"{digest(['a', None])}-1"}
     old |= {"row": 1, "prompt": "a", "reasoning": "Hm", "text": "Old", "finish_reason": "stop"}
     (tmp_path / name).write_text(json.dumps(old) + "\n", encoding="utf-8")
-    assert run(folder, ["a", "b"], name, max_tokens=9) == ["b"]
+    with pytest.raises(InputError, match="is now --quantizer search"):
+        run(folder, ["a", "b"], name, max_tokens=9)
+    same = {"load": {"quantizer": "search"}, "max_tokens": 9}
+    assert run(folder, ["a", "b"], name, **same) == ["b"]
     assert json.loads((tmp_path / name).read_bytes().splitlines()[0]) == old
-    assert run(folder, ["a", "b"], name, max_tokens=9) == []
+    assert run(folder, ["a", "b"], name, **same) == []
 
 
 def test_results_cannot_go_to_a_pipe(script, run, tmp_path):

@@ -220,7 +220,7 @@ def test_a_chat_is_scored_on_its_answer_and_never_on_its_thought(cli, script, da
     assert counts(cli(*command, "--limit", 2).json()) == (2, 0, 0)
     resumed = [*command, "--limit", 3, "--resume", tmp_path / "replies.jsonl"]
     assert counts(cli(*resumed).json()) == (3, 1, 1)
-    assert 'precision was "int4", now "fp32"' in cli(*resumed, "-p", "fp32", status=2).err
+    assert 'precision was "int4-imatrix", now "fp32"' in cli(*resumed, "-p", "fp32", status=2).err
     cut_short = cli(*command, "--max-tokens", 2).json()
     assert (counts(cut_short), cut_short["truncated"]) == ((8, 0, 0), 8)
 

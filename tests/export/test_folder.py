@@ -31,7 +31,11 @@ def test_what_a_folder_holds_and_that_it_replaces_an_earlier_build(source, tmp_p
     build(source, out)
     assert names(out) == FILES and names(out.parent) == [out.name]
     manifest = json.loads((out / "finback.json").read_bytes())
-    assert (manifest["version"], manifest["precision"], manifest["files"]) == (1, "int4", FILES[1:])
+    assert (manifest["version"], manifest["precision"], manifest["files"]) == (
+        1,
+        "int4-imatrix",
+        FILES[1:],
+    )
     assert not any(text in (out / FILES[1]).read_text(encoding="utf-8") for text in ("null", "\\u"))
 
 

@@ -22,7 +22,7 @@ FOLDERS = {
     "fp32": ({"precision": "fp32"}, 1e-8, 1e-8),
     "fp16": ({"precision": "fp16"}, 1e-4, 1e-3),
     "int8": ({"precision": "int8"}, 0.005, 0.02),
-    "int4": ({}, 0.005, 0.3),
+    "int4": ({}, 0.005, 0.15),
     "pipeline": ({"pipeline": True}, 0.005, 0.3),
 }
 
@@ -47,8 +47,10 @@ def settings_of(folder):
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "smollm3"])
 def test_tiny_models(tiny_model, tmp_path, name, kind):
     options, bound, _ = FOLDERS[kind]
-    folder = build(tiny_model(name), tmp_path / "out", **options)
-    graph = LLM(tiny_model(name), precision=options.get("precision"), lazy=True).plan.graph
+    folder = build(tiny_model(name), tmp_path / "out", quantizer="search", **options)
+    graph = LLM(
+        tiny_model(name), precision=options.get("precision"), quantizer="search", lazy=True
+    ).plan.graph
     rounded = tiny.rounded(tiny_model(name), graph, tmp_path / "rounded")
     check_generation(rounded, folder, PROMPT, bound, exact=kind == "fp32")
 
@@ -92,6 +94,7 @@ def test_a_pipeline_gives_the_single_graphs_tokens(tiny_model, tmp_path, length)
 def test_the_native_runner_and_the_folder_hold_the_same_weights(
     tiny_model, tmp_path, name, options
 ):
+    options = {"quantizer": "search"} | options
     folder = build(tiny_model(name), tmp_path / "out", **options)
     native = LLM(tiny_model(name), **options).logits(PROMPT)
     assert oracle.mean_kl(genai.logits(folder / "model.onnx", PROMPT), native) < 5e-3
@@ -206,3 +209,11 @@ def test_an_rtn_folder_runs_in_genai_0_6(request, old_python, tmp_path, source):
     tokens, said = json.loads(subprocess.check_output([old_python, "-c", OLD_GENAI, folder, text]))
     assert tokens == LLM(source, lazy=True).tokenizer.encode_prompt(text)
     assert said == genai.greedy(folder, tokens, 8)[0]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_the_torch_runner_and_the_folder_hold_the_same_weights_by_default(
+    tiny_model, tmp_path, name
+):
+    folder, ours = build(tiny_model(name), tmp_path / "out"), LLM(tiny_model(name), runner="torch")
+    assert oracle.mean_kl(genai.logits(folder / "model.onnx", PROMPT), ours.logits(PROMPT)) < 5e-3

@@ -104,7 +104,7 @@ def test_pull_list_and_remove(hub):
 
     finback("models", "pull", "acme/tiny")
     assert ask(env={"HF_HUB_OFFLINE": "1"}).stdout == "Yes\n"
-    assert list(holding()["packed"]) == ["int4"]
+    assert list(holding()["packed"]) == ["imatrix", "int4-imatrix"]
     assert holding()["downloaded"] > len(hub.files[WEIGHTS])
     finback("models", "rm", "acme/tiny", "--packed-only")
     assert hub.blobs.exists()

@@ -6,7 +6,7 @@ from support import genai, oracle, shared, tiny
 from finback import LLM, InputError, build
 from finback.bench import SAMPLE
 from finback.evals.quality import measure_quality
-from finback.loading.calibration import sections, weights
+from finback.loading.calibration import gptq, sections
 
 TOKENS = tiny.tokens(100)
 
@@ -38,8 +38,8 @@ def test_sections_see_what_the_linears_of_transformers_see(tiny_model):
 @pytest.fixture
 def calibrations(monkeypatch):
     """The text of each calibration that has been run."""
-    texts, quantize = [], weights._quantize
-    monkeypatch.setattr(weights, "_quantize", lambda *a: (texts.append(a[3]), quantize(*a))[1])
+    texts, quantize = [], gptq._quantize
+    monkeypatch.setattr(gptq, "_quantize", lambda *a: (texts.append(a[3]), quantize(*a))[1])
     return texts
 
 
@@ -47,12 +47,15 @@ def test_the_work_is_done_once_for_running_and_building_and_again_for_other_text
     folder, tmp_path, calibrations
 ):
     options = {"calibration": SAMPLE, "calibration_tokens": 3000}
-    native = LLM(folder, **options).logits(TOKENS)
+    on_torch = LLM(folder, runner="torch", **options).logits(TOKENS)
     built = genai.logits(build(folder, tmp_path / "out", **options) / "model.onnx", TOKENS)
     assert len(calibrations) == 1
-    assert oracle.mean_kl(built, native) < 0.1 * oracle.mean_kl(built, LLM(folder).logits(TOKENS))
-    LLM(folder, **options | {"calibration_tokens": 100})
+    assert oracle.mean_kl(built, on_torch) < 0.1 * oracle.mean_kl(built, LLM(folder).logits(TOKENS))
+    for _ in range(2):  # the native runner's are rotated, and so its own
+        LLM(folder, **options)
     assert len(calibrations) == 2
+    LLM(folder, **options | {"calibration_tokens": 100})
+    assert len(calibrations) == 3
 
 
 def test_without_a_file_the_model_writes_its_own_text_the_same_each_time(

@@ -55,9 +55,11 @@ def test_a_card_is_used_unless_something_else_is_asked_for(card, folder):
     assert chosen(folder, precision="int8") == ("torch", True, "int8")
     assert chosen(folder, quantizer="rtn") == ("torch", True, "int4-rtn")
     assert (
-        chosen(folder, device="cpu") == chosen(folder, runner="native") == ("native", False, "int4")
+        chosen(folder, device="cpu")
+        == chosen(folder, runner="native")
+        == ("native", False, "int4-imatrix")
     )
-    assert chosen(folder, device="cpu", runner="torch") == ("torch", False, "int4")
+    assert chosen(folder, device="cpu", runner="torch") == ("torch", False, "int4-imatrix")
     assert chosen("r1-1.5b", load_format="dummy") == ("torch", True, "bf16")
     tiny.edit_json(folder / "config.json", dtype=None, torch_dtype="float16")
     assert chosen(folder) == ("torch", True, "fp16")
@@ -108,7 +110,7 @@ def test_too_little_gpu_memory_is_said_before_loading_with_what_would_fit(card):
         open_7b()
     assert 8192 < open_7b(precision="int4").context < 32768
     card(17 * GB)
-    with pytest.raises(FinbackError, match=r"-p int4 or -p int8\. A higher --gpu-memory-util"):
+    with pytest.raises(FinbackError, match=r"-p int8\. A higher --gpu-memory-util"):
         open_7b()
     assert open_7b(gpu_memory_utilization=1).plan.precision == "bf16"
 
@@ -133,7 +135,7 @@ def test_on_a_cpu_the_share_of_gpu_memory_gets_a_notice(folder, runner, caplog):
 
 def test_weights_are_quantised_once(folder, home, monkeypatch):
     first = LLM(folder, runner="torch").logits([1, 2, 3])
-    assert [file.variant for file in cache.list_files()] == ["int4-torch"]
+    assert [file.variant for file in cache.list_files()] == ["imatrix", "int4-imatrix-torch"]
     monkeypatch.delattr("finback._core.search_scales")
     assert np.array_equal(LLM(folder, runner="torch").logits([1, 2, 3]), first)
 

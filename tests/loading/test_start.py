@@ -16,7 +16,7 @@ _PARTS = [
     "cluster",
     "export",
     "genai",
-    "loading.calibration",
+    "loading.calibration.gptq",
     "runners.onnxruntime",
     "runners.torch",
 ]

@@ -37,9 +37,16 @@ def test_narrower_precisions(tiny_model, tmp_path, runner, name, precision, boun
     """Beside the same rounded weights, so that only activations and the cache can differ."""
     if runner == "torch":  # which rounds only the cache
         bound = min(bound, 1e-5)
-    llm = LLM(tiny_model(name), runner=runner, precision=precision)
+    llm = LLM(tiny_model(name), runner=runner, precision=precision, quantizer="search")
     rounded = tiny.rounded(tiny_model(name), llm.plan.graph, tmp_path / name)
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS), llm.logits(TOKENS)) < bound
+
+
+@pytest.mark.parametrize("precision", ["int3", "int5", "int6"])
+def test_the_native_runners_own_widths(tiny_model, tmp_path, isa, precision):
+    llm = LLM(tiny_model("llama-biased"), precision=precision, quantizer="search")
+    rounded = tiny.rounded(tiny_model("llama-biased"), llm.plan.graph, tmp_path / "rounded")
+    assert oracle.mean_kl(oracle.logits(rounded, TOKENS), llm.logits(TOKENS)) < INT8_ACTIVATIONS
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.7])
@@ -94,7 +101,7 @@ def test_what_quantising_costs_smollm(smollm):
     tokens = LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())
     windows = np.reshape(tokens[:2048], (4, 512))
     exact = oracle.logits(smollm, windows)
-    for precision, bound in (("int8", 0.005), ("int4", 0.15)):
+    for precision, bound in (("int8", 0.005), ("int4", 0.055)):
         llm = LLM(smollm, precision=precision)
         kl = np.mean(
             [oracle.mean_kl(e, llm.logits(w)) for e, w in zip(exact, windows, strict=True)]

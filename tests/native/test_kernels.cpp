@@ -1,6 +1,7 @@
 // Every kernel against a slow exact version, on each instruction set that the CPU has. It needs
 // no Python, so it also runs cross-compiled under qemu.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -100,6 +101,17 @@ void test_rows(const Kernels& k) {
   for (int i = 0; i < kBlock; ++i) {
     near("quantize", block.codes[i] * block.scale, gate[i], 0.5001 * block.scale);
   }
+  const Vector factors = normal(kBlock);
+  float rotated[kBlock];
+  k.hadamard(gate.data(), factors.data(), rotated);
+  for (unsigned i = 0; i < kBlock; ++i) {
+    double exact = 0, magnitude = 0;
+    for (unsigned j = 0; j < kBlock; ++j) {
+      exact += (std::popcount(i & j) % 2 ? -1.0 : 1.0) * gate[j] * factors[j];
+      magnitude += std::abs(gate[j] * factors[j]);
+    }
+    near("hadamard", rotated[i], exact, 1e-6 * magnitude);
+  }
   out[5] = NAN;
   k.quantize(out.data(), &block);
   expect("quantize keeps a NaN", std::isnan(block.scale));
@@ -108,18 +120,19 @@ void test_rows(const Kernels& k) {
 // Writes random weights as formats.h lays them out, and returns their values as [row][column].
 Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t>& bytes) {
   const int width = blocks * kBlock;
-  const bool nibbles = format == Format::kInt4 || format >= Format::kInt4Zeros;
   const bool micro = format == Format::kMxfp4;
-  const int levels = nibbles ? 16 : 256;
+  const bool zeros = format == Format::kInt8Zeros || format == Format::kInt4Zeros;
+  constexpr int kBits[] = {8, 8, 8, 8, 4, 8, 4, 3, 5, 6, 4};
+  const int bits = kBits[static_cast<int>(format)], levels = 1 << bits;
+  const int low_bits = bits == 8 ? 8 : bits < 4 ? 2 : 4;
   bytes.assign(blocks * tile_bytes(format), 0);
   Vector values = normal(kPanel * width);
   for (int row = 0; row < kPanel; ++row) {
     for (int b = 0; b < blocks; ++b) {
-      const size_t tile = b * tile_bytes(format), scales = tile + kPanel * (nibbles ? 16 : 32);
+      const size_t tile = b * tile_bytes(format), scales = tile + kPanel * 4 * bits;
       const int exponent = 110 + generator() % 20;
       const float scale =
           micro ? std::ldexp(1.f, exponent - 127) : rounded_to_half(normal(1, 0.01f)[0]);
-      const bool zeros = format >= Format::kInt8Zeros && !micro;
       const int zero = zeros ? generator() % levels : levels / 2;
       if (micro) bytes[scales + row] = static_cast<uint8_t>(exponent);
       if (is_quantized(format) && !micro) put(bytes, scales + 2 * row, to_half(scale));
@@ -136,8 +149,12 @@ Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t
           value = from_bits(to_bits(value) & 0xffff0000);
           put(bytes, tile + 2 * index, static_cast<uint16_t>(to_bits(value) >> 16));
         } else {
-          const int chunk = nibbles ? c / 8 : c / 4, shift = nibbles ? c / 4 % 2 * 4 : 0;
-          bytes[tile + (chunk * kPanel + row) * 4 + c % 4] |= code << shift;
+          for (int bit = 0; bit < bits; ++bit) {
+            const int first = bit < low_bits ? 0 : low_bits;
+            const int at = c / 4 * (first ? bits - low_bits : low_bits) + bit - first;
+            bytes[tile + ((first + at / 8) * kPanel + row) * 4 + c % 4] |= (code >> bit & 1)
+                                                                           << at % 8;
+          }
           constexpr float kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
           value = scale * (micro ? kMagnitudes[code & 7] * (code & 8 ? -1 : 1) : code - zero);
         }
@@ -313,7 +330,7 @@ void test_scales(const Kernels& k, Grid grid) {
       plain += std::pow(std::min<float>(std::rint(w[i] / step), middle - 1) * step - w[i], 2);
     }
   }
-  expect("the search loses less than rounding", searched < (grid.bits == 4 ? 0.93 : 1.02) * plain);
+  expect("the search loses less than rounding", searched < (grid.bits < 8 ? 0.93 : 1.02) * plain);
 }
 
 }  // namespace
@@ -336,7 +353,13 @@ int main() {
     test_attention(*kernels, {4, 1, 20, 260, 1});
     test_attention(*kernels, {2, 2, 100, 270, 2, 12});
     test_attention(*kernels, {5, 1, 32, 260, 1, 8});
-    for (const Grid grid : {Grid{4, 32, true}, {4, 64, false}, {8, 32, true}, {8, 16, false}}) {
+    for (const Grid grid : {Grid{4, 32, true},
+                            {4, 64, false},
+                            {8, 32, true},
+                            {8, 16, false},
+                            {3, 32, true},
+                            {5, 32, true},
+                            {6, 32, true}}) {
       test_scales(*kernels, grid);
     }
   }

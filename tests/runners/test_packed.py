@@ -22,9 +22,12 @@ TOKENS = tiny.tokens(10)
 def packings(home, monkeypatch):
     """The copies that have been written."""
     written, write = [], CacheFile._write
-    monkeypatch.setattr(
-        CacheFile, "_write", lambda f, *rest: (written.append(f.path), write(f, *rest))
-    )
+
+    def noting(file, *rest):
+        written.extend([file.path] * (file.variant != "imatrix"))
+        write(file, *rest)
+
+    monkeypatch.setattr(CacheFile, "_write", noting)
     return written
 
 
@@ -71,7 +74,7 @@ def test_new_weights_replace_the_copy(folder, home):
     before = LLM(folder).logits(TOKENS)
     tiny.edit_weights(folder, lambda tensors: tensors["model.norm.weight"].__imul__(2))
     np.testing.assert_allclose(LLM(folder).logits(TOKENS), 2 * before, rtol=1e-5)
-    assert len(list_files()) == 1
+    assert [file.variant for file in list_files()] == ["imatrix", "int4-imatrix"]
 
 
 def test_openers_that_race_pack_once(folder, packings):

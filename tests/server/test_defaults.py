@@ -9,7 +9,7 @@ from support.shell import finback
 
 from finback import LLM, SamplingParams
 
-OWN = {"temperature": 1.7, "top_k": 7, "top_p": 0.9, "repetition_penalty": 1.3}
+OWN = {"temperature": 1.7, "top_k": 7, "top_p": 0.75, "repetition_penalty": 1.3}
 
 
 def test_the_models_own_sampling_holds_in_python_in_the_shell_and_on_each_route(folder, llm):

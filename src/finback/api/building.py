@@ -63,7 +63,7 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     documents = settings.tokenizer_files(text, opened.context)
 
     weights = with_quantizer(
-        partial(checkpoint.weights, graph.shapes), checkpoint, what, graph, threads
+        partial(checkpoint.weights, graph.shapes), checkpoint, what, recipe, graph, threads
     )
     if recipe.quantizer == "rtn":
         float_type = target.floats.dtype

@@ -20,6 +20,7 @@ from finback.errors import InputError
 from finback.files import storage
 from finback.generation.reply import Reply
 
+_OLD_DEFAULT = " The int4 of version 0.1 is now --quantizer search."
 _OUTCOME = {"error", *(field.name for field in fields(Reply))}  # the rest may be a user's notes
 
 
@@ -108,6 +109,8 @@ class ResultsFile:
                 raise InputError(
                     f"{self._path} has answers from another model or other options, or the model's "
                     f"files have changed. Use the same, or {ADVICE}."
+                    + _OLD_DEFAULT
+                    * self._settings.precision.endswith("imatrix")
                 )
             yield result
 

@@ -6,6 +6,7 @@ from typing import Self
 from finback.errors import InputError
 from finback.graph.graph import Graph
 from finback.graph.ops import Attention, Experts, LatentAttention
+from finback.graph.passes.precision import PORTABLE_BITS
 from finback.options import BuildOptions
 from finback.options.loading import Device, Precision
 from finback.quant.encoding import FP16, FP32, Encoding
@@ -32,6 +33,10 @@ class Target:
             raise InputError(
                 "A pipeline is built with --pipeline -e cpu. Compiling its stages for an NPU is "
                 "the job of its vendor's tools."
+            )
+        if encoding.quantized and encoding.bits not in PORTABLE_BITS:
+            raise InputError(
+                f"ONNX Runtime has no {precision}. The nearest are -p int4 and -p int8."
             )
         if device == "rocm":
             raise InputError("ONNX Runtime GenAI has no ROCm provider. The nearest is -e dml.")

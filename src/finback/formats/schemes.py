@@ -82,7 +82,7 @@ class Quark(Document):
         if kind in (("fp8_e4m3", "per_channel"), ("fp8_e4m3", "per_tensor")):
             return FP8_ROWS
         raise InputError(
-            f"{self.origin} has {tensor} as {kind[0]!r}, {kind[1]!r}, with groups of {scales[0]!r}."
+            f"{self.origin} has {tensor} as {kind[0]}, {kind[1]}, with groups of {scales[0]}."
             " Of Quark's schemes, only MXFP4 and FP8 per channel or per tensor can be read."
         )
 

@@ -72,4 +72,12 @@ def _weights(plan: Plan) -> Weights:
     if plan.recipe is None:
         return stored_weights(plan)
     stored = partial(stored_weights, plan)
-    return with_quantizer(stored, plan.checkpoint, plan.options, plan.whole_graph, plan.threads)
+    return with_quantizer(
+        stored,
+        plan.checkpoint,
+        plan.options,
+        plan.recipe,
+        plan.whole_graph,
+        plan.threads,
+        rotates=plan.rotates,
+    )

@@ -5,7 +5,6 @@ from dataclasses import replace
 from finback.errors import FinbackError, InputError
 from finback.files.storage import format_size
 from finback.formats.base import Checkpoint
-from finback.graph.ops import Experts
 from finback.graph.passes.precision import Recipe
 from finback.models.base import Config
 from finback.models.registry import read_config
@@ -44,8 +43,6 @@ def plan(
             vocabulary=config.vocab_size,
         )
     )
-    if Recipe.of(options).quantizer == "gptq" and any(chosen.whole_graph.of_kind(Experts)):
-        raise InputError("gptq cannot calibrate routed experts. Use the default quantiser.")
     if not chosen.size.fits(chosen.memory):
         return replace(chosen, refusal=_too_large(chosen), advice=backend.advice(chosen))
     chosen = backend.paged(replace(chosen, cache_tokens=_cache_tokens(chosen)))
@@ -131,7 +128,7 @@ def _recipe(checkpoint: Checkpoint, options: LoadOptions, usual: Recipe) -> Reci
             f"{checkpoint.name} is in {stored} already, so gptq has nothing finer to go by. Drop "
             "its options, or open the model's safetensors."
         )
-    return None if asked == Recipe(ENCODINGS[stored]) and not options.quantizer else asked
+    return None if asked == Recipe.usual(ENCODINGS[stored]) and not options.quantizer else asked
 
 
 def _method(

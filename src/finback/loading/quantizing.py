@@ -24,12 +24,30 @@ def with_quantizer(
     stored: Callable[[], Weights],
     checkpoint: Checkpoint,
     options: ModelOptions,
+    recipe: Recipe,
     graph: Graph,
     threads: int,
+    *,
+    rotates: bool = False,
 ) -> Weights:
-    recipe = Recipe.of(options)
+    """With `rotates`, they are those of `rotated(graph)`."""
+
+    def weighted() -> Weights:
+        from finback.loading.calibration import imatrix, weighting
+
+        weights = stored()
+        moments = imatrix.lazy_imatrix(checkpoint, graph, weights, threads)
+        apply = weighting.with_rotations if rotates else weighting.with_importance
+        fingerprint = f"{weights.fingerprint} weighted by {imatrix.identity()}"
+        return replace(apply(weights, graph, moments), fingerprint=fingerprint)
+
+    if recipe.quantizer == "imatrix":
+        return weighted()
     if recipe.quantizer == "gptq":
-        return _calibrated(stored, Model(checkpoint, options), graph, threads)
+        file = CacheFile(checkpoint.name, f"{recipe}{'-rotated' * rotates}-codes")
+        return _calibrated(
+            file, weighted if rotates else stored, Model(checkpoint, options), graph, threads
+        )
     weights = stored()
     if recipe.quantizer == "rtn":
         return replace(weights, quantize=rtn)
@@ -41,17 +59,19 @@ def with_quantizer(
     return replace(weights, quantize=rounded, fingerprint=f"{weights.fingerprint} rounded")
 
 
-def _calibrated(stored: Callable[[], Weights], model: Model, graph: Graph, threads: int) -> Weights:
+def _calibrated(
+    codes: CacheFile, stored: Callable[[], Weights], model: Model, graph: Graph, threads: int
+) -> Weights:
     """By GPTQ, unless that has been done. A bad file of text is refused before any download."""
+    from finback.loading.calibration.gptq import calibrated_weights
     from finback.loading.calibration.text import own_text
-    from finback.loading.calibration.weights import calibrated_weights
 
     file, tokens = model.options.calibration, model.options.calibration_tokens
     given, recipe = file and model.read_windows(file, tokens), Recipe.of(model.options)
     if given and (count := sum(map(len, given))) < min(2048, tokens):
         log.warning("The calibration text has only %d tokens; some thousands do better.", count)
     return calibrated_weights(
-        CacheFile(model.checkpoint.name, f"{recipe}-codes"),
+        codes,
         graph,
         recipe.encoding,
         stored(),

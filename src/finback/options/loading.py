@@ -8,11 +8,11 @@ from finback.errors import InputError
 from finback.options.base import Options, option
 from finback.options.foreign import vllm
 
-Precision = Literal["int4", "int8", "fp16", "bf16", "fp32"]
+Precision = Literal["int3", "int4", "int5", "int6", "int8", "fp16", "bf16", "fp32"]
 Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
 RunnerName = Literal["native", "torch", "onnxruntime"]
 LoadFormat = Literal["auto", "dummy"]
-Quantizer = Literal["search", "rtn", "gptq"]
+Quantizer = Literal["imatrix", "search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["ngram", "mtp", "draft", "none"]
@@ -43,8 +43,8 @@ class ModelOptions(Options):
     )
     load_format: LoadFormat = option("dummy runs the model's shapes with random weights.", "auto")
     quantizer: Quantizer | None = option(
-        "search (the default) needs no data; gptq loses least and takes minutes; rtn is the "
-        "published folders' plain rounding."
+        "imatrix (the default below 8 bits) weighs errors by a built-in text; gptq loses least and "
+        "takes minutes; search needs no data; rtn is the published folders' plain rounding."
     )
     quant_block_size: BlockSize | None = option("Weights that share a scale. Default: 32.")
     quant_asymmetric: bool = option("Give each block a zero point.", False)

@@ -71,14 +71,22 @@ class Encoding(ABC):
         return math.ceil(math.prod(shape) * (self.bits + self.scale_bits / (self.block or 1)) / 8)
 
     def pack(self, codes: Bytes) -> Bytes:
-        """4-bit codes go two to a byte along the last axis, the first in the low nibble."""
+        """Along the last axis, with the first code in the lowest bits."""
         if self.bits == 8:
             return codes
+        if self.bits != 4:
+            bits = np.unpackbits(codes[..., None], -1, self.bits, "little")
+            return np.packbits(bits.reshape(*codes.shape[:-1], -1), -1, "little")
         return (codes[..., 0::2] | codes[..., 1::2] << 4).astype(np.uint8, copy=False)
 
     def unpack(self, data: Bytes) -> Bytes:
         if self.bits == 8:
             return np.ascontiguousarray(data)
+        if self.bits != 4:
+            bits = np.unpackbits(data, -1, bitorder="little").reshape(
+                *data.shape[:-1], -1, self.bits
+            )
+            return np.packbits(bits, -1, "little")[..., 0]
         wide = data.astype("<u2")
         return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)
 

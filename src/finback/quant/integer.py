@@ -1,4 +1,4 @@
-"""int4 and int8, as ONNX's MatMulNBits defines them: weight = (code - zero) * scale."""
+"""Integers of 3 to 8 bits, as in ONNX's MatMulNBits: weight = (code - zero) * scale."""
 
 from dataclasses import dataclass
 

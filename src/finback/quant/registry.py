@@ -1,6 +1,7 @@
-"""The encodings that -p names."""
+"""The encodings that -p names, from the fewest bits to the most."""
 
 from finback.quant.encoding import BF16, FP16, FP32, Encoding
-from finback.quant.integer import INT4, INT8
+from finback.quant.integer import Integer
 
-ENCODINGS: dict[str, Encoding] = {each.precision: each for each in (INT4, INT8, FP16, BF16, FP32)}
+_ALL = [*map(Integer, (3, 4, 5, 6, 8)), FP16, BF16, FP32]
+ENCODINGS: dict[str, Encoding] = {each.precision: each for each in _ALL}

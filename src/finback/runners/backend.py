@@ -11,13 +11,15 @@ from finback.errors import InputError
 from finback.formats.base import Checkpoint, Weights
 from finback.graph.footprint import Footprint
 from finback.graph.graph import Graph
+from finback.graph.ops import Experts, Linear
 from finback.graph.passes import kv_cache, precision
-from finback.graph.passes.precision import Recipe
+from finback.graph.passes.precision import PORTABLE_BITS, Recipe
 from finback.graph.passes.sharding import Parallelism, shard
-from finback.options.loading import Device, Method, Precision, RunnerName
+from finback.options.loading import Device, Method, RunnerName
+from finback.quant.encoding import FP32, Encoding
 from finback.quant.integer import INT8
 from finback.quant.registry import ENCODINGS
-from finback.quant.small_floats import Mxfp4, SmallFloat
+from finback.quant.small_floats import MXFP4, Mxfp4, SmallFloat
 from finback.runners.base import Runner
 from finback.runners.plan import Hardware, Plan
 
@@ -52,7 +54,9 @@ class Backend(ABC):
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         """A quantised source loses as little more as can be."""
-        return Recipe(INT8) if checkpoint.encoding_of and not checkpoint.precision else Recipe()
+        return (
+            Recipe(INT8) if checkpoint.encoding_of and not checkpoint.precision else Recipe.usual()
+        )
 
     def paged(self, plan: Plan) -> Plan:
         """With the pages that its memory has room for, as far as its requests could fill them."""
@@ -67,6 +71,7 @@ class GraphBackend(Backend):
     """Of a runner that lowers Finback's own graph."""
 
     page_size = 32
+    widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -82,7 +87,9 @@ class GraphBackend(Backend):
         return graph
 
     def sized(self, plan: Plan) -> Plan:
-        graph, mtp = self._encoded(plan.config.graph(), plan), None
+        graph = plan.config.graph()
+        plan = replace(plan, recipe=plan.recipe and self._feasible(plan.recipe, graph, plan))
+        graph, mtp = self._encoded(graph, plan), None
         if plan.method == "mtp":
             graph = graph.with_states()
             mtp = self._encoded(plan.config.mtp_graph(), plan).with_states()
@@ -101,22 +108,51 @@ class GraphBackend(Backend):
         )
 
     def advice(self, plan: Plan) -> str:
-        def fits(name: Precision) -> bool:
-            with suppress(InputError):  # its blocks may not split among the ranks
-                other = self.sized(replace(plan, recipe=Recipe(ENCODINGS[name])))
+        def fits(encoding: Encoding) -> bool:
+            with suppress(InputError):  # the runner may lack it, or its blocks may not split
+                other = self.sized(replace(plan, recipe=Recipe.usual(encoding)))
                 return other.size.fits(other.memory)
             return False
 
-        if names := list(filter(fits, get_args(Precision))):
-            return f"It would fit with -p {' or -p '.join(names)}."
+        # None that has as many bits as this one can fit, unless this one's options add bytes.
+        most = plan.recipe.encoding.bits if plan.recipe else FP32.bits
+        fewer = [each for each in ENCODINGS.values() if each.bits <= most]
+        if best := next(filter(fits, reversed(fewer)), None):
+            return f"It would fit with -p {best}."
         return "Free some memory, or pick a smaller model from `finback models list`."
+
+    def _feasible(self, recipe: Recipe, graph: Graph, plan: Plan) -> Recipe:
+        """The default quantiser gives way where it cannot calibrate."""
+        if recipe.encoding.quantized and recipe.encoding.bits not in self.widths:
+            raise InputError(
+                f"Only the native runner has {recipe.encoding.precision}. Use -p int4 or -p int8, "
+                "or -e cpu with no --runner and no -tp."
+            )
+        if not recipe.calibrates:
+            return recipe
+        encoding_of = plan.checkpoint.encoding_of or (lambda _: None)
+        kept = (encoding_of(node.weight.name) == MXFP4 for node in graph.of_kind(Linear))
+        obstacle = (
+            "routed experts"
+            if any(graph.of_kind(Experts))
+            else "MXFP4 weights"
+            if any(kept)
+            else None
+            if plan.hardware.has_core
+            else "without the C++ core"
+        )
+        if obstacle and (recipe.quantizer == "gptq" or plan.options.quantizer):
+            raise InputError(
+                f"{recipe.quantizer} cannot calibrate {obstacle}. Use the default quantiser."
+            )
+        return replace(recipe, quantizer="search") if obstacle else recipe
 
     def _encoded(self, graph: Graph, plan: Plan) -> Graph:
         stored = plan.checkpoint.encoding_of or (lambda _: None)
         if plan.recipe is None:
             graph = precision.as_stored(graph, stored)
         else:
-            graph = precision.with_precision(graph, plan.recipe)
+            graph = precision.with_precision(graph, plan.recipe, self.widths)
             graph = precision.with_small_floats(graph, stored, self.kept_encodings(plan.recipe))
         graph = self.adapted(graph, plan)
         is_fp8 = plan.options.fp8_cache

@@ -28,6 +28,7 @@ class Hardware:
     processes: int = 1  # ranks and replicas that share those
     gpu: Gpu | None = None  # one that the options let PyTorch use
     no_gpu: str = ""  # why there is none, if -e asks for one
+    has_core: bool = True  # calibration needs it
     providers: tuple[str, ...] = ()  # ONNX Runtime's, where they matter
 
 
@@ -65,6 +66,11 @@ class Plan:
     def gpu(self) -> Gpu | None:
         """The one that it runs on, if Finback drives that itself."""
         return self.hardware.gpu if self.runner == "torch" else None
+
+    @property
+    def rotates(self) -> bool:
+        """Whether its weights are rotated, which only the native runner can undo."""
+        return self.runner == "native" and self.recipe is not None and self.recipe.calibrates
 
     @property
     def whole_graph(self) -> Graph:

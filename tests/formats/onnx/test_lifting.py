@@ -166,7 +166,9 @@ def test_a_mask_that_is_not_causal_is_noticed(stock, tmp_path):
 
 
 def test_a_float_graph_can_be_quantised_on_the_way(stock, tiny_model):
-    lifted, direct = (LLM(model, precision="int4") for model in (stock(), tiny_model("qwen2-even")))
+    lifted, direct = (
+        LLM(model, quantizer="search") for model in (stock(), tiny_model("qwen2-even"))
+    )
     assert oracle.mean_kl(direct.logits(TOKENS), lifted.logits(TOKENS)) < BOUNDS["int4"]
 
 

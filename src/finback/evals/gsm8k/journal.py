@@ -71,6 +71,8 @@ def _check_header(path: Path, line: bytes, settings: dict[str, Any]) -> None:
         for key in stored | settings
         if stored.get(key) != settings.get(key)
     ]
+    if (stored.get("precision"), settings.get("precision")) == ("int4", "int4-imatrix"):
+        changes.append("--quantizer search gives that int4")
     if changes:
         raise InputError(
             f"{path} is from a run with other settings: {'; '.join(changes)}. {_ADVICE}"

@@ -1,20 +1,23 @@
 """Choosing an encoding for each weight of a finished graph."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
 from finback.errors import InputError
 from finback.graph.footprint import kv_bytes
 from finback.graph.graph import Graph
-from finback.graph.ops import Embed, Experts, LatentAttention, Linear, Node, Param
+from finback.graph.ops import Add, Embed, Experts, LatentAttention, Linear, Node, Param
 from finback.options import ModelOptions
 from finback.options.loading import Quantizer
 from finback.quant.encoding import BF16, FP16, FP32, USUAL_BLOCK, Encoding
 from finback.quant.integer import INT4, INT8, Integer
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import SmallFloat
+
+PORTABLE_BITS = (4, 8)  # what MatMulNBits and the GPU kernels hold
+NATIVE_BITS = (3, 4, 5, 6, 8)
 
 
 @dataclass(frozen=True)
@@ -27,50 +30,62 @@ class Recipe:
     @classmethod
     def of(cls, options: ModelOptions) -> Self:
         block, symmetric = options.quant_block_size or USUAL_BLOCK, not options.quant_asymmetric
-        quantizer = options.quantizer or ("gptq" if options.calibration else "search")
+        quantizer = options.quantizer or ("gptq" if options.calibration else None)
         if options.calibration and quantizer != "gptq":
             raise InputError(f"{quantizer} takes no calibration text. Use --quantizer gptq.")
         if isinstance(encoding := ENCODINGS[options.precision or "int4"], Integer):
+            if not symmetric and encoding.bits not in PORTABLE_BITS:
+                raise InputError(f"{encoding} has no zero points. Use -p int4, or drop them.")
             encoding = replace(encoding, block=block, symmetric=symmetric)
-        elif (block, symmetric, quantizer) != (USUAL_BLOCK, True, "search"):
+        elif (block, symmetric, quantizer or "search") != (USUAL_BLOCK, True, "search"):
             raise InputError(
                 f"{options.precision} is not quantised, so a quantiser's options do not apply. "
                 "Drop them, or use -p int4 or -p int8."
             )
-        return cls(encoding, quantizer)
+        return cls(encoding, quantizer) if quantizer else cls.usual(encoding)
+
+    @classmethod
+    def usual(cls, encoding: Encoding = INT4) -> Self:
+        return cls(encoding, "imatrix" if encoding.bits < 8 else "search")
 
     @classmethod
     def chosen(cls, options: ModelOptions) -> Self | None:
         """None where the user has left it all to the runner."""
         recipe = cls.of(options)
-        return recipe if options.precision or options.quantizer or recipe != cls() else None
+        return recipe if options.precision or options.quantizer or recipe != cls.usual() else None
+
+    @property
+    def calibrates(self) -> bool:
+        return self.quantizer in ("imatrix", "gptq")
 
     def __str__(self) -> str:
         return f"{self.encoding}{'' if self.quantizer == 'search' else '-' + self.quantizer}"
 
 
-def with_precision(graph: Graph, recipe: Recipe) -> Graph:
-    """rtn treats all matrices alike, as published folders do. The others keep some at 8 bits."""
-    encoding = higher = table = recipe.encoding
+def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTABLE_BITS) -> Graph:
+    """rtn treats all matrices alike, as published folders do. The others give some more bits, of
+    the `widths` that the runner has."""
+    encoding = table = sensitive = finer = outgoing = recipe.encoding
     if recipe.quantizer == "rtn":
         table = FP16
     elif encoding.quantized:
-        table, higher = INT8, INT8 if encoding.bits == 4 else encoding
+        table = INT8
+        if encoding.bits < 8:
+            finer, wider = INT8, min(bits for bits in widths if bits >= encoding.bits + 2)
+            sensitive = Integer(wider) if recipe.calibrates else INT8
+            # What goes into the residual stream or the logits is worth a fourth bit.
+            outgoing = INT4 if encoding.bits < 4 else encoding
+    logits = graph.outputs.get("logits")
+    outputs = {logits, *(value for node in graph.of_kind(Add) for value in node.inputs)}
 
     def choose(node: Node) -> Node:
         if isinstance(node, Embed):
             return replace(node, table=_encoded(node.table, table))
-        if isinstance(node, LatentAttention):
-            return replace(node, up=_encoded(node.up, higher))
-        if isinstance(node, Experts):
-            return _with_matrices(node, lambda _: encoding)
         if not isinstance(node, Linear):
-            return node
-        if node.sensitive:
-            return replace(node, weight=_encoded(node.weight, higher))
-        refined = node.out == graph.outputs.get("logits") and higher != encoding
-        finer = _encoded(node.weight, higher) if refined else None
-        return replace(node, weight=_encoded(node.weight, encoding), finer=finer)
+            return _with_matrices(node, lambda _: encoding if isinstance(node, Experts) else finer)
+        own = sensitive if node.sensitive else outgoing if node.out in outputs else encoding
+        second = _encoded(node.weight, finer) if node.out == logits and finer != own else None
+        return replace(node, weight=_encoded(node.weight, own), finer=second)
 
     return graph.rewritten(choose)
 

@@ -1,1 +1,1 @@
-"""Running a model a block at a time, to gather what GPTQ needs and to apply it."""
+"""Running a model a block at a time, to gather what a quantiser needs to know of its inputs."""

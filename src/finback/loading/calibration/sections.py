@@ -6,24 +6,35 @@ import numpy as np
 
 from finback import _core, machine
 from finback._core import PANEL
-from finback.formats.base import Weights, slabs
+from finback.formats.base import Weights
 from finback.graph.graph import Graph
 from finback.graph.ops import Add, Embed, Input, Linear, Node, Value
+from finback.graph.passes.liveness import last_reads
 from finback.graph.passes.precision import Recipe, with_precision
-from finback.quant.encoding import FP32, Floats, to_floats
+from finback.quant.encoding import FP32, Encoding, Floats, to_floats
 from finback.runners.native.lowering import Program
+from finback.runners.native.packed import pack_all
 from finback.runners.native.packing import packed_weights
 
 
 def sections(graph: Graph) -> Iterator[Graph]:
     """Attention and MLP blocks in turn. Each outputs its result and what its linears read."""
-    x, nodes = graph.nodes[0].out, list[Node]()
-    for node in graph.nodes[1:]:
+    x, nodes, live = graph.nodes[0].out, list[Node](), {graph.nodes[0].out}
+    for node, dead in zip(graph.nodes[1:], last_reads(graph)[1:], strict=True):
         nodes.append(node)
-        if isinstance(node, Add):
+        live = live - dead | {node.out}
+        if isinstance(node, Add) and len(live) == 1:
             read = {n.inputs[0].name: n.inputs[0] for n in nodes if isinstance(n, Linear)}
             yield Graph((Input(x, ()), *nodes), {**read, "result": node.out})
             x, nodes = node.out, []
+
+
+def last_section(graph: Graph) -> Graph:
+    """From the last block's result to what the output layer reads."""
+    cut = max(index for index, node in enumerate(graph.nodes) if isinstance(node, Add))
+    [read] = graph.head.inputs
+    nodes = (Input(graph.nodes[cut].out, ()), *graph.nodes[cut + 1 : -1])
+    return Graph(nodes, {read.name: read, "result": read})
 
 
 def embed(graph: Graph, weights: Weights, tokens: Sequence[int]) -> Floats:
@@ -33,18 +44,22 @@ def embed(graph: Graph, weights: Weights, tokens: Sequence[int]) -> Floats:
 
 
 def run(
-    section: Graph, weights: Weights, x: Floats, lengths: Sequence[int], threads: int
+    section: Graph,
+    weights: Weights,
+    x: Floats,
+    lengths: Sequence[int],
+    threads: int,
+    floats: Encoding = FP32,
 ) -> dict[Value, Floats]:
-    """The section's outputs in fp32, for sequences of these lengths whose rows are in `x`."""
-    exact = with_precision(section, Recipe(FP32))
-    arrays = {}
-    for packed in packed_weights(exact):
-        name, shape = packed.param.name, packed.param.shape
-        parts = [
-            packed.pack(weights.read(name, FP32, *rows)).ravel() for rows in slabs(shape, PANEL)
-        ]
-        arrays[packed] = np.concatenate(parts).reshape(packed.shape)
-
+    """The section's outputs in fp32, for sequences of these lengths whose rows are in `x`.
+    Its matrices are held as `floats`."""
+    exact = with_precision(section, Recipe(floats))
+    contents = packed_weights(exact)
+    arrays = {packed: np.empty(packed.shape, np.uint8) for packed in contents}
+    filled = dict.fromkeys(contents, 0)
+    for packed, part in pack_all(contents, weights, threads):
+        arrays[packed].ravel()[filled[packed] :][: part.size] = part.ravel()
+        filled[packed] += part.size
     rows, kept = max(lengths), list(section.outputs.values())
     pages = np.arange(-(-rows // PANEL), dtype=np.int32)
     plan = _core.Plan(_core.Pool(threads), machine.instruction_set(), rows)

@@ -13,6 +13,7 @@ from finback.graph.footprint import kv_bytes
 from finback.graph.graph import Graph
 from finback.graph.ops import Node, Param, Value
 from finback.graph.passes.fuse import GatedMatmul, Matmul, SelectRows
+from finback.graph.passes.rotate import RotatedLinear
 from finback.quant.encoding import Bytes, Floats
 from finback.runners.activations import Buffer, Form
 from finback.runners.memory import reserve
@@ -43,6 +44,7 @@ class Program:
         self._angles: dict[ops.Rope, Buffer] = {}
         self._borrowed: list[object] = []
         self._begun: dict[Value, _core.SplitNorm] = {}
+        self._factors = {node.inputs[0]: node.factors for node in graph.of_kind(RotatedLinear)}
         self._lengths = Buffer(Form(_widest_norm(graph) // PANEL + 1, True, False), max_rows)
 
         steps, kept = fused(graph), graph.outputs.values()
@@ -58,6 +60,8 @@ class Program:
     def _lower(self, step: Node, inputs: Buffers, outputs: Buffers) -> None:
         source: dict[Value | None, _core.Activation] = {v: b.activation for v, b in inputs.items()}
         target = {v: b.activation for v, b in outputs.items()}
+        for value in target.keys() & self._factors.keys():
+            target[value] = target[value].rotated(self._vector(self._factors[value]))
         match step:
             case ops.Input(out):
                 self.inputs[out] = outputs[out].rows

@@ -47,6 +47,20 @@ class PackedCopy:
                 self._mapping.madvise(getattr(mmap, advice), *span)
 
 
+def pack_all(
+    contents: Sequence[Packed], weights: Weights, threads: int
+) -> Iterator[tuple[Packed, Bytes]]:
+    """Their bytes in order, a few megabytes at a time."""
+
+    def pack(job: tuple[Packed, int, int]) -> tuple[Packed, Bytes]:
+        packed, start, stop = job
+        rows = weights.read(packed.param.name, packed.param.encoding, start, stop)
+        return packed, packed.pack(rows)
+
+    jobs = ((packed, *rows) for packed in contents for rows in slabs(packed.param.shape, PANEL))
+    return ordered_map(pack, jobs, threads)
+
+
 def open_packed(
     file: CacheFile, graph: Graph, weights: Weights, threads: int, beside: PackedCopy | None = None
 ) -> PackedCopy:
@@ -54,13 +68,8 @@ def open_packed(
     shared, weights = beside.arrays if beside else {}, with_absorbed(weights, graph)
     contents = [packed for packed in packed_weights(graph) if packed not in shared]
 
-    def pack(job: tuple[Packed, int, int]) -> Bytes:
-        packed, start, stop = job
-        return packed.pack(weights.read(packed.param.name, packed.param.encoding, start, stop))
-
     def make() -> Iterator[Bytes]:
-        jobs = ((p, *rows) for p in contents for rows in slabs(p.param.shape, PANEL))
-        return ordered_map(pack, jobs, threads)
+        return (part for _, part in pack_all(contents, weights, threads))
 
     shapes = {packed.key: packed.shape for packed in contents}
     copy = PackedCopy(file.ensure(weights.fingerprint, shapes, make, "Packing"), contents)

@@ -1,7 +1,10 @@
 """Weights in the byte order that the kernels read; native/formats.h describes it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import reduce
+from operator import or_
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +67,8 @@ class Packed:
 
 
 def packed_weights(graph: Graph) -> list[Packed]:
-    """Everything that the graph reads. Tables go last: only their rows may end off a cache line."""
+    """Everything that the graph reads. Biases may depend on how their matrices were rounded, so
+    vectors follow those. Tables go last: only their rows may end off a cache line."""
     found: list[Packed] = []
     for node in graph.nodes:
         found += [Packed(param, "vector") for param in node.params if len(param.shape) == 1]
@@ -77,7 +81,7 @@ def packed_weights(graph: Graph) -> list[Packed]:
             found += [Packed(param, "matrix") for param in absorbed(node)]
         elif isinstance(node, Experts):
             found += [Packed(param, "matrix") for param in (node.router, *node.matrices)]
-    return sorted(dict.fromkeys(found), key=lambda packed: packed.order == "table")
+    return sorted(dict.fromkeys(found), key=lambda packed: get_args(Order).index(packed.order))
 
 
 def _in_32s(rows: Blocks) -> Blocks:
@@ -104,11 +108,20 @@ def _tiles(codes: Bytes, bits: int, extras: list[NDArray[Any]]) -> Bytes:
     panels, blocks = -(-len(codes) // PANEL), codes.shape[1]
     # Four columns of one row make a lane.
     lanes: NDArray[Any] = pad(codes, PANEL).view(np.uint32).reshape(panels, PANEL, blocks, -1)
-    if bits == 4:
-        lanes = lanes[..., 0::2] | lanes[..., 1::2] << 4
-    parts = [lanes.transpose(0, 2, 3, 1)]
+    parts = [plane.transpose(0, 2, 3, 1) for plane in _planes(lanes, bits)]
     parts += [pad(x, PANEL).reshape(panels, PANEL, blocks).transpose(0, 2, 1) for x in extras]
     return np.concatenate([_bytes(part).reshape(panels, blocks, -1) for part in parts], axis=2)
+
+
+def _planes(lanes: NDArray[Any], bits: int) -> Iterator[NDArray[Any]]:
+    """The low bits of the codes, and then any others, each with as many to a byte as fit."""
+    low = max(width for width in (2, 4, 8) if width <= bits)
+    for first, width in [(0, low), (low, bits - low)][: 1 + (bits > low)]:
+        own = lanes if width == bits else lanes >> first & np.uint32(0x01010101 * (2**width - 1))
+        count = 8 // width
+        yield reduce(
+            or_, (own[..., i::count] << i * width for i in range(1, count)), own[..., ::count]
+        )
 
 
 def _integer_table(rows: Blocks) -> Bytes:

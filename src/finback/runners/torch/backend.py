@@ -18,7 +18,7 @@ class TorchBackend(GraphBackend):
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         has_small_floats = checkpoint.encoding_of and not checkpoint.precision
-        return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe()
+        return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe.usual()
 
     def device(self, plan: Plan) -> str:
         return plan.gpu.name if plan.gpu else "torch on cpu"

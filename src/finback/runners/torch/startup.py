@@ -27,7 +27,11 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
     graphs = [shard(graph, rank, split) for graph in (plan.graph, plan.mtp) if graph]
     joined = graphs[0].joined(graphs[-1])
     weights = sliced(weights, joined)  # only now: they are checked and calibrated as a whole
-    if plan.recipe and plan.recipe.quantizer == "search" and options.load_format != "dummy":
+    if (
+        plan.recipe
+        and plan.recipe.quantizer in ("imatrix", "search")
+        and options.load_format != "dummy"
+    ):
         wanted = {(param.name, param.encoding) for node in joined.nodes for param in node.params}
         variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
         weights = quantized_once(CacheFile(name, variant), weights, wanted, plan.threads)

@@ -1,0 +1,35 @@
+"""Linears whose columns are scaled and rotated before they are rounded; quant/imatrix.py says why.
+
+Their tensors are derived from the checkpoint's, and loading/calibration/weighting.py provides them.
+"""
+
+from dataclasses import dataclass, field
+
+from finback.graph.graph import Graph
+from finback.graph.ops import Linear, Param
+from finback.quant.integer import Integer
+
+_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class RotatedLinear(Linear):
+    factors: Param = field(kw_only=True)  # for its input, and so the same for all that read that
+
+
+def rotated_linear(node: Linear) -> RotatedLinear:
+    [x], name = node.inputs, node.out.name
+    columns = -(-x.width // _BLOCK) * _BLOCK
+    weight = Param(f"{name}:rotated", (node.out.width, columns), node.weight.encoding)
+    bias, factors = Param(f"{name}:bias", (node.out.width,)), Param(f"{x.name}:factors", (columns,))
+    return RotatedLinear(node.out, node.inputs, weight, bias, node.finer, factors=factors)
+
+
+def integer_linears(graph: Graph) -> list[Linear]:
+    return [node for node in graph.of_kind(Linear) if isinstance(node.weight.encoding, Integer)]
+
+
+def rotated(graph: Graph) -> Graph:
+    """Every linear that is quantised must have integer weights."""
+    changed = {node.out: rotated_linear(node) for node in integer_linears(graph)}
+    return graph.rewritten(lambda node: changed.get(node.out, node))

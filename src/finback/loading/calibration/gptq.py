@@ -1,0 +1,81 @@
+"""Weights quantised by GPTQ. They take minutes to make, so they are kept on disk."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from finback.errors import InputError
+from finback.formats.base import Weights
+from finback.formats.cache import CacheFile
+from finback.formats.codes import with_codes
+from finback.graph.graph import Graph
+from finback.graph.ops import Linear, Param, Value
+from finback.graph.passes.rotate import integer_linears, rotated_linear
+from finback.loading.calibration import sections
+from finback.loading.calibration.weighting import RotatedMatrix
+from finback.quant.encoding import FP32, Encoding, to_floats
+from finback.quant.gptq import Statistics, gptq
+from finback.quant.integer import Blocks
+
+Sequences = Sequence[Sequence[int]]
+
+
+def calibrated_weights(
+    file: CacheFile,
+    graph: Graph,
+    encoding: Encoding,
+    weights: Weights,
+    text: Callable[[], Sequences],
+    text_identity: str,
+    threads: int,
+) -> Weights:
+    """`weights`, with GPTQ's in place of those that the graph's layers want below 8 bits or in
+    `encoding`. Where they have rotated forms, it is those that are replaced."""
+    targets: dict[Value, Param] = {}
+    for node in (node for each in sections.sections(graph) for node in integer_linears(each)):
+        if node.weight.encoding.bits < 8 or node.weight.encoding == encoding:
+            matrix = weights.tensors.get((own := rotated_linear(node).weight).name)
+            targets[node.out] = own if matrix else node.weight
+            if isinstance(matrix, RotatedMatrix):
+                matrix.corrects_mean = False  # GPTQ sees to the mean itself
+    return with_codes(
+        file,
+        weights,
+        {param.name: param.encoding for param in targets.values()},
+        f"{weights.fingerprint} calibrated on {text_identity}",
+        lambda: _quantize(graph, targets, weights, text(), threads),
+        "Calibrating",
+    )
+
+
+def _quantize(
+    graph: Graph, targets: Mapping[Value, Param], weights: Weights, text: Sequences, threads: int
+) -> Iterator[Blocks]:
+    """Only one block's weights and inputs are in memory at a time."""
+    lengths = [len(sequence) for sequence in text]
+    x = sections.embed(graph, weights, [token for sequence in text for token in sequence])
+    with threadpool_limits(threads):
+        for section in sections.sections(graph):
+            outputs = sections.run(section, weights, x, lengths, threads)
+            x = outputs.pop(section.outputs["result"])
+            if not np.isfinite(x).all():
+                raise InputError("The model's activations are not finite: its weights are damaged.")
+            statistics: dict[Value, Statistics] = {}
+            for node in section.of_kind(Linear):
+                if (param := targets.get(node.out)) is None:
+                    continue
+                [value], matrix, rows = node.inputs, weights[param.name], param.shape[0]
+                rotated = matrix if isinstance(matrix, RotatedMatrix) else None
+                if value not in statistics:
+                    inputs = outputs.pop(value)
+                    statistics[value] = Statistics.of(
+                        rotated.rotation().inputs(inputs) if rotated else inputs
+                    )
+                    del inputs
+                exact = (
+                    rotated.exact(0, rows)
+                    if rotated
+                    else to_floats(weights.read(param.name, FP32, 0, rows))
+                )
+                yield gptq(exact, param.encoding, statistics[value])
