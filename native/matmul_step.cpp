@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "simd/common.h"
+
 namespace finback {
 namespace {
 
@@ -16,6 +18,18 @@ void require_shapes(const Activation& x, const SplitNorm& norm) {
   require(norm.size > 0 && std::ssize(norm.weight) == x.width && norm.out.width == x.width &&
               norm.lengths.values && norm.lengths.width >= x.width / kPanel,
           "a norm does not fit its activations");
+}
+
+// These lie apart from the weights, so each panel would else wait for memory once it is computed.
+void prefetch_vectors(const Projection& p, Panels panels) {
+  const float* vectors[] = {p.bias, p.out.factors, p.begins ? p.begins->weight.data() : nullptr,
+                            p.begins ? p.begins->out.factors : nullptr};
+  for (const float* vector : vectors) {
+    for (int i = 0; vector && i < panels.count; ++i) {
+      FINBACK_PREFETCH(vector + panels[i] * kPanel);
+      FINBACK_PREFETCH(vector + panels[i] * kPanel + kPanel / 2);
+    }
+  }
 }
 
 }  // namespace
@@ -83,6 +97,8 @@ void MatmulStep::run(const Task& task, int row, int total) const {
     factors[r] = 1 / std::sqrt(squares / static_cast<float>(ends_->size) + ends_->epsilon);
   }
   const Projection& p = projections_[task.projection];
+  prefetch_vectors(p, task.panels);
+  if (gate_) prefetch_vectors(*gate_, task.panels);
   Outputs outputs(kernels_, p.weight, task.panels, x_, total, row);
   complete(outputs, p, factors);
   if (gate_) {

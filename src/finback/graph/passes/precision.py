@@ -71,7 +71,8 @@ def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTA
     elif encoding.quantized:
         table = INT8
         if encoding.bits < 8:
-            finer, wider = INT8, min(bits for bits in widths if bits >= encoding.bits + 2)
+            finer, least = INT8, 4 if encoding.bits < 4 else 6
+            wider = min(bits for bits in widths if bits >= least)
             sensitive = Integer(wider) if recipe.calibrates else INT8
             # What goes into the residual stream or the logits is worth a fourth bit.
             outgoing = INT4 if encoding.bits < 4 else encoding
