@@ -45,7 +45,7 @@ def test_awkward_names_of_folders_in_a_locale_that_cannot_spell_them(script, hom
 def test_a_folder_whose_name_is_not_utf8(folder, home, llm):
     moved = folder.rename(folder.with_name("caf\udce9"))
     assert np.array_equal(LLM(moved).logits(TOKENS), llm.logits(TOKENS))
-    assert [file.path for file in list_files()] == list(home.rglob("*.safetensors"))
+    assert [file.path for file in list_files()] == sorted(home.rglob("*.safetensors"))
 
 
 def cut(path, size):
