@@ -106,11 +106,10 @@ class ResultsFile:
     def _read(self) -> Iterator[Result]:
         for result in self._layout.read():
             if _is_answer(result) and not self._settings.made(result):
+                hint = _OLD_DEFAULT if self._settings.precision.endswith("imatrix") else ""
                 raise InputError(
                     f"{self._path} has answers from another model or other options, or the model's "
-                    f"files have changed. Use the same, or {ADVICE}."
-                    + _OLD_DEFAULT
-                    * self._settings.precision.endswith("imatrix")
+                    f"files have changed. Use the same, or {ADVICE}.{hint}"
                 )
             yield result
 

@@ -13,7 +13,7 @@ from finback import machine
 from finback.quant.encoding import Floats, pad
 from finback.quant.integer import Blocks
 
-_BLOCK = 32  # columns that are rotated together
+ROTATED_BLOCK = 32  # columns that are rotated together
 _DAMPING = 0.01  # of the median: a channel that was idle in the sample may not always be
 _POWER = 0.25  # of a channel's variance; with a rotation, this gives the least expected error
 
@@ -45,9 +45,10 @@ class Rotation:
     """For weights W and inputs x, `weights(W) @ inputs(x)` equals `W @ x`."""
 
     def __init__(self, moments: Moments) -> None:
-        scales, norm = _relative(moments.variance) ** np.float32(_POWER), np.float32(_BLOCK**-0.5)
-        self._scales = pad(scales * norm, _BLOCK)
-        self.factors = pad(norm / scales, _BLOCK)  # what the runner multiplies its inputs by
+        scales = _relative(moments.variance) ** np.float32(_POWER)
+        norm = np.float32(ROTATED_BLOCK**-0.5)
+        self._scales = pad(scales * norm, ROTATED_BLOCK)
+        self.factors = pad(norm / scales, ROTATED_BLOCK)  # what the runner multiplies its inputs by
         self.mean = self.inputs(moments.mean[None])[0]
 
     def weights(self, rows: Floats) -> Floats:
@@ -72,6 +73,6 @@ def _rotated(rows: Floats, factors: Floats) -> Floats:
     """Padded to whole blocks."""
     from finback import _core
 
-    out = np.array(pad(rows, 1, _BLOCK), np.float32, order="C")
+    out = np.array(pad(rows, 1, ROTATED_BLOCK), np.float32, order="C")
     _core.hadamard(machine.instruction_set(), out, factors)
     return out

@@ -132,20 +132,19 @@ class GraphBackend(Backend):
             return recipe
         encoding_of = plan.checkpoint.encoding_of or (lambda _: None)
         kept = (encoding_of(node.weight.name) == MXFP4 for node in graph.of_kind(Linear))
-        obstacle = (
-            "routed experts"
-            if any(graph.of_kind(Experts))
-            else "MXFP4 weights"
-            if any(kept)
-            else None
-            if plan.hardware.has_core
-            else "without the C++ core"
-        )
-        if obstacle and (recipe.quantizer == "gptq" or plan.options.quantizer):
+        if any(graph.of_kind(Experts)):
+            obstacle = "routed experts"
+        elif any(kept):
+            obstacle = "MXFP4 weights"
+        elif not plan.hardware.has_core:
+            obstacle = "without the C++ core"
+        else:
+            return recipe
+        if recipe.quantizer == "gptq" or plan.options.quantizer:
             raise InputError(
                 f"{recipe.quantizer} cannot calibrate {obstacle}. Use the default quantiser."
             )
-        return replace(recipe, quantizer="search") if obstacle else recipe
+        return replace(recipe, quantizer="search")
 
     def _encoded(self, graph: Graph, plan: Plan) -> Graph:
         stored = plan.checkpoint.encoding_of or (lambda _: None)

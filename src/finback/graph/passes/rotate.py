@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from finback.graph.graph import Graph
 from finback.graph.ops import Linear, Param
+from finback.quant.imatrix import ROTATED_BLOCK
 from finback.quant.integer import Integer
-
-_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class RotatedLinear(Linear):
 
 def rotated_linear(node: Linear) -> RotatedLinear:
     [x], name = node.inputs, node.out.name
-    columns = -(-x.width // _BLOCK) * _BLOCK
+    columns = -(-x.width // ROTATED_BLOCK) * ROTATED_BLOCK
     weight = Param(f"{name}:rotated", (node.out.width, columns), node.weight.encoding)
     bias, factors = Param(f"{name}:bias", (node.out.width,)), Param(f"{x.name}:factors", (columns,))
     return RotatedLinear(node.out, node.inputs, weight, bias, node.finer, factors=factors)
