@@ -67,8 +67,10 @@ $(VENV)/.finback: CMakeLists.txt $(NATIVE) $(VENV)/.group-build
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	@touch $@
 
-# The core, with warnings as errors, under the compiler that the target names.
+# The core, with warnings as errors, under the compiler that the target names. Optimising
+# would take minutes, and the tests do that with the same flags.
 warnings-%: $(VENV)/.group-lint
 	cmake -S . -B build/$@ --log-level=WARNING -DCMAKE_CXX_COMPILER=$* -DFINBACK_WERROR=ON \
-		-DFINBACK_KERNEL_TESTS=ON -DPython_EXECUTABLE="$(abspath $(BIN))/python"
+		-DFINBACK_KERNEL_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0 \
+		-DPython_EXECUTABLE="$(abspath $(BIN))/python"
 	cmake --build build/$@ --parallel 2

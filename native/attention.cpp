@@ -27,16 +27,18 @@ Attention::Attention(Pool& pool, const Kernels& kernels, const Cache& shape, int
       shape_(shape),
       group_(group_of(shape)),
       tile_rows_(std::max(1, 48 / group_)),  // 48 queries fill every kernel's register tile
+      tile_queries_(tile_rows_ * group_),
       stride_(shape.padded_size + kSoftmaxFloats),
       slots_(max_rows),
-      split_room_(kSplitSpans * partial_floats(1)),
-      private_floats_(2 * partial_floats(tile_rows_) +
-                      round_up(tile_rows_ * group_ * key_size(shape), kPanel)),
+      paths_(max_rows),
+      split_room_(kSplitSpans * group_ * stride_),
+      private_floats_(2 * tile_queries_ * stride_ +
+                      round_up(tile_queries_ * key_size(shape), kPanel)),
       split_(split_room_),
       private_(pool.threads() * private_floats_) {
   shared_rows_.reserve(max_rows);
-  units_.reserve(static_cast<size_t>(max_rows) * shape.kv_heads);
-  tasks_.reserve(units_.capacity() + kSplitSpans);
+  units_.reserve(static_cast<size_t>(max_rows) * shape.kv_heads + pool.threads() * group_);
+  tasks_.reserve(units_.capacity() + kSplitSpans + pool.threads() * group_);
   merges_.reserve(kSplitSpans * group_);
 }
 
@@ -45,8 +47,27 @@ bool Attention::fits(const Cache& cache) const {
          cache.head_size == shape_.head_size && cache.rotary == shape_.rotary;
 }
 
-size_t Attention::partial_floats(int rows) const {
-  return static_cast<size_t>(rows) * group_ * stride_;
+size_t Attention::partial_floats(const QueryTile& tile) const {
+  return static_cast<size_t>(tile.rows) * tile.heads * stride_;
+}
+
+// Large tiles read the cache least often, but a short context must still have work for all threads.
+Attention::TileSize Attention::tile_size(const Batch& batch) const {
+  TileSize size{tile_rows_, group_};
+  const auto too_few = [&] {
+    int64_t tasks = 0;
+    for (int s = 0; s < batch.sequences(); ++s) {
+      const int begin = batch.row_starts[s], rows = batch.row_starts[s + 1] - begin;
+      tasks += ceil_div(rows, size.rows) * spans_in(batch.positions[begin] + rows);
+    }
+    return tasks * (shape_.heads / size.heads) < pool_.threads();
+  };
+  while (size.rows > 1 && too_few()) size.rows /= 2;
+  while (size.heads > 1 && !shape_.rotary && too_few()) {
+    do --size.heads;
+    while (group_ % size.heads);
+  }
+  return size;
 }
 
 void Attention::prepare(const Batch& batch) {
@@ -56,33 +77,42 @@ void Attention::prepare(const Batch& batch) {
   merges_.clear();
   split_floats_ = 0;
   rows_ = batch.rows();
+  positions_ = batch.positions;
+  const TileSize size = tile_size(batch);
   for (int s = 0; s < batch.sequences(); ++s) {
     const int begin = batch.row_starts[s], end = batch.row_starts[s + 1];
-    const int tiles = ceil_div(end - begin, tile_rows_);
+    const int tiles = ceil_div(end - begin, size.rows), root = batch.positions[begin];
     const int32_t* pages = batch.pages.data() + batch.page_starts[s];
-    for (int row = begin; row < end; ++row) {
-      slots_[row] = {pages[batch.positions[row] / kPanel], batch.positions[row] % kPanel};
-      if (tiles > 1) shared_rows_.push_back(row);
+    // A branch that crosses into the next span is read by the tasks of both.
+    const bool tree = batch.branches(s),
+               crosses = spans_in(root + 1) < spans_in(root + end - begin);
+    const bool alone = tiles == 1 && size.heads == group_ && !(tree && crosses);
+    for (int row = begin, slot = root; row < end; ++row, ++slot) {
+      slots_[row] = {pages[slot / kPanel], slot % kPanel};
+      if (tree)
+        paths_[row] = uint64_t{1} << (row - begin) | (row > begin ? paths_[batch.parent(row)] : 0);
+      if (!alone) shared_rows_.push_back(row);
     }
-    const bool split = tiles * shape_.kv_heads < 4 * pool_.threads();
-    for (int row = begin; row < end; row += tile_rows_) {
-      const QueryTile tile{pages, row, std::min(tile_rows_, end - row), batch.positions[row]};
-      add_tile(tile, split, tiles == 1);
+    const bool split = tiles * (shape_.heads / size.heads) < 4 * pool_.threads();
+    for (int row = begin; row < end; row += size.rows) {
+      add_tile({pages, row, std::min(size.rows, end - row), root + row - begin, size.heads,
+                tree ? &paths_[row] : nullptr, root},
+               split, alone);
     }
   }
 }
 
 void Attention::add_tile(const QueryTile& tile, bool split, bool alone) {
-  const int spans = spans_in(tile.position + tile.rows);
-  const size_t floats = spans * partial_floats(tile.rows);
-  for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+  const int spans = spans_in(tile.slot + tile.rows);
+  const size_t floats = spans * partial_floats(tile);
+  for (int head = 0; head < shape_.heads; head += tile.heads) {
     const int unit = static_cast<int>(units_.size());
-    units_.push_back({tile, kv_head, spans, alone, split_floats_});
+    units_.push_back({tile, head, spans, alone, split_floats_});
     if (split && spans > 1 && split_floats_ + floats <= split_room_) {
       split_floats_ += floats;
       // The long spans first, so that short ones even out the end.
       for (int span = spans - 1; span >= 0; --span) tasks_.push_back({unit, span});
-      for (int query = 0; query < tile.rows * group_; ++query) merges_.push_back({unit, query});
+      for (int query = 0; query < tile.rows * tile.heads; ++query) merges_.push_back({unit, query});
     } else {
       tasks_.push_back({unit, kWhole});
     }
@@ -96,16 +126,16 @@ void Attention::run(const Cache& cache, const Heads& in, const Activation& angle
   const auto append = [&](int row, int h) {
     float key[kMaxHeadSize];
     kernels_.rotate(head(in.k, row, h), row_of(angles, row), size, 1, key);
-    kernels_.append(cache, slots_[row].page, slots_[row].index, h, key, head(in.v, row, h));
+    kernels_.append(cache, slots_[row], h, key, head(in.v, row, h));
   };
   pool_.run(static_cast<int>(shared_rows_.size()), [&](int index, int) {
     for (int h = 0; h < cache.kv_heads; ++h) append(shared_rows_[index], h);
   });
   attend_all(cache, out, [&](const Unit& unit, int span, float* query) {
     for (int i = 0, row = unit.tile.row; i < unit.tile.rows; ++i, ++row) {
-      const bool in_span = span == kWhole || span == spans_in(unit.tile.position + i + 1) - 1;
-      if (unit.alone && in_span) append(row, unit.kv_head);
-      for (int h = unit.kv_head * group_; h < (unit.kv_head + 1) * group_; ++h, query += size) {
+      const bool in_span = span == kWhole || span == spans_in(unit.tile.slot + i + 1) - 1;
+      if (unit.alone && in_span) append(row, unit.head / group_);
+      for (int h = unit.head; h < unit.head + unit.tile.heads; ++h, query += size) {
         kernels_.rotate(head(in.q, row, h), row_of(angles, row), size, scale * gain(cache), query);
       }
     }
@@ -125,11 +155,11 @@ void Attention::run(const Cache& cache, const Latents& in, const Activation& ang
     float latent[2 * kMaxHeadSize] = {};
     kernels_.rms_norm(row_of(in.latent, row), in.norm, rank, in.epsilon, latent);
     rotate(row_of(in.latent, row) + rank, row, 1, latent + cache.padded_size);
-    kernels_.append(cache, slots_[row].page, slots_[row].index, 0, nullptr, latent);
+    kernels_.append(cache, slots_[row], 0, nullptr, latent);
   });
   attend_all(cache, out, [&](const Unit& unit, int, float* query) {
     for (int i = 0; i < unit.tile.rows * group_; ++i, query += key_size(cache)) {
-      const int row = unit.tile.row + i / group_, h = unit.kv_head * group_ + i % group_;
+      const int row = unit.tile.row + i / group_, h = unit.head + i % group_;
       const float* absorbed = row_of(in.absorbed, row) + h * rank;
       for (int c = 0; c < rank; ++c) query[c] = absorbed[c] * scale;
       std::fill(query + rank, query + cache.padded_size, 0.f);
@@ -148,18 +178,18 @@ void Attention::attend_all(const Cache& cache, const Activation& result,
     const auto [which, span] = tasks_[index];
     const Unit& unit = units_[which];
     float* own = private_.get() + thread * private_floats_;
-    float* queries = own + 2 * partial_floats(tile_rows_);
+    float* queries = own + 2 * tile_queries_ * stride_;
     write_queries(unit, span, queries);
     if (span == kWhole) return attend_whole(cache, unit, queries, own, out);
-    float* partial = split_.get() + unit.offset + span * partial_floats(unit.tile.rows);
-    kernels_.attend(cache, unit.tile, unit.kv_head, span, queries, partial);
+    float* partial = split_.get() + unit.offset + span * partial_floats(unit.tile);
+    kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, partial);
   });
   pool_.run(static_cast<int>(merges_.size()), [&](int index, int) {
     const auto [which, query] = merges_[index];
     const Unit& unit = units_[which];
     float* total = split_.get() + unit.offset + query * stride_;
     for (int span = 1; span < unit.spans; ++span) {
-      merge(unit, query, span, total + span * partial_floats(unit.tile.rows), total);
+      merge(unit, query, span, total + span * partial_floats(unit.tile), total);
     }
     finish(cache, unit, query, total, out);
   });
@@ -168,10 +198,10 @@ void Attention::attend_all(const Cache& cache, const Activation& result,
 
 void Attention::attend_whole(const Cache& cache, const Unit& unit, const float* queries,
                              float* total, const HeadOutput& out) const {
-  const int count = unit.tile.rows * group_;
-  float* partial = total + partial_floats(unit.tile.rows);
+  const int count = unit.tile.rows * unit.tile.heads;
+  float* partial = total + partial_floats(unit.tile);
   for (int span = 0; span < unit.spans; ++span) {
-    kernels_.attend(cache, unit.tile, unit.kv_head, span, queries, span ? partial : total);
+    kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, span ? partial : total);
     for (int query = 0; query < count && span; ++query) {
       merge(unit, query, span, partial + query * stride_, total + query * stride_);
     }
@@ -183,7 +213,7 @@ void Attention::attend_whole(const Cache& cache, const Unit& unit, const float* 
 
 void Attention::merge(const Unit& unit, int query, int span, const float* partial,
                       float* total) const {
-  if (unit.tile.position + query / group_ >= start_of(span)) {
+  if (positions_[unit.tile.row + query / unit.tile.heads] >= start_of(span)) {
     kernels_.merge(partial, shape_.padded_size, total);
   }
 }
@@ -192,7 +222,8 @@ void Attention::finish(const Cache& cache, const Unit& unit, int query, const fl
                        const HeadOutput& out) const {
   Softmax softmax;
   std::memcpy(&softmax, total + cache.padded_size, sizeof softmax);
-  const int row = unit.tile.row + query / group_, head = unit.kv_head * group_ + query % group_;
+  const int row = unit.tile.row + query / unit.tile.heads,
+            head = unit.head + query % unit.tile.heads;
   const float inverse = gain(cache) / softmax.mass;
   float* values = out.of(row, head);
   for (int c = 0; c < out.size; ++c) values[c] = total[c] * inverse;

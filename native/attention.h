@@ -47,17 +47,18 @@ class Attention {
 
   struct Unit {  // one tile under one KV head
     QueryTile tile;
-    int kv_head, spans;
-    bool alone;     // no other tile reads its rows, so its own tasks can write them to the cache
-    size_t offset;  // of its partial results, if it is split
+    int head, spans;  // its first query head
+    bool alone;       // no other tile reads its rows, so its own tasks can write them to the cache
+    size_t offset;    // of its partial results, if it is split
   };
   struct Task {
     int unit, part;  // a span to attend to, or kWhole; or a query to merge
   };
-  struct Slot {
-    int page, index;
+  struct TileSize {
+    int rows, heads;
   };
 
+  TileSize tile_size(const Batch& batch) const;
   void add_tile(const QueryTile& tile, bool split, bool alone);
   template <class Queries>
   void attend_all(const Cache& cache, const Activation& result, const Queries& write_queries);
@@ -66,14 +67,16 @@ class Attention {
   void merge(const Unit& unit, int query, int span, const float* partial, float* total) const;
   void finish(const Cache& cache, const Unit& unit, int query, const float* total,
               const HeadOutput& out) const;
-  size_t partial_floats(int rows) const;
+  size_t partial_floats(const QueryTile& tile) const;
 
   Pool& pool_;
   const Kernels& kernels_;
   const Cache shape_;
-  const int group_, tile_rows_;
+  const int group_, tile_rows_, tile_queries_;
   const int stride_;  // from one query's partial result to the next
   std::vector<Slot> slots_;
+  std::vector<uint64_t> paths_;
+  std::span<const int32_t> positions_;
   std::vector<int> shared_rows_;  // those that several tiles read
   std::vector<Unit> units_;
   std::vector<Task> tasks_, merges_;

@@ -1,6 +1,5 @@
 // How weights, activations and the KV cache lie in memory. Every instruction set reads the same
-// bytes, so one packed copy serves them all. finback/candidates/native/packing.py writes the
-// weights.
+// bytes, so one packed copy serves them all. runners/native/packing.py writes the weights.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +18,11 @@ enum class Exponent : uint8_t {};  // a power of two, biased by 127
 enum class Fp8 : uint8_t {};       // FP8 e4m3. Its bits are read as fp16's, and so...
 constexpr float kFp8Gain = 256;    // ...come out smaller by this
 
-// The `Zeros` forms carry a zero point per block; the others centre on their middle code.
+static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+static constexpr int lesser(int a, int b) { return a < b ? a : b; }
+
+// `layout_of` describes each.
 enum class Format {
   kFp32,
   kFp16,
@@ -31,75 +34,97 @@ enum class Format {
   kInt3,
   kInt5,
   kInt6,
-  kMxfp4
+  kMxfp4,
+  kInt4Min,
+  kInt5Min,
+  kInt2K,
+  kInt3K,
+  kInt4K,
+  kInt5K,
+  kInt6K,
+  kLookup4Narrow,
+  kLookup4,
+  kLookup4K,
+  kLookup3K,
+};
+constexpr int kFormats = static_cast<int>(Format::kLookup3K) + 1;
+
+constexpr int kSuperblock = 8;  // blocks whose two-level scales share an fp16 factor
+
+enum class Scale { kNone, kHalf, kExponent, kTwoLevel };  // the last is a signed byte times that
+
+// From a code to the number that its scale multiplies.
+enum class Code {
+  kCentred,    // less the middle code
+  kZeroPoint,  // less a zero point of the block's own
+  kMinimum,    // as it is; a minimum, stored like the scale, is added to the product
+  kLookup,     // through the matrix's table
+  kE2m1,
 };
 
-static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
-static constexpr int lesser(int a, int b) { return a < b ? a : b; }
-
-// What the kernels know of each format. They match the classes in finback/quant.
-template <Format F, class T>
-struct FloatTraits {
-  using Number = T;
-  static constexpr Format kFormat = F;
-  static constexpr bool kQuantized = false;
-  static constexpr size_t kBlockBytes = kBlock * sizeof(T);
+struct Layout {
+  int bits;
+  Scale scale = Scale::kNone;
+  Code code = Code::kCentred;
+  int groups = 1;      // parts of a block that have scales of their own
+  int table_bits = 8;  // what a lookup's values fit in; AVX2 is faster with fewer
 };
 
-template <Format F, int Bits, class S, bool Zeros>
-struct BlockTraits {
-  using Scale = S;
-  static constexpr Format kFormat = F;
-  static constexpr bool kQuantized = true, kZeros = Zeros;
-  static constexpr int kBits = Bits, kCodeBytes = kBlock * Bits / 8;
-  static constexpr size_t kBlockBytes = kCodeBytes + sizeof(S) * (Zeros ? 2 : 1);
-};
-
-// Calls `visit` with the traits of a format.
-template <class Visit>
-static constexpr auto with_traits(Format format, const Visit& visit) {
-  using enum Format;
-  switch (format) {
-    case kFp32:
-      return visit(FloatTraits<kFp32, float>{});
-    case kFp16:
-      return visit(FloatTraits<kFp16, Half>{});
-    case kBf16:
-      return visit(FloatTraits<kBf16, BFloat>{});
-    case kInt8:
-      return visit(BlockTraits<kInt8, 8, Half, false>{});
-    case kInt4:
-      return visit(BlockTraits<kInt4, 4, Half, false>{});
-    case kInt8Zeros:
-      return visit(BlockTraits<kInt8Zeros, 8, Half, true>{});
-    case kInt4Zeros:
-      return visit(BlockTraits<kInt4Zeros, 4, Half, true>{});
-    case kInt3:
-      return visit(BlockTraits<kInt3, 3, Half, false>{});
-    case kInt5:
-      return visit(BlockTraits<kInt5, 5, Half, false>{});
-    case kInt6:
-      return visit(BlockTraits<kInt6, 6, Half, false>{});
-    default:
-      return visit(BlockTraits<kMxfp4, 4, Exponent, false>{});
-  }
+static constexpr Layout layout_of(Format format) {
+  using enum Scale;
+  using enum Code;
+  constexpr Layout kLayouts[kFormats] = {
+      {32},
+      {16},
+      {16},
+      {8, kHalf},
+      {4, kHalf},
+      {8, kHalf, kZeroPoint},
+      {4, kHalf, kZeroPoint},
+      {3, kHalf},
+      {5, kHalf},
+      {6, kHalf},
+      {4, kExponent, kE2m1},
+      {4, kHalf, kMinimum},
+      {5, kHalf, kMinimum},
+      {2, kTwoLevel, kMinimum, 2},
+      {3, kTwoLevel, kCentred, 2},
+      {4, kTwoLevel, kMinimum},
+      {5, kTwoLevel, kMinimum},
+      {6, kTwoLevel, kCentred, 2},
+      {4, kHalf, kLookup, 1, 6},
+      {4, kHalf, kLookup},
+      {4, kTwoLevel, kLookup},
+      {3, kTwoLevel, kLookup, 2},
+  };
+  return kLayouts[static_cast<int>(format)];
 }
 
 static constexpr bool is_quantized(Format format) {
-  return with_traits(format, []<class Traits>(Traits) { return Traits::kQuantized; });
+  return layout_of(format).scale != Scale::kNone;
 }
 
 // A tile is one block of one panel. Its floats lie column by column. Its codes lie in 32-bit
 // lanes of one row each, so a matmul broadcasts the activations and never sums across a vector:
-//   int8  8 x [32 rows][4 columns]
-//   int4  4 x [32 rows][4 columns in the low nibbles, the next 4 in the high ones]
-// Other widths are two such planes, the low bits first: 2 + 1, 4 + 1 or 4 + 2. In a plane of b
-// bits, a byte holds 8 / b columns that lie 4 apart.
-// Then come 32 fp16 scales, and for the `Zeros` forms 32 fp16 zero points. MXFP4 lies as int4
-// does, with e2m1 codes, and 32 exponents for scales.
+//   8 bits  8 x [32 rows][4 columns]
+//   4 bits  4 x [32 rows][4 columns in the low nibbles, the next 4 in the high ones]
+// In general, a byte of a plane of b bits holds 8 / b columns that lie 4 apart. Widths of 3, 5 and
+// 6 bits are two planes, the low bits first: 2 + 1, 4 + 1 or 4 + 2.
+//
+// Then come 32 scales for each group, and 32 zero points or minimums if it has those. At 2 bits a
+// minimum shares its scale's byte, which is 16 * (minimum - 8) + scale.
 static constexpr size_t tile_bytes(Format format) {
-  return kPanel * with_traits(format, []<class Traits>(Traits) { return Traits::kBlockBytes; });
+  const Layout l = layout_of(format);
+  const int size = l.scale == Scale::kNone ? 0 : l.scale == Scale::kHalf ? sizeof(Half) : 1;
+  const bool pair = l.code == Code::kZeroPoint || (l.code == Code::kMinimum && l.bits > 2);
+  return kPanel * (kBlock * l.bits / 8 + l.groups * size * (pair ? 2 : 1));
+}
+
+// Before each superblock's tiles lie the 32 factors of its scales, and those of its minimums.
+static constexpr size_t factor_bytes(Format format) {
+  const Layout l = layout_of(format);
+  return l.scale != Scale::kTwoLevel ? 0
+                                     : kPanel * sizeof(Half) * (l.code == Code::kMinimum ? 2 : 1);
 }
 
 // Weights for matmuls, as [panel][block] tiles padded with zeros.
@@ -107,11 +132,13 @@ struct Matrix {
   const uint8_t* tiles;
   Format format;
   int panels, blocks;
-  int parts = 1;  // tiles for each block, which add up: how a block can have two scales
+  int parts = 1;  // tiles for each block, which add up: how a block can have two fp16 scales
+  const int8_t* table = nullptr;  // 16 values, for `Code::kLookup`
 };
 
 static constexpr size_t panel_bytes(const Matrix& w) {
-  return w.blocks * w.parts * tile_bytes(w.format);
+  return w.blocks * w.parts * tile_bytes(w.format) +
+         w.blocks / kSuperblock * factor_bytes(w.format);
 }
 
 // Weights that are read by row. An int8 row is its codes, then an fp16 scale for each block.
@@ -125,7 +152,8 @@ struct Table {
 struct Block {
   int8_t codes[kBlock];
   float scale;
-  float offset;  // -8 * scale * sum(codes): what centring unsigned nibbles adds to a matmul
+  float offset;      // -8 * scale * sum(codes): what centring unsigned nibbles adds to a matmul
+  float low_offset;  // the same for the first 16 codes
 };
 
 // A value of the graph, in the forms that its readers need; a form that none needs is null.
@@ -155,6 +183,10 @@ struct Cache {
   CacheType type;
   int heads, kv_heads, head_size, padded_size;
   int rotary = 0;  // of a latent cache, whose `kv_heads` only divide the heads into groups
+};
+
+struct Slot {
+  int page, index;
 };
 
 static constexpr int key_size(const Cache& cache) {

@@ -58,26 +58,31 @@ MatmulStep::MatmulStep(Pool& pool, const Kernels& kernels, Activation x,
 void MatmulStep::partition() {
   size_t total = 0, before = 0;
   for (const Projection& p : projections_) total += p.weight.panels * panel_bytes(p.weight);
-  std::vector<std::vector<Task>> shares(pool_.threads());
+  std::vector<std::vector<Task>> owned(pool_.threads());
   for (int index = 0; index < std::ssize(projections_); ++index) {
     const Matrix& w = projections_[index].weight;
     const size_t bytes = panel_bytes(w);
     const auto owner = [&](int panel) {
-      return (before + panel * bytes + bytes / 2) * shares.size() / total;
+      return (before + panel * bytes + bytes / 2) * owned.size() / total;
     };
     for (int first = 0, end = 0; first < w.panels; first = end) {
       while (end < w.panels && owner(end) == owner(first)) ++end;
       for (int i = 0; i < ceil_div(end - first, kGroupPanels); ++i) {
-        shares[owner(first)].push_back({index, panel_group(first, end - first, i)});
+        owned[owner(first)].push_back({index, panel_group(first, end - first, i)});
+      }
+      for (const Matrix* m : {&w, gate_ ? &gate_->weight : nullptr}) {
+        if (!m) continue;
+        shares_.push_back({m->tiles + first * panel_bytes(*m), (end - first) * panel_bytes(*m),
+                           static_cast<int>(owner(first))});
       }
     }
     before += w.panels * bytes;
   }
   size_t most = 0;
-  for (const auto& share : shares) most = std::max(most, share.size());
-  for (auto& share : shares) {
-    share.resize(most, {0, {.first = 0, .count = 0}});
-    tasks_.insert(tasks_.end(), share.begin(), share.end());
+  for (const auto& tasks : owned) most = std::max(most, tasks.size());
+  for (auto& tasks : owned) {
+    tasks.resize(most, {0, {.first = 0, .count = 0}});
+    tasks_.insert(tasks_.end(), tasks.begin(), tasks.end());
   }
 }
 

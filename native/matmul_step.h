@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "numa.h"
 #include "pool.h"
 #include "steps.h"
 
@@ -29,7 +30,7 @@ struct Projection {
   std::optional<SplitNorm> begins = {};
 };
 
-// MatmulStep of one input, as one loop.
+// Matmuls of one input, as one loop.
 class MatmulStep {
  public:
   // `ends` is the norm whose `out` is x. With a `gate`, an output is multiplied by silu(gate).
@@ -37,6 +38,7 @@ class MatmulStep {
              std::vector<Projection> projections, std::optional<Projection> gate);
 
   void run(int rows) const;
+  const std::vector<Share>& shares() const { return shares_; }
 
  private:
   struct Task {
@@ -55,6 +57,7 @@ class MatmulStep {
   const std::vector<Projection> projections_;
   const std::optional<Projection> gate_;
   std::vector<Task> tasks_;
+  std::vector<Share> shares_;
 };
 
 }  // namespace finback

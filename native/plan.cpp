@@ -115,6 +115,7 @@ void Plan::matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Proje
     if (p.begins) require_room(p.begins->out), require_room(p.begins->lengths);
   }
   const MatmulStep step(pool_, kernels_, x, ends, std::move(projections), gate);
+  for (const Share& share : step.shares()) shares_.push_back(share);
   steps_.push_back([step, this] { step.run(rows_); });
 }
 
@@ -155,6 +156,7 @@ void Plan::use_cache(const Cache& cache, int pages) {
   if (!attention_) attention_.emplace(pool_, kernels_, cache, max_rows_);
   require(attention_->fits(cache), "all layers must have the same heads");
   pages_ = std::min(pages_, pages);
+  caches_.push_back(cache);
 }
 
 void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int heads, int size,
@@ -201,6 +203,13 @@ void Plan::experts(Activation x, Activation scores, Routing routing, std::vector
   if (!experts_step_) experts_step_.emplace(pool_, kernels_, experts, routing, max_rows_);
   experts_step_->check(x, scores, routing, experts);
   require(residual.width == x.width && out.width == x.width, "experts change their input's width");
+  // Any thread may read any expert, so they are only spread evenly.
+  for (size_t e = 0; e < experts.size(); ++e) {
+    for (const Matrix& w : {experts[e].gate, experts[e].up, experts[e].down}) {
+      shares_.push_back(
+          {w.tiles, w.panels * panel_bytes(w), static_cast<int>(e % pool_.threads())});
+    }
+  }
   steps_.push_back(
       [=, this] { experts_step_->run(x, scores, routing, experts, residual, out, rows_); });
 }
@@ -229,12 +238,26 @@ void Plan::run(const Batch& batch) {
   for (size_t i = 0; i < steps_.size() && rows_ > 0; ++i) steps_[i]();
 }
 
+void Plan::move(std::span<const std::pair<int64_t, int64_t>> moves) {
+  const auto slot = [&](int64_t index) {
+    return Slot{static_cast<int>(index / kPanel), static_cast<int>(index % kPanel)};
+  };
+  for (const auto& [from, to] : moves) {
+    require(std::min(from, to) >= 0 && std::max(from, to) / kPanel < pages_,
+            "a slot is outside the cache");
+  }
+  pool_.run(static_cast<int>(caches_.size()), [&](int layer, int) {
+    for (const auto& [from, to] : moves) kernels_.copy_slot(caches_[layer], slot(from), slot(to));
+  });
+}
+
 // The kernels trust their indices, so a fault in the engine must stop here.
 void Plan::check(const Batch& batch) const {
   require(batch.rows() <= max_rows_ && std::ssize(batch.wanted) <= max_rows_, "too many rows");
-  require(batch.positions.size() == batch.tokens.size() && batch.sequences() >= 0 &&
-              batch.page_starts.size() == batch.row_starts.size() && batch.row_starts[0] == 0 &&
-              batch.row_starts.back() == batch.rows() &&
+  require(batch.positions.size() == batch.tokens.size() &&
+              (batch.parents.empty() || batch.parents.size() == batch.tokens.size()) &&
+              batch.sequences() >= 0 && batch.page_starts.size() == batch.row_starts.size() &&
+              batch.row_starts[0] == 0 && batch.row_starts.back() == batch.rows() &&
               all_below(batch.row_starts, batch.rows() + 1) &&
               all_below(batch.page_starts, static_cast<int>(batch.pages.size()) + 1),
           "the batch's arrays disagree");
@@ -247,8 +270,12 @@ void Plan::check(const Batch& batch) const {
     require(rows > 0, "a sequence has no rows");
     const int64_t first = batch.positions[begin];
     require(first >= 0 && first + rows <= room, "a position has no page");
-    for (int i = 0; i < rows; ++i) {
-      require(batch.positions[begin + i] == first + i, "a sequence's positions are not in a run");
+    require(rows <= kTreeRows || !batch.branches(s), "a tree has too many rows");
+    for (int row = begin + 1; row < begin + rows; ++row) {
+      const int parent = batch.parent(row);
+      require(
+          parent >= begin && parent < row && batch.positions[row] == batch.positions[parent] + 1,
+          "a row does not follow an earlier one of its sequence");
     }
   }
 }

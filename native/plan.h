@@ -13,7 +13,7 @@
 
 namespace finback {
 
-// Every method but `run` appends a step.
+// The methods before `run` each append a step.
 class Plan {
  public:
   Plan(Pool& pool, const Kernels& kernels, int max_rows);
@@ -47,6 +47,9 @@ class Plan {
   void select_rows(std::vector<std::pair<Activation, Activation>> copies);
 
   void run(const Batch& batch);
+  // Copies keys and values from slot to slot, in order. A slot is kPanel * page + index.
+  void move(std::span<const std::pair<int64_t, int64_t>> moves);
+  const std::vector<Share>& shares() const { return shares_; }
 
  private:
   // out = b, and then combine(a's row, out's row, width).
@@ -65,6 +68,8 @@ class Plan {
   std::optional<Attention> attention_;
   std::optional<ExpertsStep> experts_step_;
   std::vector<std::function<void()>> steps_;
+  std::vector<Cache> caches_;
+  std::vector<Share> shares_;
 
   Batch batch_;
   int rows_ = 0;

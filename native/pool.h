@@ -22,6 +22,7 @@ class Pool {
   ~Pool();
 
   int threads() const { return threads_; }
+  std::thread& worker(int thread) { return workers_.at(thread - 1); }
   int sleeping() const { return sleeping_; }
 
   // Where a thread's share of so many tasks begins.

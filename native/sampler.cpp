@@ -45,14 +45,28 @@ Sampler::Sampler(Pool& pool, const Kernels& kernels, Activation logits, int voca
 
 std::vector<Choice> Sampler::sample(std::span<const SamplerInput> inputs) {
   require(std::ssize(inputs) <= logits_.room, "there are more inputs than rows of logits");
-  for (const SamplerInput& input : inputs) check(input);
-  std::vector<Choice> choices(inputs.size());
-  const int rows = static_cast<int>(inputs.size()), apart = rows - rows % pool_.threads();
-  pool_.run(apart, [&](int row, int thread) {
-    choices[row] = choose(inputs[row], row, workspaces_[thread]);
-  });
-  for (int row = apart; row < rows; ++row) {
-    choices[row] = choose(inputs[row], row, workspaces_.back());
+  std::vector<Choice> choices(inputs.size(), {{kUnreached, 0}, {}});
+  std::vector<int> due;
+  for (int row = 0; row < std::ssize(inputs); ++row) {
+    check(inputs[row]);
+    require(inputs[row].parent < row, "a draft does not follow an earlier row");
+    if (inputs[row].parent < 0) due.push_back(row);
+  }
+  while (!due.empty()) {
+    const int rows = static_cast<int>(due.size()), apart = rows - rows % pool_.threads();
+    pool_.run(apart, [&](int i, int thread) {
+      choices[due[i]] = choose(inputs[due[i]], due[i], workspaces_[thread]);
+    });
+    for (int i = apart; i < rows; ++i)
+      choices[due[i]] = choose(inputs[due[i]], due[i], workspaces_.back());
+    due.clear();
+    for (int row = 0; row < std::ssize(inputs); ++row) {
+      const SamplerInput& input = inputs[row];
+      if (choices[row].picked.token == kUnreached && input.draft >= 0 &&
+          choices[input.parent].picked.token == input.draft) {
+        due.push_back(row);
+      }
+    }
   }
   return choices;
 }

@@ -27,9 +27,12 @@ struct SamplerInput {
   int prompt_length;
   std::span<const int32_t> banned;
   std::span<const int32_t> mask;  // a bit for each allowed token; empty allows all
+  // For a draft's row: the earlier input that must pick this token, or the row is of no use.
+  int parent = -1;
+  int32_t draft = 0;
 };
 
-constexpr int32_t kNotFinite = -1, kNothingAllowed = -2;  // in place of a token
+constexpr int32_t kNotFinite = -1, kNothingAllowed = -2, kUnreached = -3;  // in place of a token
 
 struct Choice {
   Scored picked;  // scores here are log-probabilities, before penalties and temperature

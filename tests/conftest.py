@@ -65,6 +65,19 @@ def shared_home(tmp_path_factory):
     os.environ["FINBACK_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def whole_corpus(tmp_path_factory):
+    """Tokenizing it byte by byte for each of a thousand tiny models would take minutes, so they get
+    only its beginning."""
+    if not machine.has_core():
+        return None
+    from finback.loading import drafting
+
+    whole, drafting.CORPUS = drafting.CORPUS, tmp_path_factory.mktemp("corpus") / "short.txt"
+    drafting.CORPUS.write_text(whole.read_text(encoding="utf-8")[:3000], encoding="utf-8")
+    return whole
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """An empty FINBACK_HOME, with a name that trips careless code."""
@@ -125,6 +138,7 @@ def eager_drafts(monkeypatch):
         return counts
 
     monkeypatch.setattr(CostModel, "choose", all_that_fit)
+    monkeypatch.setattr(CostModel, "floors", lambda _, rows, most: [0.0] * most)
 
 
 @pytest.fixture

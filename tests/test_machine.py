@@ -101,3 +101,11 @@ def test_a_mac_counts_the_memory_that_it_would_give_up(tmp_path, monkeypatch):
 def test_windows_uses_the_cores_of_its_fastest_class(classes, cores):
     records = b"".join(struct.pack("<IIBB38x", 0, 48, 1, each) for each in classes)
     assert windows.count_fastest(records) == cores
+
+
+def test_numa_nodes_are_those_with_allowed_cpus(tmp_path, monkeypatch):
+    for node, cpus in {0: "0-3", 1: "4-7", 2: "", 10: "8,9"}.items():
+        (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
+        (folder / "cpulist").write_text(f"{cpus}\n", encoding="utf-8")
+    monkeypatch.setattr(machine, "allowed_cpus", lambda: {2, 3, 9})
+    assert machine.numa_nodes(tmp_path) == {0: {2, 3}, 10: {9}}

@@ -1,7 +1,7 @@
 // Attention over a paged cache, one span of positions at a time.
 #pragma once
 
-#include "kernels/matmul.h"
+#include "kernels/float_matmul.h"
 #include "kernels/rows.h"
 
 namespace finback {
@@ -38,11 +38,10 @@ void by_type(const Cache& cache, const Kernel& kernel) {
 }
 
 // A latent cache takes no `key`: its `value` is all of it.
-void append(const Cache& cache, int page, int slot, int kv_head, const float* key,
-            const float* value) {
+void append(const Cache& cache, Slot slot, int kv_head, const float* key, const float* value) {
   by_type(cache, [&]<class T>(T) {
-    T* keys = keys_of<T>(cache, page, kv_head) + slot;
-    T* values = values_of<T>(cache, page, kv_head) + slot * kPanel;
+    T* keys = keys_of<T>(cache, slot.page, kv_head) + slot.index;
+    T* values = values_of<T>(cache, slot.page, kv_head) + slot.index * kPanel;
     const int size = key_size(cache);
     for (int c = 0; c < size; c += kLanes) {
       store(values + c / kPanel * kPanel * kPanel + c % kPanel, load(value + c, size - c, 0));
@@ -54,7 +53,24 @@ void append(const Cache& cache, int page, int slot, int kv_head, const float* ke
   });
 }
 
-constexpr size_t kScoreStride = kSpan + 16;  // off a power of two, to spread over cache sets
+void copy_slot(const Cache& cache, Slot from, Slot to) {
+  by_type(cache, [&]<class T>(T) {
+    const int size = key_size(cache);
+    for (int h = 0; h < (cache.rotary ? 1 : cache.kv_heads); ++h) {
+      const T* key = keys_of<T>(cache, from.page, h) + from.index;
+      T* keys = keys_of<T>(cache, to.page, h) + to.index;
+      for (int c = 0; c < size && !cache.rotary; ++c) keys[c * kPanel] = key[c * kPanel];
+      const T* value = values_of<T>(cache, from.page, h) + from.index * kPanel;
+      T* values = values_of<T>(cache, to.page, h) + to.index * kPanel;
+      for (int c = 0; c < size; c += kPanel) {
+        std::memmove(values + c * kPanel, value + c * kPanel, kPanel * sizeof(T));
+      }
+    }
+  });
+}
+
+constexpr int kLongestSpan = kSpan + kTreeRows;     // with all of a tree that begins in it
+constexpr size_t kScoreStride = kLongestSpan + 16;  // off a power of two, to spread over cache sets
 
 // A latent is cached once, in the order that suits it as a value. As a key it therefore changes
 // places with the queries: up to 32 of them make the panel, and the positions are the rows.
@@ -62,7 +78,7 @@ template <class T>
 void score_latents(const Cache& cache, const int32_t* page_ids, int length, const float* queries,
                    int count, float* scores) {
   constexpr int kDepth = 3 * kPanel;
-  alignas(64) float panel[kDepth * kPanel], latents[kPanel * kDepth], sums[kSpan * kPanel];
+  alignas(64) float panel[kDepth * kPanel], latents[kPanel * kDepth], sums[kLongestSpan * kPanel];
   const int size = key_size(cache);
   std::memset(sums, 0, length * kPanel * sizeof(float));
   for (int first = 0; first < size; first += kDepth) {
@@ -87,14 +103,43 @@ void score_latents(const Cache& cache, const int32_t* page_ids, int length, cons
   }
 }
 
-// All query heads of the group, for all rows of the tile, share one read of the span.
+// Turns the scores of a span's slots into weights, of which all from `visible` on are zero.
+Softmax weigh(float* scores, int visible, int length) {
+  const float peak = largest(scores, visible);
+  const Softmax softmax{peak, exponentiate(scores, visible, peak, 1, scores)};
+  for (int i = visible; i < length; ++i) scores[i] = 0;
+  return softmax;
+}
+
+// The same for a row of a tree. Its path's scores are weighed at their positions and then put back,
+// so every sum has the terms and the order that it would have in a chain. `root` counts from the
+// span's start, and the span has `size` positions.
+Softmax weigh_path(float* scores, uint64_t path, int root, int size, int length) {
+  const int trunk = root > 0 ? root : 0;
+  int slots[kTreeRows], count = 0;
+  for (int slot = root, position = root; path; ++slot, path >>= 1) {
+    if (!(path & 1)) continue;
+    if (position >= 0 && position < size) scores[position] = scores[slots[count++] = slot];
+    ++position;
+  }
+  const Softmax softmax = weigh(scores, trunk + count, length);
+  while (count--) {
+    const float weight = scores[trunk + count];
+    scores[trunk + count] = 0;
+    scores[slots[count]] = weight;
+  }
+  return softmax;
+}
+
+// All heads and rows of the tile share one read of the span.
 template <class T>
 void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
                const float* queries, float* partial) {
   alignas(64) float scores[kTileQueries * kScoreStride];
-  const int group = cache.heads / cache.kv_heads, count = tile.rows * group;
-  const int start = start_of(span), end = tile.position + tile.rows;
-  const int length = lesser(start_of(span + 1), end) - start;
+  const int count = tile.rows * tile.heads, end = tile.slot + tile.rows;
+  const int start = start_of(span), stop = start_of(span + 1);
+  const bool branches = tile.paths && stop > tile.root;
+  const int length = (branches ? end : lesser(stop, end)) - start;
   const int pages = ceil_div(length, kPanel);
   const int32_t* page_ids = tile.pages + start / kPanel;
   const size_t stride = cache.padded_size + kSoftmaxFloats, size = key_size(cache);
@@ -125,11 +170,10 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
 
   for (int q = 0; q < count; ++q) {
     float* row = scores + q * kScoreStride;
-    const int reach = tile.position + q / group + 1 - start;
-    const int visible = reach > 0 ? lesser(reach, length) : 0;
-    const float peak = largest(row, visible);
-    const Softmax softmax{peak, exponentiate(row, visible, peak, 1, row)};
-    for (int i = visible; i < length; ++i) row[i] = 0;
+    const int r = q / tile.heads, reach = tile.slot + r + 1 - start;
+    const Softmax softmax =
+        branches ? weigh_path(row, tile.paths[r], tile.root - start, stop - start, length)
+                 : weigh(row, reach > 0 ? lesser(reach, length) : 0, length);
     std::memset(partial + q * stride, 0, cache.padded_size * sizeof(float));
     std::memcpy(partial + q * stride + cache.padded_size, &softmax, sizeof softmax);
   }

@@ -25,6 +25,7 @@ extern const Kernels FINBACK_ISA = {
     .stream = stream,
     .rotate = rotate,
     .append = append,
+    .copy_slot = copy_slot,
     .attend = attend,
     .merge = merge,
     .search_scale = search_scale,

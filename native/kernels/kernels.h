@@ -47,16 +47,27 @@ struct Softmax {
 };
 constexpr int kSoftmaxFloats = 16;  // the room for them, which keeps the next query aligned
 
-// Consecutive rows of one sequence.
+constexpr int kTreeRows = 64;
+
+// Consecutive rows of one sequence, which lie at consecutive slots of its pages. In a chain a row's
+// slot is its position. In a tree, a row sees only the slots before the root and those of its path.
 struct QueryTile {
   const int32_t* pages;
-  int row, rows, position;
+  int row, rows, slot;
+  int heads;              // of each row
+  const uint64_t* paths;  // for each row of a tree, a bit for each slot from the root on
+  int root;
 };
+
+constexpr float kBentGain = 4;
 
 // How one block of weights may be rounded.
 struct Grid {
   int bits, block;
   bool symmetric;
+  // If not 0, steps grow away from zero. Step k of 4 bits is then worth kBentGain times
+  // k * (1 - 8 * bend) / (1 - bend * |k|), to the nearest whole number.
+  float bend = 0;
 };
 
 struct Kernels {
@@ -79,8 +90,8 @@ struct Kernels {
 
   // attention.h
   void (*rotate)(const float* x, const float* angles, int size, float scale, float* out);
-  void (*append)(const Cache& cache, int page, int slot, int kv_head, const float* key,
-                 const float* value);
+  void (*append)(const Cache& cache, Slot slot, int kv_head, const float* key, const float* value);
+  void (*copy_slot)(const Cache& cache, Slot from, Slot to);
   void (*attend)(const Cache& cache, const QueryTile& tile, int kv_head, int span,
                  const float* queries, float* partial);
   void (*merge)(const float* partial, int size, float* total);

@@ -94,6 +94,7 @@ void quantize(const float* x, Block* out) {
   const float scale = largest(peak) / 127;
   const Floats inverse = splat(scale > 1e-30f ? 1 / scale : 0);
   FINBACK_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+    if (i == kBlock / 2) out->low_offset = -8 * scale * sum(total);
     const Floats codes = nearest(mul(load(x + i), inverse));
     store(out->codes + i, codes);
     total = add(total, codes);

@@ -21,8 +21,16 @@ void search_scale(const float* w, const float* importance, Grid grid, uint8_t* c
   // A symmetric grid reaches one step further down than up, so the largest weight goes there.
   const float range = !grid.symmetric ? high - low : high > -low ? -high : -low;
   const float steps = grid.symmetric ? middle : top;
+  const Floats bend = splat(grid.bend), slope = splat(1 - middle * grid.bend);
   const auto rounded = [&](int i, float inverse, float origin) {
-    return clamp(nearest(mul(load(w + i), splat(inverse))), -origin, top - origin);
+    Floats x = mul(load(w + i), splat(inverse));
+    if (grid.bend != 0) x = div(x, fma(max(x, negate(x)), bend, slope));
+    return clamp(nearest(x), -origin, top - origin);
+  };
+  const auto worth = [&](Floats k) {
+    if (grid.bend == 0) return k;
+    return nearest(
+        div(mul(k, mul(slope, splat(kBentGain))), sub(splat(1), mul(max(k, negate(k)), bend))));
   };
 
   float best_gain = 0, best_scale = 0, best_origin = middle;
@@ -33,7 +41,7 @@ void search_scale(const float* w, const float* importance, Grid grid, uint8_t* c
     const float origin = grid.symmetric ? middle : fminf(top, fmaxf(0, rintf(centred)));
     Floats cross = splat(0), square = splat(0);
     for (int i = 0; i < grid.block; i += kLanes) {
-      const Floats q = rounded(i, inverse, origin), weighted = mul(q, load(importance + i));
+      const Floats q = worth(rounded(i, inverse, origin)), weighted = mul(q, load(importance + i));
       cross = fma(weighted, load(w + i), cross);
       square = fma(weighted, q, square);
     }
@@ -46,7 +54,8 @@ void search_scale(const float* w, const float* importance, Grid grid, uint8_t* c
 
   const float stored = to_float(to_half(best_scale));
   for (int i = 0; i < grid.block; i += kLanes) {
-    const Floats q = rounded(i, stored != 0 ? 1 / stored : 0, best_origin);
+    const Floats q = rounded(
+        i, stored != 0 ? 1 / (grid.bend != 0 ? kBentGain * stored : stored) : 0, best_origin);
     store(reinterpret_cast<int8_t*>(codes + i), add(q, splat(best_origin - 128)));
   }
   for (int i = 0; i < grid.block; ++i) codes[i] ^= 128;

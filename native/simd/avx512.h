@@ -1,7 +1,7 @@
 // AVX-512 with VNNI. See common.h for the contract.
 #pragma once
 
-#if defined(FINBACK_EMULATE_AVX512)
+#if defined(FINBACK_EMULATE_X86)
 #include "avx512_emulation.h"  // in tests/native
 #else
 #include <immintrin.h>
@@ -15,7 +15,7 @@ namespace {
 using Floats = __m512;
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
-constexpr bool kCentredBytes = false;
+constexpr bool kCentredBytes = false, kShortSums = false, kMatrixUnits = false;
 
 FINBACK_INLINE __m256i load_shorts(const void* p) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(p));
@@ -30,6 +30,9 @@ FINBACK_INLINE Floats load(const BFloat* p) {
 FINBACK_INLINE Floats load(const Exponent* p) {
   const __m256i shorts = _mm256_cvtepu8_epi16(read<__m128i>(p));
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(shorts), 23));
+}
+FINBACK_INLINE Floats load(const int8_t* p) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(p)));
 }
 FINBACK_INLINE Floats load(const Fp8* p) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(p)), 7);
@@ -76,7 +79,7 @@ FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
   return _mm512_and_si512(x, _mm512_set1_epi8(static_cast<char>(mask)));
 }
 FINBACK_INLINE Codes either(Codes a, Codes b) { return _mm512_or_si512(a, b); }
-FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
+FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), nibbles);
 }
 FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
@@ -84,9 +87,7 @@ FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
 }
 
 FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) { return _mm512_dpbusd_epi32(sums, w, x); }
-FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) { return dot8(sums, w, x); }
-FINBACK_INLINE Floats finish8(Sums8 sums) { return _mm512_cvtepi32_ps(sums); }
-FINBACK_INLINE Floats finish4(Sums4 sums) { return finish8(sums); }
+FINBACK_INLINE Floats finish(Sums8 sums) { return _mm512_cvtepi32_ps(sums); }
 
 }  // namespace
 }  // namespace finback

@@ -2,7 +2,7 @@
 //
 //   Floats, kLanes            a vector of floats
 //   kRegisters                how many of them the CPU holds
-//   splat, load, store        loads widen Half, BFloat, Exponent and Fp8;
+//   splat, load, store        loads widen Half, BFloat, Exponent, Fp8 and int8;
 //                             stores narrow to fp16 and int8
 //   add, sub, mul, div, fma, min, max, nearest, pow2
 //   sum, largest              across the lanes
@@ -13,9 +13,11 @@
 //   broadcast                 four columns of a block's activations, for every lane of a dot
 //   lookup                    replaces each nibble by its entry in a table of 16 bytes
 //   kCentredBytes             whether `bytes` takes 128 off; nibbles always stay unsigned
-//   Sums4, dot4, finish4      exact sums of nibbles times activations, over one block at most,
-//                             of 5-bit codes over half of one, or of 6-bit ones over a quarter
-//   Sums8, dot8, finish8      the same for bytes
+//   Sums8, dot8, finish       exact sums of codes times activations, in 32 bits
+//   kShortSums                whether codes of fewer than 8 bits do better with
+//     Sums4, dot4, widen      sums in 16 bits: of a block of nibbles, of half a block of 5-bit
+//                             codes, or of a quarter of 6-bit ones. `widen` adds them to a Sums8
+//   kMatrixUnits              whether it has `dot_pair` and `part_rows`, as i8mm.h does
 //
 // min and max return their second argument if it is NaN, so that clamping hides no fault.
 // All is in an unnamed namespace: the linker must never swap one set's code for another's.
@@ -25,14 +27,17 @@
 
 #include "formats.h"
 
+// FINBACK_ROLLED keeps a long loop from being unrolled, which would only slow the build.
 // FINBACK_RELOAD stops a compiler from hoisting loads out of a loop only to spill them.
 #if defined(__GNUC__) || defined(__clang__)  // clang-cl is not GNU
 #define FINBACK_INLINE inline __attribute__((always_inline))
 #define FINBACK_NOINLINE __attribute__((noinline))
 #if defined(__clang__)
 #define FINBACK_UNROLL _Pragma("unroll")
+#define FINBACK_ROLLED _Pragma("nounroll")
 #else
 #define FINBACK_UNROLL _Pragma("GCC unroll 32")
+#define FINBACK_ROLLED _Pragma("GCC unroll 1")
 #endif
 #define FINBACK_RELOAD __asm__ volatile("" ::: "memory")
 #define FINBACK_PREFETCH(address) __builtin_prefetch(address)
@@ -41,6 +46,7 @@
 #define FINBACK_INLINE __forceinline
 #define FINBACK_NOINLINE __declspec(noinline)
 #define FINBACK_UNROLL
+#define FINBACK_ROLLED
 #define FINBACK_RELOAD
 #if defined(_M_ARM64)
 #define FINBACK_PREFETCH(address) __prefetch(address)

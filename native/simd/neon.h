@@ -11,7 +11,12 @@ namespace {
 using Floats = float32x4_t;
 constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
-constexpr bool kCentredBytes = true;
+constexpr bool kCentredBytes = true, kShortSums = false;
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr bool kMatrixUnits = true;  // i8mm.h has the rest
+#else
+constexpr bool kMatrixUnits = false;
+#endif
 
 FINBACK_INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 FINBACK_INLINE Floats load(const float* p) { return vld1q_f32(p); }
@@ -24,6 +29,9 @@ FINBACK_INLINE Floats load(const BFloat* p) {
 FINBACK_INLINE uint8x8_t load_four(const void* p) { return vcreate_u8(read<uint32_t>(p)); }
 FINBACK_INLINE Floats load(const Exponent* p) {
   return vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(vshll_n_u8(load_four(p), 7)), 16));
+}
+FINBACK_INLINE Floats load(const int8_t* p) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_four(p))))));
 }
 FINBACK_INLINE Floats load(const Fp8* p) {
   const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_u8(load_four(p)), 7));
@@ -72,8 +80,8 @@ FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
   return vreinterpretq_s8_u8(vandq_u8(x, vdupq_n_u8(static_cast<uint8_t>(mask))));
 }
 FINBACK_INLINE Codes either(Codes a, Codes b) { return vorrq_s8(a, b); }
-FINBACK_INLINE Codes lookup(const uint8_t* table, Codes nibbles) {
-  return vreinterpretq_s8_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s8(nibbles)));
+FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {
+  return vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s8(nibbles));
 }
 
 // The instruction picks its four activations from a vector of sixteen, so one load serves four.
@@ -91,9 +99,7 @@ FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Broadcast x) {
   if (x.lane == 2) return vdotq_laneq_s32(sums, w, x.sixteen, 2);
   return vdotq_laneq_s32(sums, w, x.sixteen, 3);
 }
-FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Broadcast x) { return dot8(sums, w, x); }
-FINBACK_INLINE Floats finish8(Sums8 sums) { return vcvtq_f32_s32(sums); }
-FINBACK_INLINE Floats finish4(Sums4 sums) { return finish8(sums); }
+FINBACK_INLINE Floats finish(Sums8 sums) { return vcvtq_f32_s32(sums); }
 
 }  // namespace
 }  // namespace finback

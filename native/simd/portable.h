@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kRegisters = 8;  // a Codes takes two
-constexpr bool kCentredBytes = true;
+constexpr bool kCentredBytes = true, kShortSums = true, kMatrixUnits = false;
 
 struct Floats {
   float at[kLanes];
@@ -34,6 +34,9 @@ FINBACK_INLINE Floats load(const BFloat* p) {
 }
 FINBACK_INLINE Floats load(const Exponent* p) {
   return lanes([&](int i) { return from_bits(static_cast<uint32_t>(p[i]) << 23); });
+}
+FINBACK_INLINE Floats load(const int8_t* p) {
+  return lanes([&](int i) { return static_cast<float>(p[i]); });
 }
 FINBACK_INLINE Floats load(const Fp8* p) {
   return lanes([&](int i) { return to_float(Half(static_cast<int8_t>(p[i]) * 128 & 0xbfff)); });
@@ -111,7 +114,7 @@ FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
 FINBACK_INLINE Codes either(const Codes& a, const Codes& b) {
   return columns<int16_t>([&](int i) { return a.at[i] | b.at[i]; });
 }
-FINBACK_INLINE Codes lookup(const uint8_t* table, const Codes& nibbles) {
+FINBACK_INLINE Codes lookup(const int8_t* table, const Codes& nibbles) {
   return columns<int16_t>([&](int i) { return table[nibbles.at[i]]; });
 }
 FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
@@ -123,17 +126,18 @@ template <class T>
 FINBACK_INLINE Columns<T> dot8(const Columns<T>& sums, const Codes& w, const Codes& x) {
   return columns<T>([&](int i) { return sums.at[i] + static_cast<int16_t>(w.at[i] * x.at[i]); });
 }
-template <class T>
-FINBACK_INLINE Floats finish8(const Columns<T>& sums) {
+FINBACK_INLINE Floats finish(const Sums8& sums) {
   return lanes([&](int i) {
-    const T* lane = sums.at + 4 * i;
+    const int32_t* lane = sums.at + 4 * i;
     return static_cast<float>(lane[0] + lane[1] + lane[2] + lane[3]);
   });
 }
 FINBACK_INLINE Sums4 dot4(const Sums4& sums, const Codes& w, const Codes& x) {
   return dot8(sums, w, x);
 }
-FINBACK_INLINE Floats finish4(const Sums4& sums) { return finish8(sums); }
+FINBACK_INLINE Sums8 widen(const Sums8& sums, const Sums4& run) {
+  return columns<int32_t>([&](int i) { return sums.at[i] + run.at[i]; });
+}
 
 }  // namespace
 }  // namespace finback

@@ -69,6 +69,13 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
+def numa_nodes(root: Path = ROOT) -> dict[int, set[int]]:
+    """Those that have allowed CPUs, with these. Only Linux tells."""
+    folders, allowed = sorted(root.glob("sys/devices/system/node/node[0-9]*")), allowed_cpus()
+    nodes = {int(f.name[4:]): _cpu_list(_read(f / "cpulist")) & allowed for f in folders}
+    return {node: cpus for node, cpus in nodes.items() if cpus}
+
+
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken without swapping or passing the container's limit."""
     amounts = [psutil.virtual_memory().available]

@@ -10,6 +10,7 @@ from support import tiny
 
 from finback import LLM, SamplingParams
 from finback.chat.schemas import lark_json
+from finback.engine.drafts import DraftTree
 from finback.generation.grammar import Grammar, Vocabulary
 
 
@@ -79,7 +80,7 @@ def test_a_date_or_time_is_allowed_exactly_if_pydantic_can_read_it(llm, kind):
     texts = {date: dates, time: times, datetime: [f"{d}T{t}" for d in dates for t in times]}
     for text in texts[kind]:
         tokens = tokenizer.encode(json.dumps([text]))
-        if len(grammar.masks(tokens)) > len(tokens):
+        if len(grammar.masks(DraftTree.chain(tokens))) > len(tokens):
             adapter.validate_python(text)
         else:
             with pytest.raises(pydantic.ValidationError):

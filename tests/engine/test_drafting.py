@@ -1,6 +1,5 @@
 """Whatever drafts, and however well, the text stays what it would have been."""
 
-from array import array
 from functools import cache
 
 import pytest
@@ -12,13 +11,8 @@ from support.shell import finback
 from tokenizers import Tokenizer
 
 from finback import LLM, InputError, SamplingParams
-from finback.engine.request import Request
-from finback.engine.speculation.base import Bucket, DraftToken
-from finback.engine.speculation.cost_model import CostModel
-from finback.engine.speculation.ngram import NgramDrafter
 from finback.hub import dummy
 from finback.options import LoadOptions
-from finback.runners.base import Sampling
 
 STEM = tiny.tokens(70)
 # Few tokens to choose from, so that even a poor drafter is often right.
@@ -26,7 +20,7 @@ FEW = dict.fromkeys([68, 69, 70], 9.0)
 
 prompts = st.builds(
     lambda shared, own: STEM[:shared] + own,
-    st.sampled_from([0, 31, 32, 64]),
+    st.sampled_from([0, 31, 32, 50, 64]),
     st.lists(st.sampled_from(list(FEW)), min_size=1, max_size=30),
 )
 params = st.builds(
@@ -73,7 +67,7 @@ def test_drafting_changes_no_token(tiny_model, deepseek, draft_model, eager_draf
     @settings(max_examples=25 if runner == "native" else 8)
     @given(
         requests=st.lists(st.tuples(prompts, params), min_size=1, max_size=5),
-        most=st.sampled_from([1, 3, 5]),
+        most=st.sampled_from([1, 3, 15 if method == "ngram" else 5]),
         rows=st.sampled_from([5, 16, 200]),
         pages=st.sampled_from([6, 100]),
     )
@@ -126,46 +120,6 @@ def test_ids_that_only_the_larger_model_has_do_no_harm(tiny_model, draft_model, 
     with LLM(tiny_model("qwen2"), draft_model=draft_model) as llm:
         [reply] = llm.generate([[1, 522]], SamplingParams(max_tokens=9, ignore_eos=True))
     assert reply.timings.drafted_tokens > 0
-
-
-def offered(drafter, request, tokens):
-    request.tokens.extend(array("i", tokens))
-    return [draft.token for draft in drafter.propose(request, 4)]
-
-
-def test_self_drafting_follows_a_copy_past_a_changed_word():
-    drafter, request = NgramDrafter(), Request([*range(10, 30), 99], Sampling(), max_tokens=50)
-    assert offered(drafter, request, [98]) == []
-    assert offered(drafter, request, range(10, 16)) == [16, 17, 18, 19]
-    assert offered(drafter, request, [77]) == [17, 18, 19, 20]
-    assert offered(drafter, request, [5, 6, 5, 6, 5]) == [6, 5, 6, 5]
-
-
-def settle(cost, streams, rate, guessing=0.0):
-    """The drafts for each stream that the economy settles on, in a simulation."""
-    economy, bucket, chosen, owed = CostModel(), Bucket("any", 0.8), [], 0.0
-    for _ in range(600):
-        counts = economy.choose([[DraftToken(bucket)] * 12] * streams, streams, 256)
-        if any(counts):
-            economy.record_drafting(guessing * max(counts), max(counts))
-        for _ in range(sum(counts)):
-            owed += rate
-            economy.record_draft(bucket, owed >= 1)
-            owed %= 1
-        economy.record_step(cost(streams + sum(counts)), streams, sum(counts))
-        chosen.append(sum(counts) / streams)
-    return sum(chosen[300:]) / 300
-
-
-def test_only_as_much_is_drafted_as_pays():
-    def cpu(rows):
-        return max(1 + 0.05 * rows, 0.3 * rows)
-
-    assert settle(cpu, 1, 0.95) > 3 > settle(cpu, 1, 0.5) > 1
-    assert settle(cpu, 1, 0.02) < 0.5
-    assert settle(cpu, 32, 0.8) < 0.02
-    assert settle(lambda rows: 1 + 0.001 * rows, 32, 0.8) > 3
-    assert settle(cpu, 1, 0.5, guessing=2) < 0.2
 
 
 def test_self_drafting_is_the_default_where_it_helps(tiny_model):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finback import FinbackError
+from finback.engine.drafts import ROOT
 from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.request import Guide, Request
@@ -33,25 +34,29 @@ class Recorder:
         self.cache = np.full((page_count, PAGE), -1)
         self.steps = []  # the rows of each sequence
         self.before_step = lambda: None
-        self.last, self.stand_ins = [], 0
+        self.last, self.stand_ins, self.moves = [], 0, 0
 
     def submit(self, batch):
         self.before_step()
         self.steps.append(np.diff(batch.row_starts).tolist())
+        slots = self.cache.reshape(-1)
+        for source, target in batch.moves:
+            slots[target] = slots[source]
         for source, target in batch.copies:
             self.cache[target] = self.cache[source]
-        contexts = []
+        seen = []  # each row's slots
         for s, table in enumerate(np.split(batch.pages, batch.page_starts[1:-1])):
+            own, first = (table[:, None] * PAGE + np.arange(PAGE)).ravel().tolist(), len(seen)
             for row in range(*batch.row_starts[s : s + 2]):
-                position = batch.positions[row]
                 if (token := batch.tokens[row]) < 0:
                     token, self.stand_ins = self.last[~token], self.stand_ins + 1
-                self.cache[table[position // PAGE], position % PAGE] = token
-                contexts.append((table, position + 1))
-        wanted = (contexts[draw.row] for draw in batch.to_sample)
-        self.last = [
-            self.next_token(self.cache[table].ravel()[:end].tolist()) for table, end in wanted
-        ]
+                slot = own[batch.positions[first] + row - first]
+                parent = row - 1 if batch.parents is None else batch.parents[row]
+                seen.append([*(seen[parent] if row > first else own[: batch.positions[row]]), slot])
+                slots[slot] = token
+                assert len(seen[row]) == batch.positions[row] + 1
+        self.moves += len(batch.moves)
+        self.last = [self.next_token(slots[seen[draw.row]].tolist()) for draw in batch.to_sample]
         return self.last
 
     def collect(self, handle, masks):
@@ -110,6 +115,35 @@ def test_every_request_reads_exactly_its_own_tokens(waves, pages, rows, keep):
         assert rig.pages.held == 0
     assert max(map(sum, rig.runner.steps)) <= rows
     rig.engine.close()
+
+
+def test_branches_that_are_kept_reach_their_places_before_any_request_reads_them(eager_drafts):
+    moves = []
+
+    @settings(max_examples=150)
+    @given(
+        waves=st.lists(st.lists(jobs, min_size=1, max_size=4), min_size=1, max_size=4),
+        pages=st.integers(7, 30),
+        keep=st.integers(0, 30),
+    )
+    def check(waves, pages, keep):
+        rig = Rig(pages, 30, keep=keep, speculator=Speculator(NgramDrafter(branches=True), 9))
+        earlier = []
+        for wave in waves:  # later waves go on from earlier replies, and so read their pages
+            wave = [*wave, *((tokens[:18], 4) for tokens in earlier)]
+            requests = [rig.request(*job) for job in wave]
+            rig.run(*requests)
+            for request, (prompt, count) in zip(requests, wave, strict=True):
+                wanted = list(prompt)
+                for _ in range(count):
+                    wanted.append(next_token(wanted))
+                assert list(request.tokens) == wanted
+            earlier = [list(request.tokens) for request in requests[:2]]
+        rig.engine.close()
+        moves.append(rig.runner.moves)
+
+    check()
+    assert sum(moves) > 300
 
 
 @pytest.mark.parametrize("common", range(11))
@@ -244,7 +278,7 @@ class Counting(Guide):
 
     def masks(self, drafts):
         assert self.fail != "mask"
-        return [np.array([self.next])]
+        return {ROOT: np.array([self.next])}
 
     def advance(self, token):
         assert self.fail != "advance"
@@ -268,7 +302,7 @@ class Late(Guide):
         self.free = free
 
     def masks(self, drafts):
-        return [np.array([9])] * (len(drafts) + 1)
+        return dict.fromkeys(range(ROOT, len(drafts)), np.array([9]))
 
     def advance(self, token):
         self.free -= 1

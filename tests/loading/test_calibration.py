@@ -88,6 +88,7 @@ def test_what_each_quantiser_costs_smollm_on_text_of_another_domain(smollm, tmp_
     (test := tmp_path / "test.jsonl").write_text(json.dumps(shared.gsm8k()), encoding="utf-8")
     kl = {
         name: measure_quality(LLM(smollm, quantizer=name), test, 2048).scores.mean_kl
-        for name in ("rtn", "search", "gptq")
+        for name in ("rtn", "search", "lookup", "gptq")
     }
     assert kl["search"] <= 0.75 * kl["rtn"] and kl["gptq"] <= 0.4 * kl["rtn"]
+    assert kl["lookup"] <= 0.8 * kl["search"]

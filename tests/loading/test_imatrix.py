@@ -71,6 +71,8 @@ def test_packing_twice_gives_the_same_bytes(folder, home):
 
 def test_experts_get_the_quantiser_that_needs_no_data(deepseek):
     assert LLM(deepseek(), precision="int5", lazy=True).plan.precision == "int5"
+    assert LLM(deepseek(), lazy=True).plan.precision == "int4-lookup"
+    assert LLM(deepseek(), runner="torch", precision="int4", lazy=True).plan.precision == "int4"
     with pytest.raises(InputError, match="imatrix cannot calibrate routed experts"):
         LLM(deepseek(), quantizer="imatrix")
 
@@ -93,3 +95,16 @@ def test_gptq_gains_on_it_at_any_width(folder, home, tmp_path):
     assert oracle.mean_kl(exact, gptq.logits(tokens)) < 0.5 * oracle.mean_kl(
         exact, usual.logits(tokens)
     )
+
+
+def test_lookup_is_int4_on_the_native_runner_alone(folder, tmp_path):
+    exact = oracle.logits(folder, TOKENS)
+    bent, even = (LLM(folder, quantizer=name) for name in ("lookup", "search"))
+    assert bent.plan.size == even.plan.size
+    assert oracle.mean_kl(exact, bent.logits(TOKENS)) < 0.2
+    with pytest.raises(InputError, match="a form of int4"):
+        LLM(folder, quantizer="lookup", precision="int5")
+    with pytest.raises(InputError, match="Only the native runner has lookup"):
+        LLM(folder, quantizer="lookup", runner="torch")
+    with pytest.raises(InputError, match="ONNX Runtime has no lookup"):
+        build(folder, tmp_path / "out", quantizer="lookup")

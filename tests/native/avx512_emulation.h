@@ -60,6 +60,9 @@ float reduce(simde__m512 x, Combine combine) {
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x) \
   FINBACK_HALVES(simde__m512i, __m256i, __m128i, x, _mm256_cvtepu16_epi32(h))
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(x) \
+  FINBACK_HALVES(simde__m512i, __m256i, int64_t, x, _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(h)))
 #undef _mm512_cvtps_epi32
 #define _mm512_cvtps_epi32(x) \
   FINBACK_HALVES(simde__m512i, __m256i, __m256, x, _mm256_cvtps_epi32(h))

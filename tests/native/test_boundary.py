@@ -48,14 +48,28 @@ def experts(plan, groups=1, chosen=1):
     plan.experts(act(), act(), ones(2), groups, 1, chosen, 1.0, True, each, act(), act())
 
 
+def tree(plan, positions, parents):
+    arrays = [0] * 3, positions, [0, 3], [0], [0, 1], [], parents
+    plan.run(*(np.array(each, np.int32) for each in arrays))
+
+
 def sampler(logits=None, vocabulary=64):
     return _core.Sampler(
         _core.Pool(2), machine.instruction_set(), logits or act(), vocabulary, None
     )
 
 
-def draw(history=NO_INTS, mask=NO_INTS, **settings):
-    return _settings(Sampling(**settings)), 0, np.array(history, np.int32), 0, NO_INTS, mask
+def draw(history=NO_INTS, mask=NO_INTS, parent=-1, **settings):
+    return (
+        _settings(Sampling(**settings)),
+        0,
+        np.array(history, np.int32),
+        0,
+        NO_INTS,
+        mask,
+        parent,
+        0,
+    )
 
 
 @pytest.fixture
@@ -72,6 +86,8 @@ def test_these_steps_run_where_all_fits(plan):
     plan.norm(act(), ones(32), 2, 1e-6, act())
     plan.per_head(act(), 32, 32, matrix(2, 1), 2, 32, act())
     plan.run(*(np.array(ints, np.int32) for ints in ([0, 0], [0, 1], [0, 2], [0], [0, 1], [1])))
+    tree(plan, [0, 1, 1], [0, 0, 0])
+    plan.move([(2, 1)])
     assert sampler().sample([draw()])[0][0] == 0
 
 
@@ -107,6 +123,10 @@ FAULTS = {
     "too many draws": lambda _: sampler().sample([draw()] * (ROWS + 1)),
     "a history outside": lambda _: sampler().sample([draw([64])]),
     "a bias outside": lambda _: sampler().sample([draw(logit_bias=((-1, 1.0),))]),
+    "a draft of itself": lambda _: sampler().sample([draw(parent=0)]),
+    "a slot outside": lambda plan: (attention(plan), plan.move([(0, 32)])),
+    "a later parent": lambda plan: tree(plan, [0, 2, 1], [0, 2, 0]),
+    "a position off its parent's": lambda plan: tree(plan, [0, 1, 2], [0, 0, 0]),
     "a short mask": lambda _: sampler().sample([draw(mask=np.ones(1, np.int32))]),
 }
 

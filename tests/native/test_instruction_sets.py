@@ -54,17 +54,22 @@ def test_threads_share_the_work_evenly_and_change_nothing():
 
 @pytest.mark.slow
 @on_x86_linux
-def test_avx512_through_simde():
+def test_avx512_and_avx_vnni_through_simde():
     need("/usr/include/simde")
-    assert "avx512" in passed(build("simde", "-DFINBACK_EMULATE_AVX512=ON"))
+    assert passed(build("simde", "-DFINBACK_EMULATE_X86=ON"))[:2] == ["avx512", "avxvnni"]
 
 
 @pytest.mark.slow
 @on_x86_linux
 @pytest.mark.parametrize(
-    ("cpu", "expected"), [("cortex-a76", ["neon", "portable"]), ("cortex-a53", ["portable"])]
+    ("cpu", "expected"),
+    [
+        ("max", ["i8mm", "neon", "portable"]),
+        ("cortex-a76", ["neon", "portable"]),
+        ("cortex-a53", ["portable"]),
+    ],
 )
-def test_arm_with_and_without_dot_product(cpu, expected):
+def test_arm_with_i8mm_with_dot_product_and_with_neither(cpu, expected):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     assert passed("qemu-aarch64", "-cpu", cpu, build("aarch64", *ARM)) == expected
 
@@ -91,6 +96,6 @@ def test_no_stray_access_undefined_behaviour_or_race(sanitizers):
 @on_x86_linux
 def test_kernels_share_no_code_that_the_linker_could_mix_up():
     objects = list(build("host").parent.glob("CMakeFiles/*/native/kernels/*.o"))
-    assert len(objects) == 3
+    assert len(objects) == 4
     for file in objects:
         assert not re.findall(r" [TW] .*", run("nm", "--demangle", file))

@@ -117,47 +117,95 @@ void test_rows(const Kernels& k) {
   expect("quantize keeps a NaN", std::isnan(block.scale));
 }
 
+constexpr int8_t kTable[16] = {127, -104, -83, -65, -49, -35, -22, -127,
+                               1,   13,   25,  38,  53,  69,  89,  -127};
+
+Vector random_floats(Format format, int width, std::vector<uint8_t>& bytes) {
+  Vector values = normal(kPanel * width);
+  for (int i = 0; i < kPanel * width; ++i) {
+    float& value = values[i % kPanel * width + i / kPanel];
+    if (format == Format::kFp32) put(bytes, 4 * i, value);
+    if (format == Format::kFp16) put(bytes, 2 * i, to_half(value = rounded_to_half(value)));
+    if (format != Format::kBf16) continue;
+    value = from_bits(to_bits(value) & 0xffff0000);
+    put(bytes, 2 * i, static_cast<uint16_t>(to_bits(value) >> 16));
+  }
+  return values;
+}
+
+constexpr int8_t kNarrowTable[16] = {31, -26, -21, -17, -13, -9, -6, -32,
+                                     0,  3,   6,   9,   13,  17, 21, 31};
+
+const int8_t* table_of(Format format) {
+  return layout_of(format).table_bits < 8 ? kNarrowTable : kTable;
+}
+
+// Writes one row's random scale and shift for a group of a tile, and returns them.
+std::pair<float, float> random_scales(Layout l, int row, int group, const uint8_t* factors,
+                                      uint8_t* scales) {
+  const auto half = [&](int index, float value) {
+    const Half stored = to_half(value);
+    std::memcpy(scales + 2 * (index * kPanel + row), &stored, 2);
+    return to_float(stored);
+  };
+  if (l.scale == Scale::kExponent)
+    return {std::ldexp(1.f, (scales[row] = 110 + generator() % 20) - 127), 0};
+  if (l.scale == Scale::kHalf) {
+    return {half(0, normal(1, 0.01f)[0]), l.code == Code::kZeroPoint
+                                              ? half(1, generator() % (1 << l.bits))
+                                          : l.code == Code::kMinimum ? half(1, normal(1, 0.1f)[0])
+                                                                     : 0};
+  }
+  const auto step = [&] {
+    return l.bits == 2 ? int(generator() % 16) : int(generator() % 256) - 128;
+  };
+  const auto factor = [&](int index) {
+    return to_float(read<Half>(factors + 2 * (index * kPanel + row)));
+  };
+  const int scale = step(), minimum = step();
+  scales[group * kPanel + row] =
+      static_cast<uint8_t>(l.bits == 2 ? 16 * (minimum - 8) + scale : scale);
+  if (l.code != Code::kMinimum) return {scale * factor(0), 0};
+  if (l.bits > 2) scales[kPanel + row] = static_cast<uint8_t>(minimum);
+  return {scale * factor(0), minimum * factor(1)};
+}
+
 // Writes random weights as formats.h lays them out, and returns their values as [row][column].
 Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t>& bytes) {
-  const int width = blocks * kBlock;
-  const bool micro = format == Format::kMxfp4;
-  const bool zeros = format == Format::kInt8Zeros || format == Format::kInt4Zeros;
-  constexpr int kBits[] = {8, 8, 8, 8, 4, 8, 4, 3, 5, 6, 4};
-  const int bits = kBits[static_cast<int>(format)], levels = 1 << bits;
-  const int low_bits = bits == 8 ? 8 : bits < 4 ? 2 : 4;
-  bytes.assign(blocks * tile_bytes(format), 0);
-  Vector values = normal(kPanel * width);
-  for (int row = 0; row < kPanel; ++row) {
-    for (int b = 0; b < blocks; ++b) {
-      const size_t tile = b * tile_bytes(format), scales = tile + kPanel * 4 * bits;
-      const int exponent = 110 + generator() % 20;
-      const float scale =
-          micro ? std::ldexp(1.f, exponent - 127) : rounded_to_half(normal(1, 0.01f)[0]);
-      const int zero = zeros ? generator() % levels : levels / 2;
-      if (micro) bytes[scales + row] = static_cast<uint8_t>(exponent);
-      if (is_quantized(format) && !micro) put(bytes, scales + 2 * row, to_half(scale));
-      if (zeros) put(bytes, scales + 2 * (kPanel + row), to_half(zero));
-      for (int c = 0; c < kBlock; ++c) {
-        float& value = values[row * width + b * kBlock + c];
-        const size_t index = c * kPanel + row;
-        const int code = extreme ? (row % 2 ? levels - 1 : micro * 7) : generator() % levels;
-        if (format == Format::kFp32) {
-          put(bytes, tile + 4 * index, value);
-        } else if (format == Format::kFp16) {
-          put(bytes, tile + 2 * index, to_half(value = rounded_to_half(value)));
-        } else if (format == Format::kBf16) {
-          value = from_bits(to_bits(value) & 0xffff0000);
-          put(bytes, tile + 2 * index, static_cast<uint16_t>(to_bits(value) >> 16));
-        } else {
-          for (int bit = 0; bit < bits; ++bit) {
-            const int first = bit < low_bits ? 0 : low_bits;
-            const int at = c / 4 * (first ? bits - low_bits : low_bits) + bit - first;
-            bytes[tile + ((first + at / 8) * kPanel + row) * 4 + c % 4] |= (code >> bit & 1)
-                                                                           << at % 8;
-          }
-          constexpr float kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-          value = scale * (micro ? kMagnitudes[code & 7] * (code & 8 ? -1 : 1) : code - zero);
+  const Layout l = layout_of(format);
+  const int width = blocks * kBlock, levels = 1 << l.bits,
+            low_bits = l.bits == 8  ? 8
+                       : l.bits < 4 ? 2
+                                    : 4;
+  bytes.assign(panel_bytes({nullptr, format, 1, blocks}), 0);
+  if (!is_quantized(format)) return random_floats(format, width, bytes);
+  Vector values(kPanel * width);
+  for (size_t b = 0, tile = 0, factors = 0; b < size_t(blocks); ++b, tile += tile_bytes(format)) {
+    if (b % kSuperblock == 0) {
+      for (factors = tile; tile < factors + factor_bytes(format); tile += 2)
+        put(bytes, tile, to_half(normal(1, 1e-3f)[0]));
+    }
+    for (int row = 0; row < kPanel; ++row) {
+      float scale = 0, shift = 0;
+      for (int c = 0, size = kBlock / l.groups; c < kBlock; ++c) {
+        if (c % size == 0)
+          std::tie(scale, shift) =
+              random_scales(l, row, c / size, &bytes[factors], &bytes[tile + kPanel * 4 * l.bits]);
+        const int code =
+            extreme ? (row % 2 ? levels - 1 : (l.code == Code::kE2m1) * 7) : generator() % levels;
+        for (int bit = 0; bit < l.bits; ++bit) {
+          const int first = bit < low_bits ? 0 : low_bits;
+          const int at = c / 4 * (first ? l.bits - low_bits : low_bits) + bit - first;
+          bytes[tile + ((first + at / 8) * kPanel + row) * 4 + c % 4] |= (code >> bit & 1)
+                                                                         << at % 8;
         }
+        constexpr float kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+        values[row * width + b * kBlock + c] =
+            l.code == Code::kE2m1     ? scale * kMagnitudes[code & 7] * (code & 8 ? -1 : 1)
+            : l.code == Code::kLookup ? scale * table_of(format)[code]
+            : l.code == Code::kMinimum
+                ? scale * code + shift
+                : scale * (code - (l.code == Code::kZeroPoint ? shift : levels / 2));
       }
     }
   }
@@ -166,7 +214,7 @@ Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t
 
 // `extreme` makes every code and activation as large as can be, to catch a sum that saturates.
 void test_product(const Kernels& k, Format format, int rows, bool extreme) {
-  const int blocks = 5, width = blocks * kBlock;
+  const int blocks = factor_bytes(format) ? 2 * kSuperblock : 5, width = blocks * kBlock;
   std::vector<uint8_t> bytes;
   const Vector w = random_panel(format, blocks, extreme, bytes);
   Vector x = normal(rows * width);
@@ -178,7 +226,7 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
     for (int c = 0; c < kBlock; ++c) x[i * kBlock + c] = block.codes[c] * block.scale;
   }
 
-  const Matrix matrix{bytes.data(), format, 1, blocks};
+  const Matrix matrix{bytes.data(), format, 1, blocks, 1, table_of(format)};
   const Activation input{x.data(), quantized.data(), width};
   Vector together(rows * kPanel), alone(kPanel);
   k.matmul(matrix, {0}, input, rows, 0, rows, together.data());
@@ -199,7 +247,8 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
   std::vector<uint8_t> six(6 * bytes.size());
   std::copy(bytes.begin(), bytes.end(), &six[3 * bytes.size()]);
   Vector grouped(3 * together.size(), NAN), wanted(grouped.size());
-  k.matmul({six.data(), format, 6, blocks}, {1, 2, 3}, input, rows, 0, rows, grouped.data());
+  k.matmul({six.data(), format, 6, blocks, 1, table_of(format)}, {1, 2, 3}, input, rows, 0, rows,
+           grouped.data());
   std::copy(together.begin(), together.end(), &wanted[together.size()]);
   expect("matmul, in a group", grouped == wanted);
 }
@@ -220,14 +269,16 @@ struct AttentionCase {
   Vector q = normal(length * 256), k = normal(length * 256), v = normal(length * 256);
   Vector frequencies = normal((rotary ? rotary : size) / 2, 0.1f), norm = normal(size);
 
-  // Through a plan, in chunks, over pages in reverse order.
-  Vector run(const Kernels& kernels, int threads, int chunk) const {
-    const int page_count = ceil_div(length, kPanel), padded = round_up(size, kPanel);
+  // Through a plan, in chunks, over pages in reverse order. With `decoys`, each chunk is a tree in
+  // which so many wrong rows, which follow any earlier ones, are mixed with the right ones.
+  Vector run(const Kernels& kernels, int threads, int chunk, int decoys = 0) const {
+    const int room = chunk + decoys;
+    const int page_count = ceil_div(length + decoys, kPanel), padded = round_up(size, kPanel);
     Vector cache(page_count * kv_heads * 2 * kPanel * padded, NAN), result(length * 256);
-    std::vector<Vector> buffers(5, Vector(chunk * 256));
-    const auto buffer = [&](int i) { return Activation{buffers[i].data(), nullptr, 256, chunk}; };
+    std::vector<Vector> buffers(5, Vector(room * 256));
+    const auto buffer = [&](int i) { return Activation{buffers[i].data(), nullptr, 256, room}; };
     Pool pool(threads);
-    Plan plan(pool, kernels, chunk);
+    Plan plan(pool, kernels, room);
     plan.angles(frequencies, 1, buffer(3));
     const Cache shape{reinterpret_cast<uint8_t*>(cache.data()),
                       CacheType(bytes / 2),
@@ -243,18 +294,32 @@ struct AttentionCase {
       plan.attention(shape, page_count, buffer(0), buffer(1), buffer(2), buffer(3), 0.3f,
                      buffer(4));
     }
-    std::vector<int32_t> pages(page_count), positions(length);
+    std::vector<int32_t> pages(page_count);
     std::iota(pages.rbegin(), pages.rend(), 0);
-    std::iota(positions.begin(), positions.end(), 0);
+    const auto slot = [&](int i) { return int64_t{pages[i / kPanel]} * kPanel + i % kPanel; };
     for (int start = 0; start < length; start += chunk) {
-      const int rows = std::min(chunk, length - start);
-      std::copy_n(&q[start * 256], rows * 256, buffers[0].begin());
-      std::copy_n(&k[start * 256], rows * 256, buffers[1].begin());
-      std::copy_n(&v[start * 256], rows * 256, buffers[2].begin());
+      const int count = std::min(chunk, length - start), rows = count + decoys;
+      std::vector<int32_t> right(rows), parents(rows), positions(rows, start);
+      std::iota(right.begin(), right.end(), 0);
+      std::shuffle(right.begin() + 1, right.end(), generator);
+      right.resize(count);
+      std::sort(right.begin(), right.end());
+      for (int row = 0, taken = 0; row < rows; ++row) {
+        const bool is_right = taken < count && right[taken] == row;
+        if (row) parents[row] = is_right ? right[taken - 1] : generator() % row;
+        if (row) positions[row] = positions[parents[row]] + 1;
+        const int source = is_right ? start + taken++ : generator() % length;
+        for (int i = 0; i < 3; ++i)
+          std::copy_n(&(i == 0 ? q : i == 1 ? k : v)[source * 256], 256, &buffers[i][row * 256]);
+      }
       const int32_t row_starts[] = {0, rows}, page_starts[] = {0, page_count};
-      const auto at = std::span(positions).subspan(start, rows);
-      plan.run({at, at, row_starts, pages, page_starts, {}});
-      std::copy_n(buffers[4].begin(), rows * 256, &result[start * 256]);
+      plan.run({positions, positions, row_starts, pages, page_starts, {}, parents});
+      std::vector<std::pair<int64_t, int64_t>> moves;
+      for (int i = 0; i < count; ++i) {
+        std::copy_n(&buffers[4][right[i] * 256], 256, &result[(start + i) * 256]);
+        moves.emplace_back(slot(start + right[i]), slot(start + i));
+      }
+      plan.move(moves);
     }
     return result;
   }
@@ -306,6 +371,9 @@ void test_attention(const Kernels& k, const AttentionCase& test) {
     for (int head = 0; head < test.heads; ++head) test.check(k, result, position, head);
   }
   expect("attention, in other chunks", test.run(k, 3, 7) == result);
+  expect("attention, in a tree", test.run(k, 2, 3, 5) == result);
+  expect("attention, in the largest tree", test.run(k, 3, 41, kTreeRows - 41) == result);
+  if (test.length < 300) expect("attention, head by head", test.run(k, 9, 13) == result);
 }
 
 void test_scales(const Kernels& k, Grid grid) {
@@ -342,7 +410,7 @@ int main() {
     std::printf("testing %s\n", kernels->name);
     test_rows(*kernels);
     test_table(*kernels);
-    for (int format = 0; format <= static_cast<int>(Format::kMxfp4); ++format) {
+    for (int format = 0; format < kFormats; ++format) {
       for (const int rows : {1, 2, 3, 4, 5, 7, 14, kTileRows}) {
         test_product(*kernels, static_cast<Format>(format), rows, false);
       }

@@ -165,8 +165,8 @@ Kernels counting() {
   };
   k.attend = [](const Cache& cache, const QueryTile& tile, int, int span, const float*,
                 float* out) {
-    const int queries = tile.rows * cache.heads / cache.kv_heads, size = cache.head_size;
-    const int end = std::min(start_of(span + 1), tile.position + tile.rows);
+    const int queries = tile.rows * tile.heads, size = cache.head_size;
+    const int end = std::min(start_of(span + 1), tile.slot + tile.rows);
     cycles += queries * (end - start_of(span)) * 2.0 * size / 12;
     std::fill_n(out, queries * (size + kSoftmaxFloats), 1.f);
   };
@@ -181,14 +181,13 @@ Kernels counting() {
   COUNT(exponentiate, n, (const float* x, int n, float a, float b, float* y), x, n, a, b, y);
   COUNT(rotate, n, (const float* x, const float* a, int n, float s, float* y), x, a, n, s, y);
   COUNT(merge, n, (const float* partial, int n, float* total), partial, n, total);
-  COUNT(append, 4 * c.head_size,
-        (const Cache& c, int p, int s, int h, const float* key, const float* v), c, p, s, h, key,
-        v);
+  COUNT(append, 4 * c.head_size, (const Cache& c, Slot s, int h, const float* key, const float* v),
+        c, s, h, key, v);
   return k;
 }
 
-// The share of all threads' time in one step of the 1.5B that is work, if none is ever held up.
-double evenness(int threads, int depth, int rows) {
+// The share of all threads' time in one step that is work, if none is ever held up.
+double evenness(Shapes shapes, int threads, int depth, int rows) {
   Pool pool(threads);
   double elapsed = 0, shared = 0;
   pool.rehearsal = [&](int count, const auto& task) {
@@ -207,20 +206,23 @@ double evenness(int threads, int depth, int rows) {
     shared += std::accumulate(clocks.begin(), clocks.end(), 0.0);
   };
   const Kernels kernels = counting();
-  Decoder decoder(pool, kernels, {1536, 12, 2, 128, 8960, 151936, 28}, rows,
-                  ceil_div(depth + rows, kPanel), false);
+  Decoder decoder(pool, kernels, shapes, rows, ceil_div(depth + rows, kPanel), false);
   cycles = 0;
   decoder.step(depth, rows, rows > 4 ? 1 : rows);
   return cycles / threads / (elapsed + cycles - shared);
 }
 
 void test_evenness() {
+  const Shapes small{1536, 12, 2, 128, 8960, 151936, 28},
+      large{3584, 28, 4, 128, 18944, 152064, 28};
   const std::pair<int, int> steps[] = {{0, 1},     {300, 1}, {4096, 1},
                                        {16384, 1}, {300, 4}, {300, 256}};
   for (const auto& [depth, rows] : steps) {
-    const double share = evenness(16, depth, rows);
-    std::printf("%3d rows at depth %5d: 16 threads are %.1f%% busy, and 64 are %.1f%%\n", rows,
-                depth, 100 * share, 100 * evenness(64, depth, rows));
+    const double share = evenness(small, 16, depth, rows), most = evenness(large, 64, depth, rows);
+    std::printf(
+        "%3d rows at depth %5d: 16 threads are %.1f%% busy, 64 are %.1f%%, and on the 7B %.1f%%\n",
+        rows, depth, 100 * share, 100 * evenness(small, 64, depth, rows), 100 * most);
+    expect("64 threads are fed by the 7B", most > 0.8);
     expect("16 threads are evenly fed", share > 0.9);
   }
 }

@@ -43,3 +43,12 @@ def test_it_is_the_papers_algorithm_and_beats_plain_rounding(encoding):
 def test_inputs_that_say_next_to_nothing_do_no_harm(inputs):
     error = gptq(WEIGHTS, INT4, Statistics.of(inputs)).decode() - WEIGHTS
     assert error.std() < 0.1
+
+
+def test_shrinkage_keeps_few_samples_from_misleading_it():
+    inputs = INPUTS + 2 * np.random.default_rng(1).standard_normal(INPUTS.shape, np.float32)
+    errors = (
+        gptq(WEIGHTS, INT4, Statistics.of(inputs[:400], s)).decode() - WEIGHTS for s in (0, 2)
+    )
+    plain, shrunk = (np.square(inputs[400:] @ error.T).mean() for error in errors)
+    assert shrunk < 0.8 * plain

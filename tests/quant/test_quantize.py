@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from finback.quant.integer import INT4, INT8, Integer
+from finback.quant.lookup import LOOKUP
 from finback.quant.quantize import convert, search
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 200), np.float32) * 0.05
@@ -30,3 +31,10 @@ def test_important_columns_are_rounded_better():
 def test_blocks_are_not_rounded_twice():
     blocks = search(WEIGHTS, INT4)
     assert convert(blocks, INT4) is blocks
+
+
+def test_lookup_loses_less_than_even_steps_and_keeps_what_lies_on_its_table(isa):
+    even, bent = (np.square(search(WEIGHTS, e).decode() - WEIGHTS).mean() for e in (INT4, LOOKUP))
+    assert bent < 0.93 * even
+    rows = np.tile(LOOKUP.table, (3, 2)) * np.array([[0.25], [-4], [0]], np.float32)
+    assert np.array_equal(search(rows, LOOKUP).decode(), rows)

@@ -1,11 +1,13 @@
+import os
 import time
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file
 from support import tiny
 
-from finback import LLM, FinbackError, SamplingParams
+from finback import LLM, FinbackError, SamplingParams, machine
 from finback.runners.base import Batch
 from finback.runners.native.fusion import fused
 
@@ -89,3 +91,18 @@ def test_a_bad_batch_never_reaches_the_kernels(folder, field, value, message):
     batch = Batch(**{k: np.array(v, np.int32) for k, v in arrays.items()}, copies=[], to_sample=[])
     with LLM(folder) as llm, pytest.raises(ValueError, match=message):
         llm.load().runner.submit(batch)
+
+
+@pytest.mark.skipif(len(machine.numa_nodes()) != 1, reason="needs Linux, and one real node")
+def test_on_two_numa_nodes_threads_are_pinned_and_each_one_s_weights_moved(folder, monkeypatch):
+    """The second node does not exist, so only the first one's share can arrive."""
+    [(node, cpus)], tokens = machine.numa_nodes().items(), tiny.tokens(20)
+    wanted, nodes = LLM(folder).logits(tokens), {node: {min(cpus)}, node + 1: {max(cpus)}}
+    monkeypatch.setattr(machine, "numa_nodes", lambda: nodes)
+    before = {thread.id for thread in psutil.Process().threads()}
+    with LLM(folder, threads=2, method="none") as llm:
+        started = {thread.id for thread in psutil.Process().threads()} - before
+        assert {max(cpus)} in map(os.sched_getaffinity, started)
+        assert np.array_equal(llm.logits(tokens), wanted)
+        half, whole = (llm.load().runner.place(each) for each in (nodes, {node: cpus}))
+        assert whole == 0 or 0.3 < half / whole < 0.7  # a container may forbid moving pages

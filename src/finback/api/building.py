@@ -45,6 +45,8 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     target = Target.of(what.device, Recipe.of(what).encoding, how)
     if how.pipeline and (how.prune_lm_head or how.include_hidden_states):
         raise InputError("prune_lm_head and include_hidden_states do not apply to a pipeline.")
+    if what.quantizer == "lookup":
+        raise InputError("ONNX Runtime has no lookup. Use another --quantizer.")
     destination = Path(output).expanduser().resolve()
     folder.check_replaceable(destination)
 

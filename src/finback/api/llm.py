@@ -57,7 +57,7 @@ class LLM:
             if self._closed:
                 raise ClosedError
             if self._engine is None:
-                self._engine = load(self.plan)
+                self._engine = load(self.plan, self.tokenizer)
                 weakref.finalize(self, self._engine.close)
             return self._engine
 

@@ -58,7 +58,9 @@ class Workloads:
     def decode(self, depth: int, count: int) -> float:
         """All depths share one context, so the cache holds what was computed of it before."""
         self._context += self._tokens(max(0, depth + 1 - len(self._context)))
-        [reply] = self._llm.generate([self._context[: max(depth, 1)]], _exactly(count + 1))
+        # A last token of its own, or the drafter would know the reply from the time before.
+        prompt = self._context[: max(depth - 1, 0)] + self._tokens(1)
+        [reply] = self._llm.generate([prompt], _exactly(count + 1))
         return reply.timings.tokens_per_second or 0.0
 
     def streams(self, streams: int, count: int, prompt: int = 1) -> float:

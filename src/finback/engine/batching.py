@@ -11,11 +11,12 @@ from finback.runners.base import NO_INTS, Batch, Ints, SamplerInput, Sampling
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Tokens of one sequence, for consecutive slots."""
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
+    parents: Sequence[int] = ()  # of the drafts that follow its first token, as in a DraftTree
 
     @property
     def stop(self) -> int:
@@ -29,12 +30,19 @@ def assemble(
     positions: list[int] = []
     pages: list[int] = []
     row_starts, page_starts = [0], [0]
+    branches: dict[int, int] = {}  # the parents that are not the row before
     for span in spans:
+        first = len(tokens)
         tokens += span.tokens
-        positions += range(span.start, span.stop)
+        positions += range(span.start, span.stop - len(span.parents))
+        for draft, parent in enumerate(span.parents):
+            positions.append(positions[first + 1 + parent] + 1)
+            if parent != draft - 1:
+                branches[first + 1 + draft] = first + 1 + parent
         pages += span.pages
         row_starts.append(len(tokens))
         page_starts.append(len(pages))
+    parents = [branches.get(row, row - 1) for row in range(len(tokens))] if branches else None
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
@@ -43,6 +51,7 @@ def assemble(
         page_starts=np.array(page_starts, np.int32),
         copies=copies,
         to_sample=to_sample,
+        parents=np.array(parents, np.int32) if parents else None,
     )
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
+from finback.engine.drafts import ROOT, DraftTree
 from finback.engine.request import FinishReason, Request, Update
 from finback.engine.scheduler import Scheduler
 from finback.engine.step import Step
@@ -31,7 +32,8 @@ class Recorder:
             guide, is_next = request.guide, row.position == len(request.tokens)
             if guide and is_next and not request.finished and guide.constrains:
                 try:
-                    masks.update(enumerate(guide.masks(step.drafts(request)), index))
+                    own = guide.masks(step.drafts(request))
+                    masks.update({index + draft - ROOT: mask for draft, mask in own.items()})
                 except Exception as error:
                     self.abort(request, error)
         return masks
@@ -54,34 +56,40 @@ class Recorder:
         self._report(request, Update(time.perf_counter(), None, "abort", error))
 
     def _verify(
-        self, request: Request, rows: list[tuple[SamplerOutput, bool]], drafts: list[int]
+        self, request: Request, rows: list[tuple[SamplerOutput, bool]], drafts: DraftTree
     ) -> bool:
-        """Takes a request's outputs, each with whether it was masked, up to the first that follows
-        a wrong draft. The next step writes over what that left in the cache. Returns whether the
-        guide replaced a token, which also rejects the later drafts."""
+        """Takes a request's outputs, each with whether it was masked, along the drafts that the
+        model agrees with. The next step writes over what the others left in the cache. Returns
+        whether the guide replaced a token, which also rejects the later drafts."""
         request.drafted += len(drafts)
-        guide = request.guide
-        for depth, (sampled, masked) in enumerate(rows, len(drafts) + 1 - len(rows)):
-            if request.finished:
+        first, slot = len(rows) - len(drafts), request.computed  # of the first draft
+        if any(self._take(request, sampled) for sampled, _ in rows[:first]):
+            return True
+        draft: int | None = drafts.children(ROOT).get(request.tokens[-1])
+        while draft is not None and not request.finished:
+            sampled, masked = rows[first + draft]
+            if masked != (request.guide is not None and request.guide.constrains):
                 break
-            if depth > 0:
-                constrains = guide is not None and guide.constrains
-                if request.tokens[-1] != drafts[depth - 1] or constrains != masked:
-                    break
-                request.accepted += 1
-                self._scheduler.pages.advance(request, 1)
-            if sampled.fault:
-                raise (InputError if sampled.fault == NOTHING_ALLOWED else FinbackError)(
-                    sampled.fault
-                )
-            if request.unscored or not request.max_tokens:
-                self._score_prompt(request, sampled)
-            elif guide and (token := guide.steer(sampled.token)) is not None:
-                certain = Logprobs(token, 0.0, {token: 0.0}) if sampled.logprobs else None
-                self._append(request, SamplerOutput(token, certain))
+            self._scheduler.accept_draft(request, slot + draft)
+            if self._take(request, sampled):
                 return True
-            else:
-                self._append(request, sampled)
+            draft = drafts.children(draft).get(request.tokens[-1])
+        return False
+
+    def _take(self, request: Request, sampled: SamplerOutput) -> bool:
+        """Returns whether the guide replaced the token."""
+        if request.finished:
+            return False
+        if sampled.fault:
+            raise (InputError if sampled.fault == NOTHING_ALLOWED else FinbackError)(sampled.fault)
+        if request.unscored or not request.max_tokens:
+            self._score_prompt(request, sampled)
+        elif request.guide and (token := request.guide.steer(sampled.token)) is not None:
+            certain = Logprobs(token, 0.0, {token: 0.0}) if sampled.logprobs else None
+            self._append(request, SamplerOutput(token, certain))
+            return True
+        else:
+            self._append(request, sampled)
         return False
 
     def _score_prompt(self, request: Request, sampled: SamplerOutput) -> None:

@@ -1,11 +1,12 @@
 """A request, and what the engine says about it."""
 
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from finback.engine.drafts import DraftTree
 from finback.runners.base import Mask, SamplerOutput, Sampling
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -21,9 +22,9 @@ class Guide:
     constrains = False
     banned: Sequence[int] = ()  # may change only when it forces a token
 
-    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
-        """The tokens that may come next, and then after each draft, as far as those are allowed."""
-        return ()
+    def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
+        """The tokens that may follow the root, and each draft that is allowed."""
+        return {}
 
     def steer(self, sampled: int) -> int | None:
         """A token to force in place of the sampled one."""

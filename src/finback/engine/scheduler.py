@@ -4,6 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from finback.engine.drafts import DraftTree
 from finback.engine.pages import PagePool
 from finback.engine.request import Request
 
@@ -11,8 +12,9 @@ from finback.engine.request import Request
 @dataclass
 class Schedule:
     counts: dict[Request, int] = field(default_factory=dict)  # tokens to compute for each
-    drafts: dict[Request, list[int]] = field(default_factory=dict)  # and draft tokens after those
+    drafts: dict[Request, DraftTree] = field(default_factory=dict)  # and draft tokens after those
     copies: list[tuple[int, int]] = field(default_factory=list)
+    moves: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -24,6 +26,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.parked: set[Request] = set()
         self.preemptions = 0
+        self._moves: list[tuple[int, int]] = []
         self.max_rows, self.max_requests = max_rows, min(max_requests, max_rows)
 
     @property
@@ -61,7 +64,19 @@ class Scheduler:
         while budget and (request_in := self._admit(schedule)):
             schedule.counts[request_in] = min(request_in.pending, budget)
             budget -= schedule.counts[request_in]
+        if schedule.counts:
+            schedule.moves, self._moves = self._moves, []
         return schedule
+
+    def accept_draft(self, request: Request, slot: int) -> None:
+        """The request's last token was computed at this slot. If it lay on a branch, the next pass
+        moves it to its position, before anything else reads or writes the cache."""
+        if slot != request.computed:
+            size, pages = self.pages.page_size, request.pages
+            source, target = (pages[i // size] * size + i % size for i in (slot, request.computed))
+            self._moves.append((source, target))
+        request.accepted += 1
+        self.pages.advance(request, 1)
 
     def make_room_for_drafts(self, request: Request, count: int) -> bool:
         """Leaves each running request a page, so that drafts never cause a preemption."""

@@ -1,6 +1,7 @@
 """One forward pass: what the scheduler chose, as a batch."""
 
 from finback.engine.batching import Span, assemble, sampler_input
+from finback.engine.drafts import NO_DRAFTS, DraftTree
 from finback.engine.request import Request
 from finback.engine.scheduler import Schedule
 from finback.runners.base import Mask, SamplerInput
@@ -16,16 +17,21 @@ class Step:
         rows = 0
         for request, count in schedule.counts.items():
             start, drafts = request.computed, self.drafts(request)
-            span = Span(
-                [*request.tokens[start : start + count], *drafts], start, request.pages.copy()
-            )
-            for position in range(max(start, request.first_wanted), span.stop):
-                before = drafts[: max(0, position + 1 - len(request.tokens))]
-                to_sample.append(sampler_input(request, rows + position - start, position, before))
-                self.owners.append(request)
-            self.spans.append(span)
-            rows += len(span.tokens)
+            tokens = [*request.tokens[start : start + count], *drafts.tokens]
+            for position in range(max(start, request.first_wanted), start + count):
+                to_sample.append(sampler_input(request, rows + position - start, position))
+            first = len(to_sample)
+            for draft, parent in enumerate(drafts.parents):
+                path = drafts.path(draft)
+                each = sampler_input(request, rows + 1 + draft, start + len(path), path)
+                each.parent, each.draft = first + parent, path[-1]
+                to_sample.append(each)
+            self.owners += [request] * (len(to_sample) - len(self.owners))
+            self.spans.append(Span(tokens, start, request.pages.copy(), drafts.parents))
+            rows += len(tokens)
         self.batch = assemble(self.spans, to_sample, schedule.copies) if self.spans else None
+        if self.batch:
+            self.batch.moves = schedule.moves
 
-    def drafts(self, request: Request) -> list[int]:
-        return self.schedule.drafts.get(request, [])
+    def drafts(self, request: Request) -> DraftTree:
+        return self.schedule.drafts.get(request, NO_DRAFTS)

@@ -14,7 +14,7 @@ from finback.files.documents import Document
 from finback.formats.source import Source
 from finback.options.loading import Device, Precision
 from finback.options.sampling import SamplingParams
-from finback.quant.encoding import BF16, FP16, FP32, Encoding, Quantize, Rows
+from finback.quant.encoding import BF16, FP16, FP32, Encoding, Floats, Quantize, Rows, to_floats
 from finback.quant.quantize import convert, is_finite, search
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,10 @@ class Weights:
 
     def __getitem__(self, name: str) -> Weight:
         return self.tensors[name]
+
+    def floats(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
+        stop = self[name].shape[0] if stop is None else stop
+        return to_floats(self.read(name, FP32, start, stop))
 
     def read(self, name: str, encoding: Encoding, start: int, stop: int) -> Rows:
         """Some rows, in the encoding that they are wanted in."""

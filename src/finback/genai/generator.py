@@ -1,7 +1,7 @@
 """GeneratorParams and Generator. A step is a request for one token, made cheap by the cache."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from finback import _core
 from finback.chat.prompt import Prompt
 from finback.engine.batching import sampler_input
+from finback.engine.drafts import NO_DRAFTS, DraftTree
 from finback.engine.request import Guide, Request
 from finback.errors import FinbackError, InputError
 from finback.genai.model import Model, runtime_errors
@@ -71,8 +72,8 @@ class _Row(Guide):
     # As a request's guide, a row only masks: a sampled token counts once the script takes it.
     constrains = True
 
-    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
-        return self.grammar.masks(drafts) if self.grammar else ()
+    def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
+        return self.grammar.masks(drafts) if self.grammar else {}
 
 
 class Generator:
@@ -156,7 +157,11 @@ class Generator:
         sampler = CpuSampler.alone(_core.Pool(1), *shape, self._llm.model.vocabulary)
         given = np.asarray(logits, np.float32).reshape(shape)[list(requests)]
         sampler.logits[: len(given)] = np.clip(given, -1e30, 1e30)  # scripts mask with infinities
-        masks = {i: mask for i, row in enumerate(requests) for mask in self._rows[row].masks(())}
+        masks = {
+            i: mask
+            for i, row in enumerate(requests)
+            for mask in self._rows[row].masks(NO_DRAFTS).values()
+        }
         to_sample = [
             sampler_input(request, 0, len(request.tokens) - 1) for request in requests.values()
         ]

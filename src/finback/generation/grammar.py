@@ -1,13 +1,13 @@
 """Holding a reply to a JSON schema, a regular expression or a Lark grammar, by llguidance."""
 
 import json
-from collections.abc import Sequence
 from copy import copy
 
 import llguidance
 import numpy as np
 
 from finback.chat.schemas import MOST_BYTES, MOST_PROPERTIES, answer_schema, check_size, lark_json
+from finback.engine.drafts import ROOT, DraftTree
 from finback.errors import InputError
 from finback.options import SamplingParams
 from finback.runners.base import Mask
@@ -59,15 +59,14 @@ class Grammar:
         twin._matcher = self._matcher.deep_copy()
         return twin
 
-    def masks(self, drafts: Sequence[int]) -> list[Mask]:
-        """For the next token, and then after each draft, as far as those are allowed."""
-        masks = [self._mask()]
-        for token in drafts:
-            if token == self._eos or not masks[-1][token // 32] >> token % 32 & 1:
-                break
-            self._matcher.consume_token(token)
-            masks.append(self._mask())
-        self._matcher.rollback(len(masks) - 1)
+    def masks(self, drafts: DraftTree, after: int = ROOT) -> dict[int, Mask]:
+        """For the token that follows the root, and each draft that is allowed."""
+        masks = {after: self._mask()}
+        for token, draft in drafts.children(after).items():
+            if token != self._eos and masks[after][token // 32] >> token % 32 & 1:
+                self._matcher.consume_token(token)
+                masks |= self.masks(drafts, draft)
+                self._matcher.rollback(1)
         return masks
 
     def restart(self, text: str) -> bool:

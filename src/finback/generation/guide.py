@@ -2,12 +2,13 @@
 its answer may say."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from finback.chat.openings import Openings
 from finback.chat.prompt import Phase, Prompt, PromptBuilder
+from finback.engine.drafts import DraftTree
 from finback.engine.request import Guide
 from finback.generation.loops import AnswerLoopDetector
 from finback.generation.parser import ReplyParser
@@ -61,8 +62,8 @@ class ReplyGuide(Guide):
         """Copied only once the reply runs, so that those in the queue take no memory for it."""
         return self._compiled and self._compiled.copy()
 
-    def masks(self, drafts: Sequence[int]) -> Sequence[Mask]:
-        return self._grammar.masks(drafts) if self._grammar else ()
+    def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
+        return self._grammar.masks(drafts) if self._grammar else {}
 
     def steer(self, sampled: int) -> int | None:
         if not (self._forced or self.constrains):

@@ -17,15 +17,16 @@ from finback.loading.runners import load_runners, start_engine, stored_weights
 from finback.options.loading import LoadOptions
 from finback.runners.base import Runners
 from finback.runners.plan import UNLIMITED, Plan
+from finback.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from finback.cluster.host import RankInfo
 
 
-def load(plan: Plan) -> Dispatcher:
+def load(plan: Plan, tokenizer: Tokenizer) -> Dispatcher:
     options = plan.options
     if plan.hardware.processes == 1 and not options.ray_address:
-        return start_engine(plan, _weights)
+        return start_engine(plan, _weights, tokenizer)
     from finback.cluster.on_ray import RayCluster
     from finback.cluster.processes import ThisMachine
     from finback.cluster.replicas import Replicas, Topology
@@ -65,7 +66,8 @@ def _load_rank(
         )
     hardware = detect(options)
     hardware = replace(hardware, memory=min(hardware.memory, memory), processes=1)
-    return load_runners(prepare(name, options, hardware)[1], _weights, info.rank)
+    model, plan = prepare(name, options, hardware)
+    return load_runners(plan, _weights, model.tokenizer, info.rank)
 
 
 def _weights(plan: Plan) -> Weights:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from finback import machine
 from finback.formats.base import Checkpoint, Weights
 from finback.formats.cache import CacheFile
 from finback.graph.graph import Graph
+from finback.graph.ops import Value
 from finback.graph.passes.precision import Recipe
 from finback.loading.model import Model
 from finback.options.loading import ModelOptions
@@ -32,22 +33,26 @@ def with_quantizer(
 ) -> Weights:
     """With `rotates`, they are those of `rotated(graph)`."""
 
-    def weighted() -> Weights:
+    def weighted(replaced: Collection[Value] = ()) -> Weights:
         from finback.loading.calibration import imatrix, weighting
 
         weights = stored()
         moments = imatrix.lazy_imatrix(checkpoint, graph, weights, threads)
-        apply = weighting.with_rotations if rotates else weighting.with_importance
         fingerprint = f"{weights.fingerprint} weighted by {imatrix.identity()}"
-        return replace(apply(weights, graph, moments), fingerprint=fingerprint)
+        if rotates:
+            weights = weighting.with_rotations(weights, graph, moments, replaced)
+        else:
+            weights = weighting.with_importance(weights, graph, moments)
+        return replace(weights, fingerprint=fingerprint)
 
     if recipe.quantizer == "imatrix":
         return weighted()
     if recipe.quantizer == "gptq":
+        from finback.loading.calibration.gptq import targets_of
+
         file = CacheFile(checkpoint.name, f"{recipe}{'-rotated' * rotates}-codes")
-        return _calibrated(
-            file, weighted if rotates else stored, Model(checkpoint, options), graph, threads
-        )
+        source = partial(weighted, targets_of(graph, recipe.encoding)) if rotates else stored
+        return _calibrated(file, source, Model(checkpoint, options), graph, threads)
     weights = stored()
     if recipe.quantizer == "rtn":
         return replace(weights, quantize=rtn)

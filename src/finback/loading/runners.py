@@ -10,21 +10,27 @@ from finback.engine.scheduler import Scheduler
 from finback.engine.speculation.base import Drafter
 from finback.engine.speculation.draft_model import ModelDrafter
 from finback.engine.speculation.mtp import MtpDrafter
-from finback.engine.speculation.ngram import NgramDrafter
 from finback.engine.speculation.speculator import Speculator
 from finback.formats.base import Weights
 from finback.runners.backend import Loaded, backend_of
 from finback.runners.base import Runner, Runners
 from finback.runners.plan import Plan
+from finback.tokenizer.tokenizer import Tokenizer
 
 
 def load_runners(
-    plan: Plan, weights_of: Callable[[Plan], Weights], rank: int = 0
+    plan: Plan, weights_of: Callable[[Plan], Weights], tokenizer: Tokenizer, rank: int = 0
 ) -> tuple[Runners, Assemble]:
     """The runners by name, and what makes an engine of them. That can be pickled, for a process
     that drives these runners from afar."""
     runners = dict[str, Runner]()
-    drafter: Callable[[Runner], Drafter] | None = None
+    drafter: Callable[..., Drafter] | None = None
+    if plan.method == "ngram":
+        from finback.engine.speculation.ngram import NgramDrafter
+        from finback.loading.drafting import corpus_for
+
+        corpus, learns = corpus_for(tokenizer, plan.vocabulary), plan.options.enable_prefix_caching
+        drafter = partial(NgramDrafter, corpus, branches=plan.runner == "native", learns=learns)
     if own := plan.draft:  # first, since the other model takes the rest of a GPU
         draft = backend_of(own.runner).load(own, weights_of(own), rank, None)
         runners["drafter"], vocabulary = draft.runner, min(own.vocabulary, plan.vocabulary)
@@ -40,8 +46,8 @@ def load_runners(
     return runners, partial(_engine, scheduler, drafter, plan.most_drafts)
 
 
-def start_engine(plan: Plan, weights_of: Callable[[Plan], Weights]) -> Engine:
-    runners, assemble = load_runners(plan, weights_of)
+def start_engine(plan: Plan, weights_of: Callable[[Plan], Weights], tokenizer: Tokenizer) -> Engine:
+    runners, assemble = load_runners(plan, weights_of, tokenizer)
     return assemble(runners)
 
 
@@ -59,9 +65,9 @@ def _pages(plan: Plan, loaded: Loaded) -> PagePool:
 
 
 def _engine(
-    scheduler: Scheduler, drafter: Callable[[Runner], Drafter] | None, most: int, runners: Runners
+    scheduler: Scheduler, drafter: Callable[..., Drafter] | None, most: int, runners: Runners
 ) -> Engine:
-    if not most:
+    if drafter is None:
         return Engine(runners["model"], scheduler)
-    chosen = drafter(runners["drafter"]) if drafter else NgramDrafter()
+    chosen = drafter(runners["drafter"]) if "drafter" in runners else drafter()
     return Engine(runners["model"], scheduler, Speculator(chosen, most))

@@ -12,14 +12,14 @@ Precision = Literal["int3", "int4", "int5", "int6", "int8", "fp16", "bf16", "fp3
 Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
 RunnerName = Literal["native", "torch", "onnxruntime"]
 LoadFormat = Literal["auto", "dummy"]
-Quantizer = Literal["imatrix", "search", "rtn", "gptq"]
+Quantizer = Literal["imatrix", "lookup", "search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["ngram", "mtp", "draft", "none"]
 Dispatch = Literal["bf16", "fp4"]
 Combine = Literal["bf16", "none", "fp8_blockwise"]
 
-_USUAL_DRAFTS = {"ngram": 12, "mtp": 3, "draft": 4}
+_USUAL_DRAFTS = {"ngram": 15, "mtp": 3, "draft": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +43,8 @@ class ModelOptions(Options):
     )
     load_format: LoadFormat = option("dummy runs the model's shapes with random weights.", "auto")
     quantizer: Quantizer | None = option(
-        "imatrix (the default below 8 bits) weighs errors by a built-in text; gptq loses least and "
-        "takes minutes; search needs no data; rtn is the published folders' plain rounding."
+        "imatrix (the default below 8 bits) weighs errors by a built-in text; gptq also makes up "
+        "for them, and takes minutes; lookup and search need no data; rtn is plain rounding."
     )
     quant_block_size: BlockSize | None = option("Weights that share a scale. Default: 32.")
     quant_asymmetric: bool = option("Give each block a zero point.", False)
@@ -76,7 +76,7 @@ class LoadOptions(ModelOptions):
     )
     enforce_eager: bool = option("On a GPU, replay no graphs and overlap no steps.", False)
     method: Method | None = option(
-        "What drafts tokens for the model to check: the text so far, R1's MTP layer, or "
+        "What drafts tokens for the model to check: n-grams of earlier text, R1's MTP layer, or "
         "--draft-model. The reply stays the same. Default: ngram on a CPU."
     )
     draft_model: str | None = option("A smaller model with the same tokenizer.")

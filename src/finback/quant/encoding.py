@@ -45,6 +45,7 @@ class Encoding(ABC):
     bits: int  # of one weight, without its share of the scales
     block: int = 0  # columns that share a scale; 0 where a whole row does, or there is none
     symmetric: bool = True  # whether it does without zero points
+    table: NDArray[np.int8] | None = None  # what each code is worth, if not its own number
     quantized: ClassVar[bool] = True
 
     @property

@@ -13,7 +13,7 @@ from finback.quant.encoding import Encoding, Floats
 from finback.quant.integer import Blocks
 from finback.quant.quantize import search
 
-_DAMPING = 0.01  # of the mean square input, added to each: few samples would otherwise overfit
+_DAMPING = 0.01  # of the mean square input, added to each, so that none is zero
 _COLUMNS = 64  # rounded one by one between two matmuls
 _TILE = 512
 
@@ -27,11 +27,14 @@ class Statistics:
     feedback: Floats  # in that order, L of H = L D L^T; only what is below the diagonal counts
 
     @classmethod
-    def of(cls, inputs: Floats) -> Self:
+    def of(cls, inputs: Floats, shrinkage: float = 0) -> Self:
+        """With few samples, much of how columns vary together is chance. `shrinkage` counts so many
+        more samples for each column in which they do not."""
         hessian = inputs.T @ inputs
         hessian /= hessian.diagonal().mean() or 1
-        hessian.flat[:: len(hessian) + 1] += _DAMPING
-        importance = hessian.diagonal().copy()
+        importance = hessian.diagonal() + np.float32(_DAMPING)
+        hessian *= len(inputs) / (len(inputs) + shrinkage * len(hessian))
+        hessian.flat[:: len(hessian) + 1] = importance
         order = np.argsort(importance, kind="stable")
         factor = _cholesky(hessian[np.ix_(order, order)])
         factor /= factor.diagonal().copy()

@@ -37,5 +37,9 @@ class Blocks(Quantized):
     columns: int
 
     def decode(self) -> Floats:
-        values = (self.codes.astype(np.float32) - self.zeros[..., None]) * self.scales[..., None]
+        if self.encoding.table is None:
+            steps = self.codes.astype(np.float32) - self.zeros[..., None]
+        else:
+            steps = self.encoding.table[self.codes]
+        values = steps * self.scales[..., None]
         return values.reshape(len(self), -1)[:, : self.columns].astype(np.float32, copy=False)

@@ -5,6 +5,7 @@ import numpy as np
 from finback import machine
 from finback.quant.encoding import Encoding, Floats, Quantize, Quantized, Rows, pad, to_floats
 from finback.quant.integer import Blocks
+from finback.quant.lookup import BEND, LOOKUP
 
 
 def search(weights: Floats, encoding: Encoding, importance: Floats | None = None) -> Blocks:
@@ -23,6 +24,7 @@ def search(weights: Floats, encoding: Encoding, importance: Floats | None = None
         pad(importance, encoding.block),
         encoding.bits,
         encoding.symmetric,
+        BEND if encoding == LOOKUP else 0,
         codes,
         scales,
         zeros,

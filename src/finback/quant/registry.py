@@ -3,5 +3,6 @@
 from finback.quant.encoding import BF16, FP16, FP32, Encoding
 from finback.quant.integer import Integer
 
-_ALL = [*map(Integer, (3, 4, 5, 6, 8)), FP16, BF16, FP32]
+INTEGER_BITS = (3, 4, 5, 6, 8)
+_ALL = [*map(Integer, INTEGER_BITS), FP16, BF16, FP32]
 ENCODINGS: dict[str, Encoding] = {each.precision: each for each in _ALL}

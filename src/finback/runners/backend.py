@@ -17,7 +17,7 @@ from finback.graph.passes.precision import PORTABLE_BITS, Recipe
 from finback.graph.passes.sharding import Parallelism, shard
 from finback.options.loading import Device, Method, RunnerName
 from finback.quant.encoding import FP32, Encoding
-from finback.quant.integer import INT8
+from finback.quant.integer import INT4, INT8
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import MXFP4, Mxfp4, SmallFloat
 from finback.runners.base import Runner
@@ -72,6 +72,7 @@ class GraphBackend(Backend):
 
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
+    has_lookup = False
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -128,6 +129,8 @@ class GraphBackend(Backend):
                 f"Only the native runner has {recipe.encoding.precision}. Use -p int4 or -p int8, "
                 "or -e cpu with no --runner and no -tp."
             )
+        if recipe.quantizer == "lookup" and not self.has_lookup:
+            raise InputError("Only the native runner has lookup. Use another --quantizer.")
         if not recipe.calibrates:
             return recipe
         encoding_of = plan.checkpoint.encoding_of or (lambda _: None)
@@ -144,7 +147,8 @@ class GraphBackend(Backend):
             raise InputError(
                 f"{recipe.quantizer} cannot calibrate {obstacle}. Use the default quantiser."
             )
-        return replace(recipe, quantizer="search")
+        is_usual = self.has_lookup and recipe.encoding == INT4
+        return replace(recipe, quantizer="lookup" if is_usual else "search")
 
     def _encoded(self, graph: Graph, plan: Plan) -> Graph:
         stored = plan.checkpoint.encoding_of or (lambda _: None)

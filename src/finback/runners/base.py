@@ -59,9 +59,11 @@ class SamplerInput:
     prompt_length: int
     banned: Ints
     keep_logits: bool = False
-    given: int | None = (
-        None  # a prompt's token, to report with its logprob in place of a sampled one
-    )
+    given: int | None = None  # a prompt's token, to report with its logprob in place of a sample
+    # For a draft's row: the earlier input that must sample this token. If it does not, a runner
+    # may skip the row.
+    parent: int = -1
+    draft: int = 0
 
 
 class States(NamedTuple):
@@ -89,6 +91,11 @@ class Batch:
     copies: Sequence[tuple[int, int]]  # (from, to) pages, copied in this order before the pass
     to_sample: Sequence[SamplerInput]
     states: States | None = None
+    # For the native runner's trees of drafts. A row follows its parent and sees only the rows on
+    # its path, but a sequence's rows are still cached at consecutive slots.
+    parents: Ints | None = None
+    # (from, to) slots, as page * page_size + index. They are copied in order, before the pages are.
+    moves: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)

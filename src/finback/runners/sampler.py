@@ -43,13 +43,15 @@ class CpuSampler:
                 d.prompt_length,
                 d.banned,
                 masks.get(i, NO_INTS),
+                d.parent,
+                d.draft,
             )
             for i, d in enumerate(to_sample)
         ]
         results = []
         for i, (token, logprob, top) in enumerate(self._inner.sample(rows)):
             sampled = SamplerOutput(token, fault=_FAULTS.get(token))
-            if to_sample[i].sampling.logprobs is not None:
+            if token >= 0 and to_sample[i].sampling.logprobs is not None:
                 sampled.logprobs = Logprobs(token, logprob, dict(top))
             if (given := to_sample[i].given) is not None and not sampled.fault:
                 sampled = self._instead(given, sampled, i)

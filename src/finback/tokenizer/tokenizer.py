@@ -68,6 +68,15 @@ class Tokenizer:
             tokens += self._encode(tokenizer, piece.replace(TYPED, ""))
         return tokens
 
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Trusted texts, on all cores."""
+        with self._blamed():
+            return [e.ids for e in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def ids_of(self, texts: Iterable[str]) -> list[int]:
+        """Of those that are a token by that very name."""
+        return [i for i in map(self._inner.token_to_id, texts) if i is not None]
+
     def encode_prompt(self, text: str, most: int | None = None) -> list[int]:
         """A raw prompt, with one BOS if the model wants one."""
         return self.with_bos(self.encode(valid_text(text), most))

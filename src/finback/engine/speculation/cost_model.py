@@ -1,96 +1,120 @@
-"""How many drafts to verify, from recent acceptance rates and recent step times.
-
-What is no longer measured decays to an optimistic prior, and so is tried again in time.
-"""
+"""How many drafts to verify, from their chances and recent step times."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
-from finback.engine.speculation.base import Bucket, DraftToken
+import numpy as np
 
-_DECAY = 0.99  # of older evidence, at each step
-_PRIOR_WEIGHT = 2.0  # in drafts
-_FIXED_ROWS = 6  # the prior: one more row costs 1 / (2 * rows + this) of a step
+from finback.engine.speculation.base import DraftToken
+
+# The first few rows wait for memory together, and the later ones each for arithmetic. So a row has
+# a cost of its own in each of these ranges.
+_STARTS = np.array([1, 2, 3, 4, 8])
+_WIDTHS = np.append(np.diff(_STARTS), 1 << 20)
+
+_DECAY = 0.997  # of older evidence, at each step
+_RECENT = 10  # steps over which the machine's speed and the context's length count as steady
+_PRIOR_WEIGHT = 1.0
+_FIXED_ROWS = 14  # the prior: one more row costs 1 / (2 * rows + this) of a step
 _OUTLIER = 2.0  # times the usual, beyond which a step was held up by something else
+_REFIT = 8  # steps
+# Steps of one size show nothing. So one step in so many, and more at first, verifies twice or half
+# as many drafts as seems best.
+_TRIAL, _EARLY_TRIAL, _EARLY_STEPS = 32, 4, 48
 
 
-@dataclass
-class _LinearFit:
-    """A step's seconds against its rows, by exponentially weighted least squares."""
+class _StepTimes:
+    """A step's seconds against its rows, by least squares on how both differ from recent steps."""
 
-    weight: float = 0.0
-    rows: float = 0.0
-    seconds: float = 0.0
-    variance: float = 0.0
-    covariance: float = 0.0
+    def __init__(self) -> None:
+        self.steps, self._intercept = 0, 0.0
+        self._means = np.zeros(len(_STARTS) + 1)  # of the rows in each range, then the seconds
+        self._products = np.zeros((len(self._means),) * 2)
+        self._slopes = [0.0] * len(_STARTS)
 
     def add(self, rows: int, seconds: float) -> None:
-        if self.weight:
-            if seconds * _OUTLIER**2 < self.at(rows):  # all so far was a cold start
-                self.weight = self.variance = self.covariance = 0.0
-            seconds = min(seconds, _OUTLIER * self.at(rows))
-        self.weight = self.weight * _DECAY + 1
-        distance = rows - self.rows
-        self.rows += distance / self.weight
-        self.seconds += (seconds - self.seconds) / self.weight
-        self.variance = self.variance * _DECAY + distance * (rows - self.rows)
-        self.covariance = self.covariance * _DECAY + distance * (seconds - self.seconds)
+        if self.steps:
+            if seconds * _OUTLIER**2 < (usual := self.at(rows)):  # all so far was a cold start
+                self.steps, self._products = 0, self._products * 0
+            seconds = min(seconds, _OUTLIER * usual)
+        self.steps += 1
+        change = np.array([*_spread(rows), seconds]) - self._means
+        self._means += change / min(self.steps, _RECENT)
+        if self.steps > 1:
+            self._products = self._products * _DECAY + change[:, None] * change
+        if self.steps % _REFIT == 0 or self.steps < 4 * _REFIT:
+            self._fit()
+        *spread, mean = self._means.tolist()
+        self._intercept = mean - sum(map(float.__mul__, spread, self._slopes))
 
     def at(self, rows: int) -> float:
-        prior = self.seconds / (2 * self.rows + _FIXED_ROWS)
-        slope = (self.covariance + _PRIOR_WEIGHT * prior) / (self.variance + _PRIOR_WEIGHT)
-        slope = min(max(slope, 0), self.seconds / self.rows)  # between free and proportional
-        return self.seconds + slope * (rows - self.rows)
+        return max(self._intercept + sum(map(float.__mul__, _spread(rows), self._slopes)), 1e-9)
+
+    def further(self, rows: int, count: int) -> list[float]:
+        """The seconds that each of so many more rows adds."""
+        return [self._slopes[_range_of(row)] for row in range(rows, rows + count)]
+
+    def is_trial(self, *, more: bool) -> bool:
+        period = _EARLY_TRIAL if self.steps < _EARLY_STEPS else _TRIAL
+        return self.steps % (2 * period) == (period if more else 0)
+
+    def _fit(self) -> None:
+        rows, seconds = 1 + self._means[:-1].sum(), self._means[-1]
+        prior = _PRIOR_WEIGHT * seconds / (2 * rows + _FIXED_ROWS)
+        squares = self._products[:-1, :-1] + _PRIOR_WEIGHT * np.eye(len(_STARTS))
+        slopes = np.linalg.solve(squares, self._products[:-1, -1] + prior)
+        self._slopes = slopes.clip(0, seconds / rows).tolist()  # between free and proportional
+
+
+@cache
+def _spread(rows: int) -> list[float]:
+    """Of the rows after the first, how many lie in each range."""
+    return list(map(float, (rows - _STARTS).clip(0, _WIDTHS)))
+
+
+@cache
+def _range_of(rows: int) -> int:
+    return int(np.searchsorted(_STARTS, rows, "right")) - 1
 
 
 class CostModel:
     def __init__(self) -> None:
-        self._right: defaultdict[Bucket, float] = defaultdict(float)
-        self._tried: defaultdict[Bucket, float] = defaultdict(float)
-        self._fits: defaultdict[int, _LinearFit] = defaultdict(
-            _LinearFit
-        )  # by the size of the batch
+        self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)  # by the batch's size
         self._drafting_seconds = 0.0  # the drafter's seconds for each token of depth
+
+    def floors(self, rows: int, most: int) -> list[float]:
+        """Beside these rows, the chance below which a stream's first, second... draft cannot pay."""
+        if not (times := self._times[rows.bit_length()]).steps:
+            return []
+        speed = rows / times.at(rows) * (0.4 if times.is_trial(more=True) else 1)
+        return [cost * speed for cost in accumulate(times.further(rows, most)[::-1], min)][::-1]
 
     def choose(self, proposals: Sequence[Sequence[DraftToken]], rows: int, room: int) -> list[int]:
         """How much of each proposal to verify beside these rows, for the most tokens a second."""
-        counts, fit = [0] * len(proposals), self._fits[rows.bit_length()]
-        if not fit.weight:
-            return counts
-        chances = []
-        for index, proposed in enumerate(proposals):
-            chance = 1.0
-            for draft in proposed:
-                chance *= self._rate(draft.bucket)
-                chances.append((chance, index))
-        chances.sort(key=lambda entry: -entry[0])
-
-        best, taken, tokens, deepest = rows / fit.at(rows), 0, float(rows), 0
-        for extra, (chance, index) in enumerate(chances[:room], 1):
+        counts, times = [0] * len(proposals), self._times[rows.bit_length()]
+        drafts = ((draft.chance, i) for i, proposed in enumerate(proposals) for draft in proposed)
+        chances = sorted(drafts, reverse=True)[:room]
+        tokens, seconds, deepest = float(rows), times.at(rows), 0
+        best, taken = tokens / seconds, 0
+        for extra, cost in enumerate(times.further(rows, len(chances))):
+            chance, index = chances[extra]
             counts[index] += 1
-            tokens, deepest = tokens + chance, max(deepest, counts[index])
-            if (speed := tokens / (fit.at(rows + extra) + deepest * self._drafting_seconds)) > best:
-                best, taken = speed, extra
-        for _, index in chances[taken:room]:
+            tokens, seconds, deepest = tokens + chance, seconds + cost, max(deepest, counts[index])
+            if (speed := tokens / (seconds + deepest * self._drafting_seconds)) > best:
+                best, taken = speed, extra + 1
+        if times.is_trial(more=True):
+            taken += 1 + taken
+        elif times.is_trial(more=False):
+            taken //= 2
+        for _, index in chances[taken:]:
             counts[index] -= 1
         return counts
 
-    def record_draft(self, bucket: Bucket, right: bool) -> None:
-        self._right[bucket] += right
-        self._tried[bucket] += 1
-
     def record_step(self, seconds: float, rows: int, drafts: int) -> None:
-        self._fits[rows.bit_length()].add(rows + drafts, seconds)
-        self._drafting_seconds *= _DECAY
-        for evidence in (self._right, self._tried):
-            for bucket in evidence:
-                evidence[bucket] *= _DECAY
+        self._times[rows.bit_length()].add(rows + drafts, seconds)
+        self._drafting_seconds *= 0.99
 
     def record_drafting(self, seconds: float, depth: int) -> None:
         self._drafting_seconds += (seconds / depth - self._drafting_seconds) / 4
-
-    def _rate(self, bucket: Bucket) -> float:
-        return (self._right[bucket] + _PRIOR_WEIGHT * bucket.prior) / (
-            self._tried[bucket] + _PRIOR_WEIGHT
-        )

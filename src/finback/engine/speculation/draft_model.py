@@ -5,22 +5,23 @@ from collections.abc import Mapping, Sequence
 from finback.engine.batching import Span, assemble
 from finback.engine.pages import PagePool
 from finback.engine.request import Request
-from finback.engine.speculation.base import Drafter, DraftToken, by_depth, draft_sampler_input
+from finback.engine.speculation.base import ChainDrafter, DraftToken, draft_sampler_input
 from finback.runners.base import Runner, Sampling
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(ChainDrafter):
     """It has pages of its own, and a shadow of each request to hold them. A shadow catches up only
     when drafts are wanted, so a batch too large to gain by them pays nothing."""
 
     def __init__(self, runner: Runner, pages: PagePool, vocabulary: int, context: int) -> None:
         """`vocabulary` is the number of tokens that both models have."""
+        super().__init__(prior=0.75)
         self._runner, self._pages = runner, pages
         self._vocabulary, self._context = vocabulary, context
         self._shadows: dict[Request, Request] = {}
 
-    def propose(self, request: Request, most: int) -> list[DraftToken]:
-        return by_depth(min(most, self._context - len(request.tokens)), prior=0.75)
+    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
+        return self.chain(min(len(floors), self._context - len(request.tokens)))
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:
         copies: list[tuple[int, int]] = []

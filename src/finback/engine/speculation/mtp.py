@@ -13,16 +13,16 @@ from finback.engine.batching import Span, assemble
 from finback.engine.request import Request
 from finback.engine.speculation.base import (
     Accepted,
-    Drafter,
+    ChainDrafter,
     DraftToken,
-    by_depth,
     draft_sampler_input,
 )
 from finback.runners.base import Runner, States
 
 
-class MtpDrafter(Drafter):
+class MtpDrafter(ChainDrafter):
     def __init__(self, runner: Runner) -> None:
+        super().__init__(prior=0.8)
         self._runner = runner
         self._next: dict[Request, tuple[int, int]] = {}  # the last pass's draft, and its row
 
@@ -35,8 +35,8 @@ class MtpDrafter(Drafter):
                 rows += range(first_row, first_row + len(following))
         self._pass(spans, States(np.array(rows, np.int32), own=False), copies)
 
-    def propose(self, request: Request, most: int) -> list[DraftToken]:
-        return by_depth(most * (request in self._next), prior=0.8)
+    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
+        return self.chain(len(floors) if request in self._next else 0)
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:
         for depth in range(max(map(len, wanted.values()))):

@@ -1,79 +1,101 @@
-"""Drafting with no model: a text goes on as it did the last time that it said the same."""
+"""Drafting with no model: a text goes on as texts did before when they said the same.
 
-from array import array
-from itertools import cycle, islice
+It goes by the request's own text, a built-in corpus, and earlier replies with the same salt.
+native/guesser.h finds and scores the drafts.
+"""
 
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from finback import _core
+from finback.engine.drafts import ROOT
 from finback.engine.request import Request
-from finback.engine.speculation.base import Bucket, Drafter, DraftToken
+from finback.engine.speculation.base import Drafter, DraftToken
+from finback.quant.encoding import Floats
+from finback.runners.base import NO_INTS, Ints
 
-_ORDERS = (1, 2, 4)  # the lengths of the runs that are looked up
-_LONGEST = 16  # a longer match is no surer
-_WINDOW = 8  # if half of so many tokens still line up, a copy has only had a word changed
-# By the bit length of the match, where 0 is a copy that has just missed.
-_PRIORS = (0.3, 0.25, 0.6, 0.75, 0.88, 0.95)
+NETWORK = Path(__file__).with_name("network.txt")  # benchmarks/guesser.py fits it to the corpus
+
+_SALTS = 16  # whose replies are remembered
+_GENERATION = 60_000  # tokens; a salt has the one that is filling and the one before
+_DECAY = 0.97  # of older guesses' weight in the trust
+_PRIOR_WEIGHT = 3.0  # in tokens that came as they were expected to
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokens: Ints
+    kinds: Ints  # by token: the first that plays the same part, such as any other number
+
+
+NO_CORPUS = Corpus(NO_INTS, NO_INTS)
+
+
+@cache
+def network() -> Floats:
+    return np.array(NETWORK.read_text(encoding="utf-8").split(), np.float32)
 
 
 class NgramDrafter(Drafter):
-    def __init__(self) -> None:
+    def __init__(
+        self, corpus: Corpus = NO_CORPUS, *, branches: bool = False, learns: bool = True
+    ) -> None:
+        self._kinds, self._branches, self._learns = corpus.kinds, branches, learns
+        self._corpus = _core.History()
+        self._corpus.extend(corpus.tokens, corpus.kinds)
         self._texts: dict[Request, _Text] = {}
+        self._replies: OrderedDict[str, list[_core.History]] = OrderedDict()  # the newest first
 
-    def propose(self, request: Request, most: int) -> list[DraftToken]:
-        if request not in self._texts:
-            self._texts[request] = _Text(request.tokens)
-        if (found := self._texts[request].source()) is None:
+    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
+        if not floors:
             return []
-        length, source = found
-        quoted = source < request.prompt_length
-        # A source that runs into the text's end goes on with what it has just copied.
-        following = islice(cycle(request.tokens[source : source + most]), most)
-        levels = (min(length + depth, _LONGEST).bit_length() for depth in range(most))
-        return [
-            DraftToken(Bucket((level, quoted), _PRIORS[level]), token)
-            for level, token in zip(levels, following, strict=True)
-        ]
+        if (text := self._texts.get(request)) is None:
+            text = self._texts[request] = _Text(request.prompt_length)
+        text.extend(np.asarray(request.tokens[len(text.guesser.text) :]), self._kinds)
+        others = [*self._replies.get(request.salt, ()), self._corpus]
+        return text.propose(others, floors, self._branches)
 
     def forget(self, request: Request) -> None:
         self._texts.pop(request, None)
+        if self._learns and request.finished:
+            self._learn(request.salt, np.asarray(request.tokens[request.prompt_length :]))
+
+    def _learn(self, salt: str, reply: Ints) -> None:
+        generations, reply = self._replies.pop(salt, []), reply[-_GENERATION:]
+        if not generations or len(generations[0]) + len(reply) > _GENERATION:
+            generations = [_core.History(), *generations[:1]]
+        generations[0].extend(reply, self._kinds)
+        self._replies[salt] = generations
+        if len(self._replies) > _SALTS:
+            self._replies.popitem(last=False)
 
 
 class _Text:
-    """Constant time for each new token."""
+    """A text that is unlike the corpus, or sampled hot, is guessed less often than the network
+    expects. Its chances are lowered to match, so that drafting costs it next to nothing."""
 
-    def __init__(self, tokens: "array[int]") -> None:
-        self._tokens = tokens
-        self._after: dict[int, int] = {}  # by a run's hash, what position last followed it
-        self._indexed = 0
-        self._distance: int | None = None  # back to the source that is being copied
+    def __init__(self, prompt_length: int) -> None:
+        self.guesser = _core.Guesser(network(), prompt_length)
+        self._guesses: dict[int, float] = {}  # for the next token, with the network's own chances
+        self._right = self._expected = 0.0
 
-    def source(self) -> tuple[int, int] | None:
-        """How many tokens match, and the position that follows them."""
-        end = len(self._tokens)
-        for position in range(self._indexed + 1, end):
-            self._after.update(dict.fromkeys(self._runs_before(position), position))
-        self._indexed = end - 1
+    def extend(self, tokens: Ints, kinds: Ints) -> None:
+        if len(tokens):
+            self._right = self._right * _DECAY + (tokens[0] in self._guesses)
+            self._expected = self._expected * _DECAY + sum(self._guesses.values())
+            self.guesser.text.extend(tokens, kinds)
 
-        found = {self._after[run] for run in self._runs_before(end) if run in self._after}
-        options = [(self._matching(position), False, position) for position in found]
-        if self._distance:
-            same = self._agreement(end - self._distance, _WINDOW)
-            if 2 * sum(same) >= _WINDOW or same[0]:
-                length = self._matching(end - self._distance)
-                options.append((length, True, end - self._distance))
-        if not options:
-            self._distance = None
-            return None
-        # A copy that has just missed is a better bet than one matching token elsewhere.
-        length, _, position = max(options, key=lambda o: (max(o[0], o[1]), *o[1:]))
-        self._distance = end - position
-        return length, position
-
-    def _runs_before(self, position: int) -> list[int]:
-        return [hash(tuple(self._tokens[max(0, position - n) : position])) for n in _ORDERS]
-
-    def _agreement(self, position: int, most: int) -> list[bool]:
-        """Backwards from that position, and from the end."""
-        earlier = self._tokens[max(0, position - most) : position]
-        return list(map(int.__eq__, reversed(earlier), reversed(self._tokens)))
-
-    def _matching(self, position: int) -> int:
-        return [*self._agreement(position, _LONGEST), False].index(False)
+    def propose(
+        self, others: Sequence[_core.History], floors: Sequence[float], branches: bool
+    ) -> list[DraftToken]:
+        trust = min(1, (self._right + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT))
+        drafts = self.guesser.propose(others, floors, trust, branches)
+        self._guesses = {
+            token: chance / trust for chance, token, parent in drafts if parent == ROOT
+        }
+        return [DraftToken(*draft) for draft in drafts]

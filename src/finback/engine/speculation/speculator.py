@@ -1,11 +1,13 @@
-"""Adding drafts to a step, and learning how often they are accepted."""
+"""Adding drafts to a step, and learning what they cost and how often they are accepted."""
 
 import time
 from dataclasses import dataclass
 
+from finback.engine.batching import Span
+from finback.engine.drafts import DraftTree
 from finback.engine.request import Request
 from finback.engine.scheduler import Schedule, Scheduler
-from finback.engine.speculation.base import Accepted, Drafter, DraftToken
+from finback.engine.speculation.base import Accepted, Drafter, DraftToken, Outcome
 from finback.engine.speculation.cost_model import CostModel
 from finback.engine.step import Step
 
@@ -35,14 +37,15 @@ class Speculator:
     def add_drafts(self, schedule: Schedule, scheduler: Scheduler) -> None:
         if not schedule.counts:
             return
+        rows = sum(schedule.counts.values())
+        floors = self._costs.floors(rows, self.most)
         self._proposals = proposals = {
-            request: self.drafter.propose(request, min(self.most, room))
+            request: self.drafter.propose(request, floors[:room])
             for request, count in schedule.counts.items()
             if count == request.pending == 1
             and (room := request.max_tokens - request.generated - 1) > 0
         }
         self._known.update(proposals)
-        rows = sum(schedule.counts.values())
         counts = self._costs.choose(list(proposals.values()), rows, scheduler.max_rows - rows)
         wanted = {
             request: proposed[:count]
@@ -54,28 +57,27 @@ class Speculator:
             self.drafter.fill(wanted)
             self._costs.record_drafting(time.perf_counter() - began, max(map(len, wanted.values())))
         for request, proposed in wanted.items():
-            schedule.drafts[request] = [
-                draft.token for draft in proposed if draft.token is not None
-            ]
+            tokens = [draft.token for draft in proposed if draft.token is not None]
+            schedule.drafts[request] = DraftTree(
+                tokens, [d.parent for d in proposed[: len(tokens)]]
+            )
         self._began = time.perf_counter()
 
     def review(self, step: Step) -> None:
         """Once the step's tokens are recorded."""
         schedule, spans, kept, row = step.schedule, step.spans, [], 0
+        outcomes: list[Outcome] = []
         for (request, count), span in zip(schedule.counts.items(), spans, strict=True):
             new_tokens = request.tokens[span.start + count :] if request in self._proposals else ()
             accepted = max(len(new_tokens) - 1, 0)
-            kept.append(
-                Accepted(request, span._replace(tokens=span.tokens[: count + accepted]), row)
-            )
+            tokens = request.tokens[span.start : span.start + count + accepted]
+            kept.append(Accepted(request, Span(tokens, span.start, span.pages), row))
             row += len(span.tokens)
-            # A proposal that was not verified is evidence too, if its token is known.
-            for draft, token in zip(self._proposals.get(request, ()), new_tokens, strict=False):
-                if draft.token is not None:
-                    self._costs.record_draft(draft.bucket, draft.token == token)
+            outcomes.append((self._proposals.get(request, ()), new_tokens))
             if drafts := schedule.drafts.get(request):
                 self.counts.drafted += len(drafts)
                 self.counts.kept[accepted] += 1
+        self.drafter.review(outcomes)
         self.drafter.follow(kept, schedule.copies)
         rows = sum(schedule.counts.values())
         if rows == len(schedule.counts) > 0:  # a prompt's rows cost less than those of streams

@@ -13,11 +13,11 @@ from finback.options import ModelOptions
 from finback.options.loading import Quantizer
 from finback.quant.encoding import BF16, FP16, FP32, USUAL_BLOCK, Encoding
 from finback.quant.integer import INT4, INT8, Integer
+from finback.quant.lookup import LOOKUP
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import SmallFloat
 
 PORTABLE_BITS = (4, 8)  # what MatMulNBits and the GPU kernels hold
-NATIVE_BITS = (3, 4, 5, 6, 8)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Recipe:
                 f"{options.precision} is not quantised, so a quantiser's options do not apply. "
                 "Drop them, or use -p int4 or -p int8."
             )
+        if quantizer == "lookup" and encoding != INT4:
+            raise InputError("lookup is a form of int4, in symmetric blocks of 32. Use -p int4.")
         return cls(encoding, quantizer) if quantizer else cls.usual(encoding)
 
     @classmethod
@@ -66,6 +68,8 @@ def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTA
     """rtn treats all matrices alike, as published folders do. The others give some more bits, of
     the `widths` that the runner has."""
     encoding = table = sensitive = finer = outgoing = recipe.encoding
+    if recipe.quantizer == "lookup":
+        encoding = outgoing = LOOKUP
     if recipe.quantizer == "rtn":
         table = FP16
     elif encoding.quantized:

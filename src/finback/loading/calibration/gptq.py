@@ -14,11 +14,21 @@ from finback.graph.ops import Linear, Param, Value
 from finback.graph.passes.rotate import integer_linears, rotated_linear
 from finback.loading.calibration import sections
 from finback.loading.calibration.weighting import RotatedMatrix
-from finback.quant.encoding import FP32, Encoding, to_floats
+from finback.quant.encoding import Encoding
 from finback.quant.gptq import Statistics, gptq
 from finback.quant.integer import Blocks
 
 Sequences = Sequence[Sequence[int]]
+
+_SHRINKAGE = 2  # with 1,024 tokens, SmolLM2-135M loses half as much as without
+
+
+def targets_of(graph: Graph, encoding: Encoding) -> dict[Value, Linear]:
+    """The layers' linears that are below 8 bits or in `encoding`."""
+    linears = (node for each in sections.sections(graph) for node in integer_linears(each))
+    return {
+        n.out: n for n in linears if n.weight.encoding.bits < 8 or n.weight.encoding == encoding
+    }
 
 
 def calibrated_weights(
@@ -30,20 +40,16 @@ def calibrated_weights(
     text_identity: str,
     threads: int,
 ) -> Weights:
-    """`weights`, with GPTQ's in place of those that the graph's layers want below 8 bits or in
-    `encoding`. Where they have rotated forms, it is those that are replaced."""
+    """`weights`, with GPTQ's for the targets. Where those have rotated forms, it is for those."""
     targets: dict[Value, Param] = {}
-    for node in (node for each in sections.sections(graph) for node in integer_linears(each)):
-        if node.weight.encoding.bits < 8 or node.weight.encoding == encoding:
-            matrix = weights.tensors.get((own := rotated_linear(node).weight).name)
-            targets[node.out] = own if matrix else node.weight
-            if isinstance(matrix, RotatedMatrix):
-                matrix.corrects_mean = False  # GPTQ sees to the mean itself
+    for out, node in targets_of(graph, encoding).items():
+        own = rotated_linear(node).weight
+        targets[out] = own if own.name in weights.tensors else node.weight
     return with_codes(
         file,
         weights,
         {param.name: param.encoding for param in targets.values()},
-        f"{weights.fingerprint} calibrated on {text_identity}",
+        f"{weights.fingerprint} calibrated on {text_identity} with {_SHRINKAGE}",
         lambda: _quantize(graph, targets, weights, text(), threads),
         "Calibrating",
     )
@@ -70,12 +76,8 @@ def _quantize(
                 if value not in statistics:
                     inputs = outputs.pop(value)
                     statistics[value] = Statistics.of(
-                        rotated.rotation().inputs(inputs) if rotated else inputs
+                        rotated.rotation().inputs(inputs) if rotated else inputs, _SHRINKAGE
                     )
                     del inputs
-                exact = (
-                    rotated.exact(0, rows)
-                    if rotated
-                    else to_floats(weights.read(param.name, FP32, 0, rows))
-                )
+                exact = rotated.exact(0, rows) if rotated else weights.floats(param.name)
                 yield gptq(exact, param.encoding, statistics[value])

@@ -55,7 +55,8 @@ def own_text(model: Model, threads: int) -> list[list[int]]:
         chosen = fitted(model, partial(plan, options=options, hardware=detect(options)))
     except FinbackError as error:
         raise InputError(f"{error} With --calibration FILE it need not be loaded whole.") from None
-    engine, builder = start_engine(chosen, stored_weights), model.request_builder(window)
+    engine = start_engine(chosen, stored_weights, model.tokenizer)
+    builder = model.request_builder(window)
     questions, text, left = enumerate(itertools.cycle(_QUESTIONS)), [], wanted
     try:
         with progress.track("Writing calibration text", wanted, unit="tokens") as advance:

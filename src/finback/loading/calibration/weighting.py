@@ -1,7 +1,7 @@
 """Weights that are quantised by an imatrix as they are read."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -12,14 +12,17 @@ from finback.graph.graph import Graph
 from finback.graph.ops import Linear, Norm, Param, Value
 from finback.graph.passes.rotate import integer_linears, rotated_linear
 from finback.loading.calibration.imatrix import Imatrix
-from finback.quant.encoding import FP32, Encoding, Floats, to_floats
+from finback.quant.encoding import FP32, Encoding, Floats
 from finback.quant.imatrix import Moments, Rotation
 from finback.quant.integer import Blocks
 from finback.quant.quantize import search
 
 
-def with_rotations(weights: Weights, graph: Graph, imatrix: Imatrix) -> Weights:
-    """Adds the tensors of `rotated(graph)`."""
+def with_rotations(
+    weights: Weights, graph: Graph, imatrix: Imatrix, replaced: Collection[Value] = ()
+) -> Weights:
+    """Adds the tensors of `rotated(graph)`. A bias takes off its matrix's mean error, except in
+    the linears whose matrices will be `replaced` by another quantiser's."""
     rotation_of = cache(lambda value: Rotation(imatrix(value)))
     tensors: dict[str, Weight] = {}
     for node in integer_linears(graph):
@@ -27,7 +30,8 @@ def with_rotations(weights: Weights, graph: Graph, imatrix: Imatrix) -> Weights:
         assert own.bias
         matrix = RotatedMatrix(weights, node.weight.name, own.weight, rotation)
         tensors[own.weight.name] = matrix
-        tensors[own.bias.name] = _Vector(own.bias.shape, partial(_bias, weights, node, matrix))
+        bias = partial(_bias, weights, node, None if node.out in replaced else matrix)
+        tensors[own.bias.name] = _Vector(own.bias.shape, bias)
         tensors[own.factors.name] = _Vector(own.factors.shape, lambda r=rotation: r().factors)  # type: ignore[misc]
     return replace(weights, tensors={**weights.tensors, **tensors})
 
@@ -56,12 +60,11 @@ class RotatedMatrix:
         self, weights: Weights, source: str, param: Param, rotation: Callable[[], Rotation]
     ) -> None:
         self.shape, self.encoding, self.rotation = param.shape, param.encoding, rotation
-        self.corrects_mean = True  # not once another quantiser has taken its place
         self._weights, self._source = weights, source
         self._errors = np.full(self.shape[0], np.nan, np.float32)
 
     def exact(self, start: int, stop: int) -> Floats:
-        return self.rotation().weights(_floats(self._weights, self._source, start, stop))
+        return self.rotation().weights(self._weights.floats(self._source, start, stop))
 
     def rows(self, start: int, stop: int) -> Blocks:
         rounded = search(exact := self.exact(start, stop), self.encoding)
@@ -92,7 +95,7 @@ class _WeightedMatrix:
         return self.param.encoding
 
     def rows(self, start: int, stop: int) -> Blocks:
-        rows, moments = _floats(self.weights, self.param.name, start, stop), self.moments()
+        rows, moments = self.weights.floats(self.param.name, start, stop), self.moments()
         scales = moments.scales if self.scaled else np.float32(1)
         importance = np.asarray(moments.importance / np.square(scales), np.float32)
         return search(rows * scales, self.encoding, importance)
@@ -108,15 +111,10 @@ class _Vector:
         return self.values()[start:stop]
 
 
-def _bias(weights: Weights, node: Linear, matrix: RotatedMatrix) -> Floats:
-    rows = node.out.width
-    own = _floats(weights, node.bias.name, 0, rows) if node.bias else np.zeros(rows, np.float32)
-    return own + matrix.mean_errors() if matrix.corrects_mean else own
+def _bias(weights: Weights, node: Linear, corrected: RotatedMatrix | None) -> Floats:
+    own = weights.floats(node.bias.name) if node.bias else np.zeros(node.out.width, np.float32)
+    return own + corrected.mean_errors() if corrected else own
 
 
 def _folded(weights: Weights, norm: Param, imatrix: Imatrix, value: Value) -> Floats:
-    return _floats(weights, norm.name, 0, value.width) / imatrix(value).scales
-
-
-def _floats(weights: Weights, name: str, start: int, stop: int) -> Floats:
-    return to_floats(weights.read(name, FP32, start, stop))
+    return weights.floats(norm.name) / imatrix(value).scales

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+from finback import machine
 from finback.formats.base import Weights
 from finback.formats.cache import CacheFile
 from finback.graph.footprint import Footprint, footprint
 from finback.graph.graph import Graph
-from finback.graph.passes.precision import NATIVE_BITS
 from finback.graph.passes.rotate import RotatedLinear, rotated
 from finback.quant.encoding import FP32
+from finback.quant.registry import INTEGER_BITS
 from finback.runners.backend import GraphBackend, Loaded, kept_pages
 from finback.runners.base import Runner
 from finback.runners.plan import Plan
@@ -18,7 +19,8 @@ from finback.runners.plan import Plan
 class NativeBackend(GraphBackend):
     devices = ("auto", "cpu")
     default_method = "ngram"
-    widths = NATIVE_BITS
+    widths = INTEGER_BITS
+    has_lookup = True
 
     def device(self, plan: Plan) -> str:
         return plan.hardware.instruction_set
@@ -52,6 +54,8 @@ class NativeBackend(GraphBackend):
             file = CacheFile(name, f"{variant}-mtp")
             packed = open_packed(file, plan.mtp, weights, plan.threads, beside=packed)
             mtp = new_runner(plan.mtp, packed, pool=runner.pool, drafts_for=runner)
+        if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
+            runner.place(nodes)
         return Loaded(runner, kept_pages(plan), plan.options.max_num_seqs, mtp)
 
 

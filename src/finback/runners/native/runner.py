@@ -1,7 +1,7 @@
 """The native runner."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class NativeRunner:
         drafts_for: "NativeRunner | None" = None,
     ) -> None:
         """An MTP layer `drafts_for` the model whose hidden states it reads."""
-        self.max_rows, self.page_count = max_rows, page_count
+        self.max_rows, self.page_count, self._threads = max_rows, page_count, threads
         self._weights, self._steps, self._committed = weights, 0, 0
         isa = machine.instruction_set()
         self.pool = pool or _core.Pool(threads)
@@ -58,6 +58,8 @@ class NativeRunner:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
         if sys.platform == "win32":
             self._commit(max([int(batch.pages.max(initial=0)), *map(max, batch.copies)]) + 1)
+        if batch.moves:
+            self._program.plan.move(batch.moves)
         for page, target in batch.copies:
             for cache in self._program.caches:
                 cache[target] = cache[page]
@@ -70,13 +72,22 @@ class NativeRunner:
             [given] = self._program.inputs.values()
             given[: len(batch.tokens)] = source._states[batch.states.rows]
         wanted = np.array([each.row for each in batch.to_sample], np.int32)
-        self._program.plan.run(
-            batch.tokens, batch.positions, batch.row_starts, batch.pages, batch.page_starts, wanted
-        )
+        sequences = batch.row_starts, batch.pages, batch.page_starts
+        self._program.plan.run(batch.tokens, batch.positions, *sequences, wanted, batch.parents)
         return batch
 
     def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
         return self._sampler.sample(handle.to_sample, masks)
+
+    def place(self, nodes: Mapping[int, Collection[int]]) -> int:
+        """Spreads the threads over these NUMA nodes, by their CPUs, and moves each thread's weights
+        to its node. Returns the bytes that are then in place."""
+        of_cpu = [node for node, cpus in nodes.items() for _ in cpus]
+        homes = [of_cpu[thread * len(of_cpu) // self._threads] for thread in range(self._threads)]
+        # Thread 0 is the caller's. The first node is left a core for it.
+        for thread, node in enumerate(homes[1:], 1):
+            self.pool.pin(thread, list(nodes[node]))
+        return self._program.plan.place(homes)
 
     def close(self) -> None:
         del self._sampler, self._program, self._weights, self._states, self.pool

@@ -1,0 +1,110 @@
+#include "../plan.h"
+
+#include "bindings/bindings.h"
+
+namespace finback {
+namespace {
+
+using Pages = nb::ndarray<nb::c_contig, nb::device::cpu>;
+
+CacheType cache_type(nb::dlpack::dtype dtype) {
+  if (dtype == nb::dtype<uint8_t>()) return CacheType::kFp8;  // NumPy has no type for it
+  const bool is_float = dtype.code == nb::dtype<float>().code && dtype.lanes == 1;
+  require(is_float && (dtype.bits == 16 || dtype.bits == 32), "a cache's pages have another type");
+  return dtype.bits == 16 ? CacheType::kFp16 : CacheType::kFp32;
+}
+
+Cache cache_in(const Pages& pages, int heads, int kv_heads, int head_size, int rotary) {
+  constexpr int kMost = 1 << 10;  // so that the sizes below cannot wrap
+  require(pages.ndim() == 2 && std::max({kv_heads, head_size, rotary}) <= kMost &&
+              std::min(kv_heads, head_size) > 0,
+          "a cache's pages have another size");
+  Cache cache{static_cast<uint8_t*>(pages.data()),
+              cache_type(pages.dtype()),
+              heads,
+              kv_heads,
+              head_size,
+              round_up(head_size, kPanel),
+              rotary};
+  const int numbers = rotary ? round_up(key_size(cache), kPanel) : 2 * kv_heads * cache.padded_size;
+  require(extent(pages, 1) == kPanel * numbers, "a cache's pages have another size");
+  return cache;
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& m) {
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int>(), "threads"_a)
+      .def("pin", [](Pool& self, int thread,
+                     const std::vector<int>& cpus) { pin(self.worker(thread), cpus); })
+      .def_prop_ro("sleeping", &Pool::sleeping);
+
+  nb::class_<Plan>(m, "Plan")
+      .def(
+          "__init__",
+          [](Plan* self, Pool& pool, const std::string& isa, int max_rows) {
+            new (self) Plan(pool, kernels_named(isa), max_rows);
+          },
+          nb::keep_alive<1, 2>())
+      .def("embed", &Plan::embed)
+      .def("angles", [](Plan& self, Vector frequencies, float gain,
+                        Activation out) { self.angles(span(frequencies), gain, out); })
+      .def("norm", [](Plan& self, Activation x, Vector weight, int groups, float epsilon,
+                      Activation out) { self.norm(x, span(weight), groups, epsilon, out); })
+      .def("add", &Plan::add)
+      .def("swiglu", &Plan::swiglu)
+      .def("concat", &Plan::concat)
+      .def("matmul", &Plan::matmul, "x"_a, "ends"_a.none(), "projections"_a, "gate"_a.none())
+      .def("attention",
+           [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
+              Activation k, Activation v, Activation angles, float scale, Activation out) {
+             const Cache cache = cache_in(pages, heads, kv_heads, head_size, 0);
+             self.attention(cache, extent(pages, 0), q, k, v, angles, scale, out);
+           })
+      .def("latent_attention",
+           [](Plan& self, Pages pages, int heads, int query_size, int rotary, bool interleaved,
+              Activation q, Activation absorbed, Activation latent, Vector norm, float epsilon,
+              Activation angles, float scale, Activation out) {
+             require(heads > 0 && rotary > 0, "latent attention needs heads and a rotary part");
+             int groups = ceil_div(heads, kPanel);
+             while (heads % groups) ++groups;
+             const Cache cache = cache_in(pages, heads, groups, extent(norm, 0), rotary);
+             const Latents in{q, absorbed, latent, query_size, norm.data(), epsilon, interleaved};
+             self.latent_attention(cache, extent(pages, 0), in, angles, scale, out);
+           })
+      .def("per_head", &Plan::per_head)
+      .def("experts",
+           [](Plan& self, Activation x, Activation scores, Vector bias, int groups, int kept_groups,
+              int chosen, float gain, bool normalize,
+              const std::vector<std::tuple<Matrix, Matrix, Matrix>>& matrices, Activation residual,
+              Activation out) {
+             std::vector<Expert> experts;
+             for (const auto& [gate, up, down] : matrices) experts.push_back({gate, up, down});
+             const Routing routing{span(bias), groups, kept_groups, chosen, gain, normalize};
+             self.experts(x, scores, routing, std::move(experts), residual, out);
+           })
+      .def("select_rows", &Plan::select_rows)
+      .def(
+          "run",
+          [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages, Ints page_starts,
+             Ints wanted, std::optional<Ints> parents) {
+            const nb::gil_scoped_release unlocked;
+            self.run({span(tokens), span(positions), span(row_starts), span(pages),
+                      span(page_starts), span(wanted),
+                      parents ? span(*parents) : std::span<const int32_t>()});
+          },
+          "tokens"_a, "positions"_a, "row_starts"_a, "pages"_a, "page_starts"_a, "wanted"_a,
+          "parents"_a = nb::none())
+      .def("move", [](Plan& self,
+                      const std::vector<std::pair<int64_t, int64_t>>& moves) { self.move(moves); })
+      .def("place", [](Plan& self, const std::vector<int>& nodes) {
+        const nb::gil_scoped_release unlocked;
+        size_t bytes = 0;
+        for (const Share& share : self.shares())
+          bytes += move_to_node(share, nodes.at(share.thread));
+        return bytes;
+      });
+}
+
+}  // namespace finback

@@ -1,0 +1,41 @@
+// Preparing weights.
+#include "bindings/bindings.h"
+
+namespace finback {
+namespace {
+
+void search_scales(const std::string& isa, Array<const float, 2> weights, Vector importance,
+                   int bits, bool symmetric, float bend, Array<uint8_t, 2> codes,
+                   Array<float, 2> scales, Array<uint8_t, 2> zeros) {
+  const size_t blocks = scales.shape(1), block = blocks ? weights.shape(1) / blocks : 0;
+  require(bits >= 2 && bits <= 8 && block > 0 && block % 16 == 0 &&
+              scales.size() * block == weights.size() && importance.size() == blocks * block &&
+              codes.size() == weights.size() && zeros.size() == scales.size(),
+          "blocks are multiples of 16 weights, at 2 to 8 bits");
+  const Kernels& kernels = kernels_named(isa);
+  const Grid grid{bits, static_cast<int>(block), symmetric, bend};
+  const nb::gil_scoped_release unlocked;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    kernels.search_scale(weights.data() + i * block, importance.data() + i % blocks * block, grid,
+                         codes.data() + i * block, scales.data() + i, zeros.data() + i);
+  }
+}
+
+void hadamard(const std::string& isa, Array<float, 2> rows, Vector factors) {
+  const size_t width = factors.size();
+  require(rows.shape(1) == width && width % kBlock == 0, "the factors do not fit their rows");
+  const Kernels& kernels = kernels_named(isa);
+  const nb::gil_scoped_release unlocked;
+  for (size_t i = 0; i < rows.size(); i += kBlock) {
+    kernels.hadamard(rows.data() + i, factors.data() + i % width, rows.data() + i);
+  }
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& m) {
+  m.def("search_scales", search_scales);
+  m.def("hadamard", hadamard, "isa"_a, "rows"_a.noconvert(), "factors"_a);
+}
+
+}  // namespace finback

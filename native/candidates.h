@@ -1,0 +1,68 @@
+// The tokens that may come next, found by what followed the same ones before, and their features.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
+#include "history.h"
+
+namespace finback {
+
+// One way to look the last tokens up: a run of them that ends `gap` tokens back. What came `skip`
+// tokens after that run is a candidate. So a copy is followed past a changed or an added word.
+struct Probe {
+  int chain, gap, skip;
+  int reach;     // the most occurrences that are read
+  float weight;  // in the rough score that picks which candidates get features
+};
+constexpr Probe kProbes[] = {
+    {3, 0, 0, 12, 3},    {2, 0, 0, 24, 2},    {1, 0, 0, 48, 1.5f}, {0, 0, 0, 96, 1},
+    {0, 1, 1, 24, 0.3f}, {1, 1, 1, 12, 0.5f}, {1, 2, 2, 8, 0.3f},  {1, 1, 0, 8, 0.3f},
+};
+constexpr int kProbeCount = std::size(kProbes);
+
+// The request's own text, and all other texts together.
+constexpr int kSources = 2;
+constexpr int kCandidates = 12;
+constexpr int kFeatures = kSources * (2 * kProbeCount + 9);
+
+struct Texts {
+  const History* own;
+  int prompt_end;
+  std::span<const History* const> others;  // the newest first
+};
+
+class Candidates {
+ public:
+  // `next` points past the last tokens, of which History::kMargin must be readable.
+  void find(const Texts& texts, const History::Entry* next);
+
+  int size() const { return std::min(kCandidates, static_cast<int>(tallies_.size())); }
+  History::Entry entry(int index) const { return tallies_[order_[index]].entry; }
+  void features(int index, const Texts& texts, float* out) const;
+
+ private:
+  // Over the places where a token followed.
+  struct Evidence {
+    float counts[kProbeCount], votes;
+    int exact, loose, agreeing, shared, latest;  // the best of each
+  };
+  struct Tally {
+    History::Entry entry;
+    Evidence evidence[kSources];
+    float rough;
+  };
+
+  void probe(const History& text, int source, int probe, const History::Entry* next, int& reach);
+  Tally& tally(History::Entry entry);
+
+  std::vector<Tally> tallies_;
+  std::vector<int> order_;
+  std::array<int16_t, 2048> slots_;   // of the tallies, by a hash of their tokens
+  std::array<uint8_t, 1024> nearby_;  // whether a token with this hash is among the last
+  float totals_[kSources][kProbeCount], votes_[kSources];
+};
+
+}  // namespace finback

@@ -1,0 +1,199 @@
+// The inner loop for quantised weights, whose activations have 8 bits.
+#pragma once
+
+#include "kernels/streams.h"
+#include "kernels/tile.h"
+
+namespace finback {
+namespace {
+
+// Half the registers hold sums: for many rows and few vectors, or the other way round.
+constexpr int kSums = kRegisters / 2, kRegisterRows = kSums / 2;
+
+// out[row][32] += x[row] * one tile. A group's integer sums are exact in any order, so however the
+// rows are taken, each output gets the same float operations.
+template <class Weights>
+struct IntegerMatmul {
+  const Weights w;
+  const Block* x;
+  float* __restrict out;
+
+  static constexpr Layout kLayout = Weights::kLayout;
+  static constexpr Code kCode = kLayout.code;
+  static constexpr int kColumns = kBlock / kLayout.groups;
+  // Of a code once it is looked up.
+  static constexpr int kBits = kCode == Code::kLookup ? kLayout.table_bits
+                               : kCode == Code::kE2m1 ? 5
+                                                      : kLayout.bits;
+  // Of the middle code, what unpacking leaves in the codes and what it takes off.
+  static constexpr float kLeft = kBits < 8 ? 1 << (kBits - 1) : kCentredBytes ? 0 : 128;
+  static constexpr float kTaken = kBits < 8 ? 0 : 128 - kLeft;
+  // The columns that dot4 can sum.
+  static constexpr int kRun = kShortSums && kBits < 8 ? lesser(kColumns, 512 >> kBits) : kColumns;
+
+  // So many rows at a time, and the rest in the sizes that `kThrees` allows.
+  template <bool kThrees, int Rows = kRegisterRows>
+  FINBACK_INLINE void run(int rows, int row = 0) const {
+    for (; row + Rows <= rows; row += Rows) across_panel<Rows>(row);
+    if constexpr (Rows > 1) {
+      if (row < rows)
+        run<kThrees, (kThrees && Rows == 4 ? 3 : Rows == 3 ? 2 : Rows / 2)>(rows, row);
+    }
+  }
+
+  template <int Rows>
+  FINBACK_INLINE void across_panel(int row) const {
+    constexpr int kVectors = lesser(kPanelVectors, Rows * 8 <= kSums   ? 8
+                                                   : Rows * 4 <= kSums ? 4
+                                                                       : 2);
+    FINBACK_ROLLED for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+      FINBACK_UNROLL for (int group = 0; group < kLayout.groups; ++group) {
+        FINBACK_RELOAD;
+        Sums8 sums[Rows][kVectors] = {};
+        if constexpr (kMatrixUnits && Rows % 2 == 0) {
+          multiply_pairs(sums, row, first, group * kColumns);
+        } else {
+          multiply(sums, row, first, group * kColumns);
+        }
+        scale(sums, row, first, group);
+      }
+    }
+  }
+
+  template <int Rows, int Vectors>
+  FINBACK_INLINE void multiply(Sums8 (&sums)[Rows][Vectors], int row, int first, int start) const {
+    constexpr int kSteps = kRun == 8 ? 2 : 1;  // so short a run is best summed at once
+    [[maybe_unused]] Sums4 runs[Rows][Vectors];
+    FINBACK_UNROLL for (int i = 0; i < kColumns; i += 4 * kSteps) {
+      Codes codes[kSteps][Vectors];
+      FINBACK_UNROLL for (int n = 0; n < kSteps * Vectors; ++n) {
+        codes[n / Vectors][n % Vectors] =
+            w.codes(start + i + n / Vectors * 4, first + n % Vectors * kLanes);
+      }
+      FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
+        FINBACK_UNROLL for (int step = 0, c = i; step < kSteps; ++step, c += 4) {
+          const auto inputs = broadcast(x[row + r].codes, start + c);
+          FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+            if constexpr (kBits == 8 || !kShortSums) {
+              sums[r][v] = dot8(sums[r][v], codes[step][v], inputs);
+            } else {
+              runs[r][v] = dot4(c % kRun ? runs[r][v] : Sums4{}, codes[step][v], inputs);
+              if ((c + 4) % kRun == 0) sums[r][v] = widen(sums[r][v], runs[r][v]);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  // For an instruction that takes two rows and eight columns at once.
+  template <class Sums, int Rows, int Vectors>
+  FINBACK_INLINE void multiply_pairs(Sums (&sums)[Rows][Vectors], int row, int first,
+                                     int start) const {
+    FINBACK_UNROLL for (int i = 0; i < kColumns; i += 8) {
+      Codes codes[Vectors][2];
+      FINBACK_UNROLL for (int v = 0; v < 2 * Vectors; ++v) {
+        codes[v / 2][v % 2] = w.codes(start + i + v % 2 * 4, first + v / 2 * kLanes);
+      }
+      FINBACK_UNROLL for (int r = 0; r < Rows; r += 2) {
+        FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+          dot_pair(sums[r][v], sums[r + 1][v], codes[v], x + row + r, start + i);
+          if (i + 8 == kColumns) part_rows(sums[r][v], sums[r + 1][v]);
+        }
+      }
+    }
+  }
+
+  template <int Rows, int Vectors>
+  FINBACK_INLINE void scale(const Sums8 (&sums)[Rows][Vectors], int row, int first,
+                            int group) const {
+    // Read once, since for all that the compiler knows, a store to `out` may change them.
+    Floats scales[Vectors], shifts[Vectors] = {};
+    FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      scales[v] = w.scales(group, first + v * kLanes);
+      if constexpr (kCode == Code::kZeroPoint) {
+        shifts[v] = mul(sub(w.shifts(group, first + v * kLanes), splat(kTaken)), splat(0.125f));
+      } else if constexpr (kCode == Code::kMinimum) {
+        shifts[v] = mul(w.shifts(group, first + v * kLanes), splat(-0.125f));
+      }
+    }
+    FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats step = splat(x[row + r].scale), offset = offset_of(x[row + r], group);
+      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        float* outputs = out + (row + r) * kPanel + first + v * kLanes;
+        Floats total = load(outputs);
+        if constexpr (kCode == Code::kMinimum) total = fma(shifts[v], offset, total);
+        store(outputs, fma(centred(finish(sums[r][v]), step, offset, shifts[v]), scales[v], total));
+      }
+    }
+  }
+
+  FINBACK_INLINE static Floats offset_of(const Block& block, int group) {
+    if (kLayout.groups == 1) return splat(block.offset);
+    return group ? sub(splat(block.offset), splat(block.low_offset)) : splat(block.low_offset);
+  }
+
+  // The sums in the activations' scale, with the weights' zero points taken off.
+  FINBACK_INLINE static Floats centred(Floats sums, Floats step, Floats offset, Floats eighths) {
+    if constexpr (kCode == Code::kE2m1) {
+      return fma(sums, mul(step, splat(0.5f)), mul(offset, splat(0.75f)));
+    } else if constexpr (kCode == Code::kZeroPoint) {
+      return fma(sums, step, mul(eighths, offset));
+    } else if constexpr (kCode == Code::kMinimum || kLeft == 0) {
+      return mul(sums, step);
+    } else {
+      return fma(sums, step, kLeft == 8 ? offset : mul(splat(kLeft / 8), offset));
+    }
+  }
+};
+
+template <Format F, bool kKeep>
+FINBACK_NOINLINE void integer_tiles(GroupTiles tiles, const Matrix& w, const int8_t* table,
+                                    const Block* x, int total_rows, int rows, float* out,
+                                    Unpacked& kept) {
+  constexpr size_t kTileBytes = tile_bytes(F), kFactorBytes = factor_bytes(F);
+  size_t offset = 0, factors = 0;
+  for (int b = 0; b < w.blocks; ++b, x += total_rows) {
+    if (kFactorBytes && b % kSuperblock == 0) {
+      for (int s = 0; s < tiles.count; ++s) {
+        prefetch<kFactorBytes>(tiles[s] + offset + kPrefetchDistance);
+      }
+      factors = offset, offset += kFactorBytes;
+    }
+    for (int part = 0; part < w.parts; ++part, offset += kTileBytes) {
+      for (int s = 0; s < tiles.count; ++s) {
+        const Tile<F> tile{tiles[s] + offset, reinterpret_cast<const Half*>(tiles[s] + factors),
+                           table};
+        prefetch<kTileBytes>(tile.data + kPrefetchDistance);
+        float* sums = out + s * rows * kPanel;
+        if constexpr (kKeep) {
+          IntegerMatmul<KeptTile<F, true>>{{tile, kept}, x, sums}
+              .template across_panel<kRegisterRows>(0);
+          IntegerMatmul<KeptTile<F, false>>{{tile, kept}, x, sums}.template run<false>(
+              rows, kRegisterRows);
+        } else {
+          IntegerMatmul<Tile<F>>{tile, x, sums}.template run<true>(rows);
+        }
+      }
+    }
+  }
+}
+
+template <Format F>
+void integer_matmul(GroupTiles tiles, const Matrix& w, const Block* x, int total_rows, int rows,
+                    float* out) {
+  constexpr Layout kLayout = layout_of(F);
+  Unpacked kept;  // were it the loop's own, a compiler would try to hold it in registers
+  int8_t table[16] = {};
+  for (int i = 0; i < 16 && kLayout.code == Code::kLookup; ++i) {
+    table[i] = static_cast<int8_t>(w.table[i] + static_cast<int>(IntegerMatmul<Tile<F>>::kLeft));
+  }
+  if constexpr (kLayout.bits < 8) {
+    if (rows > kRegisterRows)
+      return integer_tiles<F, true>(tiles, w, table, x, total_rows, rows, out, kept);
+  }
+  integer_tiles<F, false>(tiles, w, table, x, total_rows, rows, out, kept);
+}
+
+}  // namespace
+}  // namespace finback

@@ -1,0 +1,95 @@
+// What AVX2 and AVX-VNNI share: all but the integer products.
+#pragma once
+
+#include <immintrin.h>
+
+#include "simd/common.h"
+
+namespace finback {
+namespace {
+
+using Floats = __m256;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+
+FINBACK_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+FINBACK_INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
+FINBACK_INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+FINBACK_INLINE Floats load(const BFloat* p) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(p)), 16));
+}
+FINBACK_INLINE __m128i load_eight(const void* p) { return _mm_cvtsi64_si128(read<int64_t>(p)); }
+FINBACK_INLINE Floats load(const Exponent* p) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(load_eight(p)), 23));
+}
+FINBACK_INLINE Floats load(const int8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_eight(p)));
+}
+FINBACK_INLINE Floats load(const Fp8* p) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_eight(p)), 7);
+  return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x4000)));
+}
+FINBACK_INLINE void store(float* p, Floats x) { _mm256_storeu_ps(p, x); }
+FINBACK_INLINE void store(Half* p, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+FINBACK_INLINE void store(int8_t* p, Floats x) {
+  const __m256i ints = _mm256_cvtps_epi32(x);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
+}
+
+FINBACK_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
+FINBACK_INLINE Floats sub(Floats a, Floats b) { return _mm256_sub_ps(a, b); }
+FINBACK_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
+FINBACK_INLINE Floats div(Floats a, Floats b) { return _mm256_div_ps(a, b); }
+FINBACK_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FINBACK_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+FINBACK_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FINBACK_INLINE Floats nearest(Floats x) {
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+FINBACK_INLINE Floats pow2(Floats n) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtps_epi32(add(n, splat(127))), 23));
+}
+
+template <Floats (*Combine)(Floats, Floats)>
+FINBACK_INLINE float reduce(Floats x) {
+  x = Combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = Combine(x, _mm256_permute_ps(x, 0b01001110));
+  return _mm256_cvtss_f32(Combine(x, _mm256_permute_ps(x, 0b10110001)));
+}
+FINBACK_INLINE float sum(Floats x) { return reduce<add>(x); }
+FINBACK_INLINE float largest(Floats x) { return reduce<max>(x); }
+
+using Codes = __m256i;
+using Sums4 = __m256i;
+using Sums8 = __m256i;
+
+FINBACK_INLINE Codes load_bytes(const uint8_t* p) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
+}
+FINBACK_INLINE Codes low_nibbles(const uint8_t* p) {
+  return _mm256_and_si256(load_bytes(p), _mm256_set1_epi8(15));
+}
+FINBACK_INLINE Codes high_nibbles(const uint8_t* p) {
+  return _mm256_and_si256(_mm256_srli_epi16(load_bytes(p), 4), _mm256_set1_epi8(15));
+}
+FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
+  const Codes x = shift < 0 ? _mm256_slli_epi16(load_bytes(p), -shift)
+                            : _mm256_srli_epi16(load_bytes(p), shift);
+  return _mm256_and_si256(x, _mm256_set1_epi8(static_cast<char>(mask)));
+}
+FINBACK_INLINE Codes either(Codes a, Codes b) { return _mm256_or_si256(a, b); }
+FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), nibbles);
+}
+FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
+  return _mm256_set1_epi32(read<int32_t>(x + column));
+}
+
+FINBACK_INLINE Floats finish(Sums8 sums) { return _mm256_cvtepi32_ps(sums); }
+
+}  // namespace
+}  // namespace finback
