@@ -22,11 +22,11 @@ from finback import LLM, machine
 from finback.bench.speed import Workloads, memory_bandwidth
 from finback.hub.locate import resolve
 
-SMALL, LARGE, TINY = "r1-1.5b", "r1-7b", "smollm2-135m"
+SMALL, LARGE, TINY, THINKER = "r1-1.5b", "r1-7b", "smollm2-135m", "smollm3-3b"
 FOUR_BITS = ("Q4_0", "Q4_K_M")
 TOKENS = 16
 
-Schedule = Callable[[Any], float]
+Work = Callable[[Any], float]
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,7 @@ class Field:
         self._llama.tune(title, methodcaller("streams", streams, 4))
         return Row(title, self._turns(title, work, self._rounds), str(self._llama.settings))
 
-    def decode(
-        self, title: str, depth: int, count: int = TOKENS, ours: Schedule | None = None
-    ) -> Row:
+    def decode(self, title: str, depth: int, count: int = TOKENS, ours: Work | None = None) -> Row:
         work, plan = methodcaller("decode", depth, count), self.llm.plan
         more = self._tuned(title, methodcaller("decode", depth, count // 2), work)
         for engine in self._engines.values():
@@ -100,15 +98,13 @@ class Field:
         share = read * ratio(rates["Finback"], rates["GB/s"])
         return Row(title, rates, str(self._llama.settings), depth, share)
 
-    def _tuned(self, title: str, trial: Schedule, work: Schedule) -> dict[str, Callable[[], float]]:
+    def _tuned(self, title: str, trial: Work, work: Work) -> dict[str, Callable[[], float]]:
         """Tunes every llama.cpp, and returns the turns of the further ones."""
         for peer in (self._llama, *self._further):
             peer.tune(title, trial)
         return {peer.name: partial(work, peer) for peer in self._further}
 
-    def _turns(
-        self, title: str, work: Schedule, rounds: int, **more: Any
-    ) -> dict[str, list[float]]:
+    def _turns(self, title: str, work: Work, rounds: int, **more: Any) -> dict[str, list[float]]:
         def warm(engine: Any) -> float:
             engine.decode(0, 2)
             return work(engine)
@@ -158,7 +154,16 @@ def tiny(how: Choices) -> Iterator[Row]:
         yield field.decode("SmolLM2-135M, decode", 0, alone.STORY_TOKENS, alone.tell_a_story)
 
 
-PARTS = {part.__name__: part for part in (small, int8, tiny, large)}
+def gguf(how: Choices) -> Iterator[Row]:
+    """All engines read one file."""
+    file = converted(THINKER, resolve(THINKER).cached(None).root, "Q4_K_M")
+    llm = LLM(file, threads=how.threads, method="none")
+    with Field(llm, THINKER, {"Q4_K_M": file}, None, how) as field:
+        yield field.decode("SmolLM3-3B in Q4_K_M, decode", 0)
+        yield field.prefill("SmolLM3-3B in Q4_K_M, prefill 512", 512, how.rounds // 3 | 1)
+
+
+PARTS = {part.__name__: part for part in (small, int8, tiny, large, gguf)}
 
 
 def main() -> None:

@@ -25,7 +25,11 @@ def measure(
     totals = {name: [0.0] * 4 for name in engines}
     for index, prompt in enumerate(prompts):
         params = SamplingParams(
-            temperature=0.6, top_p=0.95, seed=1000 * turn + index, max_tokens=tokens
+            temperature=0.6,
+            top_p=0.95,
+            seed=1000 * turn + index,
+            max_tokens=tokens,
+            cache_salt=f"{turn} {prompt}",
         )
         replies = {name: llm.chat(prompt, params) for name, llm in engines.items()}
         for name, reply in replies.items():

@@ -1,9 +1,12 @@
-"""Whole replies of a reasoning model at default settings: Finback beside llama.cpp, in turns."""
+"""Whole replies of a reasoning model at default settings: Finback beside its peers, in turns."""
 
 import argparse
 import json
+import time
 import urllib.request
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -17,7 +20,13 @@ from benchmarks.turns import ratio, spread
 from benchmarks.workspace import ROOT, say
 from finback import LLM, SamplingParams, machine
 from finback.bench.speed import memory_bandwidth
+from finback.engine.drafts import ROOT as ROOT_DRAFT
+from finback.engine.drafts import DraftTree
+from finback.engine.request import Request
+from finback.engine.speculation.ngram import NgramDrafter
 from finback.hub.locate import resolve
+from finback.loading.drafting import corpus_for
+from finback.runners.base import Sampling
 
 MODEL, QUANTIZATION = "smollm3-3b", "Q4_K_M"
 MATHS, OTHER = "Maths", "Code and general"
@@ -34,18 +43,24 @@ QUESTIONS = [
     (OTHER, "Should I take the train or drive for a weekend trip of 300 km? Be brief."),
 ]
 TRIAL_QUESTION = "A recipe for 6 needs 450 g of flour and 3 eggs. How much is needed for 10?"
-# llama-server's ways to draft without a second model: its usual one, and shorter ones for a CPU.
+# Each server's ways to draft without a second model: its usual one, and shorter ones for a CPU.
 SPECULATION = [
-    "--spec-type none",
     "--spec-default",
     "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
     "--spec-type ngram-mod --spec-ngram-mod-n-match 4 --spec-ngram-mod-n-min 1 "
     "--spec-ngram-mod-n-max 3",
 ]
+IK_KERNELS = ["-rtr -fa on", "-fa on", "-rtr -fa off"]
+IK_SPECULATION = [
+    "--spec-type ngram-mod:n_max=3,n_min=1,ngram_size_n=4",
+    "--spec-type suffix:n_max=3,n_min=1,suffix_min_match_len=3",
+]
+FINBACK, ON_GGUF = "Finback", f"Finback on {QUANTIZATION}"
+_PLAIN_TOKENS = 96
 _CONTEXT = 16384
 
 
-class Schedule(NamedTuple):
+class Work(NamedTuple):
     """Of one reply or several, from the first token on."""
 
     tokens: int
@@ -53,7 +68,7 @@ class Schedule(NamedTuple):
     seconds: float
 
     @classmethod
-    def total(cls, works: Iterable["Schedule"]) -> "Schedule":
+    def total(cls, works: Iterable["Work"]) -> "Work":
         return cls(*map(sum, zip(*works, strict=True)))
 
     @property
@@ -61,14 +76,34 @@ class Schedule(NamedTuple):
         return self.tokens / self.seconds
 
 
-def in_finback(llm: LLM, question: str, seed: int) -> Schedule:
-    reply = llm.chat(question, SamplingParams(seed=seed))
+def in_finback(llm: LLM, question: str, seed: int) -> tuple[Work, list[int]]:
+    """With a salt of its own, so that it learns nothing from the replies before."""
+    reply = llm.chat(question, SamplingParams(seed=seed, cache_salt=question))
     tokens, timings = len(reply.token_ids) - 1, reply.timings
     seconds = timings.total_time - timings.time_to_first_token
-    return Schedule(tokens, tokens - timings.accepted_tokens, seconds)
+    return Work(tokens, tokens - timings.accepted_tokens, seconds), reply.token_ids
 
 
-def in_llama_cpp(url: str, prompt: list[int], **sampling: float) -> Schedule:
+def replayed(llm: LLM, prompt: list[int], reply: list[int], drafts: int) -> Work:
+    """The steps that a reply takes with so many drafts in each, and the seconds of guessing."""
+    drafter = NgramDrafter(corpus_for(llm.tokenizer, llm.plan.vocabulary), branches=True)
+    request, steps, seconds = Request(prompt, Sampling(), max_tokens=len(reply)), 0, 0.0
+    draft: int | None = None
+    for token in reply:
+        if draft is None:
+            began = time.perf_counter()
+            proposed = drafter.propose(request, [0] * drafts)
+            steps, seconds = steps + 1, seconds + time.perf_counter() - began
+            tree, draft = (
+                DraftTree([d.token for d in proposed], [d.parent for d in proposed]),
+                ROOT_DRAFT,
+            )
+        request.tokens.append(token)
+        draft = tree.children(draft).get(token)
+    return Work(len(reply), steps, seconds)
+
+
+def in_llama_cpp(url: str, prompt: list[int], **sampling: float) -> Work:
     request = urllib.request.Request(
         f"{url}/completion",
         json.dumps({"prompt": prompt, **sampling}).encode(),
@@ -77,75 +112,128 @@ def in_llama_cpp(url: str, prompt: list[int], **sampling: float) -> Schedule:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         timings = json.load(response)["timings"]
     tokens = timings["predicted_n"] - 1
-    return Schedule(
-        tokens, tokens - timings.get("draft_n_accepted", 0), timings["predicted_ms"] / 1e3
-    )
+    return Work(tokens, tokens - timings.get("draft_n_accepted", 0), timings["predicted_ms"] / 1e3)
 
 
-def llama_server(file: Path, threads: int, settings: str) -> Server:
-    flags = ["--threads", threads, "--parallel", 1, "--ctx-size", _CONTEXT, "--no-ui", "--offline"]
-    return running(tool("llama-server"), "--model", file, *flags, *settings.split())
+def served(program: Path, file: Path, threads: int, settings: str) -> Server:
+    flags = ["--threads", threads, "--parallel", 1, "--ctx-size", _CONTEXT]
+    return running(program, "--model", file, *flags, *settings.split())
 
 
-def fastest_settings(llm: LLM, file: Path, threads: int) -> str:
-    """Sought once on each machine: the kernels first, and then drafting, in mid-thought."""
-    saved = settings_file(MODEL, threads, "thought")
+def fastest(llm: LLM, server: Callable[[str], Server], saved: Path, *rounds: list[str]) -> str:
+    """Sought once on each machine, in mid-thought. Each round adds one of its flags."""
     if not saved.exists():
-        llama = LlamaCpp(MODEL, {QUANTIZATION: file}, threads)
-        llama.tune("Decode in a thought", methodcaller("decode", 768, 8))
-        kernels = "--repack" if llama.settings.repack else "--no-repack"
-        kernels += f" --flash-attn {'on' if llama.settings.flash else 'off'}"
-        llama.close()
         begun = llm.chat(TRIAL_QUESTION, SamplingParams(seed=0, max_tokens=200)).token_ids
-        prompt, rates = llm.prompter.prompt(TRIAL_QUESTION).tokens + begun, {}
-        for settings in (f"{kernels} {drafting}" for drafting in SPECULATION):
-            with llama_server(file, threads, settings) as url:
-                rates[settings] = in_llama_cpp(url, prompt, temperature=0, n_predict=160).rate
-            say(f"llama-server {settings}: {rates[settings]:.1f} tokens/s")
-        saved.write_text(json.dumps(max(rates, key=rates.get)), encoding="utf-8")
+        prompt, rates, best = llm.prompter.prompt(TRIAL_QUESTION).tokens + begun, {}, ""
+        for choices in rounds:
+            tried = [f"{best} {flags}".strip() for flags in choices]
+            for settings in (each for each in tried if each not in rates):
+                with server(settings) as url:
+                    rates[settings] = in_llama_cpp(url, prompt, temperature=0, n_predict=160).rate
+                say(f"{settings}: {rates[settings]:.1f} tokens/s")
+            best = max(tried, key=rates.get)
+        saved.write_text(json.dumps(best), encoding="utf-8")
     return json.loads(saved.read_bytes())
 
 
-def print_table(kinds: list[str], ours: list[Schedule], theirs: list[Schedule]) -> None:
-    print("| Questions | Engine | Tokens | Tokens/s | Tokens a step | Finback over it |")
-    print("|---" * 6 + "|")
-    for title in (MATHS, OTHER, "All"):
-        mine, peers = (
-            [work for kind, work in zip(kinds, works, strict=True) if title in (kind, "All")]
-            for works in (ours, theirs)
+def peers(llm: LLM, file: Path, threads: int, ik: Path | None) -> dict[str, tuple[Path, str]]:
+    """Each one's program and its fastest flags."""
+    llama, program = LlamaCpp(MODEL, {QUANTIZATION: file}, threads), tool("llama-server")
+    llama.tune("Decode in a thought", methodcaller("decode", 768, 8))
+    plain = "--repack" if llama.settings.repack else "--no-repack"
+    plain += f" --flash-attn {'on' if llama.settings.flash else 'off'}"
+    llama.close()
+    choices, saved = (
+        [f"{plain} {flags}" for flags in SPECULATION],
+        partial(settings_file, MODEL, threads),
+    )
+    drafting = fastest(llm, partial(served, program, file, threads), saved("thought"), choices)
+    found = {"llama.cpp": (program, plain), "llama.cpp, drafting": (program, drafting)}
+    if ik:
+        server = partial(served, ik, file, threads)
+        found["ik_llama.cpp"] = (
+            ik,
+            fastest(llm, server, saved("ik"), IK_KERNELS, ["", *IK_SPECULATION]),
         )
-        lead = f"{ratio([w.rate for w in mine], [w.rate for w in peers]):.2f}x"
-        for name, works, last in (("Finback", mine, ""), ("llama.cpp", peers, lead)):
-            total = Schedule.total(works)
-            figures = f"{total.tokens:,} | {total.rate:.1f} | {total.tokens / total.steps:.2f}"
-            print(f"| {title} | {name} | {figures} | {last} |")
+    return found
+
+
+def print_table(kinds: list[str], works: dict[str, list[Work]], guessed: list[Work]) -> None:
+    print(
+        f"| Questions | Engine | Tokens | Tokens/s | Tokens a step | {FINBACK} over it | {ON_GGUF} |"
+    )
+    print("|---" * 7 + "|")
+    for title in (MATHS, OTHER):
+        own = {
+            name: [w for kind, w in zip(kinds, each, strict=True) if kind == title]
+            for name, each in works.items()
+        }
+        rates = {name: [work.rate for work in each] for name, each in own.items()}
+        for name, total in ((name, Work.total(each)) for name, each in own.items()):
+            leads = " | ".join(
+                f"{ratio(rates[ours], rates[name]):.2f}x" for ours in (FINBACK, ON_GGUF)
+            )
+            print(
+                f"| {title} | {name} | {total.tokens:,} | {total.rate:.1f} | {total.tokens / total.steps:.2f} | {leads} |"
+            )
+    for title in (MATHS, OTHER):
+        total = Work.total(w for kind, w in zip(kinds, guessed, strict=True) if kind == title)
+        print(
+            f"\n{title}, at 7 drafts: {total.tokens / total.steps:.2f} tokens a step, "
+            f"each guessed in {total.seconds / total.steps * 1e3:.2f} ms"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=machine.default_threads())
     parser.add_argument("--questions", type=int, choices=[2, 4, 6, 8], default=8)
-    parser.add_argument("--llama-settings", help="its flags, in place of a search for the fastest")
+    parser.add_argument("--ik", type=Path, help="the llama-server of ik_llama.cpp")
     arguments = parser.parse_args()
     ROOT.mkdir(parents=True, exist_ok=True)
     threads, questions = arguments.threads, QUESTIONS[: arguments.questions]
     llm = LLM(MODEL, threads=threads)
     file = converted(MODEL, resolve(MODEL).cached(None).root, QUANTIZATION)
-    settings = arguments.llama_settings or fastest_settings(llm, file, threads)
+    commands, on_gguf = peers(llm, file, threads, arguments.ik), LLM(file, threads=threads)
     usual = llm.requests.sampling(SamplingParams())
 
-    ours, theirs, bandwidths = [], [], []
-    with llama_server(file, threads, settings) as url:
-        peer = partial(in_llama_cpp, url, temperature=usual.temperature, top_p=usual.top_p)
+    works, guessed, bandwidths = defaultdict(list), [], []
+    with ExitStack() as servers:
+        urls = {
+            name: servers.enter_context(served(program, file, threads, flags))
+            for name, (program, flags) in commands.items()
+        }
         for seed, (_, question) in enumerate(questions):
-            ours.append(in_finback(llm, question, seed))
-            theirs.append(peer(llm.prompter.prompt(question).tokens, seed=seed))
+            prompt, (work, reply) = (
+                llm.prompter.prompt(question).tokens,
+                in_finback(llm, question, seed),
+            )
+            works[FINBACK].append(work)
+            works[ON_GGUF].append(in_finback(on_gguf, question, seed)[0])
+            for name, url in urls.items():
+                peer = partial(
+                    in_llama_cpp, url, temperature=usual.temperature, top_p=usual.top_p, seed=seed
+                )
+                if "--spec" in commands[name][1]:
+                    works[name].append(peer(prompt))
+                else:  # its rate depends only on the depth, so the reply's middle stands for all of it
+                    works[name].append(
+                        peer(
+                            prompt + reply[: max(0, len(reply) - _PLAIN_TOKENS) // 2],
+                            n_predict=_PLAIN_TOKENS,
+                        )
+                    )
+            guessed.append(replayed(llm, prompt, reply, 7))
             bandwidths.append(memory_bandwidth(threads) / 1e9)
-            say(f"Question {seed + 1}: Finback {ours[-1]}, llama.cpp {theirs[-1]}")
+            say(
+                f"Question {seed + 1}: "
+                + ", ".join(f"{n} {w[-1].rate:.1f}" for n, w in works.items())
+            )
     print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads")
     print(f"Memory bandwidth in GB/s: {spread(bandwidths)}\n")
-    print_table([kind for kind, _ in questions], ours, theirs)
-    print(f"\nllama-server ran {QUANTIZATION} with `{settings}`")
+    print_table([kind for kind, _ in questions], works, guessed)
+    for name, (_, flags) in commands.items():
+        print(f"\n{name} ran {QUANTIZATION} with `{flags}`")
 
 
 if __name__ == "__main__":

@@ -134,6 +134,7 @@ struct Matrix {
   int panels, blocks;
   int parts = 1;  // tiles for each block, which add up: how a block can have two fp16 scales
   const int8_t* table = nullptr;  // 16 values, for `Code::kLookup`
+  float gain = 1;  // on all weights: a power of two, which small fp16 scales could not take up
 };
 
 static constexpr size_t panel_bytes(const Matrix& w) {

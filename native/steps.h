@@ -57,6 +57,7 @@ struct Outputs {
           int row)
       : panels(panels), row(row), rows(std::min(kTileRows, total - row)) {
     kernels.matmul(w, panels, x, total, row, rows, values);
+    for (int i = 0; i < size() && w.gain != 1; ++i) values[i] *= w.gain;
   }
 
   int size() const { return panels.count * rows * kPanel; }

@@ -37,7 +37,7 @@ void bind_data(nb::module_& m) {
       .def(
           "__init__",
           [](Matrix* self, Array<const uint8_t, 3> tiles, Format format, int parts,
-             std::optional<Array<const int8_t, 1>> table) {
+             std::optional<Array<const int8_t, 1>> table, float gain) {
             const int run = factor_bytes(format) ? kSuperblock : 1;
             require(tiles.shape(2) == run * tile_bytes(format) + factor_bytes(format) &&
                         parts > 0 && (run == 1 || parts == 1) && tiles.shape(1) % parts == 0 &&
@@ -50,9 +50,9 @@ void bind_data(nb::module_& m) {
                               extent(tiles, 0),
                               extent(tiles, 1) * run / parts,
                               parts,
-                              table ? table->data() : nullptr};
+                              table ? table->data() : nullptr, gain};
           },
-          "tiles"_a.noconvert(), "format"_a, "parts"_a, "table"_a.noconvert() = nb::none());
+          "tiles"_a.noconvert(), "format"_a, "parts"_a, "table"_a.noconvert() = nb::none(), "gain"_a = 1);
 
   nb::class_<Table>(m, "Table")
       .def(

@@ -1,5 +1,6 @@
 // Preparing weights.
 #include "bindings/bindings.h"
+#include "retile.h"
 
 namespace finback {
 namespace {
@@ -31,10 +32,20 @@ void hadamard(const std::string& isa, Array<float, 2> rows, Vector factors) {
   }
 }
 
+void retile_rows(Array<const uint8_t, 3> records, Array<const int32_t, 2> moves, Array<uint8_t, 3> tiles) {
+  const Records in{records.data(), extent(records, 0), extent(records, 1), extent(records, 2)};
+  require(extent(tiles, 0) == ceil_div(in.rows, kPanel) && extent(tiles, 1) == in.count &&
+              moves.shape(1) * sizeof(int32_t) == sizeof(BitMove),
+          "the tiles do not fit their records");
+  const nb::gil_scoped_release unlocked;
+  retile(in, {reinterpret_cast<const BitMove*>(moves.data()), moves.shape(0)}, extent(tiles, 2), tiles.data());
+}
+
 }  // namespace
 
 void bind_weights(nb::module_& m) {
   m.def("search_scales", search_scales);
+  m.def("retile", retile_rows, "records"_a, "moves"_a, "tiles"_a.noconvert());
   m.def("hadamard", hadamard, "isa"_a, "rows"_a.noconvert(), "factors"_a);
 }
 

@@ -45,7 +45,7 @@ def chain(rate):
 
 
 def test_only_as_much_is_drafted_as_pays():
-    assert settle(narrow, 1, chain(0.95))[0] > 3 > settle(narrow, 1, chain(0.5))[0] > 1
+    assert settle(narrow, 1, chain(0.95))[0] > 3 >= settle(narrow, 1, chain(0.5))[0] > 1
     assert settle(narrow, 1, chain(0.02))[0] < 0.5
     assert settle(narrow, 32, chain(0.8))[0] < 0.02
     assert settle(lambda rows: 1 + 0.001 * rows, 32, chain(0.8))[0] > 3

@@ -25,8 +25,11 @@ def identity(model: Model) -> str:
 
 def _files(model: Model) -> str:
     """A Hub model's commit, or the sizes and times of a folder's files."""
+    origin = Path(model.checkpoint.tokenizer.origin)
+    if model.checkpoint.format == "gguf" and "snapshots" not in origin.parts:
+        generation = model.checkpoint.generation  # which Ollama keeps apart from the file
+        return f"{fingerprint([origin])} {generation.sampling.given()} {generation.stop} {generation.system}"
     if (place := Path(model.checkpoint.name)).is_absolute():
         folder = place if place.is_dir() else place.parent
         return fingerprint(sorted(file for pattern in _FILES for file in folder.glob(pattern)))
-    origin = Path(model.checkpoint.tokenizer.origin)
     return next((path.name for path in origin.parents if path.parent.name == "snapshots"), "")

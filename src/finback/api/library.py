@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from finback.errors import InputError
+from finback.errors import FinbackError, InputError
 from finback.formats import cache
 from finback.hub import dummy
 from finback.hub.catalog import CATALOG
 from finback.hub.locate import open_checkpoint, resolve
+from finback.hub.ollama import OllamaModel
 from finback.hub.repo import HubId
+from finback.hub.stores import stored_models
+from finback.loading.hardware import detect
 from finback.loading.plan import plan
 from finback.models.registry import read_config
 from finback.options import LoadOptions, ModelOptions
@@ -19,13 +22,16 @@ from finback.runners.plan import UNLIMITED, Hardware
 class LocalModel:
     source: str
     short_name: str | None = None
-    memory: int | None = None  # bytes that it needs in int4
+    memory: int | None = None  # bytes that it needs in int4, or as its GGUF file is
     downloaded: int = 0
     packed: dict[str, int] = field(default_factory=dict)  # bytes, by variant
+    store: str | None = None  # where its download is: "Hub", "Ollama" or "LM Studio"
+    runs: bool | None = None  # if it is downloaded
+    refusal: str | None = None  # why not
 
 
 def list_models() -> list[LocalModel]:
-    """Every short name, and every other model that has a packed copy."""
+    """Every short name, and every other model that is on this machine."""
     found: dict[str, LocalModel] = {}
     needs: dict[int, int] = {}  # the 671B's graph is slow to build, and has two names
     for name, entry in CATALOG.items():
@@ -34,11 +40,26 @@ def list_models() -> list[LocalModel]:
             size = plan(dummy.dummy_checkpoint(entry), options, anywhere).size
             needs[id(entry.config)] = replace(size, mapped=False).least_memory
         found[entry.repo] = LocalModel(entry.repo, name, needs[id(entry.config)])
-    for copy in cache.list_files():
-        holding = found.setdefault(copy.model, LocalModel(copy.model))
+    hardware, copies = detect(LoadOptions()), cache.list_files()
+    by_checkpoint = dict(found)
+    for stored in stored_models():
+        key = stored.name if stored.store == "Hub" else f"{stored.store} {stored.name}"
+        holding = found.setdefault(key, LocalModel(stored.name))
+        holding.store, holding.downloaded = stored.store, stored.size
+        try:
+            chosen = plan(checkpoint := stored.open(), LoadOptions(), hardware)
+            by_checkpoint[checkpoint.name], holding.refusal = holding, chosen.refusal or None
+            holding.memory = holding.memory or replace(chosen.size, mapped=False).least_memory
+        except FinbackError as error:
+            holding.refusal = str(error)
+        holding.runs = holding.refusal is None
+    for copy in copies:
+        holding = by_checkpoint.get(copy.model) or found.setdefault(
+            copy.model, LocalModel(copy.model)
+        )
         holding.packed[copy.variant] = copy.path.stat().st_size
     for holding in found.values():
-        if hub_id := HubId.parse(holding.source):
+        if not holding.store and (hub_id := HubId.parse(holding.source)):
             holding.downloaded = hub_id.downloaded_bytes()
     return list(found.values())
 
@@ -57,9 +78,18 @@ def remove_model(model: str, *, packed_only: bool) -> int:
         place = resolve(model)
     except InputError:  # a folder may be gone and still have its copies
         place = Path(model).expanduser().resolve()
-    files = cache.paths_of(str(place)) + cache.paths_of(str(place) + dummy.SUFFIX)
+    names = [str(place)]
+    if isinstance(place, HubId) and place.tag:
+        names = [f"{place.repo}/{name}" for _, name in place.gguf_files()]
+    files = sorted(
+        {f for name in names for end in ("", dummy.SUFFIX) for f in cache.paths_of(name + end)}
+    )
     download = place if isinstance(place, HubId) and not packed_only else None
     if not (files or (download and download.is_downloaded)):
+        if isinstance(place, OllamaModel):
+            raise InputError(
+                f"{place} is Ollama's, and Finback has no copy. `ollama rm` removes it."
+            )
         raise InputError(f"Nothing of {model} is stored here. `finback models list` shows what is.")
     freed = sum(file.stat().st_size for file in files)
     for file in files:

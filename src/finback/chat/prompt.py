@@ -49,8 +49,11 @@ class PromptBuilder:
         own: str | None,
         given: str | os.PathLike[str] | None = None,
         most: int | None = None,
+        system: str | None = None,
     ) -> None:
-        """A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`."""
+        """A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`.
+        `system` is for a chat that has no system message."""
+        self._system = system
         self.tokenizer, self.most, self.format = tokenizer, most, chat_format_of(tokenizer)
         self.hidden = self.format.hidden(tokenizer)
         self._encode = partial(tokenizer.encode, most=most)
@@ -82,6 +85,8 @@ class PromptBuilder:
         if (writer := self._writer) is None:
             raise InputError("The model has no chat template. Give one with --chat-template.")
         params, chat = params or SamplingParams(), read_messages(messages)
+        if self._system and chat[0].role != "system":
+            chat.insert(0, Message("system", self._system))
         tools = Tools.of(params, writer.conventions)
         if params.votes > 1 and not (params.formats or tools):
             chat[-1] = _asking_for_a_box(chat[-1])

@@ -25,6 +25,9 @@ def quality(
         Path | None, typer.Option(help="Text or JSON Lines. Default: a built-in mixed sample.")
     ] = None,
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to score.")] = 2048,
+    reference: Annotated[
+        str | None, typer.Option(help="The model to compare with. Default: its unquantised self.")
+    ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
     """What a precision costs, beside the unquantised model."""
@@ -32,7 +35,7 @@ def quality(
     from finback.evals.quality import measure_quality
 
     with options.open_lazily(options.one_model(model, model_flag), load) as llm:
-        report = measure_quality(llm, data, tokens)
+        report = measure_quality(llm, data, tokens, reference)
     scores = report.scores
     if as_json:
         fields = asdict(report)

@@ -16,6 +16,7 @@ app = typer.Typer(help="Downloads and packed copies.", no_args_is_help=True)
 def list_(as_json: options.JsonFlag = False) -> None:
     """Show the short names, and what is on this machine."""
     from finback.api.library import list_models
+    from finback.cli.display import note
     from finback.cli.tables import print_table
 
     found = list_models()
@@ -28,11 +29,16 @@ def list_(as_json: options.JsonFlag = False) -> None:
             model.source,
             format_size(model.memory) if model.memory else "",
             format_size(model.downloaded) if model.downloaded else "",
+            model.store or "",
+            {True: "yes", False: "no", None: ""}[model.runs],
             ", ".join(f"{variant} {format_size(size)}" for variant, size in model.packed.items()),
         )
         for model in found
     ]
-    print_table(("Name", "Source", "Memory, int4", "Download", "Packed"), rows)
+    print_table(("Name", "Source", "Memory", "Download", "In", "Runs", "Packed"), rows)
+    for model in found:
+        if model.refusal:
+            note(f"{model.source} does not run: {model.refusal}")
 
 
 @app.command()
@@ -54,7 +60,7 @@ def rm(
     model_flag: options.ModelFlag = None,
     packed_only: Annotated[bool, typer.Option("--packed-only", help="Keep the download.")] = False,
 ) -> None:
-    """Remove a model's packed copies and its download. A folder of yours is never touched."""
+    """Remove a model's packed copies and its download. Your folders and other tools' stay."""
     from finback.api.library import remove_model
     from finback.cli.display import note
 

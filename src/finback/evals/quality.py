@@ -12,6 +12,9 @@ from finback import progress
 from finback.api import LLM
 from finback.bench import SAMPLE
 from finback.errors import InputError
+from finback.hub.locate import open_checkpoint
+from finback.loading.model import Model
+from finback.options import ModelOptions
 from finback.quant.encoding import Floats
 
 _ROWS = 32  # scored at a time, in fp64
@@ -36,19 +39,33 @@ class Report:
     scores: Scores
 
 
-def measure_quality(llm: LLM, data: str | os.PathLike[str] | None, tokens: int) -> Report:
+def measure_quality(
+    llm: LLM, data: str | os.PathLike[str] | None, tokens: int, beside: str | None = None
+) -> Report:
+    """`beside` names the reference, if that is not the model's own unquantised self."""
     model = llm.model
     windows = model.read_windows(data or SAMPLE, tokens)
-    if model.checkpoint.precision:
-        raise InputError("An ONNX model has no unquantised self to compare with. Name its source.")
-    stored = model.checkpoint.weights(
-        model.config.graph().shapes, model.config.mtp_modules
-    ).widest_float
-    names = ("revision", "threads", "load_format", "device")
+    if model.checkpoint.precision and not beside:
+        raise InputError(
+            f"{model.checkpoint.name} has no unquantised self to compare with. Name its source "
+            "with --reference."
+        )
+    names = ("threads", "load_format", "device", *(() if beside else ("revision",)))
     same = {name: getattr(model.options, name) for name in names}
+    source = (
+        Model(open_checkpoint(beside, ModelOptions(**same)), ModelOptions()) if beside else model
+    )
+    if beside and not source.tokenizer.same_tokens(model.tokenizer):
+        raise InputError(
+            f"{beside} has another tokenizer than {model.checkpoint.name}. Name its source."
+        )
+    if not source.checkpoint.precision:
+        shapes, mtp = source.config.graph().shapes, source.config.mtp_modules
+        same["precision"] = source.checkpoint.weights(shapes, mtp).widest_float.precision
     # With one window's cache and loaded first, since the other model takes the rest of a GPU.
     same |= {"max_num_seqs": 1, "max_model_len": max(2, *map(len, windows))}
-    with LLM(llm.name, precision=stored.precision, lazy=True, **same) as reference:
+    vocabulary = min(model.vocabulary, source.vocabulary)
+    with LLM(beside or llm.name, lazy=True, **same) as reference:
         reference.load()
         llm.load()
         with progress.track("Scoring", sum(map(len, windows)), unit="tokens") as advance:
@@ -56,11 +73,18 @@ def measure_quality(llm: LLM, data: str | os.PathLike[str] | None, tokens: int) 
             def scored(window: Sequence[int]) -> tuple[Sequence[int], Floats, Floats]:
                 exact, rough = reference.logits(window), llm.logits(window)
                 advance(len(window))
-                return window, exact[:, : model.vocabulary], rough[:, : model.vocabulary]
+                return window, exact[:, :vocabulary], rough[:, :vocabulary]
 
             scores = score(map(scored, windows))
     size, exact_size = (each.plan.size.weights for each in (llm, reference))
-    return Report(model.checkpoint.name, llm.plan.precision, str(stored), size, exact_size, scores)
+    return Report(
+        model.checkpoint.name,
+        llm.plan.precision,
+        reference.plan.precision,
+        size,
+        exact_size,
+        scores,
+    )
 
 
 def score(windows: Iterable[tuple[Sequence[int], Floats, Floats]]) -> Scores:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SLAB_VALUES = 1 << 20
+_MAY_BE_SPARE = ("inv_freq", "lm_head.weight", ":keys", ":values")
 _ADVICE = "Check that the config and the weights belong together."
 
 
@@ -129,6 +130,8 @@ class GenerationConfig:
     sampling: SamplingParams  # only what the files set
     stop_tokens: frozenset[int]
     max_length: int | None = None  # the default context, where it is less than the model has
+    stop: tuple[str, ...] = ()
+    system: str | None = None  # for a chat that has no system message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +150,7 @@ class Checkpoint:
     encoding_of: Callable[[str], Encoding | None] | None = None
     # If it was saved ready to run, in what precision. Its codes are then kept, unless -p differs.
     precision: Precision | None = None
+    label: str | None = None  # its own name for that, such as Q4_K_M
     format: str = "safetensors"
     obstacle: str | None = None  # why it can run only as the graph that its file holds
     provider: str | None = None  # the ONNX Runtime provider that it was built for, unless the CPU's
@@ -171,7 +175,7 @@ class Checkpoint:
                     f"config calls for {list(shape)}. {_ADVICE}"
                 )
         spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
-        if spare := [name for name in spare if not name.endswith(("inv_freq", "lm_head.weight"))]:
+        if spare := [name for name in spare if not name.endswith(_MAY_BE_SPARE)]:
             log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
         return replace(weights, origin=self.name)
 
@@ -185,6 +189,7 @@ class Selection:
     precision: Precision | None = None
     format: str | None = None  # the one that the runner needs, if it needs one
     genai_overlay: Mapping[str, Any] | None = None
+    tag: str = ""  # a quantisation, among GGUF files
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from finback.formats import safetensors
 from finback.formats.base import Checkpoint, Selection
+from finback.formats.gguf import format as gguf
 from finback.formats.onnx import format as onnx
 from finback.formats.source import Source
 
 FORMATS = {
     "safetensors": safetensors.FORMAT,
     "onnx": onnx.FORMAT,
+    "gguf": gguf.FORMAT,
 }
 
 

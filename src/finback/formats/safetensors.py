@@ -7,8 +7,9 @@ from pydantic import Field
 from finback.errors import InputError
 from finback.files.documents import Document, read_object
 from finback.formats.base import Checkpoint, Format, Selection, Shapes, Weights, fingerprint
+from finback.formats.packed_integers import with_packed
 from finback.formats.scaled import with_scales
-from finback.formats.schemes import read_scheme
+from finback.formats.schemes import PackedIntegers, Scheme, read_scheme, stored_precision
 from finback.formats.sidecars import float_type, read_generation, read_tokenizer_files
 from finback.formats.source import Source, Subfolder, fetch_optional
 from finback.formats.tensor_file import read_header
@@ -16,7 +17,6 @@ from finback.quant.small_floats import FP8
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _UNSUPPORTED = {
-    ".gguf": "GGUF, llama.cpp's format",
     ".bin": "a pickle, which could run code",
     ".pt": "a pickle, which could run code",
     ".pth": "a pickle, which could run code",
@@ -45,9 +45,10 @@ def _read(source: Source, selection: Selection) -> Checkpoint:
         config_origin=str(path),
         generation=read_generation(source),
         tokenizer=read_tokenizer_files(source),
-        open_weights=partial(_open_weights, source, shards, (scheme or FP8).block),
+        open_weights=partial(_open_weights, source, shards, scheme),
         floats=float_type(config),
         encoding_of=scheme.encoding if scheme else None,
+        precision=stored_precision(scheme),
     )
 
 
@@ -79,10 +80,15 @@ def _shard_names(source: Source) -> list[str]:
     return sorted(set(_Index.read(fetch_optional(source, _INDEX)).weight_map.values()))
 
 
-def _open_weights(source: Source, shards: list[str], block: int, wanted: Shapes) -> Weights:
+def _open_weights(
+    source: Source, shards: list[str], scheme: Scheme | None, wanted: Shapes
+) -> Weights:
     paths = source.fetch(shards)
     stored = {name: tensor for path in paths for name, tensor in read_header(path)[0].items()}
-    tensors = with_scales(stored, wanted, block)
+    if isinstance(scheme, PackedIntegers):
+        tensors = with_packed(stored, wanted, scheme.layout)
+    else:
+        tensors = with_scales(stored, wanted, (scheme or FP8).block)
     # Of two tied tensors, a writer may have kept either.
     if "lm_head.weight" in tensors and "lm_head.weight" not in wanted:
         tensors.setdefault("model.embed_tokens.weight", tensors["lm_head.weight"])

@@ -13,7 +13,10 @@ from pydantic import AfterValidator, Field, field_validator
 
 from finback.errors import InputError
 from finback.files.documents import Document
+from finback.formats.packed_integers import Layout
+from finback.options.loading import Precision
 from finback.quant.encoding import Encoding
+from finback.quant.integer import INT8
 from finback.quant.small_floats import FP8_ROWS, MXFP4, Fp8
 
 # The published checkpoints leave these unquantised without always saying so.
@@ -97,21 +100,127 @@ class Quark(Document):
         return layer.weight if layer else {}
 
 
+class PackedIntegers(Document):
+    """Matrices that are left as floats are rounded to int8, as those of any quantised model are."""
+
+    block: ClassVar[int] = 128
+
+    @property
+    def layout(self) -> Layout:
+        raise NotImplementedError
+
+    def skips(self, module: str) -> bool:
+        raise NotImplementedError
+
+    def encoding(self, tensor: str) -> Encoding:
+        module = tensor.removesuffix(".weight")
+        is_own = not (module.endswith(_NEVER) or self.skips(module) or self.layout.reordered)
+        return self.layout.encoding if is_own else INT8
+
+
+def _whole_blocks(size: int) -> int:
+    if size not in (-1, 16) and (size < 1 or size % 32):
+        raise ValueError("should be 16, a multiple of 32, or -1 for whole rows")
+    return max(size, 0)
+
+
+_Group = Annotated[int, AfterValidator(_whole_blocks)]
+
+
+class Awq(PackedIntegers):
+    bits: Literal[4] = 4
+    group_size: _Group = 128
+    zero_point: bool = True
+    version: Literal["gemm", "GEMM"] = "gemm"
+    modules_to_not_convert: list[str] = Field(default=[])
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("awq", self.bits, self.group_size, not self.zero_point, False)
+
+    def skips(self, module: str) -> bool:
+        return module == "lm_head" or any(part in module for part in self.modules_to_not_convert)
+
+
+class Gptq(PackedIntegers):
+    bits: Literal[4, 8]
+    group_size: _Group = 128
+    sym: bool = True
+    desc_act: bool = False
+    static_groups: bool = False
+    lm_head: bool = False
+    checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq"
+    dynamic: dict[str, Any] = Field(default={}, max_length=0)  # other settings for some modules
+
+    @property
+    def layout(self) -> Layout:
+        reordered = self.desc_act and not self.static_groups and self.group_size > 0
+        return Layout(self.checkpoint_format, self.bits, self.group_size, self.sym, reordered)
+
+    def skips(self, module: str) -> bool:
+        return module == "lm_head" and not self.lm_head
+
+
+class _CompressedWeights(Document):
+    num_bits: Literal[4, 8]
+    type: Literal["int"] = "int"
+    strategy: Literal["group", "channel"] = "group"
+    group_size: _Group = 0
+    symmetric: bool = True
+    actorder: bool | str = False
+
+
+class _CompressedGroup(Document):
+    weights: _CompressedWeights
+
+
+class CompressedTensors(PackedIntegers):
+    format: Literal["pack-quantized"]
+    config_groups: dict[str, _CompressedGroup] = Field(min_length=1, max_length=1)
+    ignore: _Modules
+
+    @property
+    def layout(self) -> Layout:
+        [own] = (group.weights for group in self.config_groups.values())
+        group = own.group_size if own.strategy == "group" else 0
+        reordered = own.actorder in (True, "group", "dynamic")
+        return Layout("compressed", own.num_bits, group, own.symmetric, reordered)
+
+    def skips(self, module: str) -> bool:
+        return _is_listed(module, self.ignore)
+
+
+Scheme = BlockFp8 | Quark | PackedIntegers
+_SCHEMES: dict[str, type[Scheme]] = {
+    "fp8": BlockFp8,
+    "quark": Quark,
+    "awq": Awq,
+    "gptq": Gptq,
+    "compressed-tensors": CompressedTensors,
+}
+
+
+def stored_precision(scheme: Scheme | None) -> Precision | None:
+    """Of a model that is saved ready to run."""
+    if not isinstance(scheme, PackedIntegers):
+        return None
+    return "int4" if scheme.layout.bits == 4 and not scheme.layout.reordered else "int8"
+
+
 class _Config(Document):
     quantization_config: dict[str, Any] = Field(default={})
 
 
-def read_scheme(config: Mapping[str, Any], origin: object) -> BlockFp8 | Quark | None:
+def read_scheme(config: Mapping[str, Any], origin: object) -> Scheme | None:
     if not (settings := _Config.parse(config, origin).quantization_config):
         return None
     method = settings.get("quant_method") or "an unknown method"
-    if method not in ("fp8", "quark"):
+    if not (scheme := _SCHEMES.get(str(method))):
         raise InputError(
             f"{origin}: quantization_config says that the weights were quantised by {method!r:.60},"
             " which is not supported. Open the original model, which Finback quantises itself, or"
-            " its FP8 or MXFP4 form."
+            " its GGUF, AWQ, GPTQ, FP8 or MXFP4 form."
         )
-    scheme = BlockFp8 if method == "fp8" else Quark
     origin = f"{origin}: quantization_config"
     return scheme.parse(settings | {"origin": origin}, origin)
 

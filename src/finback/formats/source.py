@@ -23,6 +23,21 @@ class Source(Protocol):
     def fetch(self, names: Sequence[str], /) -> list[Path]:
         """Local paths of these files, downloaded if need be."""
 
+    def place(self, name: str, /) -> Path:
+        """Where a file is, or will be."""
+
+    def peek(self, name: str, start: int, count: int, /) -> tuple[bytes, int]:
+        """Up to so many of a file's bytes, and its size, without downloading it."""
+
+
+def peek_file(path: Path, start: int, count: int) -> tuple[bytes, int]:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(count), path.stat().st_size
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
 
 def fetch_optional(source: Source, name: str) -> Path | None:
     return source.fetch([name])[0] if name in source.files else None
@@ -41,6 +56,12 @@ class Subfolder:
     def fetch(self, names: Sequence[str]) -> list[Path]:
         return self._source.fetch([self._prefix + name for name in names])
 
+    def place(self, name: str) -> Path:
+        return self._source.place(self._prefix + name)
+
+    def peek(self, name: str, start: int, count: int) -> tuple[bytes, int]:
+        return self._source.peek(self._prefix + name, start, count)
+
 
 class Folder:
     def __init__(self, root: Path, name: str | None = None) -> None:
@@ -58,9 +79,12 @@ class Folder:
         return found
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
-        return [self.path(name) for name in names]
+        return [self.place(name) for name in names]
 
-    def path(self, name: str) -> Path:
+    def peek(self, name: str, start: int, count: int) -> tuple[bytes, int]:
+        return peek_file(self.place(name), start, count)
+
+    def place(self, name: str) -> Path:
         """A model folder is data: nothing in it may lead to a file elsewhere."""
         path = self.root / name
         # A snapshot in the Hub's cache links to blobs that are kept further up in that cache.
@@ -80,3 +104,14 @@ class Folder:
                 "Put the file itself in the folder."
             )
         return path
+
+
+class NamedFiles(Folder):
+    """Only the files that the user has named, who may link them to wherever they like."""
+
+    def __init__(self, root: Path, names: Sequence[str], name: str | None = None) -> None:
+        super().__init__(root, name)
+        self.files = {name for name in names if (root / name).is_file()}
+
+    def place(self, name: str) -> Path:
+        return self.root / name

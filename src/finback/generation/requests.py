@@ -70,6 +70,7 @@ class RequestBuilder:
         self.steering = Steering(prompter, vocab_size, self._end_tokens)
         self._warned, self._most_read = False, prompter.most or context
         self._defaults = _given(default_sampling(prompter.format, defaults))
+        self._stop = defaults.stop
 
     def sampling(self, params: SamplingParams) -> Sampling:
         """The user's settings, else the model's. A model that has none is decoded greedily."""
@@ -83,6 +84,8 @@ class RequestBuilder:
     ) -> Sequence[Generation]:
         """So many replies, with seeds in a row. The first computes and scores the prompt. With
         `prompt_only` that is all, and they stay empty."""
+        if self._stop and params.stop is None and not params.formats:
+            params = replace(params, stop=self._stop)
         keep = params.truncate_prompt_tokens
         if keep and len(prompt.tokens) > keep:
             length = self._length(prompt.tokens)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from finback.graph.graph import Graph
-from finback.graph.ops import AllGather, Cached, Embed, Experts, Linear, Param
+from finback.graph.ops import AllGather, Cached, Embed, Experts, LatentAttention, Linear, Param
 from finback.quant.small_floats import SmallFloat
 
 _WORKSPACE = 128_000_000  # activations, logits and the conversion's slabs
@@ -65,7 +65,8 @@ def footprint(graph: Graph) -> Footprint:
     routing = mixtures[0].routing if mixtures else None
     return Footprint(
         weights=_bytes(param for node in graph.nodes for param in node.matrices)
-        + _bytes(node.router for node in mixtures),
+        + _bytes(node.router for node in mixtures)
+        - sum(map(_saved_by_halves, graph.of_kind(LatentAttention))),
         kv_per_token=sum(node.cached * (1 if node.fp8 else wide) for node in graph.of_kind(Cached)),
         experts=_bytes(param for node in mixtures for param in node.matrices),
         routed_share=routing.chosen / routing.experts if routing else 0.0,
@@ -83,6 +84,13 @@ def held_whole(graph: Graph, rows: int) -> Footprint:
     passes = rows * (4 * logits.width + 12 * widest) + min(rows, 128) * 24 * logits.width
     size, held = footprint(graph), _bytes(tables)
     return replace(size, beside=size.beside + held + passes, tables=held, mapped=False)
+
+
+def _saved_by_halves(node: LatentAttention) -> int:
+    sizes = (node.latent.nope_dim, node.latent.value_dim)
+    shapes = ((node.heads * size, node.latent.rank) for size in sizes)
+    pairs = zip(node.halves, shapes, strict=True)
+    return sum(node.up.encoding.size(shape) - own.size(shape) for own, shape in pairs if own)
 
 
 def _bytes(params: Iterable[Param]) -> int:

@@ -201,6 +201,8 @@ class LatentAttention(Cached):
     latent: Latent
     rope: Rope
     epsilon: float
+    # Where a checkpoint also has the keys' or the values' part of `up` by itself, its encoding.
+    halves: tuple[Encoding | None, Encoding | None] = (None, None)
 
     @property
     def heads(self) -> int:

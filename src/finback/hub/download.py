@@ -124,6 +124,31 @@ class Download:
             return hashlib.file_digest(file, "sha256").hexdigest() == self.blob.name
 
 
+def read_range(url: str, start: int, count: int) -> tuple[bytes, int]:
+    """With the whole file's size."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
+
+    headers = _headers() | {
+        "Range": f"bytes={start}-{start + count - 1}",
+        "Accept-Encoding": "identity",
+    }
+    seconds = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=seconds, follow_redirects=True
+    ) as response:
+        hf_raise_for_status(response)
+        is_part, data = response.status_code == 206, bytearray()
+        unwanted = 0 if is_part else start  # from a mirror that sends the whole file
+        for chunk in response.iter_bytes():
+            data += chunk[unwanted:]
+            unwanted = max(0, unwanted - len(chunk))
+            if len(data) >= count:
+                break
+        size = response.headers["Content-Range" if is_part else "Content-Length"]
+    return bytes(data[:count]), int(size.rpartition("/")[2])
+
+
 def _headers() -> dict[str, str]:
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 

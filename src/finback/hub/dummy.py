@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from finback.errors import InputError
 from finback.formats.base import (
     Checkpoint,
     GenerationConfig,
@@ -17,7 +18,7 @@ from finback.formats.base import (
     TokenizerFiles,
     Weights,
 )
-from finback.formats.schemes import read_scheme
+from finback.formats.schemes import read_scheme, stored_precision
 from finback.formats.sidecars import float_type
 from finback.hub.catalog import Entry, Markers
 from finback.options import SamplingParams
@@ -64,6 +65,8 @@ def random_weights(shapes: Shapes) -> Weights:
 
 
 def with_random_weights(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.format == "gguf":
+        raise InputError("A GGUF file runs with its own weights. Drop --load-format dummy.")
     return replace(checkpoint, name=checkpoint.name + SUFFIX, open_weights=random_weights)
 
 
@@ -84,6 +87,7 @@ def dummy_checkpoint(entry: Entry) -> Checkpoint:
         open_weights=random_weights,
         floats=float_type(entry.config),
         encoding_of=scheme.encoding if scheme else None,
+        precision=stored_precision(scheme),
     )
 
 

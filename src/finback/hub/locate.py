@@ -10,10 +10,13 @@ from finback.errors import FinbackError, InputError
 from finback.files.documents import read_object
 from finback.formats import safetensors
 from finback.formats.base import Checkpoint, Selection
+from finback.formats.gguf import shards
+from finback.formats.gguf.container import MAGIC
 from finback.formats.registry import FORMATS, is_whole, read_checkpoint
-from finback.formats.source import Folder, Subfolder, fetch_optional
-from finback.hub import dummy
+from finback.formats.source import Folder, NamedFiles, Source, Subfolder, fetch_optional, peek_file
+from finback.hub import dummy, lm_studio
 from finback.hub.catalog import CATALOG, Entry
+from finback.hub.ollama import OllamaModel, short_name_for
 from finback.hub.repo import HubId, HubRepo
 from finback.options import ModelOptions
 
@@ -35,11 +38,17 @@ def open_checkpoint(
         return replace(dummy.dummy_checkpoint(entry), location=str(model))
     place, overlay = resolve(model), getattr(options, "genai_overlay", None)
     selection = Selection("", options.device, options.precision, format, overlay)
+    if isinstance(place, HubId) and not (options.revision or refresh):
+        place = _copy_here(place) or place
     if isinstance(place, HubId):
-        selection = replace(selection, within=place.subfolder)
-        checkpoint = _open_from_hub(place, options.revision, selection, refresh=refresh)
+        own = replace(
+            selection, within=place.subfolder, tag=place.tag, format="gguf" if place.tag else format
+        )
+        checkpoint = _open_from_hub(place, options.revision, own, refresh=refresh)
     elif options.revision:
         raise InputError(f"{place} is a folder, which has no revisions. Drop --revision.")
+    elif isinstance(place, OllamaModel):
+        checkpoint = place.checkpoint()
     else:
         checkpoint = _open_local(place, selection)
     checkpoint = replace(checkpoint, location=place if isinstance(place, Path) else str(model))
@@ -52,38 +61,88 @@ def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpo
         return replace(dummy.dummy_checkpoint(entry), name=entry.repo)
     is_config = os.fspath(model).endswith(".json") and Path(model).is_file()
     place = Path(model) if is_config else resolve(model)
-    if isinstance(place, HubId):
-        root = place.cached(options.revision) or HubRepo(place, options.revision)
-        file = fetch_optional(Subfolder(root, place.subfolder), "config.json")
+    file: Path | None
+    if is_config and isinstance(place, Path):
+        file = place
     else:
-        file = place if is_config else fetch_optional(Folder(place), "config.json")
-    if file is None:
-        raise InputError(f"{model} has no config.json, which a plan is made from.")
+        source = _source_of(place, options.revision)
+        if source is None or ("config.json" not in source.files and shards.models_in(source.files)):
+            return open_checkpoint(model, options)  # which reads only a GGUF file's header
+        if not (file := fetch_optional(source, "config.json")):
+            raise InputError(f"{model} has no config.json, which a plan is made from.")
     checkpoint = dummy.dummy_checkpoint(Entry(str(file), read_object(file)))
     return replace(checkpoint, name=os.fspath(model))
 
 
-def resolve(model: str | os.PathLike[str]) -> HubId | Path:
-    """A short name, else a folder that exists, else a Hub id."""
+def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
+    """A short name, else a folder or file that exists, else one of Ollama's, else a Hub id."""
     if isinstance(model, str) and model.lower() in CATALOG:
         return HubId(CATALOG[model.lower()].repo)
     text = os.fspath(model)
     path = Path(text).expanduser()
-    if text and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+    # Unlike Path's, these do not raise on a name that is too long.
+    is_folder, is_file = os.path.isdir, os.path.isfile
+    if text and is_folder(path):
         return path.resolve()
-    if path.suffix in _SUFFIXES and os.path.isfile(path):  # noqa: PTH113
+    if is_file(path) and (path.suffix.lower() in _SUFFIXES or peek_file(path, 0, 4)[0] == MAGIC):
         return path.parent.resolve() / path.name
     safetensors.refuse_other_format(text)
-    if os.path.isfile(path):  # noqa: PTH113
+    if is_file(path):
         raise InputError(f"{text} is a file. Pass the model's folder, {path.absolute().parent}.")
-    if isinstance(model, str) and (hub_id := HubId.parse(text)):
-        return hub_id
-    close = difflib.get_close_matches(text.lower(), CATALOG, n=1)
+    folder, _, tag = str(path).rpartition(":")
+    if (
+        len(folder) > 1
+        and is_folder(folder)
+        and shards.models_in((source := Folder(Path(folder))).files)
+    ):
+        return source.root / shards.choose(source, "", tag)
+    if isinstance(model, str) and (found := OllamaModel.find(text) or HubId.parse(text)):
+        return found
+    raise _unknown(text)
+
+
+def _unknown(text: str) -> InputError:
+    if shards.is_named_gguf(text):
+        return InputError(f"There is no file {text}. Check the path.")
+    if short_name := short_name_for(text):
+        return InputError(
+            f"Ollama has no {text} on this machine. Finback's name for that model is {short_name}."
+        )
+    close = difflib.get_close_matches(text.lower(), [*CATALOG, *map(str, OllamaModel.all())], n=1)
     advice = f"Did you mean {close[0]}?" if close else "`finback models list` shows the names."
-    raise InputError(f"{text!r} is not a short name, a folder or a Hub id. {advice}")
+    known = "one of Ollama's models here" if ":" in text else "a short name, a folder or a Hub id"
+    return InputError(f"{text!r} is not {known}. {advice}")
+
+
+def _copy_here(place: HubId) -> Path | OllamaModel | None:
+    """Of a GGUF repository, the file that another tool has downloaded already."""
+    if place.subfolder or not (place.tag or "gguf" in place.repo.lower()):
+        return None
+    return lm_studio.find(place.repo, place.tag) or OllamaModel.find(f"hf.co/{place}")
+
+
+def _source_of(place: HubId | Path | OllamaModel, revision: str | None) -> Source | None:
+    """None if it can only be GGUF."""
+    if isinstance(place, Path):
+        return None if _is_gguf_file(place) else Folder(place)
+    if (
+        isinstance(place, OllamaModel)
+        or place.tag
+        or shards.is_named_gguf(place.subfolder)
+        or _copy_here(place)
+    ):
+        return None
+    return Subfolder(place.cached(revision) or HubRepo(place, revision), place.subfolder)
+
+
+def _is_gguf_file(path: Path) -> bool:
+    return path.is_file() and (shards.is_named_gguf(path.name) or peek_file(path, 0, 4)[0] == MAGIC)
 
 
 def _open_local(path: Path, selection: Selection) -> Checkpoint:
+    if _is_gguf_file(path):
+        files = NamedFiles(path.parent, shards.shard_names(path.name))
+        return FORMATS["gguf"].read(files, replace(selection, within=path.name))
     root = path if path.is_dir() else path.parent
     # Exports keep their graphs in onnx/, and the tokenizer above it.
     if not (root / "tokenizer.json").exists() and (root.parent / "tokenizer.json").exists():

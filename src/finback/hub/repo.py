@@ -16,8 +16,9 @@ from huggingface_hub import constants
 from finback import progress
 from finback.errors import FinbackError, InputError
 from finback.files.storage import require_space
-from finback.formats.source import Folder
-from finback.hub.download import PART_BYTES, Download, reporter
+from finback.formats.gguf import shards
+from finback.formats.source import Folder, peek_file
+from finback.hub.download import PART_BYTES, Download, read_range, reporter
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,8 @@ T = TypeVar("T")
 
 _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _LONGEST_PAUSE = 300  # the Hub counts requests in windows of five minutes
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?(?::(\w[\w.-]*))?")
+_SITE = re.compile(r"\A(https?://)?(hf|huggingface)\.co/")
 _SMALL_SUFFIXES = (".json", ".jinja")
 
 
@@ -33,14 +35,21 @@ _SMALL_SUFFIXES = (".json", ".jinja")
 class HubId:
     repo: str
     subfolder: str = ""
+    tag: str = ""  # a quantisation, among GGUF files
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        match = _HUB_ID.fullmatch(text)
-        return cls(match[1], match[2].lstrip("/")) if match else None
+        if not (match := _HUB_ID.fullmatch(bare := _SITE.sub("", text))):
+            return None
+        within = match[2] if bare == text else re.sub(r"\A/(blob|resolve|tree)/main", "", match[2])
+        return cls(match[1], within.lstrip("/"), "" if match[3] == "latest" else match[3] or "")
 
     def __str__(self) -> str:
-        return f"{self.repo}/{self.subfolder}".rstrip("/")
+        return f"{self.repo}/{self.subfolder}".rstrip("/") + (self.tag and f":{self.tag}")
+
+    @property
+    def is_part(self) -> bool:
+        return bool(self.subfolder or self.tag)
 
     @property
     def cache(self) -> Path:
@@ -55,11 +64,11 @@ class HubId:
         return Folder(snapshot, self.repo) if snapshot.is_dir() else None
 
     def downloaded_bytes(self) -> int:
-        return _bytes(self._links() if self.subfolder else self._everything())
+        return _bytes(self._links() if self.is_part else self._everything())
 
     def remove_download(self) -> int:
         """Removes from the cache what this names and nothing else. Returns the bytes freed."""
-        if not self.subfolder:
+        if not self.is_part:
             return self._remove_repository()
         before, links = _bytes(self._everything()), self._links()
         blobs = {self.cache / "blobs" / link.readlink().name for link in links if link.is_symlink()}
@@ -72,13 +81,30 @@ class HubId:
 
     @property
     def is_downloaded(self) -> bool:
-        return bool(self._links()) if self.subfolder else self.cache.exists()
+        return bool(self._links()) if self.is_part else self.cache.exists()
+
+    def gguf_files(self) -> Iterator[tuple[Path, str]]:
+        """In every revision: the snapshot and the name of each shard that this names."""
+        for root in self.cache.glob("snapshots/*"):
+            files = Folder(root).files
+            firsts = (
+                shards.matching(shards.models_in(files), self.tag) if self.tag else [self.subfolder]
+            )
+            inside = (first for first in firsts if first.startswith(self.subfolder))
+            yield from (
+                (root, name)
+                for first in inside
+                for name in shards.shard_names(first)
+                if name in files
+            )
 
     def _everything(self) -> list[Path]:
         return [*self.cache.glob("blobs/*"), *self.cache.glob("snapshots/**/*")]
 
     def _links(self) -> list[Path]:
         """In every revision: the subfolder's files, or a graph with the data beside it."""
+        if self.tag or shards.is_named_gguf(self.subfolder):
+            return [root / name for root, name in self.gguf_files()]
         ends = ("", "/**/*", *("_data*", ".data*") * self.subfolder.endswith(".onnx"))
         found = (
             path for end in ends for path in self.cache.glob(f"snapshots/*/{self.subfolder}{end}")
@@ -145,6 +171,18 @@ class HubRepo:
                 self._remember_commit()
         return [Path(str(path)) for path in found]
 
+    def place(self, name: str) -> Path:
+        return self._model.cache / "snapshots" / self._commit / name
+
+    def peek(self, name: str, start: int, count: int) -> tuple[bytes, int]:
+        from huggingface_hub import hf_hub_url
+
+        if self.place(name).is_file():
+            return peek_file(self.place(name), start, count)
+        with self._explained():
+            url = hf_hub_url(self._model.repo, name, revision=self._commit)
+            return _with_retries(partial(read_range, url, start, count))
+
     def _download_blobs(self, paths: Sequence[str]) -> None:
         """Puts large files where the Hub's client looks for them.
 
@@ -159,7 +197,7 @@ class HubRepo:
         with FileLock(self._model.cache / "finback.lock"):
             wanted: dict[Path, Download] = {}  # by the place of each in the snapshot
             for path in paths:
-                if not (place := self._model.cache / "snapshots" / self._commit / path).exists():
+                if not (place := self.place(path)).exists():
                     url = hf_hub_url(self._model.repo, path, revision=self._commit)
                     file = _with_retries(partial(get_hf_file_metadata, url))
                     blob = blobs / re.sub(r"[^\w-]", "_", str(file.etag))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 
 from finback.chat.prompt import PromptBuilder
 from finback.formats.base import Checkpoint
@@ -29,7 +30,11 @@ class Model:
         files = self.checkpoint.tokenizer
         self.tokenizer = Tokenizer(files)
         self.prompter = PromptBuilder(
-            self.tokenizer, files.chat_template, options.chat_template, self.most_read
+            self.tokenizer,
+            files.chat_template,
+            options.chat_template,
+            self.most_read,
+            checkpoint.generation.system,
         )
 
     @property
@@ -41,12 +46,15 @@ class Model:
     def end_tokens(self) -> list[int]:
         """The template's comes first: a fine-tune's configs often name only its base model's."""
         named = sorted(self.checkpoint.generation.stop_tokens)
-        ends = (self.prompter.turn_end, self.tokenizer.eos, *named)
+        stops = map(self.tokenizer.marker_ids.get, self.checkpoint.generation.stop)
+        ends = (self.prompter.turn_end, self.tokenizer.eos, *named, *stops)
         return list(dict.fromkeys(token for token in ends if token is not None))
 
     def read_windows(self, file: str | os.PathLike[str], tokens: int) -> list[list[int]]:
         return read_windows(file, self.tokenizer, self.prompter, tokens, self.context)
 
     def request_builder(self, context: int) -> RequestBuilder:
-        defaults, rows = self.checkpoint.generation.sampling, self.config.vocab_size
+        generation, rows = self.checkpoint.generation, self.config.vocab_size
+        stops = [stop for stop in generation.stop if stop not in self.tokenizer.markers]
+        defaults = replace(generation.sampling, stop=stops or None)
         return RequestBuilder(self.prompter, defaults, self.end_tokens, rows, context)

@@ -136,6 +136,10 @@ def _method(
 ) -> Method | None:
     if runner == "onnxruntime":  # whose backend refuses them all
         return options.method
+    if options.method == "mtp" and checkpoint.format == "gguf":
+        raise InputError(
+            f"{checkpoint.name} has no MTP layer: GGUF leaves it out. Use --method ngram."
+        )
     if options.method == "mtp" and not config.mtp_modules:
         raise InputError(
             f"{checkpoint.name} has no MTP layer; of the R1 family, only the 671B model "

@@ -60,6 +60,8 @@ def announce(chosen: Plan) -> None:
             "as they are needed, which is slow.",
             *map(format_size, (size.weights, chosen.memory)),
         )
+    if chosen.checkpoint.format == "gguf":
+        _announce_gguf(chosen)
     if chosen.gpu and not chosen.gpu.has_triton:
         log.warning("Triton is missing or has no support for %s, so it runs slowly.", chosen.device)
     if options.gpu_memory_utilization and not chosen.gpu:
@@ -74,6 +76,22 @@ def announce(chosen: Plan) -> None:
         log.info(
             "The folder is for %s, whose provider is not installed: it runs on the CPU.",
             provider,
+        )
+
+
+def _announce_gguf(chosen: Plan) -> None:
+    size = format_size(chosen.size.weights)
+    if chosen.recipe:
+        log.info("Its %s weights are converted to %s.", chosen.checkpoint.label, chosen.precision)
+    elif chosen.runner == "native" and chosen.size.mapped:
+        log.info("It is mapped from a packed copy of %s, which the first start writes.", size)
+    elif chosen.runner != "native" or any(
+        param.encoding.precision.startswith(("IQ1", "IQ2", "IQ3"))
+        for node in chosen.whole_graph.nodes
+        for param in node.matrices
+    ):
+        log.info(
+            "Its %s weights are widened, and take %s of memory.", chosen.checkpoint.label, size
         )
 
 

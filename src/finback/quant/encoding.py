@@ -33,6 +33,10 @@ class Quantized(ABC):
     @abstractmethod
     def decode(self) -> Floats: ...
 
+    def exactly(self, encoding: "Encoding") -> "Rows | None":
+        """The same rows in that encoding, if it can take their codes."""
+        return self if encoding == self.encoding else None
+
 
 Rows: TypeAlias = NDArray[Any] | Quantized
 Quantize: TypeAlias = Callable[[Floats, "Encoding"], Quantized]

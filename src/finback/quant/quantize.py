@@ -37,8 +37,8 @@ def convert(rows: Rows, encoding: Encoding, quantize: Quantize = search) -> Rows
     if isinstance(rows, np.ndarray):
         if not encoding.quantized and rows.dtype is encoding.dtype:
             return rows
-    elif rows.encoding == encoding:
-        return rows
+    elif (same := rows.exactly(encoding)) is not None:
+        return same
     return encoding.encode(to_floats(rows), quantize)
 
 

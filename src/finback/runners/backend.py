@@ -72,7 +72,7 @@ class GraphBackend(Backend):
 
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
-    has_lookup = False
+    has_lookup = has_records = False
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -97,10 +97,11 @@ class GraphBackend(Backend):
         split = Parallelism.of(plan.options)
         size = self.footprint(shard(graph, 0, split).joined(mtp and shard(mtp, 0, split)), plan)
         main = plan.recipe or precision.main_encoding(graph)
+        label = plan.checkpoint.label if self.has_records and not plan.recipe else None
         return replace(
             plan,
             device=self.device(plan),
-            precision="+".join([*precision.small_floats_in(graph), str(main)]),
+            precision=label or "+".join([*precision.small_floats_in(graph), str(main)]),
             graph=graph,
             mtp=mtp,
             size=size,
@@ -118,6 +119,8 @@ class GraphBackend(Backend):
         # None that has as many bits as this one can fit, unless this one's options add bytes.
         most = plan.recipe.encoding.bits if plan.recipe else FP32.bits
         fewer = [each for each in ENCODINGS.values() if each.bits <= most]
+        if plan.checkpoint.label and plan.checkpoint.encoding_of and not plan.recipe:
+            return "Free some memory, or pick a smaller quantisation or model."
         if best := next(filter(fits, reversed(fewer)), None):
             return f"It would fit with -p {best}."
         return "Free some memory, or pick a smaller model from `finback models list`."
@@ -154,6 +157,7 @@ class GraphBackend(Backend):
         stored = plan.checkpoint.encoding_of or (lambda _: None)
         if plan.recipe is None:
             graph = precision.as_stored(graph, stored)
+            graph = graph if self.has_records else precision.without_records(graph)
         else:
             graph = precision.with_precision(graph, plan.recipe, self.widths)
             graph = precision.with_small_floats(graph, stored, self.kept_encodings(plan.recipe))

@@ -14,6 +14,7 @@ from finback.options.loading import Quantizer
 from finback.quant.encoding import BF16, FP16, FP32, USUAL_BLOCK, Encoding
 from finback.quant.integer import INT4, INT8, Integer
 from finback.quant.lookup import LOOKUP
+from finback.quant.records import RecordType
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import SmallFloat
 
@@ -127,15 +128,30 @@ def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
     """Each matrix keeps its encoding, so nothing is rounded again."""
 
     def choose(node: Node) -> Node:
+        if isinstance(node, LatentAttention):
+            keys, values = (stored(f"{node.up.name}:{half}") for half in ("keys", "values"))
+            node = replace(node, halves=(keys, values))
         if not isinstance(node, Embed):
             return _with_matrices(node, lambda param: stored(param.name) or FP32)
-        # A table is floats or plain int8, and fp32 holds any other form exactly.
+        # A table is floats, records or plain int8, and fp32 holds any other form exactly.
         own = stored(node.table.name) or FP32
-        return replace(
-            node, table=_encoded(node.table, own if own == INT8 or not own.quantized else FP32)
-        )
+        fits = own == INT8 or not own.quantized or isinstance(own, RecordType)
+        return replace(node, table=_encoded(node.table, own if fits else FP32))
 
     return graph.rewritten(choose)
+
+
+def without_records(graph: Graph) -> Graph:
+    """For a runner with no kernels for them: the same codes where it can hold those, else int8."""
+
+    def plain(param: Param) -> Param:
+        if not isinstance(param.encoding, RecordType):
+            return param
+        is_table = any(param.name == node.table.name for node in tables)
+        return _encoded(param, INT8 if is_table else param.encoding.plain or INT8)
+
+    tables = list(graph.of_kind(Embed))
+    return graph.rewritten(lambda node: node.with_params(plain))
 
 
 def with_one_output_layer(graph: Graph) -> Graph:
@@ -154,7 +170,7 @@ def with_float_latents(graph: Graph, floats: Encoding) -> Graph:
 
     def choose(node: Node) -> Node:
         if isinstance(node, LatentAttention):
-            return replace(node, up=_encoded(node.up, floats))
+            return replace(node, up=_encoded(node.up, floats), halves=(None, None))
         return node
 
     return graph.rewritten(choose)

@@ -13,8 +13,7 @@ from finback.graph.passes.liveness import last_reads
 from finback.graph.passes.precision import Recipe, with_precision
 from finback.quant.encoding import FP32, Encoding, Floats, to_floats
 from finback.runners.native.lowering import Program
-from finback.runners.native.packed import pack_all
-from finback.runners.native.packing import packed_weights
+from finback.runners.native.packed import pack_in_memory
 
 
 def sections(graph: Graph) -> Iterator[Graph]:
@@ -54,12 +53,7 @@ def run(
     """The section's outputs in fp32, for sequences of these lengths whose rows are in `x`.
     Its matrices are held as `floats`."""
     exact = with_precision(section, Recipe(floats))
-    contents = packed_weights(exact)
-    arrays = {packed: np.empty(packed.shape, np.uint8) for packed in contents}
-    filled = dict.fromkeys(contents, 0)
-    for packed, part in pack_all(contents, weights, threads):
-        arrays[packed].ravel()[filled[packed] :][: part.size] = part.ravel()
-        filled[packed] += part.size
+    arrays = pack_in_memory(exact, weights, threads)
     rows, kept = max(lengths), list(section.outputs.values())
     pages = np.arange(-(-rows // PANEL), dtype=np.int32)
     plan = _core.Plan(_core.Pool(threads), machine.instruction_set(), rows)

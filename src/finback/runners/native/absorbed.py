@@ -15,12 +15,13 @@ from finback.quant.encoding import FP32, Encoding, Floats, pad, to_floats
 def absorbed(node: LatentAttention) -> tuple[Param, Param]:
     """The keys' matrices and the values', each head's padded to whole panels."""
 
-    def stacked(half: str, rows: int, columns: int) -> Param:
+    def stacked(half: str, rows: int, columns: int, own: Encoding | None) -> Param:
         shape = (node.heads * -(-rows // PANEL) * PANEL, columns)
-        return Param(f"{node.up.name}:{half}", shape, node.up.encoding)
+        return Param(f"{node.up.name}:{half}", shape, own or node.up.encoding)
 
     rank, plain, value = node.latent.rank, node.latent.nope_dim, node.latent.value_dim
-    return stacked("keys", rank, plain), stacked("values", value, rank)
+    keys, values = node.halves
+    return stacked("keys", rank, plain, keys), stacked("values", value, rank, values)
 
 
 def with_absorbed(weights: Weights, graph: Graph) -> Weights:
@@ -28,6 +29,7 @@ def with_absorbed(weights: Weights, graph: Graph) -> Weights:
         param.name: _Half(weights[node.up.name], node, param.shape, keys=index == 0)
         for node in graph.of_kind(LatentAttention)
         for index, param in enumerate(absorbed(node))
+        if not node.halves[index]
     }
     return replace(weights, tensors={**weights.tensors, **halves})
 

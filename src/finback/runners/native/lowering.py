@@ -146,9 +146,7 @@ class Program:
 
     def _matrix(self, param: Param) -> _core.Matrix:
         packed = Packed(param, "matrix")
-        return _core.Matrix(
-            self._weights[packed], packed.format, packed.parts, param.encoding.table
-        )
+        return packed.matrix(self._weights[packed])
 
     def _cache(self, node: ops.Cached, numbers: int) -> NDArray[Any]:
         dtype = np.uint8 if node.fp8 else self._cache_type

@@ -1,9 +1,13 @@
-"""The packed copy: a model's weights, converted once and then mapped from disk."""
+"""A model's weights in the kernels' order: converted once and then mapped from disk, or, where
+that is only a matter of moving bits, in memory at each start."""
 
+import math
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +19,12 @@ from finback.formats.tensor_file import read_header
 from finback.graph.graph import Graph
 from finback.parallel import ordered_map
 from finback.quant.encoding import Bytes
+from finback.runners.memory import reserve
 from finback.runners.native.absorbed import with_absorbed
 from finback.runners.native.packing import Packed, packed_weights
+
+_LINE = 64  # bytes
+_Slab = tuple[Packed, int, int]
 
 
 class PackedCopy:
@@ -47,18 +55,36 @@ class PackedCopy:
                 self._mapping.madvise(getattr(mmap, advice), *span)
 
 
-def pack_all(
-    contents: Sequence[Packed], weights: Weights, threads: int
-) -> Iterator[tuple[Packed, Bytes]]:
-    """Their bytes in order, a few megabytes at a time."""
+def _slabs(contents: Sequence[Packed]) -> Iterator[_Slab]:
+    return ((packed, *rows) for packed in contents for rows in slabs(packed.param.shape, PANEL))
 
-    def pack(job: tuple[Packed, int, int]) -> tuple[Packed, Bytes]:
-        packed, start, stop = job
-        rows = weights.read(packed.param.name, packed.param.encoding, start, stop)
-        return packed, packed.pack(rows)
 
-    jobs = ((packed, *rows) for packed in contents for rows in slabs(packed.param.shape, PANEL))
-    return ordered_map(pack, jobs, threads)
+def _pack(weights: Weights, slab: _Slab) -> Bytes:
+    packed, start, stop = slab
+    return packed.pack(weights.read(packed.param.name, packed.param.encoding, start, stop))
+
+
+def pack_in_memory(
+    graph: Graph, weights: Weights, threads: int, advance: Callable[[int], None] = lambda _: None
+) -> dict[Packed, Bytes]:
+    contents, weights = packed_weights(graph), with_absorbed(weights, graph)
+    sizes = [math.prod(packed.shape) for packed in contents]
+    starts = [0, *accumulate(size + -size % _LINE for size in sizes)]
+    memory = reserve((starts[-1],), np.uint8, huge_pages=True)
+    arrays = {
+        packed: memory[start : start + size].reshape(packed.shape)
+        for packed, start, size in zip(contents, starts, sizes, strict=False)
+    }
+
+    def fill(slab: _Slab) -> int:
+        (packed, row, _), part = slab, _pack(weights, slab).ravel()
+        first = row // PANEL if packed.order == "matrix" else row
+        arrays[packed][first:].ravel()[: part.size] = part
+        return part.size
+
+    for size in ordered_map(fill, _slabs(contents), threads):
+        advance(size)
+    return arrays
 
 
 def open_packed(
@@ -69,7 +95,7 @@ def open_packed(
     contents = [packed for packed in packed_weights(graph) if packed not in shared]
 
     def make() -> Iterator[Bytes]:
-        return (part for _, part in pack_all(contents, weights, threads))
+        return ordered_map(partial(_pack, weights), _slabs(contents), threads)
 
     shapes = {packed.key: packed.shape for packed in contents}
     copy = PackedCopy(file.ensure(weights.fingerprint, shapes, make, "Packing"), contents)

@@ -15,8 +15,10 @@ from finback.graph.graph import Graph
 from finback.graph.ops import Embed, Experts, LatentAttention, Linear, Param
 from finback.quant.encoding import Bytes, Rows, pad
 from finback.quant.integer import Blocks
+from finback.quant.records import Records, RecordType
 from finback.quant.small_floats import SmallFloats
 from finback.runners.native.absorbed import absorbed
+from finback.runners.native.retiling import float_tiles, record_tiles
 
 Order = Literal["matrix", "vector", "table"]
 
@@ -35,6 +37,8 @@ class Packed:
     @property
     def format(self) -> _core.Format:
         encoding = self.param.encoding
+        if isinstance(encoding, RecordType):
+            return _core.Format[encoding.tiles]
         return _core.Format[encoding.precision + ("" if encoding.symmetric else "_zeros")]
 
     @property
@@ -46,14 +50,25 @@ class Packed:
     def shape(self) -> tuple[int, ...]:
         """In bytes."""
         encoding, shape = self.param.encoding, self.param.shape
-        blocks = -(-shape[-1] // BLOCK)
-        block_bytes = (BLOCK * encoding.bits + encoding.scale_bits) // 8
+        block = encoding.block if isinstance(encoding, RecordType) else BLOCK
+        blocks = -(-shape[-1] // block)
+        block_bytes = (block * encoding.bits + encoding.scale_bits) // 8
         if self.order == "matrix":
             return -(-shape[0] // PANEL), blocks * self.parts, PANEL * block_bytes
         return (*shape[:-1], blocks * block_bytes)
 
+    def matrix(self, tiles: Bytes) -> _core.Matrix:
+        encoding = self.param.encoding
+        # The kernels know MXFP4's values.
+        gain = (
+            encoding.gain if isinstance(encoding, RecordType) and "lookup" in encoding.tiles else 1
+        )
+        return _core.Matrix(tiles, self.format, self.parts, encoding.table, gain)
+
     def pack(self, rows: Rows) -> Bytes:
         """The bytes of some rows, which for a matrix must begin a panel."""
+        if isinstance(rows, Records):
+            return record_tiles(rows)
         if isinstance(rows, SmallFloats):
             codes = pad(rows.codes, 1, BLOCK).reshape(len(rows), -1, BLOCK)
             return _tiles(codes, 4, [rows.exponents])
@@ -61,8 +76,7 @@ class Packed:
             return _integer_tiles(_in_32s(rows)) if self.order == "matrix" else _integer_table(rows)
         assert isinstance(rows, np.ndarray)
         if self.order == "matrix":
-            panels = pad(rows, PANEL, BLOCK)
-            return _bytes(panels.reshape(-1, PANEL, panels.shape[1]).transpose(0, 2, 1))
+            return float_tiles(pad(rows, 1, BLOCK))
         return _bytes(pad(rows, BLOCK) if self.order == "vector" else pad(rows, 1, BLOCK))
 
 

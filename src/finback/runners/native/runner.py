@@ -2,20 +2,25 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from functools import lru_cache, partial
 
 import numpy as np
 
 from finback import _core, machine
+from finback.formats.base import Weight
 from finback.graph.graph import Graph
 from finback.graph.ops import Linear
+from finback.quant.encoding import Bytes, Floats, to_floats
 from finback.runners.base import Batch, Mask, SamplerOutput
 from finback.runners.memory import commit
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
+from finback.runners.native.packing import Packed
 from finback.runners.sampler import CpuSampler
 
 # Counted in steps: many streams would map most of a table again in every one.
 _STEPS_PER_RELEASE = 32
+_KEPT_ROWS = 512
 
 
 class NativeRunner:
@@ -25,7 +30,7 @@ class NativeRunner:
     def __init__(
         self,
         graph: Graph,
-        weights: PackedCopy,
+        weights: PackedCopy | Mapping[Packed, Bytes],
         *,
         vocabulary: int,
         threads: int,
@@ -33,8 +38,10 @@ class NativeRunner:
         page_count: int,
         pool: _core.Pool | None = None,
         drafts_for: "NativeRunner | None" = None,
+        embedding: Weight | None = None,
     ) -> None:
-        """An MTP layer `drafts_for` the model whose hidden states it reads."""
+        """An MTP layer `drafts_for` the model whose hidden states it reads. A graph that begins
+        with an input in place of its embedding gets those rows from `embedding`."""
         self.max_rows, self.page_count, self._threads = max_rows, page_count, threads
         self._weights, self._steps, self._committed = weights, 0, 0
         isa = machine.instruction_set()
@@ -43,7 +50,7 @@ class NativeRunner:
         assert isinstance(head, Linear)
         self._program = program = Program(
             Graph(graph.nodes, {**graph.outputs, "hidden": head.inputs[0]}),
-            weights.arrays,
+            weights.arrays if isinstance(weights, PackedCopy) else weights,
             _core.Plan(self.pool, isa, max_rows),
             max_rows=max_rows,
             page_count=page_count,
@@ -53,6 +60,7 @@ class NativeRunner:
         self._sampler = CpuSampler(self.pool, logits, vocabulary, finer)
         self._states = program.all_rows[head.inputs[0]].rows if "states" in graph.outputs else None
         self._drafts_for = drafts_for
+        self._embed = embedding and lru_cache(_KEPT_ROWS)(partial(_row_of, embedding))
 
     def submit(self, batch: Batch) -> Batch:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
@@ -64,13 +72,17 @@ class NativeRunner:
             for cache in self._program.caches:
                 cache[target] = cache[page]
         self._steps += 1
-        if self._steps % _STEPS_PER_RELEASE == 0:
+        if self._steps % _STEPS_PER_RELEASE == 0 and isinstance(self._weights, PackedCopy):
             self._weights.release_tables()
         if batch.states:
             source = self if batch.states.own else self._drafts_for
             assert source and source._states is not None
             [given] = self._program.inputs.values()
             given[: len(batch.tokens)] = source._states[batch.states.rows]
+        if self._embed:
+            [given] = self._program.inputs.values()
+            for row, token in enumerate(batch.tokens.tolist()):
+                given[row] = self._embed(token)
         wanted = np.array([each.row for each in batch.to_sample], np.int32)
         sequences = batch.row_starts, batch.pages, batch.page_starts
         self._program.plan.run(batch.tokens, batch.positions, *sequences, wanted, batch.parents)
@@ -90,7 +102,7 @@ class NativeRunner:
         return self._program.plan.place(homes)
 
     def close(self) -> None:
-        del self._sampler, self._program, self._weights, self._states, self.pool
+        del self._sampler, self._program, self._weights, self._states, self._embed, self.pool
 
     def _commit(self, pages: int) -> None:
         """Pages are first handed out in order, so those in use are the first so many."""
@@ -98,3 +110,7 @@ class NativeRunner:
             for cache in self._program.caches:
                 commit(cache[self._committed : pages])
             self._committed = pages
+
+
+def _row_of(table: Weight, token: int) -> Floats:
+    return to_floats(table.rows(token, token + 1)).ravel()

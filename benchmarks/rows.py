@@ -1,0 +1,76 @@
+"""What a step of one stream costs as its tree of drafts grows, and where the time goes."""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+
+from finback import LLM, machine
+from finback.engine.drafts import DraftTree
+from finback.engine.request import Request
+from finback.engine.scheduler import Schedule
+from finback.engine.step import Step
+from finback.runners.base import Runner, Sampling
+
+ROWS, DEPTHS = (1, 2, 3, 4, 8, 16), (500, 8000)
+
+
+def step_of(request: Request, rows: int) -> Step:
+    """In which each draft has two children."""
+    tree = DraftTree(range(1, rows), [draft // 2 - 1 for draft in range(rows - 1)])
+    return Step(Schedule({request: 1}, {request: tree}))
+
+
+def timed(runner: Runner, request: Request, rows: int) -> list[float]:
+    """Milliseconds in Python, in the pass, and in the sampler."""
+    clock = [time.perf_counter()]
+    batch = step_of(request, rows).batch
+    clock.append(time.perf_counter())
+    runner.submit(batch)
+    clock.append(time.perf_counter())
+    runner.collect(batch, {})
+    clock.append(time.perf_counter())
+    return [1e3 * (clock[i + 1] - clock[i]) for i in range(3)]
+
+
+def at_depth(runner: Runner, depth: int) -> Request:
+    """Its pages are copies of the first, which cost as much to read as those of a real prompt."""
+    request = Request([5] * runner.page_size, Sampling(0.6, top_p=0.95), max_tokens=99)
+    request.pages = list(range(depth // runner.page_size + 2))
+    runner.submit(Step(Schedule({request: runner.page_size})).batch)
+    request.tokens.extend([5] * (depth + 1 - runner.page_size))
+    request.computed = depth
+    runner.submit(
+        Step(Schedule({request: 1}, copies=[(0, page) for page in request.pages[1:]])).batch
+    )
+    return request
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="r1-1.5b")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    llm, times = LLM(arguments.model, load_format="dummy"), defaultdict(list)
+    runner = llm.load().runner
+    requests = {depth: at_depth(runner, depth) for depth in DEPTHS}
+    for _ in range(arguments.rounds):
+        for depth, request in requests.items():
+            for rows in ROWS:
+                times[depth, rows].append(timed(runner, request, rows))
+    print(f"{machine.cpu_name()}, {machine.instruction_set()}, {llm.plan.threads} threads\n")
+    print(
+        "| Depth | Rows | Batching, ms | Pass, ms | Sampler, ms | In single steps |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for (depth, rows), turns in times.items():
+        parts = " | ".join(f"{statistics.median(part):.2f}" for part in zip(*turns, strict=True))
+        steps = statistics.median(
+            sum(a) / sum(b) for a, b in zip(turns, times[depth, 1], strict=True)
+        )
+        print(f"| {depth:,} | {rows} | {parts} | {steps:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""From a GGUF file's vocabulary to a tokenizer.json."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from finback.errors import InputError
+from finback.formats.base import TokenizerConfig, TokenizerFiles
+from finback.formats.gguf.config import Keys
+from finback.formats.gguf.container import Header, Strings
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_V3 = (
+    r"\p{N}{1,3}",
+    r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES,
+)
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return (
+        rf"{_ENDINGS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+    )
+
+
+class _Splitting(NamedTuple):
+    patterns: Sequence[str]
+    whole_words: bool = False  # a word that is a token is not merged from its bytes
+    nfc: bool = False
+    adds_bos: bool = False  # unless the file says
+
+
+_QWEN2 = _Splitting([_words("")], nfc=True)
+_LLAMA3 = _Splitting([_words("{1,3}")], whole_words=True, adds_bos=True)
+# By tokenizer.ggml.pre, since a file stores no pattern.
+_SPLITTINGS = {
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    "smaug-bpe": _LLAMA3._replace(adds_bos=False),
+    "qwen35": _Splitting([_words("", r"\p{L}\p{M}")], nfc=True),
+    "deepseek-v3": _Splitting(_V3),
+    "smollm": _Splitting([r"\p{N}", _GPT2]),
+    "gpt-2": _Splitting([_GPT2]),
+}
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+
+
+def read_tokenizer(header: Header) -> TokenizerFiles:
+    keys = Keys(header, "tokenizer.ggml.")
+    tokens, kind = keys.get("tokens", Strings), keys.get("model", str)
+    if kind not in ("gpt2", "llama"):
+        raise InputError(
+            f"{header.origin} has a tokenizer of the kind {kind!r:.60}, which is not supported."
+        )
+    splitting = _splitting(header, tokens.count) if kind == "gpt2" else None
+    ids = {f"{n}_token": keys.get(f"{n}_token_id", int, -1) for n in ("bos", "eos")}
+    named: dict[str, Any] = {n: tokens.at(i) for n, i in ids.items() if 0 <= i < tokens.count}
+    adds_bos = keys.get("add_bos_token", bool, splitting.adds_bos if splitting else True)
+    return TokenizerFiles(
+        partial(_definition, keys, splitting),
+        header.origin,
+        TokenizerConfig(**named, add_bos_token=adds_bos),
+        Keys(header).get("tokenizer.chat_template", str, "") or None,
+        header.origin,
+    )
+
+
+def end_tokens(header: Header) -> frozenset[int]:
+    keys = Keys(header, "tokenizer.ggml.")
+    ids = (keys.get(f"{name}_token_id", int, -1) for name in ("eos", "eot", "eom"))
+    return frozenset(token for token in ids if token >= 0)
+
+
+def _splitting(header: Header, size: int) -> _Splitting:
+    keys = Keys(header)
+    name = keys.get("tokenizer.ggml.pre", str, "default")
+    if name == "default":  # as in Ollama's early files
+        is_qwen = keys.get("general.architecture", str).startswith("qwen")
+        name = "qwen2" if is_qwen else "llama-bpe" if size == 128256 else name
+    if name not in _SPLITTINGS:
+        raise InputError(
+            f"{header.origin} splits words by the rule {name!r:.60}, which Finback does not know. "
+            "Open the model's safetensors, which come with their tokenizer."
+        )
+    return _SPLITTINGS[name]
+
+
+def _definition(keys: Keys, splitting: _Splitting | None) -> str:
+    tokens = keys.get("tokens", Strings).decode()
+    types = _numbers(keys, "token_type", len(tokens), _NORMAL)
+    while tokens and types[len(tokens) - 1] == _UNUSED:  # the output layer's padding
+        tokens.pop()
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": index, "content": tokens[index], "special": bool(types[index] != _USER_DEFINED)}
+        | flags
+        for index in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
+    ]
+    rules = _byte_level(keys, splitting) if splitting else _sentencepiece(keys, vocabulary)
+    rules["model"] |= {"type": "BPE", "vocab": vocabulary}
+    return json.dumps({"version": "1.0", "added_tokens": added, **rules}, ensure_ascii=False)
+
+
+def _byte_level(keys: Keys, splitting: _Splitting) -> dict[str, Any]:
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    merges = keys.get("merges", Strings).decode()
+    return {
+        "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", bool, splitting.nfc) else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+        "decoder": _BYTE_LEVEL,
+        "model": {"merges": merges, "ignore_merges": splitting.whole_words},
+    }
+
+
+def _sentencepiece(keys: Keys, vocabulary: dict[str, int]) -> dict[str, Any]:
+    """It merges the pair that makes the token with the best score, which BPE can be told to do."""
+    scores = _numbers(keys, "scores", keys.get("tokens", Strings).count, 0).tolist()
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for cut in range(1, min(len(token), 64))
+        if token[:cut] in vocabulary and token[cut:] in vocabulary
+    ]
+    prefix = keys.get("add_space_prefix", bool, True)
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    back = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    strip = {"type": "Strip", "content": " ", "start": int(prefix), "stop": 0}
+    return {
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁" * prefix}, spaces],
+        },
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [back, {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
+        },
+        "model": {"merges": merges, "byte_fallback": True},
+    }
+
+
+def _numbers(keys: Keys, name: str, count: int, default: int) -> np.ndarray:
+    if len(numbers := keys.get(name, np.ndarray, np.full(count, default))) != count:
+        raise InputError(
+            f"{keys.origin}: tokenizer.ggml.{name} does not fit its tokens. Fetch it again."
+        )
+    return numbers

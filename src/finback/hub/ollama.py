@@ -1,0 +1,128 @@
+"""The models in Ollama's store, which is only read."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from finback.errors import InputError
+from finback.files.documents import Document
+from finback.files.text import read_text
+from finback.formats.base import Checkpoint, Selection
+from finback.formats.gguf.format import FORMAT
+from finback.formats.source import NamedFiles
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"((?:\w[\w.-]{0,99}/){0,2}\w[\w.-]{0,99})(?::(\w[\w.-]{0,99}))?")
+_DEFAULTS = ("registry.ollama.ai", "library")  # its host and its namespace
+_SERVICE = Path("/usr/share/ollama/.ollama/models")
+_SAMPLING = {"repeat_penalty": "repetition_penalty"}
+_SAMPLING |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+
+# Finback's short names for Ollama's.
+SHORT_NAMES = {
+    **{f"deepseek-r1:{size}": f"r1-{size}" for size in ("1.5b", "7b", "14b", "32b", "70b")},
+    **dict.fromkeys(("deepseek-r1:8b", "deepseek-r1:latest"), "r1-0528-8b"),
+    "deepseek-r1:8b-llama": "r1-8b",
+    "deepseek-r1:671b": "r1-0528",
+    **dict.fromkeys(("r1-1776:671b", "r1-1776:latest"), "r1-1776"),
+    **{f"smollm2:{size}": f"smollm2-{size}" for size in ("135m", "360m")},
+}
+
+
+class _Layer(Document):
+    mediaType: str
+    digest: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
+
+
+class _Manifest(Document):
+    layers: list[_Layer]
+
+
+class _Parameters(Document, extra="allow"):
+    stop: list[str] = Field(default=[])
+
+
+@dataclass(frozen=True)
+class OllamaModel:
+    store: Path
+    parts: tuple[str, ...]  # host, namespace, model and tag
+
+    @classmethod
+    def find(cls, text: str) -> Self | None:
+        """Like Ollama, it ignores letter case."""
+        if not (match := _NAME.fullmatch(text.lower())):
+            return None
+        names = match[1].split("/")
+        wanted = [*_DEFAULTS[: 3 - len(names)], *names, match[2] or "latest"]
+        return next((m for m in cls.all() if [part.lower() for part in m.parts] == wanted), None)
+
+    @classmethod
+    def all(cls) -> Iterator[Self]:
+        given = os.environ.get("OLLAMA_MODELS")
+        for store in (
+            [Path(given).expanduser()] if given else [Path.home() / ".ollama/models", _SERVICE]
+        ):
+            if os.access(store / "manifests", os.R_OK | os.X_OK):
+                for path in sorted(store.glob("manifests/*/*/*/[!.]*")):
+                    yield cls(store, path.parts[-4:])
+
+    def __str__(self) -> str:
+        *names, tag = self.parts
+        usual = 2 if tuple(names[:2]) == _DEFAULTS else int(names[0] == _DEFAULTS[0])
+        return f"{'/'.join(names[usual:])}:{tag}"
+
+    def blobs(self) -> dict[str, Path]:
+        """By their kinds."""
+        layers = _Manifest.read(self.store.joinpath("manifests", *self.parts)).layers
+        return {
+            layer.mediaType.rpartition(".")[2]: self.store
+            / "blobs"
+            / layer.digest.replace(":", "-")
+            for layer in reversed(layers)
+        }
+
+    def checkpoint(self) -> Checkpoint:
+        blobs = self.blobs()
+        if "model" not in blobs or "adapter" in blobs:
+            cause = "has a LoRA adapter" if "model" in blobs else "is not kept here as GGUF"
+            raise InputError(f"Ollama's {self} {cause}, so Finback cannot run it. Pick another.")
+        if not (file := blobs["model"]).is_file():
+            raise InputError(f"{file} is missing. Run `ollama pull {self}`.")
+        checkpoint = FORMAT.read(NamedFiles(file.parent, [file.name]), Selection(file.name))
+        parameters = _Parameters.read(blobs.get("params"))
+        given: dict[str, Any] = parameters.model_extra or {}
+        if unused := [
+            *(given.keys() - _SAMPLING.keys()),
+            *(blobs.keys() & {"messages", "projector"}),
+        ]:
+            log.info(
+                "Of Ollama's settings for %s, these are not used: %s.",
+                self,
+                ", ".join(sorted(unused)),
+            )
+        own = {_SAMPLING[name]: value for name, value in given.items() if name in _SAMPLING}
+        try:
+            sampling = replace(checkpoint.generation.sampling, **own)
+        except InputError as error:
+            raise InputError(f"{blobs['params']}: {error}") from None
+        generation = replace(
+            checkpoint.generation,
+            sampling=sampling,
+            stop=tuple(filter(None, parameters.stop)),
+            system=read_text(blobs["system"]) if "system" in blobs else None,
+        )
+        return replace(checkpoint, name=str(self), generation=generation)
+
+
+def short_name_for(text: str) -> str | None:
+    """Of the same model, whatever quantisation the tag names."""
+    name = text.lower() if ":" in text else f"{text.lower()}:latest"
+    found = [theirs for theirs in SHORT_NAMES if f"{name}-".startswith(f"{theirs}-")]
+    return SHORT_NAMES[max(found, key=len)] if found else None

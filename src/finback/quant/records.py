@@ -1,0 +1,147 @@
+"""Encodings that keep each block of a row in one record of bytes, as GGUF's do.
+
+A record is described once, bit by bit. Decoding and the native runner's packing both go by that.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback.quant.encoding import Bytes, Encoding, Floats, Quantize, Quantized, Rows
+from finback.quant.integer import INT8, Blocks, Integer
+from finback.quant.small_floats import E8M0, MXFP4, SmallFloats
+
+
+class Part(NamedTuple):
+    first: NDArray[np.intp]  # for each number, a bit of the record; all lie within two bytes
+    width: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """Some numbers of a record, each made of the parts in order, from the low bits up."""
+
+    parts: tuple[Part, ...]
+    flip: int = 0  # bits that are then inverted
+
+    @property
+    def bits(self) -> NDArray[np.intp]:
+        """[number, bit]"""
+        return np.hstack([first[:, None] + np.arange(width) for first, width in self.parts])
+
+    def __len__(self) -> int:
+        return len(self.parts[0].first)
+
+    def read(self, records: Bytes) -> NDArray[Any]:
+        dtype = np.dtype(np.uint8 if sum(part.width for part in self.parts) <= 8 else np.uint16)
+        values, place = np.full((*records.shape[:-1], len(self)), self.flip, dtype), 0
+        for first, width in self.parts:
+            own: NDArray[Any] = records.take(first // 8, -1)
+            if (first % 8 + width > 8).any():
+                own = own | records.take(first // 8 + 1, -1, mode="clip").astype(np.uint16) << 8
+            own = own >> (first % 8).astype(np.uint8) & (1 << width) - 1
+            values ^= own.astype(dtype, copy=False) << place
+            place += width
+        return values
+
+
+def at(first: Any, width: int, *higher: Part, flip: int = 0) -> Field:
+    return Field((Part(np.atleast_1d(first), width), *higher), flip)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RecordType(Encoding):
+    """weight = gain * factor * step * value(code) + minimum factor * minimum step
+
+    Steps are signed bytes, one for each group of a block; without them, they are 1. A code's value
+    is its entry in the table; else itself if there is a minimum; else that less the middle code.
+    """
+
+    precision: str
+    record: int  # bytes
+    tiles: str  # the native runner's format
+    codes: Field
+    factor: Field  # fp16; of 8 bits, it is MXFP4's exponent
+    steps: Field | None = None
+    minimum_factor: Field | None = None
+    minimum_steps: Field | None = None
+    table: NDArray[np.int8] | None = None
+    gain: float = 1.0
+    bits: int = field(init=False)
+    block: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block", len(self.codes))
+        object.__setattr__(self, "bits", self.codes.bits.shape[1])
+
+    @property
+    def scale_bits(self) -> int:
+        """In tiles, where a step has a byte, which at 2 bits it shares with its minimum's."""
+        steps = (self.steps, self.minimum_steps if self.bits > 2 else None)
+        factors = (self.factor, self.minimum_factor)
+        return sum(8 * len(f) for f in steps if f) + sum(f.bits.size for f in factors if f)
+
+    @property
+    def plain(self) -> Encoding | None:
+        """One that every runner has, and that holds the same weights exactly."""
+        return {"int4": Integer(4), "int5": INT8, "int8": INT8, "mxfp4": MXFP4}.get(self.tiles)
+
+    def encode(self, weights: Floats, quantize: Quantize) -> Rows:
+        raise NotImplementedError(f"{self} is only read")
+
+    def __str__(self) -> str:
+        return self.precision
+
+
+class Records(Quantized):
+    encoding: RecordType
+
+    def __init__(self, encoding: RecordType, records: Bytes) -> None:
+        """`records` is [row, block, byte]."""
+        self.encoding, self.codes = encoding, records
+
+    @property
+    def finite(self) -> bool:
+        """By the factors' exponents, which lie in their last bytes."""
+        for factor in filter(None, (self.encoding.factor, self.encoding.minimum_factor)):
+            (first, width), = factor.parts
+            ones = 0x7C if width == 16 else 0xFF
+            if (self.codes[..., (first[0] + width) // 8 - 1] & ones).max() == ones:
+                return False
+        return True
+
+    def decode(self) -> Floats:
+        kind = self.encoding
+        scales, codes = self._scaled(kind.factor, kind.steps), kind.codes.read(self.codes)
+        if kind.table is not None:
+            values = kind.table[codes].astype(np.float32)
+        else:
+            values = codes - np.float32(0 if kind.minimum_factor else 2 ** (kind.bits - 1))
+        values = values.reshape(*scales.shape, -1)
+        values *= scales[..., None] * np.float32(kind.gain)
+        if kind.minimum_factor:
+            values += self._scaled(kind.minimum_factor, kind.minimum_steps)[..., None]
+        return values.reshape(len(self), -1)
+
+    def exactly(self, encoding: Encoding) -> Rows | None:
+        kind = self.encoding
+        if encoding != kind.plain:
+            return super().exactly(encoding)
+        codes, scales = kind.codes.read(self.codes), self._factors(kind.factor)[..., 0]
+        if encoding == MXFP4:
+            return SmallFloats(MXFP4, codes.reshape(len(self), -1), scales)
+        middle = 2 ** (encoding.bits - 1)
+        codes += middle - 2 ** (kind.bits - 1)
+        return Blocks(
+            encoding, codes, scales, np.full(scales.shape, middle, np.uint8), codes[0].size
+        )
+
+    def _factors(self, factor: Field) -> Floats:
+        stored = factor.read(self.codes)
+        return E8M0[stored] if stored.itemsize == 1 else stored.view(np.float16).astype(np.float32)
+
+    def _scaled(self, factor: Field, steps: Field | None) -> Floats:
+        factors = self._factors(factor)
+        return factors * steps.read(self.codes).view(np.int8) if steps else factors
