@@ -19,8 +19,11 @@ _BATCH, _EPOCHS = 128, 6
 
 def examples(model: str) -> tuple[torch.Tensor, ...]:
     """For each token of the corpus: the candidates, their features, and which was right, if any."""
-    tokenizer = LLM(model, lazy=True).tokenizer
-    kind, untrained = kinds(tokenizer), np.zeros((FEATURES + 2) * HIDDEN + 1, np.float32)
+    tokenizer = (llm := LLM(model, lazy=True)).tokenizer
+    kind, untrained = (
+        kinds(tokenizer, llm.config.vocab_size),
+        np.zeros((FEATURES + 2) * HIDDEN + 1, np.float32),
+    )
     questions, replies = (
         [np.array(tokens, np.int32) for tokens in tokenizer.encode_all(texts)]
         for texts in zip(*exchanges(tokenizer), strict=True)

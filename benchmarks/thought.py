@@ -160,7 +160,8 @@ def peers(llm: LLM, file: Path, threads: int, ik: Path | None) -> dict[str, tupl
 
 def print_table(kinds: list[str], works: dict[str, list[Work]], guessed: list[Work]) -> None:
     print(
-        f"| Questions | Engine | Tokens | Tokens/s | Tokens a step | {FINBACK} over it | {ON_GGUF} |"
+        f"| Questions | Engine | Tokens | Tokens/s | Tokens a step | "
+        f"{FINBACK} over it | {ON_GGUF} |"
     )
     print("|---" * 7 + "|")
     for title in (MATHS, OTHER):
@@ -174,7 +175,8 @@ def print_table(kinds: list[str], works: dict[str, list[Work]], guessed: list[Wo
                 f"{ratio(rates[ours], rates[name]):.2f}x" for ours in (FINBACK, ON_GGUF)
             )
             print(
-                f"| {title} | {name} | {total.tokens:,} | {total.rate:.1f} | {total.tokens / total.steps:.2f} | {leads} |"
+                f"| {title} | {name} | {total.tokens:,} | {total.rate:.1f} | "
+                f"{total.tokens / total.steps:.2f} | {leads} |"
             )
     for title in (MATHS, OTHER):
         total = Work.total(w for kind, w in zip(kinds, guessed, strict=True) if kind == title)
@@ -216,7 +218,7 @@ def main() -> None:
                 )
                 if "--spec" in commands[name][1]:
                     works[name].append(peer(prompt))
-                else:  # its rate depends only on the depth, so the reply's middle stands for all of it
+                else:  # its rate depends only on the depth, so the reply's middle will do
                     works[name].append(
                         peer(
                             prompt + reply[: max(0, len(reply) - _PLAIN_TOKENS) // 2],

@@ -12,7 +12,8 @@ void gather(const Records& in, int first_row, int record, Lanes* words) {
   const int rows = std::min(kPanel, in.rows - first_row), whole = in.bytes / 4;
   if (rows < kPanel) std::memset(words, 0, (whole + 1) * sizeof(Lanes));
   for (int r = 0; r < rows; ++r) {
-    const uint8_t* from = in.data + (static_cast<size_t>(first_row + r) * in.count + record) * in.bytes;
+    const uint8_t* from =
+        in.data + (static_cast<size_t>(first_row + r) * in.count + record) * in.bytes;
     for (int w = 0; w < whole; ++w) std::memcpy(&words[w][r], from + 4 * w, 4);
     uint32_t rest = 0;
     for (int i = 4 * whole; i < in.bytes; ++i) rest |= uint32_t{from[i]} << i % 4 * 8;

@@ -10,7 +10,7 @@ namespace finback {
 // 32 rows lie side by side from `offset` on. Moves to one element are consecutive.
 struct BitMove {
   int32_t offset, size;
-  uint32_t flip;  // bits of the element that are inverted at the end
+  uint32_t flip;        // bits of the element that are inverted at the end
   int32_t word, shift;  // to the left, or if negative to the right
   uint32_t mask;        // after the shift
 };

@@ -24,7 +24,7 @@ from finback.chat.messages import Message
 from finback.cli.conversation import Conversation
 from finback.options import ServeOptions
 from finback.server.app import create_app
-from finback.server.service import Service
+from finback.server.service import OneModel
 
 SHORT = SamplingParams(max_tokens=3)
 
@@ -104,7 +104,7 @@ def streams(llm, count):
 
 
 def served_streams(llm, count):
-    (service := Service(llm, ServeOptions())).load()
+    (service := OneModel(llm, ServeOptions())).load()
     app, ended = create_app(service, hosts=None, origins=[], keys=[]), []
 
     async def ask(number):

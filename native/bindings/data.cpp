@@ -50,9 +50,11 @@ void bind_data(nb::module_& m) {
                               extent(tiles, 0),
                               extent(tiles, 1) * run / parts,
                               parts,
-                              table ? table->data() : nullptr, gain};
+                              table ? table->data() : nullptr,
+                              gain};
           },
-          "tiles"_a.noconvert(), "format"_a, "parts"_a, "table"_a.noconvert() = nb::none(), "gain"_a = 1);
+          "tiles"_a.noconvert(), "format"_a, "parts"_a, "table"_a.noconvert() = nb::none(),
+          "gain"_a = 1);
 
   nb::class_<Table>(m, "Table")
       .def(

@@ -32,13 +32,15 @@ void hadamard(const std::string& isa, Array<float, 2> rows, Vector factors) {
   }
 }
 
-void retile_rows(Array<const uint8_t, 3> records, Array<const int32_t, 2> moves, Array<uint8_t, 3> tiles) {
+void retile_rows(Array<const uint8_t, 3> records, Array<const int32_t, 2> moves,
+                 Array<uint8_t, 3> tiles) {
   const Records in{records.data(), extent(records, 0), extent(records, 1), extent(records, 2)};
   require(extent(tiles, 0) == ceil_div(in.rows, kPanel) && extent(tiles, 1) == in.count &&
               moves.shape(1) * sizeof(int32_t) == sizeof(BitMove),
           "the tiles do not fit their records");
   const nb::gil_scoped_release unlocked;
-  retile(in, {reinterpret_cast<const BitMove*>(moves.data()), moves.shape(0)}, extent(tiles, 2), tiles.data());
+  retile(in, {reinterpret_cast<const BitMove*>(moves.data()), moves.shape(0)}, extent(tiles, 2),
+         tiles.data());
 }
 
 }  // namespace

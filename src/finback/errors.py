@@ -20,6 +20,8 @@ class InputError(FinbackError, ValueError):
 class PromptTooLongError(InputError):
     """The prompt leaves no room in the context. Clients that trim their history look for this."""
 
+    length = most = 0  # tokens, where they are known
+
 
 class ClosedError(FinbackError):
     def __init__(self, message: str = "The model has been closed. Open it again.") -> None:

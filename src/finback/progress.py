@@ -4,15 +4,23 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from finback.files.storage import format_size
 
 log = logging.getLogger(__name__)
 
+# In place of stderr, what is told of the work that begins in this context: what it is, how much of
+# it has just been done, and its total.
+listener: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("listener", default=None)
+
 
 @contextmanager
 def track(description: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the amount just done. A terminal gets a bar, a log one line."""
+    if listen := listener.get():
+        yield lambda done: listen(description, done, total)
+        return
     if not (sys.stderr and sys.stderr.isatty()):
         count = f"{total} {unit.removesuffix('s') if total == 1 else unit}"
         log.info("%s (%s)", description, format_size(total) if unit == "bytes" else count)

@@ -73,4 +73,4 @@ def test_every_grouping_stops_where_single_characters_would(text, stops, cuts):
     wanted = text if hit is None else min((hit.removesuffix(stop) for stop in stops), key=len)
     matcher = StopMatcher(stops)
     assert "".join(map(matcher.feed, cut_at(text, cuts))) + matcher.flush() == wanted
-    assert matcher.stopped == (hit is not None)
+    assert matcher.stopped == (hit or "").removeprefix(wanted)

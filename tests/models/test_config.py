@@ -116,5 +116,5 @@ def test_do_sample_decides_the_default_temperature(tmp_path, text, temperature):
 
 
 def test_an_unknown_quantisation_is_named():
-    with pytest.raises(InputError, match=r"config\.json: quantization_config .* 'awq'"):
-        read_scheme({"quantization_config": {"quant_method": "awq"}}, "config.json")
+    with pytest.raises(InputError, match=r"config\.json: quantization_config .* 'bitsandbytes'"):
+        read_scheme({"quantization_config": {"quant_method": "bitsandbytes"}}, "config.json")

@@ -41,7 +41,7 @@ def test_quantised_models_match_their_dequantised_weights(deepseek, form, runner
     ("form", "precision", "name", "bound"),
     [
         ("fp8", None, "int8", 0.006),
-        ("fp8", "int4", "int4", 0.3),
+        ("fp8", "int4", "int4-lookup", 0.3),
         ("override", None, "mxfp4+int8", 0.006),
     ],
 )

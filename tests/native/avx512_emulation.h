@@ -53,24 +53,25 @@ float reduce(simde__m512 x, Combine combine) {
   emulated::by_halves<Out, OutHalf, InHalf>(x, [](InHalf h) { return expression; })
 
 #undef _mm512_cvtph_ps
-#define _mm512_cvtph_ps(x) FINBACK_HALVES(simde__m512, __m256, __m128i, x, _mm256_cvtph_ps(h))
+#define _mm512_cvtph_ps(x) FINBACK_HALVES(simde__m512, __m256, __m128i, (x), _mm256_cvtph_ps(h))
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, mode) \
-  FINBACK_HALVES(__m256i, __m128i, __m256, x, _mm256_cvtps_ph(h, mode))
+  FINBACK_HALVES(__m256i, __m128i, __m256, (x), _mm256_cvtps_ph(h, mode))
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x) \
-  FINBACK_HALVES(simde__m512i, __m256i, __m128i, x, _mm256_cvtepu16_epi32(h))
+  FINBACK_HALVES(simde__m512i, __m256i, __m128i, (x), _mm256_cvtepu16_epi32(h))
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi8_epi32(x) \
-  FINBACK_HALVES(simde__m512i, __m256i, int64_t, x, _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(h)))
+  FINBACK_HALVES(simde__m512i, __m256i, int64_t, (x), _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(h)))
 #undef _mm512_cvtps_epi32
 #define _mm512_cvtps_epi32(x) \
-  FINBACK_HALVES(simde__m512i, __m256i, __m256, x, _mm256_cvtps_epi32(h))
+  FINBACK_HALVES(simde__m512i, __m256i, __m256, (x), _mm256_cvtps_epi32(h))
 #undef _mm512_cvtepi32_ps
-#define _mm512_cvtepi32_ps(x) FINBACK_HALVES(simde__m512, __m256, __m256i, x, _mm256_cvtepi32_ps(h))
+#define _mm512_cvtepi32_ps(x) \
+  FINBACK_HALVES(simde__m512, __m256, __m256i, (x), _mm256_cvtepi32_ps(h))
 #undef _mm512_roundscale_ps
 #define _mm512_roundscale_ps(x, mode) \
-  FINBACK_HALVES(simde__m512, __m256, __m256, x, _mm256_round_ps(h, mode))
+  FINBACK_HALVES(simde__m512, __m256, __m256, (x), _mm256_round_ps(h, mode))
 #undef _mm512_reduce_add_ps
 #define _mm512_reduce_add_ps(x) emulated::reduce(x, [](float a, float b) { return a + b; })
 #undef _mm512_reduce_max_ps

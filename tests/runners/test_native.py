@@ -100,7 +100,7 @@ def test_on_two_numa_nodes_threads_are_pinned_and_each_one_s_weights_moved(folde
     wanted, nodes = LLM(folder).logits(tokens), {node: {min(cpus)}, node + 1: {max(cpus)}}
     monkeypatch.setattr(machine, "numa_nodes", lambda: nodes)
     before = {thread.id for thread in psutil.Process().threads()}
-    with LLM(folder, threads=2, method="none") as llm:
+    with LLM(folder, threads=6, method="none") as llm:
         started = {thread.id for thread in psutil.Process().threads()} - before
         assert {max(cpus)} in map(os.sched_getaffinity, started)
         assert np.array_equal(llm.logits(tokens), wanted)

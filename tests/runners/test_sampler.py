@@ -23,7 +23,7 @@ def sample(logits, to_sample=1, *, history=(), prompt=0, mask=NO_INTS, vocabular
     sampler = _core.Sampler(_core.Pool(2), isa, activation, size, None)
     chosen, past = _settings(Sampling(**settings)), np.array(history, np.int32)
     return sampler.sample(
-        [(chosen, position, past, prompt, NO_INTS, mask) for position in range(to_sample)]
+        [(chosen, position, past, prompt, NO_INTS, mask, -1, -1) for position in range(to_sample)]
     )
 
 

@@ -2,6 +2,7 @@
 each token to the next. They ignore attention, so they prove nothing about the cache."""
 
 import itertools
+import json
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -39,9 +40,11 @@ def save(
     ponder=False,
     skips=False,
     tool_markers=(),
+    after_results=(),
 ):
     """`thought` and `answer` are lists of tokens, as text or bytes. With `loop` the answer repeats
-    for ever, and with `ponder` the thought. One that `skips` opens no thought by itself."""
+    for ever, and with `ponder` the thought. One that `skips` opens no thought by itself.
+    `after_results` is what it says once a tool has answered."""
     vocabulary = [*_ALPHABET, "ĊĊ", *dummy.MARKERS[: 6 if whole_tags else 4], *tool_markers]
     markers = vocabulary[257:]
 
@@ -63,6 +66,7 @@ def save(
     mused = new([*thought, "\n"])
     chain = ["<｜Assistant｜>", *opening, "Ċ", *mused, *closing, "ĊĊ", *said]
     chain.append(said[0] if loop else dummy.EOS)
+    concluded = ["<｜tool▁outputs▁end｜>", *new(after_results), dummy.EOS] if after_results else []
 
     ids = {piece: i for i, piece in enumerate(vocabulary)}
     tokenizer = Tokenizer(models.BPE(ids, [("Ċ", "Ċ")]))
@@ -74,10 +78,31 @@ def save(
     tiny.write_tokenizer(folder, tokenizer.to_str(), template)
 
     following = dict.fromkeys(vocabulary, said[0]) | dict(itertools.pairwise(chain))
+    following |= dict(itertools.pairwise(concluded))
     following |= {mused[-2]: mused[0]} if ponder else {}
     following |= {"<｜Assistant｜>": said[0]} if skips else {}
     write_model(folder, [ids[following[piece]] for piece in vocabulary])
     return folder
+
+
+def save_caller(folder, name, arguments):
+    """It thinks and calls one function, and when it has the result it says "It is done."."""
+    markers = [
+        f"<｜tool▁{n}▁{end}｜>"
+        for n in ("calls", "call", "outputs", "output")
+        for end in ("begin", "end")
+    ]
+    call = [markers[0], markers[2], "function", "<｜tool▁sep｜>", name, "\n```json\n"]
+    text = json.dumps(arguments)
+    call += [text[: len(text) // 2], text[len(text) // 2 :], "\n```", markers[3], markers[1]]
+    return save(
+        folder,
+        ["Let", " me", " ask."],
+        call,
+        template=TEMPLATES["first"],
+        tool_markers=[*markers, "<｜tool▁sep｜>"],
+        after_results=["It is", " done."],
+    )
 
 
 def write_model(folder, following):

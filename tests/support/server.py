@@ -49,10 +49,22 @@ class Client:
         names = (name, f"finback:{name}")
         return sum(s.value for family in families for s in family.samples if s.name in names)
 
-    def openai(self, key="none"):
+    def openai(self, key="none", **more):
         import openai
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, **more)
+
+    def anthropic(self, key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, _strict_response_validation=True
+        )
+
+    def ollama(self):
+        import ollama
+
+        return ollama.Client(self.url)
 
 
 class Server(Client):
@@ -81,11 +93,13 @@ def until(holds, seconds=120):
 
 
 @contextmanager
-def serve(model, *flags, env=None, ready=True):
-    command = [*COMMAND, "serve", str(model), "--port", "0", *map(str, flags)]
+def serve(model, *flags, env=None, ready=True, cwd=None):
+    """`model` may be a list."""
+    models = map(str, model if isinstance(model, list) else [model])
+    command = [*COMMAND, "serve", *models, "--port", "0", *map(str, flags)]
     environment = os.environ | (env or {})
     with subprocess.Popen(
-        command, stderr=subprocess.PIPE, encoding="utf-8", env=environment
+        command, stderr=subprocess.PIPE, encoding="utf-8", env=environment, cwd=cwd
     ) as process:
         try:
             server = Server(process)

@@ -92,9 +92,9 @@ def _over_http(llm, replies):
     from starlette.testclient import TestClient
 
     from finback.server.app import create_app
-    from finback.server.service import Service
+    from finback.server.service import OneModel
 
-    service = Service(llm, ServeOptions())
+    service = OneModel(llm, ServeOptions())
     service.load()
     body = {"messages": [{"role": "user", "content": QUESTION}], **_REQUESTS["sampled"]}
     client = TestClient(create_app(service, hosts=None, origins=[], keys=[]))

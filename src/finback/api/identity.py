@@ -28,7 +28,8 @@ def _files(model: Model) -> str:
     origin = Path(model.checkpoint.tokenizer.origin)
     if model.checkpoint.format == "gguf" and "snapshots" not in origin.parts:
         generation = model.checkpoint.generation  # which Ollama keeps apart from the file
-        return f"{fingerprint([origin])} {generation.sampling.given()} {generation.stop} {generation.system}"
+        settings = generation.sampling.given(), generation.stop, generation.system
+        return " ".join([fingerprint([origin]), *map(str, settings)])
     if (place := Path(model.checkpoint.name)).is_absolute():
         folder = place if place.is_dir() else place.parent
         return fingerprint(sorted(file for pattern in _FILES for file in folder.glob(pattern)))

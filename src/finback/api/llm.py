@@ -35,7 +35,7 @@ class LLM:
         self, model: str | os.PathLike[str], *, lazy: bool = False, **options: Any
     ) -> None:
         chosen = LoadOptions(**options)
-        self.name = os.fspath(model)
+        self.name, self.options = os.fspath(model), chosen
         self.model, self.plan = prepare(model, chosen, detect(chosen))
         announce(self.plan)
         self.config, self.tokenizer = self.model.config, self.model.tokenizer

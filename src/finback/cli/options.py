@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "r1-1.5b"
 
-_MODEL_HELP = "A short name such as r1-1.5b, a Hub id, a folder or an .onnx file."
+_MODEL_HELP = "A short name such as r1-1.5b, a Hub id, an Ollama name, a folder or a file."
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)
 ]
@@ -104,3 +104,10 @@ def messages(system: str | None, prompt: str | list[Any]) -> list[Any]:
 def check_request(llm: "LLM", params: SamplingParams) -> None:
     """A model that cannot chat, or a bad schema, is refused once, before the model is loaded."""
     llm.requests.generation(llm.prompter.prompt("Hi", params), params)
+
+
+def open_for_chat(model: str, load: LoadOptions, params: SamplingParams) -> "LLM":
+    llm = open_lazily(model, load)
+    check_request(llm, params)
+    llm.load()
+    return llm

@@ -1,7 +1,8 @@
 """finback serve"""
 
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from finback.cli import options
 from finback.cli.help import Sectioned
@@ -18,11 +19,17 @@ class Command(Sectioned):
 def command(
     where: ServeOptions,
     load: LoadOptions,
-    model: options.ModelArgument = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MODEL...", help="Default: all that are on this machine.", show_default=False
+        ),
+    ] = None,
     model_flag: options.ModelFlag = None,
 ) -> None:
-    """Serve the OpenAI API and a web chat."""
+    """Serve the APIs of OpenAI, Anthropic and Ollama, and a web chat."""
     from finback.server.serving import serve
 
-    name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
-    serve(partial(options.open_lazily, name, load), where)
+    if model and model_flag:
+        options.one_model(model[0], model_flag)
+    serve([model_flag] if model_flag else model or [], load, where)

@@ -8,6 +8,7 @@ from functools import partial
 
 from finback.engine.beams import BeamSearch
 from finback.engine.overlap import Overlap
+from finback.engine.prompt_cache import PromptCache
 from finback.engine.recorder import Recorder
 from finback.engine.request import Request, Update
 from finback.engine.scheduler import Scheduler
@@ -25,11 +26,16 @@ class Engine:
     """Runs requests on a thread of its own. Its methods may be called from any thread."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        prompt_cache: PromptCache | None = None,
     ) -> None:
         self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
         # When the engine stops, a waiting request fails unless this gives it to another engine.
         self.hand_over: Callable[[Request], bool] = lambda _: False
+        self._prompt_cache = prompt_cache
         self._changed = threading.Condition()
         self._arrivals: list[Request] = []
         self._commands: list[Callable[[], None]] = []
@@ -123,6 +129,8 @@ class Engine:
         self._overlap.pending = None
         if self.speculator:
             self.speculator.drafter.close()
+        if self._prompt_cache:
+            self._prompt_cache.close()
         self.runner.close()
 
     def _receive(self) -> bool:
@@ -157,12 +165,16 @@ class Engine:
 
     def _step(self) -> None:
         schedule = self.scheduler.schedule()
+        if self._prompt_cache:
+            self._prompt_cache.restore(schedule)
         if self.speculator:
             self.speculator.add_drafts(schedule, self.scheduler)
         step = Step(schedule)
         if step.batch:
             handle = self.runner.submit(step.batch)
             self._recorder.advance(step)
+            if self._prompt_cache:
+                self._prompt_cache.save(schedule)
             self._recorder.record(step, self.runner.collect(handle, self._recorder.masks(step)))
         if self.speculator:
             self.speculator.review(step)

@@ -53,7 +53,8 @@ class PackedWeight:
     def rows(self, start: int, stop: int) -> Rows:
         first, end, columns = start // 8 * 8, min(stop + -stop % 8, self.shape[0]), self.shape[1]
         own = slice(start - first, stop - first)
-        codes, scales, zeros = (part[own] for part in self._read(first, end))
+        codes, scales, zeros = self._read(first, end)
+        codes, scales, zeros = codes[own], scales[own], zeros[own]
         usual = np.arange(columns) // (self.layout.group or columns)
         groups = self.groups.bytes(0, columns).view("<i4") if self.groups else usual
         if self.layout.reordered and groups.min() >= 0 and groups.max() < scales.shape[1]:

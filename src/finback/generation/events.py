@@ -39,6 +39,7 @@ class Delta:
 class End:
     reply: Reply
     is_whole: bool  # it is an answer that the model itself ended
+    stop: str = ""  # the stop string that ended it
 
 
 @dataclass(frozen=True)

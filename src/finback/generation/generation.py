@@ -105,7 +105,11 @@ class SingleGeneration(Generation):
         self.reply = replace(reply, alternatives=others or None)
         return [
             *events,
-            End(self.reply, reply.finish_reason == "stop" and not self._parser.stopped),
+            End(
+                self.reply,
+                reply.finish_reason == "stop" and not self._parser.stopped,
+                self._parser.stop,
+            ),
         ]
 
     def _new_content(self, *, last: bool) -> list[Event]:

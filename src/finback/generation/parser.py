@@ -55,6 +55,11 @@ class ReplyParser:
 
     @property
     def stopped(self) -> bool:
+        return bool(self.stop)
+
+    @property
+    def stop(self) -> str:
+        """The stop string that it has met, if any."""
         return self._stops.stopped
 
     @property

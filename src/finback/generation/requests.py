@@ -219,8 +219,10 @@ class RequestBuilder:
         if len(tokens) > most:
             # Clients such as LiteLLM know the error by OpenAI's opening words.
             length = self._length(tokens)
-            raise PromptTooLongError(
+            error = PromptTooLongError(
                 f"This model's maximum context length is {context} tokens. The prompt has {length} "
                 f"tokens, but the context of {context} has room for {most}. Shorten it, or keep "
                 "its end with truncate_prompt_tokens."
             )
+            error.length, error.most = len(tokens), most
+            raise error

@@ -7,7 +7,7 @@ from finback.chat.openings import partial_match
 
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped = ""  # by which one
         self._stops = stops
         self._held = ""
 
@@ -19,8 +19,9 @@ class StopMatcher:
         # The one that ends first wins, as it would if the text came a character at a time.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
         certain = len(text) - partial_match(text, self._stops)
         self._held = text[certain:]
         return text[:certain]

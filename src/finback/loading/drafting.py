@@ -31,9 +31,9 @@ def exchanges(tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
         yield question, whole if ends else f"{marks.think}\n{thought}"
 
 
-def kinds(tokenizer: Tokenizer) -> Ints:
+def kinds(tokenizer: Tokenizer, vocabulary: int) -> Ints:
     """Numbers are all of one kind, so that a calculation is recognised with other figures."""
-    numbers = tokenizer.ids_of(_NUMBERS)
+    numbers = [token for token in tokenizer.ids_of(_NUMBERS) if token < vocabulary]
     found = np.arange(max(numbers, default=-1) + 1, dtype=np.int32)
     found[numbers] = min(numbers, default=0)
     return found
@@ -41,5 +41,5 @@ def kinds(tokenizer: Tokenizer) -> Ints:
 
 def corpus_for(tokenizer: Tokenizer, vocabulary: int) -> Corpus:
     replies = tokenizer.encode_all([reply for _, reply in exchanges(tokenizer)])
-    tokens = np.concatenate(replies, dtype=np.int32)
-    return Corpus(tokens[tokens < vocabulary], kinds(tokenizer))
+    tokens = np.concatenate(replies)
+    return Corpus(tokens[tokens < vocabulary].astype(np.int32), kinds(tokenizer, vocabulary))

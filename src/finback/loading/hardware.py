@@ -22,7 +22,7 @@ def detect(options: LoadOptions) -> Hardware:
         return Hardware("CPUs of Ray", UNLIMITED, threads, gpu=gpu, no_gpu=no_gpu)
     instruction_set = machine.instruction_set() if machine.has_core() else ""
     processes = options.tensor_parallel_size * options.data_parallel_size
-    memory = machine.available_memory()
+    memory = options.max_memory or machine.available_memory()
     return Hardware(instruction_set, memory, threads, processes, gpu, no_gpu, machine.has_core())
 
 

@@ -26,6 +26,8 @@ def plan(
     """Options that cannot work raise. A model that does not fit gives a plan with a `refusal`."""
     config, runner = read_config(checkpoint), _runner(checkpoint, options, hardware)
     backend = backend_of(runner)
+    if options.prompt_cache:
+        _check_prompt_cache(options, runner)
     # Random weights loop, which would flatter speculation.
     usual: Method = "none" if options.load_format == "dummy" else backend.default_method
     chosen = backend.sized(
@@ -150,6 +152,17 @@ def _method(
     if options.method == "draft" and not options.draft_model:
         raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
     return options.method
+
+
+def _check_prompt_cache(options: LoadOptions, runner: RunnerName) -> None:
+    obstacles = {
+        f"the {runner} runner": runner != "native",
+        "-dp or Ray": options.data_parallel_size > 1 or options.ray_address,
+        "--method mtp": options.method == "mtp",
+        "--no-enable-prefix-caching": not options.enable_prefix_caching,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise InputError(f"--prompt-cache does not work with {obstacle}. Drop one of them.")
 
 
 def _cache_tokens(chosen: Plan) -> int:

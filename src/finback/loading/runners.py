@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from finback import machine
 from finback.engine.engine import Assemble, Engine
+from finback.engine.page_files import PageFiles
 from finback.engine.pages import PagePool
+from finback.engine.prompt_cache import PromptCache
 from finback.engine.scheduler import Scheduler
 from finback.engine.speculation.base import Drafter
 from finback.engine.speculation.draft_model import ModelDrafter
 from finback.engine.speculation.mtp import MtpDrafter
 from finback.engine.speculation.speculator import Speculator
-from finback.formats.base import Weights
+from finback.formats.base import Weights, fingerprint
 from finback.runners.backend import Loaded, backend_of
 from finback.runners.base import Runner, Runners
 from finback.runners.plan import Plan
@@ -32,18 +35,21 @@ def load_runners(
         corpus, learns = corpus_for(tokenizer, plan.vocabulary), plan.options.enable_prefix_caching
         drafter = partial(NgramDrafter, corpus, branches=plan.runner == "native", learns=learns)
     if own := plan.draft:  # first, since the other model takes the rest of a GPU
-        draft = backend_of(own.runner).load(own, weights_of(own), rank, None)
+        draft = backend_of(own.runner).load(own, weights_of(own), rank)
         runners["drafter"], vocabulary = draft.runner, min(own.vocabulary, plan.vocabulary)
         drafter = partial(
             ModelDrafter, pages=_pages(own, draft), vocabulary=vocabulary, context=own.context
         )
-    loaded = backend_of(plan.runner).load(plan, weights_of(plan), rank, runners.get("drafter"))
+    weights = weights_of(plan)
+    loaded, source = backend_of(plan.runner).load(plan, weights, rank), weights.fingerprint
+    del weights
     machine.release_free_memory()
     runners["model"], pages = loaded.runner, _pages(plan, loaded)
     if loaded.mtp:
         runners["drafter"], drafter, pages.recomputes_last = loaded.mtp, MtpDrafter, True
     scheduler = Scheduler(pages, loaded.runner.max_rows, loaded.max_sequences)
-    return runners, partial(_engine, scheduler, drafter, plan.most_drafts)
+    store = _prompt_cache(plan, source, pages)
+    return runners, partial(_engine, scheduler, drafter, plan.most_drafts, store)
 
 
 def start_engine(plan: Plan, weights_of: Callable[[Plan], Weights], tokenizer: Tokenizer) -> Engine:
@@ -64,10 +70,35 @@ def _pages(plan: Plan, loaded: Loaded) -> PagePool:
     return PagePool(runner.page_count, runner.page_size, loaded.kept_pages, reuse=reuse)
 
 
+def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., PromptCache] | None:
+    if not (folder := plan.options.prompt_cache):
+        return None
+    from finback import _core
+
+    # All that the bits of a key or a value depend on.
+    core, checkpoint = fingerprint([Path(_core.__file__)]), plan.checkpoint
+    parts = (
+        checkpoint.name,
+        weights,
+        dict(checkpoint.config),
+        plan.precision,
+        plan.options.fp8_cache,
+    )
+    files = PageFiles(Path(folder).expanduser(), plan.options.prompt_cache_size)
+    return partial(
+        PromptCache, pages=pages, files=files, identity=ascii((*parts, plan.device, core))
+    )
+
+
 def _engine(
-    scheduler: Scheduler, drafter: Callable[..., Drafter] | None, most: int, runners: Runners
+    scheduler: Scheduler,
+    drafter: Callable[..., Drafter] | None,
+    most: int,
+    store: Callable[..., PromptCache] | None,
+    runners: Runners,
 ) -> Engine:
-    if drafter is None:
-        return Engine(runners["model"], scheduler)
-    chosen = drafter(runners["drafter"]) if "drafter" in runners else drafter()
-    return Engine(runners["model"], scheduler, Speculator(chosen, most))
+    chosen = drafter and (drafter(runners["drafter"]) if "drafter" in runners else drafter())
+    speculator = Speculator(chosen, most) if chosen else None
+    return Engine(
+        runners["model"], scheduler, speculator, store(runners["model"]) if store else None
+    )

@@ -64,6 +64,10 @@ class LoadOptions(ModelOptions):
     )
     max_num_seqs: int = option("The most requests that run at once.", 64, ge=1, le=4096)
     max_num_batched_tokens: int = option("The most tokens in one step.", 256, ge=1, le=65536)
+    max_memory: int | None = option(
+        "Bytes that it may use; for a server, with all its models. Default: what is available.",
+        ge=1,
+    )
     kv_cache_memory: int | None = option(
         "Bytes for the KV cache, taken as used. Default: most of the free memory.", ge=1
     )
@@ -71,6 +75,8 @@ class LoadOptions(ModelOptions):
         "fp8 halves the KV cache. The others leave it at 16 bits.", "auto"
     )
     enable_prefix_caching: bool = option("Reuse the cache of earlier prompts.", True)
+    prompt_cache: str | None = option("A folder in which long prompts stay computed between runs.")
+    prompt_cache_size: int = option("The most bytes in it.", 8 << 30, ge=1)
     gpu_memory_utilization: float | None = option(
         "The share of a GPU's memory to fill. Default: 0.9.", gt=0, le=1
     )

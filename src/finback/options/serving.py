@@ -16,6 +16,9 @@ class ServeOptions(Options):
     host: str = option("The address to listen on; 0.0.0.0 is all.", "127.0.0.1")
     port: int | None = option("Default: 8000. 0 takes any free port.", ge=0, le=65535)
     server_port: int | None = option("The same; it wins over --port.", ge=0, le=65535)
+    keep_alive: float = option(
+        "Of several models, seconds until an idle one is unloaded; -1 is never.", 1800.0, le=1e9
+    )
     max_queue: int = option("The most sequences that wait, beyond which: 429.", 1024, ge=0)
     api_key: Sequence[str] | None = option(
         "A key that requests must bear. Default: $FINBACK_API_KEY or $VLLM_API_KEY."

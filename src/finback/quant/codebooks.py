@@ -68,7 +68,9 @@ class Codebook:
 
         theirs = getattr(quants, self.name)
         theirs.init_grid()
-        codes = np.searchsorted(theirs.grid_map, theirs.grid.reshape(theirs.grid_shape))
+        codes: NDArray[np.intp] = np.searchsorted(
+            theirs.grid_map, theirs.grid.reshape(theirs.grid_shape)
+        )
         return codes.astype(np.uint8).view(f"u{codes.shape[1]}").ravel()
 
     @cached_property

@@ -17,7 +17,7 @@ def half(byte: int, flip: int = 0) -> Field:
 
 
 def _nibbles(byte: int, weights: np.ndarray = _J, run: int = 16) -> np.ndarray:
-    """Each `run` of bytes holds so many weights in its low nibbles, then as many in its high ones."""
+    """Each `run` of bytes holds so many weights in its low nibbles, then in its high ones."""
     return np.asarray(
         8 * (byte + weights // (2 * run) * run + weights % run) + weights // run % 2 * 4
     )

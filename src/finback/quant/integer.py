@@ -40,6 +40,6 @@ class Blocks(Quantized):
         if self.encoding.table is None:
             steps = self.codes.astype(np.float32) - self.zeros[..., None]
         else:
-            steps = self.encoding.table[self.codes]
+            steps = self.encoding.table[self.codes].astype(np.float32)
         values = steps * self.scales[..., None]
         return values.reshape(len(self), -1)[:, : self.columns].astype(np.float32, copy=False)

@@ -106,7 +106,7 @@ class Records(Quantized):
     def finite(self) -> bool:
         """By the factors' exponents, which lie in their last bytes."""
         for factor in filter(None, (self.encoding.factor, self.encoding.minimum_factor)):
-            (first, width), = factor.parts
+            ((first, width),) = factor.parts
             ones = 0x7C if width == 16 else 0xFF
             if (self.codes[..., (first[0] + width) // 8 - 1] & ones).max() == ones:
                 return False
@@ -123,7 +123,8 @@ class Records(Quantized):
         values *= scales[..., None] * np.float32(kind.gain)
         if kind.minimum_factor:
             values += self._scaled(kind.minimum_factor, kind.minimum_steps)[..., None]
-        return values.reshape(len(self), -1)
+        rows: Floats = values.reshape(len(self), -1)
+        return rows
 
     def exactly(self, encoding: Encoding) -> Rows | None:
         kind = self.encoding

@@ -23,7 +23,9 @@ from finback.quant.small_floats import MXFP4, Mxfp4, SmallFloat
 from finback.runners.base import Runner
 from finback.runners.plan import Hardware, Plan
 
-_KEPT_PREFIXES = 1 << 30  # bytes of finished requests' cache, unless kv_cache_memory is given
+# Of finished requests' cache, unless kv_cache_memory is given: these bytes or, if it is more, room
+# for an agent's conversation and for another beside it.
+_KEPT_BYTES, _KEPT_TOKENS = 1 << 30, 1 << 16
 
 
 class Loaded(NamedTuple):
@@ -49,8 +51,7 @@ class Backend(ABC):
         """For a plan that does not fit."""
 
     @abstractmethod
-    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
-        """It may share the threads of the runner `beside` it."""
+    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded: ...
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         """A quantised source loses as little more as can be."""
@@ -183,5 +184,6 @@ def memory_for(size: Footprint, plan: Plan) -> int:
 
 def kept_pages(plan: Plan) -> int:
     """Where a page takes memory only once it is used."""
-    memory = plan.options.kv_cache_memory or _KEPT_PREFIXES
+    usual = max(_KEPT_BYTES, min(_KEPT_TOKENS, 2 * plan.context) * plan.size.kv_per_token)
+    memory = plan.options.kv_cache_memory or usual
     return memory // (plan.page_size * plan.size.kv_per_token)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from finback.quant.encoding import Floats
+from finback.quant.encoding import Bytes, Floats
 
 Ints: TypeAlias = NDArray[np.int32]
 Mask: TypeAlias = Ints  # token t is allowed if bit t % 32 of word t // 32 is set
@@ -136,6 +136,18 @@ class Runner(Protocol):
         """Samples that pass's tokens. Masks go by the index in `to_sample`."""
 
     def close(self) -> None: ...
+
+
+class PageAccess(Protocol):
+    """Of a runner whose cache is in this process's memory."""
+
+    def rearrange(
+        self, moves: Sequence[tuple[int, int]], copies: Sequence[tuple[int, int]]
+    ) -> None:
+        """Makes a batch's moves and copies ahead of it."""
+
+    def page(self, page: int) -> list[Bytes]:
+        """Its bytes in each layer, to read or to write."""
 
 
 Runners: TypeAlias = Mapping[str, Runner]  # "model", and "drafter" if there is one

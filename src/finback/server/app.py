@@ -13,7 +13,12 @@ from finback.errors import FinbackError
 from finback.server import errors, info, web
 from finback.server.errors import Failure
 from finback.server.guards import Access, BoundedBody
+from finback.server.protocols import anthropic
+from finback.server.protocols.ollama import generate as ollama
+from finback.server.protocols.ollama import library
 from finback.server.protocols.openai import chat, completions
+from finback.server.protocols.responses import route as responses
+from finback.server.protocols.responses.store import ResponseStore
 from finback.server.request_log import RequestLog
 from finback.server.service import Service
 
@@ -26,7 +31,7 @@ def create_app(
     cors |= {"allow_origins": origins, "expose_headers": ["x-request-id", "retry-after"]}
     app = FastAPI(
         title="Finback",
-        summary="DeepSeek-R1 behind OpenAI's API.",
+        summary="DeepSeek-R1 behind the APIs of OpenAI, Anthropic and Ollama.",
         version="1",
         docs_url=None,  # both pages would run a CDN's scripts where the chat keeps its data
         redoc_url=None,
@@ -43,10 +48,10 @@ def create_app(
             Middleware(BoundedBody),
         ],
     )
-    app.state.service = service
-    for router in (chat.router, completions.router, info.models):
+    app.state.service, app.state.responses = service, ResponseStore()
+    for router in (chat.router, completions.router, responses.router, info.models):
         app.include_router(router, prefix="/v1")
         app.include_router(router, include_in_schema=False)  # as DeepSeek's API is also called
-    app.include_router(info.router)
-    app.include_router(web.router)
+    for router in (anthropic.router, ollama.router, library.router, info.router, web.router):
+        app.include_router(router)
     return app

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's shape and with its status."""
+"""Every failure, with its status and in the shape of the protocol that it was asked in."""
 
 import json
 import logging
@@ -16,6 +16,9 @@ from finback.errors import FinbackError, InputError, PromptTooLongError, first_p
 
 log = logging.getLogger(__name__)
 
+RETRY = {"Retry-After": "1"}
+
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -54,8 +57,19 @@ class ApiError(FinbackError):
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body = Failure(error={"message": message, "type": kind, "param": param, "code": code})
 
-    def response(self) -> Response:
-        return Json(self.body, self.status, self._headers)
+    @property
+    def anthropic(self) -> dict[str, Any]:
+        usual = self.body["error"]["type"].replace("server_", "api_")
+        return {
+            "type": "error",
+            "error": {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)},
+        }
+
+    def response(self, path: str) -> Response:
+        if path.startswith("/api/"):
+            return Json({"error": str(self)}, self.status, self._headers)
+        body = self.anthropic if path.startswith("/v1/messages") else self.body
+        return Json(body, self.status, self._headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -77,8 +91,8 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, f"{error!r}. This is a bug in Finback; please report it.")
 
 
-async def handle(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def handle(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])
 
 
 class Failures:
@@ -91,7 +105,7 @@ class Failures:
         try:
             await self._app(scope, receive, send)
         except Exception as error:
-            await as_api_error(error).response()(scope, receive, send)
+            await as_api_error(error).response(scope["path"])(scope, receive, send)
 
 
 def _invalid(error: RequestValidationError) -> ApiError:

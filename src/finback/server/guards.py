@@ -43,7 +43,7 @@ class Access:
             raise ApiError(403, "Pages of this Origin may not call. See --allowed-origins.")
         scope["state"]["client"] = ""
         if self._keys and path not in _OPEN_PATHS and not path.startswith("/static/"):
-            scope["state"]["client"] = self._check_key(headers.get("authorization", "")).hex()
+            scope["state"]["client"] = self._check_key(headers).hex()
         await self._app(scope, receive, send)
 
     def _knows(self, host: str) -> bool:
@@ -61,18 +61,22 @@ class Access:
         own = origin.partition("://")[2] == headers.get("host")
         return own or origin in self._origins or "*" in self._origins
 
-    def _check_key(self, authorization: str) -> bytes:
-        scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip().encode("latin-1"))
-        matches = sum(hmac.compare_digest(given, known) for known in self._keys)
-        if not matches or scheme.lower() != "bearer":
+    def _check_key(self, headers: Headers) -> bytes:
+        """Anthropic's clients send it as x-api-key, and may send another token beside it."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = (token * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+        digests = (_digest(key.strip().encode("latin-1")) for key in keys)
+        matches = [
+            each for each in digests for known in self._keys if hmac.compare_digest(each, known)
+        ]
+        if not matches:
             raise ApiError(
                 401,
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
-        return given
+        return matches[0]
 
 
 class BoundedBody:

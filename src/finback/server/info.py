@@ -1,15 +1,20 @@
 """The routes that generate nothing: models, health, metrics and the tokenizer."""
 
+import asyncio
+
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
+from finback.api import LLM
 from finback.engine.speculation.speculator import DraftCounts
 from finback.errors import PromptTooLongError
 from finback.server import limits
+from finback.server.errors import ApiError
+from finback.server.offers import Offer
 from finback.server.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from finback.server.protocols.openai.shapes import DraftStats, ModelCard, ModelList, Tokens
-from finback.server.service import Current, Service
+from finback.server.service import Current
 from finback.tokenizer.tokenizer import valid_text
 
 models, router = APIRouter(), APIRouter()
@@ -17,20 +22,32 @@ models, router = APIRouter(), APIRouter()
 
 @models.get("/models")
 async def list_models(service: Current) -> ModelList:
-    service.engine()  # scripts wait on this route, too
-    return ModelList(object="list", data=[_card(service, name) for name in service.names])
+    service.check_ready()  # scripts wait on this route, too
+    await asyncio.to_thread(service.offers.refresh)
+    cards = [_card(offer, name) for offer in service.offers.all for name in offer.names]
+    return ModelList(object="list", data=cards)
 
 
 @models.get("/models/{name:path}")
 async def get_model(name: str, service: Current) -> ModelCard:
-    return _card(service, service.name(name))
+    return _card(await service.offer(name), name)
+
+
+@models.post("/embeddings", include_in_schema=False)
+@models.post("/images/{rest:path}", include_in_schema=False)
+@models.post("/audio/{rest:path}", include_in_schema=False)
+@router.post("/api/embed", include_in_schema=False)
+@router.post("/api/embeddings", include_in_schema=False)
+async def not_text() -> None:
+    message = "Finback only generates text. Use another server for embeddings, images and audio."
+    raise ApiError(400, message, code="unsupported_route")
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Current) -> dict[str, str]:
     """503 while the model loads, and once the engine has stopped."""
-    service.engine()
+    service.check_ready()
     return {"status": "ok"}
 
 
@@ -42,13 +59,20 @@ async def metrics(service: Current) -> Response:
 @router.get("/debug/mtp_stats")
 async def draft_stats(service: Current) -> DraftStats:
     """Since the start, of the steps that checked drafts, by whichever method."""
-    each = [status.drafts for status in service.engine().statuses() if status.drafts]
+    service.check_ready()
+    loaded = [instance for instance in service.instances if not instance.failure]
+    each = [
+        status.drafts
+        for instance in loaded
+        for status in instance.engine().statuses()
+        if status.drafts
+    ]
     kept = [sum(times) for times in zip(*(tally.kept for tally in each), strict=True)]
     tally = DraftCounts(kept, sum(tally.drafted for tally in each))
     checks = max(tally.checks, 1)
     return DraftStats(
         enabled=bool(each),
-        method=service.llm.plan.method,
+        method=loaded[0].llm.plan.method if loaded else "none",
         total_draft_tokens=tally.drafted,
         total_accepted_tokens=tally.accepted,
         acceptance_rate=tally.accepted / max(tally.drafted, 1),
@@ -59,10 +83,14 @@ async def draft_stats(service: Current) -> DraftStats:
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, service: Current) -> Tokens:
+async def tokenize(body: TokenizeBody, service: Current) -> Tokens:
     """Messages give the prompt that a chat would send."""
-    service.name(body.model)
-    llm, given = service.llm, body.text_or_messages()
+    async with service.use(await service.offer(body.model)) as instance:
+        return await asyncio.to_thread(_tokens, instance.llm, body)
+
+
+def _tokens(llm: LLM, body: TokenizeBody) -> Tokens:
+    given = body.text_or_messages()
     most = llm.model.most_read
     if not isinstance(given, str):
         tokens = llm.prompter.prompt(given, body.params()).tokens
@@ -75,15 +103,18 @@ def tokenize(body: TokenizeBody, service: Current) -> Tokens:
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeBody, service: Current) -> dict[str, str]:
-    service.name(body.model)
-    tokens = service.llm.requests.token_ids(body.tokens, "tokens")
-    return {"prompt": service.llm.tokenizer.decode(tokens)}
+async def detokenize(body: DetokenizeBody, service: Current) -> dict[str, str]:
+    async with service.use(await service.offer(body.model)) as instance:
+        tokens = await asyncio.to_thread(instance.llm.requests.token_ids, body.tokens, "tokens")
+        return {"prompt": await asyncio.to_thread(instance.llm.tokenizer.decode, tokens)}
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: Current) -> dict[str, str | bool | None]:
-    tokenizer, template = service.llm.tokenizer, service.llm.prompter.source
+async def tokenizer_info(
+    service: Current, model: str | None = None
+) -> dict[str, str | bool | None]:
+    async with service.use(await service.offer(model)) as instance:
+        tokenizer, template = instance.llm.tokenizer, instance.llm.prompter.source
     return {
         **tokenizer.special_tokens,
         "add_bos_token": tokenizer.adds_bos,
@@ -91,11 +122,12 @@ async def tokenizer_info(service: Current) -> dict[str, str | bool | None]:
     }
 
 
-def _card(service: Service, name: str) -> ModelCard:
+def _card(offer: Offer, name: str) -> ModelCard:
     return ModelCard(
         id=name,
         object="model",
-        created=service.created,
+        created=offer.created,
         owned_by="finback",
-        max_model_len=service.llm.context,
+        max_model_len=offer.context,
+        thinks=offer.thinks,
     )

@@ -11,7 +11,7 @@ from finback.engine.request import Request
 from finback.engine.status import Dispatcher
 from finback.generation.events import End, Event, Failed, Token
 from finback.generation.generation import Generation
-from finback.server.metrics import Metrics
+from finback.server.metrics import ModelMetrics
 
 _BACKLOG = 1024  # steps that a client may lag behind, beside a few for each sequence
 
@@ -20,7 +20,7 @@ class Job:
     """The replies of one HTTP request. Leaving it cancels what is left of them."""
 
     def __init__(
-        self, engine: Dispatcher, generations: Sequence[Generation], metrics: Metrics
+        self, engine: Dispatcher, generations: Sequence[Generation], metrics: ModelMetrics
     ) -> None:
         self.unfinished, self.rounds = len(generations), 0
         self._engine, self._generations, self._metrics = engine, generations, metrics

@@ -10,4 +10,6 @@ LOGPROBS = 64
 TOKEN_LIST = 4096  # in logit_bias and in stop_token_ids
 STALL_SECONDS = 300  # for which a client may neither send its body nor read its reply
 TOKENIZED = 1 << 18  # tokens of a text for /tokenize, or twice the context if that is more
+WAITING_FOR_A_LOAD = 256  # requests, for each model
+STORED_RESPONSES = 64 << 20  # bytes, for each API key
 LARGE_BODY = 32 << 10  # bytes, from which on requests are parsed and prepared one at a time

@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -36,32 +37,67 @@ _COUNTERS: _Readings = {
 
 
 class Metrics(Collector):
-    def __init__(self, prefix: str, model: str) -> None:
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, prefix: str) -> None:
+        self.registry, self._prefix = CollectorRegistry(), prefix
+        self._families: dict[str, Any] = {}
+        self._models: dict[str, ModelMetrics] = {}
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def of(self, model: str) -> "ModelMetrics":
+        if model not in self._models:
+            self._models[model] = ModelMetrics(self._family, model)
+        return self._models[model]
+
+    def _family(self, kind: Any, name: str, text: str, *labels: str, **more: Any) -> Any:
+        if name not in self._families:
+            whole = f"{self._prefix}:{name}"
+            self._families[name] = kind(
+                whole, text, [*_LABELS, *labels], registry=self.registry, **more
+            )
+        return self._families[name]
+
+    def collect(self) -> Iterator[Metric]:
+        """What is read off the engines at each scrape, with each one's number."""
+        statuses = [
+            ([model, str(number)], status)
+            for model, own in self._models.items()
+            for number, status in enumerate(own.engine.statuses() if own.engine else [])
+        ]
+        for kind, readings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (text, read) in readings.items():
+                family = kind(f"{self._prefix}:{name}", text, labels=_LABELS)
+                for own, status in statuses:
+                    family.add_metric(own, read(status))
+                yield family
+        name = f"{self._prefix}:spec_decode_num_accepted_tokens_per_pos"
+        family = CounterMetricFamily(name, "The same by position.", labels=[*_LABELS, "position"])
+        for own, status in statuses:
+            for position in range(len(kept := _drafts(status).kept) - 1):
+                family.add_metric([*own, str(position)], sum(kept[position + 1 :]))
+        yield family
+
+
+class ModelMetrics:
+    def __init__(self, family: Callable[..., Any], model: str) -> None:
         self.engine: Dispatcher | None = None
-        self._prefix, self._labels = prefix, [model, "0"]
-        registry.register(self)
-        ProcessCollector(registry=registry)
+        self._labels = [model, "0"]
 
         def counter(name: str, text: str) -> Counter:
-            family = Counter(f"{prefix}:{name}", text, _LABELS, registry=registry)
-            return family.labels(*self._labels)
+            return cast(Counter, family(Counter, name, text).labels(*self._labels))
 
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            whole = f"{prefix}:{name}"
-            family = Histogram(whole, text, _LABELS, registry=registry, buckets=buckets)
-            return family.labels(*self._labels)
+            return cast(
+                Histogram, family(Histogram, name, text, buckets=buckets).labels(*self._labels)
+            )
 
         self.refused = counter("request_refused", "Requests that found the queue full.")
         self._prompted = counter("prompt_tokens", "Tokens of prompts.")
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self._ended = Counter(
-            f"{prefix}:request_success",
-            "Sequences that have ended.",
-            [*_LABELS, "finished_reason"],
-            registry=registry,
+        self._ended = family(
+            Counter, "request_success", "Sequences that have ended.", "finished_reason"
         )
         self._first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._gaps = histogram("inter_token_latency_seconds", "From one token to the next.")
@@ -100,20 +136,3 @@ class Metrics(Collector):
             self._pace.observe(1 / timings.tokens_per_second)
         self._prompts.observe(reply.usage.prompt_tokens)
         self._replies.observe(reply.usage.completion_tokens)
-
-    def collect(self) -> Iterator[Metric]:
-        """What is read off the engines at each scrape, with each one's number."""
-        statuses = self.engine.statuses() if self.engine else []
-        labels = [[self._labels[0], str(number)] for number in range(len(statuses))]
-        for kind, readings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, (text, read) in readings.items():
-                family = kind(f"{self._prefix}:{name}", text, labels=_LABELS)
-                for own, status in zip(labels, statuses, strict=True):
-                    family.add_metric(own, read(status))
-                yield family
-        name = f"{self._prefix}:spec_decode_num_accepted_tokens_per_pos"
-        family = CounterMetricFamily(name, "The same by position.", labels=[*_LABELS, "position"])
-        for own, status in zip(labels, statuses, strict=True):
-            for position in range(len(kept := _drafts(status).kept) - 1):
-                family.add_metric([*own, str(position)], sum(kept[position + 1 :]))
-        yield family

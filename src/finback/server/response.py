@@ -1,6 +1,9 @@
 """One request for text, from its place in the queue to its last byte, in any protocol."""
 
 import asyncio
+import json
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +13,9 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from finback.api import LLM
 from finback.chat.prompt import Prompt
+from finback.errors import InputError
 from finback.generation.events import Event
 from finback.generation.generation import Generation
 from finback.options.sampling import SamplingParams
@@ -20,11 +25,9 @@ from finback.server.job import Job
 from finback.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 5
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class GenerationResponse(Response, ABC):
@@ -32,14 +35,21 @@ class GenerationResponse(Response, ABC):
     so that a client who leaves ends it."""
 
     id_prefix: str
+    stream_type = b"text/event-stream; charset=utf-8"
+    llm: LLM  # once it is loaded
 
-    def __init__(self, service: Service, *, sequences: int, streams: bool) -> None:
-        """`sequences` is how many it will run at once, voters and beams included."""
+    def __init__(
+        self, service: Service, model: str | None, *, streams: bool, keep_alive: float | None = None
+    ) -> None:
         super().__init__()
-        self.llm, self.id = service.llm, ""
-        self._service, self._sequences, self._streams = service, sequences, streams
+        self.id, self.model, self.created = "", model or "", time.time()
+        self.client = ""  # which API key it came with
+        self._service, self._streams, self._keep_alive = service, streams, keep_alive
         self._generations: Sequence[Generation] = ()
-        self._client = ""  # which API key it came with
+
+    @abstractmethod
+    def sequences(self) -> int:
+        """How many it will run at once, voters and beams included."""
 
     @abstractmethod
     def prepare(self) -> Sequence[Generation]:
@@ -56,11 +66,22 @@ class GenerationResponse(Response, ABC):
     @abstractmethod
     def last_chunk(self, error: ApiError | None) -> str: ...
 
+    def first_chunk(self) -> str:
+        return ""
+
+    def idle_chunk(self) -> str:
+        """What keeps a stream alive. Some load clients fail on a comment."""
+        return "\n"
+
+    def streams_refusal(self, error: Exception) -> bool:
+        """Whether its clients look for this in a stream, though it is known before one begins."""
+        return False
+
     def generations(
         self, prompt: Prompt, params: SamplingParams, count: int = 1, *, prompt_only: bool = False
     ) -> Sequence[Generation]:
         """They share cached prompts only with requests of the same API key."""
-        salt = self._client + (params.cache_salt or "")  # every key's digest has one length
+        salt = self.client + (params.cache_salt or "")  # every key's digest has one length
         params = replace(params, cache_salt=salt)
         return self.llm.requests.generations(prompt, params, count, prompt_only=prompt_only)
 
@@ -72,21 +93,39 @@ class GenerationResponse(Response, ABC):
             scope["state"]["summary"] = self._summary()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.id, self._client = f"{self.id_prefix}-{scope['state']['id']}", scope["state"]["client"]
-        with self._service.admit(self._sequences) as engine:
-            self._generations = generations = await self._prepared()
-            scope["state"]["end_turn"]()
-            self._service.under_way[self] = (self._client, self.id), generations
-            with Job(engine, generations, self._service.metrics) as job:
-                if self._streams:
-                    return await self._stream(job, send)
-                said = [list[Event]() for _ in generations]
-                while job.unfinished:
-                    await job.wait()
-                    for index, events in job.events():
-                        said[index] += events
-            response = await asyncio.to_thread(lambda: Json(self.whole(said)))
-        return await response(scope, receive, send)
+        self.id, self.client = f"{self.id_prefix}-{scope['state']['id']}", scope["state"]["client"]
+        offer, end_turn = await self._service.offer(self.model), scope["state"]["end_turn"]
+        self.model = self.model or offer.names[0]
+        async with self._service.use(offer, self._keep_alive, end_turn) as instance:
+            self.llm = instance.llm
+            try:
+                with instance.admit(self.sequences()) as engine:
+                    self._generations = await self._prepared()
+                    end_turn()
+                    self._service.under_way[self] = (self.client, self.id), self._generations
+                    response = await self._generate(
+                        Job(engine, self._generations, instance.metrics), send
+                    )
+            except InputError as error:
+                if not (self._streams and self.streams_refusal(error)):
+                    raise
+                said = self.first_chunk() + self.last_chunk(as_api_error(error))
+                response = Response(said, media_type=self.stream_type.decode())
+        if response:
+            await response(scope, receive, send)
+
+    async def _generate(self, job: Job, send: Send) -> Response | None:
+        """Streams it, or returns it."""
+        with job:
+            if self._streams:
+                await self._stream(job, send)
+                return None
+            said = [list[Event]() for _ in self._generations]
+            while job.unfinished:
+                await job.wait()
+                for index, events in job.events():
+                    said[index] += events
+        return await asyncio.to_thread(lambda: Json(self.whole(said)))
 
     async def _prepared(self) -> Sequence[Generation]:
         """A thread cannot be stopped, so a request keeps its place and its turn until it ends."""
@@ -114,7 +153,8 @@ class GenerationResponse(Response, ABC):
                 if job.rounds > rounds:  # so the last write has gone through
                     stall.reschedule(asyncio.get_running_loop().time() + limits.STALL_SECONDS)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", self.stream_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         with suppress(TimeoutError):
             async with asyncio.timeout(limits.STALL_SECONDS) as stall:
                 ticking = asyncio.create_task(keep_alive(stall))
@@ -125,15 +165,16 @@ class GenerationResponse(Response, ABC):
 
     async def _events(self, job: Job, write: Callable[[str], Awaitable[None]]) -> str:
         """Writes them as they come, but for the last ones, which it returns."""
-        chunks: list[str] = []
+        chunks, written = [self.first_chunk()], -math.inf
         try:
             while job.unfinished:
                 await job.wait()
                 for index, events in job.events():
                     chunks += self.chunks(index, events)
-                # A blank line keeps the stream alive; some load clients fail on a comment.
-                await write("".join(chunks) or "\n")
-                chunks.clear()
+                text, chunks = "".join(chunks), []
+                if text or time.monotonic() - written > _KEEP_ALIVE_SECONDS / 2:
+                    written = time.monotonic()
+                    await write(text or self.idle_chunk())
         except Exception as error:
             return "".join(chunks) + self.last_chunk(as_api_error(error))
         return self.last_chunk(None)

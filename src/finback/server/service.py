@@ -1,79 +1,103 @@
-"""What all routes share: the model, whether it is ready, and who may queue for it."""
+"""What all routes share: the models, and the replies that are under way."""
 
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated
 
 from fastapi import Depends, Request
 
 from finback.api import LLM
-from finback.engine.status import Dispatcher
 from finback.errors import FinbackError
 from finback.generation.generation import Generation
-from finback.hub.catalog import CATALOG
-from finback.hub.dummy import SUFFIX
 from finback.options import ServeOptions
-from finback.server.errors import ApiError
+from finback.server.instance import Instance
 from finback.server.metrics import Metrics
+from finback.server.offers import Offer, Offers
 
-_RETRY = {"Retry-After": "1"}
 
+class Service(ABC):
+    """Of one model here, or of several in manager.py."""
 
-class Service:
-    def __init__(self, llm: LLM, options: ServeOptions) -> None:
-        self.llm, self.created = llm, int(time.time())
-        self.names = list(options.served_model_name or [llm.name])
-        # Unless it was given names of its own, it answers to its Hub id and its short name alike.
-        source = llm.model.checkpoint.name.removesuffix(SUFFIX)
-        short = [name for name, entry in CATALOG.items() if entry.repo == source]
-        self._aliases = [] if options.served_model_name else [source, *short]
-        self.metrics = Metrics(options.metrics_prefix, self.names[0])
+    may_download = False
+
+    def __init__(self, offers: Offers, options: ServeOptions) -> None:
+        self.offers, self.metrics = offers, Metrics(options.metrics_prefix)
+        self.instances: list[Instance] = []  # that hold memory
         # By their response, with its API key and completion's id, which a client may use twice.
         self.under_way: dict[object, tuple[tuple[str, str], Sequence[Generation]]] = {}
-        self._max_queue = options.max_queue
-        self._engine: Dispatcher | None = None
-        self._admitted = 0
 
+    @abstractmethod
     def load(self) -> None:
-        self._engine = self.metrics.engine = self.llm.load()
+        """The long work before it is ready, on a thread of its own."""
+
+    @abstractmethod
+    def check_ready(self) -> None: ...
+
+    @abstractmethod
+    def use(
+        self,
+        offer: Offer,
+        keep_alive: float | None = None,
+        before_waiting: Callable[[], None] = lambda: None,
+    ) -> AbstractAsyncContextManager[Instance]:
+        """The model, which stays loaded meanwhile and for `keep_alive` seconds more."""
+
+    @abstractmethod
+    def unload(self, offer: Offer) -> None:
+        """Once its replies have ended, if it can be loaded again."""
 
     @property
     def failure(self) -> FinbackError | None:
-        return self._engine.failure if self._engine else None
+        """Why it will never answer again, if so."""
+        return None
 
-    def engine(self) -> Dispatcher:
-        """If it can take work."""
-        if self._engine is None:
-            raise ApiError(503, "The model is still loading.", code="loading", headers=_RETRY)
-        if self.failure:
-            raise ApiError(503, str(self.failure), code="engine_stopped")
-        return self._engine
+    async def offer(self, name: str | None) -> Offer:
+        """With no name, the one that was used last, or else the first."""
+        if not (name or self.offers.all) or (name and not self.offers.find(name)):
+            await asyncio.to_thread(self.offers.refresh)
+        recent = [each.offer for each in sorted(self.instances, key=lambda each: -each.last_used)]
+        if found := self.offers.find(name) if name else next(iter(recent + self.offers.all), None):
+            return found
+        raise self.offers.unknown(name)
 
-    def name(self, asked: str | None) -> str:
-        if asked and asked not in self.names and asked not in self._aliases:
-            message = f"There is no model {asked!r:.200} here. Ask for {' or '.join(self.names)}."
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return asked or self.names[0]
+    def close(self) -> None:
+        for instance in self.instances:
+            instance.close()
 
-    @contextmanager
-    def admit(self, sequences: int) -> Iterator[Dispatcher]:
-        engine = self.engine()
-        room = sum(status.max_requests for status in engine.statuses()) + self._max_queue
-        if sequences > room:
-            raise ApiError(
-                400,
-                f"The request has {sequences} sequences, but the server takes {room} at a time. "
-                "Split it, or raise --max-queue.",
-            )
-        if self._admitted + sequences > room:
-            self.metrics.refused.inc()
-            raise ApiError(429, "The queue is full. Try again.", code="queue_full", headers=_RETRY)
-        self._admitted += sequences
-        try:
-            yield engine
-        finally:
-            self._admitted -= sequences
+
+class OneModel(Service):
+    """It is loaded at the start, and stays."""
+
+    def __init__(self, llm: LLM, options: ServeOptions) -> None:
+        offer = Offer.of(llm.name, llm.plan, options.served_model_name)
+        super().__init__(Offers([offer]), options)
+        self.instance = Instance(offer, self.metrics.of(offer.names[0]), options.max_queue)
+        self.instance.llm, self.instance.memory = llm, llm.plan.held_memory
+        self.instances.append(self.instance)
+
+    def load(self) -> None:
+        self.instance.load()
+
+    def check_ready(self) -> None:
+        self.instance.engine()
+
+    @asynccontextmanager
+    async def use(
+        self,
+        offer: Offer,
+        keep_alive: float | None = None,
+        before_waiting: Callable[[], None] = lambda: None,
+    ) -> AsyncIterator[Instance]:
+        yield self.instance
+
+    def unload(self, offer: Offer) -> None:
+        pass
+
+    @property
+    def failure(self) -> FinbackError | None:
+        return self.instance.failure
 
 
 async def _current(request: Request) -> Service:

@@ -5,22 +5,24 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
 
 from finback.api import LLM
 from finback.errors import FinbackError, InputError
-from finback.options import ServeOptions
+from finback.files.storage import format_size
+from finback.options import LoadOptions, ServeOptions
 from finback.server.app import create_app
 from finback.server.guards import NEARBY, is_loopback
-from finback.server.service import Service
+from finback.server.manager import Manager
+from finback.server.service import OneModel, Service
 
 log = logging.getLogger(__name__)
 
 
-def serve(open_model: Callable[[], LLM], options: ServeOptions) -> None:
+def serve(models: Sequence[str], load: LoadOptions, options: ServeOptions) -> None:
     """Returns once a signal has come and the replies under way have ended."""
     keys = _keys(options)
     with _bind(options.host, _port(options)) as listener:  # before any long work
@@ -29,7 +31,12 @@ def serve(open_model: Callable[[], LLM], options: ServeOptions) -> None:
         private = is_loopback(address)
         if not (private or keys):
             log.warning("Anyone who reaches %s can use it. --api-key sets a key.", url)
-        service = Service(open_model(), options)
+        service: Service
+        if len(models) == 1:
+            service = OneModel(LLM(models[0], lazy=True, **vars(load)), options)
+        else:
+            service = Manager(models, load, options)
+            service.may_download = not models and (private or bool(keys))
         app = create_app(
             service,
             hosts=hosts_for(options, private=private, keys=keys),
@@ -76,7 +83,7 @@ class _Server(uvicorn.Server):
             raise self._failure
         if loading.is_alive():  # it cannot be interrupted, and leaves no half file behind
             os._exit(0)
-        self._service.llm.close()
+        self._service.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's own, it lets the process end with status 0."""
@@ -99,18 +106,16 @@ class _Server(uvicorn.Server):
         except Exception as error:
             self._failure, self.should_exit = error, True
             return
-        plan = self._service.llm.plan
-        log.info(
-            "Serving %s on %s: %s, %s, %d threads, a context of %d, drafting: %s.",
-            *(self._service.names[0], self._url),
-            *(
-                plan.precision,
-                plan.device,
-                plan.threads,
-                plan.context,
-                self._service.llm.plan.method,
-            ),
-        )
+        log.info("Serving %s on %s: %s.", *self._described())
+
+    def _described(self) -> tuple[str, str, str]:
+        service = self._service
+        names = ", ".join(offer.names[0] for offer in service.offers.all) or "no model yet"
+        if isinstance(service, Manager):
+            return names, self._url, f"loaded on demand, within {format_size(service.budget)}"
+        plan = service.instances[0].llm.plan
+        how = f"{plan.precision}, {plan.device}, {plan.threads} threads"
+        return names, self._url, f"{how}, a context of {plan.context}, drafting: {plan.method}"
 
 
 def _keys(options: ServeOptions) -> Sequence[str]:

@@ -11,9 +11,11 @@ from finback.chat.prompt import PromptBuilder
 from finback.errors import FinbackError, InputError
 from finback.files.text import read_text
 from finback.formats.base import TokenizerFiles
+from finback.formats.gguf.shards import is_named_gguf
 from finback.formats.sidecars import read_tokenizer_files
 from finback.formats.source import Folder, Source, Subfolder
-from finback.hub.locate import resolve
+from finback.hub.locate import open_checkpoint, resolve
+from finback.hub.ollama import OllamaModel
 from finback.hub.repo import HubRepo
 from finback.tokenizer.tokenizer import Tokenizer
 
@@ -106,6 +108,8 @@ def _tokenizer_files(name: str) -> TokenizerFiles:
     """Without the model's config, since the server may run what Finback cannot."""
     place = resolve(name)
     source: Source
+    if isinstance(place, OllamaModel) or (isinstance(place, Path) and is_named_gguf(place.name)):
+        return open_checkpoint(name).tokenizer
     if isinstance(place, Path):
         source = Folder(place if place.is_dir() else place.parent)
     else:

@@ -85,7 +85,7 @@ class CostModel:
         self._drafting_seconds = 0.0  # the drafter's seconds for each token of depth
 
     def floors(self, rows: int, most: int) -> list[float]:
-        """Beside these rows, the chance below which a stream's first, second... draft cannot pay."""
+        """Beside these rows, the chance below which each of a stream's drafts cannot pay."""
         if not (times := self._times[rows.bit_length()]).steps:
             return []
         speed = rows / times.at(rows) * (0.4 if times.is_trial(more=True) else 1)

@@ -87,9 +87,10 @@ def read_shards(source: Source, first: str) -> dict[str, Header]:
         said = [str(header.keys.get(key) or default) for key, default in usual.items()]
         if said != list(map(str, (index, len(names), len(tensors)))):
             raise InputError(
-                f"{header.origin} does not belong with the files beside it: it is shard {said[0]:.9} "
-                f"(from 0) of {said[1]:.9} with {said[2]:.9} tensors in all, where its name makes it "
-                f"{index} of {len(names)} with {len(tensors)}. Fetch all shards again, and keep their names."
+                f"{header.origin} does not belong with the files beside it: it is shard "
+                f"{said[0]:.9} (from 0) of {said[1]:.9} with {said[2]:.9} tensors in all, where "
+                f"its name makes it {index} of {len(names)} with {len(tensors)}. Fetch all shards "
+                "again, and keep their names."
             )
     if len(set(tensors)) < len(tensors):
         raise InputError(f"{headers[first].origin} has two tensors of one name. Fetch it again.")

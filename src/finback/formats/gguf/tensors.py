@@ -108,7 +108,7 @@ class _ByHead:
     def rows(self, start: int, stop: int) -> Rows:
         heads, places = np.divmod(np.arange(start, stop), len(self.order))
         rows = self.whole.rows(int(heads[0]) * self.size, (int(heads[-1]) + 1) * self.size)
-        chosen = (heads - heads[0]) * self.size + self.order[places]
+        chosen: NDArray[np.intp] = (heads - heads[0]) * self.size + self.order[places]
         if isinstance(rows, np.ndarray):
             return rows[chosen]
         assert isinstance(rows, Records)
@@ -117,7 +117,7 @@ class _ByHead:
 
 @dataclass(frozen=True)
 class _Joined:
-    """Latent attention's up-projection, from its keys' half, which is transposed, and its values'."""
+    """Latent attention's up-projection, from its keys' half (transposed) and its values'."""
 
     keys: Weight
     values: Weight

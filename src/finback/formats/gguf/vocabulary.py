@@ -25,10 +25,10 @@ _V3 = (
 )
 
 
-def _words(digits: str, letters: str = r"\p{L}") -> str:
+def _words(digits: str) -> str:
     return (
-        rf"{_ENDINGS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+        rf"{_ENDINGS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
     )
 
 
@@ -46,7 +46,6 @@ _SPLITTINGS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     "smaug-bpe": _LLAMA3._replace(adds_bos=False),
-    "qwen35": _Splitting([_words("", r"\p{L}\p{M}")], nfc=True),
     "deepseek-v3": _Splitting(_V3),
     "smollm": _Splitting([r"\p{N}", _GPT2]),
     "gpt-2": _Splitting([_GPT2]),

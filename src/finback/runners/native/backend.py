@@ -13,7 +13,6 @@ from finback.graph.passes.rotate import RotatedLinear, rotated
 from finback.quant.encoding import FP32
 from finback.quant.registry import INTEGER_BITS
 from finback.runners.backend import GraphBackend, Loaded, kept_pages, memory_for
-from finback.runners.base import Runner
 from finback.runners.plan import Plan
 
 
@@ -39,7 +38,7 @@ class NativeBackend(GraphBackend):
         vectors = {param for node in linears for param in (node.bias, node.factors) if param}
         return replace(size, weights=size.weights + sum(FP32.size(v.shape) for v in vectors))
 
-    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
+    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
         from finback.runners.native.packed import open_packed, pack_in_memory
         from finback.runners.native.runner import NativeRunner
 
@@ -57,18 +56,18 @@ class NativeBackend(GraphBackend):
             max_rows=plan.options.max_num_batched_tokens,
             page_count=plan.page_count,
         )
-        pool, mtp = beside.pool if isinstance(beside, NativeRunner) else None, None
+        mtp = None
         if plan.size.mapped:
             packed = open_packed(CacheFile(name, variant), graph, weights, plan.threads)
-            runner = new_runner(graph, packed, pool=pool, embedding=embedding)
+            runner = new_runner(graph, packed, embedding=embedding)
         else:
             with progress.track("Loading", plan.size.weights) as advance:
                 arrays = pack_in_memory(graph, weights, plan.threads, advance)
-            runner = new_runner(graph, arrays, pool=pool, embedding=embedding)
+            runner = new_runner(graph, arrays, embedding=embedding)
         if plan.mtp:  # in a file of its own, so that turning it on does not repack the model
             file = CacheFile(name, f"{variant}-mtp")
             packed = open_packed(file, plan.mtp, weights, plan.threads, beside=packed)
-            mtp = new_runner(plan.mtp, packed, pool=runner.pool, drafts_for=runner)
+            mtp = new_runner(plan.mtp, packed, drafts_for=runner)
         if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
             runner.place(nodes)
         return Loaded(runner, kept_pages(plan), plan.options.max_num_seqs, mtp)

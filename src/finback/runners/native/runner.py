@@ -1,7 +1,7 @@
 """The native runner."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from finback.runners.memory import commit
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
 from finback.runners.native.packing import Packed
+from finback.runners.native.threads import shared_threads
 from finback.runners.sampler import CpuSampler
 
 # Counted in steps: many streams would map most of a table again in every one.
@@ -36,16 +37,16 @@ class NativeRunner:
         threads: int,
         max_rows: int,
         page_count: int,
-        pool: _core.Pool | None = None,
         drafts_for: "NativeRunner | None" = None,
         embedding: Weight | None = None,
     ) -> None:
         """An MTP layer `drafts_for` the model whose hidden states it reads. A graph that begins
         with an input in place of its embedding gets those rows from `embedding`."""
-        self.max_rows, self.page_count, self._threads = max_rows, page_count, threads
+        self.max_rows, self.page_count = max_rows, page_count
         self._weights, self._steps, self._committed = weights, 0, 0
         isa = machine.instruction_set()
-        self.pool = pool or _core.Pool(threads)
+        self._threads = shared_threads(threads)
+        self.pool = self._threads.pool
         head = graph.head
         assert isinstance(head, Linear)
         self._program = program = Program(
@@ -65,12 +66,8 @@ class NativeRunner:
     def submit(self, batch: Batch) -> Batch:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
         if sys.platform == "win32":
-            self._commit(max([int(batch.pages.max(initial=0)), *map(max, batch.copies)]) + 1)
-        if batch.moves:
-            self._program.plan.move(batch.moves)
-        for page, target in batch.copies:
-            for cache in self._program.caches:
-                cache[target] = cache[page]
+            self._commit(int(batch.pages.max(initial=0)) + 1)
+        self.rearrange(batch.moves, batch.copies)
         self._steps += 1
         if self._steps % _STEPS_PER_RELEASE == 0 and isinstance(self._weights, PackedCopy):
             self._weights.release_tables()
@@ -85,24 +82,50 @@ class NativeRunner:
                 given[row] = self._embed(token)
         wanted = np.array([each.row for each in batch.to_sample], np.int32)
         sequences = batch.row_starts, batch.pages, batch.page_starts
-        self._program.plan.run(batch.tokens, batch.positions, *sequences, wanted, batch.parents)
+        with self._threads:
+            self._program.plan.run(batch.tokens, batch.positions, *sequences, wanted, batch.parents)
         return batch
 
     def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
-        return self._sampler.sample(handle.to_sample, masks)
+        with self._threads:
+            return self._sampler.sample(handle.to_sample, masks)
+
+    def rearrange(
+        self, moves: Sequence[tuple[int, int]], copies: Sequence[tuple[int, int]]
+    ) -> None:
+        if moves:
+            with self._threads:
+                self._program.plan.move(moves)
+        for page, target in copies:
+            sources, targets = self.page(page), self.page(target)
+            for source, own in zip(sources, targets, strict=True):
+                own[:] = source
+
+    def page(self, page: int) -> list[Bytes]:
+        self._commit(page + 1)
+        return [cache[page].view(np.uint8) for cache in self._program.caches]
 
     def place(self, nodes: Mapping[int, Collection[int]]) -> int:
         """Spreads the threads over these NUMA nodes, by their CPUs, and moves each thread's weights
         to its node. Returns the bytes that are then in place."""
         of_cpu = [node for node, cpus in nodes.items() for _ in cpus]
-        homes = [of_cpu[thread * len(of_cpu) // self._threads] for thread in range(self._threads)]
+        count = self._threads.count
+        homes = [of_cpu[thread * len(of_cpu) // count] for thread in range(count)]
         # Thread 0 is the caller's. The first node is left a core for it.
         for thread, node in enumerate(homes[1:], 1):
             self.pool.pin(thread, list(nodes[node]))
         return self._program.plan.place(homes)
 
     def close(self) -> None:
-        del self._sampler, self._program, self._weights, self._states, self._embed, self.pool
+        del (
+            self._sampler,
+            self._program,
+            self._weights,
+            self._states,
+            self._embed,
+            self._threads,
+            self.pool,
+        )
 
     def _commit(self, pages: int) -> None:
         """Pages are first handed out in order, so those in use are the first so many."""

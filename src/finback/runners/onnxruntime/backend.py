@@ -10,7 +10,6 @@ from finback.formats.onnx.model import onnx_model
 from finback.formats.onnx.settings import Stage
 from finback.graph.footprint import Footprint
 from finback.runners.backend import Backend, Loaded, memory_for
-from finback.runners.base import Runner
 from finback.runners.onnxruntime.providers import Providers, open_session, providers_for
 from finback.runners.plan import UNLIMITED, Plan
 
@@ -54,7 +53,7 @@ class OnnxRuntimeBackend(Backend):
         context = min(plan.context, plan.cache_tokens)
         return replace(plan, context=context, page_size=plan.config.context, page_count=_PAGES)
 
-    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
+    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
         from finback.runners.onnxruntime.pipeline import Pipeline
         from finback.runners.onnxruntime.runner import OnnxRuntimeRunner
 

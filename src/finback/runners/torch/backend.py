@@ -8,7 +8,6 @@ from finback.graph.passes.precision import Recipe
 from finback.quant.encoding import FP32
 from finback.quant.small_floats import Mxfp4, SmallFloat
 from finback.runners.backend import GraphBackend, Loaded
-from finback.runners.base import Runner
 from finback.runners.plan import Hardware, Plan
 
 
@@ -41,7 +40,7 @@ class TorchBackend(GraphBackend):
         more = " -e cpu runs it on the CPU, and more devices (-tp) share it."
         return advice + more if plan.gpu else advice
 
-    def load(self, plan: Plan, weights: Weights, rank: int, beside: Runner | None) -> Loaded:
+    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
         from finback.runners.torch.startup import load
 
         return load(plan, weights, rank)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, Json, create_model, model_validator
 
 from finback.errors import InputError
+from finback.generation.requests import RequestBuilder
 from finback.options import SamplingParams
 from finback.options.foreign.http import UNSUPPORTED, translated
 from finback.server import limits
@@ -92,6 +93,11 @@ class Body(_Sampling):
                 raise ApiError(400, "The answer's form is given twice.", param="response_format")
             given[name] = given[name] if value is None else value
         return given
+
+    def sequences(self, requests: RequestBuilder) -> int:
+        """For one reply, with its voters and beams."""
+        given = vars(self)
+        return int(max(1, given["votes"] or 1) * requests.beam_width(given["num_beams"]))
 
     def _forms(self) -> Iterator[tuple[str, Any]]:
         """From each of the ways in which clients ask for one."""

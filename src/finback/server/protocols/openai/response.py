@@ -1,7 +1,5 @@
 """What OpenAI's two routes share: the envelope, n choices, and usage."""
 
-import json
-import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,10 +13,8 @@ from finback.options.sampling import SamplingParams
 from finback.server.errors import ApiError
 from finback.server.protocols.openai import shapes
 from finback.server.protocols.openai.bodies import Body
-from finback.server.response import GenerationResponse
+from finback.server.response import GenerationResponse, encode
 from finback.server.service import Service
-
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Choice(Protocol):
@@ -36,11 +32,12 @@ class OpenAiResponse(GenerationResponse):
     piece_object: str
 
     def __init__(self, service: Service, body: Body, prompts: int) -> None:
-        self._model, self._n, given = service.name(body.model), body.n or 1, vars(body)
-        each = max(1, given["votes"] or 1) * service.llm.requests.beam_width(given["num_beams"])
-        super().__init__(service, sequences=prompts * self._n * each, streams=bool(body.stream))
-        self._body, self._created = body, int(time.time())
+        super().__init__(service, body.model, streams=bool(body.stream))
+        self._body, self._prompts, self._n = body, prompts, body.n or 1
         self._choices: Sequence[Choice] = ()
+
+    def sequences(self) -> int:
+        return self._prompts * self._n * self._body.sequences(self.llm.requests)
 
     @abstractmethod
     def choices(self) -> Sequence[Choice]: ...
@@ -75,8 +72,8 @@ class OpenAiResponse(GenerationResponse):
         return {
             "id": self.id,
             "object": kind,
-            "created": self._created,
-            "model": self._model,
+            "created": int(self.created),
+            "model": self.model,
             **content,
         }
 
@@ -105,4 +102,4 @@ def reply_in(events: Sequence[Event]) -> Reply | None:
 
 
 def _data(document: Mapping[str, Any]) -> str:
-    return f"data: {_encode(document)}\n\n"
+    return f"data: {encode(document)}\n\n"

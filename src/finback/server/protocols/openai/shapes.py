@@ -111,6 +111,7 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    thinks: bool
 
 
 class ModelList(TypedDict):

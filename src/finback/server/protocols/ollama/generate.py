@@ -1,0 +1,266 @@
+"""POST /api/chat and /api/generate"""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from finback.chat.prompt import Prompt
+from finback.errors import InputError
+from finback.generation.events import Event
+from finback.runners.base import Logprobs
+from finback.server.errors import ApiError
+from finback.server.errors import Json as JsonResponse
+from finback.server.protocols.openai import logprobs
+from finback.server.protocols.openai.bodies import Messages, unsupported
+from finback.server.protocols.translated import (
+    Block,
+    Json,
+    Open,
+    TranslatedResponse,
+    as_object,
+    chat_body,
+    only_text,
+)
+from finback.server.response import encode
+from finback.server.service import Current, Service
+
+router = APIRouter()
+
+NDJSON = "application/x-ndjson"
+_UNITS = {"ns": 1e-9, "us": 1e-6, "\xb5s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_AMOUNT = rf"(\d{{1,12}}(?:\.\d{{1,12}})?)({'|'.join(_UNITS)}|\Z)"
+
+
+def _seconds(given: Any) -> Any:
+    """From a duration in Go's form, such as 1h30m."""
+    if not isinstance(given, str):
+        return given
+    if not re.fullmatch(rf"[-+]?(?:{_AMOUNT}){{1,6}}", given):
+        raise ValueError('should be seconds, or a duration such as "5m"')
+    seconds = sum(
+        float(amount) * _UNITS[unit or "s"] for amount, unit in re.findall(_AMOUNT, given)
+    )
+    return -seconds if given.startswith("-") else seconds
+
+
+class _Body(Open):
+    model: str | None = None
+    stream: bool | None = Field(None, description="Default: true.")
+    think: bool | str | None = None
+    format: Json | Annotated[str, Field(pattern="^(json)?$")] | None = None
+    options: Json | None = None
+    keep_alive: Annotated[float, BeforeValidator(_seconds), Field(le=1e9)] | None = None
+    truncate: bool | None = Field(None, description="True leaves out the oldest turns if need be.")
+
+
+class OllamaChat(_Body):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Is 221 prime?"}]}]
+        }
+    )
+
+    messages: Messages | None = None
+
+
+class OllamaGenerate(_Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Is 221 prime?"}]})
+
+    prompt: str | None = None
+    system: str | None = None
+    raw: bool | None = Field(None, description="True applies no template.")
+
+
+_streamed: dict[int | str, Json] = {200: {"content": {NDJSON: {}}}}
+
+
+@router.post("/api/chat", response_model=Json, responses=_streamed)
+async def chat(body: OllamaChat, service: Current) -> Response:
+    """Ollama's chat. With no messages, it only loads or unloads the model."""
+    if not body.messages:
+        return await _load(body, service, {"message": {"role": "assistant", "content": ""}})
+    if any(message.get("images") for message in body.messages):
+        raise only_text("images", "messages")
+    named = [
+        {"content": "", **message, "name": message.get("tool_name")} for message in body.messages
+    ]
+    return _Chat(service, body, named)
+
+
+@router.post("/api/generate", response_model=Json, responses=_streamed)
+async def generate(body: OllamaGenerate, service: Current) -> Response:
+    """Ollama's answer to one prompt. With none, it only loads or unloads the model."""
+    extra = body.model_extra or {}
+    if extra.get("images"):
+        raise only_text("images", "prompt")
+    for name in filter(extra.get, ("template", "context", "suffix")):
+        raise unsupported(name)
+    if not body.prompt:
+        return await _load(body, service, {"response": ""})
+    if body.raw and body.system:
+        raise InputError("A raw prompt has no system prompt. Write it into the prompt.", "system")
+    system = [{"role": "system", "content": body.system}] if body.system else []
+    kind = _Raw if body.raw else _Generate
+    return kind(service, body, [*system, {"role": "user", "content": body.prompt}])
+
+
+async def _load(body: _Body, service: Service, empty: Json) -> Response:
+    offer, unloads = await service.offer(body.model), body.keep_alive == 0
+    if unloads:
+        service.unload(offer)
+    else:
+        async with service.use(offer, body.keep_alive) as instance:
+            instance.engine()
+    done = {"done": True, "done_reason": "unload" if unloads else "load"}
+    return JsonResponse(
+        {
+            "model": body.model or offer.names[0],
+            "created_at": timestamp(time.time()),
+            **empty,
+            **done,
+        }
+    )
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+class _Chat(TranslatedResponse):
+    id_prefix, stream_type = "ollama", NDJSON.encode()
+
+    def __init__(self, service: Service, asked: _Body, messages: list[Json]) -> None:
+        options = dict(asked.options or {})
+        if options.get("seed") == -1:
+            del options["seed"]
+        form = {"type": "object"} if asked.format == "json" else asked.format or None
+        own = {
+            "model": asked.model,
+            "messages": messages,
+            "think": asked.think,
+            "json_schema": form,
+        }
+        body = chat_body(Open(**(asked.model_extra or {}) | options), **own)
+        super().__init__(
+            service, body, streams=asked.stream is not False, keep_alive=asked.keep_alive
+        )
+        self._asked, self._loading = asked, 0.0
+        self._logprobs: list[Logprobs] = []  # that no line has had yet
+        self._all_logprobs: list[Logprobs] = []
+
+    def prompt(self) -> Prompt:
+        self._loading = time.time() - self.created
+        if self._asked.think and not self.llm.prompter.thinks:
+            raise InputError(f"{self.model!r} does not support thinking.", "think")
+        prompt, messages = super().prompt(), self.chat.messages
+        while self._asked.truncate and len(prompt.tokens) >= self.llm.context:
+            if len(questions := [i for i, m in enumerate(messages) if m.get("role") == "user"]) < 2:
+                break
+            first = questions[-(-len(questions) // 4)]
+            messages = [
+                m for i, m in enumerate(messages) if i >= first or m.get("role") == "system"
+            ]
+            prompt = self.llm.prompter.prompt(messages, self.params)
+        return prompt
+
+    def said(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
+        message: Json = {"role": "assistant", "content": text}
+        message |= {"thinking": thinking} if thinking else {}
+        return {
+            "message": message | ({"tool_calls": list(map(self._call, calls))} if calls else {})
+        }
+
+    def document(self) -> Json:
+        assert self.end
+        calls = [block for block in self.blocks if block.kind == "call" and self._is_whole(block)]
+        self._logprobs = self._all_logprobs
+        return (
+            self._line(self.said(self.end.reply.text, self.end.reply.reasoning, calls))
+            | self._ending()
+        )
+
+    def chunks(self, index: int, events: Sequence[Event]) -> Iterator[str]:
+        self._logprobs += (found := [event for event in events if isinstance(event, Logprobs)])
+        self._all_logprobs += found
+        return super().chunks(index, events)
+
+    def idle_chunk(self) -> str:
+        """Its clients parse every line, so a blank one would not do."""
+        return encode(self._line(self.said())) + "\n"
+
+    def opened(self, block: Block) -> Iterator[str]:
+        return iter(())
+
+    def grown(self, block: Block, piece: str) -> Iterator[str]:
+        if block.kind != "call":
+            yield (
+                encode(
+                    self._line(
+                        self.said(piece) if block.kind == "text" else self.said(thinking=piece)
+                    )
+                )
+                + "\n"
+            )
+
+    def closed(self, block: Block) -> Iterator[str]:
+        if block.kind == "call" and self._is_whole(block):
+            yield encode(self._line(self.said(calls=[block]))) + "\n"
+
+    def last_chunk(self, error: ApiError | None) -> str:
+        return (
+            encode({"error": str(error)} if error else self._line(self.said()) | self._ending())
+            + "\n"
+        )
+
+    def _is_whole(self, call: Block) -> bool:
+        """Arguments are an object here, so those that were cut short cannot be told from none."""
+        return not (
+            self.end and self.end.reply.finish_reason == "length" and call is self.blocks[-1]
+        )
+
+    def _call(self, block: Block) -> Json:
+        index = sum(earlier.kind == "call" for earlier in self.blocks[: block.index])
+        return {
+            "id": block.id,
+            "function": {"index": index, "name": block.name, "arguments": as_object(block.text)},
+        }
+
+    def _line(self, said: Json) -> Json:
+        """With the logprobs that have come since the last one."""
+        line = {"model": self.model, "created_at": timestamp(time.time()), **said, "done": False}
+        if self._logprobs:
+            line["logprobs"] = logprobs.for_chat(self.llm.tokenizer, self._logprobs)["content"]
+        self._logprobs = []
+        return line
+
+    def _ending(self) -> Json:
+        assert self.end
+        reply, first = self.end.reply, self.end.reply.timings.time_to_first_token or 0
+        seconds = {
+            "total_duration": time.time() - self.created,
+            "load_duration": self._loading,
+            "prompt_eval_duration": first,
+            "eval_duration": reply.timings.total_time - first,
+        }
+        return {
+            "done": True,
+            "done_reason": "length" if reply.finish_reason == "length" else "stop",
+            "prompt_eval_count": reply.usage.prompt_tokens,
+            "prompt_eval_cached_count": reply.usage.cached_tokens,
+            "eval_count": reply.usage.completion_tokens,
+        } | {name: max(1, round(each * 1e9)) for name, each in seconds.items()}
+
+
+class _Generate(_Chat):
+    def said(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
+        return {"response": text} | ({"thinking": thinking} if thinking else {})
+
+
+class _Raw(_Generate):
+    def prompt(self) -> Prompt:
+        return self.llm.requests.raw_prompt(self.chat.messages[0]["content"])

@@ -1,0 +1,181 @@
+"""Ollama's routes about models: /api/tags, show, ps, pull and version."""
+
+import asyncio
+import hashlib
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel
+from starlette.responses import StreamingResponse
+
+from finback import progress
+from finback.api.library import pull_model
+from finback.hub.catalog import CATALOG
+from finback.hub.ollama import short_name_for
+from finback.hub.repo import HubId
+from finback.server.errors import ApiError, as_api_error
+from finback.server.errors import Json as JsonResponse
+from finback.server.offers import MachineOffers, Offer
+from finback.server.protocols.ollama.generate import NDJSON, timestamp
+from finback.server.protocols.translated import Json
+from finback.server.response import encode
+from finback.server.service import Current, Service
+
+router = APIRouter()
+
+_VERSION = "0.13.4"  # of Ollama: the oldest that Codex and Copilot accept
+_FAR = 100 * 365 * 86400  # seconds, for a model that stays
+_PULL_SECONDS = 0.5  # between two lines of progress
+_pulling = threading.Lock()
+
+
+class Named(BaseModel):
+    model: str | None = None
+    name: str | None = None  # as older clients call it
+    stream: bool | None = None
+
+
+@router.get("/api/version")
+async def version() -> dict[str, str]:
+    """That of Ollama, which clients compare with what they need."""
+    return {"version": _VERSION}
+
+
+@router.get("/api/tags")
+async def tags(service: Current) -> Json:
+    """The models that are offered."""
+    await asyncio.to_thread(service.offers.refresh)
+    offers = service.offers.all
+    return {"models": [_entry(offer, name) for offer in offers for name in offer.names]}
+
+
+@router.get("/api/ps")
+async def loaded(service: Current) -> Json:
+    """The models that are loaded, with the memory that each may come to hold."""
+    return {
+        "models": [
+            _entry(each.offer, each.offer.names[0])
+            | {"size": each.memory, "size_vram": 0, "context_length": each.offer.context}
+            | {"expires_at": timestamp(each.last_used + min(each.keep_alive, _FAR))}
+            for each in service.instances
+        ]
+    }
+
+
+@router.post("/api/show")
+async def show(body: Named, service: Current) -> Json:
+    """About one model, which is not loaded for this."""
+    offer = await service.offer(body.model or body.name)
+    info = {
+        "general.architecture": offer.family,
+        "general.basename": offer.names[0],
+        "general.parameter_count": offer.parameters,
+        f"{offer.family}.context_length": offer.context,
+    }
+    shared = {key: _entry(offer, "")[key] for key in ("details", "capabilities", "modified_at")}
+    return {
+        "modelfile": "",
+        "parameters": "",
+        "template": offer.template,
+        "model_info": info,
+        **shared,
+    }
+
+
+@router.post("/api/pull", response_model=Json, responses={200: {"content": {NDJSON: {}}}})
+async def pull(body: Named, service: Current) -> Response:
+    """Downloads a short name or a Hub id, unless it is offered already."""
+    name = body.model or body.name or ""
+    await asyncio.to_thread(service.offers.refresh)
+    lines = _pulled(service, None if service.offers.find(name) else _to_download(name, service))
+    if body.stream is not False:
+        return StreamingResponse(_as_text(lines), media_type=NDJSON)
+    return JsonResponse([line async for line in lines][-1])
+
+
+def _entry(offer: Offer, name: str) -> Json:
+    details = {
+        "parent_model": "",
+        "format": "gguf",  # the only one that clients know
+        "family": offer.family,
+        "families": [offer.family],
+        "parameter_size": f"{offer.parameters / 1e9:.1f}B",
+        "quantization_level": offer.precision,
+    }
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": timestamp(offer.created),
+        "size": offer.size,
+        "digest": hashlib.sha256(ascii((offer.source, offer.size)).encode()).hexdigest(),
+        "details": details,
+        "capabilities": ["completion", "tools", *["thinking"] * offer.thinks],
+    }
+
+
+def _to_download(name: str, service: Service) -> str:
+    if not isinstance(service.offers, MachineOffers):
+        raise service.offers.unknown(name)
+    if not service.may_download:
+        raise ApiError(403, "A server that others can reach downloads only with an --api-key.")
+    if short := name.lower() if name.lower() in CATALOG else short_name_for(name):
+        return short
+    if (place := HubId.parse(name)) and not place.subfolder:
+        return f"https://hf.co/{place}"  # which cannot be taken for a folder
+    raise ApiError(
+        404, f"{name!r:.200} is not a short name or a Hub id. Ollama's registry is not used."
+    )
+
+
+async def _pulled(service: Service, source: str | None) -> AsyncIterator[Json]:
+    yield {"status": "pulling manifest"}
+    if source:
+        digest = hashlib.sha256(source.encode()).hexdigest()
+        line: Json = {
+            "status": f"pulling {digest[:12]}",
+            "digest": f"sha256:{digest}",
+            "completed": 0,
+        }
+
+        def listen(_: str, done: int, total: int) -> None:
+            line.update(completed=min(line["completed"] + done, total), total=total)
+
+        def download() -> None:
+            progress.listener.set(listen)
+            with _pulling:
+                pull_model(source, None)
+            service.offers.refresh()
+
+        work = _in_background(download)
+        while not (await asyncio.wait([work], timeout=_PULL_SECONDS))[0]:
+            yield dict(line) if "total" in line else {"status": "pulling manifest"}
+        work.result()
+        if not service.offers.find(name := source.removeprefix("https://hf.co/")):
+            raise ApiError(400, f"{name} is here, but cannot run. `finback models list` says why.")
+    yield {"status": "success"}
+
+
+def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
+    """On a thread that a server which is stopped does not wait for. A download resumes."""
+    future = Future[None]()
+
+    def run() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="finback-pull", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+async def _as_text(lines: AsyncIterator[Json]) -> AsyncIterator[str]:
+    try:
+        async for line in lines:
+            yield encode(line) + "\n"
+    except Exception as error:
+        yield encode({"error": str(as_api_error(error))}) + "\n"
