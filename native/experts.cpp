@@ -67,11 +67,16 @@ void ExpertsStep::check(const Activation& x, const Activation& scores, const Rou
 
 void ExpertsStep::route(const float* scores, const Routing& r, int row, Choice* choices) {
   const int count = static_cast<int>(r.bias.size()), size = count / r.groups;
-  float sigmoids[kMaxExperts], biased[kMaxExperts], open[kMaxExperts], groups[kMaxExperts];
-  for (int e = 0; e < count; ++e) {
-    sigmoids[e] = 1 / (1 + std::exp(-scores[e]));
-    open[e] = biased[e] = sigmoids[e] + r.bias[e];
+  float shares[kMaxExperts], biased[kMaxExperts], open[kMaxExperts], groups[kMaxExperts];
+  if (r.softmax) {
+    const float peak = *std::max_element(scores, scores + count);
+    float sum = 0;
+    for (int e = 0; e < count; ++e) sum += shares[e] = std::exp(scores[e] - peak);
+    for (int e = 0; e < count; ++e) shares[e] /= sum;
+  } else {
+    for (int e = 0; e < count; ++e) shares[e] = 1 / (1 + std::exp(-scores[e]));
   }
+  for (int e = 0; e < count; ++e) open[e] = biased[e] = shares[e] + r.bias[e];
   for (int first = 0; first < count; first += size) {
     float& score = groups[first / size] = 0;
     for (int i = 0; i < std::min(2, size); ++i)
@@ -85,8 +90,8 @@ void ExpertsStep::route(const float* scores, const Routing& r, int row, Choice* 
   float total = 1e-20f;
   for (int i = 0; i < r.chosen; ++i) {
     const int expert = take_best(open, count);
-    choices[i] = {expert, row, sigmoids[expert]};
-    total += sigmoids[expert];
+    choices[i] = {expert, row, shares[expert]};
+    total += shares[expert];
   }
   for (int i = 0; i < r.chosen; ++i) choices[i].weight *= r.normalize ? r.gain / total : r.gain;
 }

@@ -15,12 +15,13 @@ struct Expert {
 };
 
 // A row takes the `chosen` experts whose sigmoid plus bias is highest, within the `kept_groups`
-// whose two best add up to most. Their weights come from the sigmoid alone.
+// whose two best add up to most. Their weights come from the sigmoid alone. With `softmax`, that of
+// all experts' scores stands in for the sigmoid.
 struct Routing {
   std::span<const float> bias;
   int groups, kept_groups, chosen;
   float gain;
-  bool normalize;
+  bool normalize, softmax;
 };
 
 // The working memory, which all layers share.

@@ -76,12 +76,13 @@ void bind_plan(nb::module_& m) {
       .def("per_head", &Plan::per_head)
       .def("experts",
            [](Plan& self, Activation x, Activation scores, Vector bias, int groups, int kept_groups,
-              int chosen, float gain, bool normalize,
+              int chosen, float gain, bool normalize, bool softmax,
               const std::vector<std::tuple<Matrix, Matrix, Matrix>>& matrices, Activation residual,
               Activation out) {
              std::vector<Expert> experts;
              for (const auto& [gate, up, down] : matrices) experts.push_back({gate, up, down});
-             const Routing routing{span(bias), groups, kept_groups, chosen, gain, normalize};
+             const Routing routing{span(bias), groups,    kept_groups, chosen,
+                                   gain,       normalize, softmax};
              self.experts(x, scores, routing, std::move(experts), residual, out);
            })
       .def("select_rows", &Plan::select_rows)

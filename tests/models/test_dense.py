@@ -22,7 +22,7 @@ def runner(request, monkeypatch):
     return "native"
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", [*tiny.CONFIGS, "qwen3-moe", "qwen3-moe-even"])
 def test_fp32(tiny_model, runner, name):
     logits = LLM(tiny_model(name), runner=runner, precision="fp32").logits(TOKENS)
     assert oracle.relative_error(logits, oracle.logits(tiny_model(name), TOKENS)) <= 1e-4
@@ -49,9 +49,9 @@ def test_the_native_runners_own_widths(tiny_model, tmp_path, isa, precision):
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS), llm.logits(TOKENS)) < INT8_ACTIVATIONS
 
 
-@pytest.mark.parametrize("penalty", [1.0, 1.7])
-def test_decoding_gives_the_greedy_tokens_of_transformers(tiny_model, runner, penalty):
-    folder, prompt = tiny_model("qwen3"), TOKENS[:240]
+@pytest.mark.parametrize(("name", "penalty"), [("qwen3", 1.0), ("qwen3", 1.7), ("qwen3-moe", 1.0)])
+def test_decoding_gives_the_greedy_tokens_of_transformers(tiny_model, runner, name, penalty):
+    folder, prompt = tiny_model(name), TOKENS[:240]
     params = SamplingParams(
         temperature=0, max_tokens=40, ignore_eos=True, repetition_penalty=penalty
     )

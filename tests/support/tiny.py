@@ -61,6 +61,12 @@ CONFIGS = {
 EVEN = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "vocab_size": TOKENS}
 _ALL = CONFIGS | {f"{kind}-even": (kind, EVEN) for kind in ("qwen2", "qwen3", "llama")}
 _ALL["smollm3-even"] = ("smollm3", EVEN | {"no_rope_layers": [1, 0], "pad_token_id": None})
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_ALL["qwen3-moe-even"] = ("qwen3_moe", EVEN | _EXPERTS | {"norm_topk_prob": True})
+_ALL["qwen3-moe"] = (
+    "qwen3_moe",
+    _EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+)
 _ALL["qwen3-wide"] = ("qwen3", EVEN | {"num_attention_heads": 8})  # with 2 KV heads, for 4 ranks
 
 
@@ -73,7 +79,7 @@ def save(name, folder, **more):
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     for tensor, weight in model.named_parameters():
-        deviation = 1.5 * weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.3
+        deviation = 1.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
         torch.nn.init.normal_(weight, mean="norm" in tensor, std=deviation)
     model.save_pretrained(folder)
     write_tokenizer(folder, dummy.byte_tokenizer(MARKERS, TOKENS))

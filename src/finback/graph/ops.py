@@ -63,7 +63,8 @@ class Latent:
 @dataclass(frozen=True)
 class Routing:
     """A token takes the `chosen` experts whose sigmoid plus bias is highest, within the
-    `kept_groups` whose two best add up to most. Their weights come from the sigmoid alone."""
+    `kept_groups` whose two best add up to most. Their weights come from the sigmoid alone.
+    With `softmax`, that of all experts' scores stands in for the sigmoid."""
 
     experts: int
     chosen: int
@@ -71,6 +72,7 @@ class Routing:
     kept_groups: int
     gain: float
     normalize: bool
+    softmax: bool = False
 
 
 @dataclass(frozen=True)

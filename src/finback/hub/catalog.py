@@ -78,6 +78,14 @@ _SMOL: dict[str, Any] = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 8192,
 }
+_QWEN3_MOE: dict[str, Any] = {
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
 _SMOL3: dict[str, Any] = {"rope_theta": 5e6, "max_position_embeddings": 65536}
 _V3: dict[str, Any] = _dense("deepseek_v3", 61, 7168, 128, 128, 18432, 129280) | {
     "max_position_embeddings": 163840,
@@ -129,6 +137,16 @@ CATALOG = {
     ),
     "r1-0528": Entry("deepseek-ai/DeepSeek-R1-0528", _V3, _R1),
     "r1-1776": Entry("perplexity-ai/r1-1776", _V3, _R1),
+    "qwen3-30b-a3b": Entry(
+        "Qwen/Qwen3-30B-A3B",
+        _dense("qwen3_moe", 48, 2048, 32, 4, 6144, 151936, moe_intermediate_size=768, **_QWEN3_MOE),
+    ),
+    "qwen3-235b-a22b": Entry(
+        "Qwen/Qwen3-235B-A22B",
+        _dense(
+            "qwen3_moe", 94, 4096, 64, 4, 12288, 151936, moe_intermediate_size=1536, **_QWEN3_MOE
+        ),
+    ),
     "smollm3-3b": Entry(
         "HuggingFaceTB/SmolLM3-3B", _dense("smollm3", 36, 2048, 16, 4, 11008, 128256, **_SMOL3)
     ),

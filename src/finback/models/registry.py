@@ -6,13 +6,14 @@ from typing import Any
 from finback.errors import InputError
 from finback.files.documents import Document
 from finback.formats.base import Checkpoint
-from finback.models import deepseek_v3, llama, qwen2, qwen3, smollm3
+from finback.models import deepseek_v3, llama, qwen2, qwen3, qwen3_moe, smollm3
 from finback.models.base import Config
 
 FAMILIES: dict[str, type[Config]] = {
     "llama": llama.Llama,
     "qwen2": qwen2.Qwen2,
     "qwen3": qwen3.Qwen3,
+    "qwen3_moe": qwen3_moe.Qwen3Moe,
     "smollm3": smollm3.SmolLM3,
     "deepseek_v3": deepseek_v3.DeepSeekV3,
 }

@@ -77,6 +77,7 @@ def test_attention(device, dtype, normal, monkeypatch, kind, heads, rank, rotary
         Routing(15, 5, 3, 2, 1.0, normalize=False),
         Routing(5, 2, 5, 2, 2.5, normalize=True),
         Routing(6, 6, 1, 1, 2.5, normalize=True),
+        Routing(12, 3, 1, 1, 1.0, normalize=False, softmax=True),
     ],
     ids=lambda routing: f"{routing.chosen} of {routing.experts}",
 )

@@ -28,14 +28,16 @@ _YARN = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
 }
-_LATENT = {
+_EXPERTS = {
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "num_experts_per_tok": "expert_used_count",
+}
+_LATENT = _EXPERTS | {
     "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.kv_lora_rank",
     "qk_rope_head_dim": "rope.dimension_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
     "n_shared_experts": "expert_shared_count",
     "n_routed_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
 }
 _SIGMOID = 2
 
@@ -72,18 +74,37 @@ Tensors = Mapping[str, TensorInfo]
 
 
 def _dense(keys: Keys, tensors: Tensors) -> Config:
+    if keys.get("expert_count", int, 0):
+        raise _unlike_its_family(keys, "experts")
+    return _attention(keys, tensors)
+
+
+def _qwen3_moe(keys: Keys, tensors: Tensors) -> Config:
+    """llama.cpp normalises the chosen experts' weights, and has no key for that."""
+    return (
+        _attention(keys, tensors)
+        | keys.renamed(_EXPERTS | {"num_experts": "expert_count"})
+        | {"norm_topk_prob": True}
+    )
+
+
+def _attention(keys: Keys, tensors: Tensors) -> Config:
     usual = keys.get("embedding_length", int) // max(1, keys.get("attention.head_count", int))
     size = keys.get("attention.key_length", int, usual)
-    if keys.get("expert_count", int, 0) or keys.get("rope.dimension_count", int, size) != size:
-        raise InputError(
-            f"{keys.origin} has experts or partial rope, which its architecture does not have "
-            "here. `finback models list` shows some models that run."
-        )
+    if keys.get("rope.dimension_count", int, size) != size:
+        raise _unlike_its_family(keys, "partial rope")
     return {
         "head_dim": size,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
     } | keys.renamed({"no_rope_layers": "attention.rope_pattern"})
+
+
+def _unlike_its_family(keys: Keys, feature: str) -> InputError:
+    return InputError(
+        f"{keys.origin} has {feature}, which its architecture does not have here. "
+        "`finback models list` shows some models that run."
+    )
 
 
 def _deepseek(keys: Keys, tensors: Tensors) -> Config:
@@ -115,6 +136,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Keys, Tensors], Config]]] = {
     "llama": ("llama", _dense),
     "qwen2": ("qwen2", _dense),
     "qwen3": ("qwen3", _dense),
+    "qwen3moe": ("qwen3_moe", _qwen3_moe),
     "smollm3": ("smollm3", _dense),
     "deepseek2": ("deepseek_v3", _deepseek),
 }

@@ -132,7 +132,16 @@ class Program:
         matrices = [(self._matrix(g), self._matrix(u), self._matrix(d)) for g, u, d in node.experts]
         counts = rules.groups, rules.kept_groups, rules.chosen
         self.plan.experts(
-            x, scores, bias, *counts, rules.gain, rules.normalize, matrices, base, out
+            x,
+            scores,
+            bias,
+            *counts,
+            rules.gain,
+            rules.normalize,
+            rules.softmax,
+            matrices,
+            base,
+            out,
         )
 
     def _zeros(self, width: int) -> Buffer:

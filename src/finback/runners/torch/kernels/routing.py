@@ -18,7 +18,7 @@ def route(
         scores, bias, positions, chosen, weights, routing.gain,
         GROUPS=routing.groups, SIZE=size, KEPT=routing.kept_groups, CHOSEN=routing.chosen,
         NORMALIZE=routing.normalize, HEIGHT=power_of_two(routing.groups), WIDTH=power_of_two(size),
-        RANKS=power_of_two(routing.chosen), num_warps=1,
+        RANKS=power_of_two(routing.chosen), SOFTMAX=routing.softmax, num_warps=1,
     )  # fmt: skip
     return chosen, weights
 
@@ -28,6 +28,7 @@ def _route(
     scores, bias, positions, chosen, weights, gain,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, CHOSEN: tl.constexpr,
     NORMALIZE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RANKS: tl.constexpr,
+    SOFTMAX: tl.constexpr,
 ):  # fmt: skip
     """One row, with its experts laid out as [group, member]."""
     NONE: tl.constexpr = GROUPS * SIZE
@@ -35,9 +36,14 @@ def _route(
     groups, members = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
     real = (groups[:, None] < GROUPS) & (members < SIZE)
     experts = tl.where(real, groups[:, None] * SIZE + members, NONE)
-    sigmoids = tl.sigmoid(tl.load(scores + row * (GROUPS * SIZE) + experts, real, 0))
+    logits = tl.load(scores + row * (GROUPS * SIZE) + experts, real, 0)
+    if SOFTMAX:
+        powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, float("-inf")))), 0)
+        gates = powers / tl.sum(powers)
+    else:
+        gates = tl.sigmoid(logits)
     # The choice becomes an address, so even a row of NaN must name distinct experts.
-    biased = tl.where(sigmoids >= 0, sigmoids, 0) + tl.load(bias + experts, real, float("-inf"))
+    biased = tl.where(gates >= 0, gates, 0) + tl.load(bias + experts, real, float("-inf"))
 
     merits = tl.max(biased, 1)
     if SIZE > 1:
@@ -52,7 +58,7 @@ def _route(
     for rank in range(CHOSEN):
         pick = tl.min(tl.where(biased == tl.max(biased), experts, NONE))
         picks = tl.where(ranks == rank, pick, picks)
-        shares = tl.where(ranks == rank, tl.sum(tl.where(experts == pick, sigmoids, 0)), shares)
+        shares = tl.where(ranks == rank, tl.sum(tl.where(experts == pick, gates, 0)), shares)
         biased = tl.where(experts == pick, float("-inf"), biased)
     if NORMALIZE:
         shares /= tl.sum(shares) + 1e-20

@@ -18,12 +18,12 @@ def route(
     def ranked(x: Tensor) -> Tensor:
         return x.argsort(dim=1, descending=True, stable=True)  # of equals, the lowest first
 
-    sigmoids = scores.sigmoid()
-    groups = (sigmoids.nan_to_num(0) + bias).unflatten(1, (routing.groups, -1))
+    gates = scores.softmax(1) if routing.softmax else scores.sigmoid()
+    groups = (gates.nan_to_num(0) + bias).unflatten(1, (routing.groups, -1))
     merits = groups.topk(min(2, groups.shape[2])).values.sum(2)
     closed = ranked(merits)[:, routing.kept_groups :, None].expand(-1, -1, groups.shape[2])
     chosen = ranked(groups.scatter(1, closed, -math.inf).flatten(1))[:, : routing.chosen]
-    weights = sigmoids.gather(1, chosen)
+    weights = gates.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     if positions is not None:

@@ -1,0 +1,43 @@
+"""Qwen3-MoE: Qwen3 with routed experts, a softmax router and no shared expert."""
+
+from typing import Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from finback.files.documents import Count
+from finback.graph.builder import Builder
+from finback.graph.ops import Routing, Value
+from finback.models.llama import HeadSize
+from finback.models.qwen3 import Qwen3
+
+
+class Qwen3Moe(Qwen3):
+    head_dim: HeadSize | None = None
+    max_window_layers: int = 0
+    moe_intermediate_size: Count
+    num_experts: int = Field(
+        gt=0, le=4096, validation_alias=AliasChoices("num_experts", "num_local_experts")
+    )
+    num_experts_per_tok: Count
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] = Field(default=[])
+
+    def feed_forward(self, g: Builder, index: int, name: str, x: Value) -> Value:
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return self.mlp(g, name, x, self.intermediate_size)
+        counts = self.num_experts, self.num_experts_per_tok, 1, 1
+        return g.experts(
+            name,
+            x,
+            Routing(*counts, gain=1.0, normalize=self.norm_topk_prob, softmax=True),
+            self.moe_intermediate_size,
+            router=f"{name}.gate",
+            modules=lambda i: [f"{name}.experts.{i}.{p}_proj" for p in ("gate", "up", "down")],
+        )
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"num_experts_per_tok must be at most the {self.num_experts} experts")
+        return self
