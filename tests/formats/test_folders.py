@@ -120,7 +120,7 @@ def test_a_broken_model_gives_one_clear_error_and_leaves_nothing(folder, home, m
         ("", "not a short name, a folder or a Hub id"),
         ("./no/such/folder", "not a short name, a folder or a Hub id"),
         ("x" * 5000, "not a short name"),
-        ("DeepSeek-R1-Q4_0.gguf", "GGUF"),
+        ("DeepSeek-R1-Q4_0.gguf", "There is no file"),
     ],
 )
 def test_a_name_that_leads_nowhere(model, message):

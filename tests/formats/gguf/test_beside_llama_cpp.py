@@ -1,0 +1,112 @@
+"""On what llama.cpp's converter, quantiser and vocabulary files give. `make bench` builds it."""
+
+import json
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from support import deepseek, gguf_files, oracle, tiny
+
+from benchmarks import llama_cpp_build, workspace
+from benchmarks.gguf_files import converted
+from finback import LLM
+from finback.api.library import pull_model
+from finback.bench import SAMPLE
+from finback.formats.gguf.container import read_header
+from finback.formats.gguf.vocabulary import read_tokenizer
+from finback.formats.source import peek_file
+from finback.hub.locate import resolve
+from finback.tokenizer.tokenizer import Tokenizer
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not any(workspace.ROOT.glob("llama.cpp-*/build/bin/llama-quantize")),
+        reason="needs `make bench`",
+    ),
+]
+
+INT8_BOUND = 0.004
+MIXED = (
+    SAMPLE.read_text(encoding="utf-8")
+    + " 12345 naïve é 数学と한국어 🦙\r\n\n\t  I'LL <think>x</think>"
+)
+# The converter knows tokenizers by a hash, and would refuse that of a tiny model.
+CONVERT = """
+import runpy, sys
+sys.path[:0] = [folder := sys.argv.pop(1), folder + "/gguf-py"]
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+runpy.run_path(folder + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module")
+def sources():
+    return llama_cpp_build.package() / "vendor/llama.cpp"
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+def test_token_ids_are_those_that_llama_cpp_expects(sources, name):
+    file = sources / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(read_tokenizer(read_header(name, partial(peek_file, file))))
+    texts = (
+        file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    )
+    lines = file.with_suffix(".gguf.out").read_text(encoding="utf-8").splitlines()
+    assert len(texts) > 40
+    assert list(map(tokenizer.encode, texts)) == [list(map(int, line.split())) for line in lines]
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [
+        ("qwen2", "Q2_K"),
+        ("qwen3", "IQ4_XS"),
+        ("llama", "Q5_K_M"),
+        ("qwen3-moe-even", "Q4_K_M"),
+        ("deepseek", "Q3_K_M"),
+    ],
+)
+def test_tiny_models(sources, tmp_path, name, quantization):
+    wide, folder = {"hidden_size": 256, "intermediate_size": 512}, tmp_path / "model"
+    if name == "deepseek":
+        deepseek.save(
+            folder, **wide, **gguf_files.V3_SIZES, moe_intermediate_size=256, kv_lora_rank=256
+        )
+        tiny.edit_json(folder / "config.json", scoring_func="sigmoid")
+    else:
+        tiny.save(name, folder, **wide, num_attention_heads=4, head_dim=64)
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    floats, file, tokens = tmp_path / "all.gguf", tmp_path / "m.gguf", tiny.tokens(300)
+    workspace.run(
+        sys.executable, "-c", CONVERT, sources, folder, "--outtype", "f32", "--outfile", floats
+    )
+    assert oracle.relative_error(LLM(floats).logits(tokens), oracle.logits(folder, tokens)) < 1e-4
+    workspace.run(llama_cpp_build.tool("llama-quantize"), floats, file, quantization)
+    llm, exact = LLM(file), gguf_files.dequantized(folder, file, tmp_path / "exact")
+    loss = oracle.median_kl(oracle.logits(exact, tokens), llm.logits(tokens))
+    print(f"{name}: {loss:.5f}")
+    assert llm.plan.precision == quantization and loss < INT8_BOUND
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "smollm3-3b"])
+def test_real_models(name):
+    import torch
+
+    if not resolve(name).cached(None):
+        pull_model(name, None)
+    folder = resolve(name).cached(None).root
+    file = converted(name.rpartition("/")[2], folder, "Q4_K_M")
+    with LLM(file) as llm, LLM(folder, lazy=True) as source:
+        assert llm.tokenizer.encode(MIXED) == source.tokenizer.encode(MIXED)
+        assert llm.prompter.prompt("Hi") == source.prompter.prompt("Hi")
+        ours = llm.logits(tokens := llm.tokenizer.encode(MIXED)[:128])
+    model, config = oracle.model(folder), json.loads((folder / "config.json").read_bytes())
+    gguf_files.restore(file, config, {n: p.detach().numpy() for n, p in model.named_parameters()})
+    with torch.no_grad():
+        loss = oracle.mean_kl(np.asarray(model(torch.tensor([tokens])).logits[0]), ours)
+    print(f"{name}: {loss:.5f}")
+    assert loss < INT8_BOUND
