@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the torch runner's tests on a GPU")
+    parser.addoption("--firefox", action="store_true", help="test the web chat in Firefox")
     parser.addoption("--every-case", action="store_true", help="all that docs/features.md lists")
     parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from the Ith on")
 

@@ -17,7 +17,6 @@ _BLANK_LINE = re.compile(r"\n[ \t>]*\n")
 _BRACE = re.compile(r"\\.|[{}]")
 _DOLLARS = re.compile(r"\$((?:\\.|[^\\$`\n])+)\$(?![0-9A-Za-z]{3}|\d)")
 _WORD = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2}")
-_PRODUCT = re.compile(r"(?<=[0-9A-Za-z)])(?:\*(?=[0-9A-Za-z(])|\*\*(?=\d))")
 
 _Found = tuple[str, int]  # the LaTeX, and where the text goes on
 
@@ -26,7 +25,6 @@ def plugin(parser: MarkdownIt) -> None:
     interrupts = ["paragraph", "blockquote", "list"]
     parser.block.ruler.before("table", "formula", _block, {"alt": interrupts})
     parser.inline.ruler.before("escape", "formula", _inline)
-    parser.inline.ruler.before("emphasis", "product", _product)
 
 
 def _block(state: StateBlock, first: int, end: int, silent: bool) -> bool:
@@ -96,12 +94,3 @@ def _boxed(text: str, start: int, end: int) -> _Found | None:
             if depth == 0 and match[0] == "}":
                 return text[start : match.end()], match.end()
     return None
-
-
-def _product(state: StateInline, silent: bool) -> bool:
-    """Thoughts are full of 2*3*4, which emphasis would turn into 234."""
-    if match := _PRODUCT.match(state.src, state.pos, state.posMax):
-        if not silent:
-            state.pending += match[0]
-        state.pos = match.end()
-    return match is not None

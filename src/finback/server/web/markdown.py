@@ -13,6 +13,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from finback.chat import markdown
 from finback.server.web import formulas, mathml
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -23,7 +24,7 @@ _FORMATTER = HtmlFormatter(nowrap=True)
 _TAGS = {"p", "br", "hr", "em", "strong", "s", "a", "blockquote", "ul", "ol", "li", "span", "div"}
 _TAGS |= {"h1", "h2", "h3", "h4", "h5", "h6", "table", "thead", "tbody", "tr", "th", "td"}
 _TAGS |= {"figure", "figcaption", "pre", "code"}
-_ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "ol": {"start"}, "th": {"align"}, "td": {"align"}}
+_ATTRIBUTES = {"*": {"class"}, "a": {"href"}, "th": {"align"}, "td": {"align"}}
 _ATTRIBUTES |= dict.fromkeys(mathml.TAGS, mathml.ATTRIBUTES)
 
 
@@ -38,6 +39,8 @@ def render(text: str) -> Rendered:
     tokens, lines = _parser.parse(text), _LINE.findall(text)
     if any(token.level >= _parser.options.maxNesting - 1 for token in tokens):
         return plain(text)  # the parser has dropped what lay deeper
+    for token in tokens:
+        token.hidden = False  # a tight list's paragraphs, which keep their spaces too
     cut, line = _last_break(tokens, lines)
     consumed = len("".join(lines[:line]).encode("utf-16-le")) // 2
     return Rendered(_html(tokens[:cut]), _html(tokens[cut:]), consumed)
@@ -77,7 +80,7 @@ def _code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
         body = pygments.highlight(source + "\n", lexer, _FORMATTER).removesuffix("\n")
     except ClassNotFound:
         body = html.escape(source)
-    caption = f"<figcaption><span>{html.escape(language)}</span></figcaption>"
+    caption = f"<figcaption><span>{html.escape(tokens[index].info.strip())}</span></figcaption>"
     return f"<figure>{caption}<pre><code>{body}</code></pre></figure>\n"
 
 
@@ -85,7 +88,26 @@ def _image(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     """A link in its place: loading an image would send its address, and what the model put
     in it, to a stranger."""
     address = str(tokens[index].attrs["src"])
-    return f'<a href="{html.escape(address)}">{html.escape(tokens[index].content or address)}</a>'
+    label = html.escape(tokens[index].content or address)
+    return f'<a href="{html.escape(address)}">{label}</a>{_title(tokens[index])}'
+
+
+def _item(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    """The marker is text. A browser's own would count on from the first, and a year is too wide."""
+    token, is_empty = tokens[index], tokens[index + 1].type == "list_item_close"
+    is_bullet = token.markup in "-*" and not is_empty
+    return (
+        f'<li><span class="marker">{"•" if is_bullet else token.info + token.markup} </span><div>'
+    )
+
+
+def _link_end(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    opening = next(token for token in tokens[index::-1] if token.type == "link_open")
+    return f"</a>{_title(opening)}"
+
+
+def _title(token: Token) -> str:
+    return f" ({html.escape(str(title))})" if (title := token.attrs.get("title")) else ""
 
 
 def _cell(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
@@ -106,8 +128,11 @@ class _Parser(MarkdownIt):
         return bool(_LINK.match(url))
 
 
-# A reference could change a link in a block that has already settled.
-_parser = _Parser("js-default", {"breaks": True}).disable("reference").use(formulas.plugin)
+_parser = _Parser("js-default").use(markdown.plugin).use(formulas.plugin)
+_parser.add_render_rule("hardbreak", lambda *_: "<br>")
+_parser.add_render_rule("list_item_open", _item)
+_parser.add_render_rule("list_item_close", lambda *_: "</div></li>")
+_parser.add_render_rule("link_close", _link_end)
 _parser.add_render_rule("fence", _code)
 _parser.add_render_rule("code_block", _code)
 _parser.add_render_rule("image", _image)

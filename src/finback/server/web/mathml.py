@@ -3,6 +3,8 @@
 import html
 import re
 import unicodedata
+from collections import Counter
+from itertools import pairwise
 from xml.etree.ElementTree import Element, tostring
 
 from latex2mathml.converter import convert_to_element
@@ -22,14 +24,29 @@ _ENVIRONMENT = re.compile(r"\\(begin|end)\{(aligned|align|eqnarray|gathered|gath
 _BRACKETED = re.compile(r"\\begin\{([pbBvV]matrix)\}(?:(?!\\begin).)*?\\end\{\1\}", re.DOTALL)
 _REFERENCE = re.compile(r"&#x[0-9A-Fa-f]{1,6};")
 _ALPHABETS = {"double-struck": r"\mathbb", "script": r"\mathcal", "fraktur": r"\mathfrak"}
+_TAG = re.compile(r"\\tag\*?\s*\{([^{}]*)\}")
+_ROW_GAP = re.compile(r"(?<=\\\\)\s*\[\s*-?[\d.]+\s*[a-z]{2}\s*\]")
+_OUTER_BARS = re.compile(r"(\\begin\{array\}\s*\{)[|\s]*([^{}]*?)[|\s]*\}")
+# Commands, with those of their arguments that are not drawn.
+_UNDRAWN = re.compile(
+    r"\\begin\{array\}\s*\{[^{}]*\}|\\(?:begin|end|(?:text)?color|[hv]space\*?)\s*\{[^{}]*\}"
+    r"|\\[a-zA-Z]+|\\."
+)
+_RULE, _SLASH = "\ue000", "\N{BIG SOLIDUS}"  # what stands for \hline, and what \not gives
+_ARITIES = dict.fromkeys(("mfrac", "mroot", "msub", "msup", "munder", "mover"), 2)
+_ARITIES |= dict.fromkeys(("msubsup", "munderover"), 3)
+_LINES = {"mover": "top", "munder": "bottom"}
 _LIMITS = {"lim", "max", "min", "sup", "inf"}
 
 
 def convert(latex: str, display: bool) -> str | None:
-    """None where the LaTeX is broken or defines macros."""
+    """None where the LaTeX is broken, defines macros, or would not be drawn whole."""
     if _MACRO.search(latex):
         return None
     latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # a model means per cent, never a comment
+    latex = _TAG.sub(r"\\qquad\\text{(\1)}", _ROW_GAP.sub("", latex))
+    latex = re.sub(r"\\h(?:dash)?line(?![a-zA-Z])", rf"\\text{{{_RULE}}}", latex)
+    latex = _OUTER_BARS.sub(r"\1\2}", latex)
     latex = _ENVIRONMENT.sub(_known_environment, latex)
     latex = _BRACKETED.sub(r"{\g<0>}", latex)  # or its brackets grow to fit its neighbours
     if r"\\" in latex and r"\begin" not in latex and display:
@@ -37,7 +54,13 @@ def convert(latex: str, display: bool) -> str | None:
     try:
         root = convert_to_element(latex, display="block" if display else "inline")
         for element in root.iter():
+            element.text = element.text and _REFERENCE.sub(
+                lambda m: html.unescape(m[0]), element.text
+            )
+        for element in root.iter():
             _adapt(element)
+        if not _is_whole(root, latex):
+            return None
         # The converter's own serialiser would let the content of \text{} through as markup.
         return tostring(root, encoding="unicode", short_empty_elements=False)
     except Exception:  # its errors share no base class, and include IndexError and the like
@@ -48,15 +71,49 @@ def _known_environment(match: re.Match[str]) -> str:
     return rf"\{match[1]}{{{'matrix' if match[2].startswith('gather') else 'align*'}}}"
 
 
+def _is_whole(root: Element, latex: str) -> bool:
+    """The converter passes over some of what it does not understand."""
+    drawn = "".join(root.itertext())
+    if re.search(rf"\\[a-zA-Z]|[{_RULE}{_SLASH}]", drawn):
+        return False
+    if any(len(each) != _ARITIES.get(each.tag, len(each)) for each in root.iter()):
+        return False
+    return _alphanumerics(_UNDRAWN.sub("", latex)) <= _alphanumerics(drawn)
+
+
+def _alphanumerics(text: str) -> Counter[str]:
+    return Counter(filter(str.isalnum, unicodedata.normalize("NFKC", text)))
+
+
 def _adapt(element: Element) -> None:
+    bars = element.get("columnlines", "").split()
     element.attrib = {name: value for name, value in element.items() if name in ATTRIBUTES}
     if element.tag not in TAGS:
         element.tag = "mrow"  # the style sheet draws <menclose> from its notation
     elif element.tag == "msub" and len(element) and element[0].text in _LIMITS:
         element.tag = "munder"
         element[0].set("movablelimits", "true")
-    if text := _REFERENCE.sub(lambda match: html.unescape(match[0]), element.text or ""):
-        _adapt_symbol(element, text)
+    elif element.tag in _LINES and len(element) == 2 and element[1].text == "\N{HORIZONTAL BAR}":
+        element.remove(element[1])  # which few fonts can stretch
+        element.tag, element.attrib = "mrow", {"notation": _LINES[element.tag]}
+    elif element.tag == "mtable":
+        _draw_lines(element, bars)
+    for slash, symbol in pairwise(list(element)):
+        if slash.tag == "mpadded" and slash.findtext("mtext") == _SLASH and symbol.text:
+            element.remove(slash)
+            symbol.text = unicodedata.normalize("NFC", f"{symbol.text}\u0338")
+    if element.text:
+        _adapt_symbol(element, element.text)
+
+
+def _draw_lines(table: Element, bars: list[str]) -> None:
+    for row in table:
+        for rule in row.findall(f"mtd[1]/mtext[.='{_RULE}']"):
+            row[0].remove(rule)
+            row.set("notation", "top")
+        for cell, bar in zip(row, bars, strict=False):
+            if bar == "solid":
+                cell.set("notation", "right")
 
 
 def _adapt_symbol(element: Element, text: str) -> None:

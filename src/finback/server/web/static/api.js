@@ -5,9 +5,10 @@ import { attempt } from "./dom.js";
 const KEY = "finback.key";
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = null) {
     super(message);
     this.status = status;
+    this.isOverflow = code === "context_length_exceeded";
   }
 }
 
@@ -32,11 +33,21 @@ async function call(path, body, signal) {
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
   const message = reply?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw new ApiError(message, response.status);
+  throw new ApiError(message, response.status, reply?.error?.code);
 }
 
-export async function modelName(signal) {
-  return (await (await call("v1/models", undefined, signal)).json()).data[0].id;
+export async function listModels(signal) {
+  return (await (await call("v1/models", undefined, signal)).json()).data;
+}
+
+/** The length of a request's prompt, or Infinity if that is far beyond the context. */
+export async function countTokens(request, signal) {
+  try {
+    return (await (await call("tokenize", request, signal)).json()).count;
+  } catch (error) {
+    if (error.isOverflow) return Infinity;
+    throw error;
+  }
 }
 
 export function answerNow(id) {
@@ -56,7 +67,7 @@ export async function* chatChunks(request, signal) {
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new ApiError(chunk.error.message);
+    if (chunk.error) throw new ApiError(chunk.error.message, 200, chunk.error.code);
     yield chunk;
   }
   signal.throwIfAborted();

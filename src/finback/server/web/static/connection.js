@@ -1,6 +1,6 @@
-// Finds the model: waits while the server is away or loading, and asks for the key.
+// Finds the models: waits while the server is away or loading, and asks for the key.
 
-import { hasKey, modelName, render, setKey } from "./api.js";
+import { hasKey, listModels, render, setKey } from "./api.js";
 import { $ } from "./dom.js";
 
 const RETRY_MS = 2000;
@@ -10,22 +10,28 @@ const dialog = $("#unlock");
 let timer;
 let connected = null;
 
-/** Sends "restored" when the server answers again after it did not. */
-export const connection = new EventTarget();
+/** Sends "change" when it has asked the server, and "restored" when that answers again. */
+export const connection = Object.assign(new EventTarget(), { models: [], trouble: "Connecting…" });
 
-/** Gives the model's name. It is asked for each time, as a restart may have changed it. */
+/** The model of that name, or else the server's first. */
+export const findModel = (name) => connection.models.find(({ id }) => id === name) ?? connection.models[0];
+
+/** The models are asked for each time, as a restart may have changed them. */
 export async function connect(signal) {
   try {
-    const name = await modelName(signal);
-    $("#model").textContent = name;
+    connection.models = await listModels(signal);
+    if (!connection.models.length) throw new Error("No model is here. Run: finback models pull r1-1.5b");
+    connection.trouble = null;
     // The server starts its renderer on first use; better now than in mid-reply.
     if (!connected) render("").catch(() => {});
-    if (connected === false) connection.dispatchEvent(new Event("restored"));
+    const restored = connected === false;
     connected = true;
-    return name;
+    if (restored) connection.dispatchEvent(new Event("restored"));
   } catch (error) {
     if (!signal?.aborted) failed(error);
     throw error;
+  } finally {
+    connection.dispatchEvent(new Event("change"));
   }
 }
 
@@ -33,7 +39,7 @@ export const tryToConnect = () => connect().catch(() => {});
 
 function failed(error) {
   connected = false;
-  $("#model").textContent = STATES[error.status] ?? error.message;
+  connection.trouble = STATES[error.status] ?? error.message;
   clearTimeout(timer);
   if (error.status !== 401) {
     timer = setTimeout(tryToConnect, RETRY_MS);

@@ -4,6 +4,10 @@ export const $ = (selector, root = document) => root.querySelector(selector);
 
 export const fromTemplate = (id) => $(`template#${id}`).content.firstElementChild.cloneNode(true);
 
+export const figure = (number) => number.toLocaleString("en");
+
+export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
+
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Reaching a store throws where the browser forbids it, and writing where it is full. */

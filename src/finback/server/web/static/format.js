@@ -1,33 +1,54 @@
 // The stored format. A change that an older page would misread needs a new version.
 
-export const VERSION = 1;
+export const VERSIONS = { chat: 2, settings: 1, draft: 1 };
 
 /** The settings that go into a request under their own names, unless they are null or absent. */
 export const SAMPLING = ["temperature", "top_p", "max_tokens", "think_budget", "seed"];
 
 export const DEFAULT_SETTINGS = {
-  version: VERSION,
+  version: VERSIONS.settings,
+  model: null,
   system: "",
   ...Object.fromEntries(SAMPLING.map((name) => [name, null])),
   think: true,
   theme: "system",
 };
 
-export const newChat = () => ({ version: VERSION, updated: Date.now(), turns: [] });
+/** Its turns are a tree, in the order in which they were asked. tree.js walks it. */
+export const newChat = () => ({
+  version: VERSIONS.chat,
+  updated: Date.now(),
+  title: null,
+  model: null,
+  turns: [],
+});
 
-/** Each retry adds a reply; `shown` is the one that the conversation goes on from. */
-export const newTurn = (prompt) => ({ prompt, replies: [], shown: 0 });
+/**
+ * `follows` is the indices of a turn and of its reply, or null. Of the turns that follow one reply,
+ * the `current` one is shown. Each retry adds a reply, and `shown` is the index of one.
+ */
+export const newTurn = ({ text, files }, follows) => ({
+  prompt: text,
+  files,
+  follows,
+  current: true,
+  replies: [],
+  shown: 0,
+});
 
 export const newReply = () => ({
   reasoning: "",
   content: "",
-  // "stop" or "length" from the server, "stopped" by the user, "error", or still this.
+  // "stop" or "length" from the server, "stopped" by the user, "too_long", "error", or still this.
   finish: "unfinished",
   error: null,
   thinking_seconds: null,
   thinking_ended: null,
   tokens: null,
   tokens_per_second: null,
+  model: null,
+  left_out: 0, // of the turns before it, for want of room
+  context_used: null,
 });
 
 const isText = (value) => typeof value === "string";
@@ -36,33 +57,52 @@ const isFigure = (value) => value === null || Number.isFinite(value);
 const isReply = (reply) =>
   [reply?.reasoning, reply?.content, reply?.finish].every(isText) &&
   (reply.error === null || isText(reply.error)) &&
-  [reply.thinking_seconds, reply.tokens, reply.tokens_per_second].every(isFigure);
+  [reply.thinking_seconds, reply.tokens, reply.tokens_per_second].every(isFigure) &&
+  [reply.left_out ?? null, reply.context_used ?? null].every(isFigure);
 
-const isTurn = (turn) =>
-  isText(turn?.prompt) &&
-  Array.isArray(turn.replies) &&
+const areFiles = (files) => files.every(({ name, text }) => isText(name) && isText(text));
+
+const isTurn = (turn, index, turns) =>
+  isText(turn.prompt) &&
+  areFiles(turn.files) &&
   turn.replies.every(isReply) &&
   Number.isInteger(turn.shown) &&
-  turn.shown in turn.replies;
+  turn.shown in turn.replies &&
+  (turn.follows === null ||
+    (turn.follows[0] < index && turn.follows[1] in turns[turn.follows[0]].replies));
 
-export const isChat = (chat) =>
-  Number.isFinite(chat.updated) &&
-  Array.isArray(chat.turns) &&
-  chat.turns.length > 0 &&
-  chat.turns.every(isTurn);
+// These may also throw at what is not valid.
+const CHECKS = {
+  chat: (chat) =>
+    Number.isFinite(new Date(chat.updated).getTime()) &&
+    (chat.title === null || isText(chat.title)) &&
+    chat.turns.length > 0 &&
+    chat.turns.every(isTurn),
+  settings: (settings) =>
+    isText(settings.system) &&
+    SAMPLING.every((name) => isFigure(settings[name] ?? null)) &&
+    typeof settings.think === "boolean" &&
+    ["system", "light", "dark"].includes(settings.theme),
+  draft: ({ text, files }) => isText(text) && areFiles(files),
+};
 
-export const isSettings = (settings) =>
-  isText(settings.system) &&
-  SAMPLING.every((name) => isFigure(settings[name] ?? null)) &&
-  typeof settings.think === "boolean" &&
-  ["system", "light", "dark"].includes(settings.theme);
+/** Version 1 was a list, in which each turn went on from the reply shown before it. */
+const chatFromVersion1 = ({ updated, turns }) => ({
+  ...newChat(),
+  updated,
+  turns: turns.map((turn, index) => ({
+    ...newTurn({ files: [] }, index ? [index - 1, turns[index - 1].shown] : null),
+    ...turn,
+  })),
+});
 
-/** Gives `{value}`, or `{fault}` with "newer" or "damaged". */
-export function parse(text, isValid) {
+/** Gives `{value}` of that kind, or `{fault}` with "newer" or "damaged". */
+export function parse(text, kind) {
   try {
-    const value = JSON.parse(text);
-    if (value.version > VERSION) return { fault: "newer" };
-    if (value.version === VERSION && isValid(value)) return { value };
+    let value = JSON.parse(text);
+    if (kind === "chat" && value.version === 1) value = chatFromVersion1(value);
+    if (value.version > VERSIONS[kind]) return { fault: "newer" };
+    if (value.version === VERSIONS[kind] && CHECKS[kind](value)) return { value };
   } catch {}
   return { fault: "damaged" };
 }

@@ -1,31 +1,11 @@
 // Asks for a reply and writes it down as it comes.
 
 import { answerNow, chatChunks } from "./api.js";
-import { SAMPLING } from "./format.js";
 
 const underWay = new WeakMap(); // each reply's id on the server
 
 /** Closes a reply's thought. If that has just ended by itself, there is nothing to say. */
 export const hurry = (reply) => answerNow(underWay.get(reply)).catch(() => {});
-
-/** The request that answers the last turn. Earlier thoughts stay out, as R1 expects. */
-export function chatRequest(turns, settings) {
-  const messages = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
-  for (const { prompt, replies, shown } of turns.slice(0, -1)) {
-    const { content, finish } = replies[shown];
-    // A prompt that was refused, say as too long, would spoil every later request too.
-    if (finish === "error" && !content) continue;
-    messages.push({ role: "user", content: prompt }, { role: "assistant", content });
-  }
-  messages.push({ role: "user", content: turns.at(-1).prompt });
-
-  const request = { messages };
-  for (const name of SAMPLING) {
-    if (settings[name] != null) request[name] = settings[name];
-  }
-  if (!settings.think) request.reasoning_effort = "none";
-  return request;
-}
 
 /** Fills `reply`, calling `onChange` as it grows. Times run from the first token. */
 export async function generate(reply, request, signal, onChange) {
@@ -45,6 +25,8 @@ export async function generate(reply, request, signal, onChange) {
     if (thinking_ended) reply.thinking_ended = thinking_ended;
     if (usage) {
       reply.tokens = usage.completion_tokens;
+      const thought = usage.completion_tokens_details?.reasoning_tokens ?? 0; // is not sent again
+      reply.context_used = (usage.prompt_tokens ?? 0) + reply.tokens - thought;
       // Over less time than this, the figure would be the network's and not the model's.
       if (seconds >= 0.1) reply.tokens_per_second = (reply.tokens - 1) / seconds;
     }

@@ -1,41 +1,72 @@
 // Ties the parts together: which chat is open, and what the user's actions do to it.
 
+import "./clicks.js";
 import { Composer } from "./composer.js";
-import { connect, connection, tryToConnect } from "./connection.js";
-import { $, announce } from "./dom.js";
-import { newReply, newTurn } from "./format.js";
-import { chatRequest, generate } from "./generate.js";
+import { connect, connection, findModel, tryToConnect } from "./connection.js";
+import { $, announce, attempt, counted, figure } from "./dom.js";
+import { handOver, pickOnClick, readText } from "./files.js";
+import { generate, hurry } from "./generate.js";
+import { showHeader } from "./header.js";
 import { notify, withdraw } from "./notices.js";
-import { settings } from "./settings.js";
-import { listChats } from "./sidebar.js";
-import { Chat, Chats } from "./store.js";
+import { fittedRequest } from "./request.js";
+import { allowThinking, changeSettings, settings } from "./settings.js";
+import { Sidebar } from "./sidebar.js";
+import { Chat, Chats, Drafts, isDraftKey } from "./store.js";
 import { Transcript } from "./transcript.js";
+import * as tree from "./tree.js";
 import { outcome } from "./turn.js";
 
 const SAVE_EVERY_MS = 5000;
 const DOWNLOAD = { label: "Download chats", run: download };
 
 const chats = new Chats();
-const composer = new Composer({ onSend: send, onStop: () => open.running?.abort() });
-const transcript = new Transcript({ onRetry: () => answer(open), onChoose: choose });
+const drafts = new Drafts();
+const composer = new Composer(drafts, {
+  onSend: send,
+  onStop: () => open.running?.abort(),
+  onHurry: () => hurry(lastReply),
+});
+const sidebar = new Sidebar({ onSearch: draw, onRename: rename, onDelete: remove });
+const transcript = new Transcript({
+  onEdit: send,
+  onRetry: (turn) => answer(open, turn),
+  onChoose: (turn, index) => alter(() => (turn.shown = index)),
+  onVersion: (turn) => alter(() => tree.choose(open.data.turns, turn)),
+});
+const deleted = []; // that Undo can bring back, each with its unsent text
+const awaitingKey = new Set(); // chats whose last reply was refused for want of one
 let open = new Chat();
+let lastReply = null; // of the branch that is shown
 let frame = null;
 let storeFull = false;
 
+const modelOf = (chat) => findModel(chat.data.model ?? settings.values.model);
+const isKept = (chat) => chats.get(chat.id) === chat;
+
 function draw() {
-  const kept = chats.get(open.id) === open;
-  if (!kept && open.data.turns.length) open = new Chat(); // deleted, here or in another tab
-  history.replaceState(null, "", kept ? `#${open.id}` : location.pathname);
-  document.title = kept ? `${open.title} · Finback` : "Finback";
-  listChats(chats.all, open, remove);
+  if (!isKept(open) && open.data.turns.length) open = new Chat(); // deleted, here or in another tab
+  history.replaceState(null, "", isKept(open) ? `#${open.id}` : location.pathname);
+  document.title = isKept(open) ? `${open.title} · Finback` : "Finback";
+  const replies = tree.branch(open.data.turns).map(tree.shownReply);
+  lastReply = replies.at(-1);
+  showHeader(modelOf(open), replies.findLast((reply) => reply.context_used)?.context_used, pickModel);
+  allowThinking(modelOf(open)?.thinks ?? true);
+  sidebar.show(chats.all, open);
   transcript.show(open);
-  composer.running = open.running !== null;
+  drawComposer();
+}
+
+function drawComposer() {
+  const running = open.running !== null;
+  const thinking = running && !!lastReply.reasoning && !lastReply.content;
+  composer.show(isKept(open) ? open.id : "new", { running, thinking });
 }
 
 function drawProgress() {
   frame ??= requestAnimationFrame(() => {
     frame = null;
     if (open.running) transcript.showProgress();
+    drawComposer();
   });
 }
 
@@ -67,62 +98,107 @@ function saveWhatIsAhead() {
   for (const chat of chats.all) if (chat.ahead) save(chat);
 }
 
-function send(prompt) {
-  open.data.turns.push(newTurn(prompt));
-  answer(open);
+function alter(change) {
+  change();
+  save(open);
 }
 
-/** Adds a reply to the last turn. It goes on being written if the user opens another chat. */
-async function answer(chat) {
-  const turn = chat.data.turns.at(-1);
-  const reply = newReply();
-  turn.replies = [...turn.replies.filter((old) => old.reasoning || old.content), reply];
-  turn.shown = turn.replies.length - 1;
+function pickModel(model) {
+  changeSettings({ model }); // for new chats
+  if (isKept(open)) alter(() => (open.data.model = model));
+  else draw();
+}
+
+function send(message, edited) {
+  answer(open, tree.ask(open.data.turns, message, edited));
+}
+
+/** Adds a reply to a turn. It goes on being written if the user opens another chat. */
+async function answer(chat, turn) {
+  const reply = tree.addReply(chat.data.turns, turn);
   chat.data.updated = Date.now();
   const { signal } = (chat.running = new AbortController());
+  awaitingKey.delete(chat);
   save(chat);
   transcript.follow();
   composer.focus();
   announce("The model is replying.");
 
+  let model;
   try {
-    const request = { ...chatRequest(chat.data.turns, settings.values), model: await connect(signal) };
+    await connect(signal);
+    reply.model = chat.data.model = (model = modelOf(chat)).id;
+    const turns = tree.branch(chat.data.turns);
+    const [request, leftOut] = await fittedRequest(turns, settings.values, model, signal);
+    reply.left_out = leftOut;
     await generate(reply, request, signal, drawProgress);
   } catch (error) {
     if (signal.aborted) reply.finish = "stopped";
+    else if (error.isOverflow) Object.assign(reply, tooLong(model));
     else Object.assign(reply, { finish: "error", error: error.message });
+    if (error.status === 401) awaitingKey.add(chat);
   }
 
   chat.running = null;
-  if (chats.get(chat.id) === chat) save(chat);
+  if (isKept(chat)) save(chat);
   if (chat === open) announce(outcome(reply) || "The reply is ready.");
 }
 
-function choose(turn, index) {
-  turn.shown = index;
-  save(open);
+function tooLong({ max_model_len }) {
+  const what = settings.values.system.trim() ? "With the system prompt, this" : "This";
+  const error = `${what} is more than the model's context of ${figure(max_model_len)} tokens, so the model does not get it. Edit it, or ask something else.`;
+  return { finish: "too_long", error, left_out: 0 };
 }
 
-function remove(id) {
-  const chat = chats.get(id);
-  chat.running?.abort();
+function rename(chat, title) {
+  chat.data.title = title;
+  save(chat);
+}
+
+function remove(chat) {
   chats.remove(chat);
+  chat.running?.abort();
+  deleted.push([chat, drafts.get(chat.id)]);
+  drafts.set(chat.id);
   saveWhatIsAhead();
   checkRoom();
   draw();
-  const undo = () => {
-    withdraw("deleted");
-    open = chat;
-    save(chat);
+  offerUndo();
+}
+
+function offerUndo() {
+  if (!deleted.length) return withdraw("deleted");
+  const [chat, draft] = deleted.at(-1);
+  const run = () => {
+    deleted.pop();
+    drafts.set(chat.id, draft);
+    save((open = chat));
+    offerUndo();
     composer.focus();
   };
-  $(".action", notify("deleted", `Deleted “${chat.title}”.`, { label: "Undo", run: undo })).focus();
+  const notice = notify("deleted", `Deleted “${chat.title}”.`, { label: "Undo", run });
+  $(".dismiss", notice).addEventListener("click", () => deleted.splice(0));
+  $(".action", notice).focus();
 }
 
 function download() {
-  const href = URL.createObjectURL(new Blob([chats.dump()], { type: "application/json" }));
-  Object.assign(document.createElement("a"), { href, download: "finback-chats.json" }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  handOver("finback-chats.json", chats.dump());
+}
+
+async function importChats([file]) {
+  try {
+    const text = await readText(file, "download");
+    const { added, known, unreadable } = chats.restore(attempt(() => JSON.parse(text)) ?? {});
+    if (!(added + known + unreadable)) throw new Error(`${file.name} holds no chats that Finback saved.`);
+    const said = [`Imported ${counted(added, "chat")}.`];
+    if (known) said.push(`Here already: ${known}.`);
+    if (unreadable) said.push(`Damaged or from a newer Finback: ${unreadable}.`);
+    notify("import", said.join(" "));
+  } catch (error) {
+    notify("import", error.message);
+  }
+  checkRoom();
+  draw();
 }
 
 function load() {
@@ -140,18 +216,25 @@ $("#new-chat").onclick = () => {
   composer.focus();
 };
 $("#download").onclick = download;
+pickOnClick($("#import"), importChats);
 addEventListener("hashchange", openFromAddress);
-addEventListener("storage", () => {
+addEventListener("storage", ({ key }) => {
+  if (isDraftKey(key)) return;
   load();
   draw();
 });
 connection.addEventListener("restored", () => {
-  transcript.forget(); // what could not be rendered meanwhile now can
+  transcript.rerender();
+  for (const chat of awaitingKey) {
+    const turn = tree.branch(chat.data.turns).at(-1);
+    if (isKept(chat) && tree.shownReply(turn).finish === "error") answer(chat, turn);
+  }
   draw();
 });
+connection.addEventListener("change", draw);
 addEventListener("beforeunload", (event) => {
   saveWhatIsAhead();
-  if (storeFull) event.preventDefault();
+  if (storeFull || drafts.unsaved) event.preventDefault();
 });
 document.addEventListener("visibilitychange", saveWhatIsAhead);
 setInterval(saveWhatIsAhead, SAVE_EVERY_MS);

@@ -10,7 +10,7 @@ const WINDOW = 32_000; // characters a request, within the server's limit
 const PAUSE_MS = 150;
 const PAUSE_AFTER_FAILURE_MS = 3000;
 const SHORT_TAIL = 1000;
-const HOLDS_TEXT = "p, ul, ol, li, blockquote, figure, pre, pre > code";
+const HOLDS_TEXT = "p, ul, ol, li, li > div, blockquote, figure, pre, pre > code";
 
 // The page's policy lets only this make HTML of a string, and only /render's output comes here.
 const rules = { createHTML: (html) => html };
@@ -68,9 +68,8 @@ export class MarkdownView {
     const { settled, tail, consumed } = await render(piece);
 
     this.#plain.remove();
-    for (const node of this.#tail) node.remove();
-    this.#tail = nodes(tail);
-    this.#root.append(...nodes(settled), ...this.#tail);
+    const [done, open] = [nodes(settled), nodes(tail)];
+    this.#tail = patch(this.#root, this.#tail, [...done, ...open]).slice(done.length);
     this.#rendered = start + piece.length;
     this.#settled = start + consumed;
     if (overflows && !consumed) {
@@ -88,6 +87,28 @@ export class MarkdownView {
   }
 }
 
+/**
+ * Makes `old`, the last children of `parent`, like `fresh`, and returns them. Nodes stay where they
+ * can, so that a click, a selection or a scrolled block outlasts the next words.
+ */
+function patch(parent, old, fresh) {
+  for (const node of old.slice(fresh.length)) node.remove();
+  return fresh.map((node, index) => {
+    const kept = old[index];
+    if (!kept) return parent.appendChild(node);
+    if (kept.nodeType === Node.TEXT_NODE && node.data?.startsWith(kept.data)) {
+      kept.appendData(node.data.slice(kept.length));
+    } else if (kept.cloneNode().isEqualNode(node.cloneNode())) {
+      const stays = kept.nodeName === "BUTTON" || kept.isEqualNode(node); // a button may say "Copied"
+      if (!stays) patch(kept, [...kept.childNodes], [...node.childNodes]);
+    } else {
+      kept.replaceWith(node);
+      return node;
+    }
+    return kept;
+  });
+}
+
 function upToLastBreak(text) {
   const end = text.lastIndexOf("\n") + 1 || text.lastIndexOf(" ") + 1;
   return end ? text.slice(0, end) : text.replace(/[\ud800-\udbff]$/, "");
@@ -99,7 +120,7 @@ function nodes(html) {
   const { content } = template;
   for (const figure of content.querySelectorAll("figure")) {
     const button = fromTemplate("copy-code");
-    copyOnClick(button, () => $("code", figure).textContent);
+    copyOnClick(button, () => $("code", button.closest("figure")).textContent);
     $("figcaption", figure).append(button);
   }
   // The page's own headings are levels 1 and 2.

@@ -11,15 +11,37 @@ const form = $("form", dialog);
 const fields = [...form.querySelectorAll("input, textarea, select")];
 let opened;
 
-const valueOf = ({ type, value }) => (type !== "number" ? value : value === "" ? null : Number(value));
+/** A number field is text, since a browser's own would drop the k of "2k" without a word. */
+function valueOf({ inputMode, value }) {
+  const text = value.trim().toLowerCase();
+  if (!inputMode) return value;
+  if (!text) return null;
+  if (inputMode === "decimal") return /^\d*[.,]?\d*$/.test(text) ? Number(text.replace(",", ".")) : NaN;
+  if (/^\d+(\.\d{1,3})? ?k$/.test(text)) return Math.round(parseFloat(text) * 1000);
+  return /^(\d+|\d{1,3}([,. ]\d{3})+)$/.test(text) ? Number(text.replace(/\D/g, "")) : NaN;
+}
+
+function check(field) {
+  const [value, { min, max }] = [valueOf(field), field.dataset];
+  const isValid = !field.inputMode || value === null || (value >= min && value <= max);
+  const kind = field.inputMode === "decimal" ? "number" : "whole number";
+  field.setCustomValidity(isValid ? "" : `Write a ${kind} from ${min} to ${max}, or nothing.`);
+}
+
+/** The Think switch is off for a model that cannot. */
+export function allowThinking(allowed) {
+  $("#think").disabled = !allowed;
+  $("#think").title = allowed ? "Think before answering" : "This model does not think";
+  apply();
+}
 
 function apply() {
   const { theme, think } = settings.values;
   document.documentElement.dataset.theme = theme;
-  $("#think").setAttribute("aria-pressed", think);
+  $("#think").setAttribute("aria-pressed", think && !$("#think").disabled);
 }
 
-function change(changes) {
+export function changeSettings(changes) {
   if (!settings.change(changes)) {
     const why = "the browser's store is full or off, or a newer Finback wrote them";
     notify("settings", `The settings hold for this page only: ${why}.`);
@@ -30,14 +52,17 @@ function change(changes) {
 $("#open-settings").onclick = () => {
   opened = settings.values;
   for (const field of fields) field.value = opened[field.name] ?? "";
+  fields.forEach(check);
   dialog.showModal();
 };
+form.oninput = ({ target }) => check(target);
+form.onreset = () => fields.forEach((field) => field.setCustomValidity(""));
 form.onsubmit = () => {
   // Only what was edited, so that another tab's changes stay.
   const edited = fields.filter((field) => valueOf(field) !== opened[field.name]);
-  change(Object.fromEntries(edited.map((field) => [field.name, valueOf(field)])));
+  changeSettings(Object.fromEntries(edited.map((field) => [field.name, valueOf(field)])));
 };
 form.elements.cancel.onclick = () => dialog.close();
-$("#think").onclick = () => change({ think: !settings.values.think });
+$("#think").onclick = () => changeSettings({ think: !settings.values.think });
 addEventListener("storage", apply);
 apply();

@@ -1,31 +1,95 @@
-// The list of chats: a column on a wide screen, and a drawer on a narrow one.
+// The list of chats, by date: a column on a wide screen, and a drawer on a narrow one.
 
 import { $, fromTemplate } from "./dom.js";
 
+const DAY_MS = 86_400_000;
+const MONTH = new Intl.DateTimeFormat("en", { month: "long", year: "numeric" });
+const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+
 const sidebar = $("#sidebar");
-let listed = null;
+const isDrawerOpen = () => sidebar.matches(":popover-open");
+const closeDrawer = () => isDrawerOpen() && sidebar.hidePopover();
 
-function closeDrawer() {
-  if (sidebar.matches(":popover-open")) sidebar.hidePopover();
-}
-
+// A popover that closes by itself lets that tap through to the page.
+sidebar.onbeforetoggle = ({ newState }) => ($("main").inert = newState === "open");
+sidebar.ontoggle = ({ newState }) => newState === "open" && $("#new-chat").focus();
 sidebar.addEventListener("click", ({ target }) => target.closest("a, button") && closeDrawer(), true);
+$("#scrim").onclick = closeDrawer;
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || !isDrawerOpen()) return;
+  event.stopPropagation(); // or it would stop the reply
+  closeDrawer();
+});
 matchMedia("(width > 48rem)").onchange = closeDrawer;
 
-export function listChats(chats, open, onDelete) {
-  // Rebuilding the list would take the keyboard's focus out of it.
-  const wanted = JSON.stringify(chats.map((chat) => [chat.id, chat.title]));
-  if (wanted !== listed) $("#chats").replaceChildren(...chats.map((chat) => row(chat, onDelete)));
-  listed = wanted;
-  $("#chats").querySelectorAll("a").forEach((link, index) => {
-    link.setAttribute("aria-current", chats[index] === open ? "page" : "false");
-  });
+export class Sidebar {
+  #actions;
+  #listed = null;
+  #chats = [];
+
+  constructor(actions) {
+    this.#actions = actions;
+    $("#search").oninput = actions.onSearch;
+  }
+
+  show(all, open) {
+    const words = $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
+    const chats = words.length ? all.filter((chat) => says(chat, words)) : all;
+    const today = midnight(Date.now());
+    const dates = chats.map((chat) => dateOf(chat.data.updated, today));
+    // Rebuilding the list would take the keyboard's focus out of it.
+    const wanted = JSON.stringify([dates, chats.map((chat) => [chat.id, chat.title])]);
+    if (wanted !== this.#listed || chats.some((chat, index) => chat !== this.#chats[index])) {
+      const heading = (date) => Object.assign(fromTemplate("date-row"), { textContent: date });
+      const rows = chats.flatMap((chat, index) => [
+        ...(dates[index] === dates[index - 1] ? [] : [heading(dates[index])]),
+        this.#row(chat),
+      ]);
+      $("#chats").replaceChildren(...rows);
+    }
+    [this.#listed, this.#chats] = [wanted, chats];
+    $("#none-found").hidden = chats.length > 0 || !words.length;
+    $("#chats").querySelectorAll("a").forEach((link, index) => {
+      link.setAttribute("aria-current", chats[index] === open ? "page" : "false");
+    });
+  }
+
+  #row(chat) {
+    const { id, title } = chat;
+    const item = fromTemplate("chat-row");
+    const link = Object.assign($("a", item), { href: `#${id}`, textContent: title });
+    link.onpointerenter = () => (link.title = `${title}\n${MOMENT.format(chat.data.updated)}`);
+    $(".rename", item).setAttribute("aria-label", `Rename ${title}`);
+    $(".rename", item).onclick = () => askForName(title, (name) => this.#actions.onRename(chat, name));
+    $(".delete", item).setAttribute("aria-label", `Delete ${title}`);
+    $(".delete", item).onclick = () => this.#actions.onDelete(chat);
+    return item;
+  }
 }
 
-function row({ id, title }, onDelete) {
-  const item = fromTemplate("chat-row");
-  Object.assign($("a", item), { href: `#${id}`, textContent: title, title });
-  $("button", item).setAttribute("aria-label", `Delete ${title}`);
-  $("button", item).onclick = () => onDelete(id);
-  return item;
+function askForName(title, onName) {
+  const form = $("#rename form");
+  form.elements.title.value = title;
+  form.onsubmit = () => onName(form.elements.title.value.trim() || null);
+  form.elements.cancel.onclick = () => $("#rename").close();
+  $("#rename").showModal();
+  form.elements.title.select();
+}
+
+/** In its title, or in a question, a file's name or an answer of any branch. */
+function says({ title, data }, words) {
+  const said = ({ prompt, files, replies }) => [
+    prompt,
+    ...files.map((file) => file.name),
+    ...replies.map((reply) => reply.content),
+  ];
+  const text = [title, ...data.turns.flatMap(said)].join("\n").toLowerCase();
+  return words.every((word) => text.includes(word));
+}
+
+const midnight = (time) => new Date(time).setHours(0, 0, 0, 0);
+
+function dateOf(time, today) {
+  const days = Math.round((today - midnight(time)) / DAY_MS);
+  return days < 1 ? "Today" : days < 2 ? "Yesterday" : days < 8 ? "The last 7 days" : MONTH.format(time);
 }

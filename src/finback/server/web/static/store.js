@@ -1,11 +1,14 @@
-// Chats and settings in localStorage. Each chat has a key of its own, so that neither damage nor
-// another tab's writing reaches the others. What cannot be read is never overwritten.
+// Chats, unsent text and settings in localStorage. Each chat has a key of its own, so that
+// neither damage nor another tab's writing reaches the others. What cannot be read is never
+// overwritten.
 
 import { attempt } from "./dom.js";
-import { DEFAULT_SETTINGS, isChat, isSettings, newChat, parse } from "./format.js";
+import { DEFAULT_SETTINGS, VERSIONS, newChat, parse } from "./format.js";
 
 const PREFIX = "finback.";
 const CHAT = `${PREFIX}chat.`;
+const UNSAVED = `${PREFIX}unsaved.`;
+const DRAFT = `${PREFIX}draft.`;
 const SETTINGS = `${PREFIX}settings`;
 
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
@@ -13,6 +16,9 @@ const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36
 const keys = () => attempt(() => Object.keys(localStorage), []).filter((k) => k.startsWith(PREFIX));
 const read = (key) => attempt(() => localStorage.getItem(key), null);
 const write = (key, text) => attempt(() => (localStorage.setItem(key, text), true), false);
+const erase = (key) => attempt(() => localStorage.removeItem(key));
+
+export const isDraftKey = (key) => key?.startsWith(DRAFT);
 
 export class Chat {
   /** The text that this tab last read or wrote. */
@@ -27,7 +33,14 @@ export class Chat {
   }
 
   get title() {
-    return [...this.data.turns[0].prompt.trim().slice(0, 160)].slice(0, 80).join("");
+    const { prompt, files } = this.data.turns[0];
+    const text = this.data.title ?? (prompt.trim() || files[0]?.name || "Untitled");
+    return [...text.slice(0, 160)].slice(0, 80).join("");
+  }
+
+  /** Whether another tab has deleted it. */
+  get gone() {
+    return this.stored !== null && read(CHAT + this.id) === null;
   }
 
   /** Whether this tab holds something that the store lacks. */
@@ -58,7 +71,7 @@ export class Chats {
       const chat = this.get(id) ?? new Chat(id);
       const text = read(key);
       if (text !== chat.stored && !chat.ahead) {
-        const { value } = parse(text, isChat);
+        const { value } = parse(text, "chat");
         if (!value) {
           this.unreadable += 1;
           continue;
@@ -67,17 +80,24 @@ export class Chats {
       }
       found.set(id, chat);
     }
-    for (const chat of this.#byId.values()) if (chat.ahead) found.set(chat.id, chat);
+    for (const chat of this.#byId.values()) {
+      if (chat.gone) chat.running?.abort();
+      else if (chat.ahead) found.set(chat.id, chat);
+    }
     this.#byId = found;
   }
 
   /** If another tab changed the chat meanwhile, both stay: this one takes a new id. */
   save(chat) {
+    if (chat.gone) {
+      this.load();
+      return {};
+    }
     const current = read(CHAT + chat.id);
     const forked = current !== null && current !== chat.stored;
     if (forked) {
       this.#byId.delete(chat.id);
-      chat.id = newId();
+      Object.assign(chat, { id: newId(), stored: null });
     }
     const text = JSON.stringify(chat.data);
     chat.unsaved = !write(CHAT + chat.id, text);
@@ -87,17 +107,58 @@ export class Chats {
     return { forked };
   }
 
+  /** Saving it afterwards brings it back. */
   remove(chat) {
+    this.load(); // so that what comes back has what another tab last wrote
     this.#byId.delete(chat.id);
-    if (read(CHAT + chat.id) === chat.stored) attempt(() => localStorage.removeItem(CHAT + chat.id));
-    this.load();
+    if (parse(read(CHAT + chat.id), "chat").value) erase(CHAT + chat.id);
+    chat.stored = null;
+  }
+
+  /** Adds the chats of a download that are not here yet, and its settings if there are none. */
+  restore(download) {
+    const here = new Set(this.all.map((chat) => JSON.stringify(chat.data)));
+    const counts = { added: 0, known: 0, unreadable: 0 };
+    for (const [key, entry] of Object.entries(download)) {
+      const text = JSON.stringify(entry);
+      if (key === SETTINGS && read(key) === null && parse(text, "settings").value) write(key, text);
+      if (!key.startsWith(CHAT) && !key.startsWith(UNSAVED)) continue;
+      const { value } = parse(text, "chat");
+      const kind = !value ? "unreadable" : here.has(JSON.stringify(value)) ? "known" : "added";
+      counts[kind] += 1;
+      if (kind !== "added") continue;
+      here.add(JSON.stringify(value));
+      this.save(new Chat(newId(), value));
+    }
+    return counts;
   }
 
   /** Everything as JSON, by key: also what did not fit, and as text what is not JSON. */
   dump() {
     const entries = keys().map((key) => [key, attempt(() => JSON.parse(read(key)), read(key))]);
-    for (const chat of this.all) if (chat.ahead) entries.push([`${PREFIX}unsaved.${chat.id}`, chat.data]);
+    for (const chat of this.all) if (chat.ahead) entries.push([UNSAVED + chat.id, chat.data]);
     return JSON.stringify(Object.fromEntries(entries), null, 2);
+  }
+}
+
+/** What is typed and attached but not yet sent, by the id of its chat. */
+export class Drafts {
+  #unsaved = new Map();
+
+  get(id) {
+    const { text = "", files = [] } = this.#unsaved.get(id) ?? parse(read(DRAFT + id), "draft").value ?? {};
+    return { text, files };
+  }
+
+  set(id, { text = "", files = [] } = {}) {
+    const draft = { version: VERSIONS.draft, text, files };
+    this.#unsaved.delete(id);
+    if (!text && !files.length) erase(DRAFT + id);
+    else if (!write(DRAFT + id, JSON.stringify(draft))) this.#unsaved.set(id, draft);
+  }
+
+  get unsaved() {
+    return this.#unsaved.size > 0;
   }
 }
 
@@ -106,14 +167,14 @@ export class Settings {
   #unsaved = {};
 
   get values() {
-    return { ...DEFAULT_SETTINGS, ...parse(read(SETTINGS), isSettings).value, ...this.#unsaved };
+    return { ...DEFAULT_SETTINGS, ...parse(read(SETTINGS), "settings").value, ...this.#unsaved };
   }
 
   /** Returns whether the change will outlast this page. */
   change(changes) {
     Object.assign(this.#unsaved, changes);
     const old = read(SETTINGS);
-    const fault = old === null ? null : parse(old, isSettings).fault;
+    const fault = old === null ? null : parse(old, "settings").fault;
     if (fault === "newer") return false;
     if (fault === "damaged" && !write(`${PREFIX}damaged.${newId()}`, old)) return false;
     if (!write(SETTINGS, JSON.stringify(this.values))) return false;

@@ -1,6 +1,7 @@
 // The open chat's turns. The view follows their end until the reader scrolls away.
 
 import { $ } from "./dom.js";
+import { branch, shownReply, versions } from "./tree.js";
 import { TurnView } from "./turn.js";
 
 const NEAR = 32; // pixels
@@ -9,6 +10,7 @@ export class Transcript {
   #views = [];
   #scroller = $("#scroller");
   #following = true;
+  #held = false;
   #top = 0;
   #actions;
 
@@ -20,29 +22,42 @@ export class Transcript {
     $("#turns").addEventListener("click", ({ target }) => {
       if (target.closest("details:not([open]) > summary")) this.#following = false;
     });
-    const observer = new ResizeObserver(() => (this.#following ? this.follow() : this.#scrolled()));
+    // A button that scrolled on under the pointer would miss its click.
+    $("#turns").onpointerover = ({ target }) => (this.#held = !!target.closest("figcaption button"));
+    $("#turns").onpointerout = () => (this.#held = false);
+    const observer = new ResizeObserver(() =>
+      this.#following && !this.#held ? this.follow() : this.#scrolled(),
+    );
     observer.observe($("#turns"));
     observer.observe(this.#scroller);
   }
 
-  show({ data: { turns }, running }) {
+  show({ data, running }) {
+    const turns = branch(data.turns);
     const stale = this.#views.findIndex((view, index) => view.turn !== turns[index]);
     if (stale >= 0) this.forget(stale);
     for (const turn of turns.slice(this.#views.length)) {
-      const { onRetry, onChoose } = this.#actions;
-      this.#views.push(new TurnView(turn, { onRetry, onChoose: (index) => onChoose(turn, index) }));
+      this.#views.push(new TurnView(turn, this.#actions));
       $("#turns").append(this.#views.at(-1).element);
     }
-    for (const view of this.#views) {
-      const last = view.turn === turns.at(-1);
-      view.update({ last, running: last && running !== null });
-    }
+    const leftOut = turns.length ? shownReply(turns.at(-1)).left_out : 0;
+    this.#views.forEach((view, index) => {
+      const last = index === turns.length - 1;
+      const place = { number: index + 1, last, leftOut: index < leftOut, locked: running !== null };
+      view.showQuestion(versions(data.turns, view.turn), place);
+      view.showReply(last && running !== null, this.#following);
+    });
     $("#welcome").hidden = turns.length > 0;
   }
 
   /** Updates only the reply that is being written. */
   showProgress() {
-    this.#views.at(-1).update({ last: true, running: true });
+    this.#views.at(-1).showReply(true, this.#following);
+  }
+
+  /** For replies that could not be rendered while the server was away. */
+  rerender() {
+    for (const view of this.#views) view.forgetReply();
   }
 
   forget(from = 0) {

@@ -1,8 +1,9 @@
 // One prompt and its reply, on the page.
 
-import { $, copyOnClick, fromTemplate } from "./dom.js";
-import { hurry } from "./generate.js";
+import { submitOnEnter } from "./composer.js";
+import { $, copyOnClick, counted, fromTemplate } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
+import { shownReply } from "./tree.js";
 
 const OUTCOMES = {
   length: "The reply reached its token limit or the end of the model's context, or kept repeating itself.",
@@ -19,59 +20,107 @@ const CUTS = {
 };
 
 /** Why a reply ended, if not in the ordinary way. */
-export const outcome = (reply) => reply.error ?? OUTCOMES[reply.finish] ?? "";
+export const outcome = ({ error, finish, content }) =>
+  error ?? OUTCOMES[finish] ?? (content.trim() ? "" : "The model ended without an answer.");
 
 export class TurnView {
   element = fromTemplate("turn");
+  #actions;
   #reply = null;
   #thought;
   #answer;
   #thinking = false;
   #panelChosen = false;
 
-  constructor(turn, { onRetry, onChoose }) {
+  constructor(turn, actions) {
     this.turn = turn;
+    this.#actions = actions;
     this.#part(".prompt").textContent = turn.prompt;
-    this.#part(".retry").onclick = onRetry;
-    this.#part(".hurry").onclick = () => hurry(this.#reply);
-    this.#part(".previous").onclick = () => onChoose(this.#neighbour(-1));
-    this.#part(".next").onclick = () => onChoose(this.#neighbour(1));
-    this.#part("summary").onclick = () => (this.#panelChosen = true);
+    this.#part(".prompt").hidden = !turn.prompt;
+    this.#part(".files").append(...turn.files.map(fileView));
+    this.#part(".edit").onclick = () => this.#edit();
+    this.#part(".retry").onclick = () => actions.onRetry(turn);
+    this.#part(".thinking summary").onclick = () => (this.#panelChosen = true);
     this.#part(".thinking").ontoggle = () => this.#showThought();
     copyOnClick(this.#part(".copy"), () => this.#reply.content);
   }
 
-  update({ last, running }) {
-    const { replies, shown } = this.turn;
-    const reply = replies[shown];
+  /** No branch can be changed while it is `locked`, as a reply is being written on it. */
+  showQuestion(versions, { number, last, leftOut, locked }) {
+    const { turn } = this;
+    const { onVersion, onChoose } = this.#actions;
+    this.#page(".questions", versions.indexOf(turn), versions.length, (i) => onVersion(versions[i]));
+    this.#page(".replies", turn.shown, turn.replies.length, (i) => onChoose(turn, i));
+    this.#part(".left-out").hidden = !leftOut;
+    this.#part(".retry").ariaLabel = last ? null : `Retry reply ${number}`;
+    for (const button of this.element.querySelectorAll(".pager button, .edit, .retry, .editor .primary")) {
+      button.disabled = locked;
+    }
+  }
+
+  showReply(running, following) {
+    const reply = shownReply(this.turn);
     if (reply !== this.#reply) this.#start(reply);
 
     const panel = this.#part(".thinking");
+    // Open until there is an answer, unless the reader has chosen or may be reading.
+    const mayBeRead = () => !following || panel.matches(":hover") || holdsSelection(panel);
+    if (this.#thinking && reply.content && mayBeRead()) this.#panelChosen = true;
     this.#thinking = running && !reply.content;
     panel.hidden = !reply.reasoning.trim();
     panel.classList.toggle("active", this.#thinking);
-    // Open until there is an answer to read, unless the reader has chosen.
     if (!this.#panelChosen) panel.open = !reply.content;
-    this.#set("summary span", thinkingLabel(reply, this.#thinking));
-    this.#part(".hurry").hidden = !this.#thinking || panel.hidden;
+    this.#set(".thinking summary span", thinkingLabel(reply, this.#thinking));
     this.#showThought();
     this.#answer.update(reply.content, !running);
 
     this.element.setAttribute("aria-busy", running);
     this.#part(".waiting").hidden = !(this.#thinking && panel.hidden);
+    this.#set(".shortened", reply.left_out ? shortened(reply.left_out) : "");
     this.#set(".outcome", running ? "" : outcome(reply));
-    this.#part(".outcome").classList.toggle("failed", reply.finish === "error");
-    this.#part("footer").hidden = running;
+    this.#part(".outcome").classList.toggle("failed", reply.error !== null);
+    this.#part(":scope > footer").hidden = running;
     this.#part(".copy").hidden = !reply.content;
-    this.#part(".retry").hidden = !last;
-    this.#part(".pager").hidden = replies.length < 2;
-    this.#set(".pager span", `${shown + 1} / ${replies.length}`);
     this.#set(".figures", figures(reply));
+    this.#part(".figures").title = reply.model ?? "";
+  }
+
+  forgetReply() {
+    this.#reply = null;
+  }
+
+  #page(selector, index, count, onPage) {
+    this.#part(selector).hidden = count < 2;
+    this.#set(`${selector} span`, `${index + 1} / ${count}`);
+    this.#part(`${selector} .previous`).onclick = () => onPage((index + count - 1) % count);
+    this.#part(`${selector} .next`).onclick = () => onPage((index + 1) % count);
+  }
+
+  #edit() {
+    const form = fromTemplate("editor");
+    const area = Object.assign($("textarea", form), { value: this.turn.prompt });
+    const close = () => {
+      form.remove();
+      this.#part(".question").hidden = false;
+      this.#part(".edit").focus();
+    };
+    form.elements.cancel.onclick = close;
+    form.addEventListener("keydown", ({ key }) => key === "Escape" && close());
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      const message = { text: area.value, files: this.turn.files };
+      if ($(".primary", form).disabled || !(message.text.trim() || message.files.length)) return;
+      this.#actions.onEdit(message, this.turn);
+    };
+    submitOnEnter(area);
+    this.#part(".question").hidden = true;
+    this.#part(".question").after(form);
+    area.focus();
   }
 
   #start(reply) {
     this.#reply = reply;
-    this.#panelChosen = false;
+    this.#panelChosen = this.#thinking = false;
     // New elements, which a render still under way for the old reply cannot reach.
     [this.#thought, this.#answer] = [".thought", ".answer"].map((selector) => {
       const fresh = this.#part(selector).cloneNode(false);
@@ -85,11 +134,6 @@ export class TurnView {
     if (this.#part(".thinking").open) this.#thought.update(this.#reply.reasoning, !this.#thinking);
   }
 
-  #neighbour(step) {
-    const { replies, shown } = this.turn;
-    return (shown + step + replies.length) % replies.length;
-  }
-
   #part(selector) {
     return $(selector, this.element);
   }
@@ -98,6 +142,17 @@ export class TurnView {
     const part = this.#part(selector);
     if (part.textContent !== text) part.textContent = text;
   }
+}
+
+const holdsSelection = (element) => !getSelection().isCollapsed && getSelection().containsNode(element, true);
+
+const shortened = (count) => `The context is full, so the model did not get the first ${counted(count, "turn")}.`;
+
+function fileView({ name, text }) {
+  const view = fromTemplate("sent-file");
+  view.firstElementChild.textContent = name;
+  view.ontoggle = () => ($("pre", view).textContent = text);
+  return view;
 }
 
 function thinkingLabel({ thinking_seconds, thinking_ended }, active) {
@@ -111,6 +166,6 @@ function thinkingLabel({ thinking_seconds, thinking_ended }, active) {
 
 function figures({ tokens, tokens_per_second }) {
   if (tokens === null) return "";
-  const count = `${tokens.toLocaleString("en")} ${tokens === 1 ? "token" : "tokens"}`;
+  const count = counted(tokens, "token");
   return tokens_per_second === null ? count : `${count} · ${tokens_per_second.toFixed(1)} tokens/s`;
 }

@@ -1,4 +1,5 @@
 import asyncio
+import re
 from html.parser import HTMLParser
 
 import psutil
@@ -64,6 +65,13 @@ def test_maths_is_found_in_every_spelling(text, displays):
         "2*3*4 and a*b*c and (1+2)*3*(4) and 2**3**4",
         "[1]: https://example.com",
         "<b>bold</b> <think>",
+        "2*π*r*h, a[i]*b[j]*c, 2*-3*4 and x**y**z",
+        "__init__, _private_ and *args, **kwargs",
+        "COUNT(*) and COUNT(*), /* a */ and /* b */, *.py and a.*b.*",
+        r"C:\new\_x\.y, \\host, \{1\} and \(x",
+        "&amp; and &#65;",
+        ">= 5",
+        ">>> print(1)",
     ],
 )
 def test_what_only_looks_like_markup_is_kept(text):
@@ -82,12 +90,50 @@ def test_what_only_looks_like_markup_is_kept(text):
         (r"\mathbb{RR}", ">\N{DOUBLE-STRUCK CAPITAL R}<"),
         (r"a \pm b", "±</mo>"),
         (r"\lim_{x} y", "<munder>"),
+        (r"a \not= b \not\in c", ">≠</mo><mi>b</mi><mo>∉<"),
+        (r"\overline{12}", '<mrow notation="top"><mrow><mn>12</mn></mrow></mrow>'),
+        (r"\begin{array}{|c|c|} 1 & 2 \\ \hline 3 & 4 \end{array}", '<mtr notation="top">'),
+        (r"\begin{array}{cc|c} 1 & 2 & 3 \end{array}", 'notation="right"><mn>2<'),
+        (r"\unknown{1}{2}", r"<code>\unknown{1}{2}</code>"),
+        (r"\begin{matrix} 1 & 2 \\ 3 & \end{matrix}", "3"),
         (r"x^", "<code>x^</code>"),
         (r"\def\a{bb}\a", r"<code>\def\a{bb}\a</code>"),
     ],
 )
 def test_formulas_use_only_what_browsers_draw(latex, wanted):
     assert wanted in html(rf"\[{latex}\]")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["*a*", "(*a b*).", "**a:** b", "***a***", "**a**-b", "是**对的**。", '**"a"**,', "**$x$**"],
+)
+def test_emphasis_at_the_edge_of_a_word_works(text):
+    assert "*" not in Parsed(text).text
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("| P(A|B) | b |", ["P(A|B)", "b"]),
+        ("| |x| | b |", ["|x|", "b"]),
+        ("| `a|b` | `c\\|d` |", ["<code>a|b</code>", "<code>c|d</code>"]),
+        ("| $5 | $6 |", ["$5", "$6"]),
+        ("| (a | b) |", ["(a", "b)"]),
+        ("| a |", ["a", ""]),
+    ],
+)
+def test_a_bar_ends_a_cell_only_where_the_header_has_a_column(row, cells):
+    assert re.findall("<td.*?>(.*)</td>", html(f"| A | B |\n|-|-|\n{row}")) == cells
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["| A |\n|-|\n| 1 | 2 |", "def f():\n    if a:\n        b\n\n    c\n\n  d", "  12\n====\n  46"],
+)
+def test_lines_that_are_not_understood_stay_as_written(text):
+    shown = re.sub("<.*?>", "", html(text).replace("<br>", "\n"))
+    assert shown.splitlines() == list(filter(None, text.splitlines()))
 
 
 def test_a_formula_that_is_never_closed_swallows_nothing():

@@ -2,22 +2,24 @@
 
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import scripted
+from playwright.sync_api import expect
 from support.server import serve, until
+from support.web import (
+    ANSWER,
+    ANSWER_TEXT,
+    COMPLETIONS,
+    KEY,
+    ask,
+    button,
+    chats,
+    in_list,
+    say,
+    stored,
+)
 
 from finback.server.web.routes import MAX_CHARACTERS
-
-THOUGHT = ["Try ", r"\(13", r" \cdot 17\)", ".\n\n", "It works."]
-ANSWER = ["**No", "**, for $5 or $10 ", b"\xf0\x9f", b"\x90\x8b", "\n\n\\[\n\\boxed{", "13}\n\\]\n"]
-ANSWER += ["```python\n", "if a < b: " + "pass; " * 30, "\n```\n", "<img src=x onerror=alert(1)> "]
-ANSWER += ["![cat](/cat.png) [a](javascript:alert(1)) ", r"\(\text{<img src=x>}\) ", "The end."]
-ANSWER_TEXT = b"".join(t if isinstance(t, bytes) else t.encode() for t in ANSWER).decode()
-KEY = "sésame"
-COMPLETIONS = "**/v1/chat/completions"
 
 # What the first release wrote. It must open for as long as the chat exists: never edit it.
 VERSION_1 = {
@@ -35,74 +37,6 @@ VERSION_1 = {
 }
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as it:
-        yield it
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = scripted.save(tmp_path_factory.mktemp("web"), THOUGHT, ANSWER)
-    with serve(folder, "--served-model-name", "scripted", "--max-model-len", 2000) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    """Never ends its answer, and wants a key."""
-    folder = scripted.save(tmp_path_factory.mktemp("web"), ["Hm."], ["On and on.\n\n"], loop=True)
-    with serve(folder, "--api-key", KEY) as running:
-        yield running
-
-
-@pytest.fixture
-def visit(browser, server):
-    """Opens the page. A script's error, an alert, a breach of the page's policy and a request to
-    anywhere else each fail the test."""
-    contexts, faults = [], []
-
-    def visit(at=server, store=None, chat="", **options):
-        entries = [{"name": name, "value": value} for name, value in (store or {}).items()]
-        state = {"origins": [{"origin": at.url, "localStorage": entries}]} if store else None
-        context = browser.new_context(storage_state=state, **options)
-        contexts.append(context)
-        own = re.compile(rf"{at.url}/(static/.*|docs|render|v1/.*)?$")
-        context.on("request", lambda request: own.match(request.url) or faults.append(request.url))
-        context.on("weberror", lambda event: faults.append(event.error))
-        context.on("dialog", lambda dialog: (faults.append(dialog.type), dialog.dismiss()))
-        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page = context.new_page()
-        page.goto(f"{at.url}/#{chat}")
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert faults == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def say(page, text):
-    """Returns the request that the page makes."""
-    page.get_by_label("Message").fill(text)
-    with page.expect_request(COMPLETIONS) as request:
-        page.get_by_label("Message").press("Enter")
-    return request.value.post_data_json
-
-
-def ask(page, text):
-    request = say(page, text)
-    expect(button(page, "Retry")).to_be_visible()
-    return request
-
-
 def test_a_button_cuts_the_thought_short_and_a_budget_does_too(visit, script):
     thought = [f" Step {number}." for number in range(150)]
     with serve(script(thought, ["Done."], ponder=True)) as server:
@@ -112,9 +46,7 @@ def test_a_button_cuts_the_thought_short_and_a_budget_does_too(visit, script):
             COMPLETIONS, lambda r: r.continue_(post_data=r.request.post_data_json | unending)
         )
         say(page, "Go")
-        # In place, since the growing thought keeps moving it.
-        expect(button(page, "Answer now")).to_be_visible()
-        button(page, "Answer now").dispatch_event("click")
+        button(page, "Answer now").click()
         expect(page.locator("summary")).to_contain_text("until you asked for the answer")
         expect(page.locator(".answer")).to_have_text("Done.")
         expect(button(page, "Answer now")).to_be_hidden()
@@ -124,14 +56,6 @@ def test_a_button_cuts_the_thought_short_and_a_budget_does_too(visit, script):
         button(page, "Save").click()
         assert ask(page, "Again")["think_budget"] == 20
         expect(page.locator("summary").last).to_contain_text("until its budget was spent")
-
-
-def stored(page):
-    return page.evaluate("({...localStorage})")
-
-
-def chats(page):
-    return [json.loads(text) for key, text in stored(page).items() if ".chat." in key]
 
 
 def test_a_reply_is_rendered_safely_and_kept(visit):
@@ -304,7 +228,7 @@ def test_a_version_1_store_opens(visit):
 @pytest.mark.parametrize("settings", ['{"version":2,"theme":[]}', '{"version":1,"sys'])
 def test_what_is_damaged_or_newer_is_never_lost(visit, settings):
     good = VERSION_1["finback.chat.old"]
-    bad = [good[:99], "null", good.replace('"shown":1', '"shown":2'), good.replace(":1,", ":2,", 1)]
+    bad = [good[:99], "null", good.replace('"shown":1', '"shown":2'), good.replace(":1,", ":3,", 1)]
     store = {f"finback.chat.{index}": text for index, text in enumerate(bad)}
     page = visit(store=VERSION_1 | store | {"finback.settings": settings}, chat="3")
     expect(page.get_by_role("alert")).to_contain_text("4 saved chats are damaged or from a newer")
@@ -357,7 +281,7 @@ def test_a_full_store_loses_nothing_and_deleting_makes_room(visit):
     saved = json.loads(download.value.path().read_text("utf-8")).values()
     assert [chat["turns"][0]["prompt"] for chat in saved] == ["Is 7 prime?", "Hi"]
 
-    button(page, "Delete Is 7 prime?").click()
+    in_list(page, "Delete Is 7 prime?").click()
     expect(page.get_by_role("alert")).not_to_contain_text("not saved")
     assert [chat["turns"][0]["prompt"] for chat in chats(page)] == ["Hi"]
     page.keyboard.press("Enter")  # on Undo
