@@ -1,9 +1,12 @@
 import json
+import subprocess
 
 import pytest
-from support import tiny
+from support import scripted, tiny
+from support.shell import COMMAND
 
 from finback import LLM, SamplingParams
+from finback.cli.conversation import Conversation
 from finback.cli.repl import Repl
 
 SAVED_BY_VERSION_1 = {
@@ -42,6 +45,42 @@ def test_turns_retry_and_clear(chat, capsys):
 def test_blocks_of_lines_and_paths_are_questions(chat):
     lines = ['"""one', "", "/clear", 'two"""', "/etc/hosts is what?"]
     assert contents(chat(*lines))[::2] == ["one\n\n/clear\ntwo", "/etc/hosts is what?"]
+
+
+def test_settings_in_ollamas_words_and_ours(chat, capsys):
+    lines = ["/set parameter num_predict 1", "a", "/set max_tokens default", "/set nothink", "b"]
+    lines += ["/think", "/set temperature hot", "/set size 1", "c", '/set system """Be', 'brief"""']
+    done = chat(*lines, "/show", "/bye", "d")
+    assert [(turn.content, turn.reasoning) for turn in done.turns[3::2]] == [
+        ("Yes", ""),
+        ("Yes", "Hm"),
+    ]
+    assert done.turns[1].content == "" and done.system == "Be\nbrief" and len(done.turns) == 6
+    said = capsys.readouterr().err
+    assert said.count("error:") == 2 and "System prompt: Be" in said and "Context: " in said
+
+
+def test_another_model_goes_on_and_a_bad_one_loses_nothing(chat, tmp_path, capsys):
+    (other := tmp_path / "other").mkdir()
+    scripted.save(other, ["Hm"], ["No"])
+    lines = ["a", "/model nothing", f"/model {tmp_path}", "b", f"/model {other}", "c"]
+    assert contents(chat(*lines)) == ["a", "Yes", "b", "Yes", "c", "No"]
+    assert capsys.readouterr().err.count("error:") == 2
+
+
+def test_a_file_goes_with_the_next_message(chat, tmp_path, capsys):
+    (tmp_path / "a b.md").write_text("Ça\r\n```\r\n", encoding="utf-16", newline="")
+    (tmp_path / "c.bin").write_bytes(b"a\0b")
+    asked = contents(chat("/file a b.md", "/file c.bin", "/file .", "Why?", "And?"))[::2]
+    assert asked == ["a b.md:\n````\nÇa\n```\n````\n\nWhy?", "And?"]
+    assert capsys.readouterr().err.count("error:") == 2
+
+
+def test_a_resumed_chat_is_saved_after_each_reply(script, tmp_path):
+    tiny.write_json(path := tmp_path / "chat.json", SAVED_BY_VERSION_1)
+    command = [*COMMAND, "chat", script(["Hm"], ["Yes"]), "--resume", path]
+    subprocess.run(command, input=b"a\n/clear\nb\n", check=True, capture_output=True)
+    assert contents(Conversation.load(path)) == ["Be brief.", "Ça va?", "Yes", "a", "Yes"]
 
 
 def test_the_saved_format(chat, tmp_path):

@@ -51,6 +51,43 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(script, home):
     assert "+one\n+two" in (home / "history").read_text(encoding="utf-8")
 
 
+def test_tab_completes_commands_and_their_words(script):
+    child = spawn("chat", script(["Hm"], ["Yes"]))
+    for typed in ("/se\t", " tempe\t"):
+        child.expect(">>>" if typed[0] == "/" else "t")
+        child.send(typed)
+    child.expect("rature")
+    child.send(" 0.25\r")
+    child.expect("Settings: temperature 0.25")
+    child.close(force=True)
+
+
+def drawn(*pieces, echo=""):
+    """What is left on a screen of 8 lines and above it, after a redraw for every piece."""
+    output, screen = io.StringIO(), pyte.HistoryScreen(60, 8, history=1000)
+    forced = {"force_interactive": True, "force_terminal": True, "_environ": {}}
+    stream = MarkdownStream(Console(file=output, width=60, height=8, **forced))
+    for piece in pieces:
+        stream.write(piece)
+        stream._live.refresh()
+    output.write(echo)
+    stream.close()
+    pyte.Stream(screen).feed(output.getvalue().replace("\n", "\r\n"))
+    above = ["".join(line[x].data for x in range(60)) for line in screen.history.top]
+    return [line.rstrip() for line in above + screen.display if line.strip()]
+
+
+def test_the_echo_of_ctrl_c_repeats_no_line():
+    assert drawn("One\nTwo", echo="^C") == ["One", "Two"]
+
+
+@pytest.mark.parametrize(
+    "text", ["1945.", "1914. a\n1918. b", "2*π*r and __init__", "if a:\n    b"]
+)
+def test_what_only_looks_like_markup_is_kept(text):
+    assert drawn(text) == text.splitlines()
+
+
 DOCUMENT = r"""# Title
 
 Some *text* with <tags>, \(x_1\)
@@ -78,27 +115,6 @@ b = 2
 
 @pytest.mark.parametrize("step", [1, 7])
 def test_markdown_comes_out_the_same_however_it_streams(step):
-    def lines(pieces):
-        """What is left on a screen of 8 lines and above it, after a redraw for every piece."""
-        output, screen = io.StringIO(), pyte.HistoryScreen(60, 8, history=1000)
-        stream = MarkdownStream(
-            Console(
-                file=output,
-                width=60,
-                height=8,
-                force_interactive=True,
-                force_terminal=True,
-                _environ={},
-            )
-        )
-        for piece in pieces:
-            stream.write(piece)
-            stream._live.refresh()
-        stream.close()
-        pyte.Stream(screen).feed(output.getvalue().replace("\n", "\r\n"))
-        above = ["".join(line[x].data for x in range(60)) for line in screen.history.top]
-        return [line.rstrip() for line in above + screen.display if line.strip()]
-
-    whole = lines([DOCUMENT])
-    assert lines(DOCUMENT[i : i + step] for i in range(0, len(DOCUMENT), step)) == whole
+    whole = drawn(DOCUMENT)
+    assert drawn(*(DOCUMENT[i : i + step] for i in range(0, len(DOCUMENT), step))) == whole
     assert r"Some text with <tags>, \(x_1\)" in whole and whole[-3:] == ["\\[", r"\boxed{4}", "\\]"]

@@ -65,10 +65,10 @@ def show_reply(
         _on_interrupt(stream.cancel),
         ExitStack() as ending,
     ):
+        if keys:
+            ending.enter_context(answer_on_tab(stream))
         write = _answer_writer(ending)
         with ExitStack() as thought:
-            if keys and llm.prompter.thinks and params.think != "off":
-                thought.enter_context(answer_on_tab(stream))
             if params.think == "hide":
                 thought.enter_context(_spinner(stream))
             delta = next(stream, None)

@@ -1,4 +1,4 @@
-"""Keys that act while a model is thinking."""
+"""Keys that act while a model is replying."""
 
 import sys
 import threading
@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.03
 
 @contextmanager
 def answer_on_tab(stream: Stream) -> Iterator[None]:
-    """Whatever else is typed meanwhile is kept for the next prompt."""
+    """Whatever else is typed meanwhile is not echoed, and is kept for the next prompt."""
     if not (sys.stdin and sys.stdin.isatty()):
         yield
         return

@@ -1,29 +1,46 @@
 """Markdown on a terminal, while it is still being written."""
 
 import re
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import Segment, SegmentLines
 
-# Rich would drop anything that looks like HTML, and the backslashes of a model's LaTeX.
-_PARSER = (
-    MarkdownIt("commonmark", {"html": False})
-    .enable(["table", "strikethrough"])
-    .disable(["escape", "entity", "reference"])
-)
+from finback.chat.markdown import as_source, plugin
+
+# Rich would drop anything that looks like HTML.
+_PARSER = MarkdownIt("js-default").use(plugin).disable(["escape"])
+_ECHO = len("^C")  # which the terminal may write after the last line
 
 
 def _render(text: str) -> Markdown:
     markdown = Markdown("", hyperlinks=False)
-    markdown.parsed = _PARSER.parse(text)
-    for inline in markdown.parsed:
-        for token in inline.children or ():
-            if token.type == "softbreak":  # models mean their line breaks
-                token.type = "hardbreak"
+    markdown.parsed = tokens = _PARSER.parse(text)
+    starts = [i for i, token in enumerate(tokens) if token.level == 0 and token.map]
+    for start, end in reversed(list(pairwise([*starts, len(tokens)]))):
+        if _is_misnumbered(tokens[start:end]):
+            lines = text.split("\n")[slice(*tokens[start].map or ())]
+            tokens[start:end] = as_source("\n".join(lines).rstrip(), tokens[start])
     return markdown
+
+
+def _is_misnumbered(tokens: list[Token]) -> bool:
+    """Whether Rich, which counts on from a list's first number and skips an empty item, would
+    change one. Years on lines of their own are such a list."""
+    last: dict[int, int] = {}  # by the level of the items
+    for token, following in pairwise(tokens):
+        if token.type == "ordered_list_open":
+            last.pop(following.level, None)
+        elif token.type == "list_item_open" and token.info:
+            number = int(token.info)
+            if following.nesting < 0 or last.get(token.level, number - 1) != number - 1:
+                return True
+            last[token.level] = number
+    return False
 
 
 class MarkdownStream:
@@ -58,7 +75,9 @@ class MarkdownStream:
             self._print(last)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        lines = console.render_lines(_render(self._open), options.reset_height(), pad=False)
+        # An echo that wrapped would add a line that Live does not know of, and so does not erase.
+        options = options.reset_height().update_width(options.max_width - _ECHO)
+        lines = console.render_lines(_render(self._open), options, pad=False)
         # No newline after the last: Live would not count that line, and so fail to erase the first.
         for number, line in enumerate(lines[-max(1, console.height - 2) :]):
             yield from [Segment.line()] * (number > 0) + line

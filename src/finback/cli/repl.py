@@ -1,54 +1,89 @@
 """The loop behind `finback chat`: reading turns, and the commands that begin with a slash."""
 
-import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 from finback.api import LLM
 from finback.chat.messages import Message
+from finback.cli import chat_settings, options
 from finback.cli.conversation import Conversation
 from finback.cli.display import closing_line, note, show_reply
-from finback.errors import InputError
-from finback.files import storage
-from finback.files.text import decode_lines
+from finback.errors import FinbackError, InputError
+from finback.files.text import read_text
+from finback.hub.catalog import CATALOG
+from finback.hub.locate import resolve
+from finback.hub.stores import stored_models
 from finback.options import SamplingParams
 
 HELP = '''\
-/clear       start again
-/retry       answer the last question anew
-/save FILE   save the conversation
-/load FILE   go on with a saved one
-/exit        leave; so does Ctrl-D
+/clear           start again
+/retry           answer the last question anew
+/file FILE       put a text file in the next message
+/think HOW       on, off, hide, low, medium, high, or a number of tokens
+/set NAME VALUE  change a setting, such as temperature; the value default undoes that
+/system TEXT     set the system prompt; with no text, remove it
+/model NAME      go on with another model
+/show            the model, its settings and the context; /show template prints that
+/save FILE       save the conversation
+/load FILE       go on with a saved one
+/bye             leave; so do /exit and Ctrl-D
 Alt-Enter starts a new line, and """ opens and closes a block of lines.
-Tab has a thinking model answer now, and Ctrl-C stops a reply.'''
+Tab completes a command, or has a thinking model answer now. Ctrl-C stops a reply.'''
 
+_SHOWN = ("info", "parameters", "system", "template")
+_SETTINGS = dict.fromkeys(chat_settings.NAMES)
+COMPLETIONS: dict[str, Any] = {
+    **dict.fromkeys(("/clear", "/retry", "/system", "/help", "/bye", "/exit")),
+    **dict.fromkeys(("/file", "/save", "/load"), Path),
+    "/think": chat_settings.THINKING,
+    "/set": {"parameter": _SETTINGS, "system": None, "nothink": None, **_SETTINGS},
+    "/model": lambda: dict.fromkeys([*CATALOG, *(each.name for each in stored_models())]),
+    "/show": _SHOWN,
+}
+
+_LARGEST_FILE = 1 << 20  # bytes
 _FENCE = '"""'
 
 
 class Repl:
     def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
         self.conversation = Conversation(system)
-        self._llm, self._params = llm, params
+        self.llm, self._params = llm, params
+        self._attached: list[str] = []
+        self._kept_in: Path | None = None
         self._commands: dict[str, Callable[[str], None]] = {
             "clear": self._clear,
             "retry": self._retry,
+            "file": self._attach,
+            "think": self._think,
+            "set": self._set,
+            "system": self._system,
+            "model": self._model,
+            "show": self._show,
             "save": self._save,
             "load": self._load,
-            "help": lambda _: note(HELP),
+            **dict.fromkeys(("help", "?"), lambda _: note(HELP)),
         }
+
+    def resume(self, path: Path) -> None:
+        """Goes on with a saved chat, and saves it again after each reply."""
+        system = self.conversation.system
+        self._load(str(path))
+        self.conversation.system, self._kept_in = system or self.conversation.system, path
 
     def run(self, lines: Iterable[str]) -> None:
         for text in _turns(iter(lines)):
-            command = re.fullmatch(r"/(\w+)(?: +(.*))?", text.strip())
+            command = re.fullmatch(r"/(\w+|\?)(?: +(.*))?", text.strip(), re.DOTALL)
             try:
                 if not command:
-                    self._answer([*self.conversation.turns, Message("user", _unfenced(text))])
-                elif command[1] in ("exit", "quit"):
+                    question = "\n\n".join([*self._attached, _unfenced(text)])
+                    self._attached = []
+                    self._answer([*self.conversation.turns, Message("user", question)])
+                elif command[1] in ("bye", "exit", "quit"):
                     return
                 elif command[1] in self._commands:
                     self._commands[command[1]](command[2] or "")
@@ -61,7 +96,7 @@ class Repl:
 
     def _answer(self, turns: list[Message]) -> None:
         """The conversation changes only once there is a reply."""
-        llm, params = self._llm, self._params
+        llm, params = self.llm, self._params
         asked = replace(self.conversation, turns=turns)
         room = min(params.max_tokens or llm.context, llm.context // 4)
         dropped = asked.fit(
@@ -74,9 +109,12 @@ class Repl:
         closing_line(llm, reply, params)
         asked.turns.append(Message("assistant", reply.text, reply.reasoning))
         self.conversation = asked
+        if self._kept_in:
+            asked.save(self._kept_in)
 
     def _clear(self, _: str) -> None:
         self.conversation = Conversation(self.conversation.system)
+        self._attached, self._kept_in = [], None
         note("The conversation is cleared.")
 
     def _retry(self, _: str) -> None:
@@ -86,9 +124,78 @@ class Repl:
             raise InputError("There is nothing to retry yet. Ask a question first.")
         if self._params.seed is not None:  # the same seed would give the same reply
             self._params = replace(self._params, seed=self._params.seed + 1)
-        if self._llm.requests.sampling(self._params).temperature == 0:
-            note("At temperature 0 the answer stays the same; --temperature makes it vary.")
+        if self.llm.requests.sampling(self._params).temperature == 0:
+            note("At temperature 0 the answer stays the same; /set temperature makes it vary.")
         self._answer(turns[: questions[-1] + 1])
+
+    def _attach(self, name: str) -> None:
+        path = _path(name, "/file")
+        if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
+            raise InputError(f"{path} is not a file of at most 1 MiB.")
+        if "\0" in (text := read_text(path).removesuffix("\n")):
+            raise InputError(f"{path} is not text. The model reads only text.")
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        self._attached.append(f"{path.name}:\n{fence}\n{text}\n{fence}")
+        note(f"{path.name} goes with your next message.")
+
+    def _think(self, how: str) -> None:
+        params = chat_settings.with_thinking(self._params, how)
+        if params.think != "off" and not self.llm.prompter.thinks:
+            raise InputError(f"{self.llm.name} does not think.")
+        self._adopt(params)
+
+    def _set(self, text: str) -> None:
+        name, _, value = text.removeprefix("parameter ").strip().partition(" ")
+        if name == "system":
+            self._system(value.strip())
+        elif name in ("think", "nothink"):
+            self._think(value.strip() if name == "think" else "off")
+        else:
+            self._adopt(chat_settings.with_setting(self._params, name, value.strip()))
+
+    def _adopt(self, params: SamplingParams) -> None:
+        options.check_request(self.llm, params)
+        self._params = params
+        self._show("parameters")
+
+    def _system(self, text: str) -> None:
+        text = _unfenced(text) if text.startswith(_FENCE) else re.sub(r'\A"([^"]*)"\Z', r"\1", text)
+        self.conversation.system = text or None
+        self._show("system")
+
+    def _model(self, name: str) -> None:
+        """The old one goes first, to make room, and comes back if the new one fails."""
+        if name:
+            resolve(name)
+            old, load = self.llm.name, self.llm.options
+            self.llm.close()
+            try:
+                self.llm = options.open_for_chat(name, load, self._params)
+            except FinbackError as error:
+                self.llm = options.open_for_chat(old, load, self._params)
+                raise InputError(f"{error} The chat goes on with {old}.") from None
+            self.conversation.first = 0
+        self._show("info")
+
+    def _show(self, what: str) -> None:
+        llm, params, messages = self.llm, self._params, self.conversation.messages()
+        if what not in ("", *_SHOWN):
+            raise InputError(f"/show takes nothing, or one of {', '.join(_SHOWN)}.")
+        if what in ("", "info"):
+            whole = replace(params, add_generation_prompt=True, continue_final_message=None)
+            used = (
+                len(llm.prompter.prompt(messages, whole).tokens) if self.conversation.turns else 0
+            )
+            note(f"Model: {llm.name}, {llm.plan.precision}, {llm.plan.device}")
+            note(f"Context: {used:,} of {llm.context:,} tokens")
+        if what in ("", "parameters"):
+            sampling = llm.requests.sampling(params)
+            values = {"temperature": sampling.temperature, "top_p": sampling.top_p} | params.given()
+            note(f"Settings: {', '.join(f'{name} {value}' for name, value in values.items())}")
+        if what in ("", "system"):
+            note(f"System prompt: {self.conversation.system or 'none'}")
+        if what == "template":
+            note(llm.prompter.source or "It has no template.")
 
     def _save(self, name: str) -> None:
         self.conversation.save(path := _path(name, "/save"))
@@ -96,46 +203,14 @@ class Repl:
 
     def _load(self, name: str) -> None:
         self.conversation = Conversation.load(path := _path(name, "/load"))
+        self._kept_in = None
         note(f"Loaded {len(self.conversation.turns)} messages from {path}.")
-
-
-def typed_lines(model: str) -> Iterator[str]:
-    """From a terminal, with editing and history; or else from a pipe."""
-    if not sys.stdin.isatty():
-        lines = decode_lines(
-            cast(io.BufferedReader, sys.stdin.buffer), "Standard input", lenient=True
-        )
-        yield from (line.removesuffix("\n") for line in lines)
-        return
-
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    history: History = InMemoryHistory()
-    with suppress(OSError):
-        storage.home().mkdir(parents=True, exist_ok=True)
-        (file := storage.home() / "history").touch(mode=0o600)
-        history = FileHistory(file)
-    session: PromptSession[str] = PromptSession(
-        ">>> ", history=history, key_bindings=keys, output=create_output(sys.stderr)
-    )
-    note(f"Chatting with {model}. Tab cuts a thought short; /help lists the commands.")
-    while True:
-        try:
-            yield session.prompt()
-        except KeyboardInterrupt:
-            note("Ctrl-D or /exit leaves.")
-        except EOFError:
-            return
 
 
 def _turns(lines: Iterator[str]) -> Iterator[str]:
     for text in lines:
-        while text.startswith(_FENCE) and not text[len(_FENCE) :].rstrip().endswith(_FENCE):
+        opening = re.match(f"(?:/system +|/set +system +)?{_FENCE}", text)
+        while opening and not text[opening.end() :].rstrip().endswith(_FENCE):
             text += "\n" + next(lines, _FENCE)
         if _unfenced(text).strip():
             yield text
@@ -148,5 +223,5 @@ def _unfenced(text: str) -> str:
 
 def _path(name: str, command: str) -> Path:
     if not (name := name.strip().strip("'\"")):
-        raise InputError(f"{command} needs a file's name, such as chat.json.")
+        raise InputError(f"{command} needs a file's name.")
     return Path(name).expanduser()

@@ -1,0 +1,53 @@
+"""What the user types in a chat, with editing, history and completion."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, cast
+
+from finback.cli.display import note
+from finback.files import storage
+from finback.files.text import decode_lines
+
+
+def typed_lines(model: str, completions: dict[str, Any]) -> Iterator[str]:
+    """From a terminal, or else from a pipe."""
+    if not sys.stdin.isatty():
+        lines = decode_lines(
+            cast(io.BufferedReader, sys.stdin.buffer), "Standard input", lenient=True
+        )
+        yield from (line.removesuffix("\n") for line in lines)
+        return
+
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    from finback.cli.completion import Commands
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    history: History = InMemoryHistory()
+    with suppress(OSError):
+        storage.home().mkdir(parents=True, exist_ok=True)
+        (file := storage.home() / "history").touch(mode=0o600)
+        history = FileHistory(file)
+    session: PromptSession[str] = PromptSession(
+        ">>> ",
+        history=history,
+        key_bindings=keys,
+        completer=Commands(completions),
+        complete_while_typing=False,
+        reserve_space_for_menu=4,
+        output=create_output(sys.stderr),
+    )
+    note(f"Chatting with {model}. Tab cuts a thought short; /help lists the commands.")
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            note("Ctrl-D or /exit leaves.")
+        except EOFError:
+            return
