@@ -45,7 +45,7 @@ def attention(plan, heads=2, kv_heads=1, size=32, q=None, numbers=64):
 
 def experts(plan, groups=1, chosen=1):
     each = [(matrix(), matrix(), matrix())] * 2
-    plan.experts(act(), act(), ones(2), groups, 1, chosen, 1.0, True, each, act(), act())
+    plan.experts(act(), act(), ones(2), groups, 1, chosen, 1.0, True, False, each, act(), act())
 
 
 def tree(plan, positions, parents):

@@ -99,6 +99,9 @@ class GraphFile:
         except (DecodeError, ValueError, IndexError):
             raise InputError(f"{path} is truncated, or is no ONNX model. Fetch it again.") from None
         self.graph = graph = self.model.graph
+        for node in graph.node:  # protobuf gives bytes for a name that is not UTF-8
+            if bytes in map(type, (node.op_type, node.domain, *node.input, *node.output)):
+                raise InputError(f"{path} has a damaged node. Fetch it again.")
         self.initializers = {t.name: Tensor(t, path.parent) for t in graph.initializer}
         given = [value for value in graph.input if value.name not in self.initializers]
         self.inputs = {value.name: self._port(value) for value in given}
