@@ -100,6 +100,13 @@ def test_an_onnx_graph(folders):
     check(path, changed | damage.some_bytes(path.read_bytes()), 100)
 
 
+def test_an_onnx_node_whose_name_is_not_text(folders, tmp_path):
+    data = (folders / "onnx/model.onnx").read_bytes()
+    (path := tmp_path / "model.onnx").write_bytes(data.replace(b"MatMulNBits", b"MatMul\xffBits"))
+    with pytest.raises(InputError, match="damaged node"):
+        GraphFile(path)
+
+
 @pytest.mark.parametrize("model", ["dense", "sharded", "onnx"])
 def test_any_one_file_missing_empty_or_a_folder(folders, model, tmp_path):
     folder = tiny.copy(folders / model, tmp_path / "model")

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from finback.errors import FinbackError
 from finback.server import errors, info, web
-from finback.server.errors import Failure
+from finback.server.errors import AnthropicFailure, Failure, OllamaFailure
 from finback.server.guards import Access, BoundedBody
 from finback.server.protocols import anthropic
 from finback.server.protocols.ollama import generate as ollama
@@ -36,7 +36,7 @@ def create_app(
         docs_url=None,  # both pages would run a CDN's scripts where the chat keeps its data
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"model": Failure}, "5XX": {"model": Failure}},
+        responses=_failing_as(Failure),
         exception_handlers=dict.fromkeys(
             (FinbackError, RequestValidationError, HTTPException), errors.handle
         ),
@@ -52,6 +52,13 @@ def create_app(
     for router in (chat.router, completions.router, responses.router, info.models):
         app.include_router(router, prefix="/v1")
         app.include_router(router, include_in_schema=False)  # as DeepSeek's API is also called
-    for router in (anthropic.router, ollama.router, library.router, info.router, web.router):
+    app.include_router(anthropic.router, responses=_failing_as(AnthropicFailure))
+    for router in (ollama.router, library.router):
+        app.include_router(router, responses=_failing_as(OllamaFailure))
+    for router in (info.router, web.router):
         app.include_router(router)
     return app
+
+
+def _failing_as(shape: type) -> dict[int | str, dict[str, Any]]:
+    return {"4XX": {"model": shape}, "5XX": {"model": shape}}

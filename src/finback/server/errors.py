@@ -29,6 +29,20 @@ class Cause(TypedDict):
     code: str | None
 
 
+class AnthropicCause(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicFailure(TypedDict):
+    type: str
+    error: AnthropicCause
+
+
+class OllamaFailure(TypedDict):
+    error: str
+
+
 class Failure(TypedDict):
     error: Cause
 
