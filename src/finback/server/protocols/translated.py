@@ -9,7 +9,8 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from itertools import chain
+from typing import Any, Literal
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -23,7 +24,6 @@ from finback.server.response import GenerationResponse, encode
 from finback.server.service import Service
 
 Json = dict[str, Any]
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class Open(BaseModel):
@@ -32,18 +32,15 @@ class Open(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-def validated(model: type[Model], given: Any, *place: str) -> Model:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise RequestValidationError(
-            [each | {"loc": ("body", *place, *each["loc"])} for each in error.errors()]
-        ) from None
-
-
 def chat_body(request: Open, **own: Any) -> ChatBody:
     given = (request.model_extra or {}) | {name: v for name, v in own.items() if v is not None}
-    if (body := validated(ChatBody, given)).n not in (None, 1):
+    try:
+        body = ChatBody.model_validate(given)
+    except ValidationError as error:
+        raise RequestValidationError(
+            [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+        ) from None
+    if body.n not in (None, 1):
         raise InputError("This route gives one reply. Leave n out.", "n")
     return body
 
@@ -116,19 +113,23 @@ class TranslatedResponse(GenerationResponse):
         return [generation]
 
     def whole(self, events: Sequence[Sequence[Event]]) -> Mapping[str, Any]:
-        for _ in self.chunks(0, events[0]):
+        for _ in self.read(events[0]):
             pass
         return self.document()
 
     def chunks(self, index: int, events: Sequence[Event]) -> Iterator[str]:
+        return chain.from_iterable(self.read(events))
+
+    def read(self, events: Sequence[Event]) -> Iterator[Iterable[str]]:
+        """Builds the blocks. The chunks for each change are made only if a stream takes them."""
         for event in events:
             if isinstance(event, Delta):
                 yield from self._add(event)
             elif isinstance(event, End):
                 self.end = event
-                yield from self.closed(self.blocks[-1]) if self.blocks else ()
+                yield self.closed(self.blocks[-1]) if self.blocks else ()
 
-    def _add(self, delta: Delta) -> Iterator[str]:
+    def _add(self, delta: Delta) -> Iterator[Iterable[str]]:
         call, last = delta.call, self.blocks[-1] if self.blocks else None
         block = Block(
             "call" if call else "reasoning" if delta.reasoning else "text", len(self.blocks)
@@ -138,9 +139,9 @@ class TranslatedResponse(GenerationResponse):
         if last and last.kind == block.kind and not block.id:
             block = last
         else:
-            yield from self.closed(last) if last else ()
+            yield self.closed(last) if last else ()
             self.blocks.append(block)
-            yield from self.opened(block)
+            yield self.opened(block)
         if piece := call.arguments if call else delta.reasoning or delta.text:
             block.pieces.append(piece)
-            yield from self.grown(block, piece)
+            yield self.grown(block, piece)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -127,6 +127,10 @@ async def _load(body: _Body, service: Service, empty: Json) -> Response:
     )
 
 
+def as_line(document: Json) -> str:
+    return encode(document) + "\n"
+
+
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
@@ -151,7 +155,6 @@ class _Chat(TranslatedResponse):
         )
         self._asked, self._loading = asked, 0.0
         self._logprobs: list[Logprobs] = []  # that no line has had yet
-        self._all_logprobs: list[Logprobs] = []
 
     def prompt(self) -> Prompt:
         self._loading = time.time() - self.created
@@ -178,44 +181,33 @@ class _Chat(TranslatedResponse):
     def document(self) -> Json:
         assert self.end
         calls = [block for block in self.blocks if block.kind == "call" and self._is_whole(block)]
-        self._logprobs = self._all_logprobs
         return (
             self._line(self.said(self.end.reply.text, self.end.reply.reasoning, calls))
             | self._ending()
         )
 
-    def chunks(self, index: int, events: Sequence[Event]) -> Iterator[str]:
-        self._logprobs += (found := [event for event in events if isinstance(event, Logprobs)])
-        self._all_logprobs += found
-        return super().chunks(index, events)
+    def read(self, events: Sequence[Event]) -> Iterator[Iterable[str]]:
+        self._logprobs += [event for event in events if isinstance(event, Logprobs)]
+        return super().read(events)
 
     def idle_chunk(self) -> str:
         """Its clients parse every line, so a blank one would not do."""
-        return encode(self._line(self.said())) + "\n"
+        return as_line(self._line(self.said()))
 
     def opened(self, block: Block) -> Iterator[str]:
         return iter(())
 
     def grown(self, block: Block, piece: str) -> Iterator[str]:
         if block.kind != "call":
-            yield (
-                encode(
-                    self._line(
-                        self.said(piece) if block.kind == "text" else self.said(thinking=piece)
-                    )
-                )
-                + "\n"
-            )
+            said = self.said(piece) if block.kind == "text" else self.said(thinking=piece)
+            yield as_line(self._line(said))
 
     def closed(self, block: Block) -> Iterator[str]:
         if block.kind == "call" and self._is_whole(block):
-            yield encode(self._line(self.said(calls=[block]))) + "\n"
+            yield as_line(self._line(self.said(calls=[block])))
 
     def last_chunk(self, error: ApiError | None) -> str:
-        return (
-            encode({"error": str(error)} if error else self._line(self.said()) | self._ending())
-            + "\n"
-        )
+        return as_line({"error": str(error)} if error else self._line(self.said()) | self._ending())
 
     def _is_whole(self, call: Block) -> bool:
         """Arguments are an object here, so those that were cut short cannot be told from none."""

@@ -18,9 +18,8 @@ from finback.hub.repo import HubId
 from finback.server.errors import ApiError, as_api_error
 from finback.server.errors import Json as JsonResponse
 from finback.server.offers import MachineOffers, Offer
-from finback.server.protocols.ollama.generate import NDJSON, timestamp
+from finback.server.protocols.ollama.generate import NDJSON, as_line, timestamp
 from finback.server.protocols.translated import Json
-from finback.server.response import encode
 from finback.server.service import Current, Service
 
 router = APIRouter()
@@ -74,7 +73,8 @@ async def show(body: Named, service: Current) -> Json:
         "general.parameter_count": offer.parameters,
         f"{offer.family}.context_length": offer.context,
     }
-    shared = {key: _entry(offer, "")[key] for key in ("details", "capabilities", "modified_at")}
+    entry = _entry(offer, "")
+    shared = {key: entry[key] for key in ("details", "capabilities", "modified_at")}
     return {
         "modelfile": "",
         "parameters": "",
@@ -176,6 +176,6 @@ def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
 async def _as_text(lines: AsyncIterator[Json]) -> AsyncIterator[str]:
     try:
         async for line in lines:
-            yield encode(line) + "\n"
+            yield as_line(line)
     except Exception as error:
-        yield encode({"error": str(as_api_error(error))}) + "\n"
+        yield as_line({"error": str(as_api_error(error))})

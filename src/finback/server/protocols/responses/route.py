@@ -94,7 +94,6 @@ class _Response(TranslatedResponse):
         self._asked, self._store = body, store
         self._functions = {function.name: function for function in functions(body.tools or ())}
         self._token, self._numbers = secrets.token_hex(16), itertools.count()
-        self._output: list[Json] = []
 
     def document(self) -> Json:
         assert self.end
@@ -114,7 +113,8 @@ class _Response(TranslatedResponse):
             },
         }
         if self._asked.store is not False:
-            items = [item.model_dump(exclude_defaults=True) for item in self._items] + self._output
+            items = [item.model_dump(exclude_defaults=True) for item in self._items]
+            items += document["output"]
             self._store.add(self.client, document["id"], Stored(encode(items), encode(document)))
         return document
 
@@ -141,8 +141,7 @@ class _Response(TranslatedResponse):
             yield self._text_event(block, "delta", delta=piece)
 
     def closed(self, block: Block) -> Iterator[str]:
-        is_cut = self.end is not None and self.end.reply.finish_reason == "length"
-        self._output.append(item := self._item(block, "incomplete" if is_cut else "completed"))
+        item = self._closed_item(block)
         if self._is_custom(block):
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
@@ -170,7 +169,10 @@ class _Response(TranslatedResponse):
             "created_at": int(self.created),
             "model": self.model,
             "status": status,
-            "output": self._output,
+            "output": [
+                self._closed_item(block)
+                for block in (self.blocks if self.end else self.blocks[:-1])
+            ],
             "error": None,
             "incomplete_details": None,
             "usage": None,
@@ -181,6 +183,10 @@ class _Response(TranslatedResponse):
             "tool_choice": asked.tool_choice or "auto",
             "parallel_tool_calls": self.params.parallel_tool_calls,
         }
+
+    def _closed_item(self, block: Block) -> Json:
+        is_cut = self.end and self.end.reply.finish_reason == "length" and block is self.blocks[-1]
+        return self._item(block, "incomplete" if is_cut else "completed")
 
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._id(block), "status": status}
