@@ -80,7 +80,7 @@ def test_a_date_or_time_is_allowed_exactly_if_pydantic_can_read_it(llm, kind):
     texts = {date: dates, time: times, datetime: [f"{d}T{t}" for d in dates for t in times]}
     for text in texts[kind]:
         tokens = tokenizer.encode(json.dumps([text]))
-        if len(grammar.masks(DraftTree.chain(tokens))) > len(tokens):
+        if len(grammar.masks(DraftTree(tokens, range(-1, len(tokens) - 1)))) > len(tokens):
             adapter.validate_python(text)
         else:
             with pytest.raises(pydantic.ValidationError):

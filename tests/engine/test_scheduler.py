@@ -95,6 +95,17 @@ class Rig:
 jobs = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 10))
 
 
+def run_and_check(rig, wave):
+    requests = [rig.request(*job) for job in wave]
+    rig.run(*requests)
+    for request, (prompt, count) in zip(requests, wave, strict=True):
+        wanted = list(prompt)
+        for _ in range(count):
+            wanted.append(next_token(wanted))
+        assert list(request.tokens) == wanted
+    return requests
+
+
 @settings(max_examples=300)
 @given(
     waves=st.lists(st.lists(jobs, min_size=1, max_size=6), min_size=1, max_size=5),
@@ -105,13 +116,7 @@ jobs = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.intege
 def test_every_request_reads_exactly_its_own_tokens(waves, pages, rows, keep):
     rig = Rig(pages, rows, keep=keep)
     for wave in waves:
-        requests = [rig.request(*job) for job in wave]
-        rig.run(*requests)
-        for request, (prompt, count) in zip(requests, wave, strict=True):
-            wanted = list(prompt)
-            for _ in range(count):
-                wanted.append(next_token(wanted))
-            assert list(request.tokens) == wanted
+        run_and_check(rig, wave)
         assert rig.pages.held == 0
     assert max(map(sum, rig.runner.steps)) <= rows
     rig.engine.close()
@@ -131,13 +136,7 @@ def test_branches_that_are_kept_reach_their_places_before_any_request_reads_them
         earlier = []
         for wave in waves:  # later waves go on from earlier replies, and so read their pages
             wave = [*wave, *((tokens[:18], 4) for tokens in earlier)]
-            requests = [rig.request(*job) for job in wave]
-            rig.run(*requests)
-            for request, (prompt, count) in zip(requests, wave, strict=True):
-                wanted = list(prompt)
-                for _ in range(count):
-                    wanted.append(next_token(wanted))
-                assert list(request.tokens) == wanted
+            requests = run_and_check(rig, wave)
             earlier = [list(request.tokens) for request in requests[:2]]
         rig.engine.close()
         moves.append(rig.runner.moves)

@@ -2,6 +2,12 @@
 
 from typing import NamedTuple
 
+SEVEN = {
+    "type": "object",
+    "properties": {"a": {"const": 7}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
 PATHS = {
     "chat": "/v1/chat/completions",
     "responses": "/v1/responses",

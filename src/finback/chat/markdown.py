@@ -36,7 +36,7 @@ def plugin(parser: MarkdownIt) -> None:
     blocks = ["paragraph", "reference", "blockquote", "list"]
     parser.block.ruler.at("blockquote", _quote, {"alt": blocks})
     parser.block.ruler.at("table", _table, {"alt": blocks[:2]})
-    parser.inline.ruler.before("newline", "indented", _indented)
+    parser.inline.ruler.at("newline", _indented)
     parser.inline.ruler.before("backticks", "literal", _literal)
     parser.inline.ruler.at("escape", _escape)
     parser.core.ruler.after("inline", "as_written", _as_written)

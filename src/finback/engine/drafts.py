@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 ROOT = -1  # the sequence's last token, as a parent
 
@@ -13,10 +12,6 @@ class DraftTree:
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
-
-    @classmethod
-    def chain(cls, tokens: Sequence[int]) -> Self:
-        return cls(tokens, range(ROOT, len(tokens) - 1))
 
     def __len__(self) -> int:
         return len(self.tokens)

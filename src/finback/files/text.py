@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from finback.errors import InputError
 
 _END_OF_FILE = "\x1a"  # which `copy` on Windows appends
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 def read_text(path: Path) -> str:
@@ -61,7 +61,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
-            if file.peek().startswith(_LFS_POINTER):
+            if file.peek().startswith(LFS_POINTER):
                 raise InputError(
                     f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
                 )

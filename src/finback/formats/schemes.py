@@ -103,8 +103,6 @@ class Quark(Document):
 class PackedIntegers(Document):
     """Matrices that are left as floats are rounded to int8, as those of any quantised model are."""
 
-    block: ClassVar[int] = 128
-
     @property
     def layout(self) -> Layout:
         raise NotImplementedError

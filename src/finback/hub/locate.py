@@ -84,7 +84,7 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
     is_folder, is_file = os.path.isdir, os.path.isfile
     if text and is_folder(path):
         return path.resolve()
-    if is_file(path) and (path.suffix.lower() in _SUFFIXES or peek_file(path, 0, 4)[0] == MAGIC):
+    if is_file(path) and (path.suffix.lower() in _SUFFIXES or _is_gguf_file(path)):
         return path.parent.resolve() / path.name
     safetensors.refuse_other_format(text)
     if is_file(path):

@@ -33,10 +33,6 @@ class Instance:
         self.llm.close()
 
     @property
-    def is_loaded(self) -> bool:
-        return self._engine is not None
-
-    @property
     def failure(self) -> FinbackError | None:
         return self._engine.failure if self._engine else None
 

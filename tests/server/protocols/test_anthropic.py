@@ -2,6 +2,7 @@
 
 import anthropic
 import pytest
+from support.protocols import SEVEN
 from support.server import serve
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
@@ -51,13 +52,7 @@ def test_why_it_stopped_and_what_it_used(ask, server):
 
 
 def test_a_schema_holds(ask):
-    schema = {
-        "type": "object",
-        "properties": {"a": {"const": 7}},
-        "required": ["a"],
-        "additionalProperties": False,
-    }
-    [text] = said(ask(output_config={"format": {"type": "json_schema", "schema": schema}}))
+    [text] = said(ask(output_config={"format": {"type": "json_schema", "schema": SEVEN}}))
     assert "".join(text.split()) == '{"a":7}'
 
 

@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from support.protocols import SEVEN
 
 from finback.server import limits
 from finback.server.errors import ApiError
@@ -49,13 +50,7 @@ def test_thinking_its_effort_and_usage(ask):
 
 
 def test_a_schema_holds(ask):
-    schema = {
-        "type": "object",
-        "properties": {"a": {"const": 7}},
-        "required": ["a"],
-        "additionalProperties": False,
-    }
-    form = {"type": "json_schema", "name": "x", "schema": schema, "strict": True}
+    form = {"type": "json_schema", "name": "x", "schema": SEVEN, "strict": True}
     assert json.loads(ask(text={"format": form}).output_text) == {"a": 7}
 
 

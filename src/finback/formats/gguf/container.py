@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from finback.errors import InputError
+from finback.files.text import LFS_POINTER
 from finback.quant.codebooks import CODEBOOKS
 from finback.quant.encoding import BF16, FP16, FP32, Encoding
 from finback.quant.gguf import RECORD_TYPES
@@ -114,7 +115,7 @@ class _Reader:
     def __init__(self, origin: str, peek: Peek) -> None:
         self._origin, self._peek, self.position = origin, peek, 0
         self._data, self.size = peek(0, _FIRST_READ)
-        if self._data.startswith(b"version https://git-lfs"):
+        if self._data.startswith(LFS_POINTER):
             raise InputError(f"{origin} is a Git LFS pointer. Run `git lfs pull` in its folder.")
         if self._take(min(4, self.size)) != MAGIC:
             raise InputError(f"{origin} is not a GGUF file. Fetch it again.")
