@@ -36,7 +36,9 @@ class Value:
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians per position, for each pair (i, i + head size / 2)
+    """Of n frequencies, the ith turns a head's columns i and i + n. Those from 2n on stay."""
+
+    frequencies: tuple[float, ...]  # radians per position
     gain: float = 1.0  # on the cosines and sines
 
     @property
@@ -172,6 +174,8 @@ class Attention(Cached):
 
     head_size: int
     rope: Rope
+    window: int = 0  # if not 0, a token sees only so many positions, its own included
+    sinks: Param | None = None  # for each head, one more score in its softmax, with no value
 
     @property
     def heads(self) -> int:
@@ -225,6 +229,14 @@ class Expert(NamedTuple):
     down: Param
 
 
+class Clamp(NamedTuple):
+    """In place of SwiGLU: g * sigmoid(slope * g) * (u + 1), where the gate g is at most `limit`
+    and the up u is within it on both sides."""
+
+    limit: float
+    slope: float
+
+
 class AllToAll(NamedTuple):
     """The encodings in which rows go to other ranks' experts and come back, if not their own."""
 
@@ -245,6 +257,9 @@ class Experts(Node):
     # unless it has rows of its own, which it sends to the other ranks' experts.
     first: int = 0
     all_to_all: AllToAll | None = None
+    router_bias: Param | None = None  # added to the scores, where `bias` only sways the choice
+    biases: tuple[Expert, ...] = field(default=(), repr=False, hash=False)  # of each matrix
+    clamp: Clamp | None = None
 
     @property
     def needs_all_rows(self) -> bool:
@@ -257,11 +272,13 @@ class Experts(Node):
 
     @property
     def params(self) -> list[Param]:
-        return [*super().params, *self.matrices]
+        return [*super().params, *self.matrices, *(bias for own in self.biases for bias in own)]
 
     def with_params(self, change: Callable[[Param], Param]) -> Self:
-        experts = tuple(Expert(*map(change, expert)) for expert in self.experts)
-        return replace(super().with_params(change), experts=experts)
+        experts, biases = (
+            tuple(Expert(*map(change, own)) for own in each) for each in (self.experts, self.biases)
+        )
+        return replace(super().with_params(change), experts=experts, biases=biases)
 
 
 @dataclass(frozen=True)
