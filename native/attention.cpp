@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include <cmath>
 #include <cstring>
 
 namespace finback {
@@ -15,9 +16,12 @@ int group_of(const Cache& shape) {
               shape.heads / shape.kv_heads <= kTileQueries && shape.head_size > 0 &&
               shape.head_size <= kMaxHeadSize && shape.rotary >= 0 && shape.rotary <= kMaxHeadSize,
           "attention takes up to 64 heads per KV head, of up to 512 values");
-  require((shape.rotary ? shape.rotary : shape.head_size) % 2 == 0, "rope turns values in pairs");
+  require(shape.rotary % 2 == 0, "rope turns values in pairs");
+  require(shape.window >= 0, "a window is negative");
   return shape.heads / shape.kv_heads;
 }
+
+int span_of(int position) { return spans_in(position + 1) - 1; }
 
 }  // namespace
 
@@ -58,7 +62,9 @@ Attention::TileSize Attention::tile_size(const Batch& batch) const {
     int64_t tasks = 0;
     for (int s = 0; s < batch.sequences(); ++s) {
       const int begin = batch.row_starts[s], rows = batch.row_starts[s + 1] - begin;
-      tasks += ceil_div(rows, size.rows) * spans_in(batch.positions[begin] + rows);
+      const int root = batch.positions[begin];
+      const int spans = spans_in(root + rows) - span_of(window_start(shape_, root));
+      tasks += ceil_div(rows, size.rows) * spans;
     }
     return tasks * (shape_.heads / size.heads) < pool_.threads();
   };
@@ -82,7 +88,7 @@ void Attention::prepare(const Batch& batch) {
   for (int s = 0; s < batch.sequences(); ++s) {
     const int begin = batch.row_starts[s], end = batch.row_starts[s + 1];
     const int tiles = ceil_div(end - begin, size.rows), root = batch.positions[begin];
-    const int32_t* pages = batch.pages.data() + batch.page_starts[s];
+    const int32_t* pages = batch.table(shape_.window).data() + batch.page_starts[s];
     // A branch that crosses into the next span is read by the tasks of both.
     const bool tree = batch.branches(s),
                crosses = spans_in(root + 1) < spans_in(root + end - begin);
@@ -103,15 +109,15 @@ void Attention::prepare(const Batch& batch) {
 }
 
 void Attention::add_tile(const QueryTile& tile, bool split, bool alone) {
-  const int spans = spans_in(tile.slot + tile.rows);
-  const size_t floats = spans * partial_floats(tile);
+  const int first = span_of(window_start(shape_, tile)), end = spans_in(tile.slot + tile.rows);
+  const size_t floats = (end - first) * partial_floats(tile);
   for (int head = 0; head < shape_.heads; head += tile.heads) {
     const int unit = static_cast<int>(units_.size());
-    units_.push_back({tile, head, spans, alone, split_floats_});
-    if (split && spans > 1 && split_floats_ + floats <= split_room_) {
+    units_.push_back({tile, head, first, end, alone, split_floats_});
+    if (split && end - first > 1 && split_floats_ + floats <= split_room_) {
       split_floats_ += floats;
       // The long spans first, so that short ones even out the end.
-      for (int span = spans - 1; span >= 0; --span) tasks_.push_back({unit, span});
+      for (int span = end - 1; span >= first; --span) tasks_.push_back({unit, span});
       for (int query = 0; query < tile.rows * tile.heads; ++query) merges_.push_back({unit, query});
     } else {
       tasks_.push_back({unit, kWhole});
@@ -123,20 +129,24 @@ void Attention::run(const Cache& cache, const Heads& in, const Activation& angle
                     const Activation& out) {
   const int size = cache.head_size;
   const auto head = [&](const Activation& x, int row, int h) { return row_of(x, row) + h * size; };
+  const auto rotate = [&](const float* x, int row, float factor, float* result) {
+    kernels_.rotate(x, row_of(angles, row), in.turned, factor, result);
+    for (int c = in.turned; c < size; ++c) result[c] = x[c] * factor;
+  };
   const auto append = [&](int row, int h) {
     float key[kMaxHeadSize];
-    kernels_.rotate(head(in.k, row, h), row_of(angles, row), size, 1, key);
+    rotate(head(in.k, row, h), row, 1, key);
     kernels_.append(cache, slots_[row], h, key, head(in.v, row, h));
   };
   pool_.run(static_cast<int>(shared_rows_.size()), [&](int index, int) {
     for (int h = 0; h < cache.kv_heads; ++h) append(shared_rows_[index], h);
   });
-  attend_all(cache, out, [&](const Unit& unit, int span, float* query) {
+  attend_all(cache, in.sinks, out, [&](const Unit& unit, int span, float* query) {
     for (int i = 0, row = unit.tile.row; i < unit.tile.rows; ++i, ++row) {
-      const bool in_span = span == kWhole || span == spans_in(unit.tile.slot + i + 1) - 1;
+      const bool in_span = span == kWhole || span == span_of(unit.tile.slot + i);
       if (unit.alone && in_span) append(row, unit.head / group_);
       for (int h = unit.head; h < unit.head + unit.tile.heads; ++h, query += size) {
-        kernels_.rotate(head(in.q, row, h), row_of(angles, row), size, scale * gain(cache), query);
+        rotate(head(in.q, row, h), row, scale * gain(cache), query);
       }
     }
   });
@@ -157,7 +167,7 @@ void Attention::run(const Cache& cache, const Latents& in, const Activation& ang
     rotate(row_of(in.latent, row) + rank, row, 1, latent + cache.padded_size);
     kernels_.append(cache, slots_[row], 0, nullptr, latent);
   });
-  attend_all(cache, out, [&](const Unit& unit, int, float* query) {
+  attend_all(cache, nullptr, out, [&](const Unit& unit, int, float* query) {
     for (int i = 0; i < unit.tile.rows * group_; ++i, query += key_size(cache)) {
       const int row = unit.tile.row + i / group_, h = unit.head + i % group_;
       const float* absorbed = row_of(in.absorbed, row) + h * rank;
@@ -171,7 +181,7 @@ void Attention::run(const Cache& cache, const Latents& in, const Activation& ang
 
 // Each task turns its own copy of the queries, which costs less than a loop and its barrier.
 template <class Queries>
-void Attention::attend_all(const Cache& cache, const Activation& result,
+void Attention::attend_all(const Cache& cache, const float* sinks, const Activation& result,
                            const Queries& write_queries) {
   const HeadOutput out{kernels_, result, rows_, cache.head_size};
   pool_.run(static_cast<int>(tasks_.size()), [&](int index, int thread) {
@@ -180,50 +190,56 @@ void Attention::attend_all(const Cache& cache, const Activation& result,
     float* own = private_.get() + thread * private_floats_;
     float* queries = own + 2 * tile_queries_ * stride_;
     write_queries(unit, span, queries);
-    if (span == kWhole) return attend_whole(cache, unit, queries, own, out);
-    float* partial = split_.get() + unit.offset + span * partial_floats(unit.tile);
-    kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, partial);
+    if (span != kWhole) {
+      float* partial = split_.get() + unit.offset + (span - unit.first) * partial_floats(unit.tile);
+      return kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, partial);
+    }
+    attend_whole(cache, unit, queries, own);
+    for (int query = 0; query < unit.tile.rows * unit.tile.heads; ++query) {
+      finish(cache, unit, query, own + query * stride_, sinks, out);
+    }
   });
   pool_.run(static_cast<int>(merges_.size()), [&](int index, int) {
     const auto [which, query] = merges_[index];
     const Unit& unit = units_[which];
     float* total = split_.get() + unit.offset + query * stride_;
-    for (int span = 1; span < unit.spans; ++span) {
-      merge(unit, query, span, total + span * partial_floats(unit.tile), total);
+    for (int span = unit.first + 1; span < unit.end; ++span) {
+      merge(unit, query, span, total + (span - unit.first) * partial_floats(unit.tile), total);
     }
-    finish(cache, unit, query, total, out);
+    finish(cache, unit, query, total, sinks, out);
   });
   out.all_written(pool_);
 }
 
 void Attention::attend_whole(const Cache& cache, const Unit& unit, const float* queries,
-                             float* total, const HeadOutput& out) const {
+                             float* total) const {
   const int count = unit.tile.rows * unit.tile.heads;
   float* partial = total + partial_floats(unit.tile);
-  for (int span = 0; span < unit.spans; ++span) {
-    kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, span ? partial : total);
-    for (int query = 0; query < count && span; ++query) {
+  kernels_.attend(cache, unit.tile, unit.head / group_, unit.first, queries, total);
+  for (int span = unit.first + 1; span < unit.end; ++span) {
+    kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, partial);
+    for (int query = 0; query < count; ++query) {
       merge(unit, query, span, partial + query * stride_, total + query * stride_);
     }
-  }
-  for (int query = 0; query < count; ++query) {
-    finish(cache, unit, query, total + query * stride_, out);
   }
 }
 
 void Attention::merge(const Unit& unit, int query, int span, const float* partial,
                       float* total) const {
-  if (positions_[unit.tile.row + query / unit.tile.heads] >= start_of(span)) {
+  const int position = positions_[unit.tile.row + query / unit.tile.heads];
+  // A total that has seen nothing yet has a mass of zero, and so becomes exactly this span's.
+  if (position >= start_of(span) && window_start(shape_, position) < start_of(span + 1)) {
     kernels_.merge(partial, shape_.padded_size, total);
   }
 }
 
 void Attention::finish(const Cache& cache, const Unit& unit, int query, const float* total,
-                       const HeadOutput& out) const {
+                       const float* sinks, const HeadOutput& out) const {
   Softmax softmax;
   std::memcpy(&softmax, total + cache.padded_size, sizeof softmax);
   const int row = unit.tile.row + query / unit.tile.heads,
             head = unit.head + query % unit.tile.heads;
+  if (sinks) softmax.mass += std::exp(sinks[head] - softmax.peak);
   const float inverse = gain(cache) / softmax.mass;
   float* values = out.of(row, head);
   for (int c = 0; c < out.size; ++c) values[c] = total[c] * inverse;

@@ -13,6 +13,8 @@ namespace finback {
 
 struct Heads {
   Activation q, k, v;
+  int turned;                    // of each head, the first so many values take rope
+  const float* sinks = nullptr;  // for each head, one more score in its softmax, with no value
 };
 
 // What latent attention reads. Each head of `q` ends in its rotary part, and so does `latent`.
@@ -31,9 +33,10 @@ class Attention {
  public:
   Attention(Pool& pool, const Kernels& kernels, const Cache& shape, int max_rows);
 
+  int window() const { return shape_.window; }
   bool fits(const Cache& cache) const;
 
-  // Lists the tasks, once for all layers.
+  // Lists the tasks, once for all layers of its window.
   void prepare(const Batch& batch);
 
   // Applies rope, writes the new keys and values, and attends.
@@ -47,9 +50,10 @@ class Attention {
 
   struct Unit {  // one tile under one KV head
     QueryTile tile;
-    int head, spans;  // its first query head
-    bool alone;       // no other tile reads its rows, so its own tasks can write them to the cache
-    size_t offset;    // of its partial results, if it is split
+    int head;        // its first query head
+    int first, end;  // the spans that it reads
+    bool alone;      // no other tile reads its rows, so its own tasks can write them to the cache
+    size_t offset;   // of its partial results, if it is split
   };
   struct Task {
     int unit, part;  // a span to attend to, or kWhole; or a query to merge
@@ -61,12 +65,12 @@ class Attention {
   TileSize tile_size(const Batch& batch) const;
   void add_tile(const QueryTile& tile, bool split, bool alone);
   template <class Queries>
-  void attend_all(const Cache& cache, const Activation& result, const Queries& write_queries);
-  void attend_whole(const Cache& cache, const Unit& unit, const float* queries, float* total,
-                    const HeadOutput& out) const;
+  void attend_all(const Cache& cache, const float* sinks, const Activation& result,
+                  const Queries& write_queries);
+  void attend_whole(const Cache& cache, const Unit& unit, const float* queries, float* total) const;
   void merge(const Unit& unit, int query, int span, const float* partial, float* total) const;
   void finish(const Cache& cache, const Unit& unit, int query, const float* total,
-              const HeadOutput& out) const;
+              const float* sinks, const HeadOutput& out) const;
   size_t partial_floats(const QueryTile& tile) const;
 
   Pool& pool_;

@@ -13,6 +13,13 @@ struct Batch {
   std::span<const int32_t> wanted;  // the rows whose outputs are needed
   // For trees: the earlier row that each one follows. Empty where each follows the one before.
   std::span<const int32_t> parents = {};
+  // The page table of layers with a window, if they have their own. It is laid out as `pages` is,
+  // and only the entries within the rows' windows are read.
+  std::span<const int32_t> window_pages = {};
+
+  std::span<const int32_t> table(bool slides) const {
+    return slides && !window_pages.empty() ? window_pages : pages;
+  }
 
   int parent(int row) const { return parents.empty() ? row - 1 : parents[row]; }
   bool branches(int sequence) const {

@@ -21,6 +21,13 @@ int take_best(float* scores, int count) {
   return static_cast<int>(best - scores);
 }
 
+void add_bias(Outputs& outputs, std::span<const float> bias) {
+  if (bias.empty()) return;
+  outputs.each([&](int, int panel, float* __restrict line) {
+    for (int i = 0; i < kPanel; ++i) line[i] += bias[panel * kPanel + i];
+  });
+}
+
 }  // namespace
 
 ExpertsStep::Rows::Rows(size_t count, int width)
@@ -51,12 +58,14 @@ void ExpertsStep::check(const Activation& x, const Activation& scores, const Rou
               count % r.groups == 0 && r.chosen == chosen_ &&
               r.chosen <= count / r.groups * r.kept_groups,
           "the routing does not fit the experts");
-  const auto fits = [](const Matrix& w, int in, int out) {
-    return w.blocks * kBlock == in && w.panels * kPanel == out;
+  const auto fits = [](const Matrix& w, std::span<const float> bias, int in, int out) {
+    return w.blocks * kBlock == in && w.panels * kPanel == out &&
+           (bias.empty() || std::ssize(bias) == out);
   };
-  for (const auto& [gate, up, down] : experts) {
-    require(x.width == inputs_.width && fits(gate, x.width, middles_.width) &&
-                fits(up, x.width, middles_.width) && fits(down, middles_.width, x.width),
+  for (const auto& [gate, up, down, gate_bias, up_bias, down_bias] : experts) {
+    require(x.width == inputs_.width && fits(gate, gate_bias, x.width, middles_.width) &&
+                fits(up, up_bias, x.width, middles_.width) &&
+                fits(down, down_bias, middles_.width, x.width),
             "all experts must have one shape");
     for (const Format format : {gate.format, up.format}) {
       require(is_quantized(format) ? x.blocks != nullptr : x.values != nullptr,
@@ -118,8 +127,8 @@ Activation ExpertsStep::middle_of(const Group& group, const Expert& expert) cons
 }
 
 void ExpertsStep::run(const Activation& x, const Activation& scores, const Routing& routing,
-                      std::span<const Expert> experts, const Activation& residual,
-                      const Activation& out, int rows) {
+                      std::span<const Expert> experts, std::optional<Clamp> clamp,
+                      const Activation& residual, const Activation& out, int rows) {
   pool_.run(rows, [&](int row, int) {
     route(row_of(scores, row), routing, row, &choices_[row * chosen_]);
   });
@@ -145,9 +154,15 @@ void ExpertsStep::run(const Activation& x, const Activation& scores, const Routi
     const Activation input = input_of(group, expert), middle = middle_of(group, expert);
     const Panels own = panel_group(0, panels, task % panel_groups);
     for (int row = 0; row < group.count; row += kTileRows) {
-      const Outputs gates(kernels_, expert.gate, own, input, group.count, row);
+      Outputs gates(kernels_, expert.gate, own, input, group.count, row);
       Outputs outputs(kernels_, expert.up, own, input, group.count, row);
-      kernels_.swiglu(gates.values, outputs.values, outputs.size());
+      add_bias(gates, expert.gate_bias);
+      add_bias(outputs, expert.up_bias);
+      if (clamp) {
+        kernels_.clamped_swiglu(gates.values, outputs.values, outputs.size(), *clamp);
+      } else {
+        kernels_.swiglu(gates.values, outputs.values, outputs.size());
+      }
       outputs.each([&](int r, int panel, const float* line) {
         emit(kernels_, middle, group.count, r, panel, line);
       });
@@ -169,6 +184,7 @@ void ExpertsStep::run(const Activation& x, const Activation& scores, const Routi
       const Expert& expert = experts[group.expert];
       for (int row = 0; row < group.count; row += kTileRows) {
         Outputs outputs(kernels_, expert.down, own, middle_of(group, expert), group.count, row);
+        add_bias(outputs, expert.down_bias);
         outputs.each([&](int r, int panel, const float* line) {
           const Choice& choice = choices_[group.first + r];
           float* sum = row_of(out, choice.row) + panel * kPanel;

@@ -1,6 +1,7 @@
 // Routed experts. A step's rows are grouped by expert, so that each weight is read once.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,8 @@ namespace finback {
 
 struct Expert {
   Matrix gate, up, down;
+  // Each is empty, or padded to its matrix's panels.
+  std::span<const float> gate_bias = {}, up_bias = {}, down_bias = {};
 };
 
 // A row takes the `chosen` experts whose sigmoid plus bias is highest, within the `kept_groups`
@@ -33,8 +36,8 @@ class ExpertsStep {
   void check(const Activation& x, const Activation& scores, const Routing& routing,
              std::span<const Expert> experts) const;
   void run(const Activation& x, const Activation& scores, const Routing& routing,
-           std::span<const Expert> experts, const Activation& residual, const Activation& out,
-           int rows);
+           std::span<const Expert> experts, std::optional<Clamp> clamp, const Activation& residual,
+           const Activation& out, int rows);
 
  private:
   struct Choice {

@@ -184,11 +184,17 @@ struct Cache {
   CacheType type;
   int heads, kv_heads, head_size, padded_size;
   int rotary = 0;  // of a latent cache, whose `kv_heads` only divide the heads into groups
+  int window = 0;  // if not 0, a row sees only so many positions, its own included
 };
 
 struct Slot {
   int page, index;
 };
+
+// The first position that a row sees.
+static constexpr int window_start(const Cache& cache, int position) {
+  return cache.window && position >= cache.window ? position - cache.window + 1 : 0;
+}
 
 static constexpr int key_size(const Cache& cache) {
   return cache.rotary ? cache.padded_size + cache.rotary : cache.head_size;

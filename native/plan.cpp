@@ -119,26 +119,27 @@ void Plan::matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Proje
   steps_.push_back([step, this] { step.run(rows_); });
 }
 
-void Plan::attention(Cache cache, int pages, Activation q, Activation k, Activation v,
-                     Activation angles, float scale, Activation out) {
-  use_cache(cache, pages);
-  require_floats({q, k, v, angles, out});
-  require(fits(cache.heads, cache.head_size, std::min(q.width, out.width)) &&
-              fits(cache.kv_heads, cache.head_size, std::min(k.width, v.width)) &&
-              angles.width >= cache.head_size,
+void Plan::attention(Cache cache, int pages, Heads in, Activation angles, float scale,
+                     Activation out) {
+  Attention* const attention = &use_cache(cache, pages);
+  require_floats({in.q, in.k, in.v, angles, out});
+  require(in.turned > 0 && in.turned % 2 == 0, "rope turns values in pairs");
+  require(fits(cache.heads, cache.head_size, std::min(in.q.width, out.width)) &&
+              fits(cache.kv_heads, cache.head_size, std::min(in.k.width, in.v.width)) &&
+              in.turned <= std::min(angles.width, cache.head_size),
           "attention does not fit its activations");
-  steps_.push_back([=, this] { attention_->run(cache, Heads{q, k, v}, angles, scale, out); });
+  steps_.push_back([=] { attention->run(cache, in, angles, scale, out); });
 }
 
 void Plan::latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
                             Activation out) {
-  use_cache(cache, pages);
+  Attention* const attention = &use_cache(cache, pages);
   require_floats({in.q, in.absorbed, in.latent, angles, out});
   require(fits(cache.heads, cache.head_size, std::min(in.absorbed.width, out.width)) &&
               fits(cache.heads, in.query_size, in.q.width) && in.query_size >= cache.rotary &&
               in.latent.width >= cache.head_size + cache.rotary && angles.width >= cache.rotary,
           "attention does not fit its activations");
-  steps_.push_back([=, this] { attention_->run(cache, in, angles, scale, out); });
+  steps_.push_back([=] { attention->run(cache, in, angles, scale, out); });
 }
 
 void Plan::require_room(const Activation& x) const {
@@ -152,11 +153,17 @@ void Plan::require_floats(std::initializer_list<Activation> activations) const {
   }
 }
 
-void Plan::use_cache(const Cache& cache, int pages) {
-  if (!attention_) attention_.emplace(pool_, kernels_, cache, max_rows_);
-  require(attention_->fits(cache), "all layers must have the same heads");
-  pages_ = std::min(pages_, pages);
+Attention& Plan::use_cache(const Cache& cache, int pages) {
+  const auto found = std::find_if(attentions_.begin(), attentions_.end(),
+                                  [&](const Attention& a) { return a.window() == cache.window; });
+  Attention& attention = found != attentions_.end()
+                             ? *found
+                             : attentions_.emplace_back(pool_, kernels_, cache, max_rows_);
+  require(attention.fits(cache), "all layers must have the same heads");
+  int& limit = cache.window ? window_pages_ : pages_;
+  limit = std::min(limit, pages);
   caches_.push_back(cache);
+  return attention;
 }
 
 void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int heads, int size,
@@ -197,7 +204,7 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
 }
 
 void Plan::experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
-                   Activation residual, Activation out) {
+                   std::optional<Clamp> clamp, Activation residual, Activation out) {
   require_room(x);
   require_floats({scores, residual, out});
   if (!experts_step_) experts_step_.emplace(pool_, kernels_, experts, routing, max_rows_);
@@ -211,7 +218,7 @@ void Plan::experts(Activation x, Activation scores, Routing routing, std::vector
     }
   }
   steps_.push_back(
-      [=, this] { experts_step_->run(x, scores, routing, experts, residual, out, rows_); });
+      [=, this] { experts_step_->run(x, scores, routing, experts, clamp, residual, out, rows_); });
 }
 
 void Plan::select_rows(std::vector<std::pair<Activation, Activation>> copies) {
@@ -234,19 +241,21 @@ void Plan::run(const Batch& batch) {
   check(batch);
   batch_ = batch;
   rows_ = batch.rows();
-  if (attention_) attention_->prepare(batch);
+  for (Attention& attention : attentions_) attention.prepare(batch);
   for (size_t i = 0; i < steps_.size() && rows_ > 0; ++i) steps_[i]();
 }
 
-void Plan::move(std::span<const std::pair<int64_t, int64_t>> moves) {
+void Plan::move(std::span<const std::pair<int64_t, int64_t>> moves, bool slides) {
   const auto slot = [&](int64_t index) {
     return Slot{static_cast<int>(index / kPanel), static_cast<int>(index % kPanel)};
   };
   for (const auto& [from, to] : moves) {
-    require(std::min(from, to) >= 0 && std::max(from, to) / kPanel < pages_,
-            "a slot is outside the cache");
+    require(
+        std::min(from, to) >= 0 && std::max(from, to) / kPanel < (slides ? window_pages_ : pages_),
+        "a slot is outside the cache");
   }
   pool_.run(static_cast<int>(caches_.size()), [&](int layer, int) {
+    if ((caches_[layer].window > 0) != slides) return;
     for (const auto& [from, to] : moves) kernels_.copy_slot(caches_[layer], slot(from), slot(to));
   });
 }
@@ -256,8 +265,9 @@ void Plan::check(const Batch& batch) const {
   require(batch.rows() <= max_rows_ && std::ssize(batch.wanted) <= max_rows_, "too many rows");
   require(batch.positions.size() == batch.tokens.size() &&
               (batch.parents.empty() || batch.parents.size() == batch.tokens.size()) &&
-              batch.sequences() >= 0 && batch.page_starts.size() == batch.row_starts.size() &&
-              batch.row_starts[0] == 0 && batch.row_starts.back() == batch.rows() &&
+              batch.table(true).size() == batch.pages.size() && batch.sequences() >= 0 &&
+              batch.page_starts.size() == batch.row_starts.size() && batch.row_starts[0] == 0 &&
+              batch.row_starts.back() == batch.rows() &&
               all_below(batch.row_starts, batch.rows() + 1) &&
               all_below(batch.page_starts, static_cast<int>(batch.pages.size()) + 1),
           "the batch's arrays disagree");
@@ -270,6 +280,7 @@ void Plan::check(const Batch& batch) const {
     require(rows > 0, "a sequence has no rows");
     const int64_t first = batch.positions[begin];
     require(first >= 0 && first + rows <= room, "a position has no page");
+    check_windows(batch, s);
     require(rows <= kTreeRows || !batch.branches(s), "a tree has too many rows");
     for (int row = begin + 1; row < begin + rows; ++row) {
       const int parent = batch.parent(row);
@@ -277,6 +288,18 @@ void Plan::check(const Batch& batch) const {
           parent >= begin && parent < row && batch.positions[row] == batch.positions[parent] + 1,
           "a row does not follow an earlier one of its sequence");
     }
+  }
+}
+
+void Plan::check_windows(const Batch& batch, int s) const {
+  const int begin = batch.row_starts[s], root = batch.positions[begin];
+  const int end = ceil_div(root + batch.row_starts[s + 1] - begin, kPanel);
+  for (const Attention& attention : attentions_) {
+    if (!attention.window()) continue;
+    const int first = std::max(0, root - attention.window() + 1) / kPanel;
+    require(all_below(batch.table(true).subspan(batch.page_starts[s] + first, end - first),
+                      window_pages_),
+            "a page is outside the cache");
   }
 }
 

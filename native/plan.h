@@ -1,6 +1,7 @@
 // A forward pass as a list of steps over buffers that the caller owns.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <limits>
 #include <optional>
@@ -31,8 +32,7 @@ class Plan {
   // See `MatmulStep`.
   void matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Projection> projections,
               std::optional<Projection> gate);
-  void attention(Cache cache, int pages, Activation q, Activation k, Activation v,
-                 Activation angles, float scale, Activation out);
+  void attention(Cache cache, int pages, Heads in, Activation angles, float scale, Activation out);
   // Leaves each head's weighted sum of latents.
   void latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
                         Activation out);
@@ -42,13 +42,14 @@ class Plan {
                 Activation out);
   // out = residual + the weighted outputs of the experts that each row's scores choose.
   void experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
-               Activation residual, Activation out);
+               std::optional<Clamp> clamp, Activation residual, Activation out);
   // Copies each first to its second, keeping only the wanted rows, on which later steps then run.
   void select_rows(std::vector<std::pair<Activation, Activation>> copies);
 
   void run(const Batch& batch);
-  // Copies keys and values from slot to slot, in order. A slot is kPanel * page + index.
-  void move(std::span<const std::pair<int64_t, int64_t>> moves);
+  // Copies keys and values from slot to slot, in order: in the layers that have a window, or in the
+  // others. A slot is kPanel * page + index.
+  void move(std::span<const std::pair<int64_t, int64_t>> moves, bool slides = false);
   const std::vector<Share>& shares() const { return shares_; }
 
  private:
@@ -57,15 +58,17 @@ class Plan {
                    void (*combine)(const float*, float*, int));
   void require_room(const Activation& x) const;
   void require_floats(std::initializer_list<Activation> activations) const;
-  void use_cache(const Cache& cache, int pages);
+  Attention& use_cache(const Cache& cache, int pages);
   void check(const Batch& batch) const;
+  void check_windows(const Batch& batch, int sequence) const;
   void quantize_row(const Activation& x, int row) const;
 
   Pool& pool_;
   const Kernels& kernels_;
   const int max_rows_;
-  int vocabulary_ = std::numeric_limits<int>::max(), pages_ = std::numeric_limits<int>::max();
-  std::optional<Attention> attention_;
+  static constexpr int kAny = std::numeric_limits<int>::max();
+  int vocabulary_ = kAny, pages_ = kAny, window_pages_ = kAny;
+  std::deque<Attention> attentions_;  // one for each window
   std::optional<ExpertsStep> experts_step_;
   std::vector<std::function<void()>> steps_;
   std::vector<Cache> caches_;

@@ -56,12 +56,19 @@ void bind_plan(nb::module_& m) {
       .def("swiglu", &Plan::swiglu)
       .def("concat", &Plan::concat)
       .def("matmul", &Plan::matmul, "x"_a, "ends"_a.none(), "projections"_a, "gate"_a.none())
-      .def("attention",
-           [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
-              Activation k, Activation v, Activation angles, float scale, Activation out) {
-             const Cache cache = cache_in(pages, heads, kv_heads, head_size, 0);
-             self.attention(cache, extent(pages, 0), q, k, v, angles, scale, out);
-           })
+      .def(
+          "attention",
+          [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
+             Activation k, Activation v, Activation angles, float scale, Activation out, int turned,
+             int window, std::optional<Vector> sinks) {
+            Cache cache = cache_in(pages, heads, kv_heads, head_size, 0);
+            cache.window = window;
+            require(!sinks || extent(*sinks, 0) == heads, "each head has one sink");
+            const Heads in{q, k, v, turned, sinks ? sinks->data() : nullptr};
+            self.attention(cache, extent(pages, 0), in, angles, scale, out);
+          },
+          "pages"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "q"_a, "k"_a, "v"_a, "angles"_a,
+          "scale"_a, "out"_a, "turned"_a, "window"_a = 0, "sinks"_a = nb::none())
       .def("latent_attention",
            [](Plan& self, Pages pages, int heads, int query_size, int rotary, bool interleaved,
               Activation q, Activation absorbed, Activation latent, Vector norm, float epsilon,
@@ -74,31 +81,50 @@ void bind_plan(nb::module_& m) {
              self.latent_attention(cache, extent(pages, 0), in, angles, scale, out);
            })
       .def("per_head", &Plan::per_head)
-      .def("experts",
-           [](Plan& self, Activation x, Activation scores, Vector bias, int groups, int kept_groups,
-              int chosen, float gain, bool normalize, bool softmax,
-              const std::vector<std::tuple<Matrix, Matrix, Matrix>>& matrices, Activation residual,
-              Activation out) {
-             std::vector<Expert> experts;
-             for (const auto& [gate, up, down] : matrices) experts.push_back({gate, up, down});
-             const Routing routing{span(bias), groups,    kept_groups, chosen,
-                                   gain,       normalize, softmax};
-             self.experts(x, scores, routing, std::move(experts), residual, out);
-           })
+      .def(
+          "experts",
+          [](Plan& self, Activation x, Activation scores, Vector bias, int groups, int kept_groups,
+             int chosen, float gain, bool normalize, bool softmax,
+             const std::vector<std::tuple<Matrix, Matrix, Matrix>>& matrices, Activation residual,
+             Activation out, const std::vector<std::tuple<Vector, Vector, Vector>>& biases,
+             std::optional<std::pair<float, float>> clamp) {
+            require(biases.empty() || biases.size() == matrices.size(), "some experts lack biases");
+            std::vector<Expert> experts;
+            for (const auto& [gate, up, down] : matrices) experts.push_back({gate, up, down});
+            for (size_t e = 0; e < biases.size(); ++e) {
+              const auto& [gate, up, down] = biases[e];
+              experts[e].gate_bias = span(gate);
+              experts[e].up_bias = span(up);
+              experts[e].down_bias = span(down);
+            }
+            std::optional<Clamp> rule;
+            if (clamp) rule = Clamp{clamp->first, clamp->second};
+            const Routing routing{span(bias), groups,    kept_groups, chosen,
+                                  gain,       normalize, softmax};
+            self.experts(x, scores, routing, std::move(experts), rule, residual, out);
+          },
+          "x"_a, "scores"_a, "bias"_a, "groups"_a, "kept_groups"_a, "chosen"_a, "gain"_a,
+          "normalize"_a, "softmax"_a, "matrices"_a, "residual"_a, "out"_a, "biases"_a,
+          "clamp"_a.none())
       .def("select_rows", &Plan::select_rows)
       .def(
           "run",
           [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages, Ints page_starts,
-             Ints wanted, std::optional<Ints> parents) {
+             Ints wanted, std::optional<Ints> parents, std::optional<Ints> window_pages) {
             const nb::gil_scoped_release unlocked;
             self.run({span(tokens), span(positions), span(row_starts), span(pages),
                       span(page_starts), span(wanted),
-                      parents ? span(*parents) : std::span<const int32_t>()});
+                      parents ? span(*parents) : std::span<const int32_t>(),
+                      window_pages ? span(*window_pages) : std::span<const int32_t>()});
           },
           "tokens"_a, "positions"_a, "row_starts"_a, "pages"_a, "page_starts"_a, "wanted"_a,
-          "parents"_a = nb::none())
-      .def("move", [](Plan& self,
-                      const std::vector<std::pair<int64_t, int64_t>>& moves) { self.move(moves); })
+          "parents"_a = nb::none(), "window_pages"_a = nb::none())
+      .def(
+          "move",
+          [](Plan& self, const std::vector<std::pair<int64_t, int64_t>>& moves, bool slides) {
+            self.move(moves, slides);
+          },
+          "moves"_a, "slides"_a = false)
       .def("place", [](Plan& self, const std::vector<int>& nodes) {
         const nb::gil_scoped_release unlocked;
         size_t bytes = 0;

@@ -103,18 +103,21 @@ void score_latents(const Cache& cache, const int32_t* page_ids, int length, cons
   }
 }
 
-// Turns the scores of a span's slots into weights, of which all from `visible` on are zero.
-Softmax weigh(float* scores, int visible, int length) {
-  const float peak = largest(scores, visible);
-  const Softmax softmax{peak, exponentiate(scores, visible, peak, 1, scores)};
+// Turns the scores of a span's slots into weights, which are zero outside [first, visible).
+Softmax weigh(float* scores, int first, int visible, int length) {
+  first = first > 0 ? lesser(first, visible) : 0;
+  float* const seen = scores + first;
+  const float peak = largest(seen, visible - first);
+  const Softmax softmax{peak, exponentiate(seen, visible - first, peak, 1, seen)};
+  for (int i = 0; i < first; ++i) scores[i] = 0;
   for (int i = visible; i < length; ++i) scores[i] = 0;
   return softmax;
 }
 
 // The same for a row of a tree. Its path's scores are weighed at their positions and then put back,
-// so every sum has the terms and the order that it would have in a chain. `root` counts from the
-// span's start, and the span has `size` positions.
-Softmax weigh_path(float* scores, uint64_t path, int root, int size, int length) {
+// so every sum has the terms and the order that it would have in a chain. `first` and `root`
+// count from the span's start, and the span has `size` positions.
+Softmax weigh_path(float* scores, uint64_t path, int first, int root, int size, int length) {
   const int trunk = root > 0 ? root : 0;
   int slots[kTreeRows], count = 0;
   for (int slot = root, position = root; path; ++slot, path >>= 1) {
@@ -122,7 +125,7 @@ Softmax weigh_path(float* scores, uint64_t path, int root, int size, int length)
     if (position >= 0 && position < size) scores[position] = scores[slots[count++] = slot];
     ++position;
   }
-  const Softmax softmax = weigh(scores, trunk + count, length);
+  const Softmax softmax = weigh(scores, first, trunk + count, length);
   while (count--) {
     const float weight = scores[trunk + count];
     scores[trunk + count] = 0;
@@ -137,7 +140,10 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
                const float* queries, float* partial) {
   alignas(64) float scores[kTileQueries * kScoreStride];
   const int count = tile.rows * tile.heads, end = tile.slot + tile.rows;
-  const int start = start_of(span), stop = start_of(span + 1);
+  // The pages before the window may belong to another sequence by now.
+  const int earliest = window_start(cache, tile) / kPanel * kPanel;
+  const int start = earliest > start_of(span) ? earliest : start_of(span);
+  const int stop = start_of(span + 1);
   const bool branches = tile.paths && stop > tile.root;
   const int length = (branches ? end : lesser(stop, end)) - start;
   const int pages = ceil_div(length, kPanel);
@@ -171,9 +177,11 @@ void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
   for (int q = 0; q < count; ++q) {
     float* row = scores + q * kScoreStride;
     const int r = q / tile.heads, reach = tile.slot + r + 1 - start;
+    const int position = tile.paths ? tile.root + std::popcount(tile.paths[r]) - 1 : tile.slot + r;
+    const int first = window_start(cache, position) - start;
     const Softmax softmax =
-        branches ? weigh_path(row, tile.paths[r], tile.root - start, stop - start, length)
-                 : weigh(row, reach > 0 ? lesser(reach, length) : 0, length);
+        branches ? weigh_path(row, tile.paths[r], first, tile.root - start, stop - start, length)
+                 : weigh(row, first, reach > 0 ? lesser(reach, length) : 0, length);
     std::memset(partial + q * stride, 0, cache.padded_size * sizeof(float));
     std::memcpy(partial + q * stride + cache.padded_size, &softmax, sizeof softmax);
   }

@@ -18,6 +18,7 @@ extern const Kernels FINBACK_ISA = {
     .hadamard = hadamard,
     .quantize = quantize,
     .swiglu = swiglu,
+    .clamped_swiglu = clamped_swiglu,
     .dot = dot,
     .peaks = peaks,
     .exponentiate = exponentiate,

@@ -59,6 +59,17 @@ struct QueryTile {
   int root;
 };
 
+// No row of the tile sees a position before this one.
+static constexpr int window_start(const Cache& cache, const QueryTile& tile) {
+  return window_start(cache, tile.paths ? tile.root : tile.slot);
+}
+
+// In place of SwiGLU: g * sigmoid(slope * g) * (u + 1), where the gate g is at most `limit` and
+// the up u is within it on both sides.
+struct Clamp {
+  float limit, slope;
+};
+
 constexpr float kBentGain = 4;
 
 // How one block of weights may be rounded.
@@ -79,6 +90,7 @@ struct Kernels {
   void (*hadamard)(const float* x, const float* factors, float* out);
   void (*quantize)(const float* x, Block* out);
   void (*swiglu)(const float* gate, float* up, int size);
+  void (*clamped_swiglu)(const float* gate, float* up, int size, Clamp rule);
   float (*dot)(const float* a, const float* b, int size);
   bool (*peaks)(const float* x, int size, int group, float* out);
   float (*exponentiate)(const float* x, int size, float shift, float scale, float* out);

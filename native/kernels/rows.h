@@ -112,6 +112,14 @@ void swiglu(const float* gate, float* up, int size) {
   }
 }
 
+void clamped_swiglu(const float* gate, float* up, int size, Clamp rule) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats g = min(splat(rule.limit), load(gate + i));
+    const Floats u = add(clamp(load(up + i), -rule.limit, rule.limit), splat(1));
+    store(up + i, div(mul(g, u), add(splat(1), exp(mul(g, splat(-rule.slope))))));
+  }
+}
+
 float largest(const float* x, int size) {
   Floats peak = splat(-INFINITY);
   for (int i = 0; i < size; i += kLanes) peak = max(peak, load(x + i, size - i, -INFINITY));

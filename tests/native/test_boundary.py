@@ -38,14 +38,18 @@ def split_norm(width=64, rows=ROWS):
     return _core.SplitNorm(ones(width), width, 1e-6, act(width), act(32, rows=rows))
 
 
-def attention(plan, heads=2, kv_heads=1, size=32, q=None, numbers=64):
+def attention(plan, heads=2, kv_heads=1, size=32, q=None, numbers=64, **more):
     pages = kept(np.zeros((1, 32 * numbers), np.float16))
-    plan.attention(pages, heads, kv_heads, size, q or act(), act(), act(), act(), 1.0, act())
+    plan.attention(
+        pages, heads, kv_heads, size, q or act(), act(), act(), act(), 1.0, act(), size, **more
+    )
 
 
-def experts(plan, groups=1, chosen=1):
+def experts(plan, groups=1, chosen=1, biases=()):
     each = [(matrix(), matrix(), matrix())] * 2
-    plan.experts(act(), act(), ones(2), groups, 1, chosen, 1.0, True, False, each, act(), act())
+    plan.experts(
+        act(), act(), ones(2), groups, 1, chosen, 1.0, True, False, each, act(), act(), biases, None
+    )
 
 
 def tree(plan, positions, parents):
@@ -116,6 +120,14 @@ FAULTS = {
     "small pages": lambda plan: attention(plan, numbers=32),
     "short queries": lambda plan: attention(plan, q=act(rows=1)),
     "a negative stride": lambda plan: plan.per_head(act(), -32, -32, matrix(2, 1), 2, 32, act()),
+    "too few sinks": lambda plan: attention(plan, sinks=ones(1)),
+    "a negative window": lambda plan: attention(plan, window=-1),
+    "a slot outside a window's pages": lambda plan: (
+        attention(plan, window=4),
+        plan.move([(0, 32)], slides=True),
+    ),
+    "short biases": lambda plan: experts(plan, biases=[(ones(1),) * 3] * 2),
+    "one expert's biases": lambda plan: experts(plan, biases=[(ones(32),) * 3]),
     "no groups": lambda plan: experts(plan, groups=0),
     "too many experts chosen": lambda plan: experts(plan, chosen=3),
     "a wider vocabulary": lambda _: sampler(vocabulary=65),

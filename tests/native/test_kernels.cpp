@@ -94,6 +94,14 @@ void test_rows(const Kernels& k) {
     const double wanted = gate[i] / (1 + std::exp(-static_cast<double>(gate[i]))) * up[i];
     near("swiglu", out[i], wanted, 1e-6 * std::abs(wanted) + 1e-30);
   }
+  out = normal(256, 6);
+  const Vector wide = out;
+  k.clamped_swiglu(gate.data(), out.data(), 256, {7, 1.5f});
+  for (int i = 0; i < 256; ++i) {
+    const double g = std::min(gate[i], 7.f), u = std::clamp(wide[i], -7.f, 7.f);
+    const double wanted = g / (1 + std::exp(-1.5 * g)) * (u + 1);
+    near("clamped swiglu", out[i], wanted, 1e-5 * std::abs(wanted) + 1e-30);
+  }
   near("stream", k.stream(up.data(), 64, 64), std::accumulate(up.begin(), up.end(), 0.0), 1e-4);
 
   Block block;
@@ -266,8 +274,10 @@ void test_table(const Kernels& k) {
 struct AttentionCase {
   int heads, kv_heads, size, length;
   int bytes, rotary = 0;  // with a rotary part, k holds the latent and v the absorbed queries
+  int window = 0, unturned = 0;
+  Vector sinks = {};
   Vector q = normal(length * 256), k = normal(length * 256), v = normal(length * 256);
-  Vector frequencies = normal((rotary ? rotary : size) / 2, 0.1f), norm = normal(size);
+  Vector frequencies = normal((rotary ? rotary : size - unturned) / 2, 0.1f), norm = normal(size);
 
   // Through a plan, in chunks, over pages in reverse order. With `decoys`, each chunk is a tree in
   // which so many wrong rows, which follow any earlier ones, are mixed with the right ones.
@@ -286,13 +296,15 @@ struct AttentionCase {
                       kv_heads,
                       size,
                       padded,
-                      rotary};
+                      rotary,
+                      window};
     if (rotary) {
       const Latents in{buffer(0), buffer(2), buffer(1), rotary, norm.data(), 0.5f, false};
       plan.latent_attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
     } else {
-      plan.attention(shape, page_count, buffer(0), buffer(1), buffer(2), buffer(3), 0.3f,
-                     buffer(4));
+      const Heads in{buffer(0), buffer(1), buffer(2), size - unturned,
+                     sinks.empty() ? nullptr : sinks.data()};
+      plan.attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
     }
     std::vector<int32_t> pages(page_count);
     std::iota(pages.rbegin(), pages.rend(), 0);
@@ -313,20 +325,27 @@ struct AttentionCase {
           std::copy_n(&(i == 0 ? q : i == 1 ? k : v)[source * 256], 256, &buffers[i][row * 256]);
       }
       const int32_t row_starts[] = {0, rows}, page_starts[] = {0, page_count};
-      plan.run({positions, positions, row_starts, pages, page_starts, {}, parents});
+      // The pages that a window has left are spoilt, and out of its table.
+      std::vector<int32_t> within = pages;
+      const size_t page_bytes = size_t{2 * kPanel} * kv_heads * padded * bytes;
+      for (int i = 0; window && i < (start - window + 1) / kPanel; ++i) {
+        std::fill_n(shape.data + pages[i] * page_bytes, page_bytes, 0xFF);
+        within[i] = -1;
+      }
+      plan.run({positions, positions, row_starts, pages, page_starts, {}, parents, within});
       std::vector<std::pair<int64_t, int64_t>> moves;
       for (int i = 0; i < count; ++i) {
         std::copy_n(&buffers[4][right[i] * 256], 256, &result[(start + i) * 256]);
         moves.emplace_back(slot(start + right[i]), slot(start + i));
       }
-      plan.move(moves);
+      plan.move(moves, window > 0);
     }
     return result;
   }
 
   Vector turned(const float* x, int position) const {
     const int half = static_cast<int>(frequencies.size());
-    Vector result(2 * half);
+    Vector result(x, x + 2 * half + unturned);
     for (int c = 0; c < 2 * half; ++c) {
       const float angle = static_cast<float>(position) * frequencies[c % half];
       result[c] =
@@ -345,8 +364,8 @@ struct AttentionCase {
     Vector query = turned(&q[position * 256 + head * (rotary ? rotary : size)], position);
     if (rotary) std::copy_n(&v[position * 256 + head * size], size, std::back_inserter(query));
     std::vector<double> sums(size);
-    double mass = 0;
-    for (int p = 0; p <= position; ++p) {
+    double mass = sinks.empty() ? 0 : std::exp(sinks[head]);
+    for (int p = window ? std::max(0, position - window + 1) : 0; p <= position; ++p) {
       Vector key = turned(&k[p * 256 + (rotary ? size : kv_head * size)], p);
       Vector value(&v[p * 256 + kv_head * size], &v[p * 256 + kv_head * size] + size);
       if (rotary) {
@@ -419,6 +438,10 @@ int main() {
     test_attention(*kernels, {4, 2, 40, 1300, 2});
     test_attention(*kernels, {3, 3, 10, 260, 4});
     test_attention(*kernels, {4, 1, 20, 260, 1});
+    test_attention(*kernels, {4, 2, 16, 1400, 2, 0, 128, 0, {3, -1, 0, 9}});
+    test_attention(*kernels, {2, 1, 24, 260, 4, 0, 5, 6});
+    test_attention(*kernels, {3, 3, 10, 260, 1, 0, 1});
+    test_attention(*kernels, {2, 2, 32, 290, 2, 0, 71, 8, {1, 2}});
     test_attention(*kernels, {2, 2, 100, 270, 2, 12});
     test_attention(*kernels, {5, 1, 32, 260, 1, 8});
     for (const Grid grid : {Grid{4, 32, true},

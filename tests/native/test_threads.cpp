@@ -78,7 +78,7 @@ class Decoder {
     plan_.norm(x, ones_, 1, 1e-6f, h);
     for (int layer = 0; layer < s.layers; ++layer) {
       plan_.matmul(h, layer ? std::optional(norm) : std::nullopt, qkv, {});
-      plan_.attention(cache, pages, q, k, v, angles, 0.1f, heads);
+      plan_.attention(cache, pages, {q, k, v, cache.head_size}, angles, 0.1f, heads);
       plan_.matmul(heads, {}, {o}, {});
       plan_.matmul(h, norm, {up}, gate);
       plan_.matmul(middle, {}, {down}, {});

@@ -85,7 +85,7 @@ def _with_routers(graph: Graph) -> Graph:
             base = [total]
         scores = Value(node.router.name, node.routing.experts)
         nodes += (
-            Linear(scores, (x,), node.router, None),
+            Linear(scores, (x,), node.router, node.router_bias),
             RoutedExperts(out, (x, scores, *base), node),
         )
     return graph.with_nodes(nodes)

@@ -94,7 +94,12 @@ class Program:
             case ops.Attention(out, (q, k, v), size, rope):
                 cache = self._cache(step, 2 * step.kv_heads * _padded(size))
                 rest = source[q], source[k], source[v], self._angles_of(rope), step.scale
-                self.plan.attention(cache, step.heads, step.kv_heads, size, *rest, target[out])
+                self.plan.attention(
+                    *(cache, step.heads, step.kv_heads, size, *rest, target[out]),
+                    turned=2 * len(rope.frequencies),
+                    window=step.window,
+                    sinks=self._vector(step.sinks, exact=True) if step.sinks else None,
+                )
             case PerHead(out, (x,), weight, heads):
                 matrix, stride, size = self._matrix(weight), x.width // heads, out.width // heads
                 self.plan.per_head(
@@ -142,6 +147,8 @@ class Program:
             matrices,
             base,
             out,
+            [(self._vector(g), self._vector(u), self._vector(d)) for g, u, d in node.biases],
+            node.clamp,
         )
 
     def _zeros(self, width: int) -> Buffer:

@@ -96,6 +96,7 @@ class NativeRunner:
         if moves:
             with self._threads:
                 self._program.plan.move(moves)
+                self._program.plan.move(moves, slides=True)
         for page, target in copies:
             sources, targets = self.page(page), self.page(target)
             for source, own in zip(sources, targets, strict=True):
