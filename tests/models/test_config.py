@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-from support import shared
 
 from finback import InputError
-from finback.files.documents import read_object
 from finback.formats.schemes import read_scheme
 from finback.formats.sidecars import read_generation
 from finback.formats.source import Folder
+from finback.graph.ops import Attention
 from finback.hub.catalog import CATALOG
 from finback.models.registry import parse_config
 
@@ -20,15 +19,6 @@ def read(**changes):
 
 def model(config):
     return config.graph(), config.context
-
-
-@pytest.mark.parametrize("name", ["r1-1.5b", "r1-7b", "r1-8b", "r1-0528-8b"])
-def test_the_catalog_has_the_published_shapes(name):
-    entry = CATALOG[name]
-    published = shared.path(f"model-cards/{entry.repo.split('/')[1]}/config.json")
-    assert model(parse_config(read_object(published), name)) == model(
-        parse_config(entry.config, name)
-    )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +63,9 @@ def test_attn_factor_cancels_the_gain_of_yarn():
 def test_a_window_counts_only_if_it_is_used():
     window = {"sliding_window": 4096, "max_window_layers": 21}
     assert model(read(**window, use_sliding_window=False)) == model(read())
-    assert model(read(**window, use_sliding_window=True)) == (read().graph(), 4096)
+    sliding = read(**window, use_sliding_window=True)
+    assert [node.window for node in sliding.graph().of_kind(Attention)] == [0] * 21 + [4096] * 7
+    assert sliding.context == read().context
 
 
 @pytest.mark.parametrize(
@@ -86,7 +78,9 @@ def test_a_window_counts_only_if_it_is_used():
         ({"num_key_value_heads": 5}, "num_key_value_heads must divide"),
         ({"rope_scaling": "yarn"}, "rope_scaling should be an object"),
         ({"rope_scaling": YARN | {"stretch": 2}}, "rope_scaling has 'stretch', which is no"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type .*longrope"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_scaling.rope_type .*dynamic"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling lacks long_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor .* not 0.5"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling lacks factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor .* not 0.5"),
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),

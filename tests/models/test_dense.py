@@ -5,9 +5,6 @@ import pytest
 from support import oracle, shared, tiny
 
 from finback import LLM, SamplingParams, _core
-from finback.hub.catalog import CATALOG
-from finback.hub.dummy import dummy_checkpoint
-from finback.models.registry import read_config
 
 TOKENS = tiny.tokens(300)  # past one span of attention, and past the scaled ropes' original length
 INT8_ACTIVATIONS = 2e-3  # of KL; both integer precisions round their activations alike
@@ -22,7 +19,9 @@ def runner(request, monkeypatch):
     return "native"
 
 
-@pytest.mark.parametrize("name", [*tiny.CONFIGS, "qwen3-moe", "qwen3-moe-even"])
+@pytest.mark.parametrize(
+    "name", [*tiny.CONFIGS, "qwen3-moe", "qwen3-moe-even", "phi4-mini", "gpt-oss"]
+)
 def test_fp32(tiny_model, runner, name):
     logits = LLM(tiny_model(name), runner=runner, precision="fp32").logits(TOKENS)
     assert oracle.relative_error(logits, oracle.logits(tiny_model(name), TOKENS)) <= 1e-4
@@ -69,24 +68,6 @@ def test_keys_with_huge_biases_survive_fp16(folder, runner):
     tokens = TOKENS[:1] * 8
     logits = LLM(folder, runner=runner, precision="fp16").logits(tokens)
     assert oracle.mean_kl(oracle.logits(folder, tokens), logits) < 1e-4
-
-
-@pytest.mark.parametrize("name", [name for name, entry in CATALOG.items() if entry.config])
-def test_every_short_name_asks_for_the_tensors_that_transformers_has(name):
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.for_model(**CATALOG[name].config)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    theirs = {tensor: tuple(weight.shape) for tensor, weight in model.named_parameters()}
-    for stacked in [key for key in theirs if ".experts." in key]:  # which files hold one by one
-        (count, rows, columns), (layer, _, kind) = theirs.pop(stacked), stacked.rpartition(".")
-        parts = kind.split("_")[:-1]
-        names = (f"{layer}.{n}.{part}_proj.weight" for n in range(count) for part in parts)
-        theirs |= dict.fromkeys(names, (rows // len(parts), columns))
-    ours = read_config(dummy_checkpoint(CATALOG[name])).graph().shapes
-    assert {key: shape for key, shape in ours.items() if "correction_bias" not in key} == theirs
 
 
 @pytest.mark.parametrize("runner", ["native", "torch"])

@@ -31,9 +31,16 @@ def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_t
     """A tiny model, laid out as llama.cpp's converter does it. `edit` may change the keys and the
     tensors. Returns the file, or its first shard."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    name = config["model_type"].replace("deepseek_v3", "deepseek2").replace("_", "")
+    name = config["model_type"].replace("_", "")
+    name = {"deepseekv3": "deepseek2", "glm4moelite": "deepseek2", "gptoss": "gpt-oss"}.get(
+        name, name
+    )
     tensors = _their_tensors(load_file(folder / "model.safetensors"), config, name, old_latents)
     keys = {f"{name}.{key}": value for key, value in _keys(config, old_latents).items()}
+    for own in (
+        ("short", "long") if "long_factor" in (rope := config.get("rope_parameters", {})) else ()
+    ):
+        tensors[f"rope_factors_{own}.weight"] = np.array(rope[f"{own}_factor"], np.float32)
     keys = {"general.architecture": name} | keys | _vocabulary(folder, config)
     if edit:
         edit(keys, tensors)
@@ -43,7 +50,7 @@ def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_t
     for key, value in keys.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for own, values in tensors.items():
-        is_matrix = values.ndim > 1 and "gate_inp" not in own
+        is_matrix = values.ndim > 1 and "gate_inp" not in own and own.endswith("weight")
         stored = kind if is_matrix else Type.F32
         writer.add_tensor(
             own, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored
@@ -72,6 +79,13 @@ def _keys(config, old_latents):
         "expert_used_count": config.get("num_experts_per_tok"),
         "rope.freq_base": rope.get("rope_theta"),
     }
+    if config["model_type"] in ("phi3", "gpt_oss"):
+        keys["attention.sliding_window"] = config["sliding_window"] or 0
+        keys["rope.scaling.original_context_length"] = config.get(
+            "original_max_position_embeddings"
+        )
+    if (share := rope.get("partial_rotary_factor", 1)) < 1:
+        keys["rope.dimension_count"] = int(share * config["head_dim"])
     if "factor" in rope:
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
@@ -89,15 +103,15 @@ def _keys(config, old_latents):
             "attention.q_lora_rank": config["q_lora_rank"],
             "attention.kv_lora_rank": rank,
             "rope.dimension_count": config["qk_rope_head_dim"],
-            "rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale_all_dim"],
-            "leading_dense_block_count": config["first_k_dense_replace"],
+            "rope.scaling.yarn_log_multiplier": 0.1 * rope.get("mscale_all_dim", 0),
+            "leading_dense_block_count": config.get("first_k_dense_replace", 1),
             "expert_count": config["n_routed_experts"],
             "expert_shared_count": config["n_shared_experts"],
             "expert_group_count": config["n_group"],
             "expert_group_used_count": config["topk_group"],
             "expert_weights_scale": config["routed_scaling_factor"],
             "expert_weights_norm": True,
-            "expert_gating_func": 2,
+            "expert_gating_func": 2 if config["model_type"] == "deepseek_v3" else None,
         }
     return {key: value for key, value in keys.items() if value is not None}
 
@@ -124,8 +138,11 @@ def _vocabulary(folder, config):
 
 
 def _their_name(name, architecture, layers):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[architecture.upper().replace("-", "_")], layers
+    )
     name = re.sub(r"experts\.\d+\.", "experts.", name).replace("correction_bias", "correction.bias")
+    name = name.replace("sinks", "sinks.weight")
     return names.get_name(name, try_suffixes=(".weight", ".bias"))
 
 
@@ -137,9 +154,21 @@ def _permuted(values, name, config, architecture):
     return np.arange(len(values)).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel()
 
 
+def _unstacked(tensors):
+    """gpt-oss's experts as views, under the names that llama.cpp's converter gives them."""
+    for name, values in tensors.items():
+        if not (stack := re.fullmatch(r"(.+experts)\.(\w+)_proj(_bias)?", name)):
+            yield name, values
+            continue
+        parts, kind = stack[2].split("_"), "bias" if stack[3] else "weight"
+        for index, part in enumerate(parts):
+            own = values[..., index :: len(parts)]
+            yield f"{stack[1]}.{part}_proj.{kind}", own if stack[3] else own.swapaxes(1, 2)
+
+
 def _their_tensors(tensors, config, architecture, old_latents):
     found, experts = {}, {}
-    for name, values in tensors.items():
+    for name, values in _unstacked(tensors):
         if not (theirs := _their_name(name, architecture, config["num_hidden_layers"])):
             continue  # an MTP layer's
         if expert := re.search(r"experts\.(\d+)", name):
@@ -167,7 +196,7 @@ def restore(file, config, tensors):
     def values(name):
         return gguf.dequantize(stored[name].data, stored[name].tensor_type)
 
-    for name, target in tensors.items():
+    for name, target in _unstacked(tensors):
         if not (theirs := _their_name(name, architecture, config["num_hidden_layers"])):
             continue
         if expert := re.search(r"experts\.(\d+)", name):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -70,17 +71,61 @@ _ALL["qwen3-moe"] = (
 _ALL["qwen3-wide"] = ("qwen3", EVEN | {"num_attention_heads": 8})  # with 2 KV heads, for 4 ranks
 
 
+def longrope(pairs, **more):
+    """Phi's settings, with an original length that tests can pass."""
+    short, long = (np.geomspace(1, most, pairs).round(3).tolist() for most in (1.7, 30))
+    rope = {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+    return {"rope_parameters": rope | more, "original_max_position_embeddings": 320}
+
+
+# Phi-4 is plain, Phi-3 has a window, and Phi-4-mini has LongRoPE on a part of each head.
+_PHI = {"pad_token_id": None, "original_max_position_embeddings": 1024}
+_PHI_EVEN = _PHI | {key: value for key, value in EVEN.items() if key != "head_dim"}
+_PARTIAL = {"partial_rotary_factor": 0.75, "rope_theta": 1e4}
+_ALL["phi4"], _ALL["phi4-even"] = ("phi3", _PHI), ("phi3", _PHI_EVEN)
+_ALL["phi3"] = ("phi3", _PHI | {"sliding_window": 37})
+_ALL["phi3-even"] = ("phi3", _PHI_EVEN | {"sliding_window": 21})
+_MINI = {"tie_word_embeddings": True, "sliding_window": 2048}
+_ALL["phi4-mini"] = ("phi3", _PHI | _MINI | {"hidden_size": 144} | longrope(9, **_PARTIAL))
+_ALL["phi4-mini-even"] = (
+    "phi3",
+    _PHI_EVEN | _MINI | {"hidden_size": 256, "num_attention_heads": 4} | longrope(24, **_PARTIAL),
+)
+_ALL["qwen2-sliding"] = (
+    "qwen2",
+    {"sliding_window": 50, "use_sliding_window": True, "max_window_layers": 1},
+)
+_OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 19, "head_dim": 20}
+_OSS |= {"rope_parameters": {"rope_type": "yarn", "truncate": False, **_SCALED}}
+_ALL["gpt-oss"] = (
+    "gpt_oss",
+    _OSS | {"num_hidden_layers": 3, "intermediate_size": 152, "swiglu_limit": 1.5},
+)
+_ALL["gpt-oss-even"] = ("gpt_oss", _OSS | EVEN)
+_GLM = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_GLM |= {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
+_GLM |= {"v_head_dim": 64, "num_attention_heads": 6, "num_key_value_heads": 6}
+_ALL["glm"] = (
+    "glm4_moe_lite",
+    _GLM | {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"]},
+)
+_ALL["glm-even"] = ("glm4_moe_lite", _GLM | {k: v for k, v in EVEN.items() if k != "head_dim"})
+
+
 def save(name, folder, **more):
     import torch
     import transformers
 
     kind, changes = _ALL[name]
-    config = transformers.AutoConfig.for_model(kind, **(_COMMON | changes | more))
+    config = transformers.AutoConfig.for_model(kind, **deepcopy(_COMMON | changes | more))
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     for tensor, weight in model.named_parameters():
         deviation = 1.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
         torch.nn.init.normal_(weight, mean="norm" in tensor, std=deviation)
+    for tensor, bias in model.named_buffers():
+        if tensor.endswith("correction_bias"):
+            torch.nn.init.normal_(bias, std=0.1)
     model.save_pretrained(folder)
     write_tokenizer(folder, dummy.byte_tokenizer(MARKERS, TOKENS))
     return folder
@@ -133,6 +178,37 @@ def rounded(source, graph, target, quantize=search):
 
     edit_weights(copy(source, target), round_all)
     return target
+
+
+def with_mxfp4_experts(source, root):
+    """A tiny gpt-oss in its published form, with random codes, and a copy with the fp32 weights
+    that transformers reads out of those."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    random, values = np.random.default_rng(0), {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = random.integers(0, 256, (experts, rows, columns // 32, 16), np.uint8)
+            scales = random.integers(121, 124, blocks.shape[:-1], np.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            stored = map(torch.tensor, (blocks, scales))
+            values[name] = convert_moe_packed_tensors(*stored, dtype=torch.float32).numpy()
+
+    packed, exact = copy(source, root / "mxfp4"), copy(source, root / "mxfp4-exact")
+    edit_weights(packed, pack)
+    edit_weights(exact, lambda tensors: tensors.update(values))
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    scheme = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    edit_json(packed / "config.json", quantization_config=scheme)
+    return packed, exact
 
 
 def tokens(count, seed=0):

@@ -7,6 +7,7 @@ from pydantic import Field
 from finback.errors import InputError
 from finback.files.documents import Document, read_object
 from finback.formats.base import Checkpoint, Format, Selection, Shapes, Weights, fingerprint
+from finback.formats.fused import fusions, unfused, unstacked
 from finback.formats.packed_integers import with_packed
 from finback.formats.scaled import with_scales
 from finback.formats.schemes import PackedIntegers, Scheme, read_scheme, stored_precision
@@ -85,10 +86,14 @@ def _open_weights(
 ) -> Weights:
     paths = source.fetch(shards)
     stored = {name: tensor for path in paths for name, tensor in read_header(path)[0].items()}
+    experts, stored = unstacked(stored, wanted)
+    fused = fusions(wanted, stored)
+    matrices = {**wanted, **{name: fusion.shape for name, fusion in fused.items()}}
     if isinstance(scheme, PackedIntegers):
-        tensors = with_packed(stored, wanted, scheme.layout)
+        tensors = with_packed(stored, matrices, scheme.layout)
     else:
-        tensors = with_scales(stored, wanted, (scheme or FP8).block)
+        tensors = with_scales(stored, matrices, (scheme or FP8).block)
+    tensors = unfused(tensors, fused) | experts
     # Of two tied tensors, a writer may have kept either.
     if "lm_head.weight" in tensors and "lm_head.weight" not in wanted:
         tensors.setdefault("model.embed_tokens.weight", tensors["lm_head.weight"])

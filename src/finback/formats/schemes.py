@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from finback.errors import InputError
 from finback.files.documents import Document
+from finback.formats.fused import fused_name
 from finback.formats.packed_integers import Layout
 from finback.options.loading import Precision
 from finback.quant.encoding import Encoding
@@ -20,7 +21,7 @@ from finback.quant.integer import INT8
 from finback.quant.small_floats import FP8_ROWS, MXFP4, Fp8
 
 # The published checkpoints leave these unquantised without always saying so.
-_NEVER = ("embed_tokens", "mlp.gate", "eh_proj")
+_NEVER = ("embed_tokens", "mlp.gate", "mlp.router", "eh_proj")
 
 
 def _checked_pattern(name: str) -> str:
@@ -57,6 +58,19 @@ class BlockFp8(Document):
         if module.endswith((*_NEVER, "lm_head")):
             return None
         return None if _is_listed(module, skipped + self.ignored_layers) else Fp8(self.block)
+
+
+class Mxfp4Experts(Document):
+    """As gpt-oss is published."""
+
+    modules_to_not_convert: _Modules
+
+    block: ClassVar[int] = 128
+
+    def encoding(self, tensor: str) -> Encoding | None:
+        stack, is_expert, _ = tensor.partition(".experts.")
+        skipped = _is_listed(f"{stack}.experts", self.modules_to_not_convert)
+        return MXFP4 if is_expert and tensor.endswith(".weight") and not skipped else None
 
 
 class _QuarkLayer(Document):
@@ -112,7 +126,8 @@ class PackedIntegers(Document):
 
     def encoding(self, tensor: str) -> Encoding:
         module = tensor.removesuffix(".weight")
-        is_own = not (module.endswith(_NEVER) or self.skips(module) or self.layout.reordered)
+        is_own = not (module.endswith(_NEVER) or self.layout.reordered)
+        is_own = is_own and not (self.skips(module) or self.skips(fused_name(module)))
         return self.layout.encoding if is_own else INT8
 
 
@@ -188,9 +203,10 @@ class CompressedTensors(PackedIntegers):
         return _is_listed(module, self.ignore)
 
 
-Scheme = BlockFp8 | Quark | PackedIntegers
+Scheme = BlockFp8 | Mxfp4Experts | Quark | PackedIntegers
 _SCHEMES: dict[str, type[Scheme]] = {
     "fp8": BlockFp8,
+    "mxfp4": Mxfp4Experts,
     "quark": Quark,
     "awq": Awq,
     "gptq": Gptq,

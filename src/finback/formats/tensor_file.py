@@ -57,8 +57,9 @@ class StoredTensor:
         return np.array(rows[:, self.window]).ravel()
 
     def columns(self, start: int, count: int) -> Self:
-        each = (self.stop - self.start) // math.prod(self.shape)
-        window = slice(start * each, (start + count) * each)
+        own = self.window or slice(0, (self.stop - self.start) // self.shape[0])
+        each = (own.stop - own.start) // self.shape[1]
+        window = slice(own.start + start * each, own.start + (start + count) * each)
         return replace(self, shape=(self.shape[0], count), window=window)
 
 

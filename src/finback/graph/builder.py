@@ -1,11 +1,13 @@
 """What a family writes its graph with."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from finback.graph.graph import Graph
 from finback.graph.ops import (
     Add,
     Attention,
+    Clamp,
     Concat,
     Embed,
     Expert,
@@ -74,8 +76,11 @@ class Builder:
         modules: Callable[[int], Sequence[str]],
         bias: str | None = None,
         shared: Value | None = None,
+        biased: bool = False,
+        clamp: Clamp | None = None,
     ) -> Value:
-        """`modules` names an expert's gate, up and down. `bias` is the router's, as a tensor."""
+        """`modules` names an expert's gate, up and down. `bias` names the tensor that sways the
+        choice. If `biased`, the router and each of those modules has a bias of its own."""
 
         def expert(index: int) -> Expert:
             named = zip(modules(index), [(width, x.width)] * 2 + [(x.width, width)], strict=True)
@@ -85,7 +90,11 @@ class Builder:
         offsets = Param(bias, (routing.experts,)) if bias else None
         inputs, experts = (x, shared) if shared else (x,), map(expert, range(routing.experts))
         out = Value(name, x.width)
-        return self._add(Experts(out, inputs, weight, offsets, routing, tuple(experts)))
+        node = Experts(out, inputs, weight, offsets, routing, tuple(experts), clamp=clamp)
+        if biased:
+            biases = tuple(Expert(*map(_bias_of, expert)) for expert in node.experts)
+            node = replace(node, router_bias=_bias_of(weight), biases=biases)
+        return self._add(node)
 
     def latent_attention(
         self,
@@ -106,9 +115,21 @@ class Builder:
         return self._add(LatentAttention(out, (q, kv), scales, matrix, latent, rope, epsilon))
 
     def attention(
-        self, name: str, q: Value, k: Value, v: Value, head_size: int, rope: Rope
+        self,
+        name: str,
+        q: Value,
+        k: Value,
+        v: Value,
+        head_size: int,
+        rope: Rope,
+        *,
+        window: int = 0,
+        sinks: str | None = None,
     ) -> Value:
-        return self._add(Attention(Value(name, q.width), (q, k, v), head_size, rope))
+        scores = Param(sinks, (q.width // head_size,)) if sinks else None
+        return self._add(
+            Attention(Value(name, q.width), (q, k, v), head_size, rope, window, scores)
+        )
 
     def finish(self, **outputs: Value) -> Graph:
         return Graph(tuple(self._nodes), outputs)
@@ -116,3 +137,7 @@ class Builder:
     def _add(self, node: Node) -> Value:
         self._nodes.append(node)
         return node.out
+
+
+def _bias_of(matrix: Param) -> Param:
+    return Param(f"{matrix.name.removesuffix('.weight')}.bias", matrix.shape[:1])

@@ -107,6 +107,61 @@ _V3: dict[str, Any] = _dense("deepseek_v3", 61, 7168, 128, 128, 18432, 129280) |
     },
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
+_KIMI: dict[str, Any] = _V3 | {
+    "model_type": "kimi_k2",
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "num_nextn_predict_layers": 0,
+    "rope_theta": 5e4,
+    "rope_scaling": _V3["rope_scaling"] | {"factor": 32.0, "beta_fast": 1.0},
+}
+_GLM: dict[str, Any] = _dense("glm4_moe_lite", 47, 2048, 20, 20, 10240, 154880) | {
+    "max_position_embeddings": 202752,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "num_nextn_predict_layers": 1,
+    "rope_theta": 1e6,
+}
+_PHI3: dict[str, Any] = _dense("phi3", 32, 3072, 32, 32, 8192, 32064) | {
+    "max_position_embeddings": 4096,
+    "sliding_window": 2047,
+}
+_PHI4: dict[str, Any] = _dense("phi3", 40, 5120, 40, 10, 17920, 100352) | {
+    "max_position_embeddings": 16384,
+    "rope_theta": 2.5e5,
+}
+_PHI4_REASONING = _PHI4 | {"max_position_embeddings": 32768, "rope_theta": 5e5}
+_PHI4_MINI: dict[str, Any] = _dense("phi3", 32, 3072, 24, 8, 8192, 200064) | {
+    "tie_word_embeddings": True,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 4096,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0] * 48,
+        "long_factor": [
+            *(32.03 ** (pair / 31) for pair in range(32)),
+            *(32.1, 32.13, 32.23, 32.6, 32.61, 32.64, 32.66, 32.7),
+            *(32.71, 32.93, 32.97, 33.28, 33.49, 33.5, 44.16, 47.77),
+        ],
+    },
+}
+_GPT_OSS: dict[str, Any] = _dense("gpt_oss", 24, 2880, 64, 8, 2880, 201088) | {
+    "num_local_experts": 32,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 _DISTILL = "deepseek-ai/DeepSeek-R1-Distill-"
 
 CATALOG = {
@@ -137,6 +192,19 @@ CATALOG = {
     ),
     "r1-0528": Entry("deepseek-ai/DeepSeek-R1-0528", _V3, _R1),
     "r1-1776": Entry("perplexity-ai/r1-1776", _V3, _R1),
+    "deepseek-v3.1": Entry("deepseek-ai/DeepSeek-V3.1", _V3, _R1),
+    "kimi-k2": Entry("moonshotai/Kimi-K2-Instruct", _KIMI),
+    "glm-4.7-flash": Entry("zai-org/GLM-4.7-Flash", _GLM),
+    "gpt-oss-20b": Entry("openai/gpt-oss-20b", _GPT_OSS),
+    "gpt-oss-120b": Entry(
+        "openai/gpt-oss-120b", _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128}
+    ),
+    "phi-3-mini": Entry("microsoft/Phi-3-mini-4k-instruct", _PHI3),
+    "phi-4": Entry("microsoft/phi-4", _PHI4),
+    "phi-4-reasoning": Entry("microsoft/Phi-4-reasoning", _PHI4_REASONING),
+    "phi-4-reasoning-plus": Entry("microsoft/Phi-4-reasoning-plus", _PHI4_REASONING),
+    "phi-4-mini": Entry("microsoft/Phi-4-mini-instruct", _PHI4_MINI),
+    "phi-4-mini-reasoning": Entry("microsoft/Phi-4-mini-reasoning", _PHI4_MINI),
     "qwen3-30b-a3b": Entry(
         "Qwen/Qwen3-30B-A3B",
         _dense("qwen3_moe", 48, 2048, 32, 4, 6144, 151936, moe_intermediate_size=768, **_QWEN3_MOE),

@@ -1,6 +1,5 @@
 """A model that is open but not loaded: what running it and building from it both start with."""
 
-import logging
 import os
 from dataclasses import replace
 
@@ -13,18 +12,13 @@ from finback.models.registry import read_config
 from finback.options import ModelOptions
 from finback.tokenizer.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
         self.checkpoint, self.options = checkpoint, options
-        self.config = config = read_config(checkpoint)
-        if config.context < config.max_position_embeddings:
-            log.warning(
-                "The model uses sliding attention, so its context is held to %d.", config.context
-            )
+        config = read_config(checkpoint)
         self.context = longest_context(checkpoint, config, options)
+        self.config = config.for_context(self.context)
         # Of a prompt with more tokens than this, only the end is tokenized.
         self.most_read = max(2 * self.context, 1 << 15)
         files = self.checkpoint.tokenizer

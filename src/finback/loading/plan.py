@@ -28,12 +28,13 @@ def plan(
     backend = backend_of(runner)
     if options.prompt_cache:
         _check_prompt_cache(options, runner)
+    context = longest_context(checkpoint, config, options)
     # Random weights loop, which would flatter speculation.
     usual: Method = "none" if options.load_format == "dummy" else backend.default_method
     chosen = backend.sized(
         Plan(
             checkpoint=checkpoint,
-            config=config,
+            config=config.for_context(context),
             options=options,
             hardware=hardware,
             runner=runner,
@@ -41,7 +42,7 @@ def plan(
             method=_method(checkpoint, config, options, runner) or usual,
             draft=draft,
             threads=options.threads or max(1, hardware.threads // hardware.processes),
-            context=longest_context(checkpoint, config, options),
+            context=context,
             vocabulary=config.vocab_size,
         )
     )
@@ -88,7 +89,7 @@ def needed_format(options: LoadOptions, hardware: Hardware) -> str | None:
 
 
 def longest_context(checkpoint: Checkpoint, config: Config, options: ModelOptions) -> int:
-    usual = min(checkpoint.generation.max_length or config.context, config.context)
+    usual = min(checkpoint.generation.max_length or config.context, config.default_context)
     if (context := options.max_model_len or usual) > config.context:
         raise InputError(
             f"max_model_len is {context}, but the model has only {config.context} positions."

@@ -54,6 +54,12 @@ def announce(chosen: Plan) -> None:
     options, size, provider = chosen.options, chosen.size, chosen.checkpoint.provider
     if chosen.context < (longest := longest_context(chosen.checkpoint, chosen.config, options)):
         log.info("Memory holds a context of %d of the model's %d tokens.", chosen.context, longest)
+    if (config := chosen.config).default_context < config.context and not options.max_model_len:
+        log.info(
+            "The context is %d tokens. --max-model-len gives up to %d, with the model's rope for "
+            "long texts, which also changes short replies a little.",
+            *(chosen.context, config.context),
+        )
     if size.weights + size.beside > chosen.memory:
         log.warning(
             "The weights take %s, and %s of memory is available. Experts will be read from disk "

@@ -12,9 +12,10 @@ from finback import machine
 from finback.formats.base import Checkpoint, Weights
 from finback.formats.cache import CacheFile
 from finback.graph.graph import Graph
-from finback.graph.ops import Value
+from finback.graph.ops import Attention, Value
 from finback.graph.passes.precision import Recipe
 from finback.loading.model import Model
+from finback.models.registry import read_config
 from finback.options.loading import ModelOptions
 from finback.quant.rtn import rtn
 
@@ -32,6 +33,8 @@ def with_quantizer(
     rotates: bool = False,
 ) -> Weights:
     """With `rotates`, they are those of `rotated(graph)`."""
+    if recipe.calibrates:
+        graph = _with_default_rope(graph, checkpoint)
 
     def weighted(replaced: Collection[Value] = ()) -> Weights:
         from finback.loading.calibration import imatrix, weighting
@@ -62,6 +65,14 @@ def with_quantizer(
         log.warning("The C++ core is not built, so weights are rounded with no search.")
     rounded = partial(rtn, float_type=np.float16)
     return replace(weights, quantize=rounded, fingerprint=f"{weights.fingerprint} rounded")
+
+
+def _with_default_rope(graph: Graph, checkpoint: Checkpoint) -> Graph:
+    """Loads of any context share the result, so it must not depend on which came first."""
+    ropes = {node.out: node.rope for node in read_config(checkpoint).graph().of_kind(Attention)}
+    return graph.rewritten(
+        lambda node: replace(node, rope=ropes[node.out]) if isinstance(node, Attention) else node
+    )
 
 
 def _calibrated(

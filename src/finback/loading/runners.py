@@ -81,6 +81,7 @@ def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., Pr
         checkpoint.name,
         weights,
         dict(checkpoint.config),
+        plan.context > plan.config.default_context,  # which has another rope
         plan.precision,
         plan.options.fp8_cache,
     )

@@ -1,5 +1,7 @@
 """What every family gives. Its fields are those of config.json, under the same names."""
 
+from typing import Self
+
 from finback.files.documents import Count, Document
 from finback.graph.graph import Graph
 
@@ -15,6 +17,15 @@ class Config(Document):
     def context(self) -> int:
         """The most tokens that Finback can run it on."""
         return self.max_position_embeddings
+
+    @property
+    def default_context(self) -> int:
+        """Less than `context` where a longer one would change its replies to short prompts."""
+        return self.context
+
+    def for_context(self, context: int) -> Self:
+        """As it is run where a sequence may have so many tokens."""
+        return self
 
     @property
     def mtp_modules(self) -> tuple[str, ...]:

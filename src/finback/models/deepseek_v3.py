@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, routed experts, and multi-token prediction."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, routed experts, and multi-token prediction."""
 
 import math
 from typing import Literal, Self
@@ -55,7 +55,7 @@ class DeepSeekV3(Llama):
         return g.linear(f"{name}.o_proj", heads, x.width)
 
     def feed_forward(self, g: Builder, index: int, name: str, x: Value) -> Value:
-        if index < self.first_k_dense_replace:
+        if not self.has_experts(index):
             return self.mlp(g, name, x, self.intermediate_size)
         width = self.moe_intermediate_size
         return g.experts(
@@ -78,6 +78,9 @@ class DeepSeekV3(Llama):
         x = g.linear(f"{name}.eh_proj", pair, self.hidden_size)
         x = self.layer(g, self.num_hidden_layers, x)
         return g.finish(logits=self.head(g, g.norm(f"{name}.shared_head.norm", x, epsilon)))
+
+    def has_experts(self, index: int) -> bool:
+        return index >= self.first_k_dense_replace
 
     def has_bias(self, projection: str) -> bool:
         return False

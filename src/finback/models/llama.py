@@ -32,6 +32,8 @@ class Llama(Config):
     rope_theta: Theta = 1e4
     rope_parameters: RopeParameters | None = None
     rope_scaling: RopeParameters | None = None
+    original_max_position_embeddings: Count | None = None
+    use_long_factor: bool = False  # of LongRoPE; Finback's own, which `for_context` sets
     # Any other value would need another rope.
     partial_rotary_factor: WholeHead = 1.0
     use_mrope: Literal[False] = False
@@ -53,7 +55,8 @@ class Llama(Config):
 
     def attention(self, g: Builder, index: int, name: str, x: Value) -> Value:
         q, k, v = self.qkv(g, name, x)
-        heads = g.attention(name, q, k, v, self.head_size, self.layer_rope(index))
+        rope, window = self.layer_rope(index), self.window(index)
+        heads = g.attention(name, q, k, v, self.head_size, rope, window=window)
         return g.linear(f"{name}.o_proj", heads, x.width, bias=self.has_bias("o_proj"))
 
     def qkv(self, g: Builder, name: str, x: Value) -> tuple[Value, Value, Value]:
@@ -89,11 +92,29 @@ class Llama(Config):
         """How far back a layer attends, if not to the start."""
         return None
 
+    def window(self, index: int) -> int:
+        """As the graph has it: 0 also where it spans the whole context."""
+        window = self.layer_window(index) or 0
+        return window if window < self.context else 0
+
     @property
-    def context(self) -> int:
-        """Within its window, sliding attention is full attention; so the context ends there."""
-        windows = filter(None, map(self.layer_window, range(self.num_hidden_layers)))
-        return min([self.max_position_embeddings, *windows])
+    def default_context(self) -> int:
+        """transformers changes LongRoPE's factors once a sequence outgrows the original length. A
+        cache cannot follow that, so a load has one set, and by default the short one."""
+        scaling = self.scaling
+        differ = scaling.short_factor != scaling.long_factor
+        return min(self.original_context, self.context) if differ else self.context
+
+    def for_context(self, context: int) -> Self:
+        if (long := context > self.default_context) == self.use_long_factor:
+            return self
+        return self.model_validate(self.model_dump(exclude_unset=True) | {"use_long_factor": long})
+
+    @property
+    def original_context(self) -> int:
+        """The length that it was first trained at."""
+        inner = self.scaling.original_max_position_embeddings
+        return self.original_max_position_embeddings or inner or self.max_position_embeddings
 
     @property
     def kv_heads(self) -> int:
@@ -101,8 +122,12 @@ class Llama(Config):
 
     @property
     def head_size(self) -> int:
-        """Of the part of a head that takes rope."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def turned(self) -> int:
+        """Of each head, the columns that take rope."""
+        return self.head_size
 
     @property
     def scaling(self) -> RopeParameters:
@@ -114,7 +139,10 @@ class Llama(Config):
     def rope(self) -> Rope:
         newer = self.rope_parameters and self.rope_parameters.rope_theta
         theta = self.scaling.rope_theta or newer or self.rope_theta
-        return self.scaling.rope(self.head_size, theta, self.max_position_embeddings)
+        if self.scaling.kind == "longrope":
+            lengths = self.original_context, self.max_position_embeddings
+            return self.scaling.longrope(theta, *lengths, long=self.use_long_factor)
+        return self.scaling.rope(self.turned, theta, self.max_position_embeddings)
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -122,6 +150,10 @@ class Llama(Config):
             raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
         if self.head_size % 2 or not 0 < self.head_size <= 4096:
             raise ValueError(f"head_dim must be even and from 2 to 4096, not {self.head_size}")
-        if 2 * len(self.rope.frequencies) != self.head_size:
-            raise ValueError("rope_parameters must have a frequency for each pair of a head")
+        if (share := self.scaling.partial_rotary_factor) and int(
+            share * self.head_size
+        ) != self.turned:
+            raise ValueError(f"partial_rotary_factor must be 1 in this family, not {share}")
+        if not 0 < 2 * len(self.rope.frequencies) == self.turned:
+            raise ValueError("rope_parameters must have a frequency for each pair that rope turns")
         return self

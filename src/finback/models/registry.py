@@ -6,7 +6,17 @@ from typing import Any
 from finback.errors import InputError
 from finback.files.documents import Document
 from finback.formats.base import Checkpoint
-from finback.models import deepseek_v3, llama, qwen2, qwen3, qwen3_moe, smollm3
+from finback.models import (
+    deepseek_v3,
+    glm4_moe_lite,
+    gpt_oss,
+    llama,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
 from finback.models.base import Config
 
 FAMILIES: dict[str, type[Config]] = {
@@ -16,6 +26,10 @@ FAMILIES: dict[str, type[Config]] = {
     "qwen3_moe": qwen3_moe.Qwen3Moe,
     "smollm3": smollm3.SmolLM3,
     "deepseek_v3": deepseek_v3.DeepSeekV3,
+    "kimi_k2": deepseek_v3.DeepSeekV3,
+    "glm4_moe_lite": glm4_moe_lite.Glm4MoeLite,
+    "phi3": phi3.Phi3,
+    "gpt_oss": gpt_oss.GptOss,
 }
 
 

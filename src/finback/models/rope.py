@@ -11,9 +11,10 @@ from finback.files.documents import Count, Document, Positive
 from finback.graph.ops import Rope
 
 Theta = Annotated[float, Field(gt=1, le=1e20)]
+Share = Annotated[float, Field(gt=0, le=1)]
 WholeHead = Annotated[float, Field(ge=1, le=1)]
 _Weight = Annotated[float, Field(ge=0, le=1e20)]  # 0 means none
-_Type = Literal["default", "linear", "llama3", "yarn", "explicit"]
+_Type = Literal["default", "linear", "llama3", "yarn", "longrope", "explicit"]
 
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
@@ -27,6 +28,7 @@ _SETTINGS: dict[_Type, tuple[set[str], set[str]]] = {
         {_ORIGINAL, "beta_fast", "beta_slow", "truncate"}
         | {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"},
     ),
+    "longrope": ({"short_factor", "long_factor"}, {_ORIGINAL, "factor", "attention_factor"}),
     # Finback's own, for a file format that stores the frequencies and not how they were made.
     "explicit": ({"frequencies"}, {"attention_factor"}),
 }
@@ -36,7 +38,7 @@ class RopeParameters(Document, extra="allow"):
     type: _Type = "default"  # the older name
     rope_type: _Type | None = None
     rope_theta: Theta | None = None
-    partial_rotary_factor: WholeHead = 1.0
+    partial_rotary_factor: Share | None = None
     factor: Positive = 1.0
     original_max_position_embeddings: Count | None = None
     low_freq_factor: Positive = 1.0
@@ -48,6 +50,8 @@ class RopeParameters(Document, extra="allow"):
     attn_factor: Positive = 1.0
     mscale: _Weight = 0.0
     mscale_all_dim: _Weight = 0.0
+    short_factor: list[Positive] = Field(default=[])
+    long_factor: list[Positive] = Field(default=[])
     frequencies: list[float] = Field(default=[])
 
     @property
@@ -69,6 +73,15 @@ class RopeParameters(Document, extra="allow"):
         elif self.kind == "yarn":
             slowed, gain = self._yarn_ramp(head_size, theta, original), self._attention_gain()
         return Rope(tuple((frequencies * (1 - slowed + slowed / self.factor)).tolist()), gain)
+
+    def longrope(self, theta: float, original: int, context: int, *, long: bool) -> Rope:
+        """Each frequency has a divisor for sequences up to `original` tokens, and one for longer
+        ones. The gain is the same for both."""
+        divisors = np.array(self.long_factor if long else self.short_factor)
+        frequencies = theta ** -(np.arange(len(divisors)) / len(divisors)) / divisors
+        stretch = self.factor if "factor" in self.model_fields_set else context / original
+        gain = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(original, 2)))
+        return Rope(tuple(frequencies.tolist()), self.attention_factor or gain)
 
     def yarn_gain(self, weight: float) -> float:
         return 0.1 * weight * math.log(max(self.factor, 1)) + 1
@@ -97,6 +110,8 @@ class RopeParameters(Document, extra="allow"):
             raise ValueError(f"has {min(unknown)!r}, which is no setting of {self.kind} rope")
         if missing := needed - self.model_fields_set:
             raise ValueError(f"lacks {min(missing)}")
+        if len(self.short_factor) != len(self.long_factor):
+            raise ValueError("must have as many values in long_factor as in short_factor")
         return self
 
 

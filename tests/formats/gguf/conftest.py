@@ -13,6 +13,8 @@ def source(tmp_path_factory):
     def folder(name):
         if name == "deepseek":
             return deepseek.save(root / name, **gguf_files.V3_SIZES)
+        if name in ("phi4-mini-even", "glm-even"):  # whose other sizes follow from their heads'
+            return tiny.save(name, root / name, **{"head_dim": 64} if "phi" in name else {})
         return tiny.save(name, root / name, **gguf_files.SIZES, num_key_value_heads=2)
 
     return folder

@@ -38,6 +38,7 @@ import runpy, sys
 sys.path[:0] = [folder := sys.argv.pop(1), folder + "/gguf-py"]
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
 runpy.run_path(folder + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
@@ -68,6 +69,10 @@ def test_token_ids_are_those_that_llama_cpp_expects(sources, name):
         ("llama", "Q5_K_M"),
         ("qwen3-moe-even", "Q4_K_M"),
         ("deepseek", "Q3_K_M"),
+        ("phi3", "Q4_K_M"),
+        ("phi4-mini-even", "Q5_K_M"),
+        ("gpt-oss-even", "MXFP4_MOE"),
+        ("glm-even", "Q4_K_M"),
     ],
 )
 def test_tiny_models(sources, tmp_path, name, quantization):
@@ -77,9 +82,13 @@ def test_tiny_models(sources, tmp_path, name, quantization):
             folder, **wide, **gguf_files.V3_SIZES, moe_intermediate_size=256, kv_lora_rank=256
         )
         tiny.edit_json(folder / "config.json", scoring_func="sigmoid")
+    elif name == "glm-even":
+        tiny.save(name, folder, **wide, moe_intermediate_size=256, kv_lora_rank=256)
+        tiny.edit_json(folder / "config.json", first_k_dense_replace=1)
     else:
         tiny.save(name, folder, **wide, num_attention_heads=4, head_dim=64)
-    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    kind = "GPT2Tokenizer" if name.startswith("phi") else "PreTrainedTokenizerFast"
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class=kind)
     floats, file, tokens = tmp_path / "all.gguf", tmp_path / "m.gguf", tiny.tokens(300)
     workspace.run(
         sys.executable, "-c", CONVERT, sources, folder, "--outtype", "f32", "--outfile", floats
@@ -89,7 +98,28 @@ def test_tiny_models(sources, tmp_path, name, quantization):
     llm, exact = LLM(file), gguf_files.dequantized(folder, file, tmp_path / "exact")
     loss = oracle.median_kl(oracle.logits(exact, tokens), llm.logits(tokens))
     print(f"{name}: {loss:.5f}")
-    assert llm.plan.precision == quantization and loss < INT8_BOUND
+    assert llm.plan.precision == quantization.removesuffix("_MOE") and loss < INT8_BOUND
+
+
+def test_gpt_oss_from_its_published_form(sources, tiny_model, tmp_path):
+    folder, exact = tiny.with_mxfp4_experts(tiny_model("gpt-oss-even"), tmp_path)
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    file, tokens = tmp_path / "m.gguf", tiny.tokens(300)
+    workspace.run(
+        sys.executable, "-c", CONVERT, sources, folder, "--outtype", "f32", "--outfile", file
+    )
+    assert oracle.median_kl(oracle.logits(exact, tokens), LLM(file).logits(tokens)) < INT8_BOUND
+
+
+def test_longrope_has_both_sets_of_factors(sources, tiny_model, tmp_path):
+    folder = tiny.copy(tiny_model("phi4-mini-even"), tmp_path / "model")
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    file, tokens = tmp_path / "m.gguf", tiny.tokens(400)
+    workspace.run(
+        sys.executable, "-c", CONVERT, sources, folder, "--outtype", "f32", "--outfile", file
+    )
+    logits = LLM(file, max_model_len=500).logits(tokens)
+    assert oracle.relative_error(logits, oracle.logits(folder, tokens)) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "smollm3-3b"])

@@ -15,7 +15,11 @@ INT8_BOUNDS = {"llama-biased": 0.002, "deepseek": 0.006}  # as for these familie
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2", "qwen3", "llama-biased", "smollm3", "qwen3-moe-even", "deepseek"]
+    "name",
+    [
+        *("qwen2", "qwen3", "llama-biased", "smollm3", "qwen3-moe-even", "deepseek"),
+        *("phi3-even", "phi4-mini-even", "gpt-oss-even", "glm-even"),
+    ],
 )
 def test_in_fp32_it_is_the_model_of_transformers(source, tmp_path, runner, name, caplog):
     llm = LLM(gguf_files.write(source(name), tmp_path / "m.gguf", Type.F32), runner=runner)
@@ -33,6 +37,15 @@ def test_stored_weights_are_not_rounded_again(source, tmp_path, runner, name, ol
     file = gguf_files.write(source(name), tmp_path / "m.gguf", kind, old_latents=old)
     exact = oracle.logits(gguf_files.dequantized(source(name), file, tmp_path / "exact"), TOKENS)
     assert oracle.median_kl(exact, LLM(file, runner=runner).logits(TOKENS)) < INT8_BOUNDS[name]
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts(source, tmp_path, runner):
+    folder = source("gpt-oss-even")
+    file = gguf_files.write(folder, tmp_path / "m.gguf", Type.MXFP4)
+    exact = oracle.logits(gguf_files.dequantized(folder, file, tmp_path / "exact"), TOKENS)
+    assert (
+        oracle.median_kl(exact, LLM(file, runner=runner).logits(TOKENS)) < INT8_BOUNDS["deepseek"]
+    )
 
 
 def test_shards_and_fused_tensors_change_nothing(source, tmp_path):

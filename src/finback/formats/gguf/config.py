@@ -39,7 +39,9 @@ _LATENT = _EXPERTS | {
     "n_shared_experts": "expert_shared_count",
     "n_routed_experts": "expert_count",
 }
-_SIGMOID = 2
+_WINDOW = {"sliding_window": "attention.sliding_window"}
+_LONGROPE = {f"{own}_factor": f"rope_factors_{own}.weight" for own in ("short", "long")}
+_SOFTMAX, _SIGMOID = 1, 2
 
 
 class Keys:
@@ -88,10 +90,33 @@ def _qwen3_moe(keys: Keys, tensors: Tensors) -> Config:
     )
 
 
-def _attention(keys: Keys, tensors: Tensors) -> Config:
+def _phi3(keys: Keys, tensors: Tensors) -> Config:
+    size = _head_size(keys)
+    turned = keys.get("rope.dimension_count", int, size)
+    # Half a column more, so that rounding down gives the count again.
+    share = min(1.0, (turned + 0.5) / max(size, 1))
+    return {"head_dim": size, "partial_rotary_factor": share} | keys.renamed(
+        _WINDOW | {"original_max_position_embeddings": "rope.scaling.original_context_length"}
+    )
+
+
+def _gpt_oss(keys: Keys, tensors: Tensors) -> Config:
+    """Its early files have no key to say that YaRN is not truncated."""
+    scaling = _scaling(keys) or {"rope_type": "default"}
+    unsaid = {"truncate": False} if scaling["rope_type"] == "yarn" else {}
+    own = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
+    return (
+        _attention(keys, tensors) | keys.renamed(_WINDOW | own) | {"rope_scaling": unsaid | scaling}
+    )
+
+
+def _head_size(keys: Keys) -> int:
     usual = keys.get("embedding_length", int) // max(1, keys.get("attention.head_count", int))
-    size = keys.get("attention.key_length", int, usual)
-    if keys.get("rope.dimension_count", int, size) != size:
+    return keys.get("attention.key_length", int, usual)
+
+
+def _attention(keys: Keys, tensors: Tensors) -> Config:
+    if keys.get("rope.dimension_count", int, size := _head_size(keys)) != size:
         raise _unlike_its_family(keys, "partial rope")
     return {
         "head_dim": size,
@@ -114,6 +139,9 @@ def _deepseek(keys: Keys, tensors: Tensors) -> Config:
         return keys.get(f"attention.{part}_length_mla", int, older)
 
     is_r1 = keys.get("expert_count", int, 0) == 256  # whose early files do not count its groups
+    # GLM-4.7-Flash's files do not name the function, but only a sigmoid has these biases.
+    is_swayed = any(name.endswith("exp_probs_b.bias") for name in tensors)
+    gating = keys.get("expert_gating_func", int, _SIGMOID if is_swayed else _SOFTMAX)
     return keys.renamed(_LATENT) | {
         "num_hidden_layers": keys.get("block_count", int)
         - keys.get("nextn_predict_layers", int, 0),
@@ -125,9 +153,7 @@ def _deepseek(keys: Keys, tensors: Tensors) -> Config:
         "topk_group": keys.get("expert_group_used_count", int, 4 if is_r1 else 1),
         "routed_scaling_factor": keys.get("expert_weights_scale", float, 1.0),
         "norm_topk_prob": keys.get("expert_weights_norm", bool, False),
-        "scoring_func": "sigmoid"
-        if keys.get("expert_gating_func", int, 1) == _SIGMOID
-        else "softmax",
+        "scoring_func": "sigmoid" if gating == _SIGMOID else "softmax",
     }
 
 
@@ -139,6 +165,8 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Keys, Tensors], Config]]] = {
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
     "smollm3": ("smollm3", _dense),
     "deepseek2": ("deepseek_v3", _deepseek),
+    "phi3": ("phi3", _phi3),
+    "gpt-oss": ("gpt_oss", _gpt_oss),
 }
 
 
@@ -157,8 +185,13 @@ def read_config(header: Header, tensors: Tensors, vector: Callable[[str], Floats
     )
     config["vocab_size"] = tensors["token_embd.weight"].shape[0]
     config["tie_word_embeddings"] = "output.weight" not in tensors
+    if factors := {
+        own: vector(name).tolist() for own, name in _LONGROPE.items() if name in tensors
+    }:
+        gain = keys.renamed({"attention_factor": "rope.scaling.attn_factor"})
+        return config | {"rope_scaling": {"rope_type": "longrope", **factors, **gain}}
     if "rope_freqs.weight" not in tensors:
-        return config | {"rope_scaling": _scaling(keys)}
+        return {"rope_scaling": _scaling(keys)} | config
     divisors, theta = vector("rope_freqs.weight"), keys.get("rope.freq_base", float, 1e4)
     with np.errstate(all="ignore"):
         frequencies = theta ** -(np.arange(len(divisors)) / len(divisors)) / divisors

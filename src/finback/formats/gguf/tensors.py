@@ -16,7 +16,7 @@ from finback.errors import InputError
 from finback.formats.base import RowRange, Weight
 from finback.formats.gguf.container import TensorInfo
 from finback.quant.codebooks import CODEBOOKS
-from finback.quant.encoding import FP16, Bytes, Encoding, Floats, Rows, to_floats
+from finback.quant.encoding import FP16, FP32, Bytes, Encoding, Floats, Rows, to_floats
 from finback.quant.records import Records, RecordType
 
 _OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -24,6 +24,7 @@ _PARTS = ("gate", "up", "down")
 _IN_LAYER = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "q_a", "q_b", "kv_b")},
     "attn_output": "self_attn.o_proj",
     "attn_q_norm": "self_attn.q_norm",
@@ -35,6 +36,7 @@ _IN_LAYER = {
     **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in _PARTS},
     "ffn_gate_inp": "mlp.gate",
 }
+_RENAMED = {"gpt_oss": {"ffn_gate_inp": "mlp.router"}}  # by model_type
 _PERMUTED = ("llama", "smollm3")  # whose queries and keys are reordered for llama.cpp's rope
 
 
@@ -153,6 +155,22 @@ class _InFloats:
         return to_floats(self.whole.rows(start, stop))
 
 
+@dataclass(frozen=True)
+class _Row:
+    """One row of a matrix, as a vector."""
+
+    whole: Weight
+    index: int
+    encoding: Encoding = FP32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole.shape[1:]
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return to_floats(self.whole.rows(self.index, self.index + 1)).ravel()[start:stop]
+
+
 def named_weights(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Weight]:
     """The config has not been checked yet, so a tensor that does not fit it is left as it is."""
     weights: dict[str, Weight] = {}
@@ -162,7 +180,7 @@ def named_weights(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> di
             if int(match[1]) < _count(config, "num_hidden_layers"):  # or it is an MTP layer's
                 for own, weight in _of_layer(match[2], kind, tensor, config):
                     weights[f"model.layers.{match[1]}.{own}"] = weight
-        elif module != "rope_freqs":
+        elif module not in ("rope_freqs", "rope_factors_short", "rope_factors_long"):
             weights[f"{_OUTSIDE.get(module, module)}.{kind}"] = tensor
     for name in [name for name in weights if name.endswith("kv_a_layernorm.weight")]:
         _add_latent(weights, name.rpartition("self_attn.")[0], config)
@@ -186,6 +204,16 @@ def _of_layer(
                     tensor, expert * rows + index * rows // len(parts), rows // len(parts)
                 )
                 yield f"mlp.experts.{expert}.{part}_proj.{kind}", own
+    elif match and kind == "bias" and len(tensor.shape) == 2:
+        for expert in range(min(tensor.shape[0], 4096)):
+            yield f"mlp.experts.{expert}.{match[1]}_proj.bias", _Row(tensor, expert)
+    elif module == "ffn_up" and tensor.shape[0] == 2 * (
+        width := _count(config, "intermediate_size")
+    ):
+        for index, part in enumerate(("gate", "up")):
+            yield f"mlp.{part}_proj.{kind}", RowRange(tensor, index * width, width)
+    elif module == "attn_sinks":
+        yield "self_attn.sinks", tensor
     elif module == "exp_probs_b":
         yield "mlp.gate.e_score_correction_bias", tensor
     elif module == "attn_qkv" and (shared := (tensor.shape[0] - heads * size) // 2) > 0:
@@ -206,7 +234,8 @@ def _projection(
         and weight.shape[0] % size == 0
     ):
         weight = _ByHead(weight, size, np.r_[0:size:2, 1:size:2])
-    return f"{_IN_LAYER.get(module, module)}.{kind}", weight
+    names = _IN_LAYER | _RENAMED.get(config["model_type"], {})
+    return f"{names.get(module, module)}.{kind}", weight
 
 
 def _add_latent(weights: dict[str, Weight], layer: str, config: Mapping[str, Any]) -> None:

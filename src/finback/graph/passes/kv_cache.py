@@ -25,7 +25,7 @@ def with_fp8_cache(graph: Graph, weights: Weights | None = None) -> Graph:
 
     def choose(node: Node) -> Node:
         if isinstance(node, Attention) and weights:
-            q, k = (_pair_sizes(makers[x], node.head_size, weights) for x in node.inputs[:2])
+            q, k = (_pair_sizes(makers[x], node, weights) for x in node.inputs[:2])
             products = q.reshape(node.kv_heads, -1, q.shape[1]) * k[:, None]
             error = node.scale * _ROUNDING * np.linalg.norm(products, axis=2).max() / np.sqrt(2)
             return replace(node, fp8=bool(error < _TOLERATED))
@@ -45,12 +45,15 @@ def _sizing_param(maker: Node) -> Param | None:
     return maker.bias if isinstance(maker, Linear) else None
 
 
-def _pair_sizes(maker: Node, head_size: int, weights: Weights) -> Floats:
-    """For each head, the expected length of each pair of channels that rope turns together."""
+def _pair_sizes(maker: Node, attention: Attention, weights: Weights) -> Floats:
+    """For each head, the expected length of each pair of channels that rope turns together.
+    A channel that it leaves is scaled to add as much error by itself."""
     sizes = np.full(maker.out.width, _TYPICAL, np.float32)
     if param := _sizing_param(maker):
         values = np.resize(
             np.abs(to_floats(weights[param.name].rows(0, param.shape[0]))), len(sizes)
         )
         sizes = values if isinstance(maker, Norm) else sizes + values
-    return np.asarray(np.linalg.norm(sizes.reshape(-1, 2, head_size // 2), axis=1))
+    heads, pairs = sizes.reshape(-1, attention.head_size), len(attention.rope.frequencies)
+    turned = np.hypot(heads[:, :pairs], heads[:, pairs : 2 * pairs])
+    return np.concatenate([turned, heads[:, 2 * pairs :] * 2**0.25], axis=1)

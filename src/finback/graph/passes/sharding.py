@@ -3,7 +3,7 @@
 Under tensor parallelism heads and the MLPs' columns are split, so each block of a layer ends in a
 partial sum and one all-reduce, and the embedding and the output layer are split by token. Under
 expert parallelism a rank has some whole experts instead of a part of each. With attention by data
-as well, it has all else whole.
+as well, it has all else whole. Experts with biases always stay whole, so that a bias is added once.
 """
 
 from dataclasses import dataclass, replace
@@ -78,8 +78,9 @@ def _own_experts(node: ops.Experts, rank: int, parallelism: Parallelism) -> ops.
     count, left_over = divmod(len(node.experts), parallelism.ranks)
     if left_over:
         raise _UnevenError(f"its {len(node.experts)} experts")
-    own = node.experts[rank * count : (rank + 1) * count]
-    return replace(node, experts=own, first=rank * count, all_to_all=parallelism.all_to_all)
+    own = slice(rank * count, (rank + 1) * count)
+    node = replace(node, experts=node.experts[own], biases=node.biases[own])
+    return replace(node, first=own.start, all_to_all=parallelism.all_to_all)
 
 
 class _Shard:
@@ -141,10 +142,13 @@ class _Shard:
                 weight = _cut(node.weight, 1, self._columns[x])
                 node = replace(node, weight=weight, bias=None if self._rank else node.bias)
                 self._partial.add(whole)
+            case ops.Attention() if node.sinks:
+                heads = self._share(Value(node.sinks.name, node.heads), node.heads)
+                node = replace(node, sinks=_cut(node.sinks, 0, heads))
             case ops.LatentAttention():
                 rows = self._share(Value(node.up.name, node.up.shape[0]), node.heads)
                 node = replace(node, up=_cut(node.up, 0, rows))
-            case ops.Experts() if self._parallelism.whole_experts:
+            case ops.Experts() if self._parallelism.whole_experts or node.biases:
                 node = _own_experts(node, self._rank, self._parallelism)
                 self._partial.add(whole)
             case ops.Experts():

@@ -1,0 +1,77 @@
+"""The short names' configs, beside the published ones and the tensors that transformers has."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from support import shared
+
+from finback.files.documents import read_object
+from finback.formats import fused
+from finback.formats.tensor_file import StoredTensor
+from finback.hub.catalog import CATALOG
+from finback.models.registry import parse_config
+
+PUBLISHED = [
+    *("r1-1.5b", "r1-7b", "r1-8b", "r1-0528-8b", "deepseek-v3.1", "kimi-k2", "glm-4.7-flash"),
+    *("qwen3-30b-a3b", "qwen3-235b-a22b", "gpt-oss-20b", "gpt-oss-120b"),
+    *("phi-3-mini", "phi-4", "phi-4-mini"),
+]
+
+
+def published(name):
+    return read_object(shared.path(f"model-cards/{CATALOG[name].repo.split('/')[1]}/config.json"))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_short_name_has_the_published_model(name):
+    ours, theirs = (parse_config(each, name) for each in (CATALOG[name].config, published(name)))
+    assert (ours.context, ours.default_context) == (theirs.context, theirs.default_context)
+    assert ours.graph() == theirs.graph() and ours.mtp_modules == theirs.mtp_modules
+    ours, theirs = (each.for_context(each.context).rope for each in (ours, theirs))
+    np.testing.assert_allclose(ours.frequencies, theirs.frequencies, rtol=1e-8)
+
+
+def their_tensors(settings):
+    """As transformers saves them."""
+    import torch
+    import transformers
+
+    # Kimi K2's own code is DeepSeek-V3's.
+    settings = settings | {"model_type": settings["model_type"].replace("kimi_k2", "deepseek_v3")}
+    if kinds := settings.get("layer_types"):
+        settings["layer_types"] = kinds[: settings["num_hidden_layers"]]
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    biases = [each for each in model.named_buffers() if "correction_bias" in each[0]]
+    shapes = {name: tuple(tensor.shape) for name, tensor in [*model.named_parameters(), *biases]}
+    if config.model_type == "gpt_oss":
+        return shapes
+    for stack in [name for name in shapes if ".experts." in name]:  # which files hold one by one
+        (count, rows, columns), (layer, _, kind) = shapes.pop(stack), stack.rpartition(".")
+        parts = kind.split("_")[:-1]
+        names = (f"{layer}.{n}.{part}_proj.weight" for n, part in product(range(count), parts))
+        shapes |= dict.fromkeys(names, (rows // len(parts), columns))
+    return shapes
+
+
+def check_tensors(settings):
+    wanted = parse_config(settings, "").graph().shapes
+    stored = {
+        name: StoredTensor("", name, "BF16", shape, 0, 2 * int(np.prod(shape)))
+        for name, shape in their_tensors(settings).items()
+    }
+    experts, rest = fused.unstacked(stored, wanted)
+    found = fused.unfused(rest, fused.fusions(wanted, rest)) | experts
+    assert {name: weight.shape for name, weight in found.items()} == wanted
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_asks_for_the_tensors_that_transformers_has(name):
+    check_tensors(published(name))
+
+
+@pytest.mark.parametrize("name", sorted(CATALOG.keys() - PUBLISHED))
+def test_so_does_any_other_short_name(name):
+    check_tensors(CATALOG[name].config)
