@@ -5,19 +5,17 @@ import torch
 from torch import distributed
 
 from finback.graph.ops import AllToAll
+from finback.runners.torch import collectives
 from finback.runners.torch.all_to_all import dispatch_and_combine
 
 
 @pytest.fixture
 def sent(tmp_path, monkeypatch):
-    """Gains the bytes of each all-to-all."""
-    sizes, swap = [], distributed.all_to_all_single
-
-    def counting(arrived, leaving, *splits):
-        sizes.append(leaving.nbytes)
-        swap(arrived, leaving, *splits)
-
-    monkeypatch.setattr(distributed, "all_to_all_single", counting)
+    """Gains the bytes of each collective."""
+    sizes = []
+    for name in ("gather_rows", "swap_rows"):
+        real = getattr(collectives, name)
+        monkeypatch.setattr(collectives, name, lambda x, f=real: sizes.append(x.nbytes) or f(x))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
     yield sizes
@@ -31,7 +29,7 @@ def test_narrow_wires_send_less_and_lose_little(sent):
 
     def trip(all_to_all):
         back = dispatch_and_combine(
-            x, chosen, weights, 8, lambda rows, *_: rows, all_to_all, torch.bfloat16
+            x, chosen, weights, 16, lambda rows, *_: rows, all_to_all, torch.bfloat16
         )
         return *sent[-2:], ((back - x).norm(dim=1) / x.norm(dim=1)).max()
 

@@ -1,10 +1,15 @@
 """Real processes on gloo, beside one process."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 from support import oracle, tiny
 from support.server import serve, until
 
 from finback import LLM, SamplingParams
+from finback.cluster.on_ray import visible_index
+from finback.cluster.processes import ThisMachine
 
 slow = pytest.mark.slow
 TOKENS = tiny.tokens(70)
@@ -74,6 +79,27 @@ def test_guides_beams_penalties_and_a_cancelled_stream(splittable, layout):
             return [reply.token_ids for reply in replies]
 
     assert tokens(tensor_parallel_size=2, **layout) == tokens()
+
+
+def test_the_context_is_what_the_ranks_find_room_for(tiny_model):
+    """As on GPUs, they are not told the context that the parent estimated."""
+    with LLM(tiny_model("qwen2"), data_parallel_size=2, threads=1, lazy=True) as llm:
+        room = 96 * llm.plan.size.kv_per_token
+        options = replace(llm.plan.options, kv_cache_memory=room, ray_address="stand-in")
+        llm.plan = replace(llm.plan, options=options)
+        with patch("finback.cluster.on_ray.RayCluster", lambda *_, **__: ThisMachine()):
+            [reply] = llm.generate([TOKENS], SamplingParams(ignore_eos=True))
+        assert llm.context == reply.usage.total_tokens == 96
+
+
+@pytest.mark.parametrize(
+    ("visible", "assigned", "index"),
+    [({"CUDA": "5"}, [5], 0), ({}, ["5"], 5), ({"HIP": "4,5,6"}, [5], 1), ({}, [], 0)],
+)
+def test_a_rank_on_ray_takes_the_gpu_that_it_was_given(monkeypatch, visible, assigned, index):
+    for kind, ids in visible.items():
+        monkeypatch.setenv(f"{kind}_VISIBLE_DEVICES", ids)
+    assert visible_index(assigned) == index
 
 
 @slow

@@ -14,6 +14,7 @@ from finback import LLM, FinbackError, InputError, SamplingParams, build, machin
 from finback.formats import cache
 from finback.formats.base import Checkpoint
 from finback.graph.ops import LatentAttention
+from finback.runners.torch.activations import activations
 from finback.runners.torch.device import Device
 
 GB = 10**9
@@ -23,11 +24,14 @@ GB = 10**9
 class Card(Device):
     """It computes on the CPU, and accounts for memory as a GPU would."""
 
-    total: int = 80 * GB
+    size: int = 80 * GB
     name = "a card"
 
     def room(self, share):
-        return int(self.total * share)
+        return int(self.size * share)
+
+    def total(self):
+        return self.size
 
     def peak_of(self, work):
         work()
@@ -37,7 +41,7 @@ class Card(Device):
 @pytest.fixture
 def card(monkeypatch):
     def plug_in(total=80 * GB, kind="cuda"):
-        described = Card(torch.device("cpu"), kernels=False, total=total)
+        described = Card(torch.device("cpu"), kernels=False, size=total)
         monkeypatch.setattr(machine, "gpu", lambda: kind)
         monkeypatch.setattr("finback.runners.torch.device.open_device", lambda gpu: described)
 
@@ -123,9 +127,38 @@ def test_the_pool_is_what_the_profiled_pass_leaves(card, folder):
 
     card(GB)
     page = 32 * 2 * 2 * 2 * 16 * 4
-    assert 1_000_000 < GB / 2 - pages(gpu_memory_utilization=0.5) * page < 1_500_000
+    passes = 2 * 1_000_000 + 2 * 64 * 523 * 4  # one more for the graphs, and their logits
+    assert 0 <= GB / 2 - passes - pages(gpu_memory_utilization=0.5) * page < page
     assert pages(max_num_seqs=3) == 3 * 1024 // 32
     assert pages(kv_cache_memory=10 * page) == 10
+
+
+def test_a_card_has_its_own_batch_sizes(card):
+    def sizes(**options):
+        plan = LLM("r1-1.5b", load_format="dummy", lazy=True, **options).plan
+        return plan.max_sequences, plan.max_rows
+
+    for total, wanted in [(8, (64, 2048)), (80, (256, 8192)), (192, (512, 16384))]:
+        card(total * GB)
+        assert sizes() == wanted
+    assert sizes(device="cpu") == (64, 256)
+    assert sizes(max_num_seqs=3, max_num_batched_tokens=9) == (3, 9)
+
+
+def test_integer_weights_leave_a_bf16_model_its_range(card):
+    def floats(**options):
+        plan = LLM("r1-1.5b", load_format="dummy", lazy=True, **options).plan
+        return activations(plan, plan.graph).precision
+
+    card()
+    assert [floats(precision=each) for each in ("int4", "int8", "fp16")] == ["bf16", "bf16", "fp16"]
+
+
+def test_the_process_that_drives_ranks_does_not_measure_their_cards(card, monkeypatch):
+    card(24 * GB)
+    monkeypatch.setattr(Card, "room", None)
+    plan = LLM("r1-14b", load_format="dummy", tensor_parallel_size=2, lazy=True).plan
+    assert plan.gpu.memory == int(0.9 * 24 * GB)
 
 
 def test_on_a_cpu_the_share_of_gpu_memory_gets_a_notice(folder, runner, caplog):

@@ -11,6 +11,7 @@ from support.shell import finback
 
 from finback import LLM, FinbackError, InputError, SamplingParams, machine
 from finback.bench.estimate import estimate
+from finback.bench.sheets import sheet_for
 from finback.formats.scaled import scale_shape
 from finback.hub.locate import open_config
 from finback.models.registry import read_config
@@ -50,9 +51,8 @@ def test_the_graph_asks_for_exactly_the_published_tensors():
 
 
 def plan(model, hardware, ranks, **options):
-    return estimate(
-        model, LoadOptions(tensor_parallel_size=ranks, **options), hardware, [1, 256], 1024
-    )
+    chosen = LoadOptions(tensor_parallel_size=ranks, **options)
+    return estimate(model, chosen, sheet_for(hardware, None, None), [1, 256], 1024)
 
 
 def test_plans_for_eight_gpus(tmp_path):

@@ -8,8 +8,10 @@ from onnx import helper
 from support import shared, tiny
 
 from finback import LLM, FinbackError, InputError, SamplingParams, build
+from finback.cluster.host import RankInfo
 from finback.files.documents import read_object
 from finback.formats.onnx.genai_config import read_settings
+from finback.options import LoadOptions
 from finback.runners.onnxruntime import providers
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -114,6 +116,8 @@ def test_the_published_qnn_config_hands_each_stage_its_own_options(monkeypatch, 
 
     def session(file, options, listed, **_):
         seen[file] = (listed, options.intra_op_num_threads)
+        if len(listed) > 1:
+            assert options.get_session_config_entry("ep.share_ep_contexts") == "1"
         return SimpleNamespace(get_providers=lambda: [name for name, _ in listed])
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
@@ -134,6 +138,24 @@ def test_the_published_qnn_config_hands_each_stage_its_own_options(monkeypatch, 
     for name in ("prompt-processor", "token-generator"):
         options = published[name]["session_options"]["provider_options"][0]["qnn"]
         assert seen[name] == ([("QNNExecutionProvider", options), cpu], 12)
+
+
+def test_amds_cards_take_migraphx(folders):
+    with pytest.raises(FinbackError, match="`pip install onnxruntime-migraphx`"):
+        LLM(folders[0], runner="onnxruntime", device="rocm")
+
+
+def test_each_replica_has_its_own_device(folders, monkeypatch):
+    from finback.loading import load
+    from finback.runners.onnxruntime import backend, cache
+
+    seen = []
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(backend, "open_session", lambda *given: seen.append(given[2]))
+    options = LoadOptions(runner="onnxruntime", device="cuda", data_parallel_size=4)
+    runners, _ = load._load_rank(folders[0], options, False, 10**9, RankInfo(0, "", None, gpu=3))
+    assert seen == [{"cuda": {"device_id": "3"}}]
+    assert runners["model"]._pipeline.form.place == ("cuda", 3) != cache.HOST
 
 
 @pytest.mark.parametrize("device", ["auto", "cpu", "qnn"])

@@ -1,31 +1,41 @@
 """Compiles, for a card that is not there, every kernel that some models' passes launch.
 
 A script, since Triton either interprets or compiles for the life of a process. The passes run on
-tensors without memory, so the kernels get the arguments and tiles that they would get on the card.
+tensors without memory, so the kernels get the arguments and tiles that they would get on the card,
+and any read by the host fails. Collectives are those of eight ranks, and do nothing.
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from finback.graph.ops import LatentAttention
+from finback.graph.passes.sharding import Parallelism, shard
+from finback.graph.passes.slices import sliced
 from finback.hub.catalog import CATALOG
 from finback.hub.dummy import dummy_checkpoint, random_weights
 from finback.loading.plan import plan
 from finback.options import LoadOptions
-from finback.runners.torch.device import Device, fp8_type
+from finback.quant.encoding import BF16
+from finback.runners.torch import collectives
+from finback.runners.torch.activations import activations
+from finback.runners.torch.device import Device, small_floats
 from finback.runners.torch.inputs import Staging
 from finback.runners.torch.loader import Loader
-from finback.runners.torch.lowering import Program
+from finback.runners.torch.program import Program
 from support import batches, deepseek
 from support.hardware import CARD
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
     "gfx950": GPUTarget("hip", "gfx950", 64),
@@ -34,7 +44,6 @@ TARGETS = {
 
 def pretend(target, left_out=()):
     """Makes launches only compile. Returns the kernels, which are added as they come."""
-    torch.version.hip = "6" if target.backend == "hip" else None
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -42,6 +51,8 @@ def pretend(target, left_out=()):
             get_current_target=lambda: target,
         )
     )
+    collectives.distributed = Mock(get_world_size=lambda: 8)
+    collectives._gather = Mock()
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(function, *arguments, **options):
@@ -53,7 +64,7 @@ def pretend(target, left_out=()):
     return compiled
 
 
-def passes(device, name, precision, shapes, cache="auto"):
+def passes(device, name, precision, shapes, more=None):
     """One layer of the model. A shape is (sequences, the rows of each).
 
     After a colon, the name may have a form of DeepSeek's checkpoints; the layer then has experts.
@@ -66,14 +77,19 @@ def passes(device, name, precision, shapes, cache="auto"):
     checkpoint = dummy_checkpoint(replace(CATALOG[name], config=CATALOG[name].config | changes))
     kind, _, block = precision.partition("-")
     blocks = {"quant_block_size": int(block), "quant_asymmetric": True} if block else {}
-    options = LoadOptions(precision=kind, kv_cache_dtype=cache, **blocks)
-    graph = plan(checkpoint, options, CARD).graph.with_states()  # every row then meets every matmul
-    program = Program(graph, Loader(random_weights(graph.shapes), device), device)
+    options = LoadOptions(precision=kind, **blocks, **more or {})
+    chosen = plan(checkpoint, options, CARD)
+    graph = shard(chosen.graph.with_states(), 0, Parallelism.of(options))  # all rows meet the MLP
+    floats, weights = activations(chosen, graph), random_weights(graph.shapes)
+    device = device if floats == BF16 else replace(device, units=frozenset())
+    program = Program(graph, floats, Loader(sliced(weights, graph), device), device)
     program.cache.allocate(100)
-    staging = Staging(device, 4096, 4096, graph.outputs["states"].width)
+    latent, width = any(graph.of_kind(LatentAttention)), graph.outputs["states"].width
+    longest = 1 + options.most_drafts
+    staging = Staging(device, 4096, 4096, longest=longest, latent=latent, state_size=width)
     for sequences, rows in shapes:
-        batch = batches.batch(*[([0] * rows, 0, range(-(-rows // 32)))] * sequences)
-        logits = program.run(staging.put(batch))[:, :-7]
+        inputs = staging.put(batches.batch(*[([0] * rows, 0, range(-(-rows // 32)))] * sequences))
+        logits = program.head(inputs, program.body(inputs), inputs.wanted)[:, :-7]
         settings, keys = logits.new_empty((sequences, 3)), logits.new_empty(sequences).long()
         device.ops.sample(logits, logits, settings, keys, staging.sampled)
 
@@ -84,6 +100,8 @@ def facts(kernel):
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
+        "units": sorted(set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|v_mfma)[\w.]+", code))),
+        "follows": "griddepcontrol.wait" in code,
         "atomic": "tt.atomic" in kernel.asm["ttir"],
         "rough": any(word in code for word in ("cos.approx", "sin.approx", "tf32", "xf32")),
     }
@@ -92,7 +110,7 @@ def facts(kernel):
 if __name__ == "__main__":
     card = TARGETS[sys.argv[1]]
     kernels = pretend(card, left_out=sys.argv[3:])
-    nowhere = Device(torch.device("meta"), True, fp8_type(card.arch))
+    nowhere = Device(torch.device("meta"), True, *small_floats(card.arch))
     for job in json.loads(sys.argv[2]):
         passes(nowhere, *job)
     print(json.dumps([facts(kernel) for kernel in kernels.values()]))

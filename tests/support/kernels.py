@@ -6,7 +6,9 @@ import torch
 from finback.quant.encoding import to_floats
 from finback.quant.quantize import convert
 from finback.quant.rtn import rtn
-from finback.runners.torch.inputs import PAGE, Staging
+from finback.runners.torch.inputs import Shape, Staging
+from finback.runners.torch.plain.small_floats import from_fp8, to_fp8
+from finback.runners.torch.queries import PAGE
 from finback.runners.torch.weights import Matrix
 from support import batches
 
@@ -36,8 +38,18 @@ def matrix_of(encoding, rows, columns, device, held=None, turns=1):
     return matrix, fill(matrix, encoding)
 
 
-def staged(device, *sequences, padded_to=0):
-    return Staging(device, 512, 512).put(batches.batch(*sequences), padded_to)
+def staged(device, *sequences, padded_to=0, most=512, **options):
+    shape = Shape(padded_to, padded_to, padded_to, 0) if padded_to else None
+    return Staging(device, most, 2048, **options).put(batches.batch(*sequences), shape)
+
+
+def as_the_units_take(x, matrix):
+    """In fp32, after the rounding that many rows get before a matrix that is not widened."""
+    from finback.runners.torch.kernels import rounding
+
+    if not matrix.native or len(x) <= rounding.FEW_ROWS:
+        return x.float()
+    return from_fp8(*to_fp8(x, rounding.block_for(matrix)))[:, : x.shape[1]]
 
 
 def scattered(cache, lengths, entries):

@@ -1,11 +1,13 @@
 """The `LLM` class."""
 
+import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +24,9 @@ from finback.loading.load import load
 from finback.loading.prepare import announce, prepare
 from finback.options import LoadOptions, SamplingParams
 from finback.quant.encoding import Floats
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class LLM:
@@ -57,8 +62,12 @@ class LLM:
             if self._closed:
                 raise ClosedError
             if self._engine is None:
-                self._engine = load(self.plan, self.tokenizer)
+                self._engine, context = load(self.plan, self.tokenizer)
                 weakref.finalize(self, self._engine.close)
+                if context < self.context:
+                    log.info("The ranks' memory holds a context of %d tokens.", context)
+                    self.plan = replace(self.plan, context=context)
+                    self.requests = self.model.request_builder(context)
             return self._engine
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Reply:
@@ -91,10 +100,11 @@ class LLM:
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """The logits after each of the tokens, as [tokens, vocabulary]."""
-        request = self.requests.scoring(token_ids)
+        tokens = list(token_ids) if isinstance(token_ids, Iterator) else token_ids
+        request, engine = self._valid(lambda: self.requests.scoring(tokens))
         logits = np.empty((request.prompt_length, self.config.vocab_size), np.float32)
         inbox = OutputInbox(request)
-        self.load().submit([request])
+        engine.submit([request])
         try:
             for row in logits:
                 row[:] = inbox.get_output().logits
@@ -116,11 +126,16 @@ class LLM:
         self.close()
 
     def _start(self, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> list[Stream]:
-        generations = [self.requests.generation(prompt, params) for prompt, params in prompts]
-        engine = self.load()
+        asked = list(prompts)
+        generations, engine = self._valid(lambda: [self.requests.generation(*a) for a in asked])
         streams = [Stream(generation, self._cancel) for generation in generations]
         engine.submit(request for generation in generations for request in generation.requests)
         return streams
+
+    def _valid(self, build: Callable[[], T]) -> tuple[T, Dispatcher]:
+        """Bad input is refused before any loading, and again if that shortens the context."""
+        context, built, engine = self.context, build(), self.load()
+        return (built if context == self.context else build()), engine
 
     def _cancel(self, request: Request) -> None:
         if self._engine:

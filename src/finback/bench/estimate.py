@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from finback import machine
+from finback.bench.sheets import Sheet
 from finback.bench.speed import plan_bandwidth
 from finback.errors import InputError
 from finback.hub.locate import open_config
@@ -13,20 +13,7 @@ from finback.loading.plan import draft_options, plan, plan_draft
 from finback.options import LoadOptions
 from finback.runners.plan import UNLIMITED, Gpu, Hardware, Plan
 
-
-class Card(NamedTuple):
-    name: str
-    memory: int  # bytes
-    bandwidth: float  # bytes per second
-
-
-# By their makers' data sheets.
-GPUS = {
-    "mi300x": Card("MI300X", 192 << 30, 5.3e12),
-    "mi355x": Card("MI355X", 288 << 30, 8.0e12),
-    "h100": Card("H100", 80 << 30, 3.35e12),
-    "h200": Card("H200", 141 << 30, 4.8e12),
-}
+_CPU_SHARE = 0.8  # of a described machine's memory; the system has the rest
 
 
 @dataclass(frozen=True)
@@ -57,42 +44,52 @@ class Estimate:
 
 
 def plan_for(
-    model: str | os.PathLike[str], options: LoadOptions, card: str | None
+    model: str | os.PathLike[str], options: LoadOptions, sheet: Sheet | None
 ) -> tuple[Plan, str, float]:
     """The plan that loading would make of this config, the hardware's name, and its bandwidth."""
-    if card is None:
+    if sheet is None:
         if (hardware := detect(replace(options, ray_address=None))).no_gpu or options.device in (
             "dml",
             "qnn",
         ):
             raise InputError(f"There is no {options.device} GPU here to plan for. Use --hardware.")
-    elif sheet := GPUS.get(card.lower()):
-        gpu = Gpu(sheet.name, int(sheet.memory * options.gpu_share), sheet.memory)
-        hardware, options = (
-            Hardware("", UNLIMITED, 1, gpu=gpu),
-            replace(options, runner="torch", device="auto"),
-        )
     else:
-        raise InputError(f"--hardware is one of {', '.join(GPUS)}, not {card!r}.")
+        hardware, options = _described(sheet, options)
     draft = None
     if options.draft_model:
         own = draft_options(options)
         draft = plan_draft(open_config(options.draft_model, own), own, hardware)
     chosen = plan(open_config(model, options), options, hardware, draft)
-    name = chosen.gpu.name if chosen.gpu else machine.cpu_name()
-    if card:
-        return chosen, name, GPUS[card.lower()].bandwidth
-    return chosen, name, plan_bandwidth(chosen) / (1 if chosen.gpu else hardware.processes)
+    here = chosen.gpu.name if chosen.gpu else machine.cpu_name()
+    bandwidth = sheet.bandwidth * 1e9 if sheet else plan_bandwidth(chosen)
+    return (
+        chosen,
+        sheet.name if sheet else here,
+        bandwidth / (1 if chosen.gpu else hardware.processes),
+    )
+
+
+def _described(sheet: Sheet, options: LoadOptions) -> tuple[Hardware, LoadOptions]:
+    memory, wants_cpu = int(sheet.gigabytes * 2**30), options.device == "cpu"
+    if not (sheet.has_cpu if wants_cpu else sheet.has_gpu or options.device == "auto"):
+        raise InputError(f"Finback cannot run on {sheet.name} with -e {options.device}. Drop -e.")
+    if sheet.has_gpu and not wants_cpu:
+        gpu = Gpu(sheet.name, int(memory * options.gpu_share), memory, total_memory=memory)
+        return Hardware("", UNLIMITED, 1, gpu=gpu), replace(options, runner="torch", device="auto")
+    usable = options.max_memory or int(memory * _CPU_SHARE)
+    return Hardware(
+        "", usable, 1, options.tensor_parallel_size * options.data_parallel_size
+    ), options
 
 
 def estimate(
     model: str | os.PathLike[str],
     options: LoadOptions,
-    card: str | None,
+    sheet: Sheet | None,
     streams: list[int],
     depth: int,
 ) -> Estimate:
-    chosen, name, bandwidth = plan_for(model, options, card)
+    chosen, name, bandwidth = plan_for(model, options, sheet)
     size, fits, tokens = chosen.size, not chosen.refusal, chosen.cache_tokens
     # How many have requests and a cache of their own, and how many of those share experts.
     sharers = options.tensor_parallel_size if options.dp_attention else 1

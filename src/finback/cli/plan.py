@@ -17,8 +17,11 @@ def command(
     model: options.ModelArgument = None,
     model_flag: options.ModelFlag = None,
     hardware: Annotated[
-        str | None, typer.Option(help="mi300x, mi355x, h100 or h200. Default: this machine.")
+        str | None,
+        typer.Option(help="Such as rtx4090, m4-max, h100, gpu or cpu. Default: this machine."),
     ] = None,
+    memory: Annotated[float | None, typer.Option(help="That hardware's memory, in GB.")] = None,
+    bandwidth: Annotated[float | None, typer.Option(help="Its bandwidth, in GB/s.")] = None,
     streams: Annotated[
         list[int] | None, typer.Option(min=1, help="Streams to estimate for. Repeatable.")
     ] = None,
@@ -27,10 +30,13 @@ def command(
 ) -> None:
     """Whether a model fits, and how fast it can be. Only its config is read."""
     from finback.bench.estimate import estimate
+    from finback.bench.sheets import sheet_for
     from finback.cli.tables import print_table
 
     name = options.one_model(model, model_flag)
-    plan = estimate(name, load, hardware, streams or [1, 16, 128], depth)
+    plan = estimate(
+        name, load, sheet_for(hardware, memory, bandwidth), streams or [1, 16, 128], depth
+    )
     if as_json:
         print(json.dumps(asdict(plan)))
         return

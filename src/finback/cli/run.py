@@ -55,7 +55,9 @@ def command(
         from finback.cli.batch import answer_file
 
         with options.open_lazily(name, load) as llm:
-            answer_file(llm, prompts, results, params, system, load.max_num_seqs, prompt_column)
+            answer_file(
+                llm, prompts, results, params, system, llm.plan.max_sequences, prompt_column
+            )
         return
     messages = options.messages(system, _question(prompt, stdin))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from finback.engine.engine import Assemble
 from finback.errors import FinbackError
 from finback.runners.base import Batch, Mask, Runners, SamplerOutput
+from finback.runners.extent import Extent
 
 
 class RankInfo(NamedTuple):
@@ -77,17 +78,17 @@ class Host:
         }
         return info, assemble
 
-    def submit(self, name: str, batch: Batch) -> None:
-        self._passes[name].append(self._runners[name].submit(batch))
+    def submit(self, name: str, batch: Batch, *peers: Extent) -> None:
+        self._passes[name].append(self._runners[name].submit(batch, *peers))
 
     def collect(self, name: str, masks: Mapping[int, Mask], wanted: bool) -> list[SamplerOutput]:
         """Every rank samples the same, so that each has the next step's tokens."""
         sampled = self._runners[name].collect(self._passes[name].popleft(), masks)
         return sampled if wanted else []
 
-    def assist(self, name: str) -> None:
+    def assist(self, name: str, peers: Extent) -> None:
         """Lends this rank's experts to a pass in which it has no rows."""
-        self._runners[name].assist()  # type: ignore[attr-defined]
+        self._runners[name].assist(peers)  # type: ignore[attr-defined]
 
 
 def settle(future: Future[Any], result: Any, error: FinbackError | None) -> None:

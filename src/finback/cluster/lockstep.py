@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from finback.cluster.group import Calls, Group, RemoteRunner
 from finback.cluster.host import RunnerInfo
 from finback.runners.base import Batch, Mask, SamplerOutput
+from finback.runners.extent import Extent
 
 _GRACE_SECONDS = 0.02  # for an engine to get from one pass's tokens to its next batch
 
@@ -44,9 +45,12 @@ class Lockstep:
         # Drafting goes first, so that ranks meet again at the model's pass.
         name = min((name for name, _ in self._ready.values()), key=lambda name: name == "model")
         taking = [rank for rank, (own, _) in self._ready.items() if own == name]
-        assists = self.group.call([r for r in self.group.ranks if r not in taking], "assist", name)
+        idle = [rank for rank in self.group.ranks if rank not in taking]
+        peers = Extent.around(self._ready[rank][1] for rank in taking)
+        assists = self.group.call(idle, "assist", name, peers)
         for rank in taking:
-            self._sent[rank] = self.group.call([rank], "submit", *self._ready.pop(rank)) | assists
+            own = self.group.call([rank], "submit", *self._ready.pop(rank), peers)
+            self._sent[rank] = own | assists
             self._expected[rank] = math.inf
         self._changed.notify_all()
 

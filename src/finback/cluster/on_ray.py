@@ -1,7 +1,9 @@
 """Workers on a Ray cluster. They are actors of this process, so Ray ends them when it ends."""
 
 import logging
+import os
 import socket
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -55,8 +57,8 @@ class RayCluster:
             raise FinbackError(f"Finback must be installed on every node: {error}") from None
         rendezvous = f"tcp://{addresses[0][0]}"
         return [
-            (_Remote(ray, actor), RankInfo(rank, rendezvous, interface, gpu=0))
-            for rank, (actor, (_, interface)) in enumerate(zip(actors, addresses, strict=True))
+            (_Remote(ray, actor), RankInfo(rank, rendezvous, interface, gpu))
+            for rank, (actor, (_, interface, gpu)) in enumerate(zip(actors, addresses, strict=True))
         ]
 
     def release(self, replica: int) -> None:
@@ -68,8 +70,8 @@ class RayCluster:
 
 
 class _Actor(Host):
-    def address(self) -> tuple[str, str | None]:
-        """A free port on this node, and the interface by which the cluster knows it."""
+    def address(self) -> tuple[str, str | None, int]:
+        """A free port on this node, the interface by which the cluster knows it, and its GPU."""
         import ray
 
         ip = ray.util.get_node_ip_address()
@@ -77,7 +79,16 @@ class _Actor(Host):
             port = probe.getsockname()[1]
         interfaces = psutil.net_if_addrs().items()
         names = (name for name, entries in interfaces if any(e.address == ip for e in entries))
-        return f"{ip}:{port}", next(names, None)
+        return f"{ip}:{port}", next(names, None), visible_index(ray.get_gpu_ids())
+
+
+def visible_index(assigned: Sequence[int | str]) -> int:
+    """Ray usually hides all other GPUs from an actor, but can be told to leave them."""
+    own = str(assigned[0]) if assigned else "0"
+    for kind in ("HIP", "CUDA", "ROCR"):
+        if own in (visible := os.environ.get(f"{kind}_VISIBLE_DEVICES", "").split(",")):
+            return visible.index(own)
+    return int(own)
 
 
 class _Remote:

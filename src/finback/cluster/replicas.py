@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from finback.cluster.affinity import Affinity
 from finback.cluster.group import Group, RemoteRunner
-from finback.cluster.host import Launcher, RankInfo
+from finback.cluster.host import Launcher, RankInfo, RunnerInfo
 from finback.cluster.lockstep import Lockstep, SteppingRunner
 from finback.engine.engine import Assemble, Engine
 from finback.engine.request import Request
@@ -39,7 +39,9 @@ class Replicas:
         launcher: Launcher,
         shape: Topology,
         load: Callable[[RankInfo], tuple[Runners, Assemble]],
+        context: int,
     ) -> None:
+        self.context, self._has_started = context, False  # lowered to what all caches hold
         self._launcher, self._shape, self._load = launcher, shape, load
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._groups: dict[int, Group] = {}
@@ -57,6 +59,7 @@ class Replicas:
                 keeper.start()
             for start in starts:
                 start.result()
+            self._has_started = True
         except BaseException:
             self.close()
             raise
@@ -161,6 +164,7 @@ class Replicas:
         if self._closing.is_set():
             group.stop(ClosedError())
         opened, lockstep, engines = group.open(self._load), Lockstep(group), []
+        self._check_room(group, [info["model"] for info, _ in opened])
         for rank, (info, assemble) in enumerate(opened if shape.own_requests else opened[:1]):
             runners = {
                 name: SteppingRunner(lockstep, rank, name, own)
@@ -173,6 +177,15 @@ class Replicas:
         with self._lock:
             self._engines.update(enumerate(engines, replica * len(engines)))
         return group, engines
+
+    def _check_room(self, group: Group, runners: list[RunnerInfo]) -> None:
+        room = min(each.page_count * each.page_size for each in runners)
+        if self._has_started and room < self.context:
+            error = FinbackError(f"A replica has room for only {room} of {self.context} tokens.")
+            group.stop(error)
+            raise error
+        with self._lock:
+            self.context = min(self.context, room)
 
     def _watch(self, group: Group, engines: list[Engine]) -> FinbackError:
         """Until the replica fails or is closed. Then it ends all of it."""

@@ -81,7 +81,7 @@ def held_whole(graph: Graph, rows: int) -> Footprint:
     logits = graph.outputs["logits"]
     as_wide = {logits, *(node.inputs[0] for node in graph.of_kind(AllGather))}
     widest = max(node.out.width for node in graph.nodes if node.out not in as_wide)
-    passes = rows * (4 * logits.width + 12 * widest) + min(rows, 128) * 24 * logits.width
+    passes = rows * 12 * widest + (min(rows, 256) * 4 + min(rows, 128) * 24) * logits.width
     size, held = footprint(graph), _bytes(tables)
     return replace(size, beside=size.beside + held + passes, tables=held, mapped=False)
 

@@ -12,16 +12,16 @@ from finback.runners.plan import UNLIMITED, Gpu, Hardware
 _INSTALL_TORCH = "`pip install torch`"
 
 
-def detect(options: LoadOptions) -> Hardware:
+def detect(options: LoadOptions, *, is_rank: bool = False) -> Hardware:
     """With --ray-address, each node looks at itself when its ranks start."""
-    threads, gpu = machine.default_threads(), _gpu(options)
+    processes = options.tensor_parallel_size * options.data_parallel_size
+    threads, gpu = machine.default_threads(), _gpu(options, is_rank or processes == 1)
     no_gpu = "" if gpu or options.device not in ("cuda", "rocm") else _no_gpu(options.device)
     if options.runner == "torch" and not util.find_spec("torch"):
         raise FinbackError(f"The torch runner needs PyTorch: {_INSTALL_TORCH}.")
     if options.ray_address:
         return Hardware("CPUs of Ray", UNLIMITED, threads, gpu=gpu, no_gpu=no_gpu)
     instruction_set = machine.instruction_set() if machine.has_core() else ""
-    processes = options.tensor_parallel_size * options.data_parallel_size
     memory = options.max_memory or machine.available_memory()
     return Hardware(instruction_set, memory, threads, processes, gpu, no_gpu, machine.has_core())
 
@@ -34,7 +34,7 @@ def with_providers(hardware: Hardware, checkpoint: Checkpoint) -> Hardware:
     return replace(hardware, providers=tuple(installed()))
 
 
-def _gpu(options: LoadOptions) -> Gpu | None:
+def _gpu(options: LoadOptions, computes: bool) -> Gpu | None:
     if options.runner not in (None, "torch") or options.device not in ("auto", "cuda", "rocm"):
         return None
     kind = options.device if options.ray_address and options.device != "auto" else machine.gpu()
@@ -45,7 +45,10 @@ def _gpu(options: LoadOptions) -> Gpu | None:
     from finback.runners.torch.device import open_device
 
     device = open_device(gpu=True)
-    return Gpu(device.name, device.room(options.gpu_share), device.room(1), device.kernels)
+    total, share = device.total(), options.gpu_share
+    # A process that only drives ranks would keep half a gigabyte of their card by measuring it.
+    rooms = (device.room(share), device.room(1)) if computes else (int(share * total), total)
+    return Gpu(device.name, *rooms, device.kernels, total)
 
 
 def _no_gpu(device: str) -> str:

@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from finback.cluster.host import RankInfo
 
 
-def load(plan: Plan, tokenizer: Tokenizer) -> Dispatcher:
+def load(plan: Plan, tokenizer: Tokenizer) -> tuple[Dispatcher, int]:
+    """With the context that there is room for, which on other devices only their ranks know."""
     options = plan.options
     if plan.hardware.processes == 1 and not options.ray_address:
-        return start_engine(plan, _weights, tokenizer)
+        return start_engine(plan, _weights, tokenizer), plan.context
     from finback.cluster.on_ray import RayCluster
     from finback.cluster.processes import ThisMachine
     from finback.cluster.replicas import Replicas, Topology
@@ -44,13 +45,13 @@ def load(plan: Plan, tokenizer: Tokenizer) -> Dispatcher:
         options,
         device="cpu" if plan.runner != "onnxruntime" and not gpu else options.device,
         threads=options.threads if options.ray_address else plan.threads,
-        max_model_len=plan.context,
+        max_model_len=options.max_model_len if gpu or options.ray_address else plan.context,
         ray_address=None,
     )
     share = UNLIMITED if gpu else plan.memory + (plan.draft.held_memory if plan.draft else 0)
-    return Replicas(
-        launcher, topology, partial(_load_rank, plan.checkpoint.location, own, gpu, share)
-    )
+    load_rank = partial(_load_rank, plan.checkpoint.location, own, gpu, share)
+    replicas = Replicas(launcher, topology, load_rank, plan.context)
+    return replicas, replicas.context
 
 
 def _load_rank(
@@ -64,8 +65,8 @@ def _load_rank(
         collectives.join(
             info.rendezvous, info.interface, info.rank, ranks, info.gpu if gpu else None
         )
-    hardware = detect(options)
-    hardware = replace(hardware, memory=min(hardware.memory, memory), processes=1)
+    hardware = detect(options, is_rank=True)
+    hardware = replace(hardware, memory=min(hardware.memory, memory), processes=1, index=info.gpu)
     model, plan = prepare(name, options, hardware)
     return load_runners(plan, _weights, model.tokenizer, info.rank)
 

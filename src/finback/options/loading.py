@@ -62,8 +62,16 @@ class LoadOptions(ModelOptions):
     genai_overlay: Mapping[str, Any] | None = option(
         "JSON to lay over an ONNX folder's genai_config.json."
     )
-    max_num_seqs: int = option("The most requests that run at once.", 64, ge=1, le=4096)
-    max_num_batched_tokens: int = option("The most tokens in one step.", 256, ge=1, le=65536)
+    max_num_seqs: int | None = option(
+        "The most requests that run at once. Default: 64; on a GPU 256, or 512 from 160 GB.",
+        ge=1,
+        le=4096,
+    )
+    max_num_batched_tokens: int | None = option(
+        "The most tokens in one step. Default: 256; on a GPU 2048 to 16384, by its memory.",
+        ge=1,
+        le=65536,
+    )
     max_memory: int | None = option(
         "Bytes that it may use; for a server, with all its models. Default: what is available.",
         ge=1,

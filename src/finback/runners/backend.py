@@ -64,7 +64,7 @@ class Backend(ABC):
         pages = plan.cache_tokens // plan.page_size
         context = min(plan.context, pages * plan.page_size)
         if not plan.options.kv_cache_memory:
-            pages = min(pages, plan.options.max_num_seqs * -(-context // plan.page_size))
+            pages = min(pages, plan.max_sequences * -(-context // plan.page_size))
         return replace(plan, context=context, page_count=pages)
 
 

@@ -10,6 +10,8 @@ from finback.models.base import Config
 from finback.options.loading import LoadOptions, Method, RunnerName
 
 UNLIMITED = 1 << 60  # bytes, where the memory is another machine's or a provider's
+# By the least memory of a GPU: its usual streams, and tokens in a step.
+_GPU_BATCHES = ((160e9, 512, 16384), (60e9, 256, 8192), (20e9, 256, 2048), (0, 64, 2048))
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Gpu:
     memory: int  # bytes within --gpu-memory-utilization
     free_memory: int  # and without that limit
     has_triton: bool = True
+    total_memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Hardware:
     no_gpu: str = ""  # why there is none, if -e asks for one
     has_core: bool = True  # calibration needs it
     providers: tuple[str, ...] = ()  # ONNX Runtime's, where they matter
+    index: int = 0  # of a replica's device among this machine's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,23 @@ class Plan:
     def gpu(self) -> Gpu | None:
         """The one that it runs on, if Finback drives that itself."""
         return self.hardware.gpu if self.runner == "torch" else None
+
+    @property
+    def max_sequences(self) -> int:
+        return self.options.max_num_seqs or self._usual_batch[0]
+
+    @property
+    def max_rows(self) -> int:
+        return self.options.max_num_batched_tokens or self._usual_batch[1]
+
+    @property
+    def _usual_batch(self) -> tuple[int, int]:
+        if not self.gpu:
+            return 64, 256
+        _, sequences, rows = next(row for row in _GPU_BATCHES if self.gpu.total_memory >= row[0])
+        # Under DP attention a rank's experts take the rows of all ranks.
+        sharers = self.options.tensor_parallel_size if self.options.dp_attention else 1
+        return sequences, max(rows // sharers, 2048)
 
     @property
     def rotates(self) -> bool:

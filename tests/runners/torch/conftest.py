@@ -1,5 +1,7 @@
 """Kernels run in Triton's interpreter, or with --gpu on a card."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,11 +11,12 @@ from finback.runners.torch.weights import FLOAT_TYPES
 
 @pytest.fixture(scope="session")
 def device(pytestconfig):
+    """It widens small floats. The tests of the matrix units ask for those by name."""
     pytest.importorskip("triton")
     if pytestconfig.getoption("--gpu"):
         card = open_device(gpu=True)
         assert card.kernels, f"Triton has no support for {card.name}"
-        return card
+        return replace(card, units=frozenset())
     return Device(torch.device("cpu"), kernels=True)
 
 
@@ -40,7 +43,7 @@ def normal(device):
 @pytest.fixture
 def on_kernels(device, monkeypatch):
     """Options with which an LLM runs through the kernels."""
-    monkeypatch.setattr("finback.runners.torch.device.open_device", lambda gpu: device)
     if not device.is_gpu:  # the interpreter runs one program at a time
+        monkeypatch.setattr("finback.runners.torch.device.open_device", lambda gpu: device)
         monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", 8)
     return {"runner": "torch", "device": "auto", "max_num_seqs": 4}

@@ -13,25 +13,27 @@ from finback.runners import torch as package
 
 TESTS = Path(__file__).parents[2]
 # What a block may have: on the smallest of the sm_80 family (an RTX 4090, say), and on AMD's.
-SHARED_MEMORY = {"sm_80": 101_376, "sm_90": 232_448, "gfx942": 65_536, "gfx950": 163_840}
+SHARED_MEMORY = {"sm_80": 101_376, "sm_89": 101_376, "sm_90": 232_448}
+SHARED_MEMORY |= {"gfx942": 65_536, "gfx950": 163_840}
 ONE_OF_EACH = [("r1-1.5b", "int4", [(1, 1), (3, 1)]), ("r1-1.5b", "bf16", [(3, 14)])]
 SHAPES = [(1, 1), (2, 1), (32, 1), (64, 1), (256, 1), (1, 2), (2, 1024)]
 ALL = [
     ("r1-7b", "int4", SHAPES),
     ("r1-7b", "bf16", SHAPES),
-    ("r1-70b", "int8", SHAPES),
+    ("r1-70b", "int8", SHAPES, {"tensor_parallel_size": 8}),
     ("r1-0528-8b", "fp16", SHAPES),
     ("smollm2-135m", "int4-16", SHAPES),
     ("r1-1.5b", "int8-256", SHAPES),
     ("r1-1.5b", "fp32", SHAPES),
 ]
+EIGHT = {"tensor_parallel_size": 8, "method": "ngram", "num_speculative_tokens": 3}
 DEEPSEEK = [
-    ("r1-0528:fp8", "bf16", [(1, 1), (4, 1)], "fp8"),
-    ("r1-0528:override", "bf16", [(1, 1), (2, 1024)]),
-    ("r1-1.5b", "bf16", [(1, 1), (3, 1)], "fp8"),
+    ("r1-0528:fp8", "bf16", [(1, 1), (4, 4), (2, 1024)], EIGHT | {"kv_cache_dtype": "fp8"}),
+    ("r1-0528:override", "bf16", [(1, 1), (4, 4), (2, 1024)], EIGHT),
+    ("r1-1.5b", "int4", [(1, 1), (3, 1), (1, 512)], {"kv_cache_dtype": "fp8"}),
 ]
-DEEPSEEKS_OWN = ("latent", "mixture", "routing")
-ALIKE_IN_BOTH = ("rows", "sampling")
+DEEPSEEKS_OWN = ("latent", "mixture", "routing", "rounding")
+FP8_UNITS = {"sm_89": "e4m3.e4m3", "sm_90": "e4m3.e4m3", "gfx942": "fp8_fp8", "gfx950": "f8f6f4"}
 
 
 def kernels(*modules):
@@ -39,7 +41,7 @@ def kernels(*modules):
     sources = (Path(package.__file__).parent / "kernels").glob("*.py")
     sources = [source for source in sources if source.stem in modules or not modules]
     text = "".join(source.read_text(encoding="utf-8") for source in sources)
-    return set(re.findall(r"^ +(_\w+)\[.*\]\(", text, re.MULTILINE))
+    return set(re.findall(r"^@kernel.*\ndef (\w+)", text, re.MULTILINE))
 
 
 def compiled_for(target, jobs, left_out=()):
@@ -54,19 +56,43 @@ def compiled_for(target, jobs, left_out=()):
     for kernel in compiled:
         assert kernel["bytes"] and kernel["shared"] <= SHARED_MEMORY[target], kernel
         assert not kernel["atomic"] and not kernel["rough"], kernel
+        assert kernel["follows"] == (target == "sm_90"), kernel
+    return compiled
+
+
+def names(compiled):
     return {kernel["name"] for kernel in compiled}
 
 
+UNFUSED = {"_swiglu"}  # for a gate and an up of different encodings
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-@pytest.mark.parametrize(
-    "jobs", [ONE_OF_EACH, pytest.param(ALL, marks=pytest.mark.slow)], ids=["one of each", "all"]
-)
-def test_every_kernel_of_a_dense_model_compiles_and_fits(target, jobs):
-    assert compiled_for(target, jobs) == kernels() - kernels(*DEEPSEEKS_OWN)
+def test_the_kernels_of_a_dense_model_compile_and_fit(target):
+    wanted = kernels() - kernels(*DEEPSEEKS_OWN) - UNFUSED - {"_widen"}
+    assert names(compiled_for(target, ONE_OF_EACH)) == wanted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx950"])
-def test_every_kernel_of_deepseek_compiles_and_fits(target):
-    done = set() if target == "gfx950" else kernels(*ALIKE_IN_BOTH) - {"_rope_and_cache"}
-    assert compiled_for(target, DEEPSEEK, done) == kernels() - done
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_they_do_at_every_size_and_precision(target):
+    assert names(compiled_for(target, ALL)) == kernels() - kernels(*DEEPSEEKS_OWN) - UNFUSED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_the_671b_compiles_for_eight_cards_and_their_matrix_units(target):
+    compiled = compiled_for(target, DEEPSEEK)
+    assert names(compiled) == kernels() - UNFUSED - (set() if target in FP8_UNITS else {"_round"})
+    for name in ("_tiles", "_expert_tiles") if target in FP8_UNITS else ():
+        units = [unit for each in compiled if each["name"] == name for unit in each["units"]]
+        assert any(FP8_UNITS[target] in unit for unit in units), units
+        assert target != "gfx950" or any("mfma_scale" in unit for unit in units), units
+
+
+def test_the_host_reads_nothing_within_a_step_under_any_layout():
+    apart = {"enable_dp_attention": True}
+    narrow = apart | {"moe_dispatch": "fp4", "moe_combine": "fp8_blockwise"}
+    layouts = [{}, {"enable_expert_parallel": True}, apart, narrow]
+    jobs = [("r1-0528:fp8", "bf16", [(1, 1), (4, 4), (2, 300)], EIGHT | each) for each in layouts]
+    assert compiled_for("sm_90", jobs, left_out=kernels()) == []

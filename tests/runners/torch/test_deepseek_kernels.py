@@ -4,13 +4,13 @@ import pytest
 import torch
 from support.kernels import check, fill, scattered, staged
 
-from finback.graph.ops import Latent, LatentAttention, Rope, Routing
+from finback.graph.ops import Clamp, Latent, LatentAttention, Rope, Routing
 from finback.quant.integer import INT4, Integer
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import FP8, FP8_ROWS, MXFP4
 from finback.runners.torch import plain
-from finback.runners.torch.inputs import PAGE
-from finback.runners.torch.weights import Matrix
+from finback.runners.torch.queries import PAGE
+from finback.runners.torch.weights import Matrix, Mixture
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -42,6 +42,8 @@ def test_rope_and_the_cache_write(device, dtype, normal, fp8, heads, rank, rotar
 SEQUENCES = {  # the rows of each and how many tokens it has cached, and the padded size
     "decode and drafts": ([(1, 0), (1, 200), (3, 30)], 6),
     "prefill": ([(1, 64), (9, 0), (1, 5), (4, 70)], 0),
+    "prefill in a graph": ([(1, 64), (9, 0), (12, 70)], 24),
+    "expanded context": ([(1, 5), (66, 90)], 0),
 }
 
 
@@ -56,17 +58,19 @@ SEQUENCES = {  # the rows of each and how many tokens it has cached, and the pad
 @pytest.mark.parametrize("kind", SEQUENCES)
 def test_attention(device, dtype, normal, monkeypatch, kind, heads, rank, rotary, programs, fp8):
     monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", programs)
+    monkeypatch.setattr("finback.runners.torch.queries._WORTH_EXPANDING", 10)
     shape, (lengths, size) = (12, PAGE, rank + rotary), SEQUENCES[kind]
     cache = torch.empty(shape, dtype=device.fp8 if fp8 else dtype, device=device.place)
     sequences = scattered(cache, lengths, lambda count: normal(count, rank + rotary))
-    inputs, scale = staged(device, *sequences, padded_to=size), 3 * rank**-0.5
-    q = [normal(len(inputs.tokens), heads, width, dtype=dtype) for width in (rank, rotary)]
-    got = device.ops.latent_attention(*q, cache, scale, inputs)
-    real = inputs.positions >= 0
-    whole = staged(device, *sequences)  # where drafts are rows of one sequence
-    wanted = plain.latent_attention(*(part[real].float() for part in q), cache, scale, whole)
-    check(got[real], wanted, dtype)
-    assert not got[~real].any()
+    inputs = staged(device, *sequences, padded_to=size, most=70, longest=3, latent=True)
+    assert len(inputs.expansions) == (3 if kind == "expanded context" else 1)
+    nope, value = (128, 128) if rank == 512 else (20, 10)
+    latent = Latent(rank, nope, rotary, value, 2 * nope**-0.5, False)
+    q = [normal(len(inputs.tokens), heads, width, dtype=dtype) for width in (nope, rotary)]
+    up = normal(heads, nope + value, rank, dtype=dtype) * rank**-0.5
+    got, real = device.ops.latent_attention(*q, up, cache, latent, inputs), inputs.positions >= 0
+    wide, whole = (part[real].float() for part in q), staged(device, *sequences)
+    check(got[real], plain.latent_attention(*wide, up.float(), cache, latent, whole), dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -93,10 +97,15 @@ def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routi
 
 
 @pytest.mark.parametrize(
-    "encoding", [None, INT4, Integer(8, 64, symmetric=False), FP8, FP8_ROWS, MXFP4], ids=str
+    ("encoding", "clamp"),
+    [
+        *((each, None) for each in (None, INT4, Integer(8, 64, symmetric=False), FP8, FP8_ROWS)),
+        (MXFP4, Clamp(0.7, 1.702)),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("rows", [1, 40])
-def test_experts(device, floats, dtype, normal, monkeypatch, encoding, rows):
+def test_experts(device, floats, dtype, normal, monkeypatch, encoding, clamp, rows):
     """Of 40 rows, one expert has several tiles, one has none, and the last rows are padding."""
     monkeypatch.setattr("finback.runners.torch.kernels.mixture._CHUNK", 64)
     encoding, (width, size) = encoding or ENCODINGS[floats], (140, 70) if rows > 1 else (44, 18)
@@ -108,7 +117,8 @@ def test_experts(device, floats, dtype, normal, monkeypatch, encoding, rows):
     choices = [[[4, 1], [0, 4], [4, 3]][row % 3] if row < 37 else [-1, -1] for row in range(rows)]
     chosen = torch.tensor(choices, dtype=torch.int32, device=device.place)
     x, shared = normal(rows, width, dtype=dtype), normal(rows, width, dtype=dtype) / 20
-    routed = chosen, normal(rows, 2), gate_up, down
+    biases = (normal(5, 2 * size), normal(5, width)) if clamp else (None, None)
+    routed = chosen, normal(rows, 2), Mixture(gate_up, down, 10, biases, clamp)
     got = device.ops.experts(x, *routed, shared)
     check(got, plain.experts(x.float(), *routed, shared.float()), dtype)
     assert torch.equal(got[37:], shared[37:])
@@ -119,7 +129,9 @@ def test_a_batch_of_nothing_but_padding_reads_no_expert(device, normal, rows):
     """As when a graph is captured."""
     gate_up, down = (Matrix.empty(MXFP4, (2, height, 32), device) for height in (64, 32))
     x, chosen = normal(rows, 32), torch.full((rows, 2), -1, dtype=torch.int32, device=device.place)
-    assert torch.equal(device.ops.experts(x, chosen, normal(rows, 2), gate_up, down, x), x)
+    assert torch.equal(
+        device.ops.experts(x, chosen, normal(rows, 2), Mixture(gate_up, down, 2), x), x
+    )
 
 
 def test_experts_past_two_billion_bytes(device, normal):
@@ -132,5 +144,5 @@ def test_experts_past_two_billion_bytes(device, normal):
         fill(far[-1].of_expert(2), FP8)
     for rows in (1, 2):
         chosen = torch.full((rows, 1), 2, dtype=torch.int32, device=device.place)
-        arguments = normal(rows, 16), chosen, normal(rows, 1), *far, normal(rows, 16) / 100
+        arguments = normal(rows, 16), chosen, normal(rows, 1), Mixture(*far, 3), None
         check(device.ops.experts(*arguments), plain.experts(*arguments), torch.float32)

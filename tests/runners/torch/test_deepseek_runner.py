@@ -88,22 +88,21 @@ def test_it_generates_through_the_kernels_with_mtp(
 
 
 @pytest.mark.parametrize("method", ["mtp", "draft"])
-def test_after_the_prompts_every_pass_is_replayed(deepseek, on_torch, eager_drafts, method):
+def test_every_pass_is_replayed(deepseek, on_torch, eager_drafts, method):
     options = {"draft_model": deepseek()} if method == "draft" else {"method": "mtp"}
     params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
     with LLM(deepseek(), **on_torch, **options, max_model_len=128) as llm:
-        answers = {llm.load().runner: [], llm.load().speculator.drafter._runner: []}
-        for runner, taken in answers.items():
+        runners, longest = [llm.load().runner, llm.load().speculator.drafter._runner], []
+        for runner in runners:
+            runner._launch = None
 
-            def takes(batch, takes=runner.replays.takes, taken=taken):
-                taken.append((takes(batch), np.diff(batch.row_starts).max()))
-                return takes(batch)
+        def run(batch, shape, run=runners[0].replays.run):
+            longest.append(np.diff(batch.row_starts).max())
+            return run(batch, shape)
 
-            runner.replays.takes = takes
+        runners[0].replays.run = run
         llm.generate([TOKENS[:20], TOKENS[20:], TOKENS[10:35]], params)
-    for taken in answers.values():
-        assert [replayed for replayed, _ in taken] == [False] + [True] * (len(taken) - 1)
-    assert max(rows for _, rows in next(iter(answers.values()))[1:]) >= 4
+    assert longest[0] == 25 and max(longest[1:]) >= 4
 
 
 def test_a_replayed_check_of_drafts_is_the_eager_one(deepseek, on_torch):

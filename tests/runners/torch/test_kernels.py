@@ -1,5 +1,9 @@
 """Each kernel beside its plain form, which gets the same numbers in fp32."""
 
+from collections import Counter
+from unittest.mock import MagicMock
+
+import numpy as np
 import pytest
 import torch
 from support.kernels import check, matrix_of, scattered, staged
@@ -8,7 +12,7 @@ from finback.quant.encoding import BF16
 from finback.quant.integer import INT4, INT8, Integer
 from finback.quant.registry import ENCODINGS
 from finback.runners.torch import plain
-from finback.runners.torch.inputs import PAGE
+from finback.runners.torch.queries import PAGE
 
 QUANTIZED = [
     INT4,
@@ -39,9 +43,14 @@ def test_int8_codes_hold_int4_ones_exactly(device, symmetric):
         (1, 11, 72, False),
         (5, 70, 1100, True),  # a few rows, with the columns split
         (131, 150, 72, False),  # a prompt
+        (6, 10, 40, True),  # for the BLAS, on a copy in floats
     ],
 )
-def test_products(device, floats, dtype, normal, encoding, count, rows, columns, gated):
+def test_products(
+    device, floats, dtype, normal, monkeypatch, encoding, count, rows, columns, gated
+):
+    if count == 6:
+        monkeypatch.setattr("finback.runners.torch.kernels.matmul._WORTH_WIDENING", count)
     matrix, _ = matrix_of(encoding or ENCODINGS[floats], rows, columns, device)
     x, bias = normal(count, columns, dtype=dtype), normal(rows) if rows % 5 or gated else None
     got = device.ops.linear(x, matrix, bias, dtype, gated)
@@ -91,12 +100,13 @@ HEADS = pytest.mark.parametrize(
 
 
 @HEADS
-def test_rope_and_the_cache_write(device, dtype, normal, kv_heads, group, size):
+@pytest.mark.parametrize("still", [0, 4], ids=["whole", "partial"])
+def test_rope_and_the_cache_write(device, dtype, normal, kv_heads, group, size, still):
     inputs = staged(device, ([0] * 4, 30, [3, 1]), ([0], 95, [0, 0, 2]), padded_to=8)
     inputs.positions[4] = 100_000  # where a fast cosine is far off
     widths = [n * kv_heads * size for n in (group, 1, 1)]
     qkv = normal(8, sum(widths), dtype=dtype)
-    frequencies = 1e4 ** -torch.linspace(0, 1, size // 2, device=device.place)
+    frequencies = 1e4 ** -torch.linspace(0, 1, (size - still) // 2, device=device.place)
     cache = normal(5, 2, kv_heads, PAGE, size, dtype=dtype)
     before, wanted_cache = cache.clone(), cache.float().clone()
     got = device.ops.rope_and_cache(*qkv.split(widths, 1), frequencies, 1.2, cache, inputs)
@@ -108,23 +118,59 @@ def test_rope_and_the_cache_write(device, dtype, normal, kv_heads, group, size):
 
 
 SEQUENCES = {  # the rows of each, and how many tokens it has cached
-    "decode": [(1, 0), (1, 700), (1, 31)],
-    "prefill": [(1, 64), (45, 0), (1, 5), (23, 170)],
+    "decode and drafts": [(1, 0), (1, 700), (3, 62), (1, 31)],
+    "prefill": [(1, 64), (70, 0), (1, 5), (23, 170)],
 }
 
 
-@HEADS
-@pytest.mark.parametrize("programs", [1, 26], ids=["whole", "split"])
-@pytest.mark.parametrize("kind", SEQUENCES)
-def test_attention(device, dtype, normal, monkeypatch, kind, programs, kv_heads, group, size):
-    monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", programs)
+def attend_both_ways(device, dtype, normal, kind, heads, window=0, sinks=None):
+    kv_heads, group, size = heads
     cache = torch.empty((40, 2, kv_heads, PAGE, size), dtype=dtype, device=device.place)
     sequences = scattered(cache, SEQUENCES[kind], lambda count: normal(2, kv_heads, count, size))
-    inputs = staged(device, *sequences, padded_to=4 if kind == "decode" else 0)
+    for _, cached, pages in sequences if window else ():
+        for position in range(cached + 1 - window):  # which another may have written over
+            cache[pages[position // PAGE], :, :, position % PAGE] = torch.nan
+    inputs = staged(device, *sequences, padded_to=0 if kind == "prefill" else 8, longest=3)
     q = normal(len(inputs.tokens), kv_heads * group * size, dtype=dtype) * 3
-    got = device.ops.attention(q, cache, size**-0.5, inputs)
-    check(got, plain.attention(q.float(), cache, size**-0.5, inputs), dtype)
-    assert not got[inputs.positions < 0].any()
+    rest, real = (cache, size**-0.5, inputs, window, sinks), inputs.positions >= 0
+    check(device.ops.attention(q, *rest)[real], plain.attention(q.float(), *rest)[real], dtype)
+
+
+@pytest.mark.parametrize("heads", [(2, 3, 12), (1, 7, 128), (3, 1, 48)], ids=str)
+@pytest.mark.parametrize("programs", [1, 26], ids=["whole", "split"])
+@pytest.mark.parametrize("kind", SEQUENCES)
+def test_attention(device, dtype, normal, monkeypatch, kind, programs, heads):
+    monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", programs)
+    attend_both_ways(device, dtype, normal, kind, heads)
+
+
+@pytest.mark.parametrize("window", [0, 9, 150])
+@pytest.mark.parametrize("kind", SEQUENCES)
+def test_attention_with_sinks_and_a_window(device, dtype, normal, monkeypatch, kind, window):
+    monkeypatch.setattr("finback.runners.torch.kernels.launch.ENOUGH_PROGRAMS", 14)
+    attend_both_ways(device, dtype, normal, kind, (2, 2, 16), window, normal(4) * 4)
+
+
+def test_one_long_stream_among_short_ones_is_shared_evenly(device, monkeypatch):
+    if device.is_gpu:
+        pytest.skip("only the interpreter can count")
+    from triton.runtime.interpreter import interpreter_builder
+
+    from finback.runners.torch.kernels import launch, shares
+
+    keys = Counter()
+
+    def count(scores, seen, values, *state):
+        keys[interpreter_builder.grid_idx] += int(seen.handle.data[0].sum())
+        return state
+
+    monkeypatch.setattr(shares, "take_in", count)
+    monkeypatch.setattr(shares, "merge_parts", MagicMock())
+    lengths = [32768, *np.random.default_rng(0).integers(1, 100, 255).tolist()]
+    inputs = staged(device, *(([0], n - 1, [0] * -(-n // PAGE)) for n in lengths))
+    device.ops.attention(torch.zeros(256, 16), torch.zeros(1, 2, 1, PAGE, 16), 1.0, inputs)
+    assert keys.total() == sum(lengths)
+    assert max(keys.values()) < 2 * keys.total() / launch.ENOUGH_PROGRAMS
 
 
 def test_scores_past_fp16s_range(device, normal):

@@ -2,6 +2,8 @@
 
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,12 +15,16 @@ from finback.graph.footprint import footprint
 from finback.hub.catalog import CATALOG
 from finback.hub.dummy import dummy_checkpoint, random_weights
 from finback.models.registry import read_config
+from finback.quant.encoding import FP32
+from finback.runners.extent import Extent
+from finback.runners.torch import plain
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import fused
-from finback.runners.torch.inputs import Staging
+from finback.runners.torch.inputs import Shape, Staging
 from finback.runners.torch.loader import Loader
-from finback.runners.torch.lowering import Program
-from finback.runners.torch.replay import padded_sizes
+from finback.runners.torch.program import Program
+from finback.runners.torch.replay import Shapes, padded_sizes
+from finback.runners.torch.startup import check_kernels
 
 TOKENS = tiny.tokens(70)
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
@@ -81,8 +87,8 @@ def test_a_model_generates_through_the_kernels(
 def test_a_run_repeats_with_and_without_replay(open_runner, tiny_model):
     def say(**options):
         runner = open_runner(precision="int4", **options)
-        run(runner, batches.batch((TOKENS[:31], 0, [2])))
-        steps = [batches.batch(([TOKENS[n]], n, [2, 0])) for n in range(31, 34)]
+        run(runner, batches.batch((TOKENS[:32], 0, [2])))
+        steps = [batches.batch(([TOKENS[n]], n, [2, 0])) for n in range(32, 35)]
         return np.stack([run(runner, step)[0].logits for step in steps])
 
     assert np.array_equal(say(), say(enforce_eager=True))
@@ -108,7 +114,7 @@ def test_weights_pass_through_the_host_a_few_slabs_at_a_time():
     graph = read_config(dummy_checkpoint(CATALOG["smollm2-135m"])).graph()
     nowhere = Device(torch.device("meta"), kernels=False)
     loader = Loader(random_weights(graph.shapes), nowhere)
-    Program(graph, loader, nowhere)
+    Program(graph, FP32, loader, nowhere)
     tracemalloc.start()
     loader.fill(threads=2)
     peak = tracemalloc.get_traced_memory()[1]
@@ -118,7 +124,15 @@ def test_weights_pass_through_the_host_a_few_slabs_at_a_time():
 
 def test_sizes_reach_the_most_streams_with_little_padding():
     assert padded_sizes(1) == [1] and padded_sizes(50) == [1, 2, 4, 8, 16, 32, 48, 50]
-    assert padded_sizes(4096)[-1] == 512
+    assert padded_sizes(4096)[-1] == 2048
+
+
+def test_graphs_take_drafts_and_prompts_but_not_the_scoring_of_one():
+    shapes = Shapes(max_rows=8192, sequences=256, longest=4)
+    assert shapes.find(Extent(rows=1000, longest=4, wanted=1000)) == Shape(1024, 256, 0, 0)
+    assert shapes.find(Extent(rows=20, longest=5, wanted=9)) == Shape(32, 32, 32, 32)
+    assert shapes.find(Extent(rows=2049, longest=2000, wanted=50)) is None
+    assert shapes.find(Extent(rows=2000, longest=2000, wanted=2000)) is None
 
 
 def test_a_padded_batch_lies_where_the_captured_one_did(device):
@@ -126,19 +140,21 @@ def test_a_padded_batch_lies_where_the_captured_one_did(device):
         tensors = {k: v for k, v in vars(inputs).items() if isinstance(v, torch.Tensor)}
         return vars(inputs) | {k: (v.data_ptr(), v.shape) for k, v in tensors.items()}
 
-    staging = Staging(device, 16, 100)
-    captured = staging.put(batches.batch(), 4)
+    staging, shape = Staging(device, 16, 100), Shape(4, 4, 0, 0)
+    captured = staging.put(batches.batch(), shape)
     assert captured.slots.tolist() == captured.positions.tolist() == [-1] * 4
-    assert places(staging.put(batches.batch(*[([1], 0, [9])] * 4), 4)) == places(captured)
+    assert places(staging.put(batches.batch(*[([1], 0, [9])] * 4), shape)) == places(captured)
     staging.put(batches.batch((TOKENS[:16], 0, [9])))
-    later = staging.put(batches.batch(([7], 70, [4, 5, 6]), ([~0], 0, [1]), ([9], 32, [3, 2])), 4)
+    later = staging.put(
+        batches.batch(([7], 70, [4, 5, 6]), ([~0], 0, [1]), ([9], 32, [3, 2])), shape
+    )
     assert places(later) == places(captured)
     assert all(t.data_ptr() % 16 == 0 for t in vars(later).values() if isinstance(t, torch.Tensor))
     assert captured.tokens.tolist() == [7, -1, 9, 0]
     assert captured.positions.tolist() == [70, 0, 32, -1]
     assert captured.slots.tolist() == [6 * 32 + 6, 32, 64, -1]
-    assert captured.row_starts.tolist() == [0, 1, 2, 3, 4]
-    assert captured.pages[captured.page_starts[:3]].tolist() == [4, 1, 3]
+    tiles = [[0, 1, 0, 70, 71], [1, 1, 3, 0, 1], [2, 1, 4, 32, 33], [0] * 5]
+    assert captured.streams.tolist() == tiles and captured.pages[:6].tolist() == [4, 5, 6, 1, 3, 2]
 
 
 def test_padding_changes_no_result_and_no_page(open_runner):
@@ -147,9 +163,9 @@ def test_padding_changes_no_result_and_no_page(open_runner):
     pools = [next(iter(r.program.cache.pools.values())).fill_(7) for r in (replayed, eager)]
     for position, streams in enumerate([7, 5, 3, 1]):  # each finds the last one's rows there
         batch = batches.batch(*(([TOKENS[s + position]], position, [s]) for s in range(streams)))
-        assert replayed.replays.takes(batch)
-        for ours, plain in zip(run(replayed, batch), run(eager, batch), strict=True):
-            assert oracle.relative_error(ours.logits, plain.logits) < 1e-5
+        assert replayed.replays.shapes.find(Extent.of(batch))
+        for ours, theirs in zip(run(replayed, batch), run(eager, batch), strict=True):
+            assert oracle.relative_error(ours.logits, theirs.logits) < 1e-5
     assert torch.equal(pools[0] == 7, pools[1] == 7) and torch.allclose(*pools, atol=1e-4)
 
 
@@ -181,6 +197,45 @@ def test_pages_are_copied_in_order_before_the_pass(open_runner):
     both = batches.batch(([5], 9, [0]), ([5], 9, [2]), copies=[(0, 1), (1, 2)])
     first, second = run(runner, both)
     assert oracle.relative_error(first.logits, second.logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["linear", "attention", "rope_and_cache", "sample", "norm"])
+def test_a_faulty_kernel_is_named_and_the_plain_forms_take_over(
+    tiny_model, device, monkeypatch, caplog, name
+):
+    """Without a card, the plain forms stand for the kernels that are right."""
+    right = device.ops if device.is_gpu else plain
+    kernels = SimpleNamespace(**vars(right))
+
+    def faulty(*arguments, **options):
+        result = getattr(right, name)(*arguments, **options)
+        if name == "norm":
+            raise RuntimeError("out of shared memory")
+        written = {"rope_and_cache": 5, "sample": 4}.get(name)
+        (arguments[written] if written else result).add_(1)
+        return result
+
+    options = {"runner": "torch", "precision": "fp32", "enforce_eager": True}
+    with LLM(tiny_model("qwen2"), **options) as llm:
+        runner, wanted = llm.load().runner, llm.logits(TOKENS)
+        monkeypatch.setattr(Device, "ops", property(lambda own: kernels if own.kernels else plain))
+        runner.device, pages = replace(runner.device, kernels=True), runner.page_count
+        check_kernels([runner])
+        assert runner.device.kernels and not caplog.text
+        setattr(kernels, name, faulty)
+        check_kernels([runner])
+        assert f"fail their check on {device.name}: {name} " in caplog.text
+        runner.allocate(pages)
+        assert oracle.relative_error(llm.logits(TOKENS), wanted) < 1e-4
+
+
+def test_scoring_a_prompt_holds_few_logits_at_once(open_runner, monkeypatch):
+    runner, heights = open_runner(max_num_batched_tokens=400, max_model_len=400), []
+    head = runner.program.head
+    monkeypatch.setattr(runner.program, "head", lambda *a: heights.append(len(a[2])) or head(*a))
+    batch = batches.batch((tiny.tokens(300), 0, range(10)))
+    batch.to_sample = [batches.draw(row) for row in range(300)]
+    assert len(run(runner, batch)) == 300 and heights == [128, 128, 44]
 
 
 @pytest.mark.slow

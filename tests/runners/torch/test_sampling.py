@@ -22,7 +22,8 @@ def sample(request, device):
         chosen = replace(device, kernels=request.param == "kernels" if kernels is None else kernels)
         sampled = torch.zeros(len(to_sample), dtype=torch.int32, device=device.place)
         logits = torch.tensor(logits, dtype=torch.float32, device=device.place)
-        results = TorchSampler(chosen, vocabulary, sampled).start(logits, to_sample, masks or {})()
+        sampler = TorchSampler(chosen, vocabulary, sampled)
+        results = sampler.start(logits.__getitem__, to_sample, masks or {})()
         assert sampled.tolist() == [each.token for each in results]
         return results
 

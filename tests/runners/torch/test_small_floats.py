@@ -5,33 +5,55 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.kernels import check, matrix_of, scattered, staged
+from support.kernels import as_the_units_take, check, fill, matrix_of, scattered, staged
 
 from finback.graph.ops import Param
 from finback.hub.dummy import random_weights
 from finback.quant.small_floats import E8M0, FP8, FP8_ROWS, MXFP4, Fp8, SmallFloats
 from finback.runners.torch import plain
-from finback.runners.torch.device import fp8_type
+from finback.runners.torch.device import small_floats
 from finback.runners.torch.fusion import Stack
-from finback.runners.torch.inputs import PAGE
 from finback.runners.torch.loader import Loader
-from finback.runners.torch.weights import Matrix
+from finback.runners.torch.plain.small_floats import to_fp8
+from finback.runners.torch.queries import PAGE
+from finback.runners.torch.weights import Matrix, Mixture
 
 E4M3 = torch.float8_e4m3fn
 ENCODINGS = [FP8, Fp8(32), Fp8(256), FP8_ROWS, MXFP4]
 
 
 @pytest.fixture(params=[torch.uint8, E4M3, torch.float8_e4m3fnuz], ids=["bytes", "fn", "fnuz"])
-def each_fp8(request, device):
+def each_fp8(request, device, monkeypatch):
     if device.is_gpu and request.param not in (torch.uint8, device.fp8):
         pytest.skip("not this card's type")
+    if not device.is_gpu:
+        teach_fnuz(monkeypatch)
     return replace(device, fp8=request.param)
+
+
+def teach_fnuz(monkeypatch):
+    """The interpreter computes with e4m3fnuz, but in 3.7 its table of types leaves that out."""
+    from triton.runtime import interpreter
+
+    patch_core = interpreter._patch_lang_core
+
+    def patched(language, scope):
+        patch_core(language, scope)
+        known = language.dtype.to_ir
+        scope.set_attr(
+            language.dtype,
+            "to_ir",
+            lambda own, to: to.get_fp8e4b8_ty() if own.name == "fp8e4b8" else known(own, to),
+        )
+
+    monkeypatch.setattr(interpreter, "_patch_lang_core", patched)
 
 
 def test_a_card_gets_the_e4m3_that_it_has():
     cards = [80, 86, 89, 90, "gfx90a", "gfx942:sramecc+:xnack-", "gfx950"]
     wanted = [torch.uint8, torch.uint8, E4M3, E4M3, torch.uint8, torch.float8_e4m3fnuz, E4M3]
-    assert [fp8_type(card) for card in cards] == wanted
+    assert [small_floats(card)[0] for card in cards] == wanted
+    assert [len(small_floats(card)[1]) for card in cards] == [0, 0, 1, 1, 0, 1, 2]
 
 
 def one_column(device, rows):
@@ -71,6 +93,50 @@ def test_products(device, dtype, normal, encoding, count, rows, columns, gated):
     x = normal(count, columns, dtype=dtype)
     got = device.ops.linear(x, matrix, None, dtype, gated)
     check(got, plain.linear(x.float(), matrix, None, torch.float32, gated), dtype)
+
+
+@pytest.fixture(params=[FP8, Fp8(32), FP8_ROWS, MXFP4], ids=str)
+def on_the_units(request, device):
+    """An encoding, and a device that does not widen it. Triton makes up for missing FP4 units."""
+    if device.fp8 == torch.uint8 or (request.param == MXFP4 and not device.is_gpu):
+        pytest.skip("the interpreter has no FP4 product, and older cards no FP8 one")
+    return request.param, replace(device, units=frozenset({request.param.precision}))
+
+
+@pytest.mark.parametrize(
+    ("count", "rows", "columns", "gated"), [(5, 300, 530, True), (131, 270, 200, False)]
+)
+def test_products_on_the_matrix_units(on_the_units, normal, count, rows, columns, gated):
+    """A few rows lose no more than in bf16, and many are rounded as the plain form rounds them."""
+    encoding, device = on_the_units
+    matrix, _ = matrix_of(encoding, rows, columns, device, turns=1 + gated)
+    x = normal(count, columns) * 10 ** torch.linspace(-2, 2, count, device=device.place)[:, None]
+    got = device.ops.linear(x, matrix, None, torch.float32, gated)
+    wanted = plain.linear(as_the_units_take(x, matrix), matrix, None, torch.float32, gated)
+    assert matrix.native and ((got - wanted).norm(dim=1) < 2**-8 * wanted.norm(dim=1)).all()
+
+
+def test_experts_on_the_matrix_units(on_the_units, normal):
+    encoding, device = on_the_units
+    gate_up = Matrix.empty(encoding, (3, 128, 160), device, turns=2)
+    down = Matrix.empty(encoding, (3, 160, 64), device)
+    for expert in range(3):
+        fill(gate_up.of_expert(expert), encoding, seed=expert)
+        fill(down.of_expert(expert), encoding, seed=3 + expert)
+    chosen = torch.tensor([[2, 0], [0, 1], [-1, -1]] * 3, dtype=torch.int32, device=device.place)
+    arguments = normal(9, 160), chosen, normal(9, 2), Mixture(gate_up, down, 3), None
+    check(device.ops.experts(*arguments), plain.experts(*arguments), torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_rounding_an_input_hides_no_nan(each_fp8, normal):
+    from finback.runners.torch.kernels.rounding import rounded
+
+    x, matrix = normal(2, 300), Matrix.empty(FP8, (1, 300), each_fp8)
+    x[1, 200] = torch.nan
+    _, scales = rounded(x, matrix, 2)
+    worth = 0.5 if each_fp8.fp8 == torch.float8_e4m3fnuz else 1
+    assert torch.allclose(scales * worth, to_fp8(x, 128)[1], equal_nan=True)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)

@@ -53,7 +53,7 @@ class NativeBackend(GraphBackend):
             NativeRunner,
             vocabulary=plan.vocabulary,
             threads=plan.threads,
-            max_rows=plan.options.max_num_batched_tokens,
+            max_rows=plan.max_rows,
             page_count=plan.page_count,
         )
         mtp = None
@@ -70,7 +70,7 @@ class NativeBackend(GraphBackend):
             mtp = new_runner(plan.mtp, packed, drafts_for=runner)
         if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
             runner.place(nodes)
-        return Loaded(runner, kept_pages(plan), plan.options.max_num_seqs, mtp)
+        return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp)
 
 
 def _keeps_records(plan: Plan) -> bool:

@@ -10,7 +10,7 @@ from finback.formats.onnx.model import onnx_model
 from finback.formats.onnx.settings import Stage
 from finback.graph.footprint import Footprint
 from finback.runners.backend import Backend, Loaded, memory_for
-from finback.runners.onnxruntime.providers import Providers, open_session, providers_for
+from finback.runners.onnxruntime.providers import Providers, on_device, open_session, providers_for
 from finback.runners.plan import UNLIMITED, Plan
 
 _SEQUENCES = 8  # they take turns, so more at once would only cost memory
@@ -54,6 +54,7 @@ class OnnxRuntimeBackend(Backend):
         return replace(plan, context=context, page_size=plan.config.context, page_count=_PAGES)
 
     def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
+        from finback.runners.onnxruntime.cache import HOST
         from finback.runners.onnxruntime.pipeline import Pipeline
         from finback.runners.onnxruntime.runner import OnnxRuntimeRunner
 
@@ -63,15 +64,17 @@ class OnnxRuntimeBackend(Backend):
             graph, providers = onnx.graphs[stage.filename], _providers(plan)[stage.name]
             return open_session(stage, graph, providers, options.threads, plan.hardware.threads)
 
+        own = next((each[provider] for each in _providers(plan).values() if provider in each), {})
+        place = (provider, int(own.get("device_id", 0))) if provider in _ON_DEVICE else HOST
         runner = OnnxRuntimeRunner(
-            Pipeline(onnx, plan.config, provider if provider in _ON_DEVICE else "cpu", session),
+            Pipeline(onnx, plan.config, place, session),
             onnx.settings,
             plan.config,
             vocabulary=plan.vocabulary,
-            max_rows=onnx.settings.search.get("chunk_size") or options.max_num_batched_tokens,
+            max_rows=onnx.settings.search.get("chunk_size") or plan.max_rows,
             page_count=_PAGES,
         )
-        return Loaded(runner, 1, min(options.max_num_seqs, _SEQUENCES))
+        return Loaded(runner, 1, min(plan.max_sequences, _SEQUENCES))
 
 
 def _providers(plan: Plan) -> dict[str, Providers]:
@@ -83,8 +86,9 @@ def _providers(plan: Plan) -> dict[str, Providers]:
     )
     stages = onnx.settings.stages
     return {
-        stage.name: providers_for(
-            stage, onnx.graphs[stage.filename], device, len(stages) > 1, available
+        stage.name: on_device(
+            providers_for(stage, onnx.graphs[stage.filename], device, len(stages) > 1, available),
+            plan.hardware.index,
         )
         for stage in stages
     }

@@ -10,6 +10,9 @@ from onnxruntime import OrtValue
 
 _LEAST = 256
 
+Place = tuple[str, int]  # a kind of device, and which of them
+HOST: Place = "cpu", 0
+
 
 @dataclass(frozen=True)
 class CacheForm:
@@ -17,7 +20,7 @@ class CacheForm:
     dtype: np.dtype[Any]
     kv_heads: int
     head_size: int
-    device: str
+    place: Place
     shared: bool  # whether attention writes into its past, so that past and present are one buffer
     fixed: int | None  # the length of that buffer, if the graph sets one
     context: int
@@ -56,4 +59,4 @@ class Cache:
         self.length = length
 
     def _placed(self, array: NDArray[Any]) -> Any:
-        return OrtValue.ortvalue_from_numpy(array, self.form.device if array.size else "cpu")
+        return OrtValue.ortvalue_from_numpy(array, *(self.form.place if array.size else HOST))

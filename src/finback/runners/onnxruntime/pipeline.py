@@ -12,7 +12,7 @@ from finback.errors import FinbackError, InputError
 from finback.formats.onnx.model import CacheShape, OnnxModel
 from finback.formats.onnx.settings import Stage
 from finback.models.base import Config
-from finback.runners.onnxruntime.cache import Cache, CacheForm
+from finback.runners.onnxruntime.cache import HOST, Cache, CacheForm, Place
 
 _BRANCH = "use_cache_branch"  # of Optimum's merged decoders
 
@@ -22,12 +22,12 @@ class Pipeline:
         self,
         model: OnnxModel,
         config: Config,
-        device: str,
+        place: Place,
         open_session: Callable[[Stage], Any],
     ) -> None:
         self._settings, self._graphs, self._open = model.settings, model.graphs, open_session
         self._ports = {n: p for graph in model.graphs.values() for n, p in graph.inputs.items()}
-        self.form = self._cache_form(model.cache, config.context, device)
+        self.form = self._cache_form(model.cache, config.context, place)
         self._pasts = {present: past for past, present in self.form.presents.items()}
         self._check_inputs()
         logits = self._settings.names["logits"]
@@ -92,7 +92,7 @@ class Pipeline:
             if name in pasts and form.shared:
                 binding.bind_ortvalue_output(name, inputs[pasts[name]])
             else:
-                binding.bind_output(name, form.device if name in pasts else "cpu")
+                binding.bind_output(name, *(form.place if name in pasts else HOST))
         options = onnxruntime.RunOptions()
         for key, value in stage.session.run_entries.items():
             options.add_run_config_entry(key, value)
@@ -127,7 +127,7 @@ class Pipeline:
     def _outputs(self, stage: Stage) -> list[str]:
         return list(stage.outputs or self._graphs[stage.filename].outputs)
 
-    def _cache_form(self, cache: CacheShape, context: int, device: str) -> CacheForm:
+    def _cache_form(self, cache: CacheShape, context: int, place: Place) -> CacheForm:
         names = self._settings.names
 
         def each(tense: str) -> list[str]:
@@ -144,7 +144,7 @@ class Pipeline:
         if "EPContext" in readers:  # a compiled stage shows nothing of its attention
             shared |= self._settings.search.get("past_present_share_buffer", False)
         shape = (cache.kv_heads, cache.head_size)
-        return CacheForm(presents, port.dtype, *shape, device, shared, port.dims[2], context)
+        return CacheForm(presents, port.dtype, *shape, place, shared, port.dims[2], context)
 
     def _check_inputs(self) -> None:
         known: set[str] = {*self._managed(None, [0], 0), *self.form.presents}

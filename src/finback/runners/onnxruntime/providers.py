@@ -1,6 +1,8 @@
 """Which execution provider runs each stage, and with what options."""
 
 from collections.abc import Collection, Mapping
+from functools import cache
+from importlib import util
 from typing import Any
 
 from finback.errors import FinbackError, InputError
@@ -13,9 +15,10 @@ Providers = Mapping[str, Mapping[str, str]]  # options by GenAI's name; the CPU 
 # ONNX Runtime's name for each, and the package that has it.
 _KNOWN = {
     "cuda": ("CUDAExecutionProvider", "onnxruntime-gpu"),
-    "rocm": ("ROCMExecutionProvider", "onnxruntime-rocm"),
+    "rocm": ("MIGraphXExecutionProvider", "onnxruntime-migraphx"),
+    "migraphx": ("MIGraphXExecutionProvider", "onnxruntime-migraphx"),
     "dml": ("DmlExecutionProvider", "onnxruntime-directml"),
-    "qnn": ("QNNExecutionProvider", "'onnxruntime-qnn<2'"),
+    "qnn": ("QNNExecutionProvider", "onnxruntime-qnn"),
     "openvino": ("OpenVINOExecutionProvider", "onnxruntime-openvino"),
     "webgpu": ("WebGpuExecutionProvider", "onnxruntime-webgpu"),
     "vitisai": ("VitisAIExecutionProvider", None),
@@ -23,6 +26,8 @@ _KNOWN = {
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 # Graph capture needs fixed buffers, and this runner's grow.
 _CAPTURE = ("enable_cuda_graph", "enable_graph_capture")
+_NUMBERED = ("cuda", "rocm", "migraphx", "dml")  # those that take a device_id
+_QNN = _KNOWN["qnn"][0]
 
 
 def installed() -> list[str]:
@@ -30,7 +35,29 @@ def installed() -> list[str]:
         import onnxruntime
     except ImportError:
         return []
-    return list(onnxruntime.get_available_providers())
+    return [*onnxruntime.get_available_providers(), *[_QNN] * bool(_qnn_devices())]
+
+
+@cache
+def _qnn_devices() -> list[Any]:
+    """From 2.0 on, onnxruntime-qnn is a plug-in, which is registered and chosen by device."""
+    if not util.find_spec("onnxruntime_qnn"):
+        return []
+    import onnxruntime
+    import onnxruntime_qnn
+
+    onnxruntime.register_execution_provider_library(_QNN, onnxruntime_qnn.get_library_path())
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _QNN]
+
+
+def on_device(providers: Providers, index: int) -> Providers:
+    """For the replica of that number, counting from the device that the config names."""
+    return {
+        name: {**own, "device_id": str(int(own.get("device_id", 0)) + index)}
+        if index and name in _NUMBERED
+        else own
+        for name, own in providers.items()
+    }
 
 
 def is_among(name: str, available: Collection[str]) -> bool:
@@ -91,7 +118,9 @@ def open_session(
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     for key, value in given.items():
         setattr(options, key.replace("log_id", "logid"), value)
-    for key, value in stage.session.entries.items():
+    # Without it, the stages for prompts and for tokens would each hold the weights.
+    shared = {"ep.share_ep_contexts": "1"} if "qnn" in providers else {}
+    for key, value in {**shared, **stage.session.entries}.items():
         options.add_session_config_entry(key, value)
     if "dml" in providers:
         options.enable_mem_pattern = False  # which DirectML cannot do
@@ -101,10 +130,13 @@ def open_session(
         for name, each in providers.items()
     ]
     path = runtime_path(graph.path)
+    is_plug_in = "qnn" in providers and _qnn_devices()
     try:
-        session = onnxruntime.InferenceSession(
-            path, options, [*listed, ("CPUExecutionProvider", {})], enable_fallback=False
-        )
+        if is_plug_in:
+            npus = [each for each in _qnn_devices() if each.device.type.name == "NPU"]
+            options.add_provider_for_devices((npus or _qnn_devices())[:1], dict(listed)[_QNN])
+        by_name = None if is_plug_in else [*listed, ("CPUExecutionProvider", {})]
+        session = onnxruntime.InferenceSession(path, options, by_name, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no common base
         raise FinbackError(f"ONNX Runtime could not load {graph.path}: {error}") from error
     for name, _ in listed:

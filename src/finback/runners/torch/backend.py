@@ -9,6 +9,7 @@ from finback.quant.encoding import FP32
 from finback.quant.small_floats import Mxfp4, SmallFloat
 from finback.runners.backend import GraphBackend, Loaded
 from finback.runners.plan import Hardware, Plan
+from finback.runners.torch.activations import activations
 
 
 class TorchBackend(GraphBackend):
@@ -23,14 +24,14 @@ class TorchBackend(GraphBackend):
         return plan.gpu.name if plan.gpu else "torch on cpu"
 
     def footprint(self, graph: Graph, plan: Plan) -> Footprint:
-        return held_whole(graph, plan.options.max_num_batched_tokens)
+        return held_whole(graph, plan.max_rows)
 
     def kept_encodings(self, recipe: Recipe) -> type[SmallFloat]:
         return Mxfp4 if recipe.encoding.quantized else SmallFloat
 
     def adapted(self, graph: Graph, plan: Plan) -> Graph:
         graph = precision.with_one_output_layer(graph)
-        floats = precision.float_encoding(graph) if plan.gpu else FP32
+        floats = activations(plan, graph) if plan.gpu else FP32
         return precision.with_float_latents(graph, floats)
 
     def advice(self, plan: Plan) -> str:

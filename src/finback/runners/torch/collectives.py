@@ -39,14 +39,35 @@ def all_reduce(x: Tensor) -> Tensor:
 def all_gather(x: Tensor, width: int) -> Tensor:
     """Side by side. The last rank may have fewer columns than the others."""
     ranks = distributed.get_world_size()
-    own = functional.pad(x, (0, -(-width // ranks) - x.shape[1])).contiguous()
-    stacked = own.new_empty((ranks * len(own), own.shape[1]))
-    _gather(stacked, own)
-    return stacked.view(ranks, *own.shape).transpose(0, 1).flatten(1)[:, :width].contiguous()
+    own = functional.pad(x, (0, -(-width // ranks) - x.shape[1]))
+    stacked = gather_rows(own).view(ranks, *own.shape)
+    return stacked.transpose(0, 1).flatten(1)[:, :width].contiguous()
+
+
+def gather_rows(x: Tensor) -> Tensor:
+    """All ranks' rows, one rank below the other."""
+    stacked = x.new_empty((distributed.get_world_size() * len(x), x.shape[1]))
+    _gather(stacked, x.contiguous())
+    return stacked
+
+
+def swap_rows(x: Tensor) -> Tensor:
+    """Each rank gets its equal share of every rank's rows."""
+    distributed.all_to_all_single(arrived := torch.empty_like(x), x)
+    return arrived
+
+
+def settle() -> None:
+    """Waits until the watchdog has seen every collective end. Before ROCm 7.2.1, its polling of one
+    during a graph's capture kills the process."""
+    if distributed.is_initialized() and distributed.get_backend() == "nccl":
+        distributed.group.WORLD._wait_for_pending_works()
 
 
 def least(number: int, place: torch.device) -> int:
     """Of all the ranks' numbers."""
+    if not distributed.is_initialized():
+        return number
     numbers = torch.tensor([number], device=place)
     distributed.all_reduce(numbers, distributed.ReduceOp.MIN)
     return int(numbers)

@@ -21,6 +21,7 @@ class Device:
     place: torch.device
     kernels: bool  # whether operations run as Triton kernels, or in their plain forms
     fp8: torch.dtype = torch.float8_e4m3fn  # the e4m3 that it can widen itself, or else bytes
+    units: frozenset[str] = frozenset()  # the small floats that its matrix units are to multiply
 
     @property
     def is_gpu(self) -> bool:
@@ -66,6 +67,10 @@ class Device:
         free, total = torch.cuda.mem_get_info(self.place)
         return max(0, int(free - (1 - share) * total))
 
+    def total(self) -> int:
+        """Bytes of the GPU's memory. Unlike `room`, this opens no context on it."""
+        return int(torch.cuda.get_device_properties(self.place).total_memory)
+
     def peak_of(self, work: Callable[[], object]) -> int:
         """The most bytes of the GPU's memory that some work takes while it runs."""
         self.release()
@@ -102,13 +107,17 @@ def open_device(*, gpu: bool) -> Device:
     # Triton supports NVIDIA's cards from Ampere on, and does not come with torch on Windows.
     recent = bool(torch.version.hip) or torch.cuda.get_device_capability(place) >= (8, 0)
     card = torch.cuda.get_device_properties(place)
-    fp8 = fp8_type(card.gcnArchName if torch.version.hip else 10 * card.major + card.minor)
-    return Device(place, kernels=recent and util.find_spec("triton") is not None, fp8=fp8)
+    kind = small_floats(card.gcnArchName if torch.version.hip else 10 * card.major + card.minor)
+    return Device(place, recent and util.find_spec("triton") is not None, *kind)
 
 
-def fp8_type(architecture: str | int) -> torch.dtype:
-    """By AMD's name for a card, or by NVIDIA's compute capability as in sm_90."""
-    if isinstance(architecture, int):
-        return torch.float8_e4m3fn if architecture >= 89 else torch.uint8
-    known = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
-    return known.get(architecture.partition(":")[0], torch.uint8)
+def small_floats(architecture: str | int) -> tuple[torch.dtype, frozenset[str]]:
+    """A card's `fp8` and `units`, by AMD's name for it, or by NVIDIA's capability as in sm_90."""
+    match architecture.partition(":")[0] if isinstance(architecture, str) else architecture >= 89:
+        case "gfx950":
+            return torch.float8_e4m3fn, frozenset({"fp8", "mxfp4"})
+        case "gfx942":
+            return torch.float8_e4m3fnuz, frozenset({"fp8"})
+        case True:
+            return torch.float8_e4m3fn, frozenset({"fp8"})
+    return torch.uint8, frozenset()

@@ -1,35 +1,51 @@
 """A batch on the device: views of one buffer that never moves, filled by one copy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from finback.runners.base import NO_INTS, Batch
+from finback.runners.base import NO_INTS, Batch, Ints
+from finback.runners.torch import queries
 from finback.runners.torch.device import Device
+from finback.runners.torch.queries import FIELDS, PAGE, PROMPT_TILE, ROWS
 
-PAGE = 32
 _ALIGNMENT = 4  # ints; Triton compiles a kernel anew for a pointer that is not on 16 bytes
+_START = np.zeros(1, np.int32)
+NOTHING = Batch(NO_INTS, NO_INTS, _START, NO_INTS, _START, (), ())
+
+
+class Shape(NamedTuple):
+    """What a batch is padded to, which decides where each of its views lies. So a CUDA graph that
+    was captured on one batch can be replayed on any other of its shape."""
+
+    rows: int
+    streams: int  # tiles of a token and its drafts
+    prompts: int  # tiles of prompts
+    wanted: int  # rows whose logits are needed; with none, all are computed
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A row of padding is a sequence of its own, whose position and slot are -1."""
+    """A row of padding has the position and the slot -1, and is in no tile."""
 
-    tokens: Tensor  # ~i stands for drawn[i]
+    tokens: Tensor  # ~i stands for sampled[i]
     positions: Tensor
     slots: Tensor  # where each row is cached: its page * PAGE + its place in that page
-    row_starts: Tensor
-    page_starts: Tensor
-    wanted: Tensor | None  # the rows whose logits are needed, unless all are
+    wanted: Tensor
+    streams: Tensor  # tiles, as in queries.py, of at most `longest` rows
+    prompts: Tensor  # and of at most PROMPT_TILE
+    expansions: Sequence[tuple[Tensor, Tensor]]  # for latent attention, as in queries.py
     pages: Tensor
     sampled: Tensor  # the tokens of the pass before
     given: Tensor  # for an MTP layer, each row's hidden state
     states: Tensor  # where the pass is to leave its own
-    singles: int  # how many sequences at the front have one row each
-    longest: int  # the most rows of a sequence
+    longest: int
+    capacity: int  # the rows that each rank brings to an exchange
 
     def known_tokens(self) -> Tensor:
         """With the last pass's draws in place of their stand-ins. One that failed is token 0."""
@@ -38,14 +54,21 @@ class Inputs:
 
 
 class Staging:
-    """Where a view lies depends on the numbers of rows, sequences and samples alone.
-
-    So a CUDA graph that was captured on one padded batch can be replayed on any other of its size.
-    """
-
-    def __init__(self, device: Device, max_rows: int, max_pages: int, state_size: int = 0) -> None:
-        self._device = device
-        size = 6 * (max_rows + _ALIGNMENT) + max_pages
+    def __init__(
+        self,
+        device: Device,
+        max_rows: int,
+        max_pages: int,
+        *,
+        longest: int = 1,
+        latent: bool = False,
+        state_size: int = 0,
+    ) -> None:
+        """A sequence with more than `longest` rows is a prompt."""
+        self._device, self._max_rows, self._latent = device, max_rows, latent
+        self.longest = longest
+        tiles = max_rows + 2 * (max_rows + max_rows // PROMPT_TILE)
+        size = 4 * max_rows + len(FIELDS) * tiles + 8 * _ALIGNMENT + max_pages
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
         self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
         self.given, self.states = (
@@ -53,55 +76,63 @@ class Staging:
             for _ in range(2)
         )
 
-    def put(self, batch: Batch, padded_to: int = 0) -> Inputs:
-        """With `padded_to`, it takes the shape of a decoding step: every row is wanted, and is a
-        sequence of its own. Drafts still see one another, as all are cached before any attends.
-        """
-        rows, counts = len(batch.tokens), np.diff(batch.row_starts)
-        padding = max(0, padded_to - rows)
-        tables = np.repeat(batch.page_starts[:-1], counts)
-        slots = batch.pages[tables + batch.positions // PAGE] * PAGE + batch.positions % PAGE
-        wanted = [each.row for each in batch.to_sample]
-        wants_all = wanted == list(range(rows))
-        firsts, own_tables = batch.row_starts, batch.page_starts[:-1]
-        if padded_to:
-            firsts, own_tables = np.arange(rows + 1, dtype=np.int32), tables
-            counts, wants_all = np.diff(firsts), True
-        fields = [  # the values, how many they are with their padding, and what that holds
-            (batch.tokens, rows + padding, 0),
-            (batch.positions, rows + padding, -1),
-            (slots, rows + padding, -1),
-            (firsts, len(counts) + padding + 1, rows + 1 + np.arange(padding)),
-            (own_tables, len(counts) + padding, 0),
-            (NO_INTS, 0, 0) if wants_all else (np.array(wanted), len(wanted), 0),
-        ]
-        sizes = [size for _, size, _ in fields]
-        *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-        host = np.zeros(end + len(batch.pages), np.int32)
-        for (values, size, filler), start in zip(fields, starts, strict=True):
-            host[start : start + len(values)] = values
-            host[start + len(values) : start + size] = filler
-        host[end:] = batch.pages
-        self._device.send(host, into=self._buffer[: len(host)])
-
-        tokens, positions, places, row_starts, page_starts, chosen = (
-            self._buffer[start : start + size] for start, size in zip(starts, sizes, strict=True)
-        )
-        several = np.flatnonzero(counts > 1)
+    def put(self, batch: Batch, shape: Shape | None = None, capacity: int = 0) -> Inputs:
+        spans, long_prompts = self.send(batch, shape)
+        tokens, positions, slots, wanted, *tables = (self._buffer[span] for span in spans[:-1])
+        streams, prompts, own = (table.view(-1, len(FIELDS)) for table in tables)
+        expansions = [(slots, own)] if len(own) else []
+        for each in queries.contexts(long_prompts, batch.pages, self._max_rows):
+            expansions.append((self._device.send(each.slots), self._device.send(each.tiles)))
         return Inputs(
             tokens=tokens,
             positions=positions,
-            slots=places,
-            row_starts=row_starts,
-            page_starts=page_starts,
-            wanted=None if wants_all else chosen,
-            pages=self._buffer[end:],
+            slots=slots,
+            wanted=wanted,
+            streams=streams,
+            prompts=prompts,
+            expansions=expansions,
+            pages=self._buffer[spans[-1].start :],
             sampled=self.sampled,
-            given=self.given[: rows + padding],
-            states=self.states[: rows + padding],
-            singles=int(several[0]) if len(several) else rows + padding,
-            longest=int(counts.max(initial=1)),
+            given=self.given[: len(tokens)],
+            states=self.states[: len(tokens)],
+            longest=self.longest,
+            capacity=max(capacity, len(tokens)),
         )
+
+    def send(self, batch: Batch, shape: Shape | None) -> tuple[list[slice], Ints]:
+        """All that a replay needs. Returns where each field lies, and the prompts whose context is
+        to be expanded, which a graph has no room for."""
+        streams = queries.sequences(batch)
+        tables = np.repeat(batch.page_starts[:-1], streams[:, ROWS])
+        slots = batch.pages[tables + batch.positions // PAGE] * PAGE + batch.positions % PAGE
+        prompts = own = long_prompts = streams[:0]
+        if (is_prompt := streams[:, ROWS] > self.longest).any():
+            streams, prompts = streams[~is_prompt], streams[is_prompt]
+            if self._latent:
+                prompts, own, long_prompts = queries.split_latent(
+                    prompts, expands_context=shape is None
+                )
+            prompts, own = queries.cut(prompts), queries.cut(own)
+        shape = shape or Shape(len(slots), len(streams), len(prompts), len(batch.to_sample))
+        wanted = [each.row for each in batch.to_sample] if shape.wanted else []
+        fields = [  # the values, and how many they are with their padding
+            (batch.tokens, shape.rows),
+            (batch.positions, shape.rows),
+            (slots, shape.rows),
+            (wanted, shape.wanted),
+            (streams.ravel(), shape.streams * len(FIELDS)),
+            (prompts.ravel(), shape.prompts * len(FIELDS)),
+            (own.ravel(), shape.prompts * len(FIELDS) * self._latent),
+            (batch.pages, len(batch.pages)),
+        ]
+        *starts, end = accumulate((size + -size % _ALIGNMENT for _, size in fields), initial=0)
+        host = np.zeros(end, np.int32)
+        host[starts[1] : starts[3]] = -1
+        for (values, _), start in zip(fields, starts, strict=True):
+            host[start : start + len(values)] = values
+        self._device.send(host, into=self._buffer[:end])
+        spans = [slice(at, at + size) for at, (_, size) in zip(starts, fields, strict=True)]
+        return spans, long_prompts
 
 
 def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_rows: int) -> None:

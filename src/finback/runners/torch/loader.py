@@ -1,6 +1,7 @@
 """Streaming weights to the device, a slab at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 from finback import progress
 from finback.errors import InputError
 from finback.formats.base import Weights, slabs
-from finback.graph.ops import Param
+from finback.graph.ops import Experts, Param
 from finback.parallel import ordered_map
 from finback.quant.encoding import FP32
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import Stack
-from finback.runners.torch.weights import Matrix
+from finback.runners.torch.weights import Matrix, Mixture
 
 
 class Loader:
@@ -47,6 +48,18 @@ class Loader:
             empty = Matrix.empty(stack.encoding, stack.shape, self._device, stack.turns)
             self._matrices[stack] = empty
         return self._matrices[stack]
+
+    def mixture(self, node: Experts) -> Mixture:
+        gate_up = self.experts([(expert.gate, expert.up) for expert in node.experts])
+        down = self.experts([(expert.down,) for expert in node.experts])
+        mixture = Mixture(gate_up, down, node.routing.experts, clamp=node.clamp)
+        if not node.biases:
+            return mixture
+        gates, ups, downs = (
+            torch.stack([self.vector(bias) for bias in kind])
+            for kind in zip(*node.biases, strict=True)
+        )
+        return replace(mixture, biases=(torch.stack([gates, ups], 2).flatten(1), downs))
 
     def experts(self, params: Sequence[tuple[Param, ...]]) -> Matrix:
         """One matrix for each expert, from its params in turns. One kernel reads them all."""

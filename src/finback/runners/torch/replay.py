@@ -1,82 +1,113 @@
-"""Decoding and checking drafts by CUDA graphs: one launch for a pass, at a few padded sizes."""
+"""CUDA graphs: one launch for a whole pass, at a few padded sizes.
+
+Attention finds its work in a table, so one graph serves any mix of lengths, drafts and prompts.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from finback.runners.base import NO_INTS, Batch
+from finback.runners.base import Batch
+from finback.runners.extent import Extent
+from finback.runners.torch import collectives
 from finback.runners.torch.device import Device
-from finback.runners.torch.inputs import Inputs, Staging
-from finback.runners.torch.lowering import Program
+from finback.runners.torch.inputs import NOTHING, Inputs, Shape, Staging
+from finback.runners.torch.program import Program
+from finback.runners.torch.queries import PROMPT_TILE
 
-_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
-_START = np.zeros(1, np.int32)
-_NOTHING = Batch(NO_INTS, NO_INTS, _START, NO_INTS, _START, (), ())
+# Past these, the card takes longer over a pass than the host over its launches.
+_SIZES = (
+    *(1, 2, 4, 8),
+    *range(16, 128, 16),
+    *range(128, 256, 32),
+    *range(256, 512, 64),
+    *range(512, 1024, 128),
+    *range(1024, 2049, 256),
+)
 
 
 def padded_sizes(max_rows: int) -> list[int]:
     return sorted({min(size, max_rows) for size in _SIZES})
 
 
+class Shapes:
+    """Those for which graphs are kept."""
+
+    def __init__(self, max_rows: int, sequences: int, longest: int) -> None:
+        self._longest, most = longest, min(sequences * longest, max_rows)
+        self.decoding = [Shape(n, min(n, sequences), 0, 0) for n in padded_sizes(most)]
+        self.mixed = [
+            Shape(n, min(n, sequences), min(n, sequences) + n // PROMPT_TILE, min(n, most))
+            for n in padded_sizes(max_rows)
+            if n > longest and n >= min(16, max_rows)
+        ]
+        self.most_rows = max(shape.rows for shape in self.decoding + self.mixed)
+        self.most_wanted = self.decoding[-1].rows
+
+    def find(self, extent: Extent) -> Shape | None:
+        shapes = self.mixed if extent.longest > self._longest else self.decoding
+        index = bisect_left(shapes, (extent.rows,))
+        return shapes[index] if index < len(shapes) and extent.wanted <= self.most_wanted else None
+
+
 class Replays:
     """Where nothing can be captured, a replay is the same call on the same buffers."""
 
-    def __init__(
-        self, program: Program, staging: Staging, device: Device, sizes: list[int], rows_each: int
-    ) -> None:
-        self._program, self._staging, self._device = program, staging, device
-        self.sizes, self._rows_each = sizes, rows_each
+    def __init__(self, program: Program, staging: Staging, device: Device, shapes: Shapes) -> None:
+        self._program, self._staging, self._device, self.shapes = program, staging, device, shapes
         self._logits = torch.empty(
-            (self.sizes[-1], program.logits.width), dtype=torch.float32, device=device.place
+            (shapes.most_wanted, program.logits.width), dtype=torch.float32, device=device.place
         )
-        capture = _Capture() if device.is_gpu and device.kernels else lambda work: work
-        # Largest first, so that the others fit in the memory that it took. All rows are padding,
-        # so the cache is not touched.
-        self._replays = {
-            size: capture(partial(self._pass, staging.put(_NOTHING, size)))
-            for size in reversed(self.sizes)
+        # Largest first, so that the others fit in the memory that it took.
+        self._replays: Mapping[Shape, Callable[[], None]] = {
+            shape: partial(self._pass, staging.put(NOTHING, shape))
+            for shape in sorted(shapes.decoding + shapes.mixed, reverse=True)
         }
+        if device.is_gpu and device.kernels:
+            self._replays = self._captured()
 
-    def takes(self, batch: Batch) -> bool:
-        """Whether no sequence has more rows than a token and its drafts."""
-        few = int(np.diff(batch.row_starts).max()) <= self._rows_each
-        return few and len(batch.tokens) <= self.sizes[-1]
-
-    def run(self, batch: Batch) -> Tensor:
+    def run(self, batch: Batch, shape: Shape) -> Tensor:
         """The logits of the wanted rows, which the next replay overwrites."""
-        size = self.sizes[bisect_left(self.sizes, len(batch.tokens))]
-        self._staging.put(batch, size)
-        self._replays[size]()
+        self._staging.send(batch, shape)
+        self._replays[shape]()
         wanted = [each.row for each in batch.to_sample]
-        if wanted == list(range(len(wanted))):
-            return self._logits[: len(wanted)]
+        if shape.wanted or wanted == list(range(len(wanted))):
+            return self._logits
         return self._logits.index_select(0, self._device.send(np.array(wanted)))
 
     def close(self) -> None:
-        self._replays.clear()
+        self._replays = {}
 
     def _pass(self, inputs: Inputs) -> None:
-        self._logits[: len(inputs.tokens)] = self._program.run(inputs)
+        wanted = inputs.wanted if len(inputs.wanted) else None
+        logits = self._program.head(inputs, self._program.body(inputs), wanted)
+        self._logits[: len(logits)] = logits
 
-
-class _Capture:
-    """The graphs share their memory, as no two run at once and none leaves a result there."""
-
-    def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
+    def _captured(self) -> dict[Shape, Callable[[], None]]:
+        """The graphs share their memory, as no two run at once and none leaves a result there."""
+        pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), {}
         # Triton compiles and the BLAS takes its stream's workspace now: neither may in a capture.
+        # All rows are padding, so the cache is not touched.
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            work()
+        with torch.cuda.stream(stream):
+            for shape, work in self._replays.items():
+                self._staging.send(NOTHING, shape)
+                work()
         torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # Another model's thread may be using the GPU meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            work()
-        return lambda: graph.replay()
+        collectives.settle()
+        self._device.release()
+        with torch.cuda.stream(stream):
+            for shape, work in self._replays.items():
+                graph = torch.cuda.CUDAGraph()
+                # Another model's thread may be using the GPU meanwhile.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+                replays[shape] = graph.replay
+        return replays

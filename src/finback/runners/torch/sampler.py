@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from finback.runners.torch.scores import adjusted, within_top_k
 
 _FAULTS = {plain.NOT_FINITE: base.NOT_FINITE, plain.NOTHING_ALLOWED: base.NOTHING_ALLOWED}
 _COLDEST = 1e-5  # a temperature below this is 0
-_ROWS_AT_ONCE = 128  # bounds the copies of the logits that penalties and logprobs make
+ROWS_AT_ONCE = 128  # bounds the logits of a scored prompt, and the copies that penalties make
+
+Logits = Callable[[slice], Tensor]  # of some of the wanted rows
 
 
 @dataclass
@@ -43,18 +46,19 @@ class TorchSampler:
     """Leaves each pass's tokens in `sampled`, where the next pass finds them."""
 
     def __init__(self, device: Device, vocabulary: int, sampled: Tensor) -> None:
-        self._device, self._ops = device, device.ops
+        self._device = device
+        self.ops: Any = device.ops
         self._vocabulary, self._sampled = vocabulary, sampled
 
     def start(
-        self, logits: Tensor, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
+        self, logits: Logits, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
     ) -> Callable[[], list[SamplerOutput]]:
         """Queues token i from row i of the logits. Returns a function that waits for them all."""
         parts = []
-        for start in range(0, len(to_sample), _ROWS_AT_ONCE):
-            rows = slice(start, min(start + _ROWS_AT_ONCE, len(to_sample)))
+        for start in range(0, len(to_sample), ROWS_AT_ONCE):
+            rows = slice(start, min(start + ROWS_AT_ONCE, len(to_sample)))
             own = {i - start: mask for i, mask in masks.items() if start <= i < rows.stop}
-            parts.append(self._draw(logits[rows], to_sample[rows], own, self._sampled[rows]))
+            parts.append(self._draw(logits(rows), to_sample[rows], own, self._sampled[rows]))
         wait = self._device.mark()
 
         def results() -> list[SamplerOutput]:
@@ -75,7 +79,7 @@ class TorchSampler:
         settings = [(s.temperature * (s.temperature >= _COLDEST), s.top_p, s.min_p) for s in each]
         keys = [noise.key(row_input.sampling.seed, row_input.position) for row_input in to_sample]
         scores = adjusted(logits, to_sample, masks, device)
-        self._ops.sample(
+        self.ops.sample(
             logits[:, :size],
             within_top_k(scores[:, :size], to_sample, device),
             device.send(np.array(settings, np.float32)),

@@ -1,6 +1,7 @@
 """Loading one rank's share of a plan onto its device."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,10 +13,12 @@ from finback.formats.codes import quantized_once
 from finback.graph.graph import Graph
 from finback.graph.passes.sharding import Parallelism, shard
 from finback.graph.passes.slices import sliced
+from finback.quant.encoding import BF16
 from finback.runners.backend import Loaded, kept_pages
 from finback.runners.plan import Plan
 from finback.runners.torch import collectives
 from finback.runners.torch import device as devices
+from finback.runners.torch.activations import activations
 from finback.runners.torch.loader import Loader
 from finback.runners.torch.runner import TorchRunner
 
@@ -43,7 +46,7 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
             "or lower --gpu-memory-utilization or --max-num-batched-tokens."
         ) from None
     keep = runner.page_count if plan.gpu else kept_pages(plan)
-    return Loaded(runner, keep, options.max_num_seqs, *mtp)
+    return Loaded(runner, keep, plan.max_sequences, *mtp)
 
 
 def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRunner]:
@@ -51,19 +54,26 @@ def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRun
     options, device = plan.options, devices.open_device(gpu=plan.gpu is not None)
     if not plan.gpu:
         torch.set_num_threads(plan.threads)
+    if (floats := activations(plan, plan.whole_graph)) != BF16:  # more bits were asked for
+        device = replace(device, units=frozenset())
     loader = Loader(weights, device)
     new_runner = partial(
         TorchRunner,
+        floats=floats,
+        loader=loader,
+        device=device,
         vocabulary=plan.vocabulary,
-        context=plan.context,
-        max_rows=options.max_num_batched_tokens,
-        max_sequences=options.max_num_seqs,
-        eager=options.enforce_eager or options.dp_attention,
+        context=options.max_model_len or plan.config.context,  # other ranks may have more room
+        max_rows=plan.max_rows,
+        max_sequences=plan.max_sequences,
+        eager=options.enforce_eager,
         drafts=options.most_drafts,
     )
-    runners = [new_runner(graphs[0], loader, device)]
-    runners += [new_runner(mtp, loader, device, drafts_for=runners[0]) for mtp in graphs[1:]]
+    runners = [new_runner(graphs[0])]
+    runners += [new_runner(mtp, drafts_for=runners[0]) for mtp in graphs[1:]]
     loader.fill(plan.threads)
+    if plan.gpu and device.kernels:
+        check_kernels(runners)
     count = plan.page_count
     if plan.gpu:
         for_passes = sum(runner.profile() for runner in runners)
@@ -76,11 +86,26 @@ def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRun
     return runners
 
 
+def check_kernels(runners: list[TorchRunner]) -> None:
+    """If any fails on any rank, all take the plain forms."""
+    faults, device = [runner.kernel_fault() for runner in runners], runners[0].device
+    if fault := next(filter(None, faults), None):
+        log.warning(
+            "The kernels fail their check on %s: %s. It runs in plain PyTorch instead, which is "
+            "slow. Please report this, with the output of `finback doctor`.",
+            device.name,
+            fault,
+        )
+    if not collectives.least(int(not fault), device.place):
+        for runner in runners:
+            runner.use_plain_forms()
+
+
 def _page_count(memory: int, plan: Plan) -> int:
     """In that much of a GPU's memory, and never too few for the promised context."""
     options, page = plan.options, plan.page_size * plan.size.kv_per_token
     if options.kv_cache_memory:
         return options.kv_cache_memory // page
     one_sequence = -(-plan.context // plan.page_size)
-    pages, useful = max(memory // page, one_sequence), options.max_num_seqs * one_sequence
+    pages, useful = max(memory // page, one_sequence), plan.max_sequences * one_sequence
     return pages if options.gpu_memory_utilization else min(pages, useful)

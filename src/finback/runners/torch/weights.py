@@ -1,6 +1,6 @@
 """How a matrix of weights lies on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from finback.graph.ops import Clamp
 from finback.quant.encoding import Encoding, Rows, pad
 from finback.quant.integer import Blocks
 from finback.quant.quantize import convert
@@ -16,6 +17,7 @@ from finback.runners.torch.device import Device
 
 FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _FP8_ALIGNMENT = 16  # of a row
+_NATIVE_BLOCKS = (0, 32, 64, 128)  # a tile of the matrix units must lie within one
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Matrix:
     data: Tensor  # of 4-bit codes, the low nibble is first
     scales: Tensor | None = None  # [band, block]
     zeros: Tensor | None = None  # bytes, [row, block]; absent if all are the middle code
+    native: bool = False  # whether the matrix units take its codes, with the input rounded to FP8
 
     @classmethod
     def empty(
@@ -49,16 +52,18 @@ class Matrix:
             floats = part(rows, columns, FLOAT_TYPES[encoding.precision])
             return cls(encoding, columns, turns, floats)
         blocks = -(-columns // (encoding.block or columns))
+        native = encoding.precision in device.units and encoding.block in _NATIVE_BLOCKS
         if isinstance(encoding, Fp8):
             codes = part(rows, columns + -columns % _FP8_ALIGNMENT, device.fp8)
             bands = -(-rows // (encoding.block_rows * turns)) * turns
-            return cls(encoding, columns, turns, codes, part(bands, blocks, torch.float32))
+            scales = part(bands, blocks, torch.float32)
+            return cls(encoding, columns, turns, codes, scales, native=native)
         codes = part(rows, blocks * encoding.block * encoding.bits // 8, torch.uint8)
         scales = part(
             rows, blocks, torch.uint8 if isinstance(encoding, SmallFloat) else torch.float16
         )
         zeros = None if encoding.symmetric else part(rows, blocks, torch.uint8)
-        return cls(encoding, columns, turns, codes, scales, zeros)
+        return cls(encoding, columns, turns, codes, scales, zeros, native)
 
     def __len__(self) -> int:
         return int(self.data.shape[-2])
@@ -68,7 +73,8 @@ class Matrix:
         return [part for part in (self.data, self.scales, self.zeros) if part is not None]
 
     def of_expert(self, index: int) -> "Matrix":
-        return Matrix(self.encoding, self.columns, self.turns, *(p[index] for p in self.parts))
+        parts = zip(("data", "scales", "zeros"), self.parts, strict=False)
+        return replace(self, **{name: part[index] for name, part in parts})
 
     def band_of(self, rows: Any) -> Any:
         """Which row of the scales a row has, or each of a tensor of rows."""
@@ -98,3 +104,14 @@ class Matrix:
             data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
             target = part.view(torch.uint8)[start :: self.turns][: len(array)]
             target.copy_(torch.from_numpy(data).view(target.shape))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The experts of a layer that this rank has."""
+
+    gate_up: Matrix
+    down: Matrix
+    total: int  # the experts of all ranks
+    biases: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # [expert, row] of each
+    clamp: Clamp | None = None

@@ -1,26 +1,24 @@
-"""Latent attention, absorbed: one head of keys, whose first columns are also the values.
+"""Latent attention, in its two forms.
 
-A tile of queries is a run of one sequence's heads, token after token, so that one read of a latent
-serves them all, and as both key and value. Splitting and merging are those of `paged_attention`.
+Absorbed, the queries go into the latents' space, and nothing but the cache is read: that suits
+decoding. Expanded, the latents become each head's keys and values, which takes a third of the
+arithmetic for each pair of tokens: that suits prompts. One softmax can run through both.
 """
 
-import math
-
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.graph.ops import LatentAttention
-from finback.runners.torch.inputs import PAGE, Inputs
-from finback.runners.torch.kernels import launch
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.graph.ops import Latent, LatentAttention
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.kernels import launch, shares
+from finback.runners.torch.kernels.launch import follow, kernel, power_of_two
+from finback.runners.torch.kernels.paged_attention import LOG2_E, attend
 from finback.runners.torch.kernels.rows import halves
-from finback.runners.torch.kernels.small_floats import read_cache, write_cache
-from finback.runners.torch.kernels.softmax import FLOOR, Splits, launches, take_in, write_found
-
-_MOST_SPLITS = 32  # each leaves a whole latent for every head
-_TILE_BYTES = 32768  # of queries, and of latents
+from finback.runners.torch.kernels.shares import FLOOR
+from finback.runners.torch.kernels.small_floats import write_cache
+from finback.runners.torch.plain.latent import by_head
+from finback.runners.torch.queries import PROMPT_TILE
 
 
 def latent_rope_and_cache(
@@ -42,7 +40,7 @@ def latent_rope_and_cache(
     return out
 
 
-@triton.jit
+@kernel()
 def _latent_rope_and_cache(
     q, q_stride, head_stride, kv, kv_stride, weight, epsilon, frequencies, gain, cache, out,
     positions, slots,
@@ -51,6 +49,7 @@ def _latent_rope_and_cache(
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
+    follow()
     kv += row * kv_stride
     cache += slot * (RANK + 2 * HALF)
     columns = tl.arange(0, COLUMNS)
@@ -76,64 +75,71 @@ def _latent_rope_and_cache(
 
 
 def latent_attention(
-    absorbed: Tensor, rotary: Tensor, cache: Tensor, scale: float, inputs: Inputs
+    q: Tensor, rotary: Tensor, up: Tensor, cache: Tensor, latent: Latent, inputs: Inputs
 ) -> Tensor:
-    out, (_, heads, rank) = torch.empty_like(absorbed), absorbed.shape
-    columns = power_of_two(rank, 16)
-    tile = power_of_two(_TILE_BYTES // (columns * out.itemsize), 16, PAGE)
-    keys = 16 if torch.version.hip and cache.itemsize == 1 else tile  # 32 would spill registers
-    for sequences, rows, longest in launches(inputs):
-        queries = tile if longest > 1 else power_of_two(heads, 16, tile)
-        programs = max(len(sequences), cdiv(rows * heads, queries))
-        splits = Splits(out, rows * heads, rank, programs, _MOST_SPLITS)
-        _attend_latents[cdiv(longest * heads, queries), len(sequences), splits.count](
-            absorbed, rotary, cache, out, splits.parts, splits.masses, inputs.positions,
-            inputs.row_starts, inputs.page_starts, inputs.pages, sequences.start, splits.count,
-            scale * math.log2(math.e),
-            HEADS=heads, RANK=rank, ROTARY=rotary.shape[2], PAGE=PAGE, QUERIES=queries, KEYS=keys,
-            COLUMNS=columns, TURNED=power_of_two(rotary.shape[2], 16),
-            num_warps=launch.warps(8 * queries), num_stages=launch.stages() - 1,
+    keys, values = up.split([latent.nope_dim, latent.value_dim], 1)
+    masses = None
+    if inputs.expansions:
+        masses = q.new_full(q.shape[:2], FLOOR.value, dtype=torch.float32)
+    found = attend(by_head(q, keys), rotary, cache, latent.scale, inputs, masses=masses)
+    out = by_head(found, values.mT)
+    for slots, tiles in inputs.expansions:
+        latents = _gathered(cache, slots, q.dtype)
+        expanded = latents[:, : latent.rank] @ up.flatten(0, 1).T
+        _attend_expanded[len(tiles), q.shape[1]](
+            q, q.stride(0), q.stride(1), rotary, expanded, latents, out, masses, tiles,
+            latent.scale * LOG2_E,
+            RANK=latent.rank, PLAIN=latent.nope_dim, ROTARY=latent.rope_dim, SIZE=latent.value_dim,
+            QUERIES=PROMPT_TILE, KEYS=64 if q.itemsize == 2 and launch.is_roomy() else 32,
+            WIDE=power_of_two(latent.nope_dim, 16), TURNED=power_of_two(latent.rope_dim, 16),
+            COLUMNS=power_of_two(latent.value_dim, 16), num_stages=2 if q.itemsize == 2 else 1,
         )  # fmt: skip
-        splits.merge(sequences.start * heads)
-    return out
+    return out.flatten(1)
 
 
-@triton.jit(do_not_specialize=["skipped", "splits"])
-def _attend_latents(
-    absorbed, rotary, cache, out, parts, masses, positions, row_starts, page_starts, pages,
-    skipped, splits, scale,
-    HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TURNED: tl.constexpr,
+def _gathered(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = cache.flatten(0, 1).view(torch.uint8).index_select(0, slots.clamp(min=0))
+    return rows.view(torch.float8_e4m3fn if cache.itemsize == 1 else cache.dtype).to(dtype)
+
+
+@kernel()
+def _attend_expanded(
+    q, q_stride, head_stride, rotary, expanded, latents, out, masses, tiles, scale,
+    RANK: tl.constexpr, PLAIN: tl.constexpr, ROTARY: tl.constexpr, SIZE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    WIDE: tl.constexpr, TURNED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    sequence, split = skipped + tl.program_id(1), tl.program_id(2)
-    pages += tl.load(page_starts + sequence)
-    first = tl.load(row_starts + sequence) * HEADS + tl.program_id(0) * QUERIES
-    end = tl.minimum(tl.load(row_starts + sequence + 1) * HEADS, first + QUERIES)
-    if end <= first:
+    """One head of one tile goes on from what `out` and `masses` hold. Long tiles go first."""
+    follow()
+    head, count = tl.program_id(1), tl.num_programs(1)
+    row, rows, table, position, length = shares.fields(
+        tiles, tl.num_programs(0) - 1 - tl.program_id(0)
+    )
+    if rows == 0:
         return
 
-    heads = first + tl.arange(0, QUERIES)
-    real, own = heads < end, tl.load(positions + heads // HEADS, heads < end, -1)
-    heads = heads.to(tl.int64)
-    columns, turned = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TURNED)[None, :]
-    wide = tl.load(absorbed + heads[:, None] * RANK + columns, real[:, None] & (columns < RANK), 0)
-    rest = tl.load(rotary + heads[:, None] * ROTARY + turned, real[:, None] & (turned < ROTARY), 0)
-    length = tl.load(positions + (end - 1) // HEADS) + 1  # 0 for padding
-    span = tl.cdiv(length, splits * KEYS) * KEYS
+    lanes, columns = tl.arange(0, QUERIES), tl.arange(0, COLUMNS)[None, :]
+    plain, turned = tl.arange(0, WIDE)[None, :], tl.arange(0, TURNED)[None, :]
+    tokens, real = (row + lanes).to(tl.int64), lanes < rows
+    heads, inside = tokens * count + head, real[:, None]
+    q += tokens[:, None] * q_stride + head * head_stride
+    wide = tl.load(q + plain, inside & (plain < PLAIN), 0)
+    rest = tl.load(rotary + heads[:, None] * ROTARY + turned, inside & (turned < ROTARY), 0)
+    peak = tl.load(masses + heads, real, FLOOR)
+    begun = (peak > FLOOR)[:, None] & (columns < SIZE)
+    sums = tl.load(out + heads[:, None] * SIZE + columns, begun, 0).to(tl.float32)
+    mass, last = tl.where(peak > FLOOR, 1.0, 0.0), tl.minimum(position + lanes, length - 1)
 
-    peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    sums = tl.zeros((QUERIES, COLUMNS), tl.float32)
-    for start in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
-        at = start + tl.arange(0, KEYS)
-        page = tl.load(pages + start // PAGE).to(tl.int64)  # no tile has two
-        places = cache + ((page * PAGE + at % PAGE) * (RANK + ROTARY))[:, None]
-        written = (at < length)[:, None]
-        latents = read_cache(places + columns, written & (columns < RANK), wide.dtype)
-        keys = read_cache(places + RANK + turned, written & (turned < ROTARY), wide.dtype)
-        scores = tl.dot(rest, tl.trans(keys), input_precision="ieee")
-        scores = tl.dot(wide, tl.trans(latents), scores, input_precision="ieee")
-        seen = at[None, :] <= own[:, None]
-        peak, mass, sums = take_in(scores * scale, seen, latents, peak, mass, sums)
-
-    part = (heads - skipped * HEADS) * splits + split
-    write_found(peak, mass, sums, out, heads, parts, masses, part, real, RANK)
+    for first in range(0, length, KEYS):
+        at = first + tl.arange(0, KEYS)
+        index, held = (table + at).to(tl.int64)[:, None], (at < length)[:, None]
+        places = expanded + (index * count + head) * (PLAIN + SIZE)
+        keys = tl.load(places + plain, held & (plain < PLAIN), 0)
+        ends = latents + index * (RANK + ROTARY) + RANK
+        shared = tl.load(ends + turned, held & (turned < ROTARY), 0)
+        values = tl.load(places + PLAIN + columns, held & (columns < SIZE), 0)
+        scores = tl.dot(wide, tl.trans(keys), input_precision="ieee")
+        scores = tl.dot(rest, tl.trans(shared), scores, input_precision="ieee")
+        seen = at[None, :] <= last[:, None]
+        peak, mass, sums = shares.take_in(scores * scale, seen, values, peak, mass, sums)
+    shares.write_found(peak, mass, sums, out, masses, heads, real, SIZE)

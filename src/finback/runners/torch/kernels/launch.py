@@ -1,8 +1,12 @@
 """What the kernels' launches have in common."""
 
 import os
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
-import torch
+import triton
+import triton.language as tl
 
 # Fused multiply-adds are Triton's default up to 3.9, which warns that they will not stay so.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -11,15 +15,58 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 ENOUGH_PROGRAMS = 264
 
 
+class Kernel:
+    """From Hopper on, one starts while the one before it still runs, so it must call `follow`."""
+
+    def __init__(self, function: Callable[..., None], unspecialized: tuple[str, ...]) -> None:
+        self._jit = triton.jit(function, do_not_specialize=unspecialized)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        return partial(self._jit[grid], launch_pdl=True) if starts_early() else self._jit[grid]
+
+
+def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
+    """The integers that it names may change without a new compilation."""
+    return partial(Kernel, unspecialized=unspecialized)
+
+
+@triton.jit
+def follow():
+    """Waits for the kernel before. Until then only weights and the batch itself may be read."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@cache
+def architecture() -> int | str | None:
+    """NVIDIA's compute capability as in sm_90, or AMD's name. The interpreter has none."""
+    target = tl.target_info.current_target()
+    return target and target.arch
+
+
+def is_amd() -> bool:
+    return isinstance(architecture(), str)
+
+
+def starts_early() -> bool:
+    return isinstance(found := architecture(), int) and found >= 90
+
+
+def is_roomy() -> bool:
+    """Whether a program may have over 200 kB of shared memory, and not 64 or 99."""
+    return architecture() in (90, 100, 103)
+
+
 def stages() -> int:
-    """How many tiles a loop has in flight. AMD's 64 kB of shared memory hold fewer."""
-    return 2 if torch.version.hip else 3
+    """How many tiles a loop has in flight."""
+    return 2 if is_amd() else 3
 
 
 def warps(threads: int) -> int:
     """For a kernel that needs all the registers it can get. An AMD warp has 64 threads, and past
     four warps each gets half the registers."""
-    return 4 if torch.version.hip else threads // 32
+    return 4 if is_amd() else max(4, threads // 32)
 
 
 def cdiv(count: int, size: int) -> int:

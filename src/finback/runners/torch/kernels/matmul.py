@@ -1,28 +1,48 @@
 """Matmuls with weights of any encoding: for one row, for a few, and for a prompt."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.runners.torch.kernels import launch
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
-from finback.runners.torch.kernels.rows import silu_times, swiglu
-from finback.runners.torch.kernels.tiles import described, read_runs, read_tile, run_of
+from finback.runners.torch.kernels import launch, rounding
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
+from finback.runners.torch.kernels.rows import silu_times
+from finback.runners.torch.kernels.tiles import described, read_codes, read_runs, read_tile, run_of
 from finback.runners.torch.weights import Matrix
 
 _MOST_SPLITS = 16
 _IN_FLIGHT = 3_000_000  # bytes that must be on their way at once to keep an H100's memory busy
+_WORTH_WIDENING = 512  # rows, for which the BLAS makes up for a copy of the weights in floats
 
 
 def linear(
     x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
 ) -> Tensor:
-    if len(x) > 1 and matrix.data.dtype == x.dtype == dtype:  # what the BLAS is made for
-        y = torch.nn.functional.linear(x, matrix.data, None if bias is None else bias.to(dtype))
-        return swiglu(y[:, 0::2], y[:, 1::2]) if gated else y
+    if len(x) > 1 and matrix.data.dtype == dtype:  # what the BLAS is made for
+        return _by_blas(x.to(dtype), matrix.data, bias, gated)
+    if len(x) >= _WORTH_WIDENING and x.dtype == dtype and not matrix.native:
+        return _by_blas(x, _widened(matrix, dtype), bias, gated)
     out = x.new_empty((len(x), len(matrix) // (1 + gated)), dtype=dtype)
     (_launch_one_row if len(x) == 1 else _launch_tiles)(x, matrix, bias, out, gated)
+    return out
+
+
+def _by_blas(x: Tensor, weights: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    if not gated:
+        return torch.nn.functional.linear(x, weights, None if bias is None else bias.to(x.dtype))
+    out = x.new_empty((len(x), len(weights) // 2))
+    _finish_parts((x @ weights.T)[None], bias, out, gated)
+    return out
+
+
+def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    out = matrix.data.new_empty((len(matrix), matrix.columns), dtype=dtype)
+    _widen[cdiv(len(matrix), 8), cdiv(matrix.columns, 512)](
+        out, len(matrix), **described(matrix), HEIGHT=8, COLUMNS=512
+    )
     return out
 
 
@@ -39,8 +59,18 @@ def tile_shape(x: Tensor, matrix: Matrix, tokens: int) -> dict[str, int]:
     count = power_of_two(tokens, 16, 128)
     height = 128 if count == 128 else 64
     columns = (128 if count <= 32 else 64) * 2 // max(x.itemsize, matrix.data.itemsize)
+    if matrix.native:
+        columns = rounding.block_for(matrix)
     shape = {"COUNT": count, "HEIGHT": height, "COLUMNS": columns}
     return shape | {"num_warps": height // 16, "num_stages": launch.stages()}
+
+
+def tile_inputs(x: Tensor, matrix: Matrix, rows_each: int) -> dict[str, Any]:
+    """The arguments by which `tile_sums` takes its input."""
+    if not matrix.native:
+        return {"x": x, "stride": x.stride(0), "x_scales": None, "TERMS": 1}
+    codes, scales = rounding.rounded(x, matrix, rows_each)
+    return {"x": codes, "stride": codes.stride(0), "x_scales": scales, "TERMS": codes.shape[1]}
 
 
 def _launch_one_row(
@@ -62,19 +92,38 @@ def _launch_tiles(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, g
     splits = cdiv(tiles, span)
     parts = x.new_empty((splits, len(x), len(matrix)), dtype=torch.float32) if splits > 1 else None
     _tiles[(*grid, splits)](
-        x, x.stride(0), len(x), bias, out, parts, span, len(matrix), **described(matrix), **shape,
-        GATED=gated,
+        len(x), bias, out, parts, span, len(matrix), **tile_inputs(x, matrix, len(x)),
+        **described(matrix), **shape, GATED=gated,
     )  # fmt: skip
     if parts is not None:
-        _sum_parts[(len(x), cdiv(len(matrix), 256))](
-            parts, splits, len(x), bias, out, len(matrix),
-            GATED=gated, SPLITS=power_of_two(splits, 4), HEIGHT=256, num_warps=2,
-        )  # fmt: skip
+        _finish_parts(parts, bias, out, gated)
+
+
+def _finish_parts(parts: Tensor, bias: Tensor | None, out: Tensor, gated: bool) -> None:
+    splits, count, height = parts.shape
+    lanes = power_of_two(splits, 1 if splits == 1 else 4)
+    _sum_parts[count, cdiv(height * lanes, 4096)](
+        parts, splits, count, bias, out, height, GATED=gated, SPLITS=lanes, HEIGHT=4096 // lanes
+    )
+
+
+@kernel()
+def _widen(
+    out, height, data, scales, zeros, width, columns,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, tile = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1)
+    last = tl.minimum(rows, height - 1)
+    weights = read_tile(data, scales, zeros, width, last, tile, BITS, BLOCK, BAND, TURNS, COLUMNS)
+    rows, at = rows.to(tl.int64)[:, None], tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    follow()
+    tl.store(out + rows * columns + at, weights, (rows < height) & (at < columns))
 
 
 # Told that rows are aligned, Triton gives a thread four words of one row, and its inputs must then
 # pass through shared memory.
-@triton.jit(do_not_specialize=["width"])
+@kernel("width")
 def _one_row(
     x, bias, out, height, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
@@ -99,27 +148,30 @@ def row_sums(
     sums = tl.zeros((HEIGHT, RUNS), tl.float32)
     for tile in range(tl.cdiv(columns, RUNS * RUN)):
         at = tile * (RUNS * RUN) + tl.arange(0, RUNS * RUN)
-        inputs = tl.reshape(tl.load(x + at, at < columns, 0), (1, RUNS, RUN))
         values, scale = read_runs(
             data, scales, zeros, width, columns, rows, tile, BITS, BLOCK, BAND, TURNS, RUN, RUNS
         )
+        follow()  # the first weights are on their way meanwhile
+        inputs = tl.reshape(tl.load(x + at, at < columns, 0), (1, RUNS, RUN))
         sums += tl.sum(values * inputs.to(tl.float32), 2) * scale
     return tl.sum(sums, 1)[None, :]
 
 
-@triton.jit(do_not_specialize=["count", "span"])
+@kernel("count", "span")
 def _tiles(
-    x, stride, count, bias, out, parts, span, height, data, scales, zeros, width, columns,
+    count, bias, out, parts, span, height, x, stride, x_scales, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
-    GATED: tl.constexpr, COUNT: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+    TERMS: tl.constexpr, GATED: tl.constexpr,
+    COUNT: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """COUNT tokens by a strip of HEIGHT rows of weights, over `span` tiles of columns."""
+    follow()
     strip, split = tl.program_id(1), tl.program_id(2)
     tokens = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
     stop = tl.minimum((split + 1) * span, tl.cdiv(columns, COLUMNS))
     sums = tile_sums(
-        x, stride, tl.minimum(tokens, count - 1), strip, split * span, stop,
-        height, data, scales, zeros, width, columns, BITS, BLOCK, BAND, TURNS, HEIGHT, COLUMNS,
+        x, stride, x_scales, tl.minimum(tokens, count - 1), strip, split * span, stop, height,
+        data, scales, zeros, width, columns, BITS, BLOCK, BAND, TURNS, TERMS, HEIGHT, COLUMNS,
     )  # fmt: skip
     if parts is None:
         finish(sums, tokens, count, strip, bias, out, height, GATED)
@@ -129,38 +181,57 @@ def _tiles(
 
 @triton.jit
 def tile_sums(
-    x, stride, tokens, strip, start, stop, height, data, scales, zeros, width, columns,
+    x, stride, x_scales, tokens, strip, start, stop, height, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
-    HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+    TERMS: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Past an edge the last row or token is read again, which keeps those masks out of the loop."""
+    """The weights are the left operand, which may stay in registers and leaves the tokens free to
+    be few. Past an edge the last row or token is read again, which keeps masks out of the loop."""
     x += tokens.to(tl.int64)[:, None] * stride
     rows = tl.minimum(strip * HEIGHT + tl.arange(0, HEIGHT), height - 1)
-    sums = tl.zeros((tokens.shape[0], HEIGHT), tl.float32)
+    sums = tl.zeros((HEIGHT, tokens.shape[0]), tl.float32)
     for tile in range(start, stop):
         at = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        inputs = tl.load(x + at, at < columns, 0)
-        weights = read_tile(
-            data, scales, zeros, width, rows, tile, BITS, BLOCK, BAND, TURNS, COLUMNS
-        )
-        sums = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), sums, input_precision="ieee")
-    return sums
+        if x_scales is None:
+            inputs = tl.load(x + at, at < columns, 0)
+            weights = read_tile(
+                data, scales, zeros, width, rows, tile, BITS, BLOCK, BAND, TURNS, COLUMNS
+            )
+            sums = tl.dot(weights.to(inputs.dtype), tl.trans(inputs), sums, input_precision="ieee")
+        else:
+            codes, scale = read_codes(
+                data, scales, width, rows, tile, BITS, BLOCK, BAND, TURNS, COLUMNS
+            )
+            blocks, product = tl.cdiv(columns, COLUMNS), tl.zeros_like(sums)
+            for term in tl.static_range(TERMS):
+                terms = tl.trans(tl.load(x + term * blocks * COLUMNS + at))
+                if BITS == 4:  # the units apply these scales themselves
+                    product = tl.dot_scaled(codes, scale, "e2m1", terms, None, "e4m3", product)
+                else:
+                    product = tl.dot(codes, terms, product)
+            factor = tl.load(x_scales + tokens * blocks + tile)[None, :]
+            sums += product * (factor if BITS == 4 else factor * scale)
+    return tl.trans(sums)
 
 
-@triton.jit(do_not_specialize=["splits", "count"])
+@kernel("splits", "count")
 def _sum_parts(
     parts, splits, count, bias, out, height,
     GATED: tl.constexpr, SPLITS: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
-    token, strip = tl.program_id(0), tl.program_id(1)
+    follow()
+    token, strip = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split, rows = tl.arange(0, SPLITS)[:, None], strip * HEIGHT + tl.arange(0, HEIGHT)[None, :]
     places = (split * count + token) * height + rows
-    sums = tl.sum(tl.load(parts + places, (split < splits) & (rows < height), 0), 0)
+    sums = tl.sum(tl.load(parts + places, (split < splits) & (rows < height), 0).to(tl.float32), 0)
     finish(sums[None, :], token + tl.arange(0, 1), count, strip, bias, out, height, GATED)
 
 
 @triton.jit
-def finish(sums, tokens, count, strip, bias, out, height, GATED: tl.constexpr):
+def finish(
+    sums, tokens, count, strip, bias, out, height,
+    GATED: tl.constexpr, LIMIT: tl.constexpr = 0, SLOPE: tl.constexpr = 1,
+):  # fmt: skip
     """Adds the bias to a tile of [token, row], takes SwiGLU of its pairs if asked, and stores."""
     HEIGHT: tl.constexpr = sums.shape[1]
     if bias is not None:
@@ -168,7 +239,10 @@ def finish(sums, tokens, count, strip, bias, out, height, GATED: tl.constexpr):
         sums += tl.load(bias + rows, rows < height, 0)
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], HEIGHT // 2, 2)))
-        results, width = silu_times(gate, up), height // 2
+        if LIMIT:
+            gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+            up = (tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1) / SLOPE
+        results, width = silu_times(gate * SLOPE, up), height // 2
     else:
         results, width = sums, height
     tokens = tokens[:, None]

@@ -1,81 +1,150 @@
-"""Causal attention over the paged cache, with a running softmax.
+"""Causal attention over the paged cache, of keys and values or of latents.
 
-A tile of queries is some tokens of one sequence, each with all the heads of a group, so the group
-shares one read of its keys and values.
+A program's queries are some tokens of one sequence, each with all the heads of a group. So the
+group, and a token's drafts, share one read of the cache.
 """
 
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.runners.torch.inputs import PAGE, Inputs
-from finback.runners.torch.kernels import launch
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.kernels import launch, shares
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
+from finback.runners.torch.kernels.shares import FLOOR
 from finback.runners.torch.kernels.small_floats import read_cache
-from finback.runners.torch.kernels.softmax import FLOOR, Splits, launches, take_in, write_found
+from finback.runners.torch.queries import PAGE, PROMPT_TILE
 
-_MOST_SPLITS = 64
-_TILE_BYTES = 16384  # of queries, of keys and of values, so that any card's shared memory has room
+LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(LOG2_E)
+_MERGED_AT_ONCE = 8192  # numbers
 
 
-def attention(q: Tensor, cache: Tensor, scale: float, inputs: Inputs) -> Tensor:
-    out, kv_heads, size = torch.empty_like(q), cache.shape[2], cache.shape[-1]
-    heads, columns = q.shape[1] // size, power_of_two(size, 16)
-    tile = power_of_two(_TILE_BYTES // (columns * q.itemsize), 16, 64)
-    for sequences, rows, longest in launches(inputs):
-        queries = power_of_two(heads // kv_heads, 16 if longest == 1 else tile)
-        tokens = queries // (heads // kv_heads)
-        programs = kv_heads * max(len(sequences), cdiv(rows, tokens))
-        splits = Splits(out, rows * heads, size, programs, _MOST_SPLITS)
-        _attend[cdiv(longest, tokens), len(sequences), kv_heads * splits.count](
-            q, cache, out, splits.parts, splits.masses, inputs.positions, inputs.row_starts,
-            inputs.page_starts, inputs.pages, sequences.start, splits.count,
-            scale * math.log2(math.e),
-            KV_HEADS=kv_heads, GROUP=heads // kv_heads, SIZE=size, PAGE=PAGE,
-            QUERIES=queries, KEYS=tile, COLUMNS=columns, num_stages=launch.stages(),
+def attention(
+    q: Tensor,
+    cache: Tensor,
+    scale: float,
+    inputs: Inputs,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    heads = q.unflatten(1, (-1, cache.shape[-1]))
+    return attend(heads, None, cache, scale, inputs, window, sinks).flatten(1)
+
+
+def attend(
+    q: Tensor,
+    rotary: Tensor | None,
+    cache: Tensor,
+    scale: float,
+    inputs: Inputs,
+    window: int = 0,
+    sinks: Tensor | None = None,
+    masses: Tensor | None = None,
+) -> Tensor:
+    """Queries are [row, head, column]. With a `rotary` part, the cache has latents, which are both
+    keys and values. `masses` gets the logarithm of each softmax's denominator."""
+    out, (_, heads, size) = torch.empty_like(q), q.shape
+    kv_heads, turned = (cache.shape[2], 0) if rotary is None else (1, rotary.shape[2])
+    group, columns = heads // kv_heads, power_of_two(size, 16)
+    for tiles, longest in ((inputs.streams, inputs.longest), (inputs.prompts, PROMPT_TILE)):
+        if not len(tiles):
+            continue
+        shape, enough = tile_shape(longest * group, columns * q.itemsize)
+        blocks = cdiv(longest * group, shape["QUERIES"])
+        programs, width = max(1, enough // (blocks * kv_heads)), blocks * shape["QUERIES"]
+        part_masses = q.new_empty(2 * programs * kv_heads * width, dtype=torch.float32)
+        parts = part_masses.new_empty((len(part_masses), size))
+        work = parts, part_masses, out, masses, tiles, len(tiles)
+        common = {"GROUP": group, "SIZE": size, "WINDOW": window, "WIDTH": width}
+        common |= {"TILES": power_of_two(len(tiles), 128), "COLUMNS": columns}
+        _attend[programs, blocks, kv_heads](
+            *work, q, rotary, cache, inputs.pages, sinks, scale * LOG2_E, **common, **shape,
+            ROTARY=turned, TURNED=power_of_two(turned, 16), PAGE=PAGE,
         )  # fmt: skip
-        splits.merge(sequences.start * heads)
+        if programs > 1:
+            at_once = 2 if longest == PROMPT_TILE else 16
+            queries = power_of_two(longest * group, 1, _MERGED_AT_ONCE // (at_once * columns))
+            shares.merge_parts[programs, cdiv(longest * group, queries), kv_heads](
+                *work, **common, KEYS=shape["KEYS"], QUERIES=queries, PARTS=at_once
+            )
     return out
 
 
-@triton.jit(do_not_specialize=["skipped", "splits"])
+def tile_shape(queries: int, row_bytes: int) -> tuple[dict[str, int], int]:
+    """For so many queries that could share a read, and how many programs fill the card."""
+    if row_bytes > 512:  # a latent
+        most = 64 if row_bytes <= 1024 and (launch.is_roomy() or launch.is_amd()) else 16
+        count, keys = power_of_two(queries, 16, most), 32 if row_bytes <= 1024 else 16
+        shape = {"QUERIES": count, "KEYS": 16 if launch.is_amd() else keys}
+        shape |= {"num_warps": launch.warps(4 * count), "num_stages": launch.stages() - 1}
+        return shape, launch.ENOUGH_PROGRAMS // (2 if count == 64 else 1)
+    tile = 64 if row_bytes <= 256 else 32
+    shape = {"QUERIES": power_of_two(queries, 16, tile), "KEYS": tile}
+    return shape | {"num_warps": 4, "num_stages": launch.stages()}, launch.ENOUGH_PROGRAMS
+
+
+@kernel("count")
 def _attend(
-    q, cache, out, parts, masses, positions, row_starts, page_starts, pages, skipped, splits, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    parts, part_masses, out, masses, tiles, count, q, rotary, cache, pages, sinks, scale,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
+    KEYS: tl.constexpr, TILES: tl.constexpr, COLUMNS: tl.constexpr, QUERIES: tl.constexpr,
+    ROTARY: tl.constexpr, TURNED: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    TOKENS: tl.constexpr = QUERIES // GROUP
-    sequence = skipped + tl.program_id(1)
-    kv_head, split = tl.program_id(2) // splits, tl.program_id(2) % splits
-    pages += tl.load(page_starts + sequence)
-    first = tl.load(row_starts + sequence) + tl.program_id(0) * TOKENS
-    count = tl.minimum(tl.load(row_starts + sequence + 1) - first, TOKENS)
-    if count <= 0:
-        return
+    program, kv_head, kv_heads = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    starts, ends, span = shares.lay_out(tiles, count, WINDOW, KEYS, TILES)
+    begun = ends <= program * span
+    first_tile, step = tl.sum(begun.to(tl.int32)), program * span - tl.max(tl.where(begun, ends, 0))
+    last_tile = tl.sum((starts < tl.minimum((program + 1) * span, tl.max(ends))).to(tl.int32))
+    lanes = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
+    columns, turned = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TURNED)[None, :]
+    follow()
 
-    lanes, columns = tl.arange(0, QUERIES), tl.arange(0, COLUMNS)[None, :]
-    rows, real = first + lanes // GROUP, lanes < count * GROUP
-    heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
-    within = real[:, None] & (columns < SIZE)
-    queries = tl.load(q + heads[:, None] * SIZE + columns, within, 0)
-    own = tl.load(positions + rows, real, -1)
-    length = tl.load(positions + first + count - 1) + 1  # 0 for padding
-    span = tl.cdiv(length, splits * KEYS) * KEYS
+    for tile in range(first_tile, last_tile):
+        row, rows, table, position, length = shares.fields(tiles, tile)
+        lowest = shares.first_seen(position, WINDOW)
+        start = (lowest // KEYS + step) * KEYS
+        stop = tl.minimum(start + span * KEYS, length)
+        if start < stop and tl.program_id(1) * QUERIES < rows * GROUP:
+            heads, real = shares.heads_of(row, kv_head, lanes, GROUP), lanes < rows * GROUP
+            own = (position + lanes // GROUP)[:, None]
+            wide = tl.load(q + heads[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0)
+            if ROTARY:
+                within = real[:, None] & (turned < ROTARY)
+                rest = tl.load(rotary + heads[:, None] * ROTARY + turned, within, 0)
+            peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+            sums = tl.zeros((QUERIES, COLUMNS), tl.float32)
+            if sinks is not None:  # counted by the program that starts the tile
+                sink = tl.load(sinks + kv_head * GROUP + lanes % GROUP) * _LOG2_E
+                peak, mass = tl.where(step == 0, sink, peak), tl.where(step == 0, 1, mass)
 
-    peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    sums = tl.zeros((QUERIES, COLUMNS), tl.float32)
-    for start in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
-        at = start + tl.arange(0, KEYS)
-        page = tl.load(pages + at // PAGE, at < length, 0).to(tl.int64)
-        places = (((page * 2 * KV_HEADS + kv_head) * PAGE + at % PAGE) * SIZE)[:, None] + columns
-        written = (at < length)[:, None] & (columns < SIZE)  # the rest of a page may hold NaN
-        keys = read_cache(cache + places, written, queries.dtype)
-        values = read_cache(cache + places + KV_HEADS * PAGE * SIZE, written, queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        peak, mass, sums = take_in(scores, at[None, :] <= own[:, None], values, peak, mass, sums)
+            for first in range(start, stop, KEYS):
+                at = first + tl.arange(0, KEYS)
+                written = (at >= lowest) & (at < length)  # the rest of a page may hold NaN
+                page = tl.load(pages + table + at // PAGE, written, 0).to(tl.int64)
+                plane = page if ROTARY else page * 2 * kv_heads + kv_head
+                places = cache + ((plane * PAGE + at % PAGE) * (SIZE + ROTARY))[:, None]
+                within_size = written[:, None] & (columns < SIZE)
+                keys = read_cache(places + columns, within_size, wide.dtype)
+                scores = tl.dot(wide, tl.trans(keys), input_precision="ieee")
+                if ROTARY:
+                    within_rest = written[:, None] & (turned < ROTARY)
+                    values, keys = keys, read_cache(places + SIZE + turned, within_rest, wide.dtype)
+                    scores = tl.dot(rest, tl.trans(keys), scores, input_precision="ieee")
+                else:
+                    places += kv_heads * (PAGE * SIZE)
+                    values = read_cache(places + columns, within_size, wide.dtype)
+                seen = at[None, :] <= tl.minimum(own, length - 1)
+                if WINDOW:
+                    seen &= at[None, :] > own - WINDOW
+                peak, mass, sums = shares.take_in(scores * scale, seen, values, peak, mass, sums)
 
-    part = (heads - skipped * KV_HEADS * GROUP) * splits + split
-    write_found(peak, mass, sums, out, heads, parts, masses, part, real, SIZE)
+            if step == 0 and stop == length:
+                shares.write_found(peak, mass, sums, out, masses, heads, real, SIZE)
+            else:
+                part = shares.part_of(program, step == 0, kv_head, lanes, WIDTH)
+                shares.write_found(peak, mass, sums, parts, part_masses, part, real, SIZE)
+        span -= tl.cdiv(stop - start, KEYS)
+        step = 0

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.runners.torch.inputs import PAGE, Inputs
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 from finback.runners.torch.kernels.small_floats import write_cache
 from finback.runners.torch.kernels.tiles import described, read_tile
+from finback.runners.torch.queries import PAGE
 from finback.runners.torch.weights import Matrix
 
 _COLUMNS = 1024  # of a row, for each program
@@ -21,12 +22,13 @@ def embed(table: Matrix, inputs: Inputs) -> Tensor:
     return out
 
 
-@triton.jit
+@kernel()
 def _embed(
     tokens, sampled, out, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + row + tl.arange(0, 1))
     token = tl.maximum(tl.load(sampled + (-1 - token), token < 0, token), 0)
@@ -47,13 +49,14 @@ def norm(
     return total, out
 
 
-@triton.jit
+@kernel()
 def _norm(
     x, stride, branch, branch_stride, weight, total, out, width, size, epsilon, SIZE: tl.constexpr
 ):
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     at, real = tl.program_id(1) * size + within, within < size
     gains = tl.load(weight + within, real, 0)
+    follow()
     values = tl.load(x + row * stride + at, real, 0).to(tl.float32)
     if branch is not None:
         values += tl.load(branch + row * branch_stride + at, real, 0).to(tl.float32)
@@ -70,10 +73,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
-@triton.jit
+@kernel()
 def _swiglu(
     gate, gate_stride, gate_step, up, up_stride, up_step, out, width, COLUMNS: tl.constexpr
 ):
+    follow()
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     gates = tl.load(gate + row * gate_stride + at * gate_step, at < width, 0).to(tl.float32)
     ups = tl.load(up + row * up_stride + at * up_step, at < width, 0).to(tl.float32)
@@ -89,45 +93,50 @@ def rope_and_cache(
     q: Tensor, k: Tensor, v: Tensor, frequencies: Tensor, gain: float, cache: Tensor, inputs: Inputs
 ) -> Tensor:
     out, kv_heads, group = q.new_empty(q.shape), cache.shape[2], q.shape[1] // k.shape[1]
+    size = cache.shape[-1]
     _rope_and_cache[len(q), kv_heads](
         q, q.stride(0), k, k.stride(0), v, v.stride(0), frequencies, gain, cache, out,
         inputs.positions, inputs.slots,
-        KV_HEADS=kv_heads, GROUP=group, HALF=len(frequencies), PAGE=PAGE,
-        HEADS=power_of_two(group), PAIRS=power_of_two(len(frequencies)), num_warps=2,
+        KV_HEADS=kv_heads, GROUP=group, SIZE=size, HALF=len(frequencies), PAGE=PAGE,
+        HEADS=power_of_two(group), PAIRS=power_of_two(size // 2), num_warps=2,
     )  # fmt: skip
     return out
 
 
-@triton.jit
+@kernel()
 def _rope_and_cache(
     q, q_stride, k, k_stride, v, v_stride, frequencies, gain, cache, out, positions, slots,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
-    HEADS: tl.constexpr, PAIRS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    PAGE: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     """One row's key and value head, and the group of query heads that shares them."""
-    SIZE: tl.constexpr = 2 * HALF
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pairs, heads = tl.arange(0, PAIRS)[None, :], tl.arange(0, HEADS)[:, None]
+    real, grouped = pairs < SIZE // 2, (pairs < SIZE // 2) & (heads < GROUP)
     slot = tl.load(slots + row).to(tl.int64)
-    real, grouped = pairs < HALF, (pairs < HALF) & (heads < GROUP)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, pairs < HALF, 0)
+    cos, sin, gap = tl.cos(angles) * gain, tl.sin(angles) * gain, HALF
+    if 2 * HALF < SIZE:  # the columns without rope are paired too, and turned by nothing
+        turns = pairs < HALF
+        cos, gap = tl.where(turns, cos, 1), tl.where(turns, HALF, SIZE // 2 - HALF)
+        pairs = tl.where(turns, pairs, pairs + HALF)
     own, query = kv_head * SIZE + pairs, (kv_head * GROUP + heads) * SIZE + pairs
-    q1, q2 = halves(q + row * q_stride + query, HALF, grouped)
-    k1, k2 = halves(k + row * k_stride + own, HALF, real)
-    v1, v2 = halves(v + row * v_stride + own, HALF, real)
-    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, real, 0)
-    cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
+    follow()
+    q1, q2 = halves(q + row * q_stride + query, gap, grouped)
+    k1, k2 = halves(k + row * k_stride + own, gap, real)
+    v1, v2 = halves(v + row * v_stride + own, gap, real)
 
     out += row * (KV_HEADS * GROUP * SIZE) + query
     tl.store(out, q1 * cos - q2 * sin, grouped)
-    tl.store(out + HALF, q2 * cos + q1 * sin, grouped)
+    tl.store(out + gap, q2 * cos + q1 * sin, grouped)
     keys = cache + ((slot // PAGE * 2 * KV_HEADS + kv_head) * PAGE + slot % PAGE) * SIZE + pairs
     values, cached = keys + KV_HEADS * PAGE * SIZE, tl.where(real, slot, -1) >= 0
     write_cache(keys, k1 * cos - k2 * sin, cached)
-    write_cache(keys + HALF, k2 * cos + k1 * sin, cached)
+    write_cache(keys + gap, k2 * cos + k1 * sin, cached)
     write_cache(values, v1, cached)
-    write_cache(values + HALF, v2, cached)
+    write_cache(values + gap, v2, cached)
 
 
 @triton.jit
-def halves(first, GAP: tl.constexpr, real):
-    return tl.load(first, real, 0).to(tl.float32), tl.load(first + GAP, real, 0).to(tl.float32)
+def halves(first, gap, real):
+    return tl.load(first, real, 0).to(tl.float32), tl.load(first + gap, real, 0).to(tl.float32)

@@ -103,6 +103,21 @@ def read_tile(
 
 
 @triton.jit
+def read_codes(
+    data, scales, width, rows, tile,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The `tile`th COLUMNS of some rows as they are stored, and the scales of their blocks."""
+    PER_ITEM: tl.constexpr = 2 if BITS == 4 else 1
+    at = tile * (COLUMNS // PER_ITEM) + tl.arange(0, COLUMNS // PER_ITEM)[None, :]
+    codes = tl.load(data + rows.to(tl.int64)[:, None] * width + at, at < width, 0.0)
+    count = tl.cdiv(width * PER_ITEM, BLOCK)
+    blocks = tile * COLUMNS // BLOCK + tl.arange(0, (COLUMNS + BLOCK - 1) // BLOCK)[None, :]
+    return codes, tl.load(scales + _bands(rows, BAND, TURNS) * count + blocks, blocks < count, 0)
+
+
+@triton.jit
 def _bands(rows, BAND: tl.constexpr, TURNS: tl.constexpr):
     """`Matrix.band_of`, as a column."""
     if BAND > 1:

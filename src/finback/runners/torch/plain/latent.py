@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from finback.graph.ops import LatentAttention
+from finback.graph.ops import Latent, LatentAttention
 from finback.runners.torch.inputs import Inputs
-from finback.runners.torch.plain.paged_attention import attend, sequences, turned, write
+from finback.runners.torch.plain.paged_attention import attend, tiles, turned, write
 
 
 def latent_rope_and_cache(
@@ -35,12 +35,23 @@ def latent_rope_and_cache(
 
 
 def latent_attention(
-    absorbed: Tensor, rotary: Tensor, cache: Tensor, scale: float, inputs: Inputs
+    q: Tensor, rotary: Tensor, up: Tensor, cache: Tensor, latent: Latent, inputs: Inputs
 ) -> Tensor:
-    """From the two parts of the queries to each head's mean of latents: [row, head, column]."""
-    out, queries = torch.zeros_like(absorbed), torch.cat([absorbed, rotary], 2).transpose(0, 1)
-    for rows, keys in sequences(cache, inputs):
-        latents = keys[:, : out.shape[2]]
-        found = attend(queries[:, rows], keys, latents, scale, inputs.positions[rows])
-        out[rows] = found.transpose(0, 1)
+    """The two parts of the queries are [row, head, column], and `up` is [head, key | value, rank].
+
+    Each head's query goes into the latents' space, and what it finds comes back out.
+    """
+    keys, values = up.split([latent.nope_dim, latent.value_dim], 1)
+    absorbed = by_head(q, keys)
+    found, queries = torch.zeros_like(absorbed), torch.cat([absorbed, rotary], 2).transpose(0, 1)
+    for rows, cached, hidden in tiles(cache, inputs):
+        own = attend(queries[:, rows], cached, cached[:, : latent.rank], latent.scale, hidden, None)
+        found[rows] = own.transpose(0, 1)
+    return by_head(found, values.mT).flatten(1)
+
+
+def by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[row, head, in] times [head, in, out]. The BLAS takes the strides, so nothing is copied."""
+    out = x.new_empty((*x.shape[:2], matrices.shape[2]))
+    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
     return out

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from finback.graph.ops import Routing
 from finback.runners.torch.plain.matmul import linear
-from finback.runners.torch.weights import Matrix
+from finback.runners.torch.plain.rows import swiglu
+from finback.runners.torch.weights import Mixture
 
 
 def route(
-    scores: Tensor, bias: Tensor, routing: Routing, positions: Tensor | None
+    scores: Tensor, bias: Tensor, routing: Routing, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first, and their weights. A row of padding has only expert -1."""
 
@@ -26,19 +27,20 @@ def route(
     weights = gates.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    if positions is not None:
-        chosen = chosen.masked_fill(positions[:, None] < 0, -1)
+    chosen = chosen.masked_fill(positions[:, None] < 0, -1)
     return chosen.int().contiguous(), weights * routing.gain
 
 
 def experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor
+    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, shared: Tensor | None
 ) -> Tensor:
     """`shared`, plus the weighted outputs of each row's experts."""
-    total = shared.to(torch.float32, copy=True)
+    total = torch.zeros_like(x, dtype=torch.float32) + (0 if shared is None else shared)
     for expert in chosen[chosen >= 0].unique().tolist():
         rows, ranks = (chosen == expert).nonzero(as_tuple=True)
-        hidden = linear(x[rows], gate_up.of_expert(expert), None, x.dtype, gated=True)
-        y = linear(hidden, down.of_expert(expert), None, x.dtype)
+        first, second = (None if each is None else each[expert] for each in mixture.biases)
+        both = linear(x[rows], mixture.gate_up.of_expert(expert), first, x.dtype)
+        hidden = swiglu(both[:, 0::2], both[:, 1::2], mixture.clamp)
+        y = linear(hidden, mixture.down.of_expert(expert), second, x.dtype)
         total[rows] += y * weights[rows, ranks, None]
     return total.to(x.dtype)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from finback.runners.torch.inputs import PAGE, Inputs
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.queries import PAGE
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -21,20 +21,30 @@ def rope_and_cache(
     return turned(q, frequencies, gain, inputs).flatten(1).to(q.dtype)
 
 
-def attention(q: Tensor, cache: Tensor, scale: float, inputs: Inputs) -> Tensor:
+def attention(
+    q: Tensor,
+    cache: Tensor,
+    scale: float,
+    inputs: Inputs,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Rows of padding get no defined result."""
     out, heads = torch.zeros_like(q), (cache.shape[2], -1, cache.shape[-1])
-    for rows, (keys, values) in sequences(cache, inputs):
+    sinks = None if sinks is None else sinks.view(cache.shape[2], -1, 1, 1)
+    for rows, (keys, values), hidden in tiles(cache, inputs, window):
         queries = q[rows].unflatten(1, heads).permute(1, 2, 0, 3)
-        found = attend(queries, keys[:, None], values[:, None], scale, inputs.positions[rows])
+        found = attend(queries, keys[:, None], values[:, None], scale, hidden, sinks)
         out[rows] = found.permute(2, 0, 1, 3).flatten(1)
     return out
 
 
 def turned(x: Tensor, frequencies: Tensor, gain: float, inputs: Inputs) -> Tensor:
-    """Rope on [row, head, column], in fp32. A column is paired with that in the other half."""
-    angles = (inputs.positions[:, None] * frequencies)[:, None]
-    cos, sin, (first, second) = angles.cos() * gain, angles.sin() * gain, x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    """Rope on [row, head, column], in fp32. Of n frequencies, the ith turns columns i and i + n."""
+    angles, pairs = (inputs.positions[:, None] * frequencies)[:, None], len(frequencies)
+    cos, sin = angles.cos() * gain, angles.sin() * gain
+    first, second, rest = x.tensor_split([pairs, 2 * pairs], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 def write(cache: Tensor, entries: Tensor, inputs: Inputs) -> None:
@@ -48,16 +58,26 @@ def write(cache: Tensor, entries: Tensor, inputs: Inputs) -> None:
     cache.movedim(-2, 1)[slots // PAGE, slots % PAGE] = entries[real].to(cache.dtype)
 
 
-def sequences(cache: Tensor, inputs: Inputs) -> Iterator[tuple[slice, Tensor]]:
-    """The rows of each that is not padding, and all that it has cached, as one page in fp32."""
-    positions, spans = inputs.positions.tolist(), pairwise(inputs.row_starts.tolist())
-    for (start, stop), table in zip(spans, inputs.page_starts.tolist(), strict=True):
-        if length := positions[stop - 1] + 1:
-            own = inputs.pages[table : table + math.ceil(length / PAGE)]
-            pages = cache.view(torch.uint8)[own].view(_E4M3) if cache.itemsize == 1 else cache[own]
-            yield slice(start, stop), pages.float().movedim(0, -3).flatten(-3, -2)[..., :length, :]
+def tiles(cache: Tensor, inputs: Inputs, window: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """The rows of each, the cache that they read as one page in fp32, and which of its positions
+    each row does not see."""
+    for row, rows, table, position, _ in torch.cat([inputs.streams, inputs.prompts]).tolist():
+        if rows:
+            start = max(0, position + 1 - window) if window else 0
+            at = torch.arange(start, position + rows, device=cache.device)
+            held = cache.view(torch.uint8) if cache.itemsize == 1 else cache
+            read = held.movedim(-2, 1)[inputs.pages[table + at // PAGE], at % PAGE].movedim(0, -2)
+            distances = at[-rows:, None] - at
+            hidden = (distances < 0) | (distances >= (window or len(at)))
+            read = read.view(_E4M3) if cache.itemsize == 1 else read
+            yield slice(row, row + rows), read.float(), hidden
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, positions: Tensor) -> Tensor:
-    later = torch.arange(keys.shape[-2], device=q.device) > positions[:, None]
-    return (q.float() @ keys.mT * scale).masked_fill(later, -math.inf).softmax(-1) @ values
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, hidden: Tensor, sinks: Tensor | None
+) -> Tensor:
+    scores = (q.float() @ keys.mT * scale).masked_fill(hidden, -math.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    return weights @ values

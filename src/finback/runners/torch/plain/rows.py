@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from finback.graph.ops import Clamp
 from finback.runners.torch.inputs import Inputs
 from finback.runners.torch.plain.tiles import decode
 from finback.runners.torch.weights import Matrix
@@ -23,5 +24,8 @@ def norm(
     return total, functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(1).to(dtype)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return (functional.silu(gate.float()) * up).to(up.dtype)
+def swiglu(gate: Tensor, up: Tensor, clamp: Clamp | None = None) -> Tensor:
+    if clamp is None:
+        return (functional.silu(gate.float()) * up).to(up.dtype)
+    gate, within = gate.float().clamp(max=clamp.limit), up.float().clamp(-clamp.limit, clamp.limit)
+    return (gate * (clamp.slope * gate).sigmoid() * (within + 1)).to(up.dtype)

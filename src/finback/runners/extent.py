@@ -1,0 +1,23 @@
+"""How large a pass is, which decides the graph that runs it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from finback.runners.base import Batch
+
+
+class Extent(NamedTuple):
+    rows: int
+    longest: int  # the most rows of a sequence
+    wanted: int  # rows whose logits are needed
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        return cls(len(batch.tokens), int(np.diff(batch.row_starts).max()), len(batch.to_sample))
+
+    @classmethod
+    def around(cls, batches: Iterable[Batch]) -> Self:
+        """Ranks that exchange rows all go by this, so that they all do the same."""
+        return cls(*map(max, zip(*map(cls.of, batches), strict=True)))

@@ -1,0 +1,57 @@
+"""A forward pass as a list of calls. With kernels it never waits, so it can be captured."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from finback.graph.graph import Graph
+from finback.graph.ops import Node, Value
+from finback.graph.passes.fuse import SelectRows
+from finback.graph.passes.liveness import last_reads
+from finback.quant.encoding import Encoding
+from finback.runners.torch.device import Device
+from finback.runners.torch.fusion import fused
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.loader import Loader
+from finback.runners.torch.lowering import Call, Lowering, Values
+
+_Step = tuple[Node, Call, set[Value]]  # with the values that it is the last to read
+
+
+class Program:
+    """Its body needs every row. Its head needs only those whose logits are wanted."""
+
+    def __init__(self, graph: Graph, floats: Encoding, loader: Loader, device: Device) -> None:
+        self.lowering = lowering = Lowering(graph, floats, loader, device)
+        self.cache, self.logits = lowering.cache, graph.outputs["logits"]
+        self._states, graph = graph.outputs.get("states"), fused(graph)
+        cut = next(i for i, node in enumerate(graph.nodes) if isinstance(node, SelectRows))
+        steps = [
+            (node, lowering.call(node), dead)
+            for node, dead in zip(graph.nodes, last_reads(graph), strict=True)
+            if not isinstance(node, SelectRows)
+        ]
+        self._body, self._head = steps[:cut], steps[cut:]
+
+    def body(self, inputs: Inputs) -> Values:
+        values = _run(self._body, inputs, {})
+        if self._states:  # for an MTP layer, which may not yet have read those under the padding
+            real = inputs.positions[:, None] >= 0
+            inputs.states.copy_(torch.where(real, values[self._states], inputs.states))
+        return values
+
+    def head(self, inputs: Inputs, values: Values, rows: Tensor | None) -> Tensor:
+        """The logits of these rows or of all, in fp32."""
+        if rows is not None:
+            values = {value: x.index_select(0, rows) for value, x in values.items()}
+            inputs = replace(inputs, positions=inputs.positions.index_select(0, rows))
+        return _run(self._head, inputs, values)[self.logits]
+
+
+def _run(steps: Sequence[_Step], inputs: Inputs, values: Values) -> Values:
+    for node, call, dead in steps:
+        outputs = call(inputs, *(values[value] for value in node.inputs))
+        values = {value: x for value, x in values.items() if value not in dead} | outputs
+    return values

@@ -1,0 +1,66 @@
+"""A batch's rows in tiles, each of which attends with one read of its sequence's cache."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from finback.runners.base import Batch, Ints
+
+PAGE = 32
+PROMPT_TILE = 64  # rows
+# A tile's columns: its first row, its rows, where its page table begins, its first position, and
+# how many keys it reads. A tile of padding is all zeros.
+ROW, ROWS, TABLE, POSITION, KEYS = FIELDS = range(5)
+
+# Expanding one of R1's latents costs what 170 rows then save by it.
+_WORTH_EXPANDING = 256
+
+
+class Expansion(NamedTuple):
+    """Latents that become keys and values. Its tiles count TABLE and POSITION within these."""
+
+    slots: Ints
+    tiles: Ints
+
+
+def sequences(batch: Batch) -> Ints:
+    """Each as one tile."""
+    tiles = np.empty((len(batch.row_starts) - 1, len(FIELDS)), np.int32)
+    tiles[:, ROW] = firsts = batch.row_starts[:-1]
+    tiles[:, ROWS] = counts = batch.row_starts[1:] - firsts
+    tiles[:, TABLE] = batch.page_starts[:-1]
+    tiles[:, POSITION] = positions = batch.positions[firsts]
+    tiles[:, KEYS] = positions + counts
+    return tiles
+
+
+def cut(prompts: Ints) -> Ints:
+    """Into tiles of at most PROMPT_TILE rows, none of which reads past its own last position."""
+    counts = -(-prompts[:, ROWS] // PROMPT_TILE)
+    tiles = np.repeat(prompts, counts, 0)
+    offsets = (np.arange(len(tiles)) - np.repeat(counts.cumsum() - counts, counts)) * PROMPT_TILE
+    tiles[:, ROW] += offsets
+    tiles[:, POSITION] += offsets
+    tiles[:, ROWS] = np.minimum(tiles[:, ROWS] - offsets, PROMPT_TILE)
+    tiles[:, KEYS] = np.minimum(tiles[:, KEYS], tiles[:, POSITION] + tiles[:, ROWS])
+    return tiles
+
+
+def split_latent(prompts: Ints, *, expands_context: bool) -> tuple[Ints, Ints, Ints]:
+    """Latent attention's prompts: what they read in the cache as it is, what they read among the
+    step's own rows, and those whose earlier context is to be expanded too."""
+    large = (prompts[:, ROWS] >= _WORTH_EXPANDING) & expands_context
+    absorbed, own = prompts.copy(), prompts.copy()
+    absorbed[:, KEYS] = np.where(large, 0, prompts[:, POSITION])
+    own[:, TABLE], own[:, POSITION], own[:, KEYS] = prompts[:, ROW], 0, prompts[:, ROWS]
+    return absorbed, own, prompts[large]
+
+
+def contexts(prompts: Ints, pages: Ints, most: int) -> Iterator[Expansion]:
+    """What these prompts had cached before this step, `most` latents at a time."""
+    for row, rows, table, position, _ in prompts.tolist():
+        for start in range(0, position, most):
+            at = np.arange(start, min(start + most, position), dtype=np.int32)
+            whole = np.array([[row, rows, 0, position - start, len(at)]], np.int32)
+            yield Expansion(pages[table + at // PAGE] * PAGE + at % PAGE, cut(whole))

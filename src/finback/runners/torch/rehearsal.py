@@ -1,0 +1,50 @@
+"""Made-up batches, by which a runner checks its kernels and measures its memory."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from finback.runners.base import NO_INTS, Batch, SamplerInput, Sampling
+from finback.runners.torch.queries import PAGE
+from finback.runners.torch.sampler import ROWS_AT_ONCE
+
+_COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
+
+
+def largest(vocabulary: int, rows: int) -> Batch:
+    """One prompt, with as many logits as are ever held at once."""
+    pages = list(range(-(-rows // PAGE)))
+    return _batch(vocabulary, [(0, rows, pages)], list(range(min(rows, ROWS_AT_ONCE))))
+
+
+def varied(vocabulary: int, max_rows: int, max_sequences: int, longest: int) -> list[Batch]:
+    """A prompt in two steps, and then streams that go on from parts of it: a pass for each kind
+    of tile."""
+    first, second = min(max_rows, 520), min(max_rows, 100)
+    pages = list(range(-(-(first + second) // PAGE)))
+    steps = [[(0, first, pages)], [(first, second, pages)]]
+    for count in sorted({min(n, max_sequences, max_rows // longest) for n in (1, 3, 24, 40)} - {0}):
+        rows, shared = min(longest if count > 1 else 1, PAGE), len(pages) - 1
+        depths = (shared - stream % (shared + 1) for stream in range(count))
+        steps.append([(n * PAGE, rows, [*pages[:n], len(pages) + s]) for s, n in enumerate(depths)])
+    return [
+        _batch(vocabulary, step, [end - 1 for end in accumulate(rows for _, rows, _ in step)])
+        for step in steps
+    ]
+
+
+def _batch(
+    vocabulary: int, sequences: list[tuple[int, int, list[int]]], wanted: list[int]
+) -> Batch:
+    """A sequence is its first position, its rows and its pages."""
+    starts, counts, tables = zip(*sequences, strict=True)
+    spans = zip(starts, counts, strict=True)
+    return Batch(
+        tokens=np.random.default_rng(0).integers(vocabulary, size=sum(counts), dtype=np.int32),
+        positions=np.concatenate([start + np.arange(n, dtype=np.int32) for start, n in spans]),
+        row_starts=np.cumsum([0, *counts], dtype=np.int32),
+        pages=np.concatenate(tables, dtype=np.int32),
+        page_starts=np.cumsum([0, *map(len, tables)], dtype=np.int32),
+        copies=(),
+        to_sample=[SamplerInput(row, row + 1, _COSTLIEST, NO_INTS, 0, NO_INTS) for row in wanted],
+    )

@@ -1,0 +1,82 @@
+"""Holding the kernels against their plain forms, on this card and with this model's weights."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finback.runners.torch import plain
+from finback.runners.torch.device import Device
+from finback.runners.torch.inputs import Inputs
+from finback.runners.torch.weights import Matrix, Mixture
+
+# Of the result's norm, or of its choices. bf16 alone costs under 1%, and FP8 inputs up to 5%.
+_BOUND, _ROUNDED_BOUND = 0.05, 0.12
+_WRITES = {"rope_and_cache": 5, "latent_rope_and_cache": 5, "sample": 4}  # which argument
+
+
+class SelfCheck:
+    """Stands in for the kernels. A call of a kind that it has not met runs in both forms.
+
+    After a fault it goes on in the plain forms, so that the ranks stay in step.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._kernels, self._rounds = device.ops, bool(device.units)
+        self._met: set[Hashable] = set()
+        self.fault: str | None = None
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
+        kernel, exact = (partial(getattr(ops, name), **options) for ops in (self._kernels, plain))
+        if self.fault:
+            return exact(*arguments)
+        if (kind := (name, *map(_kind, arguments))) in self._met:
+            return kernel(*arguments)
+        self._met.add(kind)
+        copies, written = list(arguments), _WRITES.get(name)
+        if written:
+            copies[written] = arguments[written].clone()
+        wanted = exact(*arguments)
+        try:
+            pairs = list(zip(_tensors(kernel(*copies)), _tensors(wanted), strict=True))
+        except Exception as error:  # Triton's compilers and drivers have no common base
+            self.fault = f"{name} raised {type(error).__name__}"
+            return wanted
+        pairs += [(copies[written], arguments[written])] if written else []
+        bound = _ROUNDED_BOUND if self._rounds and name in ("linear", "experts") else _BOUND
+        if not all(_is_close(*pair, bound) for pair in pairs):
+            self.fault = f"{name} gave another result"
+        return wanted
+
+
+def _kind(argument: Any) -> Hashable:
+    """What a kernel's code may depend on."""
+    match argument:
+        case Tensor():
+            return argument.shape, argument.dtype
+        case Matrix():
+            return argument.encoding, argument.data.shape
+        case Mixture():
+            return _kind(argument.gate_up), _kind(argument.down)
+        case Inputs():
+            return len(argument.streams), len(argument.prompts)
+    return argument if isinstance(argument, int) else None
+
+
+def _tensors(result: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    return () if result is None else result if isinstance(result, tuple) else (result,)
+
+
+def _is_close(got: Tensor, wanted: Tensor, bound: float) -> bool:
+    if got.itemsize == 1:  # an FP8 cache
+        got, wanted = got.view(torch.float8_e4m3fn), wanted.view(torch.float8_e4m3fn)
+    if not wanted.is_floating_point():  # a near tie may fall either way
+        return bool((got != wanted).sum() <= max(bound * wanted.numel(), 2 * (len(wanted) > 2)))
+    got, wanted = got.double(), wanted.double()
+    # Where the plain form overflows too, the fault is the model's, and the sampler reports it.
+    return bool(not wanted.isfinite().all() or (got - wanted).norm() <= bound * wanted.norm())
