@@ -62,7 +62,6 @@ def compare(
                 load_format="dummy",
                 max_model_len=work.prompt + work.tokens + 1,
                 max_num_seqs=work.streams,
-                max_num_batched_tokens=2048,
             )
             engines[precision] = Workloads(opened.enter_context(llm))
             sizes[precision] = llm.plan.size

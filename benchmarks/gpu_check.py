@@ -15,8 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["tests/runners/torch", "--ignore=tests/runners/torch/test_compile.py"]
-NEEDS_THE_WHOLE_CARD = "test_the_pool_fills_the_share"
-MOST_SHARDS = 8
+NEEDS_THE_WHOLE_CARD = "(test_the_pool_fills_the_share or test_several_cards)"
+MOST_SHARDS = 14
 
 
 def python(*arguments: object, capture: bool = True) -> subprocess.CompletedProcess[str]:
@@ -53,6 +53,7 @@ def main() -> int:
     arguments, rest = parser.parse_known_args()
     paths = filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
     os.environ |= {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # for each of the tests' processes
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     if not arguments.cpu:
         found = python("-c", "from finback import machine; exit(not machine.gpu())")

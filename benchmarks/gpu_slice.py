@@ -48,7 +48,6 @@ def measure(name: str, device: Device, bandwidth: float, work: argparse.Namespac
         **options,
         device="auto" if device.is_gpu else "cpu",
         max_num_seqs=work.streams,
-        max_num_batched_tokens=2048,
     ) as llm:
         logits, size, engine = llm.logits(prompt), llm.plan.size, Workloads(llm)
         params = SamplingParams(seed=0, max_tokens=DECODED, ignore_eos=True, logprobs=0)

@@ -31,6 +31,10 @@ SHAPES = {
     "bos_token_id": tiny.MARKERS.bos,
     "eos_token_id": tiny.MARKERS.eos,
 }
+# Every cut among eight ranks falls on a block of 32.
+SPLITTABLE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 256}
+SPLITTABLE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "n_routed_experts": 16}
+SPLITTABLE |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
 VARIANTS = {
     "plain": {},
     "awkward": {

@@ -1,11 +1,18 @@
 """What only a GPU can show. These run with --gpu."""
 
+import subprocess
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from support import batches, oracle, tiny
+from support import deepseek as tiny_deepseek
 
 from finback import LLM, SamplingParams
+from finback.graph.ops import AllToAll, Experts
+from finback.graph.passes import sharding
 
 # The 1.5B's widths, so that the kernels run with the tiles and splits that they have in use.
 WIDE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
@@ -62,6 +69,67 @@ def test_queueing_a_step_never_waits_for_the_card(tiny_model, deepseek, experts)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert [runner.collect(handle, {})[0].fault for handle in handles] == [None, None]
+
+
+def test_the_kernels_pass_their_check(wide, deepseek, caplog):
+    for folder in (wide, deepseek("fp8")):
+        with LLM(folder, precision="bf16") as llm:
+            assert llm.load().runner.device.kernels, caplog.text
+
+
+def greedy(folder, **options):
+    """With drafts, prompts of several lengths, and one that is too long for any graph."""
+    common = {"precision": "fp32", "max_model_len": 4096, "max_num_seqs": 4, "method": "mtp"}
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    with LLM(folder, **common | options) as llm:
+        replies = llm.generate([TOKENS[:3], TOKENS[:70], TOKENS[100:]], params)
+        replies += llm.generate([TOKENS[::-1] * 3], params)
+        return [reply.token_ids for reply in replies]
+
+
+@pytest.fixture(scope="module")
+def splittable(tmp_path_factory):
+    shapes = tiny_deepseek.SPLITTABLE | {"max_position_embeddings": 4096}
+    folder = tiny_deepseek.save(tmp_path_factory.mktemp("splittable"), **shapes)
+    return folder, greedy(folder, device="cpu", runner="torch", method="none")
+
+
+@pytest.mark.parametrize("exchanges", [False, True])
+def test_collectives_are_replayed_in_a_group_of_one(splittable, tmp_path, monkeypatch, exchanges):
+    def shard(graph, rank, split):
+        if not exchanges:
+            return sharding._Shard(graph, rank, split).graph
+        return graph.rewritten(
+            lambda n: replace(n, all_to_all=AllToAll()) if isinstance(n, Experts) else n
+        )
+
+    monkeypatch.setattr("finback.runners.torch.startup.shard", shard)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    place = torch.device("cuda", 0)
+    torch.distributed.init_process_group(
+        "nccl", f"file://{tmp_path}/ranks", rank=0, world_size=1, device_id=place
+    )
+    try:
+        assert greedy(splittable[0]) == splittable[1]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("layout", ["", "enable_expert_parallel", "enable_dp_attention"])
+def test_several_cards_say_what_the_cpu_says(splittable, layout):
+    if (cards := torch.cuda.device_count()) < 2:
+        pytest.skip("needs two cards or more")
+    ranks = max(count for count in (2, 4, 8) if count <= cards)
+    options = {layout: True} if layout else {}
+    assert greedy(splittable[0], tensor_parallel_size=ranks, **options) == splittable[1]
+
+
+def test_the_process_that_drives_ranks_opens_no_context(tiny_model):
+    script = (
+        "import sys, torch, finback; finback.LLM(sys.argv[1], data_parallel_size=2, lazy=True); "
+        "sys.exit(torch._C._cuda_hasPrimaryContext(0))"
+    )
+    subprocess.run([sys.executable, "-c", script, tiny_model("qwen2")], check=True)
 
 
 def test_the_pool_fills_the_share_and_closing_gives_it_back(tiny_model, device):

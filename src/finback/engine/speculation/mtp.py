@@ -2,10 +2,14 @@
 
 Its entry for position i is made from the model's last hidden state there and token i + 1, and
 predicts token i + 2. Its cache has the model's pages, so prefixes are shared with them.
+
+On a GPU each pass reads the last one's tokens there, so the host waits once for all the drafts.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +29,13 @@ class MtpDrafter(ChainDrafter):
         super().__init__(prior=0.8)
         self._runner = runner
         self._next: dict[Request, tuple[int, int]] = {}  # the last pass's draft, and its row
+        self._queued: list[tuple[Any, list[Request]]] = []  # passes that are not collected
+        self._drafts = defaultdict[Request, list[int | None]](list)  # None where sampling failed
 
     def follow(self, kept: Sequence[Accepted], copies: Sequence[tuple[int, int]]) -> None:
         """The layer is cheap, and cannot catch up later, so it sees every position."""
+        self._collect()
+        self._drafts.clear()
         spans, rows = dict[Request, Span](), list[int]()
         for request, span, first_row in kept:
             if following := request.tokens[span.start + 1 : span.stop + 1]:
@@ -39,18 +47,19 @@ class MtpDrafter(ChainDrafter):
         return self.chain(len(floors) if request in self._next else 0)
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:
-        for depth in range(max(map(len, wanted.values()))):
+        for depth in range(1, max(map(len, wanted.values()))):
             spans, rows = dict[Request, Span](), list[int]()
             for request, proposed in wanted.items():
                 if depth < len(proposed) and request in self._next:
                     token, row = self._next[request]
-                    proposed[depth].token = token
-                    if depth + 1 < len(proposed):
-                        spans[request] = Span(
-                            [token], len(request.tokens) + depth - 1, request.pages
-                        )
-                        rows.append(row)
+                    spans[request] = Span([token], len(request.tokens) + depth - 2, request.pages)
+                    rows.append(row)
             self._pass(spans, States(np.array(rows, np.int32), own=True), ())
+        self._collect()
+        for request, proposed in wanted.items():
+            found = takewhile(lambda token: token is not None, self._drafts[request])
+            for draft, sampled in zip(proposed, found, strict=False):
+                draft.token = sampled
 
     def close(self) -> None:
         self._runner.close()
@@ -69,7 +78,16 @@ class MtpDrafter(ChainDrafter):
         }
         batch = assemble(spans.values(), list(to_sample.values()), copies)
         batch.states = states
-        results = self._runner.collect(self._runner.submit(batch), {})
-        for (request, each), sampled in zip(to_sample.items(), results, strict=True):
-            if not sampled.fault:
-                self._next[request] = sampled.token, each.row
+        self._queued.append((self._runner.submit(batch), list(to_sample)))
+        if not self._runner.overlaps:
+            self._collect()
+        for index, (request, each) in enumerate(to_sample.items()):
+            token = ~index if self._queued else self._drafts[request][-1]
+            if token is not None:
+                self._next[request] = token, each.row
+
+    def _collect(self) -> None:
+        for handle, requests in self._queued:
+            for request, sampled in zip(requests, self._runner.collect(handle, {}), strict=True):
+                self._drafts[request].append(None if sampled.fault else sampled.token)
+        self._queued.clear()

@@ -47,7 +47,8 @@ def _qnn_devices() -> list[Any]:
     import onnxruntime_qnn
 
     onnxruntime.register_execution_provider_library(_QNN, onnxruntime_qnn.get_library_path())
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _QNN]
+    own = (each for each in onnxruntime.get_ep_devices() if each.ep_name == _QNN)
+    return [each for each in own if each.device.type.name == "NPU"]
 
 
 def on_device(providers: Providers, index: int) -> Providers:
@@ -90,8 +91,8 @@ def providers_for(
         raise InputError(f"The provider {missing[0]} is not supported. -e cpu runs on the CPU.")
     if missing:
         raise FinbackError(
-            f"ONNX Runtime's {missing[0]} provider is not installed. Replace onnxruntime with "
-            f"{_source(missing[0])}, or run on the CPU with -e cpu."
+            f"ONNX Runtime's {missing[0]} provider is not installed, or finds no device. Replace "
+            f"onnxruntime with {_source(missing[0])}, or run on the CPU with -e cpu."
         )
     if not available:
         raise FinbackError("This model runs in ONNX Runtime: `pip install onnxruntime`.")
@@ -133,8 +134,7 @@ def open_session(
     is_plug_in = "qnn" in providers and _qnn_devices()
     try:
         if is_plug_in:
-            npus = [each for each in _qnn_devices() if each.device.type.name == "NPU"]
-            options.add_provider_for_devices((npus or _qnn_devices())[:1], dict(listed)[_QNN])
+            options.add_provider_for_devices(_qnn_devices()[:1], dict(listed)[_QNN])
         by_name = None if is_plug_in else [*listed, ("CPUExecutionProvider", {})]
         session = onnxruntime.InferenceSession(path, options, by_name, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no common base
