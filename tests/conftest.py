@@ -13,7 +13,7 @@ from support import families, genai, scripted, tiny
 
 from finback import LLM, FinbackError, machine
 
-pytest.register_assert_rewrite("support.workout")
+pytest.register_assert_rewrite("support.workout", "support.token_runner")
 
 settings.register_profile(
     "seeded",

@@ -33,7 +33,7 @@ def pages(tmp_path):
     return sorted(tmp_path.glob("cache/*/*"), key=lambda path: -path.stat().st_mtime_ns)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "deepseek"])
+@pytest.mark.parametrize("name", ["qwen2", "deepseek", "gpt-oss", "phi3"])
 def test_a_restart_computes_only_the_last_page_and_says_the_same(run, tiny_model, deepseek, name):
     model = deepseek() if name == "deepseek" else tiny_model(name)
     prompts = PROMPT, PROMPT[:320], PROMPT[:300] + tiny.tokens(50, 1)
@@ -41,6 +41,15 @@ def test_a_restart_computes_only_the_last_page_and_says_the_same(run, tiny_model
     assert run(model=model) == ([0], wanted[:1])
     cached, replies = run(*prompts, model=model, threads=3)
     assert replies == wanted and cached[0] == 384 and min(cached) >= 288
+
+
+def test_it_goes_back_to_a_whole_window(run, tiny_model, tmp_path):
+    model = tiny_model("phi3")  # whose window spans two pages
+    _, wanted = run(model=model)
+    windows = [path for path in pages(tmp_path) if path.name.endswith("w")]
+    for number in (0, 3, 8, 10):
+        windows[number].unlink()
+    assert run(model=model) == ([8 * 32], wanted) and run(model=model) == ([384], wanted)
 
 
 def test_it_is_off_unless_asked_for_and_private(run, tmp_path, home):

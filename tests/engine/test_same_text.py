@@ -52,7 +52,7 @@ def alone(folder, runner, precision):
         "enforce_eager": True,
         "method": "none",
     }
-    return LLM(folder, runner=runner, precision=precision, **options)
+    return LLM(folder, runner=runner, precision=precision, max_model_len=608, **options)
 
 
 def check_same(replies, wanted, llm):
@@ -75,6 +75,11 @@ def check_same(replies, wanted, llm):
         ("native", "qwen3", "int8"),
         ("native", "llama", "fp16"),
         ("native", "qwen2", "fp32"),
+        ("native", "gpt-oss", "int8"),
+        ("native", "phi3", "int4"),
+        pytest.param("native", "phi4-mini", "fp16", marks=pytest.mark.slow),
+        pytest.param("native", "glm", "int4", marks=pytest.mark.slow),
+        pytest.param("torch", "gpt-oss", "fp32", marks=pytest.mark.slow),
         pytest.param("torch", "qwen2", "int4", marks=pytest.mark.slow),
         pytest.param("torch", "qwen3", "int8", marks=pytest.mark.slow),
         pytest.param("torch", "llama", "fp16", marks=pytest.mark.slow),
@@ -94,6 +99,7 @@ def test_a_reply_depends_on_nothing_but_its_request(
     wanted = [reference.generate([prompt], each)[0] for prompt, each in requests]
     memory = pages * 32 * footprint(reference.plan.graph).kv_per_token
     options = options | {"runner": runner, "precision": precision, "kv_cache_memory": memory}
+    options["max_model_len"] = reference.context
     if runner == "torch":  # whose threads outlive the model, and spin
         options["threads"] = min(options["threads"], machine.default_threads())
     with LLM(tiny_model(name), **options) as llm:

@@ -100,7 +100,7 @@ def estimate(
 
     def bound(count: int) -> Bound:
         own = -(-count // engines)  # on the busiest device
-        read = size.read_per_step(own * sharers * rows, 0) + own * depth * size.kv_per_token
+        read = size.read_per_step(own * sharers * rows, 0) + own * size.kv_read(depth)
         speed = count * rows * bandwidth / read
         return Bound(count, depth, speed if fits and own * depth <= tokens else None)
 
@@ -114,7 +114,7 @@ def estimate(
         weights=size.weights + size.tables,
         read_per_token=size.read_per_token(0),
         kv_per_token=size.kv_per_token,
-        kv_bytes=tokens * size.kv_per_token,
+        kv_bytes=chosen.cache_bytes(tokens),
         context_tokens=tokens * engines,
         fits=fits,
         advice=advice,

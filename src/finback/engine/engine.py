@@ -63,7 +63,7 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             parked=len(scheduler.parked),
-            cache_usage=scheduler.pages.held / scheduler.pages.page_count,
+            cache_usage=scheduler.pages.usage,
             preemptions=scheduler.preemptions,
             drafts=self.speculator.counts if self.speculator else None,
         )

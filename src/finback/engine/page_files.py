@@ -57,7 +57,7 @@ class PageFiles:
                 room, now = 0, time.time()
             try:
                 if data is not None:
-                    if room < len(data):
+                    if room < len(data) + 4:
                         room = self._make_room(len(data), now - (number + 1) / 1000)
                     if (room := room - len(data) - 4) >= 0:
                         self._write(name, data)

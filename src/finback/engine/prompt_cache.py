@@ -13,6 +13,7 @@ from finback.engine.scheduler import Schedule
 from finback.runners.base import PageAccess
 
 _SHORTEST = 256  # tokens; a shorter prompt is soon computed
+_WINDOW = "w"  # ends the name of a window page
 
 
 @dataclass
@@ -22,7 +23,8 @@ class _Prompt:
 
 
 class PromptCache:
-    """A page's name is a hash of the model's `identity`, the salt, and all tokens to its end."""
+    """A page's name is a hash of the model's `identity`, the salt, and all tokens to its end.
+    A window page has a file of its own, since only the last few are needed to go on."""
 
     def __init__(
         self, runner: PageAccess, pages: PagePool, files: PageFiles, identity: str
@@ -41,6 +43,7 @@ class PromptCache:
                 self._read(request, prompt.names)
                 request.cached_tokens = request.computed
                 schedule.counts[request] = min(count, request.pending)
+                self._pages.slide(request, schedule.counts[request])
 
     def save(self, schedule: Schedule) -> None:
         """After the step's pass, and before any of its requests ends."""
@@ -49,12 +52,13 @@ class PromptCache:
                 continue
             computed = min(len(prompt.names), request.computed // self._pages.page_size)
             for number in range(prompt.kept, computed):
-                name, page = prompt.names[number], self._runner.page(request.pages[number])
-                self._files.keep(
-                    name,
-                    number,
-                    None if self._files.has(name) else b"".join(layer.data for layer in page),
-                )
+                pages = self._pages.with_window(request.pages[number])
+                for page, suffix in zip(pages, ("", _WINDOW), strict=False):
+                    name = prompt.names[number] + suffix
+                    is_new = page >= 0 and not self._files.has(name)
+                    layers = self._runner.page(page) if is_new else None
+                    data = None if layers is None else b"".join(layer.data for layer in layers)
+                    self._files.keep(name, number, data)
             prompt.kept = max(prompt.kept, computed)
 
     def close(self) -> None:
@@ -69,11 +73,35 @@ class PromptCache:
         return names
 
     def _read(self, request: Request, names: list[str]) -> None:
-        size = self._pages.page_size
-        for number in range(request.computed // size, request.first_wanted // size):
-            layers = self._runner.page(request.pages[number])
-            if (data := self._files.read(names[number], sum(map(len, layers)))) is None:
-                return
-            for layer in layers:
-                layer[:], data = np.frombuffer(data[: len(layer)], np.uint8), data[len(layer) :]
-            self._pages.advance(request, (number + 1) * size - request.computed)
+        size, windows = self._pages.page_size, self._pages.windows
+        first = end = request.computed // size
+        while end < request.first_wanted // size:
+            if (data := self._data(names[end], request.pages[end])) is None:
+                break
+            self._write(request.pages[end], data)
+            end += 1
+        found: dict[int, memoryview] = {}
+        if windows:  # from the end, back to where a whole window has been found
+            for number in reversed(range(first, end)):
+                if number < windows.first_place(end * size):
+                    break
+                if (data := self._data(names[number] + _WINDOW, windows.numbers[0])) is None:
+                    end, found = number, {}
+                else:
+                    found[number] = data
+        if end == first:
+            return
+        if windows:
+            windows.forget_partial(request)
+        self._pages.advance(request, end * size - request.computed)
+        self._pages.slide(request)
+        for number, data in found.items():
+            self._write(self._pages.with_window(request.pages[number])[1], data)
+
+    def _data(self, name: str, like: int) -> memoryview | None:
+        """That file's, if it has as many bytes as this page."""
+        return self._files.read(name, sum(map(len, self._runner.page(like))))
+
+    def _write(self, page: int, data: memoryview) -> None:
+        for layer in self._runner.page(page):
+            layer[:], data = np.frombuffer(data[: len(layer)], np.uint8), data[len(layer) :]

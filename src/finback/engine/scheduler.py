@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from finback.engine.drafts import DraftTree
 from finback.engine.pages import PagePool
 from finback.engine.request import Request
+from finback.runners.base import Ints
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Schedule:
     drafts: dict[Request, DraftTree] = field(default_factory=dict)  # and draft tokens after those
     copies: list[tuple[int, int]] = field(default_factory=list)
     moves: list[tuple[int, int]] = field(default_factory=list)
+    window_table: Ints | None = None  # each page's window page
 
 
 class Scheduler:
@@ -56,7 +58,10 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         self._make_room()
-        schedule, budget = Schedule(), self.max_rows
+        for request in self.running:
+            self.pages.slide(request)
+        windows = self.pages.windows
+        schedule, budget = Schedule(window_table=windows.table if windows else None), self.max_rows
         for request in sorted(self.running, key=lambda request: request.pending > 1):
             if budget and request.pending:
                 schedule.counts[request] = min(request.pending, budget)
@@ -64,6 +69,8 @@ class Scheduler:
         while budget and (request_in := self._admit(schedule)):
             schedule.counts[request_in] = min(request_in.pending, budget)
             budget -= schedule.counts[request_in]
+        for request, count in schedule.counts.items():
+            self.pages.slide(request, count)
         if schedule.counts:
             schedule.moves, self._moves = self._moves, []
         return schedule
@@ -73,16 +80,22 @@ class Scheduler:
         moves it to its position, before anything else reads or writes the cache."""
         if slot != request.computed:
             size, pages = self.pages.page_size, request.pages
-            source, target = (pages[i // size] * size + i % size for i in (slot, request.computed))
-            self._moves.append((source, target))
+            sources, targets = (
+                [page * size + i % size for page in self.pages.with_window(pages[i // size])]
+                for i in (slot, request.computed)
+            )
+            self._moves += zip(sources, targets, strict=True)
         request.accepted += 1
         self.pages.advance(request, 1)
 
     def make_room_for_drafts(self, request: Request, count: int) -> bool:
         """Leaves each running request a page, so that drafts never cause a preemption."""
-        spare = self.pages.page_count - self.pages.held - len(self.running)
+        spare = self.pages.spare - len(self.running)
         needed = self.pages.pages_for(request, count) - len(request.pages)
-        return needed <= max(spare, 0) and self.pages.grow(request, beyond=count)
+        if needed > max(spare, 0) or not self.pages.grow(request, beyond=count):
+            return False
+        self.pages.slide(request, request.pending + count)
+        return True
 
     def _make_room(self) -> None:
         """When pages run out the newest request waits; computing it again gives the same text."""

@@ -32,6 +32,8 @@ class Step:
         self.batch = assemble(self.spans, to_sample, schedule.copies) if self.spans else None
         if self.batch:
             self.batch.moves = schedule.moves
+            if schedule.window_table is not None:
+                self.batch.window_pages = schedule.window_table[self.batch.pages]
 
     def drafts(self, request: Request) -> DraftTree:
         return self.schedule.drafts.get(request, NO_DRAFTS)

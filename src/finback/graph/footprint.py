@@ -4,7 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from finback.graph.graph import Graph
-from finback.graph.ops import AllGather, Cached, Embed, Experts, LatentAttention, Linear, Param
+from finback.graph.ops import (
+    AllGather,
+    Attention,
+    Cached,
+    Embed,
+    Experts,
+    LatentAttention,
+    Linear,
+    Param,
+)
 from finback.quant.small_floats import SmallFloat
 
 _WORKSPACE = 128_000_000  # activations, logits and the conversion's slabs
@@ -22,11 +31,17 @@ class Footprint:
     experts: int = 0  # of the weights, those of routed experts
     routed_share: float = 0.0  # of these, what one token reads
     mapped: bool = False  # whether experts that are not being read may stay on disk
+    window: int = 0  # the widest of its sliding layers
+    sliding_per_token: int = 0  # of kv_per_token, that of those layers
+
+    def kv_read(self, depth: int) -> int:
+        """Bytes of cache that one token reads."""
+        return depth * self.kv_per_token - max(depth - self.window, 0) * self.sliding_per_token
 
     def read_per_step(self, streams: int, depth: int) -> int:
         """With evenly spread routing."""
         unread = self.experts * (1 - self.routed_share) ** streams
-        return self.weights - int(unread) + streams * depth * self.kv_per_token
+        return self.weights - int(unread) + streams * self.kv_read(depth)
 
     def read_per_token(self, depth: int) -> int:
         return self.read_per_step(1, depth)
@@ -63,14 +78,21 @@ def footprint(graph: Graph) -> Footprint:
     """With the weights mapped from disk."""
     wide, mixtures = kv_bytes(graph), list(graph.of_kind(Experts))
     routing = mixtures[0].routing if mixtures else None
+    sliding = [node for node in graph.of_kind(Attention) if node.window]
+
+    def per_token(nodes: Iterable[Cached]) -> int:
+        return sum(node.cached * (1 if node.fp8 else wide) for node in nodes)
+
     return Footprint(
         weights=_bytes(param for node in graph.nodes for param in node.matrices)
         + _bytes(node.router for node in mixtures)
         - sum(map(_saved_by_halves, graph.of_kind(LatentAttention))),
-        kv_per_token=sum(node.cached * (1 if node.fp8 else wide) for node in graph.of_kind(Cached)),
+        kv_per_token=per_token(graph.of_kind(Cached)),
         experts=_bytes(param for node in mixtures for param in node.matrices),
         routed_share=routing.chosen / routing.experts if routing else 0.0,
         mapped=True,
+        window=max((node.window for node in sliding), default=0),
+        sliding_per_token=per_token(sliding),
     )
 
 

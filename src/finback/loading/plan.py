@@ -21,7 +21,12 @@ _SHARED_WITH_DRAFT = (
 
 
 def plan(
-    checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware, draft: Plan | None = None
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    hardware: Hardware,
+    draft: Plan | None = None,
+    *,
+    is_draft: bool = False,
 ) -> Plan:
     """Options that cannot work raise. A model that does not fit gives a plan with a `refusal`."""
     config, runner = read_config(checkpoint), _runner(checkpoint, options, hardware)
@@ -44,6 +49,7 @@ def plan(
             threads=options.threads or max(1, hardware.threads // hardware.processes),
             context=context,
             vocabulary=config.vocab_size,
+            is_draft=is_draft,
         )
     )
     if not chosen.size.fits(chosen.memory):
@@ -59,13 +65,12 @@ def plan_draft(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware)
     """For a draft model, by its `draft_options`. It leaves most of the memory to its target."""
     if checkpoint.obstacle:
         raise InputError(f"{checkpoint.name} runs only in ONNX Runtime, so it cannot draft.")
-    if (alone := plan(checkpoint, options, hardware)).refusal:
+    if (alone := plan(checkpoint, options, hardware, is_draft=True)).refusal:
         return alone
     tokens = max(alone.page_count // _DRAFT_CACHE_SHARE, 2) * alone.page_size
     memory, context = tokens * alone.size.kv_per_token, min(tokens, alone.context)
-    return plan(
-        checkpoint, replace(options, kv_cache_memory=memory, max_model_len=context), hardware
-    )
+    own = replace(options, kv_cache_memory=memory, max_model_len=context)
+    return plan(checkpoint, own, hardware, is_draft=True)
 
 
 def draft_options(options: LoadOptions) -> LoadOptions:

@@ -14,6 +14,7 @@ from finback.engine.speculation.base import Drafter
 from finback.engine.speculation.draft_model import ModelDrafter
 from finback.engine.speculation.mtp import MtpDrafter
 from finback.engine.speculation.speculator import Speculator
+from finback.engine.window_pages import WindowPages
 from finback.formats.base import Weights, fingerprint
 from finback.runners.backend import Loaded, backend_of
 from finback.runners.base import Runner, Runners
@@ -67,7 +68,10 @@ def stored_weights(plan: Plan) -> Weights:
 
 def _pages(plan: Plan, loaded: Loaded) -> PagePool:
     runner, reuse = loaded.runner, plan.options.enable_prefix_caching
-    return PagePool(runner.page_count, runner.page_size, loaded.kept_pages, reuse=reuse)
+    count, keep, windows = runner.page_count, loaded.kept_pages, None
+    if loaded.window_page_count:
+        windows = WindowPages(plan.window, loaded.window_page_count, count, keep if reuse else 0)
+    return PagePool(count, runner.page_size, keep, reuse=reuse, windows=windows)
 
 
 def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., PromptCache] | None:
@@ -82,6 +86,7 @@ def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., Pr
         weights,
         dict(checkpoint.config),
         plan.context > plan.config.default_context,  # which has another rope
+        bool(pages.windows),
         plan.precision,
         plan.options.fp8_cache,
     )

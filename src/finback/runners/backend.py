@@ -33,6 +33,7 @@ class Loaded(NamedTuple):
     kept_pages: int  # that finished requests may hold on to
     max_sequences: int
     mtp: Runner | None = None
+    window_page_count: int = 0
 
 
 class Backend(ABC):
@@ -74,6 +75,7 @@ class GraphBackend(Backend):
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
     has_lookup = has_records = False
+    has_window_pages = False  # without them, sliding layers keep all positions as the others do
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -109,6 +111,27 @@ class GraphBackend(Backend):
             memory=memory_for(size, plan),
             page_size=self.page_size,
         )
+
+    def paged(self, plan: Plan) -> Plan:
+        """Where sliding layers have pages of their own, memory goes first to one sequence's window,
+        then to its whole context, and then to more sequences. A draft model has none."""
+        size, window, page = plan.size, plan.window, plan.page_size
+        least, context = window.sequence_pages + window.step_pages, -(-plan.context // page)
+        even = plan.cache_tokens // page
+        saves = size.window and least < context and least <= even
+        if not (saves and self.has_window_pages) or plan.is_draft:
+            return super().paged(plan)
+        sliding = size.sliding_per_token * page
+        full = size.kv_per_token * page - sliding
+        memory = plan.options.kv_cache_memory or plan.cache_tokens * size.kv_per_token
+        # Twice what can run, so that as many windows can wait for their next turn.
+        useful = 2 * plan.max_sequences * window.sequence_pages + window.step_pages
+        count = max(least, min(useful, even, (memory - context * full) // sliding))
+        # If all layers slide, a page takes no memory and only files its tokens.
+        pages = (
+            (memory - count * sliding) // full if full else count * context // window.sequence_pages
+        )
+        return super().paged(replace(plan, cache_tokens=pages * page, window_page_count=count))
 
     def advice(self, plan: Plan) -> str:
         def fits(encoding: Encoding) -> bool:
@@ -184,6 +207,7 @@ def memory_for(size: Footprint, plan: Plan) -> int:
 
 def kept_pages(plan: Plan) -> int:
     """Where a page takes memory only once it is used."""
-    usual = max(_KEPT_BYTES, min(_KEPT_TOKENS, 2 * plan.context) * plan.size.kv_per_token)
-    memory = plan.options.kv_cache_memory or usual
+    if plan.options.kv_cache_memory:
+        return max(plan.page_count, plan.window_page_count)
+    memory = max(_KEPT_BYTES, min(_KEPT_TOKENS, 2 * plan.context) * plan.size.kv_per_token)
     return memory // (plan.page_size * plan.size.kv_per_token)

@@ -96,6 +96,28 @@ class Batch:
     parents: Ints | None = None
     # (from, to) slots, as page * page_size + index. They are copied in order, before the pages are.
     moves: Sequence[tuple[int, int]] = ()
+    # For a runner that has window pages: the sliding layers' table, laid out as `pages` is. Window
+    # pages are numbered on from the last page, here and in copies and moves. An entry that no row's
+    # window reaches may be -1.
+    window_pages: Ints | None = None
+
+
+class Window(NamedTuple):
+    """How many window pages the engine needs. They hold the cache of sliding layers alone."""
+
+    size: int  # in positions; the widest, if layers differ
+    page_size: int
+    max_rows: int
+
+    @property
+    def sequence_pages(self) -> int:
+        """For each running sequence. Its window and its rows may each end within a page."""
+        return -(-self.size // self.page_size) + 2
+
+    @property
+    def step_pages(self) -> int:
+        """Beyond those, for all the rows of a step."""
+        return self.max_rows // self.page_size
 
 
 @dataclass(frozen=True)

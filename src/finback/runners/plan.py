@@ -8,6 +8,7 @@ from finback.graph.graph import Graph
 from finback.graph.passes.precision import Recipe
 from finback.models.base import Config
 from finback.options.loading import LoadOptions, Method, RunnerName
+from finback.runners.base import Window
 
 UNLIMITED = 1 << 60  # bytes, where the memory is another machine's or a provider's
 # By the least memory of a GPU: its usual streams, and tokens in a step.
@@ -51,6 +52,7 @@ class Plan:
     threads: int
     context: int
     vocabulary: int  # tokens that can be sampled; the output layer may have more rows
+    is_draft: bool = False
 
     # What the runner's backend adds.
     device: str = ""  # the instruction set, the GPU or the execution provider
@@ -62,6 +64,7 @@ class Plan:
     cache_tokens: int = 0  # that this has room for
     page_size: int = 1
     page_count: int = 0  # on a GPU an estimate, which the runner's own replaces
+    window_page_count: int = 0  # if not 0, sliding layers have these and the others have the pages
 
     refusal: str = ""  # why it cannot be loaded
     advice: str = ""  # and what could
@@ -104,7 +107,17 @@ class Plan:
         return replace(self.options, method=self.method).most_drafts
 
     @property
+    def window(self) -> Window:
+        return Window(self.size.window, self.page_size, self.max_rows)
+
+    def cache_bytes(self, tokens: int) -> int:
+        """With pages for so many, and all its window pages."""
+        sliding = self.size.sliding_per_token if self.window_page_count else 0
+        window_tokens = self.window_page_count * self.page_size
+        return tokens * (self.size.kv_per_token - sliding) + window_tokens * sliding
+
+    @property
     def held_memory(self) -> int:
         """With its cache full."""
-        cache = self.page_count * self.page_size * self.size.kv_per_token
+        cache = self.cache_bytes(self.page_count * self.page_size)
         return self.size.weights + self.size.beside + cache

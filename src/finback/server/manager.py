@@ -216,8 +216,9 @@ class Manager(Service):
         wanted = max(
             int(self.budget * _CACHE_SHARE) // each, _LEAST_TOKENS, self._load.max_model_len or 0
         )
-        tokens = min(wanted + alone.page_size, alone.page_count * alone.page_size)
-        return plan(checkpoint, replace(self._load, kv_cache_memory=tokens * each), hardware)
+        most = alone.cache_bytes(alone.page_count * alone.page_size)
+        memory = min((wanted + alone.page_size) * each, most)
+        return plan(checkpoint, replace(self._load, kv_cache_memory=memory), hardware)
 
 
 def _give_back(instance: Instance) -> None:

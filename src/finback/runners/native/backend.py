@@ -20,7 +20,7 @@ class NativeBackend(GraphBackend):
     devices = ("auto", "cpu")
     default_method = "ngram"
     widths = INTEGER_BITS
-    has_lookup = has_records = True
+    has_lookup = has_records = has_window_pages = True
 
     def device(self, plan: Plan) -> str:
         return plan.hardware.instruction_set
@@ -55,6 +55,7 @@ class NativeBackend(GraphBackend):
             threads=plan.threads,
             max_rows=plan.max_rows,
             page_count=plan.page_count,
+            window_page_count=plan.window_page_count,
         )
         mtp = None
         if plan.size.mapped:
@@ -70,7 +71,7 @@ class NativeBackend(GraphBackend):
             mtp = new_runner(plan.mtp, packed, drafts_for=runner)
         if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
             runner.place(nodes)
-        return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp)
+        return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp, plan.window_page_count)
 
 
 def _keeps_records(plan: Plan) -> bool:

@@ -33,12 +33,15 @@ class Program:
         *,
         max_rows: int,
         page_count: int,
+        window_page_count: int = 0,
     ) -> None:
         self.plan = plan
         self.buffers: Buffers = {}  # of the graph's outputs
         self.all_rows: Buffers = {}  # of the values that SelectRows reads
         self.inputs: dict[Value, Floats] = {}
         self.caches: list[NDArray[Any]] = []
+        self.window_caches: list[NDArray[Any]] = []  # of sliding layers, if they have window pages
+        self._window_page_count = window_page_count
         self._weights, self._max_rows, self._page_count = weights, max_rows, page_count
         self._cache_type = np.dtype(f"f{kv_bytes(graph)}")
         self._angles: dict[ops.Rope, Buffer] = {}
@@ -166,8 +169,11 @@ class Program:
 
     def _cache(self, node: ops.Cached, numbers: int) -> NDArray[Any]:
         dtype = np.uint8 if node.fp8 else self._cache_type
-        self.caches.append(reserve((self._page_count, PANEL * numbers), dtype, grows=True))
-        return self.caches[-1]
+        caches, count = self.caches, self._page_count
+        if isinstance(node, ops.Attention) and node.window and self._window_page_count:
+            caches, count = self.window_caches, self._window_page_count
+        caches.append(reserve((count, PANEL * numbers), dtype, grows=True))
+        return caches[-1]
 
     def _projection(
         self,

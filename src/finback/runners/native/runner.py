@@ -37,13 +37,15 @@ class NativeRunner:
         threads: int,
         max_rows: int,
         page_count: int,
+        window_page_count: int = 0,
         drafts_for: "NativeRunner | None" = None,
         embedding: Weight | None = None,
     ) -> None:
         """An MTP layer `drafts_for` the model whose hidden states it reads. A graph that begins
         with an input in place of its embedding gets those rows from `embedding`."""
         self.max_rows, self.page_count = max_rows, page_count
-        self._weights, self._steps, self._committed = weights, 0, 0
+        self._weights, self._steps = weights, 0
+        self._committed = [0, 0]  # pages, and window pages
         isa = machine.instruction_set()
         self._threads = shared_threads(threads)
         self.pool = self._threads.pool
@@ -55,6 +57,7 @@ class NativeRunner:
             _core.Plan(self.pool, isa, max_rows),
             max_rows=max_rows,
             page_count=page_count,
+            window_page_count=window_page_count,
         )
         logits, hidden = program.buffers[head.out], program.buffers[head.inputs[0]]
         finer = (program.table(head.finer), hidden.activation) if head.finer else None
@@ -65,8 +68,9 @@ class NativeRunner:
 
     def submit(self, batch: Batch) -> Batch:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
-        if sys.platform == "win32":
-            self._commit(int(batch.pages.max(initial=0)) + 1)
+        for table in (batch.pages, batch.window_pages) if sys.platform == "win32" else ():
+            if table is not None:
+                self.page(int(table.max(initial=0)))  # which commits all up to it
         self.rearrange(batch.moves, batch.copies)
         self._steps += 1
         if self._steps % _STEPS_PER_RELEASE == 0 and isinstance(self._weights, PackedCopy):
@@ -82,8 +86,11 @@ class NativeRunner:
                 given[row] = self._embed(token)
         wanted = np.array([each.row for each in batch.to_sample], np.int32)
         sequences = batch.row_starts, batch.pages, batch.page_starts
+        window_pages = None if batch.window_pages is None else batch.window_pages - self.page_count
         with self._threads:
-            self._program.plan.run(batch.tokens, batch.positions, *sequences, wanted, batch.parents)
+            self._program.plan.run(
+                batch.tokens, batch.positions, *sequences, wanted, batch.parents, window_pages
+            )
         return batch
 
     def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
@@ -94,17 +101,27 @@ class NativeRunner:
         self, moves: Sequence[tuple[int, int]], copies: Sequence[tuple[int, int]]
     ) -> None:
         if moves:
+            slots = self.page_count * self.page_size
+            plain = [move for move in moves if move[0] < slots]
+            sliding = [(a - slots, b - slots) for a, b in moves if a >= slots]
             with self._threads:
-                self._program.plan.move(moves)
-                self._program.plan.move(moves, slides=True)
+                self._program.plan.move(plain)
+                self._program.plan.move(sliding if self._program.window_caches else plain, True)
         for page, target in copies:
             sources, targets = self.page(page), self.page(target)
             for source, own in zip(sources, targets, strict=True):
                 own[:] = source
 
     def page(self, page: int) -> list[Bytes]:
-        self._commit(page + 1)
-        return [cache[page].view(np.uint8) for cache in self._program.caches]
+        slides = page >= self.page_count
+        caches = self._program.window_caches if slides else self._program.caches
+        index = page - self.page_count * slides
+        # Pages are first handed out in order, so those in use are the first so many.
+        if self._committed[slides] <= index:
+            for cache in caches:
+                commit(cache[self._committed[slides] : index + 1])
+            self._committed[slides] = index + 1
+        return [cache[index].view(np.uint8) for cache in caches]
 
     def place(self, nodes: Mapping[int, Collection[int]]) -> int:
         """Spreads the threads over these NUMA nodes, by their CPUs, and moves each thread's weights
@@ -127,13 +144,6 @@ class NativeRunner:
             self._threads,
             self.pool,
         )
-
-    def _commit(self, pages: int) -> None:
-        """Pages are first handed out in order, so those in use are the first so many."""
-        if self._committed < (pages := min(pages, self.page_count)):
-            for cache in self._program.caches:
-                commit(cache[self._committed : pages])
-            self._committed = pages
 
 
 def _row_of(table: Weight, token: int) -> Floats:

@@ -1,0 +1,122 @@
+"""The engine without a model: a runner that only stores tokens checks every page that is read."""
+
+import queue
+
+import numpy as np
+from hypothesis import strategies as st
+
+from finback.engine.engine import Engine
+from finback.engine.pages import PagePool
+from finback.engine.request import Request
+from finback.engine.scheduler import Scheduler
+from finback.engine.window_pages import WindowPages
+from finback.runners.base import SamplerOutput, Sampling, Window
+
+PAGE = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class Recorder:
+    overlaps = False
+    next_token = staticmethod(next_token)
+
+    def __init__(self, page_count, window=0):
+        self.window = window
+        self.cache = np.full((page_count, PAGE), -1)
+        self.steps = []  # the rows of each sequence
+        self.before_step = lambda: None
+        self.last, self.stand_ins, self.moves = [], 0, 0
+
+    def submit(self, batch):
+        self.before_step()
+        self.steps.append(np.diff(batch.row_starts).tolist())
+        slots = self.cache.reshape(-1)
+        for source, target in batch.moves:
+            slots[target] = slots[source]
+        for source, target in batch.copies:
+            self.cache[target] = self.cache[source]
+        seen = []  # each row's slots
+        for s, table in enumerate(np.split(batch.pages, batch.page_starts[1:-1])):
+            own, first = (table[:, None] * PAGE + np.arange(PAGE)).ravel().tolist(), len(seen)
+            for row in range(*batch.row_starts[s : s + 2]):
+                if (token := batch.tokens[row]) < 0:
+                    token, self.stand_ins = self.last[~token], self.stand_ins + 1
+                slot = own[batch.positions[first] + row - first]
+                parent = row - 1 if batch.parents is None else batch.parents[row]
+                seen.append([*(seen[parent] if row > first else own[: batch.positions[row]]), slot])
+                slots[slot] = token
+                assert len(seen[row]) == batch.positions[row] + 1
+        if self.window:
+            self.check_windows(batch, seen)
+        self.moves += len(batch.moves)
+        self.last = [self.next_token(slots[seen[draw.row]].tolist()) for draw in batch.to_sample]
+        return self.last
+
+    def check_windows(self, batch, seen):
+        """The window pages must give each row the tokens that the pages do."""
+        slots, pairs = (
+            self.cache.reshape(-1),
+            dict(zip(batch.pages, batch.window_pages, strict=True)),
+        )
+        within = [
+            (own[-self.window :], [pairs[i // PAGE] * PAGE + i % PAGE for i in own[-self.window :]])
+            for own in seen
+        ]
+        for own, theirs in within:
+            slots[theirs[-1]] = slots[own[-1]]
+        for own, theirs in within:
+            assert min(theirs) >= 0 and slots[theirs].tolist() == slots[own].tolist()
+
+    def collect(self, handle, masks):
+        return [
+            SamplerOutput(int(masks[i][0]) if i in masks else token)
+            for i, token in enumerate(handle)
+        ]
+
+    def close(self):
+        pass
+
+
+class Rig:
+    def __init__(self, pages=100, rows=8, requests=8, keep=100, speculator=None, window=0, extra=0):
+        """With a window, it has so many `extra` window pages beyond those of one sequence."""
+        needs = Window(window, PAGE, rows)
+        count = needs.sequence_pages + needs.step_pages + extra if window else 0
+        windows = WindowPages(needs, count, pages, keep) if window else None
+        self.runner = Recorder(pages + count, window)
+        self.pages = PagePool(pages, PAGE, keep, reuse=keep > 0, windows=windows)
+        self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests), speculator)
+        self.ended = queue.SimpleQueue()
+
+    def request(self, prompt, max_tokens, **options):
+        def listen(update):
+            if update.finish_reason:
+                request.end = update
+                self.ended.put(request)
+
+        request = Request(prompt, Sampling(), max_tokens=max_tokens, **options)
+        request.listener = listen
+        return request
+
+    def run(self, *requests):
+        self.engine.submit(requests)
+        for _ in requests:
+            self.ended.get(timeout=60)
+        return requests[0]
+
+
+jobs = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 10))
+
+
+def run_and_check(rig, wave):
+    requests = [rig.request(*job) for job in wave]
+    rig.run(*requests)
+    for request, (prompt, count) in zip(requests, wave, strict=True):
+        wanted = list(prompt)
+        for _ in range(count):
+            wanted.append(next_token(wanted))
+        assert list(request.tokens) == wanted
+    return requests
