@@ -3,10 +3,18 @@
 All run on SmolLM3's tokenizer, which has Llama 3's markers as well as those of ChatML.
 """
 
-import json
-from copy import deepcopy
-
 import pytest
+from support.chats import (
+    ANSWER,
+    CHATS,
+    NEXT,
+    QUESTION,
+    SYSTEM,
+    as_text,
+    calling,
+    said,
+    with_text_arguments,
+)
 
 from benchmarks.llama_cpp_build import package
 from finback import LLM, FinbackError, InputError, SamplingParams
@@ -26,32 +34,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "É", "parameters": CITY}},
     {"type": "function", "function": {"name": "clock", "parameters": {}, "strict": True}},
 ]
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def calling(*cities, content="", **more):
-    functions = ({"name": "weather", "arguments": {"city": city}} for city in cities)
-    calls = [{"id": f"c{i}", "type": "function", "function": f} for i, f in enumerate(functions)]
-    results = [
-        said("tool", f'{{"{city}": 9}}', tool_call_id=f"c{i}") for i, city in enumerate(cities)
-    ]
-    return [said("assistant", content, tool_calls=calls, **more), *results]
-
-
-SYSTEM, QUESTION, NEXT = said("system", "Be brief."), said("user", "Warm?"), said("user", "Sure?")
-ANSWER = said("assistant", "No.", reasoning_content="It is 9.")
-CHATS = {
-    "one question": [QUESTION],
-    "reasoning": [SYSTEM, QUESTION, ANSWER, NEXT],
-    "a thought in the content": [QUESTION, said("assistant", "<think>\nHm\n</think>\n\nNo."), NEXT],
-    "two questions in a row": [QUESTION, NEXT],
-    "a call": [SYSTEM, QUESTION, *calling("Tromsø", reasoning_content="Ask.")],
-    "two rounds": [QUESTION, *calling("A", content="Wait."), *calling("B"), ANSWER, NEXT],
-    "two calls": [QUESTION, *calling("A", "B", reasoning_content="Both.")],
-}
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +63,7 @@ class Pair:
         self.prompter = PromptBuilder(self.tokenizer, self._source)
 
     def ours(self, messages, **options):
-        """As clients send them: the arguments of a call are JSON text."""
-        messages = deepcopy(messages)
-        for call in (call for message in messages for call in message.get("tool_calls", ())):
-            call["function"]["arguments"] = as_text(call)
-        return self.prompter.prompt(messages, SamplingParams(**options))
+        return self.prompter.prompt(with_text_arguments(messages), SamplingParams(**options))
 
     def text(self, messages, **options):
         return self.tokenizer.decode(self.ours(messages, **options).tokens)
@@ -96,10 +74,6 @@ class Pair:
         usual = {"add_generation_prompt": True, "enable_thinking": True}
         options = usual | options | {"chat_template": self._source}
         return self._oracle.apply_chat_template(messages, **options)["input_ids"]
-
-
-def as_text(call):
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False)
 
 
 def with_calls_as_content(message):

@@ -105,14 +105,67 @@ def save_caller(folder, name, arguments):
     )
 
 
-def write_model(folder, following):
-    size = len(following)
-    config = {"model_type": "llama", "vocab_size": size, "hidden_size": size, "head_dim": 16}
+def save_scripts(folder, markers, template, scripts):
+    """A model with other `markers`, the first of which is its end token. It says each script from
+    its first token on. A piece is a marker, a byte, or else a new token. Where two scripts share a
+    token, the one before it decides what follows, and failing that the earliest script.
+    That takes attention, which is sharp enough only in fp32."""
+    vocabulary, chains = [*_ALPHABET, *markers], []
+    for script in scripts:
+        chains.append(chain := [])
+        for piece in script:
+            spelt = piece if piece in markers else "".join(map(_SPELLING.get, piece.encode()))
+            if spelt not in vocabulary:
+                vocabulary.append(spelt := f"{spelt}№{len(vocabulary)}")
+            chain.append(vocabulary.index(spelt))
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(vocabulary)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(Regex(r"№\d+"), ""), decoders.ByteLevel()]
+    )
+    tokenizer.add_special_tokens(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": markers[0], "chat_template": template}
+    tiny.write_json(folder / "tokenizer_config.json", config)
+
+    pairs = [pair for chain in chains for pair in itertools.pairwise(chain)]
+    following = dict.fromkeys(range(len(vocabulary)), len(_ALPHABET)) | dict(reversed(pairs))
+    after_two = {
+        (chain[i], chain[i + 1]): chain[i + 2]
+        for chain in reversed(chains)
+        for i in range(len(chain) - 2)
+    }
+    exceptions = [(*two, third) for two, third in after_two.items() if following[two[1]] != third]
+    write_model(folder, list(following.values()), exceptions)
+    return folder
+
+
+def write_model(folder, following, exceptions=()):
+    """An exception is three tokens, of which the first two lead to the last."""
+    size, head = len(following), 64 if exceptions else 16
+    width = size + len(exceptions)
+    config = {"model_type": "llama", "vocab_size": size, "hidden_size": width, "head_dim": head}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}
     tiny.write_json(folder / "config.json", config | {"max_position_embeddings": 1 << 20})
     shapes = parse_config(config, "").graph().shapes
     tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    tensors["model.embed_tokens.weight"] += np.eye(size)
+    tensors["model.embed_tokens.weight"] += np.eye(size, width)
     tensors["model.norm.weight"] += 1
     tensors["lm_head.weight"][following, range(size)] = 4
+    if exceptions:
+        _look_back(tensors, size, exceptions)
     save_file(tensors, folder / "model.safetensors")
+
+
+def _look_back(tensors, size, exceptions):
+    """Every query is every key turned back by one position, so a token attends to the one before
+    it, and copies from it a flag for each exception that this one may begin."""
+    q, k, v, o = (tensors[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkvo")
+    half = len(q) // 2
+    angles = 10000.0 ** -(np.arange(half) / half)
+    tensors["model.layers.0.input_layernorm.weight"] += 1
+    q += np.concatenate([np.cos(angles), -np.sin(angles)])[:, None]
+    k[:half] = 1
+    for flag, (before, token, following) in enumerate(exceptions):
+        v[flag, before], o[size + flag, flag] = 1, q.shape[1] ** -0.5
+        tensors["lm_head.weight"][following, [token, size + flag]] = 3, 2

@@ -6,45 +6,84 @@ llguidance compiles all else.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
-from urllib.parse import unquote
 
-from finback.chat.schemas import Schema, lark_json
+from finback.chat.references import Schema, resolved, without_notes
+from finback.chat.schemas import lark_json
 from finback.errors import InputError
 
 _MOST_KEYS = 63  # a rule's parameter has a bit for each key that has been written
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_DEFINITIONS = {"$defs", "definitions"}
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _ARRAY = {"type", "items", "minItems", "maxItems"}
 _KEY = r'/"[^"\\\x00-\x1f]*"/'
 
 
 class ArgumentRules:
-    def __init__(self) -> None:
+    def __init__(self, *, compact: bool = False) -> None:
+        """With `compact`, the space after a comma or a colon may be left out."""
         self.lines: list[str] = []
+        self._compact = compact
+        self._comma, self._colon = ("/, ?/", "/: ?/") if compact else ('", "', '": "')
         self._count = 0
         self._leaves: dict[str, str] = {}  # rules, by their source
         self._root: Schema = {}
         self._references: dict[str, str] = {}  # the rules of the present root's
 
     def add(self, parameters: Schema | None) -> str:
-        """Returns its rule's name. A function has no use for arguments that it does not list."""
+        """Returns the name of a rule for a function's arguments, as one JSON object."""
+        return self.rule(self.begin(parameters))
+
+    def begin(self, parameters: Schema | None) -> Schema:
+        """Returns the schema that references lead into from now on. A function has no use for
+        arguments that it does not list."""
         parameters = parameters or {"properties": {}}
         closed = {"additionalProperties": False} if "properties" in parameters else {}
         self._root, self._references = {"type": "object", **closed, **parameters}, {}
+        return self._root
+
+    def rule(self, schema: Any) -> str:
         try:
-            return self._rule(self._root)
+            return self._rule(schema)
         except RecursionError:
             raise InputError("The schema of a tool is nested too deeply. Simplify it.") from None
 
+    def lexeme(self, pattern: str, but: Collection[str]) -> str:
+        """What matches the pattern and none of the others."""
+        name = self._name().upper()
+        self.lines.append(f"{name}: {pattern}" + f" & ~({' | '.join(but)})" * bool(but))
+        return name
+
+    def any_order(
+        self,
+        members: Mapping[str, str],
+        required: Collection[str],
+        other: str | None,
+        separator: str = "",
+    ) -> str:
+        """Each of the members at most once, and the `other` any number of times. Too many to keep
+        count of stay in order, which takes no `separator`."""
+        if len(members) > _MOST_KEYS or not (members or other):
+            each = (f"({rule}){'' if key in required else '?'}" for key, rule in members.items())
+            return self._define(" ".join(each) + (f" ({other})*" if other else ' ""'))
+        following, rest = self._name(), self._name()
+        options = [
+            f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, rule in enumerate(members.values())
+        ]
+        options += [f"{other} {rest}::_"] if other else []
+        whole = "true"
+        for bit in (bit for bit, key in enumerate(members) if key in required):
+            whole = f"and(bit_set({bit}), {whole})"
+        room = "true" if other else f"bit_count_lt(_, {len(members)})"
+        self.lines.append(f"{following}::_ : " + "\n  | ".join(options))
+        self.lines.append(f'{rest}::_ : "" %if {whole}\n  | {separator} {following}::_ %if {room}')
+        return self._define(f"{following}::0x0" + ' | ""' * (whole == "true"))
+
     def _rule(self, schema: Any) -> str:
-        if not isinstance(schema, Mapping):
+        if (own := without_notes(schema)) is None:
             return self._leaf(schema)
-        own = {key: value for key, value in schema.items() if key not in _NOTES | _DEFINITIONS}
-        target = self._target(own.get("$ref"))
-        if target is not None and all(target.get(k) == own[k] for k in own.keys() - {"$ref"}):
+        if (target := resolved(schema, self._root)) is not schema:
             if own["$ref"] not in self._references:
                 self._references[own["$ref"]] = name = self._name()
                 self.lines.append(f"{name}: {self._rule(target)}")
@@ -59,32 +98,23 @@ class ArgumentRules:
         return self._leaf(own)
 
     def _object(self, schema: Schema) -> str:
-        properties = schema["properties"]
+        properties, other = schema["properties"], None
         keys = {key: _literal(json.dumps(key, ensure_ascii=False)) for key in properties}
-        members, rest = self._name(), self._name()
-        options = [
-            f'{keys[key]} ": " {self._rule(value)} {rest}::set_bit({bit}) %if bit_clear({bit})'
-            for bit, (key, value) in enumerate(properties.items())
+        members = {
+            key: f"{keys[key]} {self._colon} {self._rule(value)}"
+            for key, value in properties.items()
             if value is not False
-        ]
+        }
         if (others := schema.get("additionalProperties", True)) is not False:
-            unlisted = self._name().upper()
-            self.lines.append(f"{unlisted}: {_KEY} & ~({' | '.join(keys.values())})")
-            options.append(f'{unlisted} ": " {self._rule(others)} {rest}::_')
-        whole = "true"
-        required = [bit for bit, key in enumerate(properties) if key in schema.get("required", ())]
-        for bit in required:
-            whole = f"and(bit_set({bit}), {whole})"
-        self.lines.append(f"{members}::_ : " + "\n  | ".join(options))
-        self.lines.append(
-            f'{rest}::_ : "}}" %if {whole}\n  | ", " {members}::_ %if {_room(schema)}'
-        )
-        return self._define(f'"{{" {members}::0x0' + ("" if required else ' | "{" "}"'))
+            other = f"{self.lexeme(_KEY, keys.values())} {self._colon} {self._rule(others)}"
+        inside = self.any_order(members, schema.get("required", ()), other, self._comma)
+        return self._define(f'"{{" {inside} "}}"')
 
     def _array(self, schema: Schema) -> str:
         item, least = self._rule(schema["items"]), schema.get("minItems", 0)
         further = schema["maxItems"] - 1 if "maxItems" in schema else ""
-        items = item if further == 0 else f'{item} (", " {item}){{{max(least - 1, 0)},{further}}}'
+        more = f"({self._comma} {item}){{{max(least - 1, 0)},{further}}}"
+        items = item if further == 0 else f"{item} {more}"
         return self._define(f'"[" ({items}){"" if least else "?"} "]"')
 
     def _leaf(self, schema: Any) -> str:
@@ -93,19 +123,10 @@ class ArgumentRules:
             schema = {"allOf": [schema]}
         if _mentions(schema, "$ref"):  # which must still lead into the function's schema
             schema = {**_rebased(schema), "$defs": {"root": _rebased(self._root)}}
-        source = lark_json(schema)
+        source = lark_json(schema, compact=self._compact)
         if source not in self._leaves:
             self._leaves[source] = self._define(source)
         return self._leaves[source]
-
-    def _target(self, reference: Any) -> Schema | None:
-        """None unless it is a plain path within the function's schema."""
-        if not isinstance(reference, str) or reference.split("/")[0] != "#":
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        return target if isinstance(target, Mapping) else None
 
     def _define(self, source: str) -> str:
         self.lines.append(f"{(name := self._name())}: {source}")
@@ -150,14 +171,6 @@ def _is_plain_array(schema: Schema) -> bool:
         and type(least) is type(most) is int
         and max(least, 1) <= most
     )
-
-
-def _room(schema: Schema) -> str:
-    """The condition under which a comma has a key left to lead to."""
-    if schema.get("additionalProperties", True) is not False:
-        return "true"
-    count = sum(value is not False for value in schema["properties"].values())
-    return f"bit_count_lt(_, {count})"
 
 
 def _rebased(schema: Any) -> Any:

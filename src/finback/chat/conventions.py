@@ -5,9 +5,11 @@ import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from finback.chat.formats.base import CallMarkup, ChatFormat
-from finback.chat.formats.registry import CHAT_FORMATS, DEFAULT_FORMAT
-from finback.chat.template import JinjaTemplate, Template, Turn
+from finback.chat.formats.base import ChatFormat
+from finback.chat.formats.markup import CallMarkup
+from finback.chat.formats.registry import DEFAULT_FORMAT
+from finback.chat.messages import ToolCall, Turn
+from finback.chat.template import AdaptedTemplate, JinjaTemplate, Template
 from finback.errors import InputError
 from finback.tokenizer.tokenizer import Tokenizer, any_of
 
@@ -17,6 +19,7 @@ _NEXT = {"role": "user", "content": "probe-next"}
 _SYSTEM, _LATE = ({"role": "system", "content": f"probe-{word}"} for word in ("system", "late"))
 _NAMES, _ID = ("probe_one", "probe_two"), "probe0000"  # Mistral's ids have nine characters
 _ARGUMENTS = {"probe_key": "probe-value"}
+_RESULT = {"role": "tool", "tool_call_id": _ID, "content": "probe-result"}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOL = {"name": "probe_listed", "description": "x", "parameters": _SCHEMA | {"required": ["x"]}}
 
@@ -32,7 +35,9 @@ class Conventions:
     """Each is found when it is first needed."""
 
     def __init__(self, template: Template, tokenizer: Tokenizer, format: ChatFormat) -> None:
-        self._template, self._tokenizer, self._format = template, tokenizer, format
+        self._tokenizer, self._format = tokenizer, format
+        self._template = AdaptedTemplate(template, format)
+        self._is_jinja = isinstance(template, JinjaTemplate)
 
     @cached_property
     def turn_end(self) -> str | None:
@@ -42,6 +47,10 @@ class Conventions:
         return found[0] if found else None
 
     @cached_property
+    def takes_system(self) -> bool:
+        return _SYSTEM["content"] in self._render(_SYSTEM, _QUESTION)
+
+    @cached_property
     def takes_late_system(self) -> bool:
         return self._in_order(_SYSTEM, _QUESTION, _ANSWER, _LATE, _NEXT)
 
@@ -49,8 +58,7 @@ class Conventions:
     def takes_repeats(self) -> bool:
         """Two turns of one speaker in a row."""
         in_order = self._in_order(_QUESTION, _NEXT)
-        is_jinja = isinstance(self._template, JinjaTemplate)
-        return in_order and is_jinja and self._format.takes_repeats
+        return in_order and self._is_jinja and self._format.takes_repeats
 
     @cached_property
     def lists_tools(self) -> bool:
@@ -58,7 +66,8 @@ class Conventions:
         listed = self._render(_QUESTION, tools=[{"type": "function", "function": _TOOL}])
         if "probe_listed" not in listed:
             return False
-        return bool(self._written) or DEFAULT_FORMAT.calls.first[:-1] in listed
+        is_shown = bool(self._written) or DEFAULT_FORMAT.calls.first[:-1] in listed
+        return is_shown or self._format.lists_tools
 
     @cached_property
     def calls(self) -> Calls | None:
@@ -67,17 +76,16 @@ class Conventions:
 
     @cached_property
     def takes_results(self) -> bool:
-        result = {"role": "tool", "tool_call_id": _ID, "content": "probe-result"}
         if self.calls:
             return True
-        return self.lists_tools and self._in_order(_QUESTION, _ANSWER, result)
+        return self.lists_tools and self._in_order(_QUESTION, _ANSWER, _RESULT)
 
     @cached_property
     def markup(self) -> CallMarkup:
-        known, markers = [each.calls for each in CHAT_FORMATS], self._tokenizer.markers
+        known = (self._format.calls, DEFAULT_FORMAT.calls)
         if own := self._written and self._written.markup:
             return next((markup for markup in known if markup.first == own.first), own)
-        return next((each for each in known if each.trigger in markers), DEFAULT_FORMAT.calls)
+        return known[0] if known[0].trigger in self._tokenizer.markers else known[1]
 
     @cached_property
     def is_trained(self) -> bool:
@@ -87,28 +95,36 @@ class Conventions:
     @cached_property
     def _written(self) -> Calls | None:
         for as_text in (False, True):
+            if self._format is not DEFAULT_FORMAT and self._writes(self._format.calls, as_text):
+                return Calls(self._format.calls, as_text)
             if (one := self._around_calls(1, as_text)) and self._is_parsable(CallMarkup(*one)):
                 two = self._around_calls(2, as_text)
                 return Calls(CallMarkup(*(two or one)), as_text)
         return None
 
-    def _around_calls(self, count: int, as_text: bool) -> tuple[str, str, str | None, str] | None:
-        """The fields of a `CallMarkup`, from what the template writes in place of an answer."""
-        arguments = json.dumps(_ARGUMENTS)
-        given = {"arguments": arguments if as_text else _ARGUMENTS}
+    def _writes(self, markup: CallMarkup, as_text: bool) -> bool:
+        call = markup.write_calls([ToolCall(_ID, _NAMES[0], json.dumps(_ARGUMENTS))])
+        text = self._with_calls(1, as_text)
+        return markup.trigger in self._tokenizer.markers and call in text
+
+    def _with_calls(self, count: int, as_text: bool) -> str:
+        given = {"arguments": json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS}
         calls = [
             {"id": _ID, "type": "function", "function": {"name": name, **given}}
             for name in _NAMES[:count]
         ]
-        result = {"role": "tool", "tool_call_id": _ID, "content": "probe-result"}
         calling = {"role": "assistant", "content": "", "tool_calls": calls}
-        text = self._render(_QUESTION, calling, *[result] * count, _ANSWER, _NEXT)
+        return self._render(_QUESTION, calling, *[_RESULT] * count, _ANSWER, _NEXT)
+
+    def _around_calls(self, count: int, as_text: bool) -> tuple[str, str, str | None, str] | None:
+        """The fields of a `CallMarkup`, from what the template writes in place of an answer."""
+        arguments, text = json.dumps(_ARGUMENTS), self._with_calls(count, as_text)
         header = self._render(_QUESTION, _ANSWER, _NEXT).partition(_ANSWER["content"])[0]
         tags = map(re.escape, (self._format.think, self._format.end_think))
         empty_thought = re.compile(r"({})?\s*{}".format(*tags))
         header = empty_thought.sub("", header).rstrip()
         text = empty_thought.sub("", text)
-        if not (self.turn_end and text.startswith(header) and result["content"] in text):
+        if not (self.turn_end and text.startswith(header) and _RESULT["content"] in text):
             return None
         turn = text.removeprefix(header).partition(self.turn_end)[0].strip()
         pieces = re.split("|".join(map(re.escape, (*_NAMES, arguments))), turn)

@@ -13,7 +13,10 @@ class Escaper:
     """Puts TYPED inside markers, which the tokenizer then spells in ordinary tokens."""
 
     def __init__(self, tokenizer: Tokenizer, format: ChatFormat) -> None:
-        markers = tokenizer.markers | {format.think, format.end_think}
+        # A tag that is made of markers is escaped by escaping each of those.
+        own = any_of(tokenizer.markers)
+        tags = {tag for tag in (format.think, format.end_think) if not own.search(tag)}
+        markers = tokenizer.markers | tags
         self._markers = any_of(markers)
         self._tool_tags = any_of(marker for marker in markers if "tool" in marker)
         firsts = re.escape("".join({marker[0] for marker in markers}))

@@ -14,8 +14,8 @@ from typing import Any
 from finback.chat.conventions import Conventions
 from finback.chat.escaping import Escaper
 from finback.chat.formats.base import ChatFormat
-from finback.chat.messages import Message, ToolCall
-from finback.chat.template import Template, Turn
+from finback.chat.messages import Message, ToolCall, Turn
+from finback.chat.template import AdaptedTemplate, Template
 from finback.chat.tools import Tools
 from finback.options import SamplingParams
 from finback.tokenizer.tokenizer import Tokenizer
@@ -25,7 +25,8 @@ class ChatWriter:
     def __init__(
         self, template: Template, tokenizer: Tokenizer, format: ChatFormat, *, thinks: bool
     ) -> None:
-        self._template, self._format, self._thinks = template, format, thinks
+        self._template = AdaptedTemplate(template, format)
+        self._format, self._thinks = format, thinks
         self.conventions = Conventions(template, tokenizer, format)
         self.escaper = Escaper(tokenizer, format)
 
@@ -34,6 +35,7 @@ class ChatWriter:
     ) -> str:
         variables = self.escaper.data(params.chat_template_kwargs or {}, "chat_template_kwargs")
         variables |= {"enable_thinking": params.think != "off", **more}
+        variables |= self._format.variables(params)
         described = ""
         if tools and self.conventions.lists_tools:
             variables["tools"] = self.escaper.data(tools.listed, "tools")
@@ -113,6 +115,9 @@ class ChatWriter:
             rest = [replace(m, role="user") if m.role == "system" else m for m in rest]
         elif instructions:
             opening = _joined(opening)
+        if opening and not self.conventions.takes_system:  # it goes before the first question
+            first = [replace(message, role="user") for message in opening] + rest[:1]
+            opening, rest = [], _joined(first) + rest[1:]
         if not self.conventions.takes_repeats:
             rest = _joined(rest)
         return opening + rest

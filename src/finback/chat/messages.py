@@ -1,14 +1,16 @@
 """Chat messages, from the forms that clients send to one form."""
 
 import json
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from finback.errors import InputError
 from finback.tokenizer.tokenizer import valid_text
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
+Turn: TypeAlias = dict[str, Any]  # a message, as templates read it
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _REASONING = ("reasoning", "reasoning_content", "thinking")
@@ -19,6 +21,20 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A call's first piece has its id and name, and the others go on with its arguments."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+    @classmethod
+    def opening(cls, index: int, name: str) -> Self:
+        return cls(index, f"call_{secrets.token_hex(12)}", name)
 
 
 @dataclass(frozen=True)
@@ -67,6 +83,23 @@ def read_messages(messages: Messages) -> list[Message]:
             "A chat needs text, or a list of messages with a role and content each.", "messages"
         )
     return [read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def with_results(
+    turns: Sequence[Turn],
+) -> Iterator[tuple[Turn, list[tuple[dict[str, Any], list[Turn]]]]]:
+    """Each turn, and each of its calls with the results that answer it: by id, or else in order.
+    A result that follows no call stays a turn of its own."""
+    index = 0
+    while index < len(turns):
+        turn, index = turns[index], index + 1
+        calls: list[tuple[dict[str, Any], list[Turn]]]
+        calls = [(call, []) for call in turn.get("tool_calls", ())]
+        while calls and index < len(turns) and turns[index]["role"] == "tool":
+            result, index = turns[index], index + 1
+            named = [each for each in calls if each[0]["id"] == result.get("tool_call_id")] or calls
+            next((each for each in named if not each[1]), named[-1])[1].append(result)
+        yield turn, calls
 
 
 def _call(call: Any, where: str) -> ToolCall:

@@ -2,10 +2,11 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 
-from finback.chat.formats.base import CallMarkup
+from finback.chat.formats.markup import CallMarkup
+from finback.tokenizer.tokenizer import partial_match
 
 FENCE = "```"
 _BARE = (
@@ -45,14 +46,3 @@ class Openings:
             if index < len(self._bare) and self._bare[index].startswith(squeezed):
                 return max(longest, len(text) - start.start())
         return longest
-
-
-def partial_match(text: str, targets: Iterable[str]) -> int:
-    """The length of the longest end of `text` that is the beginning of a target."""
-    longest = 0
-    for target in targets:
-        start = text.find(target[0], max(0, len(text) - len(target) + 1))
-        while start >= 0 and not target.startswith(text[start:]):
-            start = text.find(target[0], start + 1)
-        longest = max(longest, len(text) - start if start >= 0 else 0)
-    return longest

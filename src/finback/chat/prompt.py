@@ -1,12 +1,12 @@
 """From messages to the tokens of a prompt."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum, auto
 from functools import partial
 
 from finback.chat.escaping import Escaper
-from finback.chat.formats.base import ChatFormat
+from finback.chat.formats.base import ChatFormat, Phase
 from finback.chat.formats.registry import chat_format_of
 from finback.chat.history import ChatWriter
 from finback.chat.messages import Message, Messages, read_messages
@@ -23,16 +23,6 @@ from finback.tokenizer.tokenizer import TYPED, Tokenizer
 _CONTINUE_HERE = f"{TYPED}here{TYPED}"  # where a message that is to be continued ends
 
 
-class Phase(IntEnum):
-    """Where a reply stands."""
-
-    START = auto()  # the model may open a thought, or answer straight away
-    OPENED = auto()  # a thought is open, and has no text yet
-    THOUGHT = auto()
-    CLOSED = auto()  # the thought is over, and the answer has no text yet
-    ANSWER = auto()
-
-
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
@@ -40,6 +30,7 @@ class Prompt:
     may_think: bool = False  # the template leaves it to the model to open a thought
     must_think: bool = False  # Finback opens it, since the model may skip it
     tools: Tools | None = None  # those that it offers
+    is_chat: bool = False  # and not raw text, whose reply may hold any of the model's markers
 
 
 class PromptBuilder:
@@ -54,21 +45,22 @@ class PromptBuilder:
         """A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`.
         `system` is for a chat that has no system message."""
         self._system = system
-        self.tokenizer, self.most, self.format = tokenizer, most, chat_format_of(tokenizer)
-        self.hidden = self.format.hidden(tokenizer)
+        self.tokenizer, self.most = tokenizer, most
         self._encode = partial(tokenizer.encode, most=most)
         template: Template | None = None
         if given is not None:
-            template = load_template(given, tokenizer, self.format)
+            template = load_template(given, tokenizer, chat_format_of(tokenizer, own or ""))
         elif own is not None:
             template = JinjaTemplate(own, tokenizer)
         self.source = template.source if template else None
         self.is_jinja = isinstance(template, JinjaTemplate)
         sources = (own or "") + (self.source or "")
+        self.format = chat_format_of(tokenizer, sources)
+        self.hidden = self.format.hidden(tokenizer)
         uses_tags = self.format.think in sources or self.format.end_think in sources
-        self.thinks = self.format.think in tokenizer.markers or uses_tags
+        self.thinks = self.format.thinks or self.format.think in tokenizer.markers or uses_tags
         self._always_thinks = self.thinks and self.format.always_thinks
-        self._expects_thought = self._always_thinks or uses_tags
+        self._expects_thought = self.format.thinks or self._always_thinks or uses_tags
         self._has_switch = "enable_thinking" in (self.source or "")
         self._writer = (
             ChatWriter(template, tokenizer, self.format, thinks=self.thinks) if template else None
@@ -77,8 +69,15 @@ class PromptBuilder:
     @property
     def turn_end(self) -> int | None:
         """The token with which the template ends an assistant's turn."""
-        marker = self._writer and self._writer.conventions.turn_end
-        return self.tokenizer.marker_ids[marker] if marker else None
+        marker = self.format.turn_end or (self._writer and self._writer.conventions.turn_end)
+        return self.tokenizer.marker_ids.get(marker) if marker else None
+
+    def end_tokens(self, named: Sequence[int]) -> list[int]:
+        """All that end a reply, given those that the model's files name. Not the end of a thought,
+        which in some formats is also that of any earlier message."""
+        ids = self.tokenizer.marker_ids
+        ends = dict.fromkeys([*named, ids.get(self.format.calls.stop)])
+        return [end for end in ends if end is not None and end != ids.get(self.format.end_think)]
 
     def prompt(self, messages: Messages, params: SamplingParams | None = None) -> Prompt:
         """By default a last message from the assistant is continued, and else a new one begins."""
@@ -95,13 +94,13 @@ class PromptBuilder:
             continues = chat[-1].role == "assistant" and params.add_generation_prompt is None
         if not continues and params.add_generation_prompt is False:
             text = writer.chat(chat, params, tools, add_generation_prompt=False)
-            return Prompt(self._encode(text), Phase.START, tools=tools)
+            return Prompt(self._encode(text), Phase.START, tools=tools, is_chat=True)
         if chat[-1].tool_calls:
             raise InputError(
                 "messages end with tool calls. Add their results, with the role tool.", "messages"
             )
         if continues and (so_far := self._continued(writer, chat, params, tools)):
-            return Prompt(self._encode(so_far), tools=tools)
+            return Prompt(self._encode(so_far), tools=tools, is_chat=True)
         begun = chat.pop() if continues else Message("assistant", "")
         prompt = self._new_turn(writer, writer.chat(chat, params, tools), begun, params, tools)
         # An R1 distill sometimes skips its thought. A model that can do without one copies its
@@ -118,7 +117,8 @@ class PromptBuilder:
         last = chat[-1]
         if last.role == "assistant":
             has_thought = last.reasoning or self.format.split_thought(last.content)[0] is not None
-            if has_thought or not last.content or self._always_thinks or not self.is_jinja:
+            by_template = self.is_jinja and (self.format.template_continues or not self.thinks)
+            if has_thought or not last.content or not by_template:
                 return None
         chat = [*chat[:-1], replace(last, content=f"{last.content}{_CONTINUE_HERE} ")]
         whole = writer.chat(chat, params, tools, add_generation_prompt=False)
@@ -139,15 +139,17 @@ class PromptBuilder:
         closed, before = self.format.ends_closed(text), self.format.without_last_tags(text)
         text, start = before, text[len(before) :]
         if begun.content or begun.reasoning:
-            start = _continuation(begun, self.format, writer.escaper, thinks=bool(start))
+            thinks = bool(start or self.format.answer)
+            start = _continuation(begun, self.format, writer.escaper, thinks=thinks)
         think, phase = params.think != "off" and not closed, _phase_after(start, self.format)
-        if not think and self.thinks and phase < Phase.CLOSED:
+        continues_turn = writer.conventions.markup.continues_turn(text)
+        could_think = self._always_thinks or (self.thinks and not continues_turn)
+        if not think and could_think and phase < Phase.CLOSED:
             thought = start.removeprefix(self.format.think).strip()
-            start, phase = self.format.closed_thought(thought), Phase.CLOSED
-        may_think = think and self._expects_thought and phase is Phase.START
-        may_think = may_think and not writer.conventions.markup.continues_turn(text)
+            start, phase = self.format.closed_thought(thought, has_tools=bool(tools)), Phase.CLOSED
+        may_think = think and self._expects_thought and phase is Phase.START and not continues_turn
         tokens = self._encode(text + start)
-        return Prompt(tokens, phase, may_think, tools=tools)
+        return Prompt(tokens, phase, may_think, tools=tools, is_chat=True)
 
 
 def _asking_for_a_box(question: Message) -> Message:
@@ -169,7 +171,7 @@ def _continuation(message: Message, format: ChatFormat, escaper: Escaper, *, thi
         )
     reasoning, content = escape(message.reasoning), escape(message.content)
     if not content:
-        return f"{format.think}\n{reasoning}"
+        return format.open_thought(reasoning)
     return (format.closed_thought(reasoning) if thinks or reasoning else "") + content
 
 
@@ -177,7 +179,7 @@ def _phase_after(start: str, format: ChatFormat) -> Phase:
     """Where a reply stands once it has said `start`."""
     thought, closed, answer = start.partition(format.end_think)
     if closed:
-        return Phase.ANSWER if answer.strip() else Phase.CLOSED
+        return Phase.ANSWER if answer.removeprefix(format.answer).strip() else Phase.CLOSED
     if thought.startswith(format.think):
         return Phase.THOUGHT if thought.removeprefix(format.think).strip() else Phase.OPENED
     return Phase.ANSWER if start else Phase.START

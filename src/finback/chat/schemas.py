@@ -6,17 +6,17 @@ from typing import Any
 
 import llguidance
 
+from finback.chat.references import Schema
 from finback.errors import InputError
 from finback.tokenizer.tokenizer import valid_text
-
-Schema = Mapping[str, Any]
 
 MOST_BYTES = 256 << 10  # of a request's schemas together
 MOST_PROPERTIES = 1024  # of one object
 
 _ADVICE = "Take that out, or set strict to false."
 # With free white space, a model can pad its JSON for ever.
-_COMPACT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_SPACED = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_COMPACT = _SPACED | {"item_separator": ", ?", "key_separator": ": ?"}
 _SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties"}
 _SUBSCHEMAS |= {"allOf", "anyOf", "oneOf"}
 _NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -91,8 +91,9 @@ def check_size(schemas: Any) -> None:
         raise InputError(f"The schemas are larger than {MOST_BYTES >> 10} KiB. Simplify them.")
 
 
-def lark_json(schema: Schema, *, lenient: bool = True) -> str:
-    options = _COMPACT | {"lenient": lenient}
+def lark_json(schema: Schema, *, lenient: bool = True, compact: bool = False) -> str:
+    """With `compact`, the space after a comma or a colon may be left out."""
+    options = (_COMPACT if compact else _SPACED) | {"lenient": lenient}
     return f"%json {_dumped({**_rewritten(schema, _with_real_dates), 'x-guidance': options})}"
 
 

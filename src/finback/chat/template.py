@@ -7,20 +7,18 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from finback.chat.formats.base import ChatFormat
+from finback.chat.messages import Turn
 from finback.errors import InputError
 from finback.files.text import read_text
 from finback.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-
-Turn: TypeAlias = dict[str, Any]  # a message, as templates read it
 
 _INPUT = "{input}"
 _USUAL = {"add_generation_prompt": True, "enable_thinking": True, "tools": None, "documents": None}
@@ -72,6 +70,13 @@ def repair_markers(source: str, tokenizer: Tokenizer) -> str:
     return source
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates that were written for llama.cpp keep queues in lists."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
 class JinjaTemplate:
     """Runs in Jinja's sandbox, with the settings and helpers that transformers gives templates."""
 
@@ -79,7 +84,7 @@ class JinjaTemplate:
         """`name` is what messages call it, unless it is the model's own."""
         self.source = source
         self._name = name or f"The chat template of {tokenizer.template_origin}"
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
@@ -103,6 +108,18 @@ class JinjaTemplate:
             return self._template.render(variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise InputError(f"{self._name} failed on these messages: {error}") from error
+
+
+class AdaptedTemplate:
+    """A template that is given turns and tools as its chat format says that it needs them."""
+
+    def __init__(self, template: Template, format: ChatFormat) -> None:
+        self.source, self._template, self._format = template.source, template, format
+
+    def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
+        if tools := variables.get("tools") or []:
+            variables["tools"] = tools = self._format.template_tools(tools)
+        return self._template.render(self._format.template_turns(list(turns), tools), **variables)
 
 
 class TurnTemplate:

@@ -4,24 +4,22 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from finback.chat.conventions import Conventions
 from finback.chat.escaping import Escaper
-from finback.chat.formats.base import CallMarkup
+from finback.chat.formats.markup import CallMarkup, Literals
 from finback.chat.messages import ToolCall
 from finback.chat.openings import Openings
+from finback.chat.references import Schema
 from finback.errors import InputError
 from finback.options import SamplingParams
-from finback.tokenizer.tokenizer import Tokenizer, any_of
+from finback.tokenizer.tokenizer import Tokenizer
 
 MOST_TOOLS = 128
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "schema")
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-
-# A model may turn to prose after its calls, which ends the reply. If it could only call again
-# after a newline, it would repeat its call without end.
-_PROSE = r"/\s{1,4}|\s{0,4}[^\s<](?s:.*)/"
 
 
 @dataclass(frozen=True)
@@ -66,43 +64,43 @@ class Tools:
             f"{example}\n\n{duty}"
         )
 
+    @cached_property
+    def parameters(self) -> dict[str, Schema | None]:
+        """Of each function that may be called, as far as a grammar can enforce them."""
+        from finback.chat.schemas import check_size, enforceable
+
+        check_size([function.get("parameters") for function in self.functions.values()])
+        found = {}
+        for function in (tool["function"] for tool in self.listed):
+            name, schema = function["name"], function.get("parameters")
+            if self.only not in (None, name):
+                continue
+            strict = function.get("strict") is True
+            found[name] = schema and enforceable(schema, f"The tool {name}", strict=strict)
+            if strict and schema and (keyword := self.markup.unenforced(schema)):
+                raise InputError(
+                    f"The tool {name} is strict, but this model's calls cannot be held to its "
+                    f"{keyword}. Take that out, or set strict to false.",
+                    "tools",
+                )
+        return found
+
     def lark(self, tokenizer: Tokenizer) -> str:
         """Rules, of which `calls` is all the calls of a reply, and `bare_call` is one that is
         plain JSON, in the spelling that `Openings` gives it."""
         from finback.chat.arguments import ArgumentRules
-        from finback.chat.schemas import check_size, enforceable
 
-        def parameters(name: str) -> Mapping[str, Any] | None:
-            function = next(t["function"] for t in self.listed if t["function"]["name"] == name)
-            schema, strict = function.get("parameters"), function.get("strict") is True
-            return schema and enforceable(schema, f"The tool {name}", strict=strict)
-
-        check_size([function.get("parameters") for function in self.functions.values()])
-        markers, ids = any_of(tokenizer.markers), tokenizer.marker_ids
-
-        def literal(text: str) -> str:
-            """A tag may be its own token, or be spelt out."""
-            pieces = ((piece, json.dumps(piece)) for piece in markers.split(text) if piece)
-            return " ".join(
-                f"(<[{ids[p]}]> | {quoted})" if p in ids else quoted for p, quoted in pieces
-            )
-
-        markup, rules = self.markup, ArgumentRules()
-        arguments = {
-            name: rules.add(parameters(name))
-            for name in ([self.only] if self.only else self.functions)
+        markup, literals = self.markup, Literals(tokenizer)
+        rules, schemas = ArgumentRules(compact=markup.compact), self.parameters.items()
+        as_json = {name: rules.add(schema) for name, schema in schemas}
+        marked = {
+            name: markup.argument_rule(rules, schema, literals) or as_json[name]
+            for name, schema in schemas
         }
-        marked = (f"{literal(name + markup.middle)} {rule}" for name, rule in arguments.items())
-        bare = (f'{literal(Openings.bare(name))} " "? {rule}' for name, rule in arguments.items())
-        # What both begin with is a literal of its own, since the lexer never goes back into one.
-        between, last = markup.between or "", markup.last
-        tail = last if between.startswith(last) else ""
-        closing = literal(last.removeprefix(tail)) + f" {_PROSE}?" * self.several
-        more = f"({literal(between.removeprefix(tail))} call)*" if self.several else ""
+        bare = (f'{literals.loose(Openings.bare(n))} " "? {rule}' for n, rule in as_json.items())
         return "\n".join(
             [
-                f"calls: {literal(markup.first)} call {more} {closing}",
-                f"call: ({' | '.join(marked)}) {literal(tail)}",
+                *markup.lark(marked, literals, several=self.several),
                 f"bare_call: ({' | '.join(bare)}) /(?s:.+)/",
                 *rules.lines,
             ]

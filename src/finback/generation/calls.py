@@ -1,24 +1,32 @@
 """Finding tool calls in an answer that arrives in arbitrary pieces."""
 
-import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from finback.chat.messages import ToolCall
+from finback.chat.formats.markup import ArgumentReader, JsonArguments
+from finback.chat.messages import CallDelta, ToolCall
 from finback.chat.openings import FENCE, Openings
-from finback.generation.events import CallDelta
+from finback.chat.references import Schema
 
 
 class CallParser:
     """A grammar sees to it that what follows an opening is well formed. Marked calls end the
     reply, while text or more calls may follow a bare one."""
 
-    def __init__(self, openings: Openings, *, leading: bool = False, several: bool = True) -> None:
+    def __init__(
+        self,
+        openings: Openings,
+        parameters: Mapping[str, Schema | None] | None = None,
+        *,
+        leading: bool = False,
+        several: bool = True,
+    ) -> None:
         """With `leading`, calls are the whole answer or none of it: JSON may quote an opening."""
         self.calling = False
         self.opened: str | None = None  # if a call began in the last piece: its text so far
         self._openings, self._leading, self._several = openings, leading, several
         self._held, self._count, self._listening = "", 0, True
-        self._arguments: _JsonEnd | None = None
+        self._parameters = parameters or {}
+        self._arguments: ArgumentReader | None = None
         self._before_name: str | None = None  # the markup that is due next; None for bare calls
         self._closing = self._fenced = self._spoke = False
 
@@ -40,7 +48,7 @@ class CallParser:
         going = True
         while self._held and going and not self.done:
             if self._arguments:
-                self._read_arguments(self._arguments, deltas)
+                going = self._read_arguments(self._arguments, deltas)
             elif self.calling:
                 going = self._read_name(deltas)
             else:
@@ -67,7 +75,7 @@ class CallParser:
         self.calling, self.opened = True, openings.canonical(found)
         if found["name"]:
             self._fenced |= bool(found["fence"])
-            self._begin(found["name"], text[found.end() :], deltas)
+            self._begin(found["name"], text[found.end() :], JsonArguments(), deltas)
         else:
             self._held, self._before_name = text[start:], openings.markup.first
         return True
@@ -75,26 +83,27 @@ class CallParser:
     def _read_name(self, deltas: list[CallDelta]) -> bool:
         markup = self._openings.markup
         after = self._held.partition(self._before_name)[2] if self._before_name else ""
-        name, found, rest = after.partition(markup.middle)
-        if found:
+        if found := markup.read_name(after):
             self._before_name = markup.between or markup.first
-            self._begin(name, rest, deltas)
+            self._begin(*found, markup.argument_reader(self._parameters.get(found[0])), deltas)
         return bool(found)
 
-    def _begin(self, name: str, rest: str, deltas: list[CallDelta]) -> None:
-        deltas.append(CallDelta(self._count, f"call_{secrets.token_hex(12)}", name))
-        self._held, self._arguments, self._count = rest, _JsonEnd(), self._count + 1
+    def _begin(
+        self, name: str, rest: str, arguments: ArgumentReader, deltas: list[CallDelta]
+    ) -> None:
+        deltas.append(CallDelta.opening(self._count, name))
+        self._held, self._arguments, self._count = rest, arguments, self._count + 1
 
-    def _read_arguments(self, arguments: "_JsonEnd", deltas: list[CallDelta]) -> None:
-        text = self._held if arguments.depth else self._held.lstrip()
-        piece = text[: arguments.feed(text)]
-        self._held = text[len(piece) :]
+    def _read_arguments(self, arguments: ArgumentReader, deltas: list[CallDelta]) -> bool:
+        text = self._held
+        piece, self._held = arguments.feed(text)
         if piece:
             deltas.append(CallDelta(self._count - 1, arguments=piece))
-        if piece and not arguments.depth:
+        if arguments.done:
             self._arguments = None
             self._closing = self._before_name is None
             self.calling = not self._closing
+        return bool(piece) or self._held != text
 
     def _read_closing(self) -> bool:
         """Drops the brackets and the fence around a bare call."""
@@ -106,26 +115,6 @@ class CallParser:
             return False
         self._held, self._closing = "\n" * self._spoke + self._held, False
         return True
-
-
-class _JsonEnd:
-    def __init__(self) -> None:
-        self.depth = 0
-        self._quoted = self._escaped = False
-
-    def feed(self, text: str) -> int:
-        """How much of the text is still the object's."""
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character in '"\\':
-                self._quoted ^= character == '"'
-                self._escaped = character == "\\"
-            elif not self._quoted and character in "{}":
-                self.depth += 1 if character == "{" else -1
-                if not self.depth:
-                    return index + 1
-        return len(text)
 
 
 def joined(deltas: Iterable[CallDelta]) -> list[ToolCall]:

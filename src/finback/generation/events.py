@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from finback.chat.messages import CallDelta
 from finback.engine.request import Request
 from finback.generation.reply import Reply
 from finback.runners.base import Logprobs
@@ -14,16 +15,6 @@ class Start:
     """Comes before all that the reply says."""
 
     prompt_logprobs: list[Logprobs] | None
-
-
-@dataclass(frozen=True)
-class CallDelta:
-    """A call's first piece has its id and name, and the others go on with its arguments."""
-
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
 
 
 @dataclass(frozen=True)

@@ -88,11 +88,11 @@ class Grammar:
         return mask
 
 
-def lark_format(params: SamplingParams) -> tuple[str, str] | None:
+def lark_format(params: SamplingParams, *, compact: bool = False) -> tuple[str, str] | None:
     """The form that the answer must have, if any: its option, and a Lark expression."""
     check_size([params.regex, params.choice])
     if params.json_schema is not None:
-        return "json_schema", lark_json(answer_schema(params.json_schema))
+        return "json_schema", lark_json(answer_schema(params.json_schema), compact=compact)
     if params.regex is not None:
         return "regex", f"/{llguidance.regex_to_lark(str(params.regex), '')}/"
     if params.choice is not None:

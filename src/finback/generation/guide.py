@@ -2,12 +2,13 @@
 its answer may say."""
 
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from finback.chat.formats.base import Phase
 from finback.chat.openings import Openings
-from finback.chat.prompt import Phase, Prompt, PromptBuilder
+from finback.chat.prompt import Prompt, PromptBuilder
 from finback.engine.drafts import DraftTree
 from finback.engine.request import Guide
 from finback.generation.loops import AnswerLoopDetector
@@ -34,7 +35,7 @@ class ReplyGuide(Guide):
         prompt: Prompt,
         parser: ReplyParser,
         thought: ThinkingLimits,
-        ends: Collection[int],
+        ends: Sequence[int],
         grammar: "Grammar | None" = None,
         openings: Openings | None = None,
         *,
@@ -49,10 +50,13 @@ class ReplyGuide(Guide):
         self._parser, self._ends = parser, ends
         self._compiled, self._openings = grammar, openings
         self._constrains_answer = grammar is not None and openings is None
+        self._after_thought = self._format.after_thought(has_tools=bool(prompt.tools))
+        self._ends_thought = self._tokenizer.ids_of(self._format.ends_thought)
+        self._ends_answer = self._tokenizer.ids_of(self._format.ends_answer * prompt.is_chat)
         self._forced: deque[int] = deque()
         self._waited = 0
         if prompt.must_think or (prompt.may_think and self._constrains_answer):
-            self._force(f"{self._format.think}\n")
+            self._force(self._format.open_thought())
         if prompt.phase is Phase.CLOSED:
             self._ban_tags()
         self._update_constraint()
@@ -69,6 +73,8 @@ class ReplyGuide(Guide):
         if not (self._forced or self.constrains):
             if self._parser.thinking:
                 self._consider_closing(sampled)
+            elif sampled in self._ends_answer and not self._parser.undecided:
+                self._forced.extend(self._ends[:1])
             elif self._grammar and self._openings:
                 self._stop_at_opening(sampled, self._grammar, self._openings)
         return self._forced.popleft() if self._forced else None
@@ -82,8 +88,8 @@ class ReplyGuide(Guide):
             return True
         if self._parser.thinking:
             self.thought.note(token)
-        elif was_thinking and self._constrains_answer and not self._forced:
-            self._force("\n\n")  # as the model is used to, and no part of the answer
+        elif was_thinking and (self._constrains_answer or self._format.answer) and not self._forced:
+            self._force(self._after_thought)  # as the model is used to, and no part of the answer
         elif self._answer_loops:
             self.looped = self._answer_loops.feed(token)
         self._update_constraint()
@@ -99,15 +105,16 @@ class ReplyGuide(Guide):
         if end_think in parser.tail[1 - len(end_think) :] + following:
             return
         why = self.thought.due(parser.reasoning_tokens, parser.tail, following)
-        if sampled in self._ends and self._constrains_answer:  # it would end with no answer at all
+        has_no_answer = sampled in self._ends and self._constrains_answer
+        if has_no_answer or sampled in self._ends_thought:
             why = why or "model"
         elif why and not parser.at_boundary and self._waited < _MOST_WAITED:
             self._waited, why = self._waited + 1, None
         if why:
             self.cut = why
             phrase = self._phrase(following) if why != "model" else ""
-            gap = "" if (parser.tail + phrase).endswith("\n") else "\n"
-            self._force(f"{phrase}{gap}{end_think}\n\n")
+            gap = "" if (parser.tail + phrase).endswith("\n") else self._format.padding
+            self._force(phrase + gap + end_think + self._after_thought)
             self._ban_tags()
 
     def _phrase(self, following: str) -> str:
@@ -135,4 +142,5 @@ class ReplyGuide(Guide):
     def _ban_tags(self) -> None:
         """A model whose thought was closed for it tends to close it once more."""
         tags = (self._tokenizer.encode(tag) for tag in (self._format.think, self._format.end_think))
-        self.banned = [tokens[0] for tokens in tags if len(tokens) == 1]
+        single = (tokens[0] for tokens in tags if len(tokens) == 1)
+        self.banned = [token for token in single if token not in self._ends_answer]

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from finback.chat.openings import partial_match
-from finback.chat.prompt import Phase, Prompt, PromptBuilder
+from finback.chat.formats.base import Parts, Phase
+from finback.chat.prompt import Prompt, PromptBuilder
 from finback.generation.calls import CallParser
-from finback.generation.events import CallDelta, Delta
-from finback.generation.split import ThoughtSplitter
+from finback.generation.events import Delta
+from finback.generation.split import TagReader
 from finback.generation.stops import StopMatcher
+from finback.tokenizer.tokenizer import partial_match
 
 _TAIL = 256  # characters, which is room for any opening of a call
 
@@ -28,30 +29,34 @@ class ReplyParser:
         self._decoder = prompter.tokenizer.decoder(
             prompt.tokens[-1] if continues else None, prompter.hidden
         )
-        self._splitter = ThoughtSplitter(prompt.phase, prompter.format)
-        self._end_think = prompter.format.end_think
+        format, tools = prompter.format, prompt.tools
+        self._end_think, self._markers = format.end_think, prompter.tokenizer.marker_texts
         self._deltas: list[Delta] = []
-        self.calls: CallParser | None = None
-        if tools := prompt.tools:
-            self.calls = CallParser(tools.openings, leading=formatted, several=tools.several)
+        own = format.reader(prompt.phase, has_tools=bool(tools)) if prompt.is_chat else None
+        self.calls: CallParser | None = None  # if they must be found within the answer
+        if tools and not own:
+            self.calls = CallParser(
+                tools.openings, tools.parameters, leading=formatted, several=tools.several
+            )
+        self._reader = own or TagReader(prompt.phase, format, self.calls)
         self._stops = StopMatcher(stops)
         self._tokens = 0
         self.reasoning_tokens = 0  # its tags included
         # The last of the text, tags and all.
-        self.tail = "\n" if prompt.phase is Phase.OPENED else ""
+        self.tail = format.padding if prompt.phase is Phase.OPENED else ""
 
     @property
     def thinking(self) -> bool:
-        return self._splitter.thinking
+        return self._reader.phase in (Phase.OPENED, Phase.THOUGHT)
 
     @property
     def undecided(self) -> bool:
         """Whether its text so far may yet turn out to open a thought."""
-        return self._splitter.phase is Phase.START
+        return self._reader.phase is Phase.START
 
     @property
     def calling(self) -> bool:
-        return self.calls is not None and self.calls.calling
+        return self._reader.calling
 
     @property
     def stopped(self) -> bool:
@@ -71,26 +76,22 @@ class ReplyParser:
         self._tokens += 1
         was_thinking, text = self.thinking, self._decoder.feed(token)
         self.tail = (self.tail + text)[-_TAIL:]
-        reasoning, answer = self._splitter.feed(text)
-        if was_thinking or self.thinking or reasoning:
+        parts = self._reader.feed(text, self._markers.get(token, "") if text else "")
+        if was_thinking or self.thinking or parts.reasoning:
             self.reasoning_tokens = self._tokens
-        self._add(reasoning, answer, last=False)
+        self._add(parts, last=False)
 
     def flush(self) -> None:
-        reasoning, answer = self._splitter.feed(self._decoder.flush())
-        held_reasoning, held_answer = self._splitter.flush()
-        self._add(reasoning + held_reasoning, answer + held_answer, last=True)
+        self._add(self._reader.feed(self._decoder.flush()), last=False)
+        self._add(self._reader.flush(), last=True)
 
     def take(self) -> list[Delta]:
         """What has become certain since the last call."""
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def _add(self, reasoning: str, answer: str, *, last: bool) -> None:
-        calls: list[CallDelta] = []
-        if self.calls:
-            answer, calls = self.calls.feed(answer)
-            answer += self.calls.flush() if last else ""
+    def _add(self, parts: Parts, *, last: bool) -> None:
+        reasoning, answer, calls = parts
         answer = self._stops.feed(answer)
         answer += self._stops.flush() if last or self.calling else ""
         self._deltas += [Delta(reasoning=reasoning)] if reasoning else []

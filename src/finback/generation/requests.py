@@ -66,7 +66,9 @@ class RequestBuilder:
         context: int,
     ) -> None:
         self._tokenizer, self._vocab_size, self._context = prompter.tokenizer, vocab_size, context
-        self._end_tokens = [token for token in end_tokens if token < vocab_size]
+        self._end_tokens = [
+            token for token in prompter.end_tokens(end_tokens) if token < vocab_size
+        ]
         self.steering = Steering(prompter, vocab_size, self._end_tokens)
         self._warned, self._most_read = False, prompter.most or context
         self._defaults = _given(default_sampling(prompter.format, defaults))

@@ -1,8 +1,8 @@
 """Telling the thought from the answer, in text that arrives in arbitrary pieces."""
 
-from finback.chat.formats.base import ChatFormat
-from finback.chat.openings import partial_match
-from finback.chat.prompt import Phase
+from finback.chat.formats.base import ChatFormat, Parts, Phase
+from finback.generation.calls import CallParser
+from finback.tokenizer.tokenizer import partial_match
 
 
 class ThoughtSplitter:
@@ -52,3 +52,29 @@ class ThoughtSplitter:
         if self.phase is Phase.THOUGHT:
             return held.rstrip("\n"), ""
         return (held.strip(), "") if self.thinking else ("", held.strip())
+
+
+class TagReader:
+    """For the formats in which a thought lies between tags, and calls lie in the answer."""
+
+    def __init__(self, phase: Phase, format: ChatFormat, calls: CallParser | None) -> None:
+        self._splitter, self._calls = ThoughtSplitter(phase, format), calls
+
+    @property
+    def phase(self) -> Phase:
+        return self._splitter.phase
+
+    @property
+    def calling(self) -> bool:
+        return self._calls is not None and self._calls.calling
+
+    def feed(self, text: str, marker: str = "") -> Parts:
+        return self._with_calls(*self._splitter.feed(text))
+
+    def flush(self) -> Parts:
+        reasoning, answer, calls = self._with_calls(*self._splitter.flush())
+        return Parts(reasoning, answer + (self._calls.flush() if self._calls else ""), calls)
+
+    def _with_calls(self, reasoning: str, answer: str) -> Parts:
+        answer, calls = self._calls.feed(answer) if self._calls else (answer, [])
+        return Parts(reasoning, answer, calls)

@@ -4,8 +4,10 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from finback.chat.formats.base import Phase
+from finback.chat.formats.markup import Literals
 from finback.chat.openings import Openings
-from finback.chat.prompt import Phase, Prompt, PromptBuilder
+from finback.chat.prompt import Prompt, PromptBuilder
 from finback.engine.request import Request
 from finback.errors import InputError
 from finback.generation.guide import ReplyGuide
@@ -60,14 +62,14 @@ class Steering:
         """`room` is what the prompt leaves of the context."""
         if params.offers_tools and not prompt.tools:
             raise InputError("tools need a chat, in whose prompt they are described.", "tools")
-        constrains = params.formats or prompt.tools
+        constrains, budget = params.formats or prompt.tools, self._prompter.format.budget(params)
         if request.beams:  # they are cut at a stop string afterwards
-            if constrains or params.think_seconds or params.budget is not None:
+            if constrains or params.think_seconds or budget is not None:
                 raise InputError("Beam search takes no format, tools or limit on thinking.")
             return None
         limits: dict[Ending, int] = {}
-        if params.budget is not None:
-            limits["budget"] = min(params.budget, 2 * room)  # a float must be able to hold it
+        if budget is not None:
+            limits["budget"] = min(budget, 2 * room)  # a float must be able to hold it
         if request.max_tokens == room and not params.ignore_eos:
             limits["context"] = room - min(_ANSWER_TOKENS, room // 4)
         watches = params.close_loops and not params.ignore_eos and prompt.phase is not Phase.ANSWER
@@ -90,7 +92,8 @@ class Steering:
             return Rules(None, None)
         from finback.generation.grammar import Grammar, lark_format
 
-        tools, form = prompt.tools, lark_format(params)
+        format, tools = self._prompter.format, prompt.tools
+        form = lark_format(params, compact=format.calls.compact)
         waits = bool(tools and not tools.required and not form)
         rules, starts, names = [], [], []
         if tools:
@@ -99,6 +102,9 @@ class Steering:
         if form and not (tools and tools.required):
             rules.append(f"answer: {form[1]}")
             starts, names = [*starts, "answer"], [form[0], *names]
+        answer = None if tools and tools.required else "answer" if form else ""
+        if tools and (whole := format.reply_rule(prompt.phase, Literals(self._tokenizer), answer)):
+            starts, waits = [whole], False
         source = "\n".join([_ANY_SPELLING, f"start: {' | '.join(starts)}", *rules])
         grammar = Grammar(self.vocabulary(), "lark", source, " or ".join(names))
         return Rules(grammar, tools.openings if tools and waits else None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from finback.chat.openings import partial_match
+from finback.tokenizer.tokenizer import partial_match
 
 
 class StopMatcher:

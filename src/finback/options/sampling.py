@@ -79,7 +79,8 @@ class SamplingParams(Options):
     )
     think_seconds: float | None = option("The same by the clock.", gt=0, le=1e6)
     reasoning_effort: Effort | None = option(
-        "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any."
+        "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any. "
+        "gpt-oss is told the effort instead."
     )
     close_loops: bool = option("Close a thought that repeats itself, and end such an answer.", True)
     json_schema: Any = option("Hold the answer to this JSON schema; the thought is free.")

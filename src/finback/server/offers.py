@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
+from finback.chat.formats.registry import suggests_thinking
 from finback.errors import FinbackError
 from finback.formats.base import Checkpoint
 from finback.hub.catalog import CATALOG
@@ -57,7 +58,7 @@ class Offer:
             size=chosen.size.weights,
             context=chosen.context,
             template=templates[0] or templates[1],
-            thinks=not templates[1] or "think" in "".join(templates).lower(),
+            thinks=not templates[1] or suggests_thinking("".join(templates)),
         )
 
 

@@ -4,11 +4,13 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 
 import tokenizers
 
 from finback.errors import InputError
 from finback.formats.base import TokenizerFiles
+from finback.formats.bpe import SPELLING
 from finback.tokenizer.decoder import Decoder
 
 # A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
@@ -17,12 +19,7 @@ TYPED = "\udfff"
 _LONG_TEXT = 8192
 _PIECE, _SEAM = 1 << 15, 64  # characters counted at a time, and tokens that a cut may add
 _PADDING = 256  # tokens that one of two like tokenizers may have added
-
-# Byte-level BPE spells a printable byte as itself, and the others in order from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTES = {character: byte for byte, character in SPELLING.items()}
 
 
 class Tokenizer:
@@ -46,8 +43,10 @@ class Tokenizer:
             and (token.special or token.content[0] + token.content[-1] == "<>")
         }
         self.markers = frozenset(self.marker_ids)
+        self.marker_texts = {i: text for text, i in self.marker_ids.items()}
         self.special = {i: token.content for i, token in added.items() if token.special}
         self._added = any_of(token.content for token in added.values())
+        self._strips_after = {token.content for token in added.values() if token.rstrip}
         with self._blamed():
             by_default = self._inner.encode("").ids[:1] == [self.bos]
         self.adds_bos = by_default if (asked := files.config.add_bos_token) is None else asked
@@ -63,7 +62,8 @@ class Tokenizer:
         if TYPED not in text:
             return self._encode(self._inner, text)
         tokens = []
-        for piece in self._added.split(text):
+        for before, piece in pairwise(["", *self._added.split(text)]):
+            piece = piece.lstrip() if before in self._strips_after else piece
             tokenizer = self._plain if TYPED in piece else self._inner
             tokens += self._encode(tokenizer, piece.replace(TYPED, ""))
         return tokens
@@ -152,6 +152,17 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the texts, as group 1."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+
+
+def partial_match(text: str, targets: Iterable[str]) -> int:
+    """The length of the longest end of `text` that is the beginning of a target."""
+    longest = 0
+    for target in targets:
+        start = text.find(target[0], max(0, len(text) - len(target) + 1))
+        while start >= 0 and not target.startswith(text[start:]):
+            start = text.find(target[0], start + 1)
+        longest = max(longest, len(text) - start if start >= 0 else 0)
+    return longest
 
 
 def valid_text(text: str, what: str = "The text") -> str:

@@ -20,5 +20,6 @@ FORMAT = ChatFormat(
     ),
     always_thinks=True,
     takes_repeats=False,  # no marker ends a user's turn
+    template_continues=False,  # R1's would leave out the empty thought
     sampling=SamplingParams(temperature=0.6, top_p=0.95),  # DeepSeek's advice
 )

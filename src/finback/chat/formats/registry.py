@@ -1,14 +1,31 @@
 """The chat formats."""
 
-from finback.chat.formats import deepseek_r1, hermes
+import re
+
+from finback.chat.formats import deepseek_r1, deepseek_v31, glm, harmony, hermes, kimi_k2, phi4_mini
 from finback.chat.formats.base import ChatFormat
 from finback.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_FORMAT = hermes.FORMAT
+# The first that fits is a model's.
 CHAT_FORMATS = [
+    deepseek_v31.FORMAT,
     deepseek_r1.FORMAT,
+    glm.FORMAT,
+    harmony.FORMAT,
+    kimi_k2.THINKING_FORMAT,
+    kimi_k2.FORMAT,
+    phi4_mini.REASONING_FORMAT,
+    phi4_mini.FORMAT,
 ]
 
 
-def chat_format_of(tokenizer: Tokenizer) -> ChatFormat:
-    return next((each for each in CHAT_FORMATS if each.marker in tokenizer.markers), DEFAULT_FORMAT)
+def chat_format_of(tokenizer: Tokenizer, template: str = "") -> ChatFormat:
+    known = (each for each in CHAT_FORMATS if each.marker in tokenizer.markers)
+    return next((each for each in known if re.search(each.template, template)), DEFAULT_FORMAT)
+
+
+def suggests_thinking(template: str) -> bool:
+    """By the template alone, for when reading the tokenizer would take too long."""
+    patterns = (each.template for each in CHAT_FORMATS if each.thinks and each.template)
+    return "think" in template.lower() or any(re.search(each, template) for each in patterns)

@@ -1,0 +1,117 @@
+"""The markers and real templates of the families with a chat format of their own, and scripted
+models that speak them. A script is text, cut into tokens at its markers and at each ¦."""
+
+import re
+from typing import NamedTuple
+
+from support import scripted, shared
+
+THOUGHT, ANSWER = "Let¦ me¦ see¦ it.", '{"a":¦ 13¦}'
+ARGUMENTS = '{"b":"¦3¦"}'
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
+
+_TAGS = "<think> </think>"
+MARKERS = {
+    "harmony": "<|return|> <|constrain|> <|channel|> <|start|> <|end|> <|message|> <|call|>",
+    "kimi": "[EOS] <|im_end|> <|im_user|> <|im_assistant|> <|im_system|> <|im_middle|> "
+    "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
+    "<|tool_call_argument_begin|> <|tool_call_end|>",
+    "glm": "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|> "
+    "<tool_call> </tool_call> <tool_response> </tool_response> <arg_key> </arg_key> <arg_value> "
+    f"</arg_value> {_TAGS}",
+    "deepseek": "<｜end▁of▁sentence｜> <｜User｜> <｜Assistant｜> <｜tool▁calls▁begin｜> "
+    "<｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> "
+    "<｜tool▁outputs▁begin｜> <｜tool▁outputs▁end｜> <｜tool▁output▁begin｜> <｜tool▁output▁end｜> "
+    + _TAGS,
+    "phi3": "<|endoftext|> <|assistant|> <|system|> <|end|> <|user|>",
+    "phi4": "<|im_end|> <|im_start|> <|im_sep|>",
+    "qwen": "<|im_end|> <|im_start|> <tool_call> </tool_call> <tool_response> </tool_response> "
+    + _TAGS,
+}
+MARKERS["kimi-thinking"] = f"{MARKERS['kimi']} {_TAGS}"
+MARKERS["phi4-reasoning"] = f"{MARKERS['phi4']} {_TAGS}"
+MARKERS["phi4-mini"] = (
+    f"{MARKERS['phi3']} <|tool|> <|/tool|> <|tool_call|> <|/tool_call|> <|tool_response|>"
+)
+
+# By name: the markers, and the file in shared/data/model-cards.
+TEMPLATES = {
+    "gpt-oss": ("harmony", "gpt-oss-120b/"),
+    "Kimi K2": ("kimi", "Kimi-K2-Instruct/llama_cpp_"),
+    "Kimi K2, early": ("kimi", "Kimi-K2-Instruct/early_"),
+    "Kimi K2 Thinking": ("kimi-thinking", "Kimi-K2-Thinking/llama_cpp_"),
+    "Kimi K2.5": ("kimi-thinking", "Kimi-K2.5/"),
+    "GLM-4.7": ("glm", "GLM-4.7-Flash/"),
+    "V3.1": ("deepseek", "DeepSeek-V3.1/"),
+    "V3.1, llama.cpp's": ("deepseek", "DeepSeek-V3.1/llama_cpp_"),
+    "Phi-3": ("phi3", "Phi-3-mini-4k-instruct/"),
+    "Phi-3.5": ("phi3", "Phi-3.5-mini-instruct/"),
+    "Phi-4": ("phi4", "phi-4/"),
+    "Phi-4-reasoning": ("phi4-reasoning", "Phi-4-reasoning/"),
+    "Phi-4-mini": ("phi4-mini", "Phi-4-mini-instruct/"),
+    "Phi-4-mini-reasoning": ("phi4-mini", "Phi-4-mini-reasoning/"),
+    "Qwen3-MoE": ("qwen", "Qwen3-30B-A3B/"),
+    "Qwen3-MoE Thinking": ("qwen", "Qwen3-30B-A3B-Thinking-2507/"),
+    "Qwen3-MoE Instruct": ("qwen", "Qwen3-30B-A3B-Instruct-2507/"),
+}
+
+
+class Speech(NamedTuple):
+    """Scripts, each from a token that comes before it in any reply."""
+
+    thought: str
+    answer: str
+    call: str
+
+
+def _tagged(opening, end, call):
+    return Speech(f"{opening}{THOUGHT}</think>", f"</think>{ANSWER}{end}", f"</think>{call}")
+
+
+_KIMI_CALL = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.¦add:0<|tool_call_argument_begin|>"
+    f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|><|im_end|>"
+)
+_PHI_CALL = f'<|tool_call|>[{{"name": "add", ¦"arguments": ¦{ARGUMENTS}¦}}]<|/tool_call|><|end|>'
+SPEECHES = {
+    "gpt-oss": Speech(
+        f"s<|message|>{THOUGHT}<|end|>",
+        f"<|end|><|start|>assistant<|channel|>fina¦l<|message|>{ANSWER}<|return|>",
+        "<|end|><|start|>assistant<|channel|>commentary¦ to=functions.¦add¦ <|constrain|>"
+        f"jso¦n<|message|>{ARGUMENTS}<|call|>",
+    ),
+    "Kimi K2": Speech("", f"<|im_middle|>{ANSWER}<|im_end|>", f"<|im_middle|>{_KIMI_CALL}"),
+    "Kimi K2 Thinking": _tagged("<think>", "<|im_end|>", _KIMI_CALL),
+    "GLM-4.7": _tagged(
+        "<think>",
+        "<|user|>",
+        "<tool_call>add<arg_key>b</arg_key><arg_value>3</arg_value></tool_call><|observation|>",
+    ),
+    "V3.1": _tagged(
+        "<think>",
+        "<｜end▁of▁sentence｜>",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{ARGUMENTS}"
+        "<｜tool▁call▁end｜><｜tool▁calls▁end｜><｜end▁of▁sentence｜>",
+    ),
+    "Phi-4-mini": Speech("", f"<|assistant|>{ANSWER}<|end|>", f"<|assistant|>{_PHI_CALL}"),
+}
+
+
+def markers(name):
+    return MARKERS[TEMPLATES[name][0]].split()
+
+
+def template(name):
+    return shared.text(f"model-cards/{TEMPLATES[name][1]}chat_template.jinja")
+
+
+def pieces(name, script):
+    cuts = "|".join(map(re.escape, markers(name)))
+    return [piece for piece in re.split(f"({cuts})|¦", script) if piece]
+
+
+def save(folder, name, *scripts):
+    folder.mkdir()
+    cut = [pieces(name, script) for script in scripts]
+    return scripted.save_scripts(folder, markers(name), template(name), cut)
