@@ -12,7 +12,7 @@ _OPTIONS = (
     *("load_format", "quantizer", "quant_block_size", "quant_asymmetric", "calibration"),
     *("calibration_tokens", "genai_overlay", "max_model_len", "moe_dispatch", "moe_combine"),
 )
-_FILES = ("*.safetensors", "*.onnx*", "*config.json", "tokenizer.json")
+_FILES = ("*.safetensors", "*.onnx*", "*config.json", "tokenizer.json", "tiktoken.model")
 
 
 def identity(model: Model) -> str:

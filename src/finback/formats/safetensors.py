@@ -11,7 +11,12 @@ from finback.formats.fused import fusions, unfused, unstacked
 from finback.formats.packed_integers import with_packed
 from finback.formats.scaled import with_scales
 from finback.formats.schemes import PackedIntegers, Scheme, read_scheme, stored_precision
-from finback.formats.sidecars import float_type, read_generation, read_tokenizer_files
+from finback.formats.sidecars import (
+    float_type,
+    read_generation,
+    read_tokenizer_files,
+    tokenizer_file,
+)
 from finback.formats.source import Source, Subfolder, fetch_optional
 from finback.formats.tensor_file import read_header
 from finback.quant.small_floats import FP8
@@ -32,7 +37,7 @@ def _read(source: Source, selection: Selection) -> Checkpoint:
     has_weights, source = _holds(source, selection), Subfolder(source, selection.within)
     for name in () if has_weights else sorted(source.files):
         refuse_other_format(f"{source.name}/{name}")
-    for name in ("config.json", "tokenizer.json"):
+    for name in ("config.json", tokenizer_file(source)):
         if name not in source.files:
             raise _incomplete(source, name)
     [path], shards = source.fetch(["config.json"]), _shard_names(source)
@@ -59,7 +64,7 @@ def _holds(source: Source, selection: Selection) -> bool:
 
 def _is_whole(source: Source, selection: Selection) -> bool:
     here = Subfolder(source, selection.within)
-    needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *_shard_names(here)]
+    needed = ["config.json", tokenizer_file(here), "tokenizer_config.json", *_shard_names(here)]
     return all(name in here.files for name in needed)
 
 

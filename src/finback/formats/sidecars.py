@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from finback.errors import InputError
 from finback.files.documents import Document, TokenIds, read_object
 from finback.files.text import read_text
+from finback.formats import tiktoken
 from finback.formats.base import GenerationConfig, TokenizerConfig, TokenizerFiles
 from finback.formats.source import Source, fetch_optional
 from finback.options.sampling import SamplingParams
@@ -56,17 +57,24 @@ def read_generation(source: Source) -> GenerationConfig:
     return GenerationConfig(sampling, frozenset(generation.eos_token_id))
 
 
+def tokenizer_file(source: Source) -> str:
+    """The name of the one that it has, or else of the one that it should have."""
+    has_only_ranks = "tokenizer.json" not in source.files and tiktoken.FILE in source.files
+    return tiktoken.FILE if has_only_ranks else "tokenizer.json"
+
+
 def read_tokenizer_files(source: Source) -> TokenizerFiles:
-    [definition] = source.fetch(["tokenizer.json"])
+    [path] = source.fetch([name := tokenizer_file(source)])
     special = fetch_optional(source, "special_tokens_map.json")
     own = fetch_optional(source, "tokenizer_config.json")
     data, origin = read_object(special) | read_object(own), own or special
     config = TokenizerConfig.parse(data, origin)
+    read = (
+        tiktoken.reader(path, data, origin) if name == tiktoken.FILE else partial(read_text, path)
+    )
     if file := fetch_optional(source, "chat_template.jinja"):
         template, origin = read_text(file), file
     else:
         named = {each.name: each.template for each in _Templates.parse(data, origin).chat_template}
         template = named.get("default", "")
-    return TokenizerFiles(
-        partial(read_text, definition), str(definition), config, template or None, str(origin)
-    )
+    return TokenizerFiles(read, str(path), config, template or None, str(origin))

@@ -28,7 +28,7 @@ _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _LONGEST_PAUSE = 300  # the Hub counts requests in windows of five minutes
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?(?::(\w[\w.-]*))?")
 _SITE = re.compile(r"\A(https?://)?(hf|huggingface)\.co/")
-_SMALL_SUFFIXES = (".json", ".jinja")
+_SMALL_SUFFIXES = (".json", ".jinja", "tiktoken.model")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from benchmarks.gguf_files import converted
 from finback import LLM
 from finback.api.library import pull_model
 from finback.bench import SAMPLE
+from finback.chat.prompt import PromptBuilder
 from finback.formats.gguf.container import read_header
 from finback.formats.gguf.vocabulary import read_tokenizer
 from finback.formats.source import peek_file
@@ -48,7 +49,7 @@ def sources():
     return llama_cpp_build.package() / "vendor/llama.cpp"
 
 
-@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "gpt-2", "phi-3"])
 def test_token_ids_are_those_that_llama_cpp_expects(sources, name):
     file = sources / f"models/ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(read_tokenizer(read_header(name, partial(peek_file, file))))
@@ -59,6 +60,14 @@ def test_token_ids_are_those_that_llama_cpp_expects(sources, name):
     assert len(texts) > 40
     assert list(map(tokenizer.encode, texts)) == [list(map(int, line.split())) for line in lines]
     assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
+
+
+def test_phi_3s_markers_take_the_white_space_after_them(sources):
+    file = sources / "models/ggml-vocab-phi-3.gguf"
+    files = read_tokenizer(read_header("phi-3", partial(peek_file, file)))
+    prompter = PromptBuilder(Tokenizer(files), files.chat_template)
+    assert prompter.prompt("Hello").tokens == [1, 32010, 15043, 32007, 32001]
+    assert prompter.turn_end == 32007
 
 
 @pytest.mark.parametrize(

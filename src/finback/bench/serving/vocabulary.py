@@ -12,7 +12,7 @@ from finback.errors import FinbackError, InputError
 from finback.files.text import read_text
 from finback.formats.base import TokenizerFiles
 from finback.formats.gguf.shards import is_named_gguf
-from finback.formats.sidecars import read_tokenizer_files
+from finback.formats.sidecars import read_tokenizer_files, tokenizer_file
 from finback.formats.source import Folder, Source, Subfolder
 from finback.hub.locate import open_checkpoint, resolve
 from finback.hub.ollama import OllamaModel
@@ -114,10 +114,10 @@ def _tokenizer_files(name: str) -> TokenizerFiles:
         source = Folder(place if place.is_dir() else place.parent)
     else:
         within, cached = PurePosixPath(place.subfolder), place.cached(None)
-        if cached and str(within / "tokenizer.json") in cached.files:
-            source = Subfolder(cached, within)
+        if cached and tokenizer_file(here := Subfolder(cached, within)) in here.files:
+            source = here
         else:
             source = Subfolder(HubRepo(place, None), within)
-    if "tokenizer.json" not in source.files:
+    if tokenizer_file(source) not in source.files:
         raise InputError(f"{source.name} has no tokenizer.json. Give --tokenizer one that does.")
     return read_tokenizer_files(source)

@@ -1,6 +1,5 @@
 """From a GGUF file's vocabulary to a tokenizer.json."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,27 +7,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from finback.errors import InputError
+from finback.formats import bpe
 from finback.formats.base import TokenizerConfig, TokenizerFiles
 from finback.formats.gguf.config import Keys
 from finback.formats.gguf.container import Header, Strings
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _V3 = (
     r"\p{N}{1,3}",
     r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-    + _SPACES,
+    + bpe.SPACES,
 )
 
 
 def _words(digits: str) -> str:
     return (
-        rf"{_ENDINGS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}"
-        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+        rf"{bpe.ENDINGS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{bpe.SPACES}"
     )
 
 
@@ -37,6 +35,7 @@ class _Splitting(NamedTuple):
     whole_words: bool = False  # a word that is a token is not merged from its bytes
     nfc: bool = False
     adds_bos: bool = False  # unless the file says
+    lists_merges: bool = True  # or they follow from the order of the tokens
 
 
 _QWEN2 = _Splitting([_words("")], nfc=True)
@@ -45,17 +44,15 @@ _LLAMA3 = _Splitting([_words("{1,3}")], whole_words=True, adds_bos=True)
 _SPLITTINGS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    "smaug-bpe": _LLAMA3._replace(adds_bos=False),
+    **dict.fromkeys(("smaug-bpe", "glm4"), _LLAMA3._replace(adds_bos=False)),
+    "dbrx": _Splitting(_LLAMA3.patterns),  # also Phi-4's
+    "gpt-4o": _Splitting([bpe.O200K_WORDS], whole_words=True),  # gpt-oss's and Phi-4-mini's
+    "kimi-k2": _Splitting([bpe.KIMI_WORDS], whole_words=True, lists_merges=False),
     "deepseek-v3": _Splitting(_V3),
     "smollm": _Splitting([r"\p{N}", _GPT2]),
     "gpt-2": _Splitting([_GPT2]),
 }
-_BYTE_LEVEL = {
-    "type": "ByteLevel",
-    "add_prefix_space": False,
-    "trim_offsets": False,
-    "use_regex": False,
-}
+_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # of Phi-3's markers
 
 
 def read_tokenizer(header: Header) -> TokenizerFiles:
@@ -69,8 +66,9 @@ def read_tokenizer(header: Header) -> TokenizerFiles:
     ids = {f"{n}_token": keys.get(f"{n}_token_id", int, -1) for n in ("bos", "eos")}
     named: dict[str, Any] = {n: tokens.at(i) for n, i in ids.items() if 0 <= i < tokens.count}
     adds_bos = keys.get("add_bos_token", bool, splitting.adds_bos if splitting else True)
+    is_phi3 = Keys(header).get("general.architecture", str, "") == "phi3"
     return TokenizerFiles(
-        partial(_definition, keys, splitting),
+        partial(_definition, keys, splitting, strips=is_phi3 and kind == "llama"),
         header.origin,
         TokenizerConfig(**named, add_bos_token=adds_bos),
         Keys(header).get("tokenizer.chat_template", str, "") or None,
@@ -98,46 +96,38 @@ def _splitting(header: Header, size: int) -> _Splitting:
     return _SPLITTINGS[name]
 
 
-def _definition(keys: Keys, splitting: _Splitting | None) -> str:
+def _definition(keys: Keys, splitting: _Splitting | None, *, strips: bool) -> str:
+    """With `strips`, a marker takes the white space after it, which no file records."""
     tokens = keys.get("tokens", Strings).decode()
     types = _numbers(keys, "token_type", len(tokens), _NORMAL)
     while tokens and types[len(tokens) - 1] == _UNUSED:  # the output layer's padding
         tokens.pop()
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
-        {"id": index, "content": tokens[index], "special": bool(types[index] != _USER_DEFINED)}
-        | flags
+        bpe.added_token(
+            index,
+            tokens[index],
+            special=bool(types[index] != _USER_DEFINED),
+            rstrip=strips and tokens[index] not in _KEEP_SPACE,
+        )
         for index in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
     ]
-    rules = _byte_level(keys, splitting) if splitting else _sentencepiece(keys, vocabulary)
-    rules["model"] |= {"type": "BPE", "vocab": vocabulary}
-    return json.dumps({"version": "1.0", "added_tokens": added, **rules}, ensure_ascii=False)
-
-
-def _byte_level(keys: Keys, splitting: _Splitting) -> dict[str, Any]:
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in splitting.patterns
-    ]
-    merges = keys.get("merges", Strings).decode()
-    return {
-        "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", bool, splitting.nfc) else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
-        "decoder": _BYTE_LEVEL,
-        "model": {"merges": merges, "ignore_merges": splitting.whole_words},
-    }
+    if splitting is None:
+        return bpe.definition(vocabulary, added, _sentencepiece(keys, vocabulary))
+    merges = (
+        keys.get("merges", Strings).decode()
+        if splitting.lists_merges
+        else bpe.merges_of(tokens, vocabulary)
+    )
+    rules = bpe.byte_level(splitting.patterns, merges, whole_words=splitting.whole_words)
+    if keys.get("normalizer.nfc", bool, splitting.nfc):
+        rules["normalizer"] = {"type": "NFC"}
+    return bpe.definition(vocabulary, added, rules)
 
 
 def _sentencepiece(keys: Keys, vocabulary: dict[str, int]) -> dict[str, Any]:
-    """It merges the pair that makes the token with the best score, which BPE can be told to do."""
     scores = _numbers(keys, "scores", keys.get("tokens", Strings).count, 0).tolist()
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
-        for cut in range(1, min(len(token), 64))
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
-    ]
+    ranked = sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
     prefix = keys.get("add_space_prefix", bool, True)
     spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     back = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
@@ -151,7 +141,7 @@ def _sentencepiece(keys: Keys, vocabulary: dict[str, int]) -> dict[str, Any]:
             "type": "Sequence",
             "decoders": [back, {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
         },
-        "model": {"merges": merges, "byte_fallback": True},
+        "model": {"merges": bpe.merges_of(ranked, vocabulary), "byte_fallback": True},
     }
 
 
