@@ -1,160 +1,124 @@
-"""A dense layer and an expert layer of the 671B model at their true width, beside llama.cpp."""
+"""A few layers of a model with experts, at true width with random weights, beside llama.cpp."""
 
 import argparse
-import math
 import os
-import tempfile
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.llama_cpp_build import tool
+from benchmarks.slice_gguf import write_gguf
 from benchmarks.turns import ratio, spread, take_turns
-from benchmarks.workspace import ROOT, made
-from finback import LLM, machine
+from benchmarks.workspace import ROOT, made, run
+from finback import LLM, SamplingParams, machine
 from finback.bench.speed import Workloads, memory_bandwidth
 from finback.hub.catalog import CATALOG, Markers
-from finback.models.deepseek_v3 import DeepSeekV3
+from finback.models.llama import Llama
 
-NAME, TOKENS = "r1-0528-slice", 64
-# A small output layer, which in a slice would otherwise be nearly half of what a token reads.
-SLICE = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
-SLICE |= {"vocab_size": 4096, "quantization_config": None}
-
-
-def add_to_catalog() -> None:
-    whole = CATALOG["r1-0528"]
-    config, markers = whole.config | SLICE, Markers(0, 1, 2, 3, 4, 5)
-    CATALOG[NAME] = replace(whole, repo=NAME, config=config, markers=markers)
+TOKENS = 64
+ROWS = {
+    "decode": ("Decode", methodcaller("decode", 0, TOKENS)),
+    "depth": ("Decode at depth 512", methodcaller("decode", 512, TOKENS)),
+    "prefill": ("Prefill 256", methodcaller("prefill", 256)),
+}
 
 
-def gguf_shapes(config: DeepSeekV3) -> dict[str, tuple[int, ...]]:
-    """In llama.cpp's absorbed form, which is its fastest."""
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    latent, experts, width = config.latent, config.routing.experts, config.moe_intermediate_size
-
-    def mlp(suffix: str, size: int, *stack: int) -> dict[str, tuple[int, ...]]:
-        inward = {f"ffn_{name}{suffix}": (*stack, size, hidden) for name in ("gate", "up")}
-        return inward | {f"ffn_down{suffix}": (*stack, hidden, size)}
-
-    common = dict.fromkeys(["attn_norm", "ffn_norm"], (hidden,)) | {
-        "attn_q_a": (config.q_lora_rank, hidden),
-        "attn_q_a_norm": (config.q_lora_rank,),
-        "attn_q_b": (heads * (latent.nope_dim + latent.rope_dim), config.q_lora_rank),
-        "attn_kv_a_mqa": (latent.rank + latent.rope_dim, hidden),
-        "attn_kv_a_norm": (latent.rank,),
-        "attn_k_b": (heads, latent.rank, latent.nope_dim),
-        "attn_v_b": (heads, latent.value_dim, latent.rank),
-        "attn_output": (hidden, heads * latent.value_dim),
-    }
-    routed = (
-        {"ffn_gate_inp": (experts, hidden)} | mlp("_exps", width, experts) | mlp("_shexp", width)
-    )
-    found = dict.fromkeys(["token_embd", "output"], (config.vocab_size, hidden))
-    found["output_norm"] = (hidden,)
-    for index, own in enumerate([mlp("", config.intermediate_size), routed]):
-        found |= {f"blk.{index}.{name}": shape for name, shape in (common | own).items()}
-    return {f"{n}.weight": shape for n, shape in found.items()} | {
-        "blk.1.exp_probs_b.bias": (experts,)
-    }
+class Slice(NamedTuple):
+    model: str
+    changes: dict[str, Any]  # to its config
+    precision: str | None
+    quantizations: tuple[str, ...]  # of which llama.cpp takes its fastest
 
 
-def write_gguf(config: DeepSeekV3, file: Path) -> None:
-    """Every matrix but the router in Q4_0: fewer bytes than its own quantiser would leave."""
-    writer = gguf.GGUFWriter(file, "deepseek2", use_temp_file=True)
-    latent, routing = config.latent, config.routing
-    settings = {
-        "block_count": config.num_hidden_layers,
-        "context_length": 8192,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "vocab_size": config.vocab_size,
-        "tokenizer_model": "none",
-        "layer_norm_rms_eps": config.rms_norm_eps,
-        "head_count": config.num_attention_heads,
-        "head_count_kv": 1,
-        "q_lora_rank": config.q_lora_rank,
-        "kv_lora_rank": latent.rank,
-        "key_length": latent.rank + latent.rope_dim,
-        "value_length": latent.rank,
-        "key_length_mla": latent.nope_dim + latent.rope_dim,
-        "value_length_mla": latent.value_dim,
-        "rope_dimension_count": latent.rope_dim,
-        "leading_dense_block_count": config.first_k_dense_replace,
-        "expert_feed_forward_length": config.moe_intermediate_size,
-        "expert_count": routing.experts,
-        "expert_used_count": routing.chosen,
-        "expert_shared_count": config.n_shared_experts,
-        "expert_group_count": routing.groups,
-        "expert_group_used_count": routing.kept_groups,
-        "expert_weights_scale": routing.gain,
-        "expert_weights_norm": routing.normalize,
-        "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,
-    }
-    for key, value in settings.items():
-        getattr(writer, f"add_{key}")(value)
+_R1 = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
+SLICES = {
+    "r1-0528": Slice("r1-0528", _R1 | {"quantization_config": None}, "int4", ("Q4_0",)),
+    "qwen3-30b-a3b": Slice("qwen3-30b-a3b", {"num_hidden_layers": 4}, "int4", ("Q4_0", "Q4_K")),
+    # As both engines run it by default: MXFP4 experts, and all else in 8 bits.
+    "gpt-oss-20b": Slice("gpt-oss-20b", {"num_hidden_layers": 2}, None, ("MXFP4",)),
+    # Its rows are no multiple of 256, so it has no Q4_K.
+    "gpt-oss-20b-int4": Slice("gpt-oss-20b", {"num_hidden_layers": 2}, "int4", ("Q4_0",)),
+}
 
-    q4, noise = (
-        gguf.GGMLQuantizationType.Q4_0,
-        np.random.default_rng(0).normal(0, 0.02, 32 * 100_003),
-    )
-    blocks = gguf.quantize(noise.astype(np.float32), q4)
-    for name, shape in gguf_shapes(config).items():
-        if len(shape) == 1 or "gate_inp" in name:
-            writer.add_tensor(name, np.resize(noise + ("norm" in name), shape).astype(np.float32))
+
+class Sampled(Workloads):
+    """Greedy decoding of random weights soon repeats a token, whose experts would stay in the CPU's
+    cache. llama.cpp is fed random tokens, so Finback draws its own from all of them."""
+
+    def __init__(self, llm: LLM) -> None:
+        super().__init__(llm)
+        self.llm, self.random = llm, np.random.default_rng(1)
+        self.context = self.random.integers(llm.config.vocab_size, size=1024).tolist()
+
+    def decode(self, depth: int, count: int) -> float:
+        seed = int(self.random.integers(1 << 30))
+        params = SamplingParams(max_tokens=count + 1, temperature=2, seed=seed, ignore_eos=True)
+        [reply] = self.llm.generate([self.context[: max(depth, 1)]], params)
+        return reply.timings.tokens_per_second
+
+
+def open_slice(own: Slice, threads: int) -> LLM:
+    name, whole = f"{own.model}-slice", CATALOG[own.model]
+    # A small output layer, which in a slice would otherwise be half of what a token reads.
+    config = whole.config | own.changes | {"vocab_size": 4096}
+    CATALOG[name] = replace(whole, repo=name, config=config, markers=Markers(0, 1, 2, 3, 4, 5))
+    return LLM(name, load_format="dummy", precision=own.precision, device="cpu", threads=threads)
+
+
+def gguf_file(name: str, config: Llama, quantization: str) -> Path:
+    def make(folder: Path) -> None:
+        file = folder / "model.gguf"
+        if quantization == "Q4_K":  # which the gguf package cannot write
+            source = gguf_file(name, config, "Q4_0")
+            run(tool("llama-quantize"), "--allow-requantize", "--pure", source, file, "Q4_K_S")
+        elif quantization == "MXFP4":
+            write_gguf(config, file, Type.Q8_0, Type.MXFP4)
         else:
-            data = np.resize(blocks, math.prod(shape) // 32 * 18).reshape(*shape[:-1], -1)
-            writer.add_tensor(name, data, raw_dtype=q4)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+            write_gguf(config, file, Type.Q4_0, Type.Q4_0)
+
+    return made(f"{name}-gguf-{quantization}", make) / "model.gguf"
 
 
-def compare(threads: int, rounds: int) -> None:
-    llm = LLM(NAME, load_format="dummy", precision="int4", device="cpu", threads=threads)
-    folder = made(f"{NAME}-gguf", lambda folder: write_gguf(llm.config, folder / "model.gguf"))
-    theirs = LlamaCpp(NAME, {"Q4_0": folder / "model.gguf"}, threads)
-    ours, rates = Workloads(llm), {}
-    rows = {
-        "Decode": methodcaller("decode", 0, TOKENS),
-        "Decode at depth 512": methodcaller("decode", 512, TOKENS),
-        "Prefill 256": methodcaller("prefill", 256),
-    }
-    for row, work in rows.items():
+def compare(own: Slice, rows: list[str], threads: int, rounds: int) -> None:
+    llm, name = open_slice(own, threads), f"{own.model}-slice"
+    files = {each: gguf_file(name, llm.config, each) for each in own.quantizations}
+    ours, theirs, lines = Sampled(llm), LlamaCpp(name, files, threads), []
+    for row, work in map(ROWS.get, rows):
         theirs.tune(row, work)
         work(ours), work(theirs)  # to warm up
         runs = {"Finback": partial(work, ours), theirs.name: partial(work, theirs)}
-        rates[row] = take_turns(
-            row, runs | {"GB/s": lambda: memory_bandwidth(threads) / 1e9}, rounds
-        )
+        runs["GB/s"] = lambda: memory_bandwidth(threads) / 1e9
+        mine, other, bandwidths = take_turns(row, runs, rounds).values()
+        share = ""
+        if row.startswith("Decode"):
+            read = llm.plan.size.read_per_token(512 * ("depth" in row) + TOKENS // 2) / 1e9
+            share = f"{read * ratio(mine, bandwidths):.0%} of {spread(bandwidths)} GB/s"
+        cells = row, spread(mine), spread(other), f"{ratio(mine, other):.2f}x", share
+        lines.append(f"| {' | '.join(cells)} | {theirs.settings} |")
 
     print(f"{machine.cpu_name()}, {machine.instruction_set()}, {threads} threads, drafting off\n")
-    print("| Tokens/s | Finback | llama.cpp | Ratio |\n|---|---|---|---|")
-    for row, (mine, other, _) in ((row, own.values()) for row, own in rates.items()):
-        print(f"| {row} | {spread(mine)} | {spread(other)} | {ratio(mine, other):.2f}x |")
-    read, (mine, _, bandwidths) = (
-        llm.plan.size.read_per_token(TOKENS // 2) / 1e9,
-        rates["Decode"].values(),
+    print(
+        f"| Tokens/s | Finback, {llm.plan.precision} | llama.cpp | Ratio | Bandwidth | Its best |"
     )
-    share = read * ratio(mine, bandwidths)
-    print(f"\nA token reads {read:.3f} GB: decode uses {share:.0%} of {spread(bandwidths)} GB/s")
+    print("|---" * 6 + "|", *lines, sep="\n")
+    print(f"\nA token reads {llm.plan.size.read_per_token(TOKENS // 2) / 1e9:.3f} GB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("slice", nargs="?", choices=SLICES, default="r1-0528")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--threads", type=int, default=machine.default_threads())
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    add_to_catalog()
-    ROOT.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ROOT) as home:
-        os.environ["FINBACK_HOME"] = home
-        compare(arguments.threads, arguments.rounds)
+    os.environ["FINBACK_HOME"] = str(ROOT / "slices")  # so that each is packed once
+    compare(SLICES[arguments.slice], arguments.only, arguments.threads, arguments.rounds)
 
 
 if __name__ == "__main__":

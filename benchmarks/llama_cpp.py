@@ -93,6 +93,7 @@ class LlamaCpp:
         params.n_ctx, params.n_seq_max = streams * (depth + room), streams
         params.n_threads = params.n_threads_batch = self._threads
         params.n_batch, params.flash_attn_type = _BATCH, int(self.settings.flash)
+        params.swa_full = False  # sliding layers cache only their window
         if watch:
             params.cb_eval = watch
         context = api.llama_init_from_model(self._model, params)
