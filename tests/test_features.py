@@ -114,7 +114,7 @@ def bound(model, runner, precision, feature):
     """That of the coarsest rounding which the oracle has not had too."""
     if (model, precision) == ("ONNX", "int4"):
         precision = "fp32"  # its codes are kept
-    rounds_activations = model == "ONNX" or (model, runner) == ("V3 MXFP4", "native")
+    rounds_activations = model == "ONNX" or (model.endswith("MXFP4") and runner == "native")
     return max(
         BOUNDS[precision],
         BOUNDS["int8"] * rounds_activations,

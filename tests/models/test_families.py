@@ -10,7 +10,7 @@ from support import oracle, tiny
 from finback import LLM, InputError, SamplingParams
 
 TOKENS = tiny.tokens(400)
-FAMILIES = ["phi3", "phi4", "phi4-mini", "qwen2-sliding", "gpt-oss", "glm"]
+FAMILIES = ["phi3", "phi4", "phi4-mini", "qwen2-sliding", "qwen3-moe-sliding", "gpt-oss", "glm"]
 GREEDY = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, logprobs=0)
 
 exact_model = cache(oracle.model)

@@ -27,6 +27,16 @@ def save(root, name):
         path, exact = deepseek.quantize(save(root, "V3")[0], path, form, block=32)
     elif name == "V3":
         exact = deepseek.save(path, **_V3)
+    elif name == "GLM":  # V3's tensors, for the sake of their MTP layer
+        exact = deepseek.save(path, **_V3)
+        kinds = {"model_type": "glm4_moe_lite", "mlp_layer_types": ["dense", "sparse"]}
+        tiny.edit_json(path / "config.json", **kinds, num_nextn_predict_layers=1)
+    elif name == "gpt-oss MXFP4":
+        path, exact = tiny.with_mxfp4_experts(save(root, "gpt-oss")[0], path)
+    elif name == "Phi4-mini":  # as the start of a long text, since it is opened with a long context
+        rope = tiny.longrope(6, partial_rotary_factor=0.75, rope_theta=1e4)
+        tiny.save("phi4-mini-even", path, **_DENSE | rope)
+        return path, oracle.logits(path, TOKENS * 9)[: len(TOKENS)]
     else:
         exact = tiny.save(f"{name.lower()}-even", path, **_DENSE)
     return path, oracle.logits(exact, TOKENS)

@@ -95,6 +95,7 @@ _ALL["qwen2-sliding"] = (
     "qwen2",
     {"sliding_window": 50, "use_sliding_window": True, "max_window_layers": 1},
 )
+_ALL["qwen3-moe-sliding"] = ("qwen3_moe", _EXPERTS | _ALL["qwen2-sliding"][1])
 _OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 19, "head_dim": 20}
 _OSS |= {"rope_parameters": {"rope_type": "yarn", "truncate": False, **_SCALED}}
 _ALL["gpt-oss"] = (

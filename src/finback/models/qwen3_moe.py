@@ -13,7 +13,6 @@ from finback.models.qwen3 import Qwen3
 
 class Qwen3Moe(Qwen3):
     head_dim: HeadSize | None = None
-    max_window_layers: int = 0
     moe_intermediate_size: Count
     num_experts: int = Field(
         gt=0, le=4096, validation_alias=AliasChoices("num_experts", "num_local_experts")
@@ -35,6 +34,10 @@ class Qwen3Moe(Qwen3):
             router=f"{name}.gate",
             modules=lambda i: [f"{name}.experts.{i}.{p}_proj" for p in ("gate", "up", "down")],
         )
+
+    def layer_window(self, index: int) -> int | None:
+        """All layers slide or none, whatever max_window_layers says."""
+        return self.sliding_window if self.use_sliding_window else None
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
