@@ -57,6 +57,8 @@ def run(runner, batch):
         pytest.param("qwen3", "fp32", 1e-9, marks=pytest.mark.slow),
         pytest.param("llama-biased", "fp16", 1e-4, marks=pytest.mark.slow),
         pytest.param("llama", "int8", 1e-4, marks=pytest.mark.slow),
+        pytest.param("gpt-oss", "fp32", 1e-9, marks=pytest.mark.slow),
+        pytest.param("phi4-mini", "fp32", 1e-9, marks=pytest.mark.slow),
         ("qwen2", "bf16", 64e-4),  # KL goes with the square of the error, which is 8 times fp16's
     ],
 )
@@ -227,6 +229,25 @@ def test_a_faulty_kernel_is_named_and_the_plain_forms_take_over(
         assert f"fail their check on {device.name}: {name} " in caplog.text
         runner.allocate(pages)
         assert oracle.relative_error(llm.logits(TOKENS), wanted) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "phi3"])
+def test_sliding_layers_keep_only_their_window(tiny_model, pytestconfig, name):
+    """The second prompt branches off within a page, which is then copied."""
+    folder, first = tiny_model(name), tiny.tokens(600)
+    options = {"runner": "torch", "precision": "fp32", "max_num_batched_tokens": 64}
+    options |= {"device": "auto" if pytestconfig.getoption("--gpu") else "cpu", "max_num_seqs": 2}
+    with LLM(folder, **options) as llm:
+        prompts = [first, first[:590] + TOKENS[:9]]
+        replies = [llm.generate([prompt], GREEDY)[0] for prompt in prompts]
+        pools = llm.load().runner.program.cache.pools
+        sliding = [pool.shape[1] for (*_, slides), pool in pools.items() if slides]
+    assert sliding == [llm.plan.window_page_count] and sliding[0] * 32 < 600
+    assert replies[1].usage.cached_tokens == 590
+    for prompt, reply in zip(prompts, replies, strict=True):
+        exact = oracle.logits(folder, prompt + reply.token_ids)[len(prompt) - 1 : -1, : tiny.TOKENS]
+        ours = [said.logprob for said in reply.logprobs]
+        np.testing.assert_allclose(ours, oracle.log_softmax(exact).max(1), atol=1e-4)
 
 
 def test_scoring_a_prompt_holds_few_logits_at_once(open_runner, monkeypatch):

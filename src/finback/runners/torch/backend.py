@@ -15,6 +15,7 @@ from finback.runners.torch.activations import activations
 class TorchBackend(GraphBackend):
     devices = ("auto", "cpu", "cuda", "rocm")
     default_method = "none"  # speculation would undo the overlap of steps
+    has_window_pages = True
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         has_small_floats = checkpoint.encoding_of and not checkpoint.precision

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.runners.memory import reserve
 
-_Kind: TypeAlias = tuple[torch.dtype, tuple[int, ...]]  # a page's type and shape
+_Kind: TypeAlias = tuple[torch.dtype, tuple[int, ...], bool]  # type, shape, and whether it slides
 
 
 class Cache:
@@ -21,25 +21,32 @@ class Cache:
     """
 
     def __init__(self, place: torch.device) -> None:
-        self._place = place
+        self._place, self._page_count = place, 0
         self._layers: Counter[_Kind] = Counter()
         self.pools: dict[_Kind, Tensor] = {}  # [layer, page, ...]
 
-    def add_layer(self, dtype: torch.dtype, *page: int) -> Callable[[], Tensor]:
-        index = self._layers[dtype, page]
-        self._layers[dtype, page] += 1
-        return lambda: self.pools[dtype, page][index]
+    def add_layer(self, dtype: torch.dtype, *page: int, slides: bool) -> Callable[[], Tensor]:
+        """One that `slides` has the window pages, which are numbered after the others."""
+        index = self._layers[kind := (dtype, page, slides)]
+        self._layers[kind] += 1
+        return lambda: self.pools[kind][index]
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, window_pages: int) -> None:
         """Not zeroed: nothing reads a position before it is written."""
         self.pools.clear()
-        for (dtype, page), layers in self._layers.items():
-            self.pools[dtype, page] = self._empty((layers, pages, *page), dtype)
+        self._page_count = pages
+        for kind, layers in self._layers.items():
+            dtype, page, slides = kind
+            self.pools[kind] = self._empty(
+                (layers, window_pages if slides else pages, *page), dtype
+            )
 
     def copy(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
-            for pool in self.pools.values():
-                pool[:, target] = pool[:, source]
+            first = self._page_count * (is_window := source >= self._page_count)
+            for (_, _, slides), pool in self.pools.items():
+                if slides == is_window:
+                    pool[:, target - first] = pool[:, source - first]
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

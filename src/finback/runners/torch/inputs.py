@@ -1,7 +1,7 @@
 """A batch on the device: views of one buffer that never moves, filled by one copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -41,11 +41,16 @@ class Inputs:
     prompts: Tensor  # and of at most PROMPT_TILE
     expansions: Sequence[tuple[Tensor, Tensor]]  # for latent attention, as in queries.py
     pages: Tensor
+    window_slots: Tensor  # for sliding layers, if they have pages of their own
+    window_pages: Tensor
     sampled: Tensor  # the tokens of the pass before
     given: Tensor  # for an MTP layer, each row's hidden state
     states: Tensor  # where the pass is to leave its own
     longest: int
     capacity: int  # the rows that each rank brings to an exchange
+
+    def sliding(self) -> "Inputs":
+        return replace(self, slots=self.window_slots, pages=self.window_pages)
 
     def known_tokens(self) -> Tensor:
         """With the last pass's draws in place of their stand-ins. One that failed is token 0."""
@@ -62,6 +67,7 @@ class Staging:
         *,
         longest: int = 1,
         latent: bool = False,
+        window_pages: bool = False,
         state_size: int = 0,
     ) -> None:
         """A sequence with more than `longest` rows is a prompt."""
@@ -70,6 +76,9 @@ class Staging:
         tiles = max_rows + 2 * (max_rows + max_rows // PROMPT_TILE)
         size = 4 * max_rows + len(FIELDS) * tiles + 8 * _ALIGNMENT + max_pages
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
+        self._room = max_rows + -max_rows % _ALIGNMENT  # for slots, before the window pages
+        self._windows = self._buffer.new_zeros((self._room + max_pages) * window_pages)
+        self.first_window_page = 0  # its number
         self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
         self.given, self.states = (
             torch.zeros((max_rows, state_size), dtype=torch.float32, device=device.place)
@@ -92,6 +101,8 @@ class Staging:
             prompts=prompts,
             expansions=expansions,
             pages=self._buffer[spans[-1].start :],
+            window_slots=self._windows[: len(tokens)],
+            window_pages=self._windows[self._room :],
             sampled=self.sampled,
             given=self.given[: len(tokens)],
             states=self.states[: len(tokens)],
@@ -104,7 +115,14 @@ class Staging:
         to be expanded, which a graph has no room for."""
         streams = queries.sequences(batch)
         tables = np.repeat(batch.page_starts[:-1], streams[:, ROWS])
-        slots = batch.pages[tables + batch.positions // PAGE] * PAGE + batch.positions % PAGE
+        places, within = tables + batch.positions // PAGE, batch.positions % PAGE
+        slots = batch.pages[places] * PAGE + within
+        if len(self._windows):
+            own = batch.window_pages  # a rehearsal has none, and takes the same numbers
+            own = batch.pages if own is None else own - self.first_window_page
+            host = np.concatenate([np.full(self._room, -1, np.int32), own])
+            host[: len(slots)] = own[places] * PAGE + within
+            self._device.send(host, into=self._windows[: len(host)])
         prompts = own = long_prompts = streams[:0]
         if (is_prompt := streams[:, ROWS] > self.longest).any():
             streams, prompts = streams[~is_prompt], streams[is_prompt]

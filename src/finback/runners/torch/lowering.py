@@ -42,9 +42,13 @@ Call: TypeAlias = Callable[..., Values]  # takes the inputs and what a step read
 
 
 class Lowering:
-    """`floats` is the type of the activations and the cache."""
+    """`floats` is the type of the activations and the cache. Sliding layers keep all positions
+    unless there are `window_pages`."""
 
-    def __init__(self, graph: Graph, floats: Encoding, loader: Loader, device: Device) -> None:
+    def __init__(
+        self, graph: Graph, floats: Encoding, loader: Loader, device: Device, window_pages: bool
+    ) -> None:
+        self._window_pages = window_pages
         self._floats = cached = floats
         self._wire = FLOAT_TYPES[cached.precision]
         if not (device.is_gpu or device.kernels):
@@ -127,11 +131,12 @@ class Lowering:
 
     def _attention(self, node: Attention) -> Call:
         frequencies, gain = self._tensor(node.rope.frequencies), node.rope.gain
-        layer = self._pages(node, 2, node.kv_heads, PAGE, node.head_size)
+        slides = self._window_pages and bool(node.window)
+        layer = self._pages(node, 2, node.kv_heads, PAGE, node.head_size, slides=slides)
         sinks = self._loader.vector(node.sinks) if node.sinks else None
 
         def call(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Values:
-            pages = layer()
+            pages, inputs = layer(), inputs.sliding() if slides else inputs
             q = self.ops.rope_and_cache(q, k, v, frequencies, gain, pages, inputs)
             return {node.out: self.ops.attention(q, pages, node.scale, inputs, node.window, sinks)}
 
@@ -184,5 +189,5 @@ class Lowering:
             self.assists.append(partial(exchange, x, weights.int(), weights))
         return call
 
-    def _pages(self, node: Cached, *shape: int) -> Callable[[], Tensor]:
-        return self.cache.add_layer(self._fp8 if node.fp8 else self._cached, *shape)
+    def _pages(self, node: Cached, *shape: int, slides: bool = False) -> Callable[[], Tensor]:
+        return self.cache.add_layer(self._fp8 if node.fp8 else self._cached, *shape, slides=slides)

@@ -23,8 +23,15 @@ _Step = tuple[Node, Call, set[Value]]  # with the values that it is the last to 
 class Program:
     """Its body needs every row. Its head needs only those whose logits are wanted."""
 
-    def __init__(self, graph: Graph, floats: Encoding, loader: Loader, device: Device) -> None:
-        self.lowering = lowering = Lowering(graph, floats, loader, device)
+    def __init__(
+        self,
+        graph: Graph,
+        floats: Encoding,
+        loader: Loader,
+        device: Device,
+        window_pages: bool = False,
+    ) -> None:
+        self.lowering = lowering = Lowering(graph, floats, loader, device, window_pages)
         self.cache, self.logits = lowering.cache, graph.outputs["logits"]
         self._states, graph = graph.outputs.get("states"), fused(graph)
         cut = next(i for i, node in enumerate(graph.nodes) if isinstance(node, SelectRows))

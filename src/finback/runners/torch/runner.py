@@ -49,6 +49,7 @@ class TorchRunner:
         max_rows: int,
         max_sequences: int,
         eager: bool,
+        window_pages: bool = False,
         drafts: int = 0,
         drafts_for: "TorchRunner | None" = None,
     ) -> None:
@@ -57,13 +58,15 @@ class TorchRunner:
         self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
         self._sequences, self._vocabulary = min(max_sequences, max_rows), vocabulary
         self._shapes = Shapes(max_rows, self._sequences, 1 + drafts)
-        self.program, states = Program(graph, floats, loader, device), graph.outputs.get("states")
+        self.program = Program(graph, floats, loader, device, window_pages)
+        states = graph.outputs.get("states")
         self._staging = Staging(
             device,
             max_rows,
             max(self._sequences * (context // PAGE + 1), max_rows),
             longest=1 + drafts,
             latent=any(graph.of_kind(LatentAttention)),
+            window_pages=window_pages,
             state_size=states.width if states else 0,
         )
         self._model_states = drafts_for._staging.states if drafts_for else None
@@ -98,13 +101,13 @@ class TorchRunner:
         logits = 2 * 4 * self.program.logits.width * self._shapes.most_wanted
         return peak + logits + peak * self._shapes.most_rows // self.max_rows
 
-    def allocate(self, page_count: int) -> None:
+    def allocate(self, page_count: int, window_page_count: int = 0) -> None:
         """Makes the cache, and then the graphs, which hold its address."""
-        self.program.cache.allocate(page_count)
-        self.page_count = page_count
+        self.program.cache.allocate(page_count, window_page_count)
+        self.page_count = self._staging.first_window_page = page_count
         if self.device.is_gpu and self.device.kernels:
             # On AMD's cards Triton compiles anew for memory past 2 GB, as this cache may be.
-            rows = min(self.max_rows, page_count * PAGE)
+            rows = min(self.max_rows, min(page_count, window_page_count or page_count) * PAGE)
             self._rehearse(rehearsal.largest(self._vocabulary, rows))
         if self.overlaps:
             with self.device.current():
@@ -178,10 +181,10 @@ class TorchRunner:
 
     @contextmanager
     def _scratch(self, pages: int) -> Iterator[None]:
-        self.program.cache.allocate(pages)
+        self.program.cache.allocate(pages, pages)
         self.page_count = pages
         yield
-        self.program.cache.allocate(0)
+        self.program.cache.allocate(0, 0)
 
     def _rehearse(self, *batches: Batch) -> None:
         for batch in batches:

@@ -39,18 +39,18 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
         variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
         weights = quantized_once(CacheFile(name, variant), weights, wanted, plan.threads)
     try:
-        runner, *mtp = _runners(plan, weights, graphs)
+        (runner, *mtp), windows = _runners(plan, weights, graphs)
     except torch.OutOfMemoryError:
         raise FinbackError(
             f"{plan.device} ran out of memory while {name} was loading. Free some, "
             "or lower --gpu-memory-utilization or --max-num-batched-tokens."
         ) from None
     keep = runner.page_count if plan.gpu else kept_pages(plan)
-    return Loaded(runner, keep, plan.max_sequences, *mtp)
+    return Loaded(runner, keep, plan.max_sequences, next(iter(mtp), None), windows)
 
 
-def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRunner]:
-    """The model's runner, and that of its MTP layer, which has as many pages."""
+def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> tuple[list[TorchRunner], int]:
+    """The model's runner and that of its MTP layer, which has as many pages; the window pages."""
     options, device = plan.options, devices.open_device(gpu=plan.gpu is not None)
     if not plan.gpu:
         torch.set_num_threads(plan.threads)
@@ -67,6 +67,7 @@ def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRun
         max_rows=plan.max_rows,
         max_sequences=plan.max_sequences,
         eager=options.enforce_eager,
+        window_pages=bool(plan.window_page_count),
         drafts=options.most_drafts,
     )
     runners = [new_runner(graphs[0])]
@@ -79,11 +80,11 @@ def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> list[TorchRun
         for_passes = sum(runner.profile() for runner in runners)
         count = _page_count(device.room(options.gpu_share) - for_passes, plan)
         log.debug("Passes take %d bytes, and the cache has %d pages.", for_passes, count)
-    if options.tensor_parallel_size > 1:  # one page table serves them all
-        count = collectives.least(count, device.place)
+    # One page table serves all ranks.
+    count, windows = (collectives.least(n, device.place) for n in (count, plan.window_page_count))
     for runner in runners:
-        runner.allocate(count)
-    return runners
+        runner.allocate(count, windows)
+    return runners, windows
 
 
 def check_kernels(runners: list[TorchRunner]) -> None:
@@ -103,9 +104,10 @@ def check_kernels(runners: list[TorchRunner]) -> None:
 
 def _page_count(memory: int, plan: Plan) -> int:
     """In that much of a GPU's memory, and never too few for the promised context."""
-    options, page = plan.options, plan.page_size * plan.size.kv_per_token
-    if options.kv_cache_memory:
-        return options.kv_cache_memory // page
+    options, windows = plan.options, plan.cache_bytes(0)
+    page, memory = plan.cache_bytes(plan.page_size) - windows, memory - windows
+    if options.kv_cache_memory or not page:
+        return plan.page_count
     one_sequence = -(-plan.context // plan.page_size)
     pages, useful = max(memory // page, one_sequence), plan.max_sequences * one_sequence
     return pages if options.gpu_memory_utilization else min(pages, useful)
