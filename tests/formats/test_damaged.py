@@ -120,7 +120,7 @@ def test_any_one_file_missing_empty_or_a_folder(folders, model, tmp_path):
         kept.rename(path)
 
 
-@pytest.mark.parametrize("name", ["r1-8b", "r1-0528-8b", "r1-0528"])
+@pytest.mark.parametrize("name", ["r1-8b", "r1-0528-8b", "r1-0528", "gpt-oss-20b", "phi-4-mini"])
 def test_every_value_in_every_field_of_a_config(name):
     """None may reach arithmetic that overflows, or a loop that would not end."""
     sound = CATALOG[name].config | {"head_dim": 128, "use_sliding_window": True}

@@ -127,3 +127,15 @@ def test_a_config_that_is_wrong_or_of_another_form_is_refused(
     tiny.edit_json(folder / "config.json", quantization_config=FORMS[form][0] | change)
     with pytest.raises(InputError, match=cause):
         LLM(folder)
+
+
+@pytest.mark.parametrize("form", ["awq", "gptq, zeros", "compressed"])
+def test_fused_projections_keep_their_codes(tiny_model, tmp_path, form, caplog):
+    folder, exact = quantized(tiny_model("phi3-even"), tmp_path, form)
+    llm = LLM(folder)
+    weights, floats = (
+        each.plan.checkpoint.weights(llm.plan.graph.shapes) for each in (llm, LLM(exact, lazy=True))
+    )
+    assert all(np.array_equal(weights.floats(name), floats.floats(name)) for name in floats.tensors)
+    assert oracle.median_kl(oracle.logits(exact, TOKENS), llm.logits(TOKENS)) < 0.004
+    assert "not used" not in caplog.text

@@ -79,7 +79,7 @@ def unstacked(
 
     def take(name: str, expert: int, shape: tuple[int, ...]) -> StoredTensor:
         if (stack := stored.get(name)) is None or stack.shape != (count, *shape):
-            raise _misshapen(name, stack and stack.shape, (count, *shape))
+            raise _misshapen(name, stack.shape if stack else None, (count, *shape))
         rest.pop(name, None)
         size = (stack.stop - stack.start) // count
         start = stack.start + expert * size
