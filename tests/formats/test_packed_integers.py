@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import oracle, tiny
+from support import deepseek, gguf_files, oracle, tiny
 
 from finback import LLM, InputError
 
@@ -69,12 +69,12 @@ def stored(form, codes, scales, zeros, groups):
     return own | ({"weight_g_idx": groups} if reordered else {})
 
 
-def quantized(source, target, form):
+def quantized(source, target, form, only="", **more):
     """The checkpoint, and a copy with its values in floats."""
     random, (settings, has_zeros, reordered), packed = np.random.default_rng(0), FORMS[form], {}
 
     def round_all(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if name.endswith("_proj.weight") and only in name]:
             rows, columns = tensors[name].shape
             codes = random.integers(0, 16, (rows, columns))
             scales = random.uniform(0.01, 0.04, (rows, columns // GROUP)).astype(np.float16)
@@ -96,7 +96,7 @@ def quantized(source, target, form):
 
     tiny.edit_weights(exact := tiny.copy(source, target / "exact"), round_all)
     tiny.edit_weights(folder := tiny.copy(source, target / "model"), pack_all)
-    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    tiny.edit_json(folder / "config.json", quantization_config=settings | more)
     return folder, exact
 
 
@@ -138,4 +138,16 @@ def test_fused_projections_keep_their_codes(tiny_model, tmp_path, form, caplog):
     )
     assert all(np.array_equal(weights.floats(name), floats.floats(name)) for name in floats.tensors)
     assert oracle.median_kl(oracle.logits(exact, TOKENS), llm.logits(TOKENS)) < 0.004
+    assert "not used" not in caplog.text
+
+
+def test_only_the_routed_experts_may_be_packed_as_kimis_are(tmp_path, runner, caplog):
+    source = deepseek.save(tmp_path / "source", **gguf_files.V3_SIZES, num_hidden_layers=2)
+    floats = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"]
+    folder, exact = quantized(source, tmp_path, "compressed", ".experts.", ignore=floats)
+    tiny.edit_json(folder / "config.json", model_type="kimi_k2")
+    llm = LLM(folder, runner=runner)
+    matrices = [param for node in llm.plan.graph.nodes for param in node.matrices]
+    assert all((param.encoding.bits == 4) == (".experts." in param.name) for param in matrices)
+    assert oracle.median_kl(oracle.logits(exact, TOKENS), llm.logits(TOKENS)) < 0.006
     assert "not used" not in caplog.text

@@ -124,8 +124,9 @@ class PackedIntegers(Document):
     def skips(self, module: str) -> bool:
         raise NotImplementedError
 
-    def encoding(self, tensor: str) -> Encoding:
-        module = tensor.removesuffix(".weight")
+    def encoding(self, tensor: str) -> Encoding | None:
+        if (module := tensor.removesuffix(".weight")) == tensor:  # a part that only GGUF stores
+            return None
         is_own = not (module.endswith(_NEVER) or self.layout.reordered)
         is_own = is_own and not (self.skips(module) or self.skips(fused_name(module)))
         return self.layout.encoding if is_own else INT8
