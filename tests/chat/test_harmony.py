@@ -13,11 +13,13 @@ from support.chats import ANSWER, NEXT, QUESTION, SYSTEM, calling, with_text_arg
 
 from finback import SamplingParams
 from finback.chat.prompt import PromptBuilder
+from finback.engine.drafts import NO_DRAFTS, ROOT
 from finback.formats import bpe
 from finback.formats.base import TokenizerConfig, TokenizerFiles
 from finback.formats.tiktoken import read_ranks
 from finback.generation.calls import joined
 from finback.generation.parser import ReplyParser
+from finback.generation.steering import Steering
 from finback.tokenizer.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
@@ -144,6 +146,22 @@ HEADERS = [
     " to=functions.weather<|channel|>commentary json",
     "<|channel|>final",
 ]
+
+
+@pytest.fixture(scope="module")
+def steering(prompter):
+    return Steering(prompter, prompter.tokenizer.size, prompter.end_tokens([prompter.turn_end]))
+
+
+@pytest.mark.parametrize("header", HEADERS)
+def test_the_grammar_allows_each_header_in_its_usual_tokens(prompter, steering, encoding, header):
+    params = SamplingParams(tools=TOOLS)
+    grammar = steering.rules(prompter.prompt("Go", params), params).grammar
+    reply = f"<|start|>assistant{header}<|message|>" + '{"also":["a","b"],"city":"Tromsø"}'
+    reply += "<|call|>" if "functions" in header else "<|return|>"
+    for token in encoding.encode(reply, allowed_special="all"):
+        assert grammar.masks(NO_DRAFTS)[ROOT][token // 32] >> token % 32 & 1
+        grammar.advance(token)
 
 
 @settings(max_examples=200)

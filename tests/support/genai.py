@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import runpy
 import sys
 import warnings
@@ -43,7 +44,8 @@ def generator(folder, **search):
 
 def greedy(folder, prompt, count):
     """The tokens, and the logits from which each was chosen."""
-    running = generator(folder, max_length=1024, min_length=1024)
+    most = min(1024, _settings(folder)["context_length"])
+    running = generator(folder, max_length=most, min_length=most)
     running.append_tokens(np.array(prompt, np.int32))
     tokens, rows = [], []
     for _ in range(count):
@@ -64,7 +66,11 @@ def outputs(graph, tokens):
     inputs = {}
     for each in session.get_inputs():
         if each.name not in feeds:
-            size = each.shape[3] if isinstance(each.shape[3], int) else _head_size(graph)
+            size = (
+                each.shape[3]
+                if isinstance(each.shape[3], int)
+                else _settings(graph.parent)["decoder"]["head_size"]
+            )
             feeds[each.name] = np.zeros((1, each.shape[1], 0, size))
         inputs[each.name] = np.array(feeds[each.name], types[each.type])
     names = [each.name for each in session.get_outputs()]
@@ -75,8 +81,5 @@ def logits(graph, tokens):
     return outputs(graph, tokens)["logits"][0].astype(np.float32)
 
 
-def _head_size(graph):
-    import json
-
-    settings = json.loads((graph.parent / "genai_config.json").read_bytes())
-    return settings["model"]["decoder"]["head_size"]
+def _settings(folder):
+    return json.loads((folder / "genai_config.json").read_bytes())["model"]

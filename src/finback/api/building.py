@@ -19,12 +19,14 @@ from finback.export.initializers import Initializers
 from finback.export.lowering import scope_of
 from finback.export.target import Target
 from finback.files import storage
+from finback.formats.base import Checkpoint
 from finback.generation.requests import default_sampling
 from finback.graph.graph import Graph
-from finback.graph.ops import Embed, Linear, Node
+from finback.graph.ops import Attention, Embed, Linear, Node
 from finback.graph.passes.precision import Recipe, with_precision
 from finback.hub.locate import open_checkpoint
 from finback.loading.model import Model
+from finback.loading.plan import longest_context
 from finback.loading.quantizing import with_quantizer
 from finback.models.registry import read_config
 from finback.options import BuildOptions, ModelOptions
@@ -53,11 +55,7 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     checkpoint, recipe = open_checkpoint(model, what), Recipe.of(what)
     if checkpoint.format == "onnx":
         raise InputError(f"{checkpoint.name} is ONNX already. Build from its safetensors.")
-    if layers := how.num_hidden_layers:
-        first_layers = {**checkpoint.config, "num_hidden_layers": layers}
-        graph = read_config(replace(checkpoint, config=first_layers)).graph()
-    else:
-        graph = read_config(checkpoint).graph()
+    graph = _graph(checkpoint, what, how.num_hidden_layers)
     target.check(graph, checkpoint.name)
     graph = _with_exceptions(with_precision(graph, recipe), how)
     opened, threads = Model(checkpoint, what), what.threads or machine.default_threads()
@@ -94,6 +92,21 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
             _self_check(opened, staging, layout, target)
         folder.write_json(staging / "genai_config.json", genai_config)
     return destination
+
+
+def _graph(checkpoint: Checkpoint, options: ModelOptions, layers: int | None) -> Graph:
+    """As it is run at the folder's context, which picks LongRoPE's factors."""
+    if layers:
+        checkpoint = replace(checkpoint, config={**checkpoint.config, "num_hidden_layers": layers})
+    config = read_config(checkpoint)
+    context = longest_context(checkpoint, config, options)
+
+    def without_idle_window(node: Node) -> Node:
+        if isinstance(node, Attention) and node.window >= context:
+            return replace(node, window=0)
+        return node
+
+    return config.for_context(context).graph().rewritten(without_idle_window)
 
 
 def _with_exceptions(graph: Graph, options: BuildOptions) -> Graph:

@@ -143,8 +143,11 @@ class Lowering:
         if qkv[0] is None:
             qkv = [self.values[value] for value in node.inputs]
         if tables and positions.ids is not None:
-            form = {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0}
-            for i, which in enumerate("qk"):
+            turned = 2 * len(node.rope.frequencies)
+            is_partial = turned < node.head_size  # or else the tables tell it a head's size
+            for i, (which, heads) in enumerate([("q", node.heads), ("k", node.kv_heads)]):
+                form = {"interleaved": 0, "num_heads": heads * is_partial}
+                form["rotary_embedding_dim"] = turned * is_partial
                 operands = (qkv[i], positions.ids, *tables)
                 qkv[i] = self._onnx.op(
                     f"{scope}/{which}_rotary", "RotaryEmbedding", *operands, **form
@@ -159,7 +162,7 @@ class Lowering:
             num_heads=node.heads,
             kv_num_heads=node.kv_heads,
             scale=node.scale,
-            local_window_size=-1,
+            local_window_size=node.window or -1,
             softcap=0.0,
             do_rotary=int(bool(tables)),
             rotary_interleaved=0,

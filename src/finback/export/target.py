@@ -18,6 +18,7 @@ _NEAREST: dict[tuple[Device, str], Precision] = {
     ("dml", "fp32"): "fp16",
     ("dml", "bf16"): "fp16",
 }
+_AS_IT_IS = "`finback run` takes it as it is."
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,25 @@ class Target:
         return self.device == "dml"
 
     def check(self, graph: Graph, model: str) -> None:
-        if any(graph.of_kind(LatentAttention)) or any(graph.of_kind(Experts)):
+        lacking = {
+            "latent attention": any(graph.of_kind(LatentAttention)),
+            "experts": any(graph.of_kind(Experts)),
+            "attention sinks": any(node.sinks for node in graph.of_kind(Attention)),
+        }
+        if needed := " or ".join(name for name, is_needed in lacking.items() if is_needed):
             raise InputError(
-                f"A GenAI folder has no latent attention or experts, which {model} needs."
+                f"`finback build` writes no {needed}, which {model} needs. {_AS_IT_IS}"
             )
         for node in graph.of_kind(Attention):
-            if node.head_size % 16:
+            turned = 2 * len(node.rope.frequencies)
+            for what, size in (("head size", node.head_size), ("width of rope", turned)):
+                if size % 16:
+                    raise InputError(
+                        f"ONNX Runtime's attention needs a {what} that is a multiple of 16, and "
+                        f"this model's is {size}. {_AS_IT_IS}"
+                    )
+            if node.window and self.is_directml:
                 raise InputError(
-                    "ONNX Runtime's attention needs a head size that is a multiple of 16, and this "
-                    f"model's is {node.head_size}. `finback run` takes it as it is."
+                    f"A dml folder has no sliding window, which {model} needs past {node.window} "
+                    f"tokens. Build it with --max-model-len {node.window}, or for cpu or cuda."
                 )

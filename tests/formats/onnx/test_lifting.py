@@ -136,7 +136,6 @@ def bend_the_table(graph):
 
 
 CHANGES = {
-    "local_window_size=8": with_attribute("GroupQueryAttention", local_window_size=8),
     "softcap=2": with_attribute("GroupQueryAttention", softcap=2.0),
     "rotary_interleaved=1": with_attribute("GroupQueryAttention", rotary_interleaved=1),
     "has the scale": with_attribute("GroupQueryAttention", scale=0.5),
@@ -155,6 +154,14 @@ def test_a_graph_with_one_change_is_not_lifted_and_still_answers_right(stock, tm
     check(folder, folder / "model.onnx", ["onnxruntime"], BOUNDS["fp32"])
     with pytest.raises(InputError, match=reason):
         LLM(folder, runner="native")
+
+
+def test_a_window_on_one_layer_is_lifted(stock, tmp_path):
+    slide = with_attribute("GroupQueryAttention", local_window_size=8)
+    folder = edited(stock(), tmp_path / "out", slide)
+    original = genai.logits(stock() / "model.onnx", TOKENS)
+    assert oracle.mean_kl(original, genai.logits(folder / "model.onnx", TOKENS)) > 1e-6
+    check(folder, folder / "model.onnx", ["native", "onnxruntime"], BOUNDS["fp32"])
 
 
 def test_a_mask_that_is_not_causal_is_noticed(stock, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 from finback.formats.onnx import operators
 from finback.formats.onnx.operators import Norm, Projection
 from finback.formats.onnx.plumbing import Plumbing
+from finback.formats.onnx.tables import TableReader, Tables
 from finback.formats.onnx.walker import ANY, Walker, require
 
 # The attributes that each operator may have, with the values that they may take.
@@ -16,15 +17,16 @@ _GROUPED: dict[str, Any] = {
     "scale": ANY,
     "do_rotary": [0, 1],
     "rotary_interleaved": [0],
-    "local_window_size": [-1],
+    "local_window_size": ANY,
+    "sliding_window_cache": [0, 1],  # only how ONNX Runtime lays its own cache out
     "softcap": [0],
     "smooth_softmax": [-1, 0],
 }
 _MULTI_HEAD: dict[str, Any] = {"num_heads": ANY, "scale": ANY, "unidirectional": [0]}
 _ROTARY: dict[str, Any] = {
     "interleaved": [0],
-    "num_heads": [0],
-    "rotary_embedding_dim": [0],
+    "num_heads": ANY,
+    "rotary_embedding_dim": ANY,
     "scale": [1],
 }
 
@@ -33,75 +35,84 @@ _ROTARY: dict[str, Any] = {
 class Attention:
     projections: list[Projection]  # Q, K and V
     head_norms: list[Norm]  # of Q and K, or none
-    tables: tuple[str, str] | None  # rope's cosines and sines, unless the layer has no rope
+    tables: Tables | None  # unless the layer has no rope
     cache: tuple[str, str, str, str]  # past keys and values, then present ones
     heads: int
     lengths: tuple[str, ...] = ()  # the values that tell it how much of the cache is in use
+    window: int = 0
 
 
-def attention(walker: Walker, plumbing: Plumbing, value: str) -> Attention:
-    multi_head = walker.kind(value) == "MultiHeadAttention"
-    found, scale = (_multi_head if multi_head else _grouped)(walker, plumbing, value)
-    size = found.projections[0].weight.shape[0] / found.heads
-    if found.tables:
-        require(2 * walker.tensor(found.tables[0]).shape[1] == size, "rope turns part of a head")
-    usual = not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6)
-    require(usual, f"{value} has the scale {scale}")
-    return found
+class AttentionReader:
+    def __init__(self, walker: Walker, plumbing: Plumbing) -> None:
+        self._walker, self._plumbing = walker, plumbing
+        self._tables = TableReader(walker, plumbing)
 
+    def read(self, value: str, width: int) -> Attention:
+        """`width` is that of all its heads together."""
+        multi_head = self._walker.kind(value) == "MultiHeadAttention"
+        found, scale = (self._multi_head if multi_head else self._grouped)(value, width)
+        size = width / found.heads
+        require(found.projections[0].weight.shape[0] == width, f"{value} has other heads")
+        require(not found.tables or found.tables.turned <= size, "rope turns more than a head")
+        usual = not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6)
+        require(usual, f"{value} has the scale {scale}")
+        return found
 
-def _grouped(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
-    inputs, form, outputs = walker.take(value, "GroupQueryAttention", 9, **_GROUPED)
-    q, k, v, past_keys, past_values, last, total, cos, sin = inputs
-    heads, kv_heads = form["num_heads"], form["kv_num_heads"]
-    tables = (cos, sin) if form.get("do_rotary") else None
-    if not tables and walker.kind(q) == "RotaryEmbedding":
-        q, k, tables = _rotated(walker, plumbing, q, k)
-    if tables:
-        context, half = walker.tensor(tables[0]).shape
-        plumbing.check_lengths(last, total, context)
-        size = 2 * half
-    else:
-        size = operators.projection(walker, q).weight.shape[0] // (heads + 2 * kv_heads * (not k))
+    def _grouped(self, value: str, width: int) -> tuple[Attention, float]:
+        walker = self._walker
+        inputs, form, outputs = walker.take(value, "GroupQueryAttention", 9, **_GROUPED)
+        q, k, v, past_keys, past_values, last, total, cos, sin = inputs
+        heads, kv_heads, size = form["num_heads"], form["kv_num_heads"], width // form["num_heads"]
+        tables = self._tables.read(cos, sin) if form.get("do_rotary") else None
+        if not tables and walker.kind(q) == "RotaryEmbedding":
+            q, k, tables = self._rotated(q, k, size, (heads, kv_heads))
+        if tables:
+            self._plumbing.check_lengths(last, total, tables.context)
 
-    if k:
+        if k:
+            projections, norms = _projections(walker, q, k, v, size)
+        else:
+            widths = [count * size for count in (heads, kv_heads, kv_heads)]
+            projections, norms = operators.projection(walker, q).split(widths), []
+        require(projections[1].weight.shape[0] == kv_heads * size, f"{value} has other KV heads")
+        window = form.get("local_window_size", -1)
+        require(window == -1 or window > 0, f"{value} has local_window_size={window}")
+        cache = (past_keys, past_values, outputs[1], outputs[2])
+        found = Attention(projections, norms, tables, cache, heads, (last, total), max(window, 0))
+        return found, form.get("scale", 0)
+
+    def _multi_head(self, value: str, width: int) -> tuple[Attention, float]:
+        walker, plumbing = self._walker, self._plumbing
+        inputs, form, outputs = walker.take(value, "MultiHeadAttention", 8, **_MULTI_HEAD)
+        q, k, v, bias, padding, mask, past_keys, past_values = inputs
+        is_plain = mask and not bias and not padding
+        require(is_plain, f"{value} is masked or biased in an unknown way")
+        heads, cache = form["num_heads"], (past_keys, past_values, outputs[1], outputs[2])
+        size = width // heads
+        if not past_keys:
+            k, past_keys, present_keys = plumbing.trace_repeat(k, heads, size)
+            v, past_values, present_values = plumbing.trace_repeat(v, heads, size)
+            cache = (past_keys, past_values, present_keys, present_values)
+        kv_heads = operators.projection(walker, v).weight.shape[0] // size
+        q, k, tables = self._rotated(q, k, size, (heads, kv_heads))
+        plumbing.check_causal(mask, tables.context)
         projections, norms = _projections(walker, q, k, v, size)
-    else:
-        widths = [count * size for count in (heads, kv_heads, kv_heads)]
-        projections, norms = operators.projection(walker, q).split(widths), []
-    require(projections[1].weight.shape[0] == kv_heads * size, f"{value} has other KV heads")
-    cache = (past_keys, past_values, outputs[1], outputs[2])
-    found = Attention(projections, norms, tables, cache, heads, (last, total))
-    return found, form.get("scale", 0)
+        return Attention(projections, norms, tables, cache, heads), form.get("scale", 0)
 
-
-def _multi_head(walker: Walker, plumbing: Plumbing, value: str) -> tuple[Attention, float]:
-    inputs, form, outputs = walker.take(value, "MultiHeadAttention", 8, **_MULTI_HEAD)
-    q, k, v, bias, padding, mask, past_keys, past_values = inputs
-    require(mask and not bias and not padding, f"{value} is masked or biased in an unknown way")
-    context, half = walker.tensor(_rotary(walker, q)[2]).shape
-    heads, cache = form["num_heads"], (past_keys, past_values, outputs[1], outputs[2])
-    if not past_keys:
-        k, past_keys, present_keys = plumbing.trace_repeat(k, heads, 2 * half)
-        v, past_values, present_values = plumbing.trace_repeat(v, heads, 2 * half)
-        cache = (past_keys, past_values, present_keys, present_values)
-    plumbing.check_causal(mask, context)
-    q, k, tables = _rotated(walker, plumbing, q, k)
-    projections, norms = _projections(walker, q, k, v, 2 * half)
-    return Attention(projections, norms, tables, cache, heads), form.get("scale", 0)
-
-
-def _rotary(walker: Walker, value: str) -> list[str]:
-    return walker.take(value, "RotaryEmbedding", 4, **_ROTARY)[0]
-
-
-def _rotated(
-    walker: Walker, plumbing: Plumbing, q: str, k: str
-) -> tuple[str, str, tuple[str, str]]:
-    (q, positions, cos, sin), (k, *others) = _rotary(walker, q), _rotary(walker, k)
-    require(others == [positions, cos, sin], "queries and keys have different ropes")
-    plumbing.check_positions(positions, walker.tensor(cos).shape[0])
-    return q, k, (cos, sin)
+    def _rotated(
+        self, q: str, k: str, size: int, heads: tuple[int, int]
+    ) -> tuple[str, str, Tables]:
+        found = []
+        for value, count in zip((q, k), heads, strict=True):
+            (x, ids, cos, sin), form, _ = self._walker.take(value, "RotaryEmbedding", 4, **_ROTARY)
+            found.append((x, tables := self._tables.read(cos, sin, ids)))
+            # Unless it is told both, it takes a head to be as wide as its tables turn.
+            told = form.get("num_heads", 0), form.get("rotary_embedding_dim", 0)
+            is_whole = told in ((0, 0), (count, 0)) and tables.turned == size
+            require(is_whole or told == (count, tables.turned), f"{value} turns other heads")
+        (q, tables), (k, others) = found
+        require(tables is others, "queries and keys have different ropes")
+        return q, k, tables
 
 
 def _projections(

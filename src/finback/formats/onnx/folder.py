@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from onnx import numpy_helper
+
 from finback.errors import InputError
 from finback.files.documents import Count, Document, read_object
 from finback.files.text import refuse_lfs_pointer
 from finback.formats.base import Checkpoint, GenerationConfig, Weight, Weights, fingerprint
 from finback.formats.onnx.genai_config import read_settings
-from finback.formats.onnx.graph_file import GraphFile
+from finback.formats.onnx.graph_file import GraphFile, attributes
 from finback.formats.onnx.lift import lift
 from finback.formats.onnx.model import CacheShape, OnnxCheckpoint, OnnxModel
 from finback.formats.onnx.settings import Settings, Stage, overlaid
@@ -156,8 +158,21 @@ def _outline(
     if not (vocab_size and kv_heads and head_size > 0):
         raise InputError(f"{name} leaves its sizes open. Put the model's config.json beside it.")
     context = settings.context or hints.max_position_embeddings
+    if settings.model_type.startswith("phi"):
+        context = min(context, *(_short_context(graph) or context for graph in graphs.values()))
     config = {
         "vocab_size": vocab_size,
         "max_position_embeddings": min(context, fixed_length or context),
     }
     return config | {"model_type": "onnx"}, CacheShape(layers, kv_heads, head_size)
+
+
+def _short_context(file: GraphFile) -> int | None:
+    """The length past which a graph with LongRoPE changes its frequencies, while the keys in its
+    cache keep the old ones. Only a lifted graph can use the new ones from the start."""
+    constants = {n.output[0]: attributes(n).get("value") for n in file.graph.node if not n.input}
+    for node in file.graph.node:
+        limit = constants.get(node.input[-1]) if node.op_type.startswith("Greater") else None
+        if limit is not None and limit.data_type in (limit.INT32, limit.INT64):
+            return int(numpy_helper.to_array(limit).max(initial=0))
+    return None

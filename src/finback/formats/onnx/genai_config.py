@@ -121,6 +121,9 @@ class _Window(_Section):
     slide_inputs: bool = True
     slide_key_value_cache: bool = True
     pad_value: Any = None
+    # These let GenAI keep less cache. Finback's holds every position.
+    layers: Any = None
+    cache_slack: Any = None
 
     def window(self, origin: str) -> Window | None:
         if self.slide_key_value_cache:

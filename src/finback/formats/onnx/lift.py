@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from finback.formats.base import Weight
 from finback.formats.onnx import operators
-from finback.formats.onnx.attention import Attention, attention
+from finback.formats.onnx.attention import Attention, AttentionReader
 from finback.formats.onnx.graph_file import GraphFile
 from finback.formats.onnx.operators import Norm, Projection
 from finback.formats.onnx.plumbing import Plumbing
-from finback.formats.onnx.tables import fit_rope
 from finback.formats.onnx.walker import NotLiftable, Walker, require
 
 T = TypeVar("T")
@@ -37,12 +36,13 @@ def lift(file: GraphFile, names: Mapping[str, str]) -> tuple[dict[str, Any], dic
 
 def _lift(walker: Walker, names: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Weight]]:
     plumbing = Plumbing(walker, names["input_ids"], names["attention_mask"], names["position_ids"])
+    attention = AttentionReader(walker, plumbing)
     head, final = _head(walker, names["logits"])
     layers: list[_Layer] = []
     norm = final
     while len(norm.terms) == 2:
         require(len(layers) < len(walker.file.inputs), "there are more layers than caches")
-        layer, norm = _layer(walker, plumbing, norm)
+        layer, norm = _layer(walker, attention, norm)
         layers.insert(0, layer)
     tokens, table = operators.embedding(walker, norm.total)
     require(tokens == names["input_ids"], "the embedding does not read the tokens")
@@ -60,7 +60,7 @@ def _lift(walker: Walker, names: Mapping[str, str]) -> tuple[dict[str, Any], dic
         f"{n}.bias": p.bias for n, p in parts.items() if isinstance(p, Projection) and p.bias
     }
     epsilon = _same([part.epsilon for part in parts.values() if isinstance(part, Norm)], "epsilon")
-    return _config(walker, layers, table, epsilon), weights | {"model.embed_tokens.weight": table}
+    return _config(layers, table, epsilon), weights | {"model.embed_tokens.weight": table}
 
 
 def _head(walker: Walker, logits: str) -> tuple[Projection, Norm]:
@@ -77,7 +77,7 @@ def _head(walker: Walker, logits: str) -> tuple[Projection, Norm]:
     return head, operators.norm(walker, x)
 
 
-def _layer(walker: Walker, plumbing: Plumbing, following: Norm) -> tuple[_Layer, Norm]:
+def _layer(walker: Walker, attention: AttentionReader, following: Norm) -> tuple[_Layer, Norm]:
     """The layer whose result a norm reads, and the layer's own first norm."""
     residual, branch = following.terms
     down = operators.projection(walker, branch)
@@ -90,7 +90,7 @@ def _layer(walker: Walker, plumbing: Plumbing, following: Norm) -> tuple[_Layer,
 
     residual, branch = middle.terms
     output = operators.projection(walker, branch)
-    attended = attention(walker, plumbing, output.x)
+    attended = attention.read(output.x, output.weight.shape[1])
     first = operators.norm(walker, _same([p.x for p in attended.projections], "input of attention"))
     require(first.total == residual, f"{residual} is not the residual")
 
@@ -110,7 +110,7 @@ def _factors(walker: Walker, value: str, kind: str) -> list[str]:
     return sorted(walker.take(value, "Mul", 2)[0], key=lambda name: walker.kind(name) != kind)
 
 
-def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float) -> dict[str, Any]:
+def _config(layers: list[_Layer], table: Weight, epsilon: float) -> dict[str, Any]:
     def outline(layer: _Layer) -> object:
         shapes = {
             n: (p.weight.shape, isinstance(p, Projection) and bool(p.bias))
@@ -121,16 +121,23 @@ def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float)
     _same([outline(layer) for layer in layers], "shape of a layer")
     parts, attended = layers[0].parts, layers[0].attention
     with_rope = [layer.attention for layer in layers if layer.attention.tables]
-    cos, sin = map(walker.tensor, _same([each.tables or () for each in with_rope], "rope"))
+    tables = _same([each.tables for each in with_rope], "rope")
+    assert tables
     # Lengths are checked up to the rope tables' end, so a layer without rope must share them.
     checked = {each.lengths for each in with_rope}
     require(all(layer.attention.lengths in checked for layer in layers), "layers differ in length")
     has_rope = [int(bool(layer.attention.tables)) for layer in layers]
     biased = {n.split(".")[1] for n, p in parts.items() if isinstance(p, Projection) and p.bias}
-    size, kv_width = 2 * cos.shape[1], parts["self_attn.k_proj"].weight.shape[0]
-    return _family(biased, bool(attended.head_norms), all(has_rope)) | {
+    width, kv_width = (parts[f"self_attn.{n}_proj"].weight.shape[0] for n in "qk")
+    size = width // attended.heads
+    family = _family(biased, bool(attended.head_norms), all(has_rope))
+    windows = [layer.attention.window for layer in layers]
+    windows = [window if window < tables.context else 0 for window in windows]
+    share = min((tables.turned + 0.5) / size, 1.0)  # its product with the size is rounded down
+    return _extended(family, share, windows) | {
+        **tables.config(),
         "vocab_size": table.shape[0],
-        "max_position_embeddings": cos.shape[0],
+        "max_position_embeddings": tables.context,
         "hidden_size": table.shape[1],
         "intermediate_size": parts["mlp.up_proj"].weight.shape[0],
         "num_hidden_layers": len(layers),
@@ -138,7 +145,6 @@ def _config(walker: Walker, layers: list[_Layer], table: Weight, epsilon: float)
         "num_key_value_heads": kv_width // size,
         "head_dim": size,
         "rms_norm_eps": epsilon,
-        "rope_parameters": fit_rope(cos, sin),
         "no_rope_layers": has_rope,
         "tie_word_embeddings": False,
     }
@@ -154,6 +160,19 @@ def _family(biased: set[str], head_norms: bool, all_have_rope: bool) -> dict[str
     require(usual and (fits_qwen3 or not head_norms), "its layers are those of no known family")
     family = "qwen3" if head_norms else "llama" if all_have_rope else "smollm3"
     return {"model_type": family, "attention_bias": qkv <= biased, "mlp_bias": mlp <= biased}
+
+
+def _extended(family: dict[str, Any], turned: float, windows: list[int]) -> dict[str, Any]:
+    """With rope on only a share of each head, or with windows, which few families have."""
+    if turned == 1 and not any(windows):
+        return family
+    window = _same(list(filter(None, windows)) or [None], "window")
+    if turned == 1 and family["model_type"] in ("qwen2", "qwen3"):
+        kinds = ["sliding_attention" if each else "full_attention" for each in windows]
+        return family | {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
+    is_phi = family == {"model_type": "llama", "attention_bias": False, "mlp_bias": False}
+    require(is_phi and len(set(windows)) == 1, "its rope or windows are those of no known family")
+    return {"model_type": "phi3", "partial_rotary_factor": turned, "sliding_window": window}
 
 
 def _same(values: list[T], what: str) -> T:

@@ -15,6 +15,7 @@ from finback.formats.onnx.walker import Walker, require
 _MOVES = {"Concat", "Expand", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SHAPES = {"Constant", "ConstantOfShape", "Equal", "Gather", "Mul", "Shape", "Slice", "Where"}
 _MASKS = _MOVES | _SHAPES | {"Add", "Cast", "Less", "Range", "ReduceSum", "Sub", "Tile"}
+_MASKS |= {"Greater", "GreaterOrEqual", "ReduceMax"}
 
 
 class Plumbing:
@@ -27,10 +28,20 @@ class Plumbing:
             for _, length, got in self._tried(name, context):
                 require(got.size == 1 and got.item() == length - less, f"{name} is not the length")
 
-    def check_positions(self, name: str, context: int) -> None:
-        for rows, length, got in self._tried(name, context):
-            wanted = [range(length - rows, length)]
+    def shift(self, positions: str, length: int) -> int:
+        """What is added to the positions of so long a sequence."""
+        return int(self._value(positions, 1, length).item()) - (length - 1)
+
+    def check_positions(self, name: str, context: int, shift: int) -> None:
+        """They are shifted in a sequence of more than `shift` tokens."""
+        for rows, length, got in self._tried(name, context, shift):
+            wanted = np.arange(length - rows, length)[None] + shift * (length > shift)
             require(np.array_equal(got, wanted), f"{name} is not the positions")
+
+    def check_longer(self, name: str, than: int, context: int) -> None:
+        for _, length, got in self._tried(name, context, than):
+            is_right = got.size == 1 and got.item() == (length > than)
+            require(is_right, f"{name} does not tell long sequences from short ones")
 
     def check_causal(self, name: str, context: int) -> None:
         for rows, length, got in self._tried(name, context):
@@ -61,29 +72,35 @@ class Plumbing:
             require(same, otherwise)
         return new, past, present
 
-    def _tried(self, name: str, context: int) -> Iterator[tuple[int, int, NDArray[Any]]]:
-        """What a value is for some numbers of new tokens and of all; nothing if it is known."""
+    def _tried(
+        self, name: str, context: int, edge: int = 0
+    ) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """What a value is for some numbers of new tokens and of all, also on both sides of an
+        `edge`; nothing if it is known."""
         if name in self._checked:
             return
         self._checked.add(name)
+        # Never several tokens after a past: the builder's own mask fails on that.
+        sizes = [(5, 5), (67, 67), (1, 7), (1, context)] + [(1, edge), (1, edge + 1)] * bool(edge)
+        for rows, length in sizes:
+            yield rows, length, self._value(name, rows, length)
+
+    def _value(self, name: str, rows: int, length: int) -> NDArray[Any]:
         nodes, sources = self._walker.ancestors(name, _MASKS)
         inputs = self._walker.file.inputs
-        # Never several tokens after a past: the builder's own mask fails on that.
-        for rows, length in ((5, 5), (67, 67), (1, 7), (1, context)):
-            given = (
-                np.arange(rows)[None] + 2,
-                np.ones((1, length)),
-                np.arange(length - rows, length)[None],
-            )
-            feeds = {
-                n: x.astype(inputs[n].dtype)
-                for n, x in zip(self._names, given, strict=True)
-                if n in inputs
-            }
-            for past in sources & inputs.keys() - feeds.keys():  # read only for its length
-                feeds[past] = np.zeros((1, 1, length - rows, 1), inputs[past].dtype)
-            got = feeds[name] if name in feeds else self._walker.evaluate(nodes, [name], feeds)[0]
-            yield rows, length, got
+        given = (
+            np.arange(rows)[None] + 2,
+            np.ones((1, length)),
+            np.arange(length - rows, length)[None],
+        )
+        feeds = {
+            n: x.astype(inputs[n].dtype)
+            for n, x in zip(self._names, given, strict=True)
+            if n in inputs
+        }
+        for past in sources & inputs.keys() - feeds.keys():  # read only for its length
+            feeds[past] = np.zeros((1, 1, length - rows, 1), inputs[past].dtype)
+        return feeds[name] if name in feeds else self._walker.evaluate(nodes, [name], feeds)[0]
 
 
 def _side_by_side(heads: NDArray[Any]) -> NDArray[Any]:
