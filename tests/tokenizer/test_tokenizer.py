@@ -92,6 +92,19 @@ def test_a_sentencepiece_continuation_keeps_its_leading_space(folder):
     assert (tokenizer.decoder().feed(1), tokenizer.decoder(after=0).feed(1)) == ("b", " b")
 
 
+@pytest.mark.parametrize("strips", [False, True])
+def test_sentencepieces_spaces_are_all_in_its_tokens_bytes(folder, strips):
+    """Or a grammar would take two spaces for one, and let a call go wrong."""
+    wanted = {"▁": b" ", "▁▁": b"  ", "▁a": b" a", "a": b"a", "<0x20>": b" ", "<0xE2>": b"\xe2"}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(wanted)}, []))
+    decoders = tokenizers.decoders
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * strips)
+    inner.save(str(folder / "tokenizer.json"))
+    tokenizer = LLM(folder, lazy=True).tokenizer
+    assert list(map(tokenizer.token_bytes, range(len(wanted)))) == list(wanted.values())
+
+
 def test_text_that_is_not_unicode_is_refused(llm):
     for ask in (llm.chat, llm.generate):
         with pytest.raises(InputError, match="not valid Unicode at character 3"):

@@ -103,7 +103,9 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and set(name) <= _BYTES.keys():
             return bytes(map(_BYTES.__getitem__, name))
-        return (" " * (name.startswith("▁") and not text.startswith(" ")) + text).encode()
+        if name.startswith("▁") or name == "<0x20>":  # SentencePiece drops a text's first space
+            text = self.decode([token, token]).removeprefix(text)
+        return text.encode()
 
     def decoder(self, after: int | None = None, hidden: Collection[int] = ()) -> Decoder:
         """`after` is the token before the first, for tokenizers that drop a leading space."""
