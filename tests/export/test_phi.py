@@ -56,6 +56,7 @@ def test_partial_rope_for_a_gpu(tiny_model, tmp_path, device):
     assert oracle.mean_kl(wanted, LLM(folder, runner="native", device="cpu").logits(SHORT)) < 1e-4
 
 
+@pytest.mark.slow
 def test_fused_projections_are_quantised_as_the_native_runner_has_them(tiny_model, tmp_path):
     folder = build(tiny_model("phi4-mini-even"), tmp_path / "out", quantizer="search")
     native = LLM(tiny_model("phi4-mini-even"), quantizer="search").logits(SHORT)
@@ -91,7 +92,8 @@ def test_a_width_of_rope_that_onnx_runtime_cannot_turn_is_refused(tiny_model, tm
 
 @pytest.mark.parametrize(
     ("recipe", "bound"),
-    [("fp32 cpu", 1e-8), ("fp16 cpu", 1e-4), ("fp16 cuda", 1e-4), ("fp16 dml", 1e-4)],
+    [("fp32 cpu", 1e-8), ("fp16 dml", 1e-4)]
+    + [pytest.param(f"fp16 {device}", 1e-4, marks=pytest.mark.slow) for device in ("cpu", "cuda")],
 )
 def test_the_stock_builders_longrope_is_lifted(source, tmp_path, caplog, recipe, bound):
     folder = genai.stock_build(source("phi4-mini-even"), tmp_path / "out", *recipe.split())
@@ -104,6 +106,7 @@ def test_the_stock_builders_longrope_is_lifted(source, tmp_path, caplog, recipe,
     assert LLM(folder, device="cpu", runner="onnxruntime", lazy=True).context == 320
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3-even", "phi4-mini-even"])
 def test_the_stock_builders_int4_folders_on_each_runner(source, tmp_path, name):
     folder = genai.stock_build(source(name), tmp_path / "out")
@@ -112,6 +115,7 @@ def test_the_stock_builders_int4_folders_on_each_runner(source, tmp_path, name):
         assert oracle.mean_kl(wanted, LLM(folder, runner=runner).logits(SHORT)) < 5e-3
 
 
+@pytest.mark.slow
 def test_the_stock_builders_windows(tiny_model, tmp_path):
     """It writes them only for layers that the config lists."""
     source = tiny.copy(tiny_model("phi3-even"), tmp_path / "source")

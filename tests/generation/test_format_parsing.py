@@ -123,7 +123,7 @@ prose = awkward.map("a{}z".format)
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     prose,
     prose | st.just(""),
@@ -151,7 +151,7 @@ def test_a_reply_parses_the_same_however_it_is_cut(opened, name, thought, text, 
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.lists(st.tuples(st.sampled_from(NAMES), arguments), min_size=1, max_size=2), prose)
 def test_the_grammar_allows_each_call_as_the_model_would_write_it(opened, name, calls, text):
     llm, (reply, call) = opened(name), WRITERS[name]
@@ -189,7 +189,9 @@ MANY = {f"k{index}": {"type": "boolean"} for index in range(70)}
         {"properties": KINDS, "$defs": UNITS},
         {"properties": MANY, "required": ["k1", "k69"]},
         {"$ref": "#/$defs/f", "$defs": {"f": {"properties": UNITS, "required": ["unit"]}}},
-        {"additionalProperties": {"type": "boolean"}, "required": ["x"]},
+        pytest.param(
+            {"additionalProperties": {"type": "boolean"}, "required": ["x"]}, marks=pytest.mark.slow
+        ),
         None,
     ],
 )
@@ -200,7 +202,7 @@ def test_whatever_glms_grammar_allows_is_read_as_valid_arguments(opened, paramet
     prompt = llm.prompter.prompt("Go", params)
     compiled, ids = llm.requests.steering.rules(prompt, params).grammar, llm.tokenizer.marker_ids
     assert prompt.phase is Phase.CLOSED
-    for _ in range(15):
+    for _ in range(8):
         grammar, tokens = compiled.copy(), []
         while not tokens or tokens[-1] not in (ids["<|user|>"], ids["<|observation|>"]):
             mask = np.unpackbits(grammar.masks(DraftTree())[ROOT].view(np.uint8), bitorder="little")

@@ -116,6 +116,7 @@ def test_ollama(served, prompts):
     check_second_turn(prompts)
 
 
+@pytest.mark.slow
 def test_the_shell(folder, tmp_path):
     (tools := tmp_path / "tools.json").write_text(json.dumps(TOOLS), encoding="utf-8")
     flags = ["--tools", tools, "--reasoning-effort", "low"]

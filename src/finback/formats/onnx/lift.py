@@ -166,7 +166,7 @@ def _extended(family: dict[str, Any], turned: float, windows: list[int]) -> dict
     """With rope on only a share of each head, or with windows, which few families have."""
     if turned == 1 and not any(windows):
         return family
-    window = _same(list(filter(None, windows)) or [None], "window")
+    window = _same(list(filter(None, windows)) or [0], "window")
     if turned == 1 and family["model_type"] in ("qwen2", "qwen3"):
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
         return family | {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
