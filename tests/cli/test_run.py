@@ -95,6 +95,11 @@ def test_a_question_with_no_model_is_shown_its_place():
     assert 'finback run r1-1.5b "Is it so?"' in finback("run", "Is it so?", status=2).stderr
 
 
+def test_ollamas_commands_are_told_their_match():
+    done = finback("pull", "deepseek-r1:7b")
+    assert done.returncode == 2 and "`finback models pull MODEL`" in done.stderr
+
+
 def test_verbose_adds_the_traceback():
     assert "Traceback" in finback("run", "nothing", "hi", "--verbose", status=2).stderr
 

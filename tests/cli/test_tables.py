@@ -177,3 +177,10 @@ def test_results_cannot_go_to_a_pipe(script, run, tmp_path):
     with pytest.raises(InputError, match="a device or a pipe"):
         run(script(["Hm"], ["Yes"]), ["a"], "pipe")
     assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.mark.parametrize("name", ["answers.xlsx", "answers.ODS"])
+def test_results_are_not_given_the_name_of_a_workbook(script, run, tmp_path, name):
+    with pytest.raises(InputError, match=r"Name it \.csv"):
+        run(script(["Hm"], ["Yes"]), ["a"], name)
+    assert not (tmp_path / name).exists()

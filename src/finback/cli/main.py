@@ -17,6 +17,19 @@ from finback.errors import FinbackError, InputError
 # What starting makes lives on. Python would search it for cycles again and again, for some 30 ms.
 _YOUNG_OBJECTS = 50_000
 
+# Ollama's commands, which those who come from it will type.
+_OLLAMAS = {
+    **dict.fromkeys(("list", "ls"), "Use `finback models list`."),
+    "pull": "Use `finback models pull MODEL`.",
+    "rm": "Use `finback models rm MODEL`.",
+    "show": "`finback plan MODEL` gives its sizes, and /show in `finback chat` its settings.",
+    **dict.fromkeys(
+        ("ps", "stop"),
+        "Nothing runs in the background. A model is loaded only while `finback run`, `chat` or "
+        "`serve` is running, and a server lists its own at /api/ps.",
+    ),
+}
+
 app = typer.Typer(
     name="finback",
     help="Run DeepSeek-R1 and its distills, fast.",
@@ -76,6 +89,8 @@ def execute(arguments: Sequence[str]) -> int:
     log.handlers = [_Notices()]
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
     try:
+        if rest and rest[0] in _OLLAMAS:
+            raise InputError(f"There is no command {rest[0]}. {_OLLAMAS[rest[0]]}")
         app(rest, prog_name="finback")
     except SystemExit as done:
         return int(done.code or 0)

@@ -15,6 +15,7 @@ ADVICE = "give --results another file"
 Result = dict[str, Any]
 
 _SHOWN = ["row", "id", "prompt", "text", "reasoning", "finish_reason", "tool_calls", "error"]
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _BOOKKEEPING = ["max_tokens", "settings", "key", "format"]  # last, so that a torn row shows
 
 
@@ -77,6 +78,8 @@ class Table:
 def format_of(path: Path) -> JsonLines | Table:
     """A file that holds JSON Lines goes on that way, whatever its name."""
     first = next((line.strip() for line in _lines(path) if line.strip()), "")
+    if path.suffix.lower() in _WORKBOOKS and not first.startswith("{"):
+        raise InputError(f"Finback writes no {path.suffix} files. Name it .csv, which opens alike.")
     is_table = path.suffix.lower() in table.SUFFIXES and not first.startswith("{")
     return Table(path) if is_table else JsonLines(path)
 

@@ -33,6 +33,15 @@ SHORT_NAMES = {
     "deepseek-r1:671b": "r1-0528",
     **dict.fromkeys(("r1-1776:671b", "r1-1776:latest"), "r1-1776"),
     **{f"smollm2:{size}": f"smollm2-{size}" for size in ("135m", "360m")},
+    **dict.fromkeys(("deepseek-v3.1:671b", "deepseek-v3.1:latest"), "deepseek-v3.1"),
+    **dict.fromkeys(("gpt-oss:20b", "gpt-oss:latest"), "gpt-oss-20b"),
+    "gpt-oss:120b": "gpt-oss-120b",
+    "glm-4.7-flash:latest": "glm-4.7-flash",
+    **dict.fromkeys(("phi4:14b", "phi4:latest"), "phi-4"),
+    **dict.fromkeys(("phi4-mini:3.8b", "phi4-mini:latest"), "phi-4-mini"),
+    **dict.fromkeys(("phi4-reasoning:14b", "phi4-reasoning:latest"), "phi-4-reasoning"),
+    **dict.fromkeys(("phi4-reasoning:14b-plus", "phi4-reasoning:plus"), "phi-4-reasoning-plus"),
+    **{f"phi4-mini-reasoning:{tag}": "phi-4-mini-reasoning" for tag in ("3.8b", "latest")},
 }
 
 

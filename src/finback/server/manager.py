@@ -129,6 +129,7 @@ class Manager(Service):
                 )
                 await asyncio.to_thread(instance.load)
                 self.instances.append(instance)
+                instance.offer.context = instance.llm.context  # ranks may find room for less
                 log.info("Loaded %s in %.1f s.", name, time.perf_counter() - began)
         except Exception as error:
             self._retire(instance)

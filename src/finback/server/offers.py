@@ -23,7 +23,7 @@ from finback.server.errors import ApiError
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Offer:
     source: str  # what opens it
     names: Sequence[str]  # that are listed

@@ -41,8 +41,8 @@ def follow():
 @cache
 def architecture() -> int | str | None:
     """NVIDIA's compute capability as in sm_90, or AMD's name. The interpreter has none."""
-    target = tl.target_info.current_target()
-    return target and target.arch
+    found: int | str | None = getattr(tl.target_info.current_target(), "arch", None)
+    return found
 
 
 def is_amd() -> bool:
