@@ -96,8 +96,8 @@ def test_a_question_with_no_model_is_shown_its_place():
 
 
 def test_ollamas_commands_are_told_their_match():
-    done = finback("pull", "deepseek-r1:7b")
-    assert done.returncode == 2 and "`finback models pull MODEL`" in done.stderr
+    done = finback("pull", "deepseek-r1:7b", status=2)
+    assert "`finback models pull MODEL`" in done.stderr
 
 
 def test_verbose_adds_the_traceback():
