@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -47,3 +49,34 @@ def test_no_runners_cache_is_charged_to_the_process(tiny_model, runner):
     before = charged()
     with LLM(folder, runner=runner, threads=1, kv_cache_memory=size):
         assert charged() - before < size / 2
+
+
+AS_ON_WINDOWS = """
+import ctypes, mmap, sys, types
+from finback import LLM, SamplingParams
+from finback.runners import memory
+from finback.runners.native import runner
+
+def protect(address, size, how):
+    start = address - address % mmap.PAGESIZE
+    span = ctypes.c_void_p(start), ctypes.c_size_t(address + size - start)
+    assert ctypes.CDLL(None).mprotect(*span, how) == 0
+
+def reserve(size):
+    room = mmap.mmap(-1, size)
+    protect(ctypes.addressof(ctypes.c_char.from_buffer(room)), size, 0)
+    return room
+
+memory.sys = runner.sys = types.SimpleNamespace(platform="win32")
+memory.windows = types.SimpleNamespace(reserve=reserve, commit=lambda *span: protect(*span, 3))
+for model in sys.argv[1:]:
+    params = SamplingParams(max_tokens=70, ignore_eos=True, num_beams=2)
+    LLM(model).generate([[1, 2, 3] * 200], params)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="stands in for Windows by mprotect")
+def test_no_page_is_touched_before_it_is_committed(tiny_model, home):
+    """From calibration on, and with a sliding window."""
+    models = [tiny_model(name) for name in ("qwen2", "qwen2-sliding")]
+    subprocess.run([sys.executable, "-c", AS_ON_WINDOWS, *models], check=True)

@@ -12,6 +12,7 @@ from finback.graph.ops import Add, Embed, Input, Linear, Node, Value
 from finback.graph.passes.liveness import last_reads
 from finback.graph.passes.precision import Recipe, with_precision
 from finback.quant.encoding import FP32, Encoding, Floats, to_floats
+from finback.runners.memory import commit
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import pack_in_memory
 
@@ -58,6 +59,8 @@ def run(
     pages = np.arange(-(-rows // PANEL), dtype=np.int32)
     plan = _core.Plan(_core.Pool(threads), machine.instruction_set(), rows)
     program = Program(exact, arrays, plan, max_rows=rows, page_count=len(pages))
+    for cache in program.caches:
+        commit(cache)
     outputs = {value: np.empty((len(x), value.width), np.float32) for value in kept}
     start = 0
     for length in lengths:
