@@ -84,6 +84,11 @@ def test_openais_key_goes_to_no_other_server(bench, mock, monkeypatch):
     assert not any("Authorization" in request.headers for request in mock.requests)
 
 
+def test_a_key_that_is_given_is_sent(bench, mock):
+    bench("--api-key", "secret")
+    assert {request.headers["Authorization"] for request in mock.requests} == {"Bearer secret"}
+
+
 def test_what_is_sent(bench, mock, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{mock.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "secret")

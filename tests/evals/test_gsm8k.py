@@ -59,6 +59,11 @@ def test_the_report_and_the_floor(gsm8k, home):
     assert not list(home.rglob("run-*"))
 
 
+def test_a_key_that_is_given_is_sent(gsm8k, mock):
+    gsm8k("--api-key", "secret")
+    assert {request.headers["Authorization"] for request in mock.requests} == {"Bearer secret"}
+
+
 def test_examples_come_from_a_train_file_beside_the_data(gsm8k, mock, data):
     train = data.with_name("train.jsonl")
     train.write_text(LINES.replace("What is", "Take"), encoding="utf-8")

@@ -40,7 +40,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         for name, group in groups.items():
             values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(group)}
-            for key, (_, read) in SPELLINGS.items():
+            for key, (_, read) in _spellings(group).items():
                 if values.get(key) is not None:
                     values[key] = read(values[key])
             arguments[name] = group(**values)
@@ -53,8 +53,14 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _spellings(group: type[Options]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
+    """Not for a field that is plain text: a server has several keys and names, its client one."""
+    hints = get_type_hints(group)
+    return {name: each for name, each in SPELLINGS.items() if hints.get(name) != str | None}
+
+
 def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
-    types = get_type_hints(group) | {name: kind for name, (kind, _) in SPELLINGS.items()}
+    types = get_type_hints(group) | {name: kind for name, (kind, _) in _spellings(group).items()}
     for field in dataclasses.fields(group):
         long = field.name.replace("_", "-")
         negatable = types[field.name] in (bool, bool | None) and field.default is not False
