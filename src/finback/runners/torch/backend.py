@@ -1,5 +1,7 @@
 """What the torch runner supports and needs. A plan for it can be made without PyTorch."""
 
+from dataclasses import replace
+
 from finback.formats.base import Checkpoint, Weights
 from finback.graph.footprint import Footprint, held_whole
 from finback.graph.graph import Graph
@@ -11,6 +13,8 @@ from finback.runners.backend import GraphBackend, Loaded
 from finback.runners.plan import Hardware, Plan
 from finback.runners.torch.activations import activations
 
+_FEWEST_ROWS = 512
+
 
 class TorchBackend(GraphBackend):
     devices = ("auto", "cpu", "cuda", "rocm")
@@ -20,6 +24,15 @@ class TorchBackend(GraphBackend):
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         has_small_floats = checkpoint.encoding_of and not checkpoint.precision
         return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe.usual()
+
+    def sized(self, plan: Plan) -> Plan:
+        """A model that nearly fills its card takes smaller steps, unless their size was given."""
+        usual = super().sized(plan)
+        if usual.size.fits(usual.memory) or not plan.gpu or plan.options.max_num_batched_tokens:
+            return usual
+        options = replace(plan.options, max_num_batched_tokens=_FEWEST_ROWS)
+        tight = super().sized(replace(plan, options=options))
+        return tight if tight.size.fits(tight.memory) else usual
 
     def device(self, plan: Plan) -> str:
         return plan.gpu.name if plan.gpu else "torch on cpu"
