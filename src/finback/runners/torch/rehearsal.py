@@ -8,6 +8,7 @@ from finback.runners.base import NO_INTS, Batch, SamplerInput, Sampling
 from finback.runners.torch.queries import PAGE
 from finback.runners.torch.sampler import ROWS_AT_ONCE
 
+MOST_PAGES = 1024  # in the tables of one of the varied batches
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
 
 

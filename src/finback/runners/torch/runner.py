@@ -63,7 +63,7 @@ class TorchRunner:
         self._staging = Staging(
             device,
             max_rows,
-            max(self._sequences * (context // PAGE + 1), max_rows),
+            max(self._sequences * (context // PAGE + 1), max_rows, rehearsal.MOST_PAGES),
             longest=1 + drafts,
             latent=any(graph.of_kind(LatentAttention)),
             window_pages=window_pages,
