@@ -87,6 +87,15 @@ def test_it_generates_through_the_kernels_with_mtp(
     assert (np.max if precision == "fp32" else np.median)(divergences) < bound
 
 
+@pytest.mark.slow
+def test_right_kernels_pass_the_check_at_the_start(tmp_path, on_kernels):
+    options = {"method": "mtp", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 17}
+    folder = tiny_deepseek.save(tmp_path, **SMALL)
+    with LLM(folder, **on_kernels, **options, precision="fp16", enforce_eager=True) as llm:
+        runners = llm.load().runner, llm.load().speculator.drafter._runner
+        assert [runner.kernel_fault() for runner in runners] == [None, None]
+
+
 @pytest.mark.parametrize("method", ["mtp", "draft"])
 def test_every_pass_is_replayed(deepseek, on_torch, eager_drafts, method):
     options = {"draft_model": deepseek()} if method == "draft" else {"method": "mtp"}
