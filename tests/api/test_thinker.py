@@ -31,6 +31,7 @@ RESULTS = {
 
 @pytest.fixture(scope="module")
 def client(thinker):
+    LLM(thinker).close()  # packs it, which can take longer than a server is given to start
     with serve(thinker) as server:
         yield server.openai()
 

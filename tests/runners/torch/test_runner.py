@@ -75,7 +75,9 @@ def test_a_model_generates_through_the_kernels(
     with LLM(tiny_model(name), **options) as llm:
         replies = llm.generate(prompts, lengths)
         logits = llm.logits(TOKENS[:40])
-    rounded = tiny.rounded(tiny_model(name), llm.plan.graph, tmp_path / name, tiny.rtn16)
+    rounded = tiny_model(name)
+    if precision != "fp32":
+        rounded = tiny.rounded(rounded, llm.plan.graph, tmp_path / name, tiny.rtn16)
     assert oracle.mean_kl(oracle.logits(rounded, TOKENS[:40]), logits) < bound
     for prompt, reply in zip(prompts, replies, strict=True):
         exact = oracle.logits(rounded, prompt + reply.token_ids)[len(prompt) - 1 : -1]
