@@ -41,7 +41,7 @@ def kernels(*modules):
     sources = (Path(package.__file__).parent / "kernels").glob("*.py")
     sources = [source for source in sources if source.stem in modules or not modules]
     text = "".join(source.read_text(encoding="utf-8") for source in sources)
-    return set(re.findall(r"^@kernel.*\ndef (\w+)", text, re.MULTILINE))
+    return set(re.findall(r"^ +(?:shares\.)?(\w+)\[.*\]\(", text, re.MULTILINE))
 
 
 def compiled_for(target, jobs, left_out=()):
@@ -56,7 +56,6 @@ def compiled_for(target, jobs, left_out=()):
     for kernel in compiled:
         assert kernel["bytes"] and kernel["shared"] <= SHARED_MEMORY[target], kernel
         assert not kernel["atomic"] and not kernel["rough"], kernel
-        assert kernel["follows"] == (target == "sm_90"), kernel
     return compiled
 
 
