@@ -10,6 +10,7 @@ from support.hardware import CARD, CPU
 
 from finback import LLM, InputError
 from finback.bench.estimate import estimate
+from finback.bench.sheets import SHEETS
 from finback.graph.ops import AllToAll, Experts
 from finback.graph.passes.sharding import Parallelism, shard
 from finback.graph.passes.slices import sliced
@@ -67,7 +68,7 @@ def test_the_671b_is_covered_exactly_and_as_planned(ranks, more):
             end += param.shape[axis]
         assert end == whole[name].shape[axis]
 
-    planned = estimate("r1-0528", options, "mi300x", [1], 1024).weights
+    planned = estimate("r1-0528", options, SHEETS["mi300x"], [1], 1024).weights
     assert sum(map(stored_bytes, first.values())) == pytest.approx(planned, rel=1e-4)
 
 

@@ -104,5 +104,5 @@ def test_a_model_whose_experts_outgrow_memory_still_starts(deepseek, monkeypatch
 @pytest.mark.slow
 def test_the_whole_model_is_refused_where_it_cannot_fit(monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 30e9)
-    with pytest.raises(FinbackError, match=r"in int8, but only 30.* would fit with -p int4"):
+    with pytest.raises(FinbackError, match=r"in int8, but only 30.* would fit with -p int5"):
         LLM("r1-0528", load_format="dummy", device="cpu")

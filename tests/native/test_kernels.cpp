@@ -181,12 +181,10 @@ std::pair<float, float> random_scales(Layout l, int row, int group, const uint8_
 // Writes random weights as formats.h lays them out, and returns their values as [row][column].
 Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t>& bytes) {
   const Layout l = layout_of(format);
-  const int width = blocks * kBlock, levels = 1 << l.bits,
-            low_bits = l.bits == 8  ? 8
-                       : l.bits < 4 ? 2
-                                    : 4;
+  const int width = blocks * kBlock;
   bytes.assign(panel_bytes({nullptr, format, 1, blocks}), 0);
   if (!is_quantized(format)) return random_floats(format, width, bytes);
+  const int levels = 1 << l.bits, low_bits = l.bits == 8 ? 8 : l.bits < 4 ? 2 : 4;
   Vector values(kPanel * width);
   for (size_t b = 0, tile = 0, factors = 0; b < size_t(blocks); ++b, tile += tile_bytes(format)) {
     if (b % kSuperblock == 0) {
