@@ -121,7 +121,7 @@ def test_a_provider_keeps_its_options_and_is_insisted_on(stock):
     config.append_provider("qnn")
     assert config.providers() == {"qnn": {"backend_path": "QnnHtp.dll"}}
     assert not finback.genai.is_qnn_available()
-    with pytest.raises(RuntimeError, match="pip install 'onnxruntime-qnn<2"):
+    with pytest.raises(RuntimeError, match="pip install onnxruntime-qnn"):
         finback.genai.Model(config)
 
 

@@ -33,6 +33,8 @@ def save(root, name):
         tiny.edit_json(path / "config.json", **kinds, num_nextn_predict_layers=1)
     elif name == "gpt-oss MXFP4":
         path, exact = tiny.with_mxfp4_experts(save(root, "gpt-oss")[0], path)
+    elif name == "Qwen3-MoE":  # of two experts, one that a near tie swaps would sway all later rows
+        exact = tiny.save("qwen3-moe-even", path, **_DENSE, num_experts_per_tok=3)
     elif name == "Phi4-mini":  # as the start of a long text, since it is opened with a long context
         rope = tiny.longrope(6, partial_rotary_factor=0.75, rope_theta=1e4)
         tiny.save("phi4-mini-even", path, **_DENSE | rope)

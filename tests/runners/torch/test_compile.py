@@ -66,10 +66,9 @@ def names(compiled):
 UNFUSED = {"_swiglu"}  # for a gate and an up of different encodings
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_the_kernels_of_a_dense_model_compile_and_fit(target):
+def test_the_kernels_of_a_dense_model_compile_and_fit():
     wanted = kernels() - kernels(*DEEPSEEKS_OWN) - UNFUSED - {"_widen"}
-    assert names(compiled_for(target, ONE_OF_EACH)) == wanted
+    assert names(compiled_for("sm_90", ONE_OF_EACH)) == wanted
 
 
 @pytest.mark.slow

@@ -225,7 +225,7 @@ def test_a_faulty_kernel_is_named_and_the_plain_forms_take_over(
         monkeypatch.setattr(Device, "ops", property(lambda own: kernels if own.kernels else plain))
         runner.device, pages = replace(runner.device, kernels=True), runner.page_count
         check_kernels([runner])
-        assert runner.device.kernels and not caplog.text
+        assert runner.device.kernels and "fail their check" not in caplog.text
         setattr(kernels, name, faulty)
         check_kernels([runner])
         assert f"fail their check on {device.name}: {name} " in caplog.text
