@@ -7,9 +7,8 @@ from finback.engine.prefix import Match
 from finback.engine.request import Request
 from finback.runners.base import Window
 
-_TRAIL = (
-    8  # pages of a reply that stay behind its window, for a next turn that differs near its end
-)
+# Pages of a reply that stay behind its window, for a next turn that differs near its end.
+_TRAIL = 8
 
 
 class WindowPages:

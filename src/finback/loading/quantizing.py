@@ -69,7 +69,9 @@ def with_quantizer(
 
 def _with_default_rope(graph: Graph, checkpoint: Checkpoint) -> Graph:
     """Loads of any context share the result, so it must not depend on which came first."""
-    ropes = {node.out: node.rope for node in read_config(checkpoint).graph().of_kind(Attention)}
+    if (config := read_config(checkpoint)).default_context == config.context:  # it has one rope
+        return graph
+    ropes = {node.out: node.rope for node in config.graph().of_kind(Attention)}
     return graph.rewritten(
         lambda node: replace(node, rope=ropes[node.out]) if isinstance(node, Attention) else node
     )

@@ -75,7 +75,6 @@ class GraphBackend(Backend):
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
     has_lookup = has_records = False
-    has_window_pages = False  # without them, sliding layers keep all positions as the others do
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -119,7 +118,7 @@ class GraphBackend(Backend):
         least, context = window.sequence_pages + window.step_pages, -(-plan.context // page)
         even = plan.cache_tokens // page
         saves = size.window and least < context and least <= even
-        if not (saves and self.has_window_pages) or plan.is_draft:
+        if not saves or plan.is_draft:
             return super().paged(plan)
         sliding = size.sliding_per_token * page
         full = size.kv_per_token * page - sliding

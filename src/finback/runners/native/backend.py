@@ -20,7 +20,7 @@ class NativeBackend(GraphBackend):
     devices = ("auto", "cpu")
     default_method = "ngram"
     widths = INTEGER_BITS
-    has_lookup = has_records = has_window_pages = True
+    has_lookup = has_records = True
 
     def device(self, plan: Plan) -> str:
         return plan.hardware.instruction_set

@@ -19,7 +19,6 @@ _FEWEST_ROWS = 512
 class TorchBackend(GraphBackend):
     devices = ("auto", "cpu", "cuda", "rocm")
     default_method = "none"  # speculation would undo the overlap of steps
-    has_window_pages = True
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         has_small_floats = checkpoint.encoding_of and not checkpoint.precision
