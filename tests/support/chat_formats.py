@@ -112,6 +112,7 @@ def pieces(name, script):
 
 
 def save(folder, name, *scripts):
+    text = template(name)  # first, as it may skip the test
     folder.mkdir()
     cut = [pieces(name, script) for script in scripts]
-    return scripted.save_scripts(folder, markers(name), template(name), cut)
+    return scripted.save_scripts(folder, markers(name), text, cut)
