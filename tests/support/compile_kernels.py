@@ -101,6 +101,7 @@ def facts(kernel):
         "shared": kernel.metadata.shared,
         "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
         "units": sorted(set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|v_mfma)[\w.]+", code))),
+        "follows": "griddepcontrol.wait" in code,
         "atomic": "tt.atomic" in kernel.asm["ttir"],
         "rough": any(word in code for word in ("cos.approx", "sin.approx", "tf32", "xf32")),
     }

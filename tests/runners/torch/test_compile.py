@@ -32,6 +32,13 @@ DEEPSEEK = [
     ("r1-0528:override", "bf16", [(1, 1), (4, 4), (2, 1024)], EIGHT),
     ("r1-1.5b", "int4", [(1, 1), (3, 1), (1, 512)], {"kv_cache_dtype": "fp8"}),
 ]
+FEW = [(1, 1), (3, 1), (1, 600)]
+OTHER_FAMILIES = [
+    ("gpt-oss-20b", "bf16", FEW),
+    ("qwen3-30b-a3b", "int4", FEW),
+    ("phi-4-mini", "bf16", FEW),
+    ("glm-4.7-flash:floats", "bf16", FEW),
+]
 DEEPSEEKS_OWN = ("latent", "mixture", "routing", "rounding")
 FP8_UNITS = {"sm_89": "e4m3.e4m3", "sm_90": "e4m3.e4m3", "gfx942": "fp8_fp8", "gfx950": "f8f6f4"}
 
@@ -41,7 +48,7 @@ def kernels(*modules):
     sources = (Path(package.__file__).parent / "kernels").glob("*.py")
     sources = [source for source in sources if source.stem in modules or not modules]
     text = "".join(source.read_text(encoding="utf-8") for source in sources)
-    return set(re.findall(r"^ +(?:shares\.)?(\w+)\[.*\]\(", text, re.MULTILINE))
+    return set(re.findall(r"^@kernel.*\ndef (\w+)", text, re.MULTILINE))
 
 
 def compiled_for(target, jobs, left_out=()):
@@ -56,6 +63,7 @@ def compiled_for(target, jobs, left_out=()):
     for kernel in compiled:
         assert kernel["bytes"] and kernel["shared"] <= SHARED_MEMORY[target], kernel
         assert not kernel["atomic"] and not kernel["rough"], kernel
+        assert kernel["follows"] == (target == "sm_90"), kernel
     return compiled
 
 
@@ -86,6 +94,12 @@ def test_the_671b_compiles_for_eight_cards_and_their_matrix_units(target):
         units = [unit for each in compiled if each["name"] == name for unit in each["units"]]
         assert any(FP8_UNITS[target] in unit for unit in units), units
         assert target != "gfx950" or any("mfma_scale" in unit for unit in units), units
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx950"])
+def test_the_other_families_compile_and_fit(target):
+    assert names(compiled_for(target, OTHER_FAMILIES)) >= kernels("mixture", "routing", "latent")
 
 
 def test_the_host_reads_nothing_within_a_step_under_any_layout():

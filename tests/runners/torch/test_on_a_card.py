@@ -53,6 +53,20 @@ def test_true_widths_beside_transformers(wide, tmp_path, precision, bound):
 
 
 @pytest.mark.parametrize("experts", [False, True])
+def test_starting_kernels_early_changes_no_bit(wide, deepseek, monkeypatch, experts):
+    def logprobs():
+        params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=0)
+        with LLM(deepseek("fp8") if experts else wide, precision="bf16", max_num_seqs=4) as llm:
+            replies = llm.generate([TOKENS[:70]], params)
+            replies += llm.generate([TOKENS[:3], TOKENS[9:99]], params)
+        return [reply.logprobs for reply in replies]
+
+    early = logprobs()
+    monkeypatch.setattr("finback.runners.torch.kernels.launch.starts_early", lambda: False)
+    assert logprobs() == early
+
+
+@pytest.mark.parametrize("experts", [False, True])
 def test_queueing_a_step_never_waits_for_the_card(tiny_model, deepseek, experts):
     with LLM(deepseek("override") if experts else tiny_model("qwen2")) as llm:
         runner = llm.load().runner

@@ -6,14 +6,13 @@ arithmetic for each pair of tokens: that suits prompts. One softmax can run thro
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.graph.ops import Latent, LatentAttention
 from finback.runners.torch.inputs import Inputs
 from finback.runners.torch.kernels import launch, shares
-from finback.runners.torch.kernels.launch import power_of_two
+from finback.runners.torch.kernels.launch import follow, kernel, power_of_two
 from finback.runners.torch.kernels.paged_attention import LOG2_E, attend
 from finback.runners.torch.kernels.rows import halves
 from finback.runners.torch.kernels.shares import FLOOR
@@ -41,7 +40,7 @@ def latent_rope_and_cache(
     return out
 
 
-@triton.jit
+@kernel()
 def _latent_rope_and_cache(
     q, q_stride, head_stride, kv, kv_stride, weight, epsilon, frequencies, gain, cache, out,
     positions, slots,
@@ -50,6 +49,7 @@ def _latent_rope_and_cache(
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
+    follow()
     kv += row * kv_stride
     cache += slot * (RANK + 2 * HALF)
     columns = tl.arange(0, COLUMNS)
@@ -102,7 +102,7 @@ def _gathered(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.view(torch.float8_e4m3fn if cache.itemsize == 1 else cache.dtype).to(dtype)
 
 
-@triton.jit
+@kernel()
 def _attend_expanded(
     q, q_stride, head_stride, rotary, expanded, latents, out, masses, tiles, scale,
     RANK: tl.constexpr, PLAIN: tl.constexpr, ROTARY: tl.constexpr, SIZE: tl.constexpr,
@@ -110,6 +110,7 @@ def _attend_expanded(
     WIDE: tl.constexpr, TURNED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One head of one tile goes on from what `out` and `masses` hold. Long tiles go first."""
+    follow()
     head, count = tl.program_id(1), tl.num_programs(1)
     row, rows, table, position, length = shares.fields(
         tiles, tl.num_programs(0) - 1 - tl.program_id(0)

@@ -1,8 +1,11 @@
 """What the kernels' launches have in common."""
 
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
+import triton
 import triton.language as tl
 
 # Fused multiply-adds are Triton's default up to 3.9, which warns that they will not stay so.
@@ -10,6 +13,29 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 # Two for each of an H100's 132 multiprocessors. It is the same on every card, as sums are then.
 ENOUGH_PROGRAMS = 264
+
+
+class Kernel:
+    """From Hopper on, one starts while the one before it still runs, so it must call `follow`."""
+
+    def __init__(self, function: Callable[..., None], unspecialized: tuple[str, ...]) -> None:
+        self._jit = triton.jit(function, do_not_specialize=unspecialized)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        return partial(self._jit[grid], launch_pdl=True) if starts_early() else self._jit[grid]
+
+
+def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
+    """The integers that it names may change without a new compilation."""
+    return partial(Kernel, unspecialized=unspecialized)
+
+
+@triton.jit
+def follow():
+    """Waits for the kernel before. Until then only weights and the batch itself may be read."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @cache
@@ -21,6 +47,10 @@ def architecture() -> int | str | None:
 
 def is_amd() -> bool:
     return isinstance(architecture(), str)
+
+
+def starts_early() -> bool:
+    return isinstance(found := architecture(), int) and found >= 90
 
 
 def is_roomy() -> bool:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.kernels import launch, rounding
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 from finback.runners.torch.kernels.rows import silu_times
 from finback.runners.torch.kernels.tiles import described, read_codes, read_runs, read_tile, run_of
 from finback.runners.torch.weights import Matrix
@@ -107,7 +107,7 @@ def _finish_parts(parts: Tensor, bias: Tensor | None, out: Tensor, gated: bool) 
     )
 
 
-@triton.jit
+@kernel()
 def _widen(
     out, height, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
@@ -117,12 +117,13 @@ def _widen(
     last = tl.minimum(rows, height - 1)
     weights = read_tile(data, scales, zeros, width, last, tile, BITS, BLOCK, BAND, TURNS, COLUMNS)
     rows, at = rows.to(tl.int64)[:, None], tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    follow()
     tl.store(out + rows * columns + at, weights, (rows < height) & (at < columns))
 
 
 # Told that rows are aligned, Triton gives a thread four words of one row, and its inputs must then
 # pass through shared memory.
-@triton.jit(do_not_specialize=["width"])
+@kernel("width")
 def _one_row(
     x, bias, out, height, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
@@ -150,12 +151,13 @@ def row_sums(
         values, scale = read_runs(
             data, scales, zeros, width, columns, rows, tile, BITS, BLOCK, BAND, TURNS, RUN, RUNS
         )
+        follow()  # the first weights are on their way meanwhile
         inputs = tl.reshape(tl.load(x + at, at < columns, 0), (1, RUNS, RUN))
         sums += tl.sum(values * inputs.to(tl.float32), 2) * scale
     return tl.sum(sums, 1)[None, :]
 
 
-@triton.jit(do_not_specialize=["count", "span"])
+@kernel("count", "span")
 def _tiles(
     count, bias, out, parts, span, height, x, stride, x_scales, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
@@ -163,6 +165,7 @@ def _tiles(
     COUNT: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """COUNT tokens by a strip of HEIGHT rows of weights, over `span` tiles of columns."""
+    follow()
     strip, split = tl.program_id(1), tl.program_id(2)
     tokens = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
     stop = tl.minimum((split + 1) * span, tl.cdiv(columns, COLUMNS))
@@ -211,11 +214,12 @@ def tile_sums(
     return tl.trans(sums)
 
 
-@triton.jit(do_not_specialize=["splits", "count"])
+@kernel("splits", "count")
 def _sum_parts(
     parts, splits, count, bias, out, height,
     GATED: tl.constexpr, SPLITS: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
+    follow()
     token, strip = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split, rows = tl.arange(0, SPLITS)[:, None], strip * HEIGHT + tl.arange(0, HEIGHT)[None, :]
     places = (split * count + token) * height + rows
@@ -235,7 +239,7 @@ def finish(
         sums += tl.load(bias + rows, rows < height, 0)
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], HEIGHT // 2, 2)))
-        if LIMIT:
+        if LIMIT > 0:
             gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
             up = (tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1) / SLOPE
         results, width = silu_times(gate * SLOPE, up), height // 2

@@ -7,11 +7,10 @@ each has its own row of results, so that the last sum has one order.
 
 from typing import Any
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 from finback.runners.torch.kernels.matmul import (
     finish,
     one_row_shape,
@@ -71,8 +70,9 @@ def _product(
     return out
 
 
-@triton.jit(do_not_specialize=["pairs", "rows"])
+@kernel("pairs", "rows")
 def _list_pairs(chosen, pairs, lists, lengths, rows, CHUNK: tl.constexpr):
+    follow()
     expert, length = tl.program_id(0), 0
     for start in range(0, pairs, CHUNK):
         at = start + tl.arange(0, CHUNK)
@@ -82,7 +82,7 @@ def _list_pairs(chosen, pairs, lists, lengths, rows, CHUNK: tl.constexpr):
     tl.store(lengths + expert, length)
 
 
-@triton.jit(do_not_specialize=["width"])
+@kernel("width")
 def _experts_of_one_row(
     x, stride, chosen, bias, out, height, data_step, scale_step,
     data, scales, zeros, width, columns,
@@ -90,6 +90,7 @@ def _experts_of_one_row(
     GATED: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, SHARING: tl.constexpr,
     HEIGHT: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     strip, pair = tl.program_id(0), tl.program_id(1)
     expert = tl.load(chosen + pair).to(tl.int64)
     if expert < 0:
@@ -107,7 +108,7 @@ def _experts_of_one_row(
     finish(sums, pair + tl.arange(0, 1), pair + 1, strip, bias, out, height, GATED, LIMIT, SLOPE)
 
 
-@triton.jit(do_not_specialize=["rows", "pairs"])
+@kernel("rows", "pairs")
 def _expert_tiles(
     lists, lengths, rows, pairs, bias, out, height, data_step, scale_step, x, stride, x_scales,
     data, scales, zeros, width, columns,
@@ -117,6 +118,7 @@ def _expert_tiles(
     COUNT: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The lists are cut into tiles, one after the other. A program first finds whose it has."""
+    follow()
     strips, lanes = tl.cdiv(height, HEIGHT), tl.arange(0, LANES)
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
     tiles = tl.cdiv(tl.load(lengths + lanes, lanes < EXPERTS, 0), COUNT)
@@ -142,12 +144,13 @@ def _expert_tiles(
     finish(sums, own, pairs, strip, bias, out, height, GATED, LIMIT, SLOPE)
 
 
-@triton.jit
+@kernel()
 def _combine(
     results, chosen, weights, shared, stride, out, width, EACH: tl.constexpr, COLUMNS: tl.constexpr
 ):
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
+    follow()
     if shared is not None:
         total += tl.load(shared + row * stride + at, at < width, 0).to(tl.float32)
     for rank in tl.static_range(EACH):

@@ -7,13 +7,12 @@ group, and a token's drafts, share one read of the cache.
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.inputs import Inputs
 from finback.runners.torch.kernels import launch, shares
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 from finback.runners.torch.kernels.shares import FLOOR
 from finback.runners.torch.kernels.small_floats import read_cache
 from finback.runners.torch.queries import PAGE, PROMPT_TILE
@@ -87,7 +86,7 @@ def tile_shape(queries: int, row_bytes: int) -> tuple[dict[str, int], int]:
     return shape | {"num_warps": 4, "num_stages": launch.stages()}, launch.ENOUGH_PROGRAMS
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def _attend(
     parts, part_masses, out, masses, tiles, count, q, rotary, cache, pages, sinks, scale,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
@@ -101,6 +100,7 @@ def _attend(
     last_tile = tl.sum((starts < tl.minimum((program + 1) * span, tl.max(ends))).to(tl.int32))
     lanes = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     columns, turned = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TURNED)[None, :]
+    follow()
 
     for tile in range(first_tile, last_tile):
         row, rows, table, position, length = shares.fields(tiles, tile)

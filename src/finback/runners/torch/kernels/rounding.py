@@ -5,12 +5,11 @@ time to spare, so what the rounding leaves goes through them too, and next to no
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.quant.small_floats import Fp8
-from finback.runners.torch.kernels.launch import cdiv
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel
 from finback.runners.torch.kernels.small_floats import from_e4m3, to_e4m3
 from finback.runners.torch.weights import Matrix
 
@@ -36,11 +35,12 @@ def rounded(x: Tensor, matrix: Matrix, rows_each: int) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-@triton.jit
+@kernel()
 def _round(
     x, stride, columns, codes, scales, count,
     TERMS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     at = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * stride + at, at < columns, 0).to(tl.float32)

@@ -1,12 +1,11 @@
 """Choosing each row's experts."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.graph.ops import Routing
-from finback.runners.torch.kernels.launch import power_of_two
+from finback.runners.torch.kernels.launch import follow, kernel, power_of_two
 
 
 def route(
@@ -23,7 +22,7 @@ def route(
     return chosen, weights
 
 
-@triton.jit
+@kernel()
 def _route(
     scores, bias, positions, chosen, weights, gain,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, CHOSEN: tl.constexpr,
@@ -36,6 +35,7 @@ def _route(
     groups, members = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
     real = (groups[:, None] < GROUPS) & (members < SIZE)
     experts = tl.where(real, groups[:, None] * SIZE + members, NONE)
+    follow()
     logits = tl.load(scores + row * (GROUPS * SIZE) + experts, real, 0)
     if SOFTMAX:
         powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, float("-inf")))), 0)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.inputs import Inputs
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 from finback.runners.torch.kernels.small_floats import write_cache
 from finback.runners.torch.kernels.tiles import described, read_tile
 from finback.runners.torch.queries import PAGE
@@ -22,12 +22,13 @@ def embed(table: Matrix, inputs: Inputs) -> Tensor:
     return out
 
 
-@triton.jit
+@kernel()
 def _embed(
     tokens, sampled, out, data, scales, zeros, width, columns,
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + row + tl.arange(0, 1))
     token = tl.maximum(tl.load(sampled + (-1 - token), token < 0, token), 0)
@@ -48,13 +49,14 @@ def norm(
     return total, out
 
 
-@triton.jit
+@kernel()
 def _norm(
     x, stride, branch, branch_stride, weight, total, out, width, size, epsilon, SIZE: tl.constexpr
 ):
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     at, real = tl.program_id(1) * size + within, within < size
     gains = tl.load(weight + within, real, 0)
+    follow()
     values = tl.load(x + row * stride + at, real, 0).to(tl.float32)
     if branch is not None:
         values += tl.load(branch + row * branch_stride + at, real, 0).to(tl.float32)
@@ -71,10 +73,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
-@triton.jit
+@kernel()
 def _swiglu(
     gate, gate_stride, gate_step, up, up_stride, up_step, out, width, COLUMNS: tl.constexpr
 ):
+    follow()
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     gates = tl.load(gate + row * gate_stride + at * gate_step, at < width, 0).to(tl.float32)
     ups = tl.load(up + row * up_stride + at * up_step, at < width, 0).to(tl.float32)
@@ -100,7 +103,7 @@ def rope_and_cache(
     return out
 
 
-@triton.jit
+@kernel()
 def _rope_and_cache(
     q, q_stride, k, k_stride, v, v_stride, frequencies, gain, cache, out, positions, slots,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
@@ -118,6 +121,7 @@ def _rope_and_cache(
         cos, gap = tl.where(turns, cos, 1), tl.where(turns, HALF, SIZE // 2 - HALF)
         pairs = tl.where(turns, pairs, pairs + HALF)
     own, query = kv_head * SIZE + pairs, (kv_head * GROUP + heads) * SIZE + pairs
+    follow()
     q1, q2 = halves(q + row * q_stride + query, gap, grouped)
     k1, k2 = halves(k + row * k_stride + own, gap, real)
     v1, v2 = halves(v + row * v_stride + own, gap, real)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch import noise, plain
-from finback.runners.torch.kernels.launch import cdiv, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 
 _CHUNK = 2048
 _PEAK, _MASS, _PACE, _WINNER, _BROKEN = map(tl.constexpr, range(5))  # what is noted of a chunk
@@ -35,10 +35,11 @@ def sample(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: 
     )  # fmt: skip
 
 
-@triton.jit
+@kernel()
 def _survey(
     logits, logits_stride, scores, stride, settings, keys, notes, size, CHUNK: tl.constexpr
 ):
+    follow()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
     tokens = first + tl.arange(0, CHUNK)
     raw = tl.load(logits + row * logits_stride + tokens, tokens < size, 0)
@@ -58,11 +59,12 @@ def _survey(
     tl.store(notes + _BROKEN, tl.max(tl.where(tl.abs(raw) < float("inf"), 0.0, 1.0)))
 
 
-@triton.jit
+@kernel()
 def _choose(
     scores, stride, settings, keys, notes, chunks, out, size,
     CHUNKS: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
+    follow()
     row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     scores += row * stride
     notes += row * chunks * _NOTES

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from finback.runners.torch import queries
+from finback.runners.torch.kernels.launch import follow, kernel
 
 FLOOR = tl.constexpr(-1e30)  # a peak below every score, from which -inf can still be subtracted
 _ROW, _ROWS, _TABLE, _POSITION, _KEYS = map(tl.constexpr, queries.FIELDS)
@@ -72,7 +73,7 @@ def write_found(peak, mass, sums, out, masses, places, real, SIZE: tl.constexpr)
         tl.store(masses + places, peak + tl.log2(mass), real)
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def merge_parts(
     parts, part_masses, out, masses, tiles, count,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
@@ -85,6 +86,7 @@ def merge_parts(
     stop = (program + 1) * span
     end = tl.max(tl.where((starts >= stop - span) & (starts < stop) & (ends > stop), ends, 0))
     row, rows, _, _, _ = fields(tiles, tl.minimum(tl.sum((ends <= stop).to(tl.int32)), count - 1))
+    follow()
     if end == 0 or tl.program_id(1) * QUERIES >= rows * GROUP:
         return
 
