@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["tests/runners/torch", "--ignore=tests/runners/torch/test_compile.py"]
 NEEDS_THE_WHOLE_CARD = "(test_the_pool_fills_the_share or test_several_cards)"
-MOST_SHARDS = 14
+MOST_SHARDS, SHARD_BYTES = 14, 5 << 30  # the largest test takes that much of the card
 
 
 def python(*arguments: object, capture: bool = True) -> subprocess.CompletedProcess[str]:
@@ -24,7 +24,7 @@ def python(*arguments: object, capture: bool = True) -> subprocess.CompletedProc
     return subprocess.run(command, cwd=ROOT, capture_output=capture, text=True)
 
 
-def run_tests(options: list[str]) -> dict:
+def run_tests(options: list[str], count: int) -> dict:
     """Most of their time is Triton's compiling, so several processes share them."""
 
     def pytest(*chosen: str) -> subprocess.CompletedProcess[str]:
@@ -34,7 +34,6 @@ def run_tests(options: list[str]) -> dict:
     def shard(index: int) -> subprocess.CompletedProcess[str]:
         return pytest("-k", f"not {NEEDS_THE_WHOLE_CARD}", f"--shard={index}/{count}")
 
-    count = min(MOST_SHARDS, os.cpu_count() or 1)
     with ThreadPoolExecutor(count) as executor:
         runs = [*executor.map(shard, range(count)), pytest("-k", NEEDS_THE_WHOLE_CARD)]
     summaries = [run.stdout.strip().rpartition("\n")[2] for run in runs]
@@ -55,16 +54,18 @@ def main() -> int:
     os.environ |= {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
     os.environ.setdefault("OMP_NUM_THREADS", "2")  # for each of the tests' processes
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    shards = min(MOST_SHARDS, os.cpu_count() or 1)
     if not arguments.cpu:
-        found = python("-c", "from finback import machine; exit(not machine.gpu())")
+        found = python("-c", "import torch; print(torch.cuda.mem_get_info()[0])")
         if found.returncode:
             sys.exit(f"{found.stderr}{sys.executable} has no PyTorch that finds a GPU.")
+        shards = max(1, min(shards, int(found.stdout.split()[-1]) // SHARD_BYTES))
 
     start, report, failed = time.perf_counter(), {}, False
     with tempfile.TemporaryDirectory() as home:
         os.environ["FINBACK_HOME"] = home
         if arguments.only != "benchmark":
-            report["tests"] = run_tests(["-m", "not slow"] if arguments.cpu else ["--gpu"])
+            report["tests"] = run_tests(["-m", "not slow"] if arguments.cpu else ["--gpu"], shards)
             failed = not report["tests"]["passed"]
         if arguments.only != "tests":
             results = Path(home, "results.json")

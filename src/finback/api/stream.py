@@ -2,14 +2,14 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from finback.engine.request import Request
-from finback.generation.events import Delta, End, Event, Failed
+from finback.generation.events import Delta, End, Failed
 from finback.generation.generation import Generation
-from finback.generation.inbox import Inbox
+from finback.generation.inbox import EventInbox
 from finback.generation.reply import Reply
 
 
@@ -18,7 +18,7 @@ class Stream:
 
     def __init__(self, generation: Generation, cancel: Callable[[Request], None]) -> None:
         self._generation, self._cancel = generation, cancel
-        self._inbox, self._ready = Inbox[Sequence[Event]](), deque[Delta]()
+        self._inbox, self._ready = EventInbox(), deque[Delta]()
         self._reply: Reply | None = None
         self._error: Exception | None = None
         generation.listen(self._inbox.put)
@@ -34,13 +34,13 @@ class Stream:
         while not self._ready:
             if self._reply:
                 raise StopIteration
-            self._read()
+            self._read(until_end=False)
         return self._ready.popleft()
 
     def result(self) -> Reply:
         """Waits for the whole reply."""
         while not self._reply:
-            self._read()
+            self._read(until_end=True)
         return self._reply
 
     def answer_now(self) -> None:
@@ -61,10 +61,10 @@ class Stream:
     def __del__(self) -> None:
         self.cancel()
 
-    def _read(self) -> None:
+    def _read(self, *, until_end: bool) -> None:
         if self._error:  # no more events will come
             raise self._error
-        for event in self._inbox.get():
+        for event in self._inbox.take(until_end=until_end):
             match event:
                 case Delta():
                     self._ready.append(event)
@@ -74,6 +74,7 @@ class Stream:
                         self._reply = replace(reply, parsed=_parsed(schema, reply.text))
                 case Failed(error):
                     self._error = error
+                    return
 
 
 def _parsed(schema: Any, text: str) -> Any:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from finback.runners.base import Batch
 
 
@@ -15,7 +13,8 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
-        return cls(len(batch.tokens), int(np.diff(batch.row_starts).max()), len(batch.to_sample))
+        counts = batch.row_starts[1:] - batch.row_starts[:-1]
+        return cls(len(batch.tokens), int(counts.max()), len(batch.to_sample))
 
     @classmethod
     def around(cls, batches: Iterable[Batch]) -> Self:

@@ -114,7 +114,7 @@ class Staging:
         """All that a replay needs. Returns where each field lies, and the prompts whose context is
         to be expanded, which a graph has no room for."""
         streams = queries.sequences(batch)
-        tables = np.repeat(batch.page_starts[:-1], streams[:, ROWS])
+        tables = batch.page_starts[:-1].repeat(streams[:, ROWS])
         places, within = tables + batch.positions // PAGE, batch.positions % PAGE
         slots = batch.pages[places] * PAGE + within
         if len(self._windows):
@@ -146,8 +146,9 @@ class Staging:
         *starts, end = accumulate((size + -size % _ALIGNMENT for _, size in fields), initial=0)
         host = np.zeros(end, np.int32)
         host[starts[1] : starts[3]] = -1
-        for (values, _), start in zip(fields, starts, strict=True):
-            host[start : start + len(values)] = values
+        for (values, size), start in zip(fields, starts, strict=True):
+            if size:
+                host[start : start + len(values)] = values
         self._device.send(host, into=self._buffer[:end])
         spans = [slice(at, at + size) for at, (_, size) in zip(starts, fields, strict=True)]
         return spans, long_prompts
@@ -155,14 +156,14 @@ class Staging:
 
 def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_rows: int) -> None:
     """A kernel that reads out of bounds would take the GPU's whole context with it."""
-    counts, held = np.diff(batch.row_starts), np.diff(batch.page_starts)
+    counts, held = (starts[1:] - starts[:-1] for starts in (batch.row_starts, batch.page_starts))
     if not len(batch.tokens) == len(batch.positions) == counts.sum() or len(counts) != len(held):
         raise ValueError("the batch's arrays disagree")
     if batch.tokens.min() < -last_draws or batch.tokens.max() >= vocabulary:
         raise ValueError("a token is outside the vocabulary")
     if batch.pages.min() < 0 or batch.pages.max() >= page_count:
         raise ValueError("a page is outside the cache")
-    if (batch.positions >= np.repeat(held, counts) * PAGE).any():
+    if (batch.positions >= held.repeat(counts) * PAGE).any():
         raise ValueError("a position has no page")
     if batch.states:
         rows = batch.states.rows

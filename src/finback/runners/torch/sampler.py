@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ class TorchSampler:
         self._device = device
         self.ops: Any = device.ops
         self._vocabulary, self._sampled = vocabulary, sampled
+        # They change only as requests come and go.
+        self._send_settings = lru_cache(2)(lambda rows: device.send(np.array(rows, np.float32)))
 
     def start(
         self, logits: Logits, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
@@ -82,7 +85,7 @@ class TorchSampler:
         self.ops.sample(
             logits[:, :size],
             within_top_k(scores[:, :size], to_sample, device),
-            device.send(np.array(settings, np.float32)),
+            self._send_settings(tuple(settings)),
             device.send(np.array(keys, np.int64)),
             tokens,
         )

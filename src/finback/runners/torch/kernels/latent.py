@@ -12,13 +12,15 @@ from torch import Tensor
 from finback.graph.ops import Latent, LatentAttention
 from finback.runners.torch.inputs import Inputs
 from finback.runners.torch.kernels import launch, shares
-from finback.runners.torch.kernels.launch import follow, kernel, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
 from finback.runners.torch.kernels.paged_attention import LOG2_E, attend
 from finback.runners.torch.kernels.rows import halves
 from finback.runners.torch.kernels.shares import FLOOR
 from finback.runners.torch.kernels.small_floats import write_cache
 from finback.runners.torch.plain.latent import by_head
 from finback.runners.torch.queries import PROMPT_TILE
+
+_HEADS_AT_ONCE = 8
 
 
 def latent_rope_and_cache(
@@ -31,11 +33,11 @@ def latent_rope_and_cache(
     inputs: Inputs,
 ) -> Tensor:
     out, heads, rank = q.new_empty(q.shape), q.shape[1], node.latent.rank
-    _latent_rope_and_cache[(len(q),)](
+    _latent_rope_and_cache[len(q), cdiv(heads, _HEADS_AT_ONCE)](
         q, q.stride(0), q.stride(1), kv, kv.stride(0), weight, node.epsilon,
         frequencies, node.rope.gain, cache, out, inputs.positions, inputs.slots,
         HEADS=heads, RANK=rank, HALF=len(frequencies), INTERLEAVED=node.latent.interleaved,
-        LANES=power_of_two(heads), COLUMNS=power_of_two(rank), PAIRS=power_of_two(len(frequencies)),
+        LANES=_HEADS_AT_ONCE, COLUMNS=power_of_two(rank), PAIRS=power_of_two(len(frequencies)),
     )  # fmt: skip
     return out
 
@@ -47,31 +49,32 @@ def _latent_rope_and_cache(
     HEADS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row).to(tl.int64)
-    follow()
-    kv += row * kv_stride
-    cache += slot * (RANK + 2 * HALF)
-    columns = tl.arange(0, COLUMNS)
-    latent = tl.load(kv + columns, columns < RANK, 0).to(tl.float32)
-    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + epsilon)
-    latent *= tl.load(weight + columns, columns < RANK, 0)
-    write_cache(cache + columns, latent, tl.where(columns < RANK, slot, -1) >= 0)
-
+    """Some query heads of one row. The row's first program also caches its latent."""
     STEP: tl.constexpr = 2 if INTERLEAVED else 1
     GAP: tl.constexpr = 1 if INTERLEAVED else HALF
-    pairs, heads = tl.arange(0, PAIRS)[None, :], tl.arange(0, LANES)[:, None]
+    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)[None, :]
+    heads = tl.program_id(1) * LANES + tl.arange(0, LANES)[:, None]
+    slot = tl.load(slots + row).to(tl.int64)
     real, of_heads = pairs < HALF, (pairs < HALF) & (heads < HEADS)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, real, 0)
     cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
-    k1, k2 = halves(kv + RANK + pairs * STEP, GAP, real)
-    cached = tl.where(real, slot, -1) >= 0
-    write_cache(cache + RANK + pairs, k1 * cos - k2 * sin, cached)
-    write_cache(cache + RANK + HALF + pairs, k2 * cos + k1 * sin, cached)
+    follow()
     q1, q2 = halves(q + row * q_stride + heads * head_stride + pairs * STEP, GAP, of_heads)
     out += (row * HEADS + heads) * (2 * HALF) + pairs
     tl.store(out, q1 * cos - q2 * sin, of_heads)
     tl.store(out + HALF, q2 * cos + q1 * sin, of_heads)
+
+    if tl.program_id(1) == 0 and slot >= 0:
+        kv += row * kv_stride
+        cache += slot * (RANK + 2 * HALF)
+        columns = tl.arange(0, COLUMNS)
+        latent = tl.load(kv + columns, columns < RANK, 0).to(tl.float32)
+        gains = tl.load(weight + columns, columns < RANK, 0)
+        k1, k2 = halves(kv + RANK + pairs * STEP, GAP, real)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + epsilon)
+        write_cache(cache + columns, latent * gains, columns < RANK)
+        write_cache(cache + RANK + pairs, k1 * cos - k2 * sin, real)
+        write_cache(cache + RANK + HALF + pairs, k2 * cos + k1 * sin, real)
 
 
 def latent_attention(
@@ -83,16 +86,18 @@ def latent_attention(
         masses = q.new_full(q.shape[:2], FLOOR.value, dtype=torch.float32)
     found = attend(by_head(q, keys), rotary, cache, latent.scale, inputs, masses=masses)
     out = by_head(found, values.mT)
+    shape = {"KEYS": 64 if launch.is_roomy() else 32, "num_stages": 2}
+    if q.itemsize == 4:  # or it spills
+        shape = {"KEYS": 16, "num_stages": 1, "num_warps": launch.warps(512)}
     for slots, tiles in inputs.expansions:
         latents = _gathered(cache, slots, q.dtype)
         expanded = latents[:, : latent.rank] @ up.flatten(0, 1).T
         _attend_expanded[len(tiles), q.shape[1]](
             q, q.stride(0), q.stride(1), rotary, expanded, latents, out, masses, tiles,
-            latent.scale * LOG2_E,
+            latent.scale * LOG2_E, **shape, QUERIES=PROMPT_TILE,
             RANK=latent.rank, PLAIN=latent.nope_dim, ROTARY=latent.rope_dim, SIZE=latent.value_dim,
-            QUERIES=PROMPT_TILE, KEYS=64 if q.itemsize == 2 and launch.is_roomy() else 32,
             WIDE=power_of_two(latent.nope_dim, 16), TURNED=power_of_two(latent.rope_dim, 16),
-            COLUMNS=power_of_two(latent.value_dim, 16), num_stages=2 if q.itemsize == 2 else 1,
+            COLUMNS=power_of_two(latent.value_dim, 16),
         )  # fmt: skip
     return out.flatten(1)
 

@@ -34,8 +34,8 @@ def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
 def follow():
     """Waits for the kernel before. Until then only weights and the batch itself may be read."""
     if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_launch_dependents()  # first, so a matmul can fetch across a short kernel
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
 
 
 @cache

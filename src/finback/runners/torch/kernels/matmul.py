@@ -49,20 +49,21 @@ def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 def one_row_shape(matrix: Matrix, at_once: int = 1) -> dict[str, int]:
     """Programs are a few rows high, so that even a small matrix is read by the whole card."""
     run, rows = run_of(matrix), len(matrix) * at_once
+    if not matrix.encoding.quantized:
+        return {"HEIGHT": 4, "RUN": run, "RUNS": 256, "num_warps": 8}
     per_warp = rows * 32 * run * matrix.encoding.bits // 8
-    warps = power_of_two(min(cdiv(_IN_FLIGHT, per_warp), cdiv(matrix.columns, 32 * run)), 2, 16)
-    height = 8 if rows >= 32 * launch.ENOUGH_PROGRAMS else 4
+    warps = power_of_two(min(cdiv(_IN_FLIGHT, per_warp), cdiv(matrix.columns, 32 * run)), 2, 8)
+    height = 8 if matrix.encoding.bits == 4 and rows >= 32 * launch.ENOUGH_PROGRAMS else 4
     return {"HEIGHT": height, "RUN": run, "RUNS": 32 * warps, "num_warps": warps}
 
 
 def tile_shape(x: Tensor, matrix: Matrix, tokens: int) -> dict[str, int]:
     count = power_of_two(tokens, 16, 128)
-    height = 128 if count == 128 else 64
-    columns = (128 if count <= 32 else 64) * 2 // max(x.itemsize, matrix.data.itemsize)
+    row_bytes = 256 if count <= 32 or (matrix.encoding.bits == 4 and launch.is_roomy()) else 128
+    columns = row_bytes // max(x.itemsize, matrix.data.itemsize)
     if matrix.native:
         columns = rounding.block_for(matrix)
-    shape = {"COUNT": count, "HEIGHT": height, "COLUMNS": columns}
-    return shape | {"num_warps": height // 16, "num_stages": launch.stages()}
+    return {"COUNT": count, "HEIGHT": 64, "COLUMNS": columns, "num_stages": launch.stages()}
 
 
 def tile_inputs(x: Tensor, matrix: Matrix, rows_each: int) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def attend(
     for tiles, longest in ((inputs.streams, inputs.longest), (inputs.prompts, PROMPT_TILE)):
         if not len(tiles):
             continue
-        shape, enough = tile_shape(longest * group, columns * q.itemsize)
+        shape, enough = tile_shape(longest * group, columns, q.itemsize)
         blocks = cdiv(longest * group, shape["QUERIES"])
         programs, width = max(1, enough // (blocks * kv_heads)), blocks * shape["QUERIES"]
         part_masses = q.new_empty(2 * programs * kv_heads * width, dtype=torch.float32)
@@ -67,21 +67,23 @@ def attend(
         if programs > 1:
             at_once = 2 if longest == PROMPT_TILE else 16
             queries = power_of_two(longest * group, 1, _MERGED_AT_ONCE // (at_once * columns))
-            shares.merge_parts[programs, cdiv(longest * group, queries), kv_heads](
-                *work, **common, KEYS=shape["KEYS"], QUERIES=queries, PARTS=at_once
+            most_split = min(programs - 1, len(tiles))
+            shares.merge_parts[most_split, cdiv(longest * group, queries), kv_heads](
+                *work, programs, **common, KEYS=shape["KEYS"], QUERIES=queries, PARTS=at_once
             )
     return out
 
 
-def tile_shape(queries: int, row_bytes: int) -> tuple[dict[str, int], int]:
+def tile_shape(queries: int, columns: int, itemsize: int) -> tuple[dict[str, int], int]:
     """For so many queries that could share a read, and how many programs fill the card."""
-    if row_bytes > 512:  # a latent
+    if (row_bytes := columns * itemsize) > 512:  # a latent
         most = 64 if row_bytes <= 1024 and (launch.is_roomy() or launch.is_amd()) else 16
         count, keys = power_of_two(queries, 16, most), 32 if row_bytes <= 1024 else 16
         shape = {"QUERIES": count, "KEYS": 16 if launch.is_amd() else keys}
         shape |= {"num_warps": launch.warps(4 * count), "num_stages": launch.stages() - 1}
         return shape, launch.ENOUGH_PROGRAMS // (2 if count == 64 else 1)
-    tile = 64 if row_bytes <= 256 else 32
+    # In fp32 larger tiles spill, for which the driver sets aside gigabytes.
+    tile = 64 if row_bytes <= 256 and itemsize == 2 else 32
     shape = {"QUERIES": power_of_two(queries, 16, tile), "KEYS": tile}
     return shape | {"num_warps": 4, "num_stages": launch.stages()}, launch.ENOUGH_PROGRAMS
 
@@ -94,7 +96,7 @@ def _attend(
     ROTARY: tl.constexpr, TURNED: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     program, kv_head, kv_heads = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    starts, ends, span = shares.lay_out(tiles, count, WINDOW, KEYS, TILES)
+    starts, ends, span = shares.lay_out(tiles, count, tl.num_programs(0), WINDOW, KEYS, TILES)
     begun = ends <= program * span
     first_tile, step = tl.sum(begun.to(tl.int32)), program * span - tl.max(tl.where(begun, ends, 0))
     last_tile = tl.sum((starts < tl.minimum((program + 1) * span, tl.max(ends))).to(tl.int32))

@@ -29,14 +29,14 @@ def first_seen(position, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def lay_out(tiles, count, WINDOW: tl.constexpr, KEYS: tl.constexpr, TILES: tl.constexpr):
+def lay_out(tiles, count, programs, WINDOW: tl.constexpr, KEYS: tl.constexpr, TILES: tl.constexpr):
     """The steps at which each tile starts and ends, and how many each program takes."""
     index = tl.arange(0, TILES)
     keys = tl.load(tiles + index * _FIELDS + _KEYS, index < count, 0)
     positions = tl.load(tiles + index * _FIELDS + _POSITION, index < count, 0)
     steps = tl.cdiv(keys, KEYS) - first_seen(positions, WINDOW) // KEYS
     ends = tl.cumsum(steps, 0)
-    return ends - steps, ends, tl.cdiv(tl.sum(steps), tl.num_programs(0))
+    return ends - steps, ends, tl.maximum(tl.cdiv(tl.sum(steps), programs), 1)
 
 
 @triton.jit
@@ -73,19 +73,23 @@ def write_found(peak, mass, sums, out, masses, places, real, SIZE: tl.constexpr)
         tl.store(masses + places, peak + tl.log2(mass), real)
 
 
-@kernel("count")
+@kernel("count", "programs")
 def merge_parts(
-    parts, part_masses, out, masses, tiles, count,
+    parts, part_masses, out, masses, tiles, count, programs,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
     KEYS: tl.constexpr, TILES: tl.constexpr, COLUMNS: tl.constexpr,
     QUERIES: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """Some queries of the tile that this program started and could not finish, if there is one."""
-    program, kv_head = tl.program_id(0), tl.program_id(2)
-    starts, ends, span = lay_out(tiles, count, WINDOW, KEYS, TILES)
-    stop = (program + 1) * span
-    end = tl.max(tl.where((starts >= stop - span) & (starts < stop) & (ends > stop), ends, 0))
-    row, rows, _, _, _ = fields(tiles, tl.minimum(tl.sum((ends <= stop).to(tl.int32)), count - 1))
+    """Some queries of the nth tile that was split among programs, if so many were."""
+    starts, ends, span = lay_out(tiles, count, programs, WINDOW, KEYS, TILES)
+    is_split, index = ends > (starts // span + 1) * span, tl.arange(0, TILES)
+    tile = tl.sum((tl.cumsum(is_split.to(tl.int32), 0) <= tl.program_id(0)).to(tl.int32))
+    start, end = (
+        tl.sum(tl.where(index == tile, starts, 0)),
+        tl.sum(tl.where(index == tile, ends, 0)),
+    )
+    row, rows, _, _, _ = fields(tiles, tl.minimum(tile, count - 1))
+    program, kv_head = start // span, tl.program_id(2)
     follow()
     if end == 0 or tl.program_id(1) * QUERIES >= rows * GROUP:
         return

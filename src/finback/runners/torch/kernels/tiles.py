@@ -19,8 +19,8 @@ _WHOLE_ROW = 1 << 20  # a block that no row outgrows
 
 
 def run_of(matrix: Matrix) -> int:
-    """The columns that a thread reads at once: a word of codes, or 16 bytes of floats."""
-    return (32 if matrix.encoding.quantized else 128) // matrix.encoding.bits
+    """The columns that a thread reads at once: a word of eight codes, or 16 bytes of floats."""
+    return min(8, 128 // matrix.encoding.bits)
 
 
 def described(matrix: Matrix) -> dict[str, Any]:
@@ -49,18 +49,19 @@ def read_runs(
         values = read_tile(data, None, None, columns, rows, tile, BITS, BLOCK, 1, 1, RUNS * RUN)
         values, scale = tl.reshape(values.to(tl.float32), (rows.shape[0], RUNS, RUN)), 1.0
     else:
-        bands, rows, words = _bands(rows, BAND, TURNS), rows.to(tl.int64)[:, None], width // 4
-        at = tile * RUNS + tl.arange(0, RUNS)[None, :]
-        word = tl.load(data.to(tl.pointer_type(tl.int32)) + rows * words + at, at < words, 0)
+        WORD: tl.constexpr = tl.int32 if RUN * BITS == 32 else tl.int64
+        bands, rows = _bands(rows, BAND, TURNS), rows.to(tl.int64)[:, None]
+        at, words = tile * RUNS + tl.arange(0, RUNS)[None, :], width // (RUN * BITS // 8)
+        word = tl.load(data.to(tl.pointer_type(WORD)) + rows * words + at, at < words, 0)
         blocks = bands * tl.cdiv(words, BLOCK // RUN) + at // (BLOCK // RUN)
         # Lays the threads along a row here too. Nothing is known to be aligned, so no load widens.
         blocks = tl.max_contiguous(blocks, [1, 2])
         scale, zero = _of_blocks(scales, zeros, blocks, at < words, BITS)
         lowest = tl.arange(0, RUN)[None, None, :] * BITS
         if scales.dtype.element_ty == tl.float16:
-            place = lowest % 16  # within its half of the word, so that one shift serves all
+            place = lowest % 16  # so that one shift serves 16 bits of the word
             power, mask = (127 + 23 - place) << 23, (2**BITS - 1) << place
-            bits = (word[:, :, None] >> (lowest - place)) & mask | power
+            bits = (word[:, :, None] >> (lowest - place)).to(tl.int32) & mask | power
             values = bits.to(tl.float32, bitcast=True) - (power.to(tl.float32, bitcast=True) + zero)
         elif BITS == 4:
             values = from_e2m1(word[:, :, None] << (28 - lowest))
