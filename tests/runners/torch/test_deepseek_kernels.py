@@ -52,6 +52,7 @@ SEQUENCES = {  # the rows of each and how many tokens it has cached, and the pad
     [
         (5, 42, 12, 1, False),
         (5, 42, 12, 14, True),
+        pytest.param(4, 32, 12, 14, False, marks=pytest.mark.slow),  # rows off 16 bytes
         pytest.param(18, 512, 64, 26, False, marks=pytest.mark.slow),
     ],
 )

@@ -127,7 +127,9 @@ def _attend(
                 written = (at >= lowest) & (at < length)  # the rest of a page may hold NaN
                 page = tl.load(pages + table + at // PAGE, written, 0).to(tl.int64)
                 plane = page if ROTARY else page * 2 * kv_heads + kv_head
-                places = cache + ((plane * PAGE + at % PAGE) * (SIZE + ROTARY))[:, None]
+                # Were the slot summed first, Triton 3.6 would take it for a multiple of PAGE.
+                offsets = plane * (PAGE * (SIZE + ROTARY)) + at % PAGE * (SIZE + ROTARY)
+                places = cache + offsets[:, None]
                 within_size = written[:, None] & (columns < SIZE)
                 keys = read_cache(places + columns, within_size, wide.dtype)
                 scores = tl.dot(wide, tl.trans(keys), input_precision="ieee")
