@@ -32,7 +32,7 @@ def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
 
 @triton.jit
 def follow():
-    """Waits for the kernel before. Until then only weights and the batch itself may be read."""
+    """Waits for the kernel before. Until then, only read, and only weights and the batch."""
     if tl.target_info.cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()  # first, so a matmul can fetch across a short kernel
         tl.extra.cuda.gdc_wait()
