@@ -81,7 +81,10 @@ def with_calls_as_content(message):
         f'<tool_call>\n{{"name": "weather", "arguments": {as_text(call)}}}\n</tool_call>'
         for call in message.get("tool_calls", ())
     ]
-    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    content = "\n".join(filter(None, [message["content"], *calls]))
+    if calls and (thought := message.get("reasoning_content")):
+        content = f"<think>\n{thought}\n</think>\n\n{content}"
+    return message | {"content": content}
 
 
 @pytest.fixture(scope="module", params=FILES)

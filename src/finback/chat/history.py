@@ -56,7 +56,7 @@ class ChatWriter:
         """`instructions` are added to the system prompt. With `inline_thoughts`, a finished
         thought in an assistant's content stays there, for the template to keep or drop."""
         escaped = [self._escaped(message, inline_thoughts) for message in messages]
-        written = list(self._with_tools_written(escaped))
+        written = list(self._with_tools_written(escaped, inline_thoughts))
         return [self._turn(message) for message in self._arranged(written, instructions)]
 
     def _escaped(self, message: Message, inline_thoughts: bool) -> Message:
@@ -77,7 +77,9 @@ class ChatWriter:
         identity = escape(message.tool_call_id), escape(message.name)
         return Message(message.role, content, reasoning, tuple(calls), *identity)
 
-    def _with_tools_written(self, messages: Sequence[Message]) -> Iterator[Message]:
+    def _with_tools_written(
+        self, messages: Sequence[Message], inline_thoughts: bool
+    ) -> Iterator[Message]:
         conventions = self.conventions
         order: dict[str, int] = {}
         for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
@@ -93,6 +95,10 @@ class ChatWriter:
                         conventions.markup.write_answer(message.content, calls)
                     )
                     message = replace(message, content=text, tool_calls=())
+                    if message.reasoning and inline_thoughts and conventions.lists_tools:
+                        # Without its plan, SmolLM3 takes a result for an example and starts again.
+                        thought = self._format.closed_thought(message.reasoning)
+                        message = replace(message, content=thought + text, reasoning="")
                 yield message
 
     def _escaped_tags(self, text: str) -> str:
