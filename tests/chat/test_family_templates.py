@@ -33,7 +33,7 @@ LIST_TOOLS = [name for name in WRITE_CALLS if not name.startswith("V3.1")]
 WITH_CALLS = [name for name, chat in CHATS.items() if any("tool_calls" in m for m in chat)]
 # The template would lose part of these. Each has a test of its own.
 WRITTEN_OTHERWISE = {("gpt-oss", "two calls"), ("Phi-4-reasoning", "reasoning")}
-WRITTEN_OTHERWISE |= {(name, "two questions in a row") for name in ("V3.1", "V3.1, llama.cpp's")}
+WRITTEN_OTHERWISE |= {(name, "two questions in a row") for name in ("V3.1", "V3.1, DeepSeek's")}
 
 
 @cache
@@ -77,7 +77,8 @@ class Pair:
 
     def theirs(self, messages, **options):
         """From the messages that the model's card tells its users to write."""
-        messages = with_text_arguments(messages) if self.name == "V3.1" else deepcopy(messages)
+        takes_text = self.name == "V3.1, DeepSeek's"
+        messages = with_text_arguments(messages) if takes_text else deepcopy(messages)
         ids, numbers = {}, count()
         for message in messages if self.name.startswith("Kimi") else ():
             for call in message.get("tool_calls", ()):
@@ -140,7 +141,7 @@ def test_nothing_is_lost_and_typed_markers_stay_text(name):
     [
         ("GLM-4.7", "enable_thinking"),
         ("V3.1", "thinking"),
-        ("V3.1, llama.cpp's", "thinking"),
+        ("V3.1, DeepSeek's", "thinking"),
         ("Kimi K2.5", "thinking"),
         ("Qwen3-MoE", "enable_thinking"),
     ],

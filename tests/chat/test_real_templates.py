@@ -4,6 +4,7 @@ All run on SmolLM3's tokenizer, which has Llama 3's markers as well as those of 
 """
 
 import pytest
+from support.chat_formats import from_llama_cpp
 from support.chats import (
     ANSWER,
     CHATS,
@@ -16,7 +17,6 @@ from support.chats import (
     with_text_arguments,
 )
 
-from benchmarks.llama_cpp_build import package
 from finback import LLM, FinbackError, InputError, SamplingParams
 from finback.chat.formats.base import CallMarkup
 from finback.chat.formats.registry import DEFAULT_FORMAT
@@ -51,15 +51,11 @@ def oracle(smollm3):
     return AutoTokenizer.from_pretrained(smollm3.checkpoint.name, bos_token="<|begin_of_text|>")
 
 
-def source_of(file):
-    return (package() / f"vendor/llama.cpp/models/templates/{file}.jinja").read_text("utf-8")
-
-
 class Pair:
     def __init__(self, name, model, oracle):
         self.name, self.tokenizer, self._oracle = name, model.tokenizer, oracle
         self.tokenizer.special_tokens["bos_token"] = oracle.bos_token
-        self._source = source_of(FILES[name]) if FILES[name] else model.prompter.source
+        self._source = from_llama_cpp(FILES[name]) if FILES[name] else model.prompter.source
         self.prompter = PromptBuilder(self.tokenizer, self._source)
 
     def ours(self, messages, **options):
@@ -176,7 +172,7 @@ def test_the_markup_and_the_end_of_a_turn_are_the_templates_own(pair):
 
 
 def test_calls_that_are_not_json_are_replaced_by_ones_that_can_be_parsed(smollm3):
-    prompter = PromptBuilder(smollm3.tokenizer, source_of("Qwen3-Coder"))
+    prompter = PromptBuilder(smollm3.tokenizer, from_llama_cpp("Qwen3-Coder"))
     prompt = prompter.prompt(CHATS["a call"], SamplingParams(tools=TOOLS))
     text = smollm3.tokenizer.decode(prompt.tokens)
     assert "<function=" not in text

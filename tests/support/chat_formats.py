@@ -4,6 +4,7 @@ models that speak them. A script is text, cut into tokens at its markers and at 
 import re
 from typing import NamedTuple
 
+from benchmarks.llama_cpp_build import package
 from support import scripted, shared
 
 THOUGHT, ANSWER = "Let¦ me¦ see¦ it.", '{"a":¦ 13¦}'
@@ -35,23 +36,24 @@ MARKERS["phi4-mini"] = (
     f"{MARKERS['phi3']} <|tool|> <|/tool|> <|tool_call|> <|/tool_call|> <|tool_response|>"
 )
 
-# By name: the markers, and the file in shared/data/model-cards.
+# By name: the markers, and the file among llama.cpp's templates, or with a slash its folder in
+# shared/data/model-cards.
 TEMPLATES = {
-    "gpt-oss": ("harmony", "gpt-oss-120b/"),
-    "Kimi K2": ("kimi", "Kimi-K2-Instruct/llama_cpp_"),
-    "Kimi K2, early": ("kimi", "Kimi-K2-Instruct/early_"),
-    "Kimi K2 Thinking": ("kimi-thinking", "Kimi-K2-Thinking/llama_cpp_"),
+    "gpt-oss": ("harmony", "openai-gpt-oss-120b"),
+    "Kimi K2": ("kimi", "Kimi-K2-Instruct"),
+    "Kimi K2, early": ("kimi", "moonshotai-Kimi-K2"),
+    "Kimi K2 Thinking": ("kimi-thinking", "Kimi-K2-Thinking"),
     "Kimi K2.5": ("kimi-thinking", "Kimi-K2.5/"),
-    "GLM-4.7": ("glm", "GLM-4.7-Flash/"),
-    "V3.1": ("deepseek", "DeepSeek-V3.1/"),
-    "V3.1, llama.cpp's": ("deepseek", "DeepSeek-V3.1/llama_cpp_"),
+    "GLM-4.7": ("glm", "GLM-4.7-Flash"),
+    "V3.1": ("deepseek", "deepseek-ai-DeepSeek-V3.1"),
+    "V3.1, DeepSeek's": ("deepseek", "DeepSeek-V3.1/"),
     "Phi-3": ("phi3", "Phi-3-mini-4k-instruct/"),
-    "Phi-3.5": ("phi3", "Phi-3.5-mini-instruct/"),
+    "Phi-3.5": ("phi3", "microsoft-Phi-3.5-mini-instruct"),
     "Phi-4": ("phi4", "phi-4/"),
     "Phi-4-reasoning": ("phi4-reasoning", "Phi-4-reasoning/"),
     "Phi-4-mini": ("phi4-mini", "Phi-4-mini-instruct/"),
     "Phi-4-mini-reasoning": ("phi4-mini", "Phi-4-mini-reasoning/"),
-    "Qwen3-MoE": ("qwen", "Qwen3-30B-A3B/"),
+    "Qwen3-MoE": ("qwen", "Qwen-Qwen3-0.6B"),
     "Qwen3-MoE Thinking": ("qwen", "Qwen3-30B-A3B-Thinking-2507/"),
     "Qwen3-MoE Instruct": ("qwen", "Qwen3-30B-A3B-Instruct-2507/"),
 }
@@ -103,7 +105,14 @@ def markers(name):
 
 
 def template(name):
-    return shared.text(f"model-cards/{TEMPLATES[name][1]}chat_template.jinja")
+    file = TEMPLATES[name][1]
+    if file.endswith("/"):
+        return shared.text(f"model-cards/{file}chat_template.jinja")
+    return from_llama_cpp(file)
+
+
+def from_llama_cpp(file):
+    return (package() / f"vendor/llama.cpp/models/templates/{file}.jinja").read_text("utf-8")
 
 
 def pieces(name, script):
