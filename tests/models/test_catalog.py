@@ -72,6 +72,6 @@ def test_a_published_config_asks_for_the_tensors_that_transformers_has(name):
     check_tensors(published(name))
 
 
-@pytest.mark.parametrize("name", sorted(CATALOG.keys() - PUBLISHED))
-def test_so_does_any_other_short_name(name):
+@pytest.mark.parametrize("name", sorted(CATALOG))
+def test_so_does_each_short_name(name):
     check_tensors(CATALOG[name].config)
