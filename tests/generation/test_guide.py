@@ -32,6 +32,15 @@ def test_nothing_follows_an_end_token_among_the_drafts(folder, eager_drafts):
     assert reply.timings.drafted_tokens > len(reply.token_ids)
 
 
+def test_a_model_that_ends_its_turn_in_the_thought_still_answers(script):
+    llm = LLM(script(THOUGHT, ANSWER, quits=True))
+    reply = llm.chat("Go")
+    assert (reply.reasoning, reply.text) == ("Let me see.", "42 or so")
+    assert (reply.thinking_ended, reply.finish_reason) == ("model", "stop")
+    reply = llm.chat("Go", SamplingParams(ignore_eos=True, max_tokens=8))
+    assert llm.tokenizer.eos in reply.token_ids and not reply.text
+
+
 def test_tags_that_the_answer_quotes_are_its_text(script):
     answer = ["Write ", "<think>", " and ", "</", "think", ">", "."]
     reply = LLM(script(THOUGHT, answer)).chat("Go")

@@ -39,11 +39,13 @@ def save(
     loop=False,
     ponder=False,
     skips=False,
+    quits=False,
     tool_markers=(),
     after_results=(),
 ):
     """`thought` and `answer` are lists of tokens, as text or bytes. With `loop` the answer repeats
-    for ever, and with `ponder` the thought. One that `skips` opens no thought by itself.
+    for ever, and with `ponder` the thought. One that `skips` opens no thought by itself, and one
+    that `quits` ends its turn inside the thought.
     `after_results` is what it says once a tool has answered."""
     vocabulary = [*_ALPHABET, "ĊĊ", *dummy.MARKERS[: 6 if whole_tags else 4], *tool_markers]
     markers = vocabulary[257:]
@@ -80,6 +82,7 @@ def save(
     following = dict.fromkeys(vocabulary, said[0]) | dict(itertools.pairwise(chain))
     following |= dict(itertools.pairwise(concluded))
     following |= {mused[-2]: mused[0]} if ponder else {}
+    following |= {mused[-2]: dummy.EOS} if quits else {}
     following |= {"<｜Assistant｜>": said[0]} if skips else {}
     write_model(folder, [ids[following[piece]] for piece in vocabulary])
     return folder

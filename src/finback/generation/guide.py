@@ -40,6 +40,7 @@ class ReplyGuide(Guide):
         openings: Openings | None = None,
         *,
         max_tokens: int,
+        ignore_eos: bool = False,
         answer_loops: AnswerLoopDetector | None = None,
     ) -> None:
         self.thought = thought
@@ -50,6 +51,7 @@ class ReplyGuide(Guide):
         self._parser, self._ends = parser, ends
         self._compiled, self._openings = grammar, openings
         self._constrains_answer = grammar is not None and openings is None
+        self._needs_answer = self._constrains_answer or not ignore_eos
         self._after_thought = self._format.after_thought(has_tools=bool(prompt.tools))
         self._ends_thought = self._tokenizer.ids_of(self._format.ends_thought)
         self._ends_answer = self._tokenizer.ids_of(self._format.ends_answer * prompt.is_chat)
@@ -105,7 +107,7 @@ class ReplyGuide(Guide):
         if end_think in parser.tail[1 - len(end_think) :] + following:
             return
         why = self.thought.due(parser.reasoning_tokens, parser.tail, following)
-        has_no_answer = sampled in self._ends and self._constrains_answer
+        has_no_answer = sampled in self._ends and self._needs_answer
         if has_no_answer or sampled in self._ends_thought:
             why = why or "model"
         elif why and not parser.at_boundary and self._waited < _MOST_WAITED:

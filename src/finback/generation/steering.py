@@ -83,6 +83,7 @@ class Steering:
             self._ends,
             *rules,
             max_tokens=request.max_tokens,
+            ignore_eos=params.ignore_eos,
             answer_loops=AnswerLoopDetector(self._tokenizer.decode) if is_unbounded else None,
         )
 
