@@ -45,9 +45,7 @@ def visit(browser, server):
     contexts, faults = [], []
 
     def visit(at=server, store=None, chat="", **options):
-        entries = [{"name": name, "value": value} for name, value in (store or {}).items()]
-        state = {"origins": [{"origin": at.url, "localStorage": entries}]} if store else None
-        context = browser.new_context(storage_state=state, **options)
+        context = browser.new_context(**options)
         context.add_init_script(RECORD)
         contexts.append(context)
         own = re.compile(rf"{at.url}/(static/.*|docs|render|tokenize|v1/.*)?$")
@@ -56,6 +54,9 @@ def visit(browser, server):
         context.on("dialog", lambda dialog: (faults.append(dialog.type), dialog.dismiss()))
         context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
         page = context.new_page()
+        if store:  # in this tab: `storage_state` writes in one that closes, and can lose entries
+            page.goto(f"{at.url}/static/icon.svg")
+            page.evaluate("store => { Object.assign(localStorage, store); }", store)
         page.goto(f"{at.url}/#{chat}")
         return page
 
