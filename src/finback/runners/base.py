@@ -101,6 +101,11 @@ class Batch:
     # window reaches may be -1.
     window_pages: Ints | None = None
 
+    @property
+    def row_counts(self) -> Ints:
+        """Of each sequence. Every step asks, and `np.diff` takes several times as long."""
+        return self.row_starts[1:] - self.row_starts[:-1]
+
 
 class Window(NamedTuple):
     """How many window pages the engine needs. They hold the cache of sliding layers alone."""

@@ -13,8 +13,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
-        counts = batch.row_starts[1:] - batch.row_starts[:-1]
-        return cls(len(batch.tokens), int(counts.max()), len(batch.to_sample))
+        return cls(len(batch.tokens), int(batch.row_counts.max()), len(batch.to_sample))
 
     @classmethod
     def around(cls, batches: Iterable[Batch]) -> Self:

@@ -156,7 +156,7 @@ class Staging:
 
 def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_rows: int) -> None:
     """A kernel that reads out of bounds would take the GPU's whole context with it."""
-    counts, held = (starts[1:] - starts[:-1] for starts in (batch.row_starts, batch.page_starts))
+    counts, held = batch.row_counts, batch.page_starts[1:] - batch.page_starts[:-1]
     if not len(batch.tokens) == len(batch.positions) == counts.sum() or len(counts) != len(held):
         raise ValueError("the batch's arrays disagree")
     if batch.tokens.min() < -last_draws or batch.tokens.max() >= vocabulary:

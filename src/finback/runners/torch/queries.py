@@ -28,7 +28,7 @@ def sequences(batch: Batch) -> Ints:
     """Each as one tile."""
     tiles = np.empty((len(batch.row_starts) - 1, len(FIELDS)), np.int32)
     tiles[:, ROW] = firsts = batch.row_starts[:-1]
-    tiles[:, ROWS] = counts = batch.row_starts[1:] - firsts
+    tiles[:, ROWS] = counts = batch.row_counts
     tiles[:, TABLE] = batch.page_starts[:-1]
     tiles[:, POSITION] = positions = batch.positions[firsts]
     tiles[:, KEYS] = positions + counts
