@@ -77,8 +77,7 @@ class Pair:
 
     def theirs(self, messages, **options):
         """From the messages that the model's card tells its users to write."""
-        takes_text = self.name == "V3.1, DeepSeek's"
-        messages = with_text_arguments(messages) if takes_text else deepcopy(messages)
+        messages = deepcopy(messages)
         ids, numbers = {}, count()
         for message in messages if self.name.startswith("Kimi") else ():
             for call in message.get("tool_calls", ()):
