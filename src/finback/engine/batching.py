@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from finback.engine.request import Request
 from finback.runners.base import NO_INTS, Batch, Ints, SamplerInput, Sampling
@@ -86,7 +85,17 @@ def _banned(request: Request, length: int, history: Ints) -> Ints:
     if length < request.sampling.min_length:
         banned = np.array([*banned, *request.stop_tokens], np.int32)
     if 0 < size <= length:
-        runs = sliding_window_view(history, size)
-        begun = (runs[:, :-1] == history[length - size + 1 :]).all(1)
-        banned = np.concatenate([banned, runs[begun, -1]])
+        banned = np.concatenate([banned, _repeating(history, size)])
     return banned
+
+
+def _repeating(history: Ints, size: int) -> Ints:
+    """The tokens that would complete an n-gram of this size that the history already has."""
+    if size == 1:
+        return history
+    # One quick scan finds the few places that follow the last token, and only those are compared.
+    places = np.flatnonzero(history[size - 2 : -1] == history[-1]) + (size - 1)
+    for back in range(2, size):
+        if not len(places := places[history[places - back] == history[-back]]):
+            break
+    return history[places]
