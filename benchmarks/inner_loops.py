@@ -29,13 +29,15 @@ TARGETS = {
     "neon": Target("-march=armv8.2-a+dotprod", "aarch64", "cortex-a55", 4),
 }
 DOT, FMA = r"vpmaddubsw|vpdpbusd|sdot", r"vfmadd|fmla"
+PAIR = r"vpmaddwd|vpdpwssd|smull2"
 SPILL = r"v?mov\w+\s+%[xyz]mm\d+, .*\(%r[sb]p\)|st[rp]\s+q\d+.*\[sp"
 # A part of the function's mangled name, its multiply, and how many products that makes in a lane.
 LOOPS = {
-    "int4, one row": (r"integer_tiles.*FormatE4ELb0", DOT, 4),
-    "int4, many rows": (r"integer_tiles.*FormatE4ELb1", DOT, 4),
+    "int4, one row": (r"stepped_matmul", DOT, 4),
+    "int4, many rows": (r"stepped_matmul", DOT, 4),
     "int8, many rows": (r"integer_tiles.*FormatE3E", DOT, 4),
-    "attention": (r"attend_as.*4Half|FloatProductINS_4Half", FMA, 1),
+    "attention, int16": (r"PanelMatmulINS_4PairIs", PAIR, 2),
+    "attention, fp16": (r"PanelMatmulINS_4Half", FMA, 1),
 }
 
 

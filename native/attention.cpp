@@ -7,7 +7,6 @@ namespace finback {
 namespace {
 
 constexpr size_t kSplitSpans = 8192;
-constexpr int kMaxHeadSize = 512;
 
 float gain(const Cache& cache) { return cache.type == CacheType::kFp8 ? kFp8Gain : 1; }
 
@@ -37,7 +36,7 @@ Attention::Attention(Pool& pool, const Kernels& kernels, const Cache& shape, int
       paths_(max_rows),
       split_room_(kSplitSpans * group_ * stride_),
       private_floats_(2 * tile_queries_ * stride_ +
-                      round_up(tile_queries_ * key_size(shape), kPanel)),
+                      round_up(tile_queries_ * query_size(shape), kPanel)),
       split_(split_room_),
       private_(pool.threads() * private_floats_) {
   shared_rows_.reserve(max_rows);
@@ -76,7 +75,8 @@ Attention::TileSize Attention::tile_size(const Batch& batch) const {
   return size;
 }
 
-void Attention::prepare(const Batch& batch) {
+void Attention::prepare(const Batch& batch, AccessPattern pattern) {
+  pattern_ = pattern;
   shared_rows_.clear();
   units_.clear();
   tasks_.clear();
@@ -136,6 +136,7 @@ void Attention::run(const Cache& cache, const Heads& in, const Activation& angle
   const auto append = [&](int row, int h) {
     float key[kMaxHeadSize];
     rotate(head(in.k, row, h), row, 1, key);
+    for (int c = 0; in.key_factors && c < size; ++c) key[c] *= in.key_factors[h * size + c];
     kernels_.append(cache, slots_[row], h, key, head(in.v, row, h));
   };
   pool_.run(static_cast<int>(shared_rows_.size()), [&](int index, int) {
@@ -145,8 +146,11 @@ void Attention::run(const Cache& cache, const Heads& in, const Activation& angle
     for (int i = 0, row = unit.tile.row; i < unit.tile.rows; ++i, ++row) {
       const bool in_span = span == kWhole || span == span_of(unit.tile.slot + i);
       if (unit.alone && in_span) append(row, unit.head / group_);
-      for (int h = unit.head; h < unit.head + unit.tile.heads; ++h, query += size) {
+      for (int h = unit.head; h < unit.head + unit.tile.heads; ++h, query += query_size(cache)) {
         rotate(head(in.q, row, h), row, scale * gain(cache), query);
+        const int first = h / group_ * size;
+        for (int c = 0; in.key_factors && c < size; ++c) query[c] /= in.key_factors[first + c];
+        if (is_integer(cache.type)) kernels_.round_query(cache, query);
       }
     }
   });
@@ -192,7 +196,8 @@ void Attention::attend_all(const Cache& cache, const float* sinks, const Activat
     write_queries(unit, span, queries);
     if (span != kWhole) {
       float* partial = split_.get() + unit.offset + (span - unit.first) * partial_floats(unit.tile);
-      return kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, partial);
+      const SpanRead read{span, span > unit.first ? span - 1 : -1, pattern_};
+      return kernels_.attend(cache, unit.tile, unit.head / group_, read, queries, partial);
     }
     attend_whole(cache, unit, queries, own);
     for (int query = 0; query < unit.tile.rows * unit.tile.heads; ++query) {
@@ -215,9 +220,13 @@ void Attention::attend_whole(const Cache& cache, const Unit& unit, const float* 
                              float* total) const {
   const int count = unit.tile.rows * unit.tile.heads;
   float* partial = total + partial_floats(unit.tile);
-  kernels_.attend(cache, unit.tile, unit.head / group_, unit.first, queries, total);
+  const auto attend = [&](int span, float* result) {
+    const SpanRead read{span, span + 1 < unit.end ? span + 1 : -1, pattern_};
+    kernels_.attend(cache, unit.tile, unit.head / group_, read, queries, result);
+  };
+  attend(unit.first, total);
   for (int span = unit.first + 1; span < unit.end; ++span) {
-    kernels_.attend(cache, unit.tile, unit.head / group_, span, queries, partial);
+    attend(span, partial);
     for (int query = 0; query < count; ++query) {
       merge(unit, query, span, partial + query * stride_, total + query * stride_);
     }

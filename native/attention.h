@@ -15,6 +15,8 @@ struct Heads {
   Activation q, k, v;
   int turned;                    // of each head, the first so many values take rope
   const float* sinks = nullptr;  // for each head, one more score in its softmax, with no value
+  // For each KV head's channels: its keys are multiplied by these, and its queries divided.
+  const float* key_factors = nullptr;
 };
 
 // What latent attention reads. Each head of `q` ends in its rotary part, and so does `latent`.
@@ -37,7 +39,7 @@ class Attention {
   bool fits(const Cache& cache) const;
 
   // Lists the tasks, once for all layers of its window.
-  void prepare(const Batch& batch);
+  void prepare(const Batch& batch, AccessPattern pattern);
 
   // Applies rope, writes the new keys and values, and attends.
   void run(const Cache& cache, const Heads& in, const Activation& angles, float scale,
@@ -87,6 +89,7 @@ class Attention {
   const size_t split_room_;  // tiles that find it full stay whole
   size_t split_floats_ = 0;
   int rows_ = 0;
+  AccessPattern pattern_;
   const size_t private_floats_;  // for each thread: two partial results and a tile's queries
   Scratch<float> split_, private_;
 };

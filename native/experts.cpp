@@ -21,10 +21,10 @@ int take_best(float* scores, int count) {
   return static_cast<int>(best - scores);
 }
 
-void add_bias(Outputs& outputs, std::span<const float> bias) {
+void add_bias(const Kernels& kernels, Outputs& outputs, std::span<const float> bias) {
   if (bias.empty()) return;
-  outputs.each([&](int, int panel, float* __restrict line) {
-    for (int i = 0; i < kPanel; ++i) line[i] += bias[panel * kPanel + i];
+  outputs.each_panel([&](int panel, float* lines) {
+    kernels.finish_panel(lines, outputs.rows, {nullptr, &bias[panel * kPanel], nullptr, 0});
   });
 }
 
@@ -59,7 +59,7 @@ void ExpertsStep::check(const Activation& x, const Activation& scores, const Rou
               r.chosen <= count / r.groups * r.kept_groups,
           "the routing does not fit the experts");
   const auto fits = [](const Matrix& w, std::span<const float> bias, int in, int out) {
-    return w.blocks * kBlock == in && w.panels * kPanel == out &&
+    return w.format != Format::kInt4Steps && w.blocks * kBlock == in && w.panels * kPanel == out &&
            (bias.empty() || std::ssize(bias) == out);
   };
   for (const auto& [gate, up, down, gate_bias, up_bias, down_bias] : experts) {
@@ -105,39 +105,87 @@ void ExpertsStep::route(const float* scores, const Routing& r, int row, Choice* 
   for (int i = 0; i < r.chosen; ++i) choices[i].weight *= r.normalize ? r.gain / total : r.gain;
 }
 
-void ExpertsStep::sort(int count) {
+void ExpertsStep::sort(int count, std::span<const Expert> experts) {
   std::sort(choices_.begin(), choices_.begin() + count,
             [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
   groups_.clear();
   for (int i = 0; i < count; ++i) {
     if (i == 0 || choices_[i].expert != choices_[i - 1].expert) {
-      groups_.push_back({choices_[i].expert, i, 0});
+      groups_.push_back({i, 0, experts[choices_[i].expert]});
     }
     ++groups_.back().count;
   }
 }
 
-Activation ExpertsStep::input_of(const Group& group, const Expert& expert) const {
-  const bool gate = is_quantized(expert.gate.format), up = is_quantized(expert.up.format);
+// Points each group's matrices at their copy in the cache.
+void ExpertsStep::hold(std::span<Group> groups, ExpertCache& cache) {
+  cache.release();
+  for (Group& group : groups) {
+    const std::span<const uint8_t> bytes = group.expert.bytes();
+    const ExpertCache::Copy copy = cache.hold(bytes);
+    for (Matrix* w : {&group.expert.gate, &group.expert.up, &group.expert.down}) {
+      w->tiles = copy.data + (w->tiles - bytes.data());
+    }
+    group.slot = copy.ready ? -1 : copy.slot;
+  }
+}
+
+Activation ExpertsStep::input_of(const Group& group) const {
+  const bool gate = is_quantized(group.expert.gate.format),
+             up = is_quantized(group.expert.up.format);
   return inputs_.of(group, !gate || !up, gate || up);
 }
 
-Activation ExpertsStep::middle_of(const Group& group, const Expert& expert) const {
-  return middles_.of(group, !is_quantized(expert.down.format), is_quantized(expert.down.format));
+Activation ExpertsStep::middle_of(const Group& group) const {
+  const bool quantized = is_quantized(group.expert.down.format);
+  return middles_.of(group, !quantized, quantized);
 }
 
 void ExpertsStep::run(const Activation& x, const Activation& scores, const Routing& routing,
                       std::span<const Expert> experts, std::optional<Clamp> clamp,
-                      const Activation& residual, const Activation& out, int rows) {
+                      const Activation& residual, const Activation& out, int rows,
+                      const AccessPatterns& patterns, ExpertCache* cache) {
   pool_.run(rows, [&](int row, int) {
     route(row_of(scores, row), routing, row, &choices_[row * chosen_]);
   });
-  sort(rows * chosen_);
-  const int active = static_cast<int>(groups_.size()), panels = middles_.width / kPanel;
+  sort(rows * chosen_, experts);
+  gather_inputs(x, rows);
+  const int active = static_cast<int>(groups_.size()), panels = out.width / kPanel;
+  const AccessPattern pattern =
+      patterns.for_rows(rows > kTileRows ? rows : rows * chosen_ / active);
 
-  pool_.run(active, [&](int index, int) {
+  // All at once, unless a prompt chooses more experts than the cache holds.
+  for (int first = 0, most = cache ? cache->slots() : active; first < active; first += most) {
+    const std::span<Group> groups =
+        std::span(groups_).subspan(first, std::min(most, active - first));
+    if (cache) hold(groups, *cache);
+    gate_and_up(groups, false, cache, clamp, pattern);
+    if (cache) gate_and_up(groups, true, cache, clamp, pattern);
+
+    // One thread adds up a panel of the output, in the order of the experts, whatever the batch.
+    pool_.run(panel_groups(panels, pattern), [&](int task, int) {
+      const Panels own = panel_group(0, panels, task, pattern);
+      const auto each_block = [&](const auto& visit) {
+        for (int index = 0; index < own.count; ++index) {
+          for (int row = 0; row < rows; ++row) visit(row, own[index] * kPanel);
+        }
+      };
+      if (first == 0) {
+        each_block([&](int row, int column) {
+          std::copy_n(row_of(residual, row) + column, kPanel, row_of(out, row) + column);
+        });
+      }
+      add_down(groups, own, out);
+      if (first + most < active) return;
+      each_block([&](int row, int column) { quantize(kernels_, out, rows, row, column, kPanel); });
+    });
+  }
+}
+
+void ExpertsStep::gather_inputs(const Activation& x, int rows) {
+  pool_.run(static_cast<int>(groups_.size()), [&](int index, int) {
     const Group& group = groups_[index];
-    const Activation input = input_of(group, experts[group.expert]);
+    const Activation input = input_of(group);
     for (int r = 0; r < group.count; ++r) {
       const int row = choices_[group.first + r].row;
       if (input.values) std::copy_n(row_of(x, row), x.width, row_of(input, r));
@@ -146,54 +194,46 @@ void ExpertsStep::run(const Activation& x, const Activation& scores, const Routi
       }
     }
   });
+}
 
-  const int panel_groups = ceil_div(panels, kGroupPanels);
-  pool_.run(active * panel_groups, [&](int task, int) {
-    const Group& group = groups_[task / panel_groups];
-    const Expert& expert = experts[group.expert];
-    const Activation input = input_of(group, expert), middle = middle_of(group, expert);
-    const Panels own = panel_group(0, panels, task % panel_groups);
+// Of the groups whose experts are in memory, or of those whose experts are `arriving` from disk.
+void ExpertsStep::gate_and_up(std::span<const Group> groups, bool arriving, ExpertCache* cache,
+                              std::optional<Clamp> clamp, AccessPattern pattern) {
+  const int panels = middles_.width / kPanel, tasks = panel_groups(panels, pattern);
+  pool_.run(static_cast<int>(groups.size()) * tasks, [&](int task, int) {
+    const Group& group = groups[task / tasks];
+    if ((group.slot >= 0) != arriving) return;
+    if (arriving) cache->wait(group.slot);
+    const Expert& expert = group.expert;
+    const Activation input = input_of(group), middle = middle_of(group);
+    const Panels own = panel_group(0, panels, task % tasks, pattern);
     for (int row = 0; row < group.count; row += kTileRows) {
       Outputs gates(kernels_, expert.gate, own, input, group.count, row);
       Outputs outputs(kernels_, expert.up, own, input, group.count, row);
-      add_bias(gates, expert.gate_bias);
-      add_bias(outputs, expert.up_bias);
+      add_bias(kernels_, gates, expert.gate_bias);
+      add_bias(kernels_, outputs, expert.up_bias);
       if (clamp) {
         kernels_.clamped_swiglu(gates.values, outputs.values, outputs.size(), *clamp);
       } else {
         kernels_.swiglu(gates.values, outputs.values, outputs.size());
       }
+      outputs.emit(kernels_, middle, group.count);
+    }
+  });
+}
+
+void ExpertsStep::add_down(std::span<const Group> groups, Panels panels, const Activation& out) {
+  for (const Group& group : groups) {
+    for (int row = 0; row < group.count; row += kTileRows) {
+      Outputs outputs(kernels_, group.expert.down, panels, middle_of(group), group.count, row);
+      add_bias(kernels_, outputs, group.expert.down_bias);
       outputs.each([&](int r, int panel, const float* line) {
-        emit(kernels_, middle, group.count, r, panel, line);
+        const Choice& choice = choices_[group.first + r];
+        float* sum = row_of(out, choice.row) + panel * kPanel;
+        for (int i = 0; i < kPanel; ++i) sum[i] += choice.weight * line[i];
       });
     }
-  });
-
-  // One thread adds up a panel of the output, in the order of the experts, whatever the batch.
-  pool_.run(ceil_div(out.width / kPanel, kGroupPanels), [&](int task, int) {
-    const Panels own = panel_group(0, out.width / kPanel, task);
-    const auto each_block = [&](const auto& visit) {
-      for (int index = 0; index < own.count; ++index) {
-        for (int row = 0; row < rows; ++row) visit(row, own[index] * kPanel);
-      }
-    };
-    each_block([&](int row, int first) {
-      std::copy_n(row_of(residual, row) + first, kPanel, row_of(out, row) + first);
-    });
-    for (const Group& group : groups_) {
-      const Expert& expert = experts[group.expert];
-      for (int row = 0; row < group.count; row += kTileRows) {
-        Outputs outputs(kernels_, expert.down, own, middle_of(group, expert), group.count, row);
-        add_bias(outputs, expert.down_bias);
-        outputs.each([&](int r, int panel, const float* line) {
-          const Choice& choice = choices_[group.first + r];
-          float* sum = row_of(out, choice.row) + panel * kPanel;
-          for (int i = 0; i < kPanel; ++i) sum[i] += choice.weight * line[i];
-        });
-      }
-    }
-    each_block([&](int row, int first) { quantize(kernels_, out, rows, row, first, kPanel); });
-  });
+  }
 }
 
 }  // namespace finback

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "expert_cache.h"
 #include "kernels/kernels.h"
 #include "pool.h"
 #include "scratch.h"
@@ -15,6 +16,15 @@ struct Expert {
   Matrix gate, up, down;
   // Each is empty, or padded to its matrix's panels.
   std::span<const float> gate_bias = {}, up_bias = {}, down_bias = {};
+
+  // Where the matrices lie side by side, as they do in a packed copy.
+  std::span<const uint8_t> bytes() const {
+    return {gate.tiles, down.tiles + down.panels * panel_bytes(down)};
+  }
+  bool is_contiguous() const {
+    return up.tiles == gate.tiles + gate.panels * panel_bytes(gate) &&
+           down.tiles == up.tiles + up.panels * panel_bytes(up);
+  }
 };
 
 // A row takes the `chosen` experts whose sigmoid plus bias is highest, within the `kept_groups`
@@ -37,7 +47,7 @@ class ExpertsStep {
              std::span<const Expert> experts) const;
   void run(const Activation& x, const Activation& scores, const Routing& routing,
            std::span<const Expert> experts, std::optional<Clamp> clamp, const Activation& residual,
-           const Activation& out, int rows);
+           const Activation& out, int rows, const AccessPatterns& patterns, ExpertCache* cache);
 
  private:
   struct Choice {
@@ -45,7 +55,9 @@ class ExpertsStep {
     float weight;
   };
   struct Group {  // the choices of one expert, which lie together once they are sorted
-    int expert, first, count;
+    int first, count;
+    Expert expert;
+    int slot = -1;  // in the cache, while it is being read from disk
   };
   // One row for each choice, and each group's rows an activation of their own.
   struct Rows {
@@ -58,9 +70,14 @@ class ExpertsStep {
   };
 
   static void route(const float* scores, const Routing& routing, int row, Choice* choices);
-  void sort(int count);
-  Activation input_of(const Group& group, const Expert& expert) const;
-  Activation middle_of(const Group& group, const Expert& expert) const;
+  void sort(int count, std::span<const Expert> experts);
+  static void hold(std::span<Group> groups, ExpertCache& cache);
+  void gather_inputs(const Activation& x, int rows);
+  void gate_and_up(std::span<const Group> groups, bool arriving, ExpertCache* cache,
+                   std::optional<Clamp> clamp, AccessPattern pattern);
+  void add_down(std::span<const Group> groups, Panels panels, const Activation& out);
+  Activation input_of(const Group& group) const;
+  Activation middle_of(const Group& group) const;
 
   Pool& pool_;
   const Kernels& kernels_;

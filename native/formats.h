@@ -21,6 +21,13 @@ constexpr float kFp8Gain = 256;    // ...come out smaller by this
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 static constexpr int lesser(int a, int b) { return a < b ? a : b; }
+static constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+// Two neighbouring terms of an integer dot product, which share a vector's lane.
+template <class Integer>
+struct Pair {
+  Integer first, second;
+};
 
 // `layout_of` describes each.
 enum class Format {
@@ -46,8 +53,9 @@ enum class Format {
   kLookup4,
   kLookup4K,
   kLookup3K,
+  kInt4Steps,
 };
-constexpr int kFormats = static_cast<int>(Format::kLookup3K) + 1;
+constexpr int kFormats = static_cast<int>(Format::kInt4Steps) + 1;
 
 constexpr int kSuperblock = 8;  // blocks whose two-level scales share an fp16 factor
 
@@ -60,6 +68,7 @@ enum class Code {
   kMinimum,    // as it is; a minimum, stored like the scale, is added to the product
   kLookup,     // through the matrix's table
   kE2m1,
+  kStepped,  // times its block's whole step, plus its block's whole base: see `step_of`
 };
 
 struct Layout {
@@ -96,6 +105,7 @@ static constexpr Layout layout_of(Format format) {
       {4, kHalf, kLookup},
       {4, kTwoLevel, kLookup},
       {3, kTwoLevel, kLookup, 2},
+      {4, kTwoLevel, kStepped},
   };
   return kLayouts[static_cast<int>(format)];
 }
@@ -103,6 +113,12 @@ static constexpr Layout layout_of(Format format) {
 static constexpr bool is_quantized(Format format) {
   return layout_of(format).scale != Scale::kNone;
 }
+
+// A stepped weight is factor * (code * step + base). Its block has one byte, whose low nibble gives
+// the step and whose high one, with a sign, shifts the base. The quantiser keeps code * step + base
+// within int8, so a whole superblock is one integer dot product.
+static constexpr int step_of(int low) { return low + 1; }
+static constexpr int base_of(int low, int high) { return 4 * (high + 2) - 8 * step_of(low); }
 
 // A tile is one block of one panel. Its floats lie column by column. Its codes lie in 32-bit
 // lanes of one row each, so a matmul broadcasts the activations and never sums across a vector:
@@ -155,6 +171,7 @@ struct Block {
   float scale;
   float offset;      // -8 * scale * sum(codes): what centring unsigned nibbles adds to a matmul
   float low_offset;  // the same for the first 16 codes
+  float superblock_offset;  // in the first of 8 that share a scale: -128 * scale * sum(codes)
 };
 
 // A value of the graph, in the forms that its readers need; a form that none needs is null.
@@ -171,11 +188,14 @@ static inline float* row_of(const Activation& x, int row) {
   return x.values + static_cast<size_t>(row) * x.width;
 }
 
-enum class CacheType { kFp8, kFp16, kFp32 };
+enum class CacheType { kFp8, kFp16, kFp32, kInt8, kInt16 };
 
 // One layer's cache: [page][kv head][keys, values], each of kPanel * padded_size numbers.
 // Keys lie as [channel][position] and values as [channel / 32][position][32]. Both are thus
 // float panels, and attention runs on the same inner loop as a float matmul.
+//
+// An integer cache holds `Pair`s: of two channels in its keys, and of two positions in its values.
+// Its values are followed by a float scale for each position's key, and one for each value.
 //
 // A latent cache is [page][values], once for all heads. Its channels go on past padded_size with
 // the rotary ones, and all of them together are the key.
@@ -198,6 +218,27 @@ static constexpr int window_start(const Cache& cache, int position) {
 
 static constexpr int key_size(const Cache& cache) {
   return cache.rotary ? cache.padded_size + cache.rotary : cache.head_size;
+}
+
+static constexpr bool is_integer(CacheType type) {
+  return type == CacheType::kInt8 || type == CacheType::kInt16;
+}
+
+// The floats from one query to the next, as attention takes them.
+static constexpr int query_size(const Cache& cache) {
+  return cache.rotary ? key_size(cache) : cache.padded_size;
+}
+
+// Of one KV head in one page. A latent cache has only one.
+static constexpr size_t head_bytes(const Cache& cache) {
+  using enum CacheType;
+  const size_t size = cache.type == kFp32 ? 4 : cache.type == kFp16 || cache.type == kInt16 ? 2 : 1;
+  if (cache.rotary) return size * kPanel * round_up(key_size(cache), kPanel);
+  return 2 * kPanel * (size * cache.padded_size + (is_integer(cache.type) ? sizeof(float) : 0));
+}
+
+static constexpr size_t page_bytes(const Cache& cache) {
+  return head_bytes(cache) * (cache.rotary ? 1 : cache.kv_heads);
 }
 
 }  // namespace finback

@@ -7,6 +7,8 @@
 namespace finback {
 namespace {
 
+constexpr int kSuperblocksPerTask = 6;  // fewer take less time than a barrier
+
 void require_shapes(const Activation& x, const Projection& p) {
   require(x.width == p.weight.blocks * kBlock && p.out.width == p.weight.panels * kPanel,
           "a matrix does not fit its activations");
@@ -45,31 +47,29 @@ MatmulStep::MatmulStep(Pool& pool, const Kernels& kernels, Activation x,
       gate_(gate) {
   for (const Projection& p : projections_) {
     require_shapes(x, p);
+    stepped_ |= p.weight.format == Format::kInt4Steps;
     if (p.begins) require_shapes(p.out, *p.begins);
     require(!gate || gate->out.width == p.out.width, "a gate does not fit its matmul");
   }
-  if (gate) require_shapes(x, *gate);
+  if (gate) require_shapes(x, *gate), stepped_ |= gate->weight.format == Format::kInt4Steps;
   if (ends) require_shapes(x, *ends);
   partition();
 }
 
-// Each thread gets a run of panels with an equal part of the bytes. The pool's shares are equal
-// in number, so empty tasks fill up the shorter ones.
+// Each thread gets consecutive panels with an equal part of the bytes.
 void MatmulStep::partition() {
   size_t total = 0, before = 0;
   for (const Projection& p : projections_) total += p.weight.panels * panel_bytes(p.weight);
-  std::vector<std::vector<Task>> owned(pool_.threads());
+  runs_.resize(pool_.threads());
   for (int index = 0; index < std::ssize(projections_); ++index) {
     const Matrix& w = projections_[index].weight;
     const size_t bytes = panel_bytes(w);
     const auto owner = [&](int panel) {
-      return (before + panel * bytes + bytes / 2) * owned.size() / total;
+      return (before + panel * bytes + bytes / 2) * runs_.size() / total;
     };
     for (int first = 0, end = 0; first < w.panels; first = end) {
       while (end < w.panels && owner(end) == owner(first)) ++end;
-      for (int i = 0; i < ceil_div(end - first, kGroupPanels); ++i) {
-        owned[owner(first)].push_back({index, panel_group(first, end - first, i)});
-      }
+      runs_[owner(first)].push_back({index, first, end - first});
       for (const Matrix* m : {&w, gate_ ? &gate_->weight : nullptr}) {
         if (!m) continue;
         shares_.push_back({m->tiles + first * panel_bytes(*m), (end - first) * panel_bytes(*m),
@@ -78,58 +78,83 @@ void MatmulStep::partition() {
     }
     before += w.panels * bytes;
   }
-  size_t most = 0;
-  for (const auto& tasks : owned) most = std::max(most, tasks.size());
-  for (auto& tasks : owned) {
-    tasks.resize(most, {0, {.first = 0, .count = 0}});
-    tasks_.insert(tasks_.end(), tasks.begin(), tasks.end());
-  }
 }
 
-void MatmulStep::run(int rows) const {
+// A task is a group of panels times a tile of rows. The pool's shares are equal in number, so a
+// thread with fewer groups than another ends in empty tasks.
+void MatmulStep::run(int rows, AccessPattern pattern, float* row_factors) const {
+  prepare_input(rows, row_factors);
+  int groups = 0;
+  for (const std::vector<Run>& runs : runs_) {
+    int own = 0;
+    for (const Run& run : runs) own += panel_groups(run.panels, pattern);
+    groups = std::max(groups, own);
+  }
   const int tiles = ceil_div(rows, kTileRows);
-  pool_.run(static_cast<int>(tasks_.size()) * tiles, [&](int index, int) {
-    const Task& task = tasks_[index / tiles];
-    if (task.panels.count) run(task, index % tiles * kTileRows, rows);
+  pool_.run(pool_.threads() * groups * tiles, [&](int task, int) {
+    int group = task / tiles % groups;
+    for (const Run& run : runs_[task / tiles / groups]) {
+      if (group < panel_groups(run.panels, pattern)) {
+        return multiply(projections_[run.projection],
+                        panel_group(run.first, run.panels, group, pattern),
+                        task % tiles * kTileRows, rows, row_factors);
+      }
+      group -= panel_groups(run.panels, pattern);
+    }
   });
 }
 
-void MatmulStep::run(const Task& task, int row, int total) const {
-  float factors[kTileRows];
-  for (int r = 0; r < std::min(kTileRows, total - row) && ends_; ++r) {
-    const float* lengths = row_of(ends_->lengths, row + r);
-    const float squares = kernels_.dot(lengths, lengths, x_.width / kPanel);
-    factors[r] = 1 / std::sqrt(squares / static_cast<float>(ends_->size) + ends_->epsilon);
-  }
-  const Projection& p = projections_[task.projection];
-  prefetch_vectors(p, task.panels);
-  if (gate_) prefetch_vectors(*gate_, task.panels);
-  Outputs outputs(kernels_, p.weight, task.panels, x_, total, row);
-  complete(outputs, p, factors);
+// What needs more of a row than the one panel that each of its writers saw. For one short row this
+// is a single task, which takes no barrier.
+void MatmulStep::prepare_input(int rows, float* row_factors) const {
+  const int superblocks = stepped_ ? x_.width / kBlock / kSuperblock : 0;
+  const int tasks =
+      std::clamp(rows * std::max(superblocks, 1) / kSuperblocksPerTask, 1, pool_.threads());
+  pool_.run(stepped_ || ends_ ? tasks : 0, [&](int task, int) {
+    for (int row = rows * task / tasks; ends_ && row < rows * (task + 1) / tasks; ++row) {
+      const float* lengths = row_of(ends_->lengths, row);
+      const float squares = kernels_.dot(lengths, lengths, x_.width / kPanel);
+      row_factors[row] = 1 / std::sqrt(squares / static_cast<float>(ends_->size) + ends_->epsilon);
+    }
+    // In the order in which the blocks lie: a superblock's rows, and then the next one's.
+    const int64_t all = int64_t{superblocks} * rows, end = all * (task + 1) / tasks;
+    for (int64_t next = all * task / tasks; next < end;) {
+      const int row = static_cast<int>(next % rows),
+                count = static_cast<int>(std::min<int64_t>(rows - row, end - next));
+      kernels_.share_scale(x_.blocks + (next - row) * kSuperblock + row, rows, count);
+      next += count;
+    }
+  });
+}
+
+void MatmulStep::multiply(const Projection& p, Panels panels, int row, int total,
+                          const float* row_factors) const {
+  prefetch_vectors(p, panels);
+  if (gate_) prefetch_vectors(*gate_, panels);
+  Outputs outputs(kernels_, p.weight, panels, x_, total, row);
+  finish(outputs, p, row_factors);
   if (gate_) {
-    Outputs gates(kernels_, gate_->weight, task.panels, x_, total, row);
-    complete(gates, *gate_, factors);
+    Outputs gates(kernels_, gate_->weight, panels, x_, total, row);
+    finish(gates, *gate_, row_factors);
     kernels_.swiglu(gates.values, outputs.values, outputs.size());
   }
-  outputs.each([&](int r, int panel, float* __restrict line) {
-    emit(kernels_, p.out, total, r, panel, line);
-    if (!p.begins) return;
-    row_of(p.begins->lengths, r)[panel] = std::sqrt(kernels_.dot(line, line, kPanel));
-    for (int i = 0; i < kPanel; ++i) line[i] *= p.begins->weight[panel * kPanel + i];
-    emit(kernels_, p.begins->out, total, r, panel, line);
+  outputs.emit(kernels_, p.out, total);
+  if (!p.begins) return;
+  const SplitNorm& norm = *p.begins;
+  outputs.each_panel([&](int panel, float* lines) {
+    kernels_.begin_norm(lines, outputs.rows, &norm.weight[panel * kPanel],
+                        row_of(norm.lengths, row) + panel, norm.lengths.width);
   });
+  outputs.emit(kernels_, norm.out, total);
 }
 
-void MatmulStep::complete(Outputs& outputs, const Projection& p, const float* factors) const {
-  outputs.each([&](int row, int panel, float* __restrict line) {
-    const auto add = [&](const float* more) {
-      for (int i = 0; i < kPanel; ++i) line[i] += more[panel * kPanel + i];
-    };
-    if (ends_) {
-      for (int i = 0; i < kPanel; ++i) line[i] *= factors[row - outputs.row];
-    }
-    if (p.bias) add(p.bias);
-    if (p.residual) add(p.residual + static_cast<size_t>(row) * p.out.width);
+void MatmulStep::finish(Outputs& outputs, const Projection& p, const float* row_factors) const {
+  const size_t width = p.out.width;
+  outputs.each_panel([&](int panel, float* lines) {
+    const Epilogue epilogue{
+        ends_ ? row_factors + outputs.row : nullptr, p.bias ? p.bias + panel * kPanel : nullptr,
+        p.residual ? p.residual + outputs.row * width + panel * kPanel : nullptr, width};
+    kernels_.finish_panel(lines, outputs.rows, epilogue);
   });
 }
 

@@ -37,18 +37,20 @@ class MatmulStep {
   MatmulStep(Pool& pool, const Kernels& kernels, Activation x, std::optional<SplitNorm> ends,
              std::vector<Projection> projections, std::optional<Projection> gate);
 
-  void run(int rows) const;
+  // `row_factors` is room for a float for each row.
+  void run(int rows, AccessPattern pattern, float* row_factors) const;
   const std::vector<Share>& shares() const { return shares_; }
 
  private:
-  struct Task {
-    int projection;
-    Panels panels;
+  struct Run {  // panels of one projection
+    int projection, first, panels;
   };
 
   void partition();
-  void run(const Task& task, int row, int total) const;
-  void complete(Outputs& outputs, const Projection& p, const float* factors) const;
+  void prepare_input(int rows, float* row_factors) const;
+  void multiply(const Projection& p, Panels panels, int row, int total,
+                const float* row_factors) const;
+  void finish(Outputs& outputs, const Projection& p, const float* row_factors) const;
 
   Pool& pool_;
   const Kernels& kernels_;
@@ -56,7 +58,8 @@ class MatmulStep {
   const std::optional<SplitNorm> ends_;
   const std::vector<Projection> projections_;
   const std::optional<Projection> gate_;
-  std::vector<Task> tasks_;
+  bool stepped_ = false;                // whether any of its matrices is
+  std::vector<std::vector<Run>> runs_;  // of each thread
   std::vector<Share> shares_;
 };
 

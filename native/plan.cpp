@@ -24,6 +24,7 @@ bool all_below(std::span<const int32_t> values, int limit) {
 Plan::Plan(Pool& pool, const Kernels& kernels, int max_rows)
     : pool_(pool), kernels_(kernels), max_rows_(max_rows) {
   require(max_rows > 0 && max_rows <= kMaxRows, "a pass has 1 to 65,536 rows");
+  row_factors_.resize(max_rows);
 }
 
 void Plan::embed(Table table, Activation out) {
@@ -116,7 +117,8 @@ void Plan::matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Proje
   }
   const MatmulStep step(pool_, kernels_, x, ends, std::move(projections), gate);
   for (const Share& share : step.shares()) shares_.push_back(share);
-  steps_.push_back([step, this] { step.run(rows_); });
+  steps_.push_back(
+      [step, this] { step.run(rows_, patterns_.for_rows(rows_), row_factors_.data()); });
 }
 
 void Plan::attention(Cache cache, int pages, Heads in, Activation angles, float scale,
@@ -134,6 +136,7 @@ void Plan::attention(Cache cache, int pages, Heads in, Activation angles, float 
 void Plan::latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
                             Activation out) {
   Attention* const attention = &use_cache(cache, pages);
+  require(!is_integer(cache.type), "a latent cache holds floats");
   require_floats({in.q, in.absorbed, in.latent, angles, out});
   require(fits(cache.heads, cache.head_size, std::min(in.absorbed.width, out.width)) &&
               fits(cache.heads, in.query_size, in.q.width) && in.query_size >= cache.rotary &&
@@ -175,6 +178,7 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
               width <= kWidest && fits(heads, size, out.width) &&
               heads * ceil_div(size, kPanel) == weight.panels,
           "the heads do not fit their matrix");
+  require(weight.format != Format::kInt4Steps, "only a plain matmul takes stepped weights");
   const int panels = weight.panels / heads;
   steps_.push_back([=, this] {
     const HeadOutput output{kernels_, out, rows_, size};
@@ -189,8 +193,10 @@ void Plan::per_head(Activation x, int stride, int depth, Matrix weight, int head
           std::fill_n(end, width - depth, 0.f);
           finback::quantize_row(kernels_, input, r, rows);
         }
-        for (int i = 0; i < ceil_div(panels, kGroupPanels); ++i) {
-          Outputs outputs(kernels_, weight, panel_group(head * panels, panels, i), input, rows, 0);
+        const AccessPattern pattern = patterns_.for_rows(rows_);
+        for (int i = 0; i < panel_groups(panels, pattern); ++i) {
+          Outputs outputs(kernels_, weight, panel_group(head * panels, panels, i, pattern), input,
+                          rows, 0);
           outputs.each([&](int r, int panel, const float* line) {
             const int first = panel % panels * kPanel;
             std::copy_n(line, std::min(kPanel, size - first), output.of(row + r, head) + first);
@@ -210,6 +216,8 @@ void Plan::experts(Activation x, Activation scores, Routing routing, std::vector
   if (!experts_step_) experts_step_.emplace(pool_, kernels_, experts, routing, max_rows_);
   experts_step_->check(x, scores, routing, experts);
   require(residual.width == x.width && out.width == x.width, "experts change their input's width");
+  require(!expert_cache_, "experts must be added before their cache");
+  experts_.insert(experts_.end(), experts.begin(), experts.end());
   // Any thread may read any expert, so they are only spread evenly.
   for (size_t e = 0; e < experts.size(); ++e) {
     for (const Matrix& w : {experts[e].gate, experts[e].up, experts[e].down}) {
@@ -217,8 +225,19 @@ void Plan::experts(Activation x, Activation scores, Routing routing, std::vector
           {w.tiles, w.panels * panel_bytes(w), static_cast<int>(e % pool_.threads())});
     }
   }
-  steps_.push_back(
-      [=, this] { experts_step_->run(x, scores, routing, experts, clamp, residual, out, rows_); });
+  steps_.push_back([=, this] {
+    experts_step_->run(x, scores, routing, experts, clamp, residual, out, rows_, patterns_,
+                       expert_cache_ ? &*expert_cache_ : nullptr);
+  });
+}
+
+void Plan::cache_experts(std::span<const uint8_t> file, int descriptor, std::span<uint8_t> memory) {
+  std::vector<std::span<const uint8_t>> bytes;
+  for (const Expert& expert : experts_) {
+    require(expert.is_contiguous(), "an expert's matrices do not lie side by side");
+    bytes.push_back(expert.bytes());
+  }
+  expert_cache_.emplace(file, descriptor, memory, bytes);
 }
 
 void Plan::select_rows(std::vector<std::pair<Activation, Activation>> copies) {
@@ -241,7 +260,7 @@ void Plan::run(const Batch& batch) {
   check(batch);
   batch_ = batch;
   rows_ = batch.rows();
-  for (Attention& attention : attentions_) attention.prepare(batch);
+  for (Attention& attention : attentions_) attention.prepare(batch, patterns_.kv_cache);
   for (size_t i = 0; i < steps_.size() && rows_ > 0; ++i) steps_[i]();
 }
 

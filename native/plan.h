@@ -14,7 +14,7 @@
 
 namespace finback {
 
-// The methods before `run` each append a step.
+// The methods up to `select_rows` each append a step.
 class Plan {
  public:
   Plan(Pool& pool, const Kernels& kernels, int max_rows);
@@ -46,6 +46,10 @@ class Plan {
   // Copies each first to its second, keeping only the wanted rows, on which later steps then run.
   void select_rows(std::vector<std::pair<Activation, Activation>> copies);
 
+  void set_access_patterns(const AccessPatterns& patterns) { patterns_ = patterns; }
+  // Has the experts of all steps so far read from their file into `memory`. See `ExpertCache`.
+  void cache_experts(std::span<const uint8_t> file, int descriptor, std::span<uint8_t> memory);
+
   void run(const Batch& batch);
   // Copies keys and values from slot to slot, in order: in the layers that have a window, or in the
   // others. A slot is kPanel * page + index.
@@ -70,9 +74,13 @@ class Plan {
   int vocabulary_ = kAny, pages_ = kAny, window_pages_ = kAny;
   std::deque<Attention> attentions_;  // one for each window
   std::optional<ExpertsStep> experts_step_;
+  std::vector<Expert> experts_;  // of all layers
+  std::optional<ExpertCache> expert_cache_;
   std::vector<std::function<void()>> steps_;
   std::vector<Cache> caches_;
   std::vector<Share> shares_;
+  AccessPatterns patterns_;
+  std::vector<float> row_factors_;
 
   Batch batch_;
   int rows_ = 0;

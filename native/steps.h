@@ -14,19 +14,18 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// Rounds the values of one row that begin at `column` into their block.
-inline void quantize_block(const Kernels& kernels, const Activation& x, int total, int row,
-                           int column, const float* values) {
-  alignas(64) float rotated[kBlock];
-  if (x.factors) kernels.hadamard(values, x.factors + column, rotated);
-  kernels.quantize(x.factors ? rotated : values, x.blocks + column / kBlock * total + row);
+// Rounds the block that begins at `column`, of some rows whose values lie one after the other.
+inline void quantize_blocks(const Kernels& kernels, const Activation& x, int total, int row,
+                            int rows, int column, const float* values) {
+  kernels.quantize(values, rows, x.factors ? x.factors + column : nullptr,
+                   x.blocks + column / kBlock * total + row);
 }
 
 // So many columns of one row, from the start of a block on.
 inline void quantize(const Kernels& kernels, const Activation& x, int total, int row, int first,
                      int columns) {
   for (int c = first; c < first + columns && x.blocks; c += kBlock) {
-    quantize_block(kernels, x, total, row, c, row_of(x, row) + c);
+    quantize_blocks(kernels, x, total, row, 1, c, row_of(x, row) + c);
   }
 }
 
@@ -62,25 +61,35 @@ struct Outputs {
 
   int size() const { return panels.count * rows * kPanel; }
 
+  // Calls visit(panel, its 32 values for each row).
+  template <class Visit>
+  void each_panel(const Visit& visit) {
+    for (int index = 0; index < panels.count; ++index)
+      visit(panels[index], values + index * rows * kPanel);
+  }
+
   // Calls visit(row, panel, its 32 values).
   template <class Visit>
   void each(const Visit& visit) {
-    float* line = values;
-    for (int index = 0; index < panels.count; ++index) {
-      for (int r = row; r < row + rows; ++r, line += kPanel) visit(r, panels[index], line);
-    }
+    each_panel([&](int panel, float* lines) {
+      for (int r = 0; r < rows; ++r) visit(row + r, panel, lines + r * kPanel);
+    });
+  }
+
+  // A panel's outputs are exactly one block, so the next matmul's input is quantised on the spot.
+  void emit(const Kernels& kernels, const Activation& out, int total) {
+    each_panel([&](int panel, const float* lines) {
+      for (int r = 0; out.values && r < rows; ++r) {
+        std::memcpy(row_of(out, row + r) + panel * kPanel, lines + r * kPanel,
+                    kPanel * sizeof(float));
+      }
+      if (out.blocks) quantize_blocks(kernels, out, total, row, rows, panel * kPanel, lines);
+    });
   }
 
   const Panels panels;
   const int row, rows;
   alignas(64) float values[kTileFloats];
 };
-
-// A panel's outputs are exactly one block, so the next matmul's input is quantised on the spot.
-inline void emit(const Kernels& kernels, const Activation& out, int total, int row, int panel,
-                 const float* line) {
-  if (out.values) std::memcpy(row_of(out, row) + panel * kPanel, line, kPanel * sizeof(float));
-  if (out.blocks) quantize_block(kernels, out, total, row, panel * kPanel, line);
-}
 
 }  // namespace finback

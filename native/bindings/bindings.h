@@ -34,6 +34,14 @@ int extent(const auto& array, int axis) {
   return static_cast<int>(array.shape(axis));
 }
 
+using PatternTuple = std::pair<int, int>;
+
+inline AccessPattern pattern_of(PatternTuple given) {
+  const AccessPattern pattern{given.first, given.second};
+  require(is_valid(pattern), "an access pattern has 1 to 4 streams, and looks up to 16 KB ahead");
+  return pattern;
+}
+
 inline const Kernels& kernels_named(const std::string& name) {
   for (const Kernels* kernels : supported_kernels()) {
     if (name == kernels->name) return *kernels;

@@ -31,7 +31,8 @@ void bind_data(nb::module_& m) {
       .value("lookup4_narrow", Format::kLookup4Narrow)
       .value("lookup4", Format::kLookup4)
       .value("lookup4_k", Format::kLookup4K)
-      .value("lookup3_k", Format::kLookup3K);
+      .value("lookup3_k", Format::kLookup3K)
+      .value("int4_steps", Format::kInt4Steps);
 
   nb::class_<Matrix>(m, "Matrix")
       .def(

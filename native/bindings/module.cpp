@@ -13,14 +13,15 @@ NB_MODULE(_core, m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  m.def("stream", [](Pool& pool, const std::string& isa, Array<const float, 2> rows) {
+  m.def("stream", [](Pool& pool, const std::string& isa, Array<const float, 2> rows,
+                     PatternTuple given) {
     const Kernels& kernels = kernels_named(isa);
-    const int tasks = extent(rows, 0) / kGroupPanels;
+    const AccessPattern pattern = pattern_of(given);
+    const int count = extent(rows, 0), size = extent(rows, 1), tasks = panel_groups(count, pattern);
     std::vector<float> sums(tasks);
     const nb::gil_scoped_release unlocked;
     pool.run(tasks, [&](int task, int) {
-      const size_t size = rows.shape(1);
-      sums[task] = kernels.stream(rows.data() + task * size, tasks * size, static_cast<int>(size));
+      sums[task] = kernels.stream(rows.data(), panel_group(0, count, task, pattern), size);
     });
     return sums;
   });

@@ -5,29 +5,15 @@
 namespace finback {
 namespace {
 
-using Pages = nb::ndarray<nb::c_contig, nb::device::cpu>;
+using Pages = Array<uint8_t, 2>;
 
-CacheType cache_type(nb::dlpack::dtype dtype) {
-  if (dtype == nb::dtype<uint8_t>()) return CacheType::kFp8;  // NumPy has no type for it
-  const bool is_float = dtype.code == nb::dtype<float>().code && dtype.lanes == 1;
-  require(is_float && (dtype.bits == 16 || dtype.bits == 32), "a cache's pages have another type");
-  return dtype.bits == 16 ? CacheType::kFp16 : CacheType::kFp32;
-}
-
-Cache cache_in(const Pages& pages, int heads, int kv_heads, int head_size, int rotary) {
+Cache cache_in(const Pages& pages, CacheType type, int heads, int kv_heads, int head_size,
+               int rotary) {
   constexpr int kMost = 1 << 10;  // so that the sizes below cannot wrap
-  require(pages.ndim() == 2 && std::max({kv_heads, head_size, rotary}) <= kMost &&
-              std::min(kv_heads, head_size) > 0,
+  require(std::max({kv_heads, head_size, rotary}) <= kMost && std::min(kv_heads, head_size) > 0,
           "a cache's pages have another size");
-  Cache cache{static_cast<uint8_t*>(pages.data()),
-              cache_type(pages.dtype()),
-              heads,
-              kv_heads,
-              head_size,
-              round_up(head_size, kPanel),
-              rotary};
-  const int numbers = rotary ? round_up(key_size(cache), kPanel) : 2 * kv_heads * cache.padded_size;
-  require(extent(pages, 1) == kPanel * numbers, "a cache's pages have another size");
+  Cache cache{pages.data(), type, heads, kv_heads, head_size, round_up(head_size, kPanel), rotary};
+  require(pages.shape(1) == page_bytes(cache), "a cache's pages have another size");
   return cache;
 }
 
@@ -39,6 +25,20 @@ void bind_plan(nb::module_& m) {
       .def("pin", [](Pool& self, int thread,
                      const std::vector<int>& cpus) { pin(self.worker(thread), cpus); })
       .def_prop_ro("sleeping", &Pool::sleeping);
+
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("fp8", CacheType::kFp8)
+      .value("fp16", CacheType::kFp16)
+      .value("fp32", CacheType::kFp32)
+      .value("int8", CacheType::kInt8)
+      .value("int16", CacheType::kInt16);
+  m.def(
+      "page_bytes",
+      [](CacheType type, int kv_heads, int head_size, int rotary) {
+        return page_bytes(
+            {nullptr, type, kv_heads, kv_heads, head_size, round_up(head_size, kPanel), rotary});
+      },
+      "type"_a, "kv_heads"_a, "head_size"_a, "rotary"_a = 0);
 
   nb::class_<Plan>(m, "Plan")
       .def(
@@ -58,25 +58,34 @@ void bind_plan(nb::module_& m) {
       .def("matmul", &Plan::matmul, "x"_a, "ends"_a.none(), "projections"_a, "gate"_a.none())
       .def(
           "attention",
-          [](Plan& self, Pages pages, int heads, int kv_heads, int head_size, Activation q,
-             Activation k, Activation v, Activation angles, float scale, Activation out, int turned,
-             int window, std::optional<Vector> sinks) {
-            Cache cache = cache_in(pages, heads, kv_heads, head_size, 0);
+          [](Plan& self, Pages pages, CacheType type, int heads, int kv_heads, int head_size,
+             Activation q, Activation k, Activation v, Activation angles, float scale,
+             Activation out, int turned, int window, std::optional<Vector> sinks,
+             std::optional<Vector> key_factors) {
+            Cache cache = cache_in(pages, type, heads, kv_heads, head_size, 0);
             cache.window = window;
             require(!sinks || extent(*sinks, 0) == heads, "each head has one sink");
-            const Heads in{q, k, v, turned, sinks ? sinks->data() : nullptr};
+            require(!key_factors || extent(*key_factors, 0) == kv_heads * head_size,
+                    "each channel of a key has one factor");
+            const Heads in{q,
+                           k,
+                           v,
+                           turned,
+                           sinks ? sinks->data() : nullptr,
+                           key_factors ? key_factors->data() : nullptr};
             self.attention(cache, extent(pages, 0), in, angles, scale, out);
           },
-          "pages"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "q"_a, "k"_a, "v"_a, "angles"_a,
-          "scale"_a, "out"_a, "turned"_a, "window"_a = 0, "sinks"_a = nb::none())
+          "pages"_a.noconvert(), "type"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "q"_a, "k"_a,
+          "v"_a, "angles"_a, "scale"_a, "out"_a, "turned"_a, "window"_a = 0, "sinks"_a = nb::none(),
+          "key_factors"_a.noconvert() = nb::none())
       .def("latent_attention",
-           [](Plan& self, Pages pages, int heads, int query_size, int rotary, bool interleaved,
-              Activation q, Activation absorbed, Activation latent, Vector norm, float epsilon,
-              Activation angles, float scale, Activation out) {
+           [](Plan& self, Pages pages, CacheType type, int heads, int query_size, int rotary,
+              bool interleaved, Activation q, Activation absorbed, Activation latent, Vector norm,
+              float epsilon, Activation angles, float scale, Activation out) {
              require(heads > 0 && rotary > 0, "latent attention needs heads and a rotary part");
              int groups = ceil_div(heads, kPanel);
              while (heads % groups) ++groups;
-             const Cache cache = cache_in(pages, heads, groups, extent(norm, 0), rotary);
+             const Cache cache = cache_in(pages, type, heads, groups, extent(norm, 0), rotary);
              const Latents in{q, absorbed, latent, query_size, norm.data(), epsilon, interleaved};
              self.latent_attention(cache, extent(pages, 0), in, angles, scale, out);
            })
@@ -107,6 +116,17 @@ void bind_plan(nb::module_& m) {
           "normalize"_a, "softmax"_a, "matrices"_a, "residual"_a, "out"_a, "biases"_a,
           "clamp"_a.none())
       .def("select_rows", &Plan::select_rows)
+      .def("set_access_patterns",
+           [](Plan& self, PatternTuple few_rows, PatternTuple many_rows, PatternTuple kv_cache) {
+             self.set_access_patterns(
+                 {pattern_of(few_rows), pattern_of(many_rows), pattern_of(kv_cache)});
+           })
+      .def(
+          "cache_experts",
+          [](Plan& self, Array<const uint8_t, 1> file, int descriptor, Array<uint8_t, 1> memory) {
+            self.cache_experts(span(file), descriptor, span(memory));
+          },
+          "file"_a.noconvert(), "descriptor"_a, "memory"_a.noconvert())
       .def(
           "run",
           [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages, Ints page_starts,

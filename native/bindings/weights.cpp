@@ -22,6 +22,22 @@ void search_scales(const std::string& isa, Array<const float, 2> weights, Vector
   }
 }
 
+void search_steps(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 3> codes,
+                  Array<uint8_t, 2> steps, Array<float, 2> factors) {
+  constexpr size_t kColumns = kSuperblock * kBlock, kAtOnce = 8;  // so many stay in the first cache
+  const size_t count = factors.size();
+  require(weights.size() == count * kColumns && codes.size() == weights.size() &&
+              steps.size() == count * kSuperblock,
+          "stepped weights are whole superblocks");
+  const Kernels& kernels = kernels_named(isa);
+  const nb::gil_scoped_release unlocked;
+  for (size_t i = 0; i < count; i += kAtOnce) {
+    kernels.search_steps(
+        weights.data() + i * kColumns, static_cast<int>(std::min(kAtOnce, count - i)),
+        codes.data() + i * kColumns, steps.data() + i * kSuperblock, factors.data() + i);
+  }
+}
+
 void hadamard(const std::string& isa, Array<float, 2> rows, Vector factors) {
   const size_t width = factors.size();
   require(rows.shape(1) == width && width % kBlock == 0, "the factors do not fit their rows");
@@ -47,6 +63,7 @@ void retile_rows(Array<const uint8_t, 3> records, Array<const int32_t, 2> moves,
 
 void bind_weights(nb::module_& m) {
   m.def("search_scales", search_scales);
+  m.def("search_steps", search_steps);
   m.def("retile", retile_rows, "records"_a, "moves"_a, "tiles"_a.noconvert());
   m.def("hadamard", hadamard, "isa"_a, "rows"_a.noconvert(), "factors"_a);
 }

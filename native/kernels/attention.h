@@ -1,8 +1,8 @@
 // Attention over a paged cache, one span of positions at a time.
 #pragma once
 
-#include "kernels/float_matmul.h"
-#include "kernels/rows.h"
+#include "kernels/kv_cache.h"
+#include "kernels/softmax.h"
 
 namespace finback {
 namespace {
@@ -16,61 +16,6 @@ void rotate(const float* x, const float* angles, int size, float scale, float* _
     out[half + i] = (x[half + i] * cos + x[i] * sin) * scale;
   }
 }
-
-template <class T>
-T* keys_of(const Cache& cache, int page, int kv_head) {
-  T* const first = reinterpret_cast<T*>(cache.data);
-  if (cache.rotary) return first + size_t{kPanel} * page * round_up(key_size(cache), kPanel);
-  return first +
-         size_t{2 * kPanel} * cache.padded_size * (size_t{1} * page * cache.kv_heads + kv_head);
-}
-
-template <class T>
-T* values_of(const Cache& cache, int page, int kv_head) {
-  return keys_of<T>(cache, page, kv_head) + (cache.rotary ? 0 : kPanel * cache.padded_size);
-}
-
-// Calls `kernel` with a number of the cache's type.
-template <class Kernel>
-void by_type(const Cache& cache, const Kernel& kernel) {
-  if (cache.type == CacheType::kFp8) return kernel(Fp8{});
-  return cache.type == CacheType::kFp16 ? kernel(Half{}) : kernel(float{});
-}
-
-// A latent cache takes no `key`: its `value` is all of it.
-void append(const Cache& cache, Slot slot, int kv_head, const float* key, const float* value) {
-  by_type(cache, [&]<class T>(T) {
-    T* keys = keys_of<T>(cache, slot.page, kv_head) + slot.index;
-    T* values = values_of<T>(cache, slot.page, kv_head) + slot.index * kPanel;
-    const int size = key_size(cache);
-    for (int c = 0; c < size; c += kLanes) {
-      store(values + c / kPanel * kPanel * kPanel + c % kPanel, load(value + c, size - c, 0));
-      if (!key) continue;
-      T narrowed[kLanes];
-      store(narrowed, load(key + c, size - c, 0));
-      for (int i = 0; i < kLanes; ++i) keys[(c + i) * kPanel] = narrowed[i];
-    }
-  });
-}
-
-void copy_slot(const Cache& cache, Slot from, Slot to) {
-  by_type(cache, [&]<class T>(T) {
-    const int size = key_size(cache);
-    for (int h = 0; h < (cache.rotary ? 1 : cache.kv_heads); ++h) {
-      const T* key = keys_of<T>(cache, from.page, h) + from.index;
-      T* keys = keys_of<T>(cache, to.page, h) + to.index;
-      for (int c = 0; c < size && !cache.rotary; ++c) keys[c * kPanel] = key[c * kPanel];
-      const T* value = values_of<T>(cache, from.page, h) + from.index * kPanel;
-      T* values = values_of<T>(cache, to.page, h) + to.index * kPanel;
-      for (int c = 0; c < size; c += kPanel) {
-        std::memmove(values + c * kPanel, value + c * kPanel, kPanel * sizeof(T));
-      }
-    }
-  });
-}
-
-constexpr int kLongestSpan = kSpan + kTreeRows;     // with all of a tree that begins in it
-constexpr size_t kScoreStride = kLongestSpan + 16;  // off a power of two, to spread over cache sets
 
 // A latent is cached once, in the order that suits it as a value. As a key it therefore changes
 // places with the queries: up to 32 of them make the panel, and the positions are the rows.
@@ -94,8 +39,9 @@ void score_latents(const Cache& cache, const int32_t* page_ids, int length, cons
         const T* from = page + c / kPanel * kPanel * kPanel + c % kPanel;
         for (int r = 0; r < rows; ++r) store(latents + r * kDepth + c, load(from + r * kPanel));
       }
-      FloatMatmul<float>{panel, panel, depth, latents, kDepth, sums + start * kPanel, kPanel}.run(
-          rows);
+      const float* piece = panel;
+      PanelMatmul<float>{&piece, 0, depth, depth, latents, kDepth, sums + start * kPanel, kPanel}
+          .run(rows);
     }
   }
   for (int q = 0; q < count; ++q) {
@@ -103,110 +49,209 @@ void score_latents(const Cache& cache, const int32_t* page_ids, int length, cons
   }
 }
 
-// Turns the scores of a span's slots into weights, which are zero outside [first, visible).
-Softmax weigh(float* scores, int first, int visible, int length) {
-  first = first > 0 ? lesser(first, visible) : 0;
-  float* const seen = scores + first;
-  const float peak = largest(seen, visible - first);
-  const Softmax softmax{peak, exponentiate(seen, visible - first, peak, 1, seen)};
-  for (int i = 0; i < first; ++i) scores[i] = 0;
-  for (int i = visible; i < length; ++i) scores[i] = 0;
-  return softmax;
+// For an integer cache, a query becomes int16 in place, and its last float takes their scale.
+void round_query(const Cache& cache, float* query) {
+  int16_t* codes = reinterpret_cast<int16_t*>(query);
+  query[query_size(cache) - 1] =
+      round_to_integers(query, cache.head_size, 32767, kIntegerLength, codes);
 }
 
-// The same for a row of a tree. Its path's scores are weighed at their positions and then put back,
-// so every sum has the terms and the order that it would have in a chain. `first` and `root`
-// count from the span's start, and the span has `size` positions.
-Softmax weigh_path(float* scores, uint64_t path, int first, int root, int size, int length) {
-  const int trunk = root > 0 ? root : 0;
-  int slots[kTreeRows], count = 0;
-  for (int slot = root, position = root; path; ++slot, path >>= 1) {
-    if (!(path & 1)) continue;
-    if (position >= 0 && position < size) scores[position] = scores[slots[count++] = slot];
-    ++position;
-  }
-  const Softmax softmax = weigh(scores, first, trunk + count, length);
-  while (count--) {
-    const float weight = scores[trunk + count];
-    scores[trunk + count] = 0;
-    scores[slots[count]] = weight;
-  }
-  return softmax;
-}
-
-// All heads and rows of the tile share one read of the span.
+// The tiles of the cache that a span reads, in that order. A few pages take turns, tile by tile.
 template <class T>
-void attend_as(const Cache& cache, const QueryTile& tile, int kv_head, int span,
-               const float* queries, float* partial) {
-  alignas(64) float scores[kTileQueries * kScoreStride];
-  const int count = tile.rows * tile.heads, end = tile.slot + tile.rows;
+class TileOrder {
+ public:
+  explicit TileOrder(const Cache& cache) : page_tiles_(cache.padded_size / kPanel) {}
+
+  // Adds the keys or values of some pages, and returns their first tile's place in the order.
+  template <class Part>
+  const T* const* add(int pages, int together, const Part& part_of) {
+    const T* const* first = tiles_ + count_;
+    for (int group = 0; group < pages; group += together) {
+      const int size = lesser(together, pages - group);
+      for (int p = 0; p < size; ++p) {
+        const T* part = part_of(group + p);
+        for (int t = 0; t < page_tiles_; ++t)
+          tiles_[count_ + t * size + p] = part + t * kTileElements<T>;
+      }
+      count_ += size * page_tiles_;
+    }
+    return first;
+  }
+
+  // So that a prefetch this far past the end has somewhere to go.
+  void pad(int ahead) {
+    for (int i = 0; i < ahead; ++i) tiles_[count_ + i] = tiles_[count_ - 1];
+  }
+
+ private:
+  static constexpr int kMostAhead = kMaxStreams * kMaxPrefetchDistance / (kPanel * kPanel);
+
+  const int page_tiles_;
+  int count_ = 0;
+  const T* tiles_[3 * (kLongestSpan / kPanel) * (kMaxHeadSize / kPanel) + kMostAhead];
+};
+
+// One span of one KV head. All heads and rows of the tile share one read of it.
+template <class T>
+class SpanAttention {
+ public:
+  SpanAttention(const Cache& cache, const QueryTile& tile, int kv_head, const SpanRead& read)
+      : cache_(cache),
+        tile_(tile),
+        count_(tile.rows * tile.heads),
+        start_(first_slot(read.span)),
+        stop_(start_of(read.span + 1)),
+        branches_(tile.paths && stop_ > tile.root),
+        length_((branches_ ? end() : lesser(stop_, end())) - start_),
+        pages_(ceil_div(length_, kPanel)),
+        page_ids_(tile.pages + start_ / kPanel),
+        // Many queries wait for arithmetic, and do best with their sums in registers for longest.
+        key_pages_(count_ > Matmul::kRows ? 1 : read.pattern.streams),
+        value_pages_(count_ > Matmul::kRows ? pages_ : read.pattern.streams),
+        ahead_(key_pages_ * ceil_div(read.pattern.prefetch_distance, kTileElements<T> * sizeof(T))),
+        order_(cache) {
+    const auto add_keys = [&](const int32_t* ids, int pages) {
+      return order_.add(cache.rotary ? 0 : pages, key_pages_,
+                        [&](int p) { return keys_of<T>(cache, ids[p], kv_head); });
+    };
+    keys_ = add_keys(page_ids_, pages_);
+    values_ = order_.add(pages_, value_pages_,
+                         [&](int p) { return values_of<T>(cache, page_ids_[p], kv_head); });
+    if (read.next >= 0) {
+      const int first = first_slot(read.next),
+                slots = lesser(start_of(read.next + 1), end()) - first;
+      add_keys(tile.pages + first / kPanel, lesser(kMaxStreams, ceil_div(slots, kPanel)));
+    }
+    order_.pad(ahead_);
+    for (int p = 0; kIsPair<T> && p < pages_; ++p) {
+      page_scales_[p] = scales_of(cache, page_ids_[p], kv_head);
+      prefetch<2 * kPanel * sizeof(float)>(page_scales_[p]);
+    }
+  }
+
+  void run(const float* queries, float* partial) {
+    const size_t stride = cache_.padded_size + kSoftmaxFloats, size = query_size(cache_);
+    if constexpr (!kIsPair<T>) {
+      for (int q = 0; cache_.rotary && q < count_; q += kPanel) {
+        score_latents<T>(cache_, page_ids_, length_, queries + q * size, lesser(kPanel, count_ - q),
+                         scores_of(q));
+      }
+    }
+    if (!cache_.rotary) score(reinterpret_cast<const Input*>(queries), size);
+
+    if constexpr (kIsPair<T>) {
+      IntegerSoftmax softmax(page_scales_, length_);
+      float scales[kTileQueries];
+      for (int q = 0; q < count_; ++q) {
+        if (q % tile_.heads == 0) softmax.see(visible_to(q / tile_.heads));
+        const float query_scale = queries[(q + 1) * size - 1],
+                    top = kLargestWeight<decltype(T::first)>;
+        write(partial + q * stride + cache_.padded_size,
+              softmax.weigh(scores_of(q), query_scale, top, scales[q]));
+      }
+      add_values(partial, stride);
+      for (int q = 0; q < count_; ++q) scale_sums(partial + q * stride, scales[q]);
+    } else {
+      for (int q = 0; q < count_; ++q) {
+        write(partial + q * stride + cache_.padded_size,
+              weigh(scores_of(q), visible_to(q / tile_.heads), length_));
+      }
+      add_values(partial, stride);
+    }
+  }
+
+ private:
+  using Matmul = PanelMatmul<T>;
+  using Input = typename Matmul::Input;
+  using Sum = typename Matmul::Sum;
+
+  int end() const { return tile_.slot + tile_.rows; }
+  float* scores_of(int query) { return scores_ + query * kScoreStride; }
+
   // The pages before the window may belong to another sequence by now.
-  const int earliest = window_start(cache, tile) / kPanel * kPanel;
-  const int start = earliest > start_of(span) ? earliest : start_of(span);
-  const int stop = start_of(span + 1);
-  const bool branches = tile.paths && stop > tile.root;
-  const int length = (branches ? end : lesser(stop, end)) - start;
-  const int pages = ceil_div(length, kPanel);
-  const int32_t* page_ids = tile.pages + start / kPanel;
-  const size_t stride = cache.padded_size + kSoftmaxFloats, size = key_size(cache);
+  int first_slot(int span) const {
+    return greater(window_start(cache_, tile_) / kPanel * kPanel, start_of(span));
+  }
 
-  // What is read next, in order: each page's keys, each page's values, the next span's keys.
-  const bool last_span = start + length == end;
-  const auto part = [&](int i) -> const T* {
-    if (i < pages) return keys_of<T>(cache, page_ids[i], kv_head);
-    if (i < 2 * pages) return values_of<T>(cache, page_ids[i - pages], kv_head);
-    return keys_of<T>(cache, page_ids[last_span ? 0 : pages], kv_head);
-  };
-
-  if (cache.rotary) {
-    for (int q = 0; q < count; q += kPanel) {
-      score_latents<T>(cache, page_ids, length, queries + q * size, lesser(kPanel, count - q),
-                       scores + q * kScoreStride);
-    }
-  } else {
-    for (int q = 0; q < count; ++q) {
-      std::memset(scores + q * kScoreStride, 0, pages * kPanel * sizeof(float));
-    }
-    for (int p = 0; p < pages; ++p) {
-      FloatMatmul<T>{part(p), part(p + 1),         cache.head_size, queries,
-                     size,    scores + p * kPanel, kScoreStride}
-          .run(count);
+  void score(const Input* queries, size_t stride) {
+    const int depth = ceil_div(cache_.head_size, kNumbers<T>);
+    const int turn = key_pages_ == 1 ? depth : kTileDepth<T>;
+    const T* const* tiles = keys_;
+    for (int group = 0; group < pages_; group += key_pages_) {
+      for (int k = 0; k < depth; k += turn) {
+        for (int p = group; p < lesser(pages_, group + key_pages_); ++p) {
+          Sum* sums = reinterpret_cast<Sum*>(scores_) + p * kPanel;
+          Matmul{tiles, ahead_,       kTileDepth<T>, lesser(turn, depth - k), queries + k, stride,
+                 sums,  kScoreStride, k == 0}
+              .run(count_);
+          tiles += ceil_div(turn, kTileDepth<T>);
+        }
+      }
     }
   }
 
-  for (int q = 0; q < count; ++q) {
-    float* row = scores + q * kScoreStride;
-    const int r = q / tile.heads, reach = tile.slot + r + 1 - start;
-    const int position = tile.paths ? tile.root + std::popcount(tile.paths[r]) - 1 : tile.slot + r;
-    const int first = window_start(cache, position) - start;
-    const Softmax softmax =
-        branches ? weigh_path(row, tile.paths[r], first, tile.root - start, stop - start, length)
-                 : weigh(row, first, reach > 0 ? lesser(reach, length) : 0, length);
-    std::memset(partial + q * stride, 0, cache.padded_size * sizeof(float));
-    std::memcpy(partial + q * stride + cache.padded_size, &softmax, sizeof softmax);
+  Visible visible_to(int row) const {
+    const uint64_t path = tile_.paths ? tile_.paths[row] : 0;
+    const int position = path ? tile_.root + std::popcount(path) - 1 : tile_.slot + row;
+    const int first = window_start(cache_, position) - start_;
+    if (branches_) return {first, stop_ - start_, path, tile_.root - start_};
+    return {first, lesser(greater(tile_.slot + row + 1 - start_, 0), length_), 0, 0};
   }
 
-  for (int p = 0; p < pages; ++p) {
-    const int depth = lesser(kPanel, length - p * kPanel);
-    const T *values = part(pages + p), *upcoming = part(pages + p + 1);
-    for (int c = 0; c < cache.padded_size; c += kPanel) {
-      FloatMatmul<T>{values + c * kPanel, upcoming + c * kPanel, depth, scores + p * kPanel,
-                     kScoreStride,        partial + c,           stride}
-          .run(count);
+  void add_values(float* partial, size_t stride) {
+    const T* const* tiles = values_;
+    for (int group = 0; group < pages_; group += value_pages_) {
+      const int slots = lesser(value_pages_ * kPanel, length_ - group * kPanel);
+      const Input* weights = reinterpret_cast<const Input*>(scores_) + group * kTileDepth<T>;
+      for (int c = 0; c < cache_.padded_size; c += kPanel, tiles += ceil_div(slots, kPanel)) {
+        Matmul{tiles,
+               ahead_,
+               kTileDepth<T>,
+               ceil_div(slots, kNumbers<T>),
+               weights,
+               kScoreStride,
+               reinterpret_cast<Sum*>(partial) + c,
+               stride,
+               group == 0}
+            .run(count_);
+      }
     }
   }
-}
 
-void attend(const Cache& cache, const QueryTile& tile, int kv_head, int span, const float* queries,
-            float* partial) {
-  by_type(cache, [&]<class T>(T) { attend_as<T>(cache, tile, kv_head, span, queries, partial); });
+  // From int32 to floats, in place.
+  void scale_sums(float* sums, float scale) const {
+    for (int c = 0, end = cache_.padded_size; c < end; c += kLanes) {
+      store(sums + c,
+            mul(to_floats(load(reinterpret_cast<const int32_t*>(sums + c))), splat(scale)));
+    }
+  }
+
+  const Cache& cache_;
+  const QueryTile& tile_;
+  const int count_, start_, stop_;  // of queries; then the span's slots
+  const bool branches_;
+  const int length_, pages_;
+  const int32_t* const page_ids_;
+  const int key_pages_, value_pages_;  // that take turns
+  const int ahead_;                    // in tiles
+  TileOrder<T> order_;
+  const T *const *keys_, *const *values_;
+  const float* page_scales_[kLongestSpan / kPanel];
+  alignas(64) float scores_[kTileQueries * kScoreStride];
+};
+
+void attend(const Cache& cache, const QueryTile& tile, int kv_head, const SpanRead& read,
+            const float* queries, float* partial) {
+  by_type(cache,
+          [&]<class T>(T) { SpanAttention<T>(cache, tile, kv_head, read).run(queries, partial); });
 }
 
 // Folds one query's later span into the spans before it. Spans must come in order.
 void merge(const float* partial, int size, float* total) {
   const auto a = read<Softmax>(total + size), b = read<Softmax>(partial + size);
   const float peak = a.peak > b.peak ? a.peak : b.peak;
-  const float keep = expf(a.peak - peak), take = expf(b.peak - peak);
+  const float keep = a.peak == peak ? 1 : expf(a.peak - peak);
+  const float take = b.peak == peak ? 1 : expf(b.peak - peak);
   for (int c = 0; c < size; c += kLanes) {
     store(total + c, fma(load(partial + c), splat(take), mul(load(total + c), splat(keep))));
   }

@@ -1,14 +1,12 @@
-// The inner loop for quantised weights, whose activations have 8 bits.
+// The inner loop for quantised weights with a float scale in each block. Activations have 8 bits.
 #pragma once
 
+#include "kernels/integer_dot.h"
 #include "kernels/streams.h"
 #include "kernels/tile.h"
 
 namespace finback {
 namespace {
-
-// Half the registers hold sums: for many rows and few vectors, or the other way round.
-constexpr int kSums = kRegisters / 2, kRegisterRows = kSums / 2;
 
 // out[row][32] += x[row] * one tile. A group's integer sums are exact in any order, so however the
 // rows are taken, each output gets the same float operations.
@@ -28,8 +26,6 @@ struct IntegerMatmul {
   // Of the middle code, what unpacking leaves in the codes and what it takes off.
   static constexpr float kLeft = kBits < 8 ? 1 << (kBits - 1) : kCentredBytes ? 0 : 128;
   static constexpr float kTaken = kBits < 8 ? 0 : 128 - kLeft;
-  // The columns that dot4 can sum.
-  static constexpr int kRun = kShortSums && kBits < 8 ? lesser(kColumns, 512 >> kBits) : kColumns;
 
   // So many rows at a time, and the rest in the sizes that `kThrees` allows.
   template <bool kThrees, int Rows = kRegisterRows>
@@ -43,63 +39,14 @@ struct IntegerMatmul {
 
   template <int Rows>
   FINBACK_INLINE void across_panel(int row) const {
-    constexpr int kVectors = lesser(kPanelVectors, Rows * 8 <= kSums   ? 8
-                                                   : Rows * 4 <= kSums ? 4
-                                                                       : 2);
+    constexpr int kVectors = vectors_for(Rows);
     FINBACK_ROLLED for (int first = 0; first < kPanel; first += kVectors * kLanes) {
       FINBACK_UNROLL for (int group = 0; group < kLayout.groups; ++group) {
         FINBACK_RELOAD;
         Sums8 sums[Rows][kVectors] = {};
-        if constexpr (kMatrixUnits && Rows % 2 == 0) {
-          multiply_pairs(sums, row, first, group * kColumns);
-        } else {
-          multiply(sums, row, first, group * kColumns);
-        }
+        add_dots<kBits, kColumns>(sums, w, x + row, first, group * kColumns);
+        end_dots(sums);
         scale(sums, row, first, group);
-      }
-    }
-  }
-
-  template <int Rows, int Vectors>
-  FINBACK_INLINE void multiply(Sums8 (&sums)[Rows][Vectors], int row, int first, int start) const {
-    constexpr int kSteps = kRun == 8 ? 2 : 1;  // so short a run is best summed at once
-    [[maybe_unused]] Sums4 runs[Rows][Vectors];
-    FINBACK_UNROLL for (int i = 0; i < kColumns; i += 4 * kSteps) {
-      Codes codes[kSteps][Vectors];
-      FINBACK_UNROLL for (int n = 0; n < kSteps * Vectors; ++n) {
-        codes[n / Vectors][n % Vectors] =
-            w.codes(start + i + n / Vectors * 4, first + n % Vectors * kLanes);
-      }
-      FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
-        FINBACK_UNROLL for (int step = 0, c = i; step < kSteps; ++step, c += 4) {
-          const auto inputs = broadcast(x[row + r].codes, start + c);
-          FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
-            if constexpr (kBits == 8 || !kShortSums) {
-              sums[r][v] = dot8(sums[r][v], codes[step][v], inputs);
-            } else {
-              runs[r][v] = dot4(c % kRun ? runs[r][v] : Sums4{}, codes[step][v], inputs);
-              if ((c + 4) % kRun == 0) sums[r][v] = widen(sums[r][v], runs[r][v]);
-            }
-          }
-        }
-      }
-    }
-  }
-
-  // For an instruction that takes two rows and eight columns at once.
-  template <class Sums, int Rows, int Vectors>
-  FINBACK_INLINE void multiply_pairs(Sums (&sums)[Rows][Vectors], int row, int first,
-                                     int start) const {
-    FINBACK_UNROLL for (int i = 0; i < kColumns; i += 8) {
-      Codes codes[Vectors][2];
-      FINBACK_UNROLL for (int v = 0; v < 2 * Vectors; ++v) {
-        codes[v / 2][v % 2] = w.codes(start + i + v % 2 * 4, first + v / 2 * kLanes);
-      }
-      FINBACK_UNROLL for (int r = 0; r < Rows; r += 2) {
-        FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
-          dot_pair(sums[r][v], sums[r + 1][v], codes[v], x + row + r, start + i);
-          if (i + 8 == kColumns) part_rows(sums[r][v], sums[r + 1][v]);
-        }
       }
     }
   }
@@ -148,7 +95,7 @@ struct IntegerMatmul {
 };
 
 template <Format F, bool kKeep>
-FINBACK_NOINLINE void integer_tiles(GroupTiles tiles, const Matrix& w, const int8_t* table,
+FINBACK_NOINLINE void integer_tiles(const GroupTiles& tiles, const Matrix& w, const int8_t* table,
                                     const Block* x, int total_rows, int rows, float* out,
                                     Unpacked& kept) {
   constexpr size_t kTileBytes = tile_bytes(F), kFactorBytes = factor_bytes(F);
@@ -156,7 +103,7 @@ FINBACK_NOINLINE void integer_tiles(GroupTiles tiles, const Matrix& w, const int
   for (int b = 0; b < w.blocks; ++b, x += total_rows) {
     if (kFactorBytes && b % kSuperblock == 0) {
       for (int s = 0; s < tiles.count; ++s) {
-        prefetch<kFactorBytes>(tiles[s] + offset + kPrefetchDistance);
+        prefetch<kFactorBytes>(tiles[s] + offset + tiles.prefetch_distance);
       }
       factors = offset, offset += kFactorBytes;
     }
@@ -164,7 +111,7 @@ FINBACK_NOINLINE void integer_tiles(GroupTiles tiles, const Matrix& w, const int
       for (int s = 0; s < tiles.count; ++s) {
         const Tile<F> tile{tiles[s] + offset, reinterpret_cast<const Half*>(tiles[s] + factors),
                            table};
-        prefetch<kTileBytes>(tile.data + kPrefetchDistance);
+        prefetch<kTileBytes>(tile.data + tiles.prefetch_distance);
         float* sums = out + s * rows * kPanel;
         if constexpr (kKeep) {
           IntegerMatmul<KeptTile<F, true>>{{tile, kept}, x, sums}
@@ -180,8 +127,8 @@ FINBACK_NOINLINE void integer_tiles(GroupTiles tiles, const Matrix& w, const int
 }
 
 template <Format F>
-void integer_matmul(GroupTiles tiles, const Matrix& w, const Block* x, int total_rows, int rows,
-                    float* out) {
+void integer_matmul(const GroupTiles& tiles, const Matrix& w, const Block* x, int total_rows,
+                    int rows, float* out) {
   constexpr Layout kLayout = layout_of(F);
   Unpacked kept;  // were it the loop's own, a compiler would try to hold it in registers
   int8_t table[16] = {};

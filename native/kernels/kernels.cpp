@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which FINBACK_ISA and FINBACK_SIMD_HEADER name.
 #include "kernels/kernels.h"
 
+#include "kernels/activations.h"
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
@@ -15,21 +16,26 @@ extern const Kernels FINBACK_ISA = {
     .name = FINBACK_NAME(FINBACK_ISA),
     .read_row = read_row,
     .rms_norm = rms_norm,
-    .hadamard = hadamard,
-    .quantize = quantize,
     .swiglu = swiglu,
     .clamped_swiglu = clamped_swiglu,
     .dot = dot,
     .peaks = peaks,
     .exponentiate = exponentiate,
+    .finish_panel = finish_panel,
+    .begin_norm = begin_norm,
+    .hadamard = hadamard,
+    .quantize = quantize,
+    .share_scale = share_scale,
     .matmul = matmul,
     .stream = stream,
     .rotate = rotate,
     .append = append,
     .copy_slot = copy_slot,
+    .round_query = round_query,
     .attend = attend,
     .merge = merge,
     .search_scale = search_scale,
+    .search_steps = search_steps,
 };
 
 }  // namespace finback::isa

@@ -4,28 +4,13 @@
 // reply independent of the batch, the chunking, the cache and the thread count.
 #pragma once
 
+#include "access_pattern.h"
 #include "formats.h"
 
 namespace finback {
 
-// A core reads memory a third faster along four distant runs than along one: its prefetchers keep
-// more requests in flight. So a matmul takes a group of up to four panels, a tile of each in turn.
-constexpr int kGroupPanels = 4;
-struct Panels {
-  int first, stride = 1, count = 1;
-
-  constexpr int operator[](int index) const { return first + index * stride; }
-};
-
-// `size` panels make ceil_div(size, kGroupPanels) groups. Each panel of a group follows its like in
-// the group before, so a thread that takes them in order reads four sequential runs.
-static constexpr Panels panel_group(int first, int size, int index) {
-  const int panel_groups = ceil_div(size, kGroupPanels);
-  return {first + index, panel_groups, ceil_div(size - index, panel_groups)};
-}
-
-constexpr int kTileRows = 32;                                   // the most rows that `matmul` takes
-constexpr int kTileFloats = kGroupPanels * kTileRows * kPanel;  // and the most that it writes
+constexpr int kTileFloats = kMaxStreams * kTileRows * kPanel;  // the most that `matmul` writes
+constexpr int kMaxHeadSize = 512;
 constexpr int kTileQueries = 64;  // the most query heads, over all its rows, that `attend` takes
 
 // Attention is cut into spans at fixed positions, whatever the batch or the threads. The first are
@@ -59,6 +44,12 @@ struct QueryTile {
   int root;
 };
 
+// A span to attend to, and how to read it.
+struct SpanRead {
+  int span, next;  // `next` is the span to prefetch at the end, or -1
+  AccessPattern pattern;
+};
+
 // No row of the tile sees a position before this one.
 static constexpr int window_start(const Cache& cache, const QueryTile& tile) {
   return window_start(cache, tile.paths ? tile.root : tile.slot);
@@ -81,36 +72,53 @@ struct Grid {
   float bend = 0;
 };
 
+// What is done to a panel's outputs after a matmul. Each part may be null.
+struct Epilogue {
+  const float* row_factors;
+  const float* bias;
+  const float* residual;
+  size_t residual_stride;
+};
+
 struct Kernels {
   const char* name;
 
   // rows.h
   void (*read_row)(const Table& table, int row, float* out);
   void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
-  void (*hadamard)(const float* x, const float* factors, float* out);
-  void (*quantize)(const float* x, Block* out);
   void (*swiglu)(const float* gate, float* up, int size);
   void (*clamped_swiglu)(const float* gate, float* up, int size, Clamp rule);
   float (*dot)(const float* a, const float* b, int size);
   bool (*peaks)(const float* x, int size, int group, float* out);
   float (*exponentiate)(const float* x, int size, float shift, float scale, float* out);
 
+  void (*finish_panel)(float* x, int rows, const Epilogue& epilogue);
+  void (*begin_norm)(float* x, int rows, const float* weight, float* lengths, size_t stride);
+
+  // activations.h
+  void (*hadamard)(const float* x, const float* factors, float* out);
+  void (*quantize)(const float* x, int rows, const float* factors, Block* out);
+  void (*share_scale)(Block* blocks, int stride, int rows);
+
   // matmul.h
-  void (*matmul)(const Matrix& w, Panels panels, const Activation& x, int total_rows, int row,
-                 int rows, float* out);
-  float (*stream)(const float* x, size_t stride, int size);
+  void (*matmul)(const Matrix& w, const Panels& panels, const Activation& x, int total_rows,
+                 int row, int rows, float* out);
+  float (*stream)(const float* x, Panels runs, int size);
 
   // attention.h
   void (*rotate)(const float* x, const float* angles, int size, float scale, float* out);
   void (*append)(const Cache& cache, Slot slot, int kv_head, const float* key, const float* value);
   void (*copy_slot)(const Cache& cache, Slot from, Slot to);
-  void (*attend)(const Cache& cache, const QueryTile& tile, int kv_head, int span,
+  void (*round_query)(const Cache& cache, float* query);
+  void (*attend)(const Cache& cache, const QueryTile& tile, int kv_head, const SpanRead& read,
                  const float* queries, float* partial);
   void (*merge)(const float* partial, int size, float* total);
 
   // scales.h
   void (*search_scale)(const float* w, const float* importance, Grid grid, uint8_t* codes,
                        float* scale, uint8_t* zero);
+  void (*search_steps)(const float* w, int superblocks, uint8_t* codes, uint8_t* steps,
+                       float* factors);
 };
 
 }  // namespace finback

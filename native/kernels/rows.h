@@ -3,8 +3,7 @@
 
 #include <math.h>
 
-#include <bit>
-
+#include "kernels/kernels.h"
 #include "simd/simd.h"
 
 namespace finback {
@@ -50,58 +49,31 @@ void rms_norm(const float* x, const float* weight, int size, float epsilon, floa
   for (int i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
 }
 
-// Sylvester's Hadamard matrix, of one vector's size.
-struct LaneHadamard {
-  float signs[kLanes][kLanes];
-
-  constexpr LaneHadamard() : signs{} {
-    for (unsigned i = 0; i < kLanes; ++i) {
-      for (unsigned j = 0; j < kLanes; ++j) signs[i][j] = std::popcount(i & j) % 2 ? -1.f : 1.f;
+// For some rows of one panel: x = x * the row's factor + bias + residual.
+void finish_panel(float* x, int rows, const Epilogue& epilogue) {
+  const auto [factors, bias, residual, stride] = epilogue;
+  for (int r = 0; r < rows; ++r, x += kPanel) {
+    FINBACK_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      Floats values = load(x + i);
+      if (factors) values = mul(values, splat(factors[r]));
+      if (bias) values = add(values, load(bias + i));
+      if (residual) values = add(values, load(residual + r * stride + i));
+      store(x + i, values);
     }
   }
-};
-
-// One block, times `factors`, times the Hadamard matrix of its size. `out` may be x.
-void hadamard(const float* x, const float* factors, float* out) {
-  static constexpr LaneHadamard kMatrix;
-  alignas(64) float scaled[kBlock];
-  FINBACK_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-    store(scaled + i, mul(load(x + i), load(factors + i)));
-  }
-  FINBACK_RELOAD;  // a broadcast from memory is free, and one from a register is a shuffle
-  Floats sums[kPanelVectors] = {};
-  FINBACK_UNROLL for (int i = 0; i < kLanes; ++i) {
-    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      sums[v] = fma(splat(scaled[v * kLanes + i]), load(kMatrix.signs[i]), sums[v]);
-    }
-  }
-  FINBACK_UNROLL for (int distance = 1; distance < kPanelVectors; distance *= 2) {
-    FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      if (v & distance) continue;
-      const Floats a = sums[v], b = sums[v | distance];
-      sums[v] = add(a, b), sums[v | distance] = sub(a, b);
-    }
-  }
-  FINBACK_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
-void quantize(const float* x, Block* out) {
-  Floats peak = splat(0), faults = splat(0), total = splat(0);
-  FINBACK_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-    peak = max(peak, max(load(x + i), negate(load(x + i))));
-    faults = fma(load(x + i), splat(0), faults);
+// For some rows of one panel: notes each row's length, and multiplies the row by a norm's weight.
+void begin_norm(float* x, int rows, const float* weight, float* lengths, size_t stride) {
+  for (int r = 0; r < rows; ++r, x += kPanel) {
+    Floats squares = splat(0);
+    FINBACK_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      const Floats values = load(x + i);
+      squares = add(squares, mul(values, values));
+      store(x + i, mul(values, load(weight + i)));
+    }
+    lengths[r * stride] = sqrtf(sum(squares));
   }
-  const float scale = largest(peak) / 127;
-  const Floats inverse = splat(scale > 1e-30f ? 1 / scale : 0);
-  FINBACK_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-    if (i == kBlock / 2) out->low_offset = -8 * scale * sum(total);
-    const Floats codes = nearest(mul(load(x + i), inverse));
-    store(out->codes + i, codes);
-    total = add(total, codes);
-  }
-  // Codes cannot hold a NaN or an infinity, so the scale carries it on to the logits.
-  out->scale = scale + sum(faults);
-  out->offset = -8 * scale * sum(total);
 }
 
 // up *= silu(gate), for a multiple of kPanel values.

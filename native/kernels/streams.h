@@ -7,8 +7,6 @@
 namespace finback {
 namespace {
 
-// Hardware prefetchers stop at page ends and leave a core well short of its share of bandwidth.
-constexpr size_t kPrefetchDistance = 1024;  // bytes, in each panel
 constexpr size_t kLine = 64;
 
 template <size_t Bytes>
@@ -18,11 +16,26 @@ FINBACK_INLINE void prefetch(const void* address) {
   }
 }
 
+// Spreads the prefetches of a run of memory over the steps of a loop, so that memory is never idle.
+class PacedPrefetch {
+ public:
+  PacedPrefetch(const uint8_t* first, int bytes, int steps)
+      : next_(first), due_(first), pace_(ceil_div(bytes, steps)) {}
+
+  FINBACK_INLINE void step() {
+    FINBACK_ROLLED for (due_ += pace_; next_ < due_; next_ += kLine) FINBACK_PREFETCH(next_);
+  }
+
+ private:
+  const uint8_t *next_, *due_;
+  const int pace_;
+};
+
 // The first tile of each panel of a group.
 struct GroupTiles {
   const uint8_t* first;
   size_t stride;
-  int count;
+  int count, prefetch_distance;
 
   const uint8_t* operator[](int index) const { return first + index * stride; }
 };

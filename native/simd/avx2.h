@@ -20,12 +20,17 @@ FINBACK_INLINE __m256i pin(__m256i x) {
   return x;
 }
 
+FINBACK_INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
+  return pin(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b)));
+}
+
 // A whole block adds up in 16 bits (16 * 15 * 127 = 30,480), so it is widened only once.
 FINBACK_INLINE Sums4 dot4(Sums4 sums, Codes w, Codes x) {
   return pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(w, x)));
 }
-FINBACK_INLINE Sums8 widen(Sums8 sums, Sums4 run) {
-  return pin(_mm256_add_epi32(sums, _mm256_madd_epi16(run, _mm256_set1_epi16(1))));
+FINBACK_INLINE Sums8 widen(Sums8 sums, Sums4 run) { return fma(run, _mm256_set1_epi16(1), sums); }
+FINBACK_INLINE Sums8 widen(Sums8 sums, Sums4 run, Codes steps) {
+  return fma(run, _mm256_srli_epi16(steps, 8), sums);
 }
 
 // Unsigned bytes would saturate the multiply-add, so the weights' signs move to the activations.

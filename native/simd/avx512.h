@@ -46,6 +46,10 @@ FINBACK_INLINE void store(int8_t* p, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
 }
 
+FINBACK_INLINE void store(int16_t* p, Floats x) {
+  write(p, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x)));
+}
+
 FINBACK_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
 FINBACK_INLINE Floats sub(Floats a, Floats b) { return _mm512_sub_ps(a, b); }
 FINBACK_INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
@@ -61,6 +65,34 @@ FINBACK_INLINE Floats pow2(Floats n) {
 }
 FINBACK_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
 FINBACK_INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
+
+template <int Distance>
+FINBACK_INLINE Floats swapped(Floats x) {
+  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  return _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(Distance)), x);
+}
+
+// GCC copies the sum of each of these instructions from register to register, unless it is told.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(FINBACK_EMULATE_X86)
+#define FINBACK_DOT(name, sums, a, b) \
+  __asm__("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#else
+#define FINBACK_DOT(name, sums, a, b) sums = _mm512_##name##_epi32(sums, a, b)
+#endif
+
+using Pairs = __m512i;
+using Ints = __m512i;
+
+FINBACK_INLINE Pairs splat(Pair<int16_t> x) { return _mm512_set1_epi32(read<int32_t>(&x)); }
+FINBACK_INLINE Pairs load(const Pair<int16_t>* p) { return _mm512_loadu_si512(p); }
+FINBACK_INLINE Pairs load(const Pair<int8_t>* p) { return _mm512_cvtepi8_epi16(load_shorts(p)); }
+FINBACK_INLINE Ints load(const int32_t* p) { return _mm512_loadu_si512(p); }
+FINBACK_INLINE void store(int32_t* p, Ints x) { _mm512_storeu_si512(p, x); }
+FINBACK_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
+FINBACK_INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
+  FINBACK_DOT(dpwssd, sums, a, b);
+  return sums;
+}
 
 using Codes = __m512i;
 using Sums4 = __m512i;
@@ -78,6 +110,16 @@ FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
       shift < 0 ? _mm512_slli_epi16(bytes(p), -shift) : _mm512_srli_epi16(bytes(p), shift);
   return _mm512_and_si512(x, _mm512_set1_epi8(static_cast<char>(mask)));
 }
+FINBACK_INLINE Codes lane_nibbles(const uint8_t* p, int shift) {
+  const Codes lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  const Codes own = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(p)),
+                                        _mm512_mullo_epi32(lanes, _mm512_set1_epi8(1)));
+  return _mm512_and_si512(_mm512_srli_epi16(own, shift), _mm512_set1_epi8(15));
+}
+FINBACK_INLINE Codes add_bytes(Codes a, Codes b) { return _mm512_add_epi8(a, b); }
+FINBACK_INLINE Codes multiply_bytes(Codes a, Codes b) {
+  return _mm512_mullo_epi16(a, _mm512_srli_epi16(b, 8));
+}
 FINBACK_INLINE Codes either(Codes a, Codes b) { return _mm512_or_si512(a, b); }
 FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), nibbles);
@@ -86,8 +128,11 @@ FINBACK_INLINE Codes broadcast(const int8_t* x, int column) {
   return _mm512_set1_epi32(read<int32_t>(x + column));
 }
 
-FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) { return _mm512_dpbusd_epi32(sums, w, x); }
-FINBACK_INLINE Floats finish(Sums8 sums) { return _mm512_cvtepi32_ps(sums); }
+FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) {
+  FINBACK_DOT(dpbusd, sums, w, x);
+  return sums;
+}
+FINBACK_INLINE Floats finish(Sums8 sums) { return to_floats(sums); }
 
 }  // namespace
 }  // namespace finback

@@ -13,6 +13,11 @@ namespace {
 constexpr bool kCentredBytes = false, kShortSums = false, kMatrixUnits = false;
 
 FINBACK_INLINE Codes bytes(const uint8_t* p) { return load_bytes(p); }
+FINBACK_INLINE Codes add_bytes(Codes a, Codes b) { return _mm256_add_epi8(a, b); }
+FINBACK_INLINE Codes multiply_bytes(Codes a, Codes b) {
+  return _mm256_mullo_epi16(a, _mm256_srli_epi16(b, 8));
+}
+FINBACK_INLINE Ints fma(Pairs a, Pairs b, Ints sums) { return _mm256_dpwssd_avx_epi32(sums, a, b); }
 FINBACK_INLINE Sums8 dot8(Sums8 sums, Codes w, Codes x) {
   return _mm256_dpbusd_avx_epi32(sums, w, x);
 }

@@ -42,6 +42,7 @@ FINBACK_INLINE void store(Half* p, Floats x) {
   const uint16x4_t halves = vreinterpret_u16_f16(vcvt_f16_f32(x));
   std::memcpy(p, &halves, sizeof halves);
 }
+FINBACK_INLINE void store(int16_t* p, Floats x) { write(p, vqmovn_s32(vcvtnq_s32_f32(x))); }
 FINBACK_INLINE void store(int8_t* p, Floats x) {
   const int16x4_t shorts = vqmovn_s32(vcvtnq_s32_f32(x));
   const int8x8_t bytes = vqmovn_s16(vcombine_s16(shorts, shorts));
@@ -62,6 +63,27 @@ FINBACK_INLINE Floats pow2(Floats n) {
 FINBACK_INLINE float sum(Floats x) { return vaddvq_f32(x); }
 FINBACK_INLINE float largest(Floats x) { return vmaxvq_f32(x); }
 
+template <int Distance>
+FINBACK_INLINE Floats swapped(Floats x) {
+  return Distance == 2 ? vextq_f32(x, x, 2) : vrev64q_f32(x);
+}
+
+using Pairs = int16x8_t;
+using Ints = int32x4_t;
+
+FINBACK_INLINE Pairs splat(Pair<int16_t> x) {
+  return vreinterpretq_s16_s32(vdupq_n_s32(read<int32_t>(&x)));
+}
+FINBACK_INLINE Pairs load(const Pair<int16_t>* p) { return read<Pairs>(p); }
+FINBACK_INLINE Pairs load(const Pair<int8_t>* p) { return vmovl_s8(read<int8x8_t>(p)); }
+FINBACK_INLINE Ints load(const int32_t* p) { return read<Ints>(p); }
+FINBACK_INLINE void store(int32_t* p, Ints x) { write(p, x); }
+FINBACK_INLINE Floats to_floats(Ints x) { return vcvtq_f32_s32(x); }
+FINBACK_INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
+  const Ints low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+  return vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(a, b)));
+}
+
 using Codes = int8x16_t;
 using Sums4 = int32x4_t;
 using Sums8 = int32x4_t;
@@ -78,6 +100,17 @@ FINBACK_INLINE Codes bytes(const uint8_t* p) {
 FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
   const uint8x16_t x = vshlq_u8(vld1q_u8(p), vdupq_n_s8(static_cast<int8_t>(-shift)));
   return vreinterpretq_s8_u8(vandq_u8(x, vdupq_n_u8(static_cast<uint8_t>(mask))));
+}
+FINBACK_INLINE Codes lane_nibbles(const uint8_t* p, int shift) {
+  const uint32x4_t own = vmovl_u16(vget_low_u16(vmovl_u8(load_four(p))));
+  const uint32x4_t nibbles = vandq_u32(vshlq_u32(own, vdupq_n_s32(-shift)), vdupq_n_u32(15));
+  return vreinterpretq_s8_u32(vmulq_n_u32(nibbles, 0x01010101));
+}
+FINBACK_INLINE Codes add_bytes(Codes a, Codes b) {
+  return vreinterpretq_s8_u8(vaddq_u8(vreinterpretq_u8_s8(a), vreinterpretq_u8_s8(b)));
+}
+FINBACK_INLINE Codes multiply_bytes(Codes a, Codes b) {
+  return vreinterpretq_s8_u8(vmulq_u8(vreinterpretq_u8_s8(a), vreinterpretq_u8_s8(b)));
 }
 FINBACK_INLINE Codes either(Codes a, Codes b) { return vorrq_s8(a, b); }
 FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {

@@ -83,6 +83,43 @@ FINBACK_INLINE void store(int8_t* p, Floats x) {
   for (int i = 0; i < kLanes; ++i) p[i] = static_cast<int8_t>(to_bits(x.at[i] + kRounder));
 }
 
+FINBACK_INLINE void store(int16_t* p, Floats x) {
+  for (int i = 0; i < kLanes; ++i) write(p + i, static_cast<int16_t>(to_bits(x.at[i] + kRounder)));
+}
+
+template <int Distance>
+FINBACK_INLINE Floats swapped(Floats x) {
+  return lanes([&](int i) { return x.at[i ^ Distance]; });
+}
+
+struct Pairs {
+  Pair<int16_t> at[kLanes];
+};
+struct Ints {
+  int32_t at[kLanes];
+};
+
+FINBACK_INLINE Pairs splat(Pair<int16_t> x) { return {{x, x, x, x}}; }
+FINBACK_INLINE Pairs load(const Pair<int16_t>* p) { return read<Pairs>(p); }
+FINBACK_INLINE Pairs load(const Pair<int8_t>* p) {
+  Pairs wide;
+  for (int i = 0; i < kLanes; ++i) wide.at[i] = {p[i].first, p[i].second};
+  return wide;
+}
+FINBACK_INLINE Ints load(const int32_t* p) { return read<Ints>(p); }
+FINBACK_INLINE void store(int32_t* p, Ints x) { write(p, x); }
+FINBACK_INLINE Floats to_floats(Ints x) {
+  return lanes([&](int i) { return static_cast<float>(x.at[i]); });
+}
+// Unsigned, since the sums of a page's unused slots may wrap.
+FINBACK_INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t first = a.at[i].first * b.at[i].first, second = a.at[i].second * b.at[i].second;
+    sums.at[i] = static_cast<int32_t>(sums.at[i] + first + second);
+  }
+  return sums;
+}
+
 // The four columns of a lane are kept apart until the end, so all else goes element by element.
 template <class T>
 struct Columns {
@@ -111,6 +148,9 @@ FINBACK_INLINE Codes bytes(const uint8_t* p) {
 FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
   return columns<int16_t>([&](int i) { return (p[i] << 8 >> (8 + shift)) & mask; });
 }
+FINBACK_INLINE Codes lane_nibbles(const uint8_t* p, int shift) {
+  return columns<int16_t>([&](int i) { return p[i / 4] >> shift & 15; });
+}
 FINBACK_INLINE Codes either(const Codes& a, const Codes& b) {
   return columns<int16_t>([&](int i) { return a.at[i] | b.at[i]; });
 }
@@ -137,6 +177,9 @@ FINBACK_INLINE Sums4 dot4(const Sums4& sums, const Codes& w, const Codes& x) {
 }
 FINBACK_INLINE Sums8 widen(const Sums8& sums, const Sums4& run) {
   return columns<int32_t>([&](int i) { return sums.at[i] + run.at[i]; });
+}
+FINBACK_INLINE Sums8 widen(const Sums8& sums, const Sums4& run, const Codes& steps) {
+  return columns<int32_t>([&](int i) { return sums.at[i] + run.at[i] * steps.at[i]; });
 }
 
 }  // namespace

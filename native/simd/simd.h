@@ -24,9 +24,13 @@ FINBACK_INLINE void store(Fp8* p, Floats x) {
 }
 
 FINBACK_INLINE Floats negate(Floats x) { return sub(splat(0), x); }
+FINBACK_INLINE Floats magnitude(Floats x) { return max(x, negate(x)); }
 FINBACK_INLINE Floats clamp(Floats x, float low, float high) {
   return min(splat(high), max(splat(low), x));
 }
+
+// Of a scale, which is zero where all that it stands for is.
+FINBACK_INLINE float inverse_of(float scale) { return scale > 1e-30f ? 1 / scale : 0; }
 
 // Within 2 ulp, and exactly zero from -88 down, so that masked scores weigh nothing.
 FINBACK_INLINE Floats exp(Floats x) {

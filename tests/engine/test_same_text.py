@@ -13,6 +13,7 @@ from support import tiny
 
 from finback import LLM, SamplingParams, machine
 from finback.graph.footprint import footprint
+from finback.runners.native import tuning
 
 STEM = tiny.tokens(560)
 
@@ -72,6 +73,7 @@ def check_same(replies, wanted, llm):
     ("runner", "name", "precision"),
     [
         ("native", "qwen2", "int4"),
+        ("native", "qwen2-256", "int4"),
         ("native", "qwen3", "int8"),
         ("native", "llama", "fp16"),
         ("native", "qwen2", "fp32"),
@@ -106,6 +108,28 @@ def test_a_reply_depends_on_nothing_but_its_request(
         for _ in range(2):  # cold, and then from the cache
             check_same(llm.generate(*zip(*requests, strict=True)), wanted, llm)
         assert llm.load().scheduler.pages.held == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen2-256", {}),
+        ("qwen2-256", {"precision": "int6", "kv_cache_dtype": "int8"}),
+        ("qwen2-256", {"precision": "fp32"}),
+        ("gpt-oss", {}),
+        ("glm", {}),
+    ],
+)
+def test_no_access_pattern_changes_a_reply(tiny_model, eager_drafts, monkeypatch, name, options):
+    each = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=3)
+
+    def replies(pattern):
+        monkeypatch.setattr(tuning, "UNTUNED", tuning.AccessPatterns(pattern, pattern, pattern))
+        with LLM(tiny_model(name), threads=3, num_speculative_tokens=7, **options) as llm:
+            return [llm.generate([STEM[:length]], each)[0].logprobs for length in (3, 20, 300)]
+
+    first, *others = map(replies, tuning.CANDIDATES)
+    assert others == [first] * 11
 
 
 def test_a_preempted_request_resumes_with_the_same_text(tiny_model, runner):

@@ -87,4 +87,4 @@ def test_a_plan_counts_only_the_window():
     plan = plan_of(open_config("gpt-oss-20b", options), options, Hardware("avx2", 1 << 40, 1))
     assert plan.size.kv_per_token * plan.context > memory >= plan.cache_bytes(plan.cache_tokens)
     assert plan.context == 131072
-    assert plan.size.kv_read(1000) == 12 * 2 * 512 * 2 * (1000 + 128)
+    assert plan.size.kv_read(1000) == 12 * 2 * (512 * 2 + 8 * 4) * (1000 + 128)

@@ -1,22 +1,27 @@
-"""What --kv-cache-dtype fp8 costs."""
+"""What each type of KV cache costs."""
 
+import numpy as np
 import pytest
 from support import oracle, shared, tiny
 
-from finback import LLM
+from finback import LLM, InputError, machine
 from finback.graph.ops import Attention
 from finback.graph.passes import kv_cache
+from finback.runners.native import backend, lowering
 
 BOUND = 0.012
 
 
-def cost(folder, tokens, runner, divergence=oracle.mean_kl):
+def cost(folder, tokens, runner, divergence=oracle.mean_kl, dtype="fp8"):
     """The KL that the cache adds, its share of 16 bits' bytes, and the graph."""
     options = {"precision": "fp16", "runner": runner}
-    with LLM(folder, **options) as wide, LLM(folder, **options, kv_cache_dtype="fp8") as narrow:
+    with (
+        LLM(folder, **options, kv_cache_dtype="fp16") as wide,
+        LLM(folder, **options, kv_cache_dtype=dtype) as narrow,
+    ):
         kl = divergence(wide.logits(tokens), narrow.logits(tokens))
         share = narrow.plan.size.kv_per_token / wide.plan.size.kv_per_token
-        print(f"KL {kl:.4f} at {share:.2f} of the bytes")
+        print(f"{dtype}: KL {kl:.5f} at {share:.2f} of the bytes")
         return kl, share, narrow.plan.graph
 
 
@@ -60,9 +65,50 @@ def biased(smollm, tmp_path_factory):
 def test_layers_with_large_key_biases_stay_wide(biased, runner):
     tokens = LLM(biased, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
     kl, share, graph = cost(biased, tokens, runner)
-    assert [i for i, node in enumerate(graph.of_kind(Attention)) if not node.fp8] == [0, 29]
+    assert [i for i, node in enumerate(graph.of_kind(Attention)) if not node.dtype] == [0, 29]
     assert kl <= BOUND
     assert share == 32 / 60
+
+
+@pytest.fixture
+def text(smollm, monkeypatch):
+    """On any CPU, `auto` is then int16."""
+    monkeypatch.setattr(backend, "_FAST_INT16", (machine.instruction_set(),))
+    return LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
+
+
+def test_integer_caches_on_real_weights(smollm, text):
+    (int16, *_), (int8, share, _) = (
+        cost(smollm, text, "native", dtype=t) for t in ("auto", "int8")
+    )
+    assert 0 < int16 < BOUND / 200 and int16 < int8 < BOUND / 8
+    assert share == 68 / 128
+
+
+def test_integer_caches_under_large_key_biases(biased, text, monkeypatch):
+    kl, _, graph = cost(biased, text, "native", dtype="int8")
+    assert [i for i, node in enumerate(graph.of_kind(Attention)) if node.dtype == "int16"] == [
+        0,
+        29,
+    ]
+    assert kl < BOUND / 8
+
+    def from_exact():
+        return oracle.mean_kl(exact, LLM(biased, precision="fp16").logits(text))
+
+    exact = LLM(biased, precision="fp32").logits(text)
+    fp16 = oracle.mean_kl(exact, LLM(biased, precision="fp16", kv_cache_dtype="fp16").logits(text))
+    balanced = from_exact()
+    monkeypatch.setattr(lowering, "key_factors", lambda *_: np.ones(1))
+    print(f"From fp32: fp16 {fp16:.6f}, int16 {balanced:.6f}, unbalanced {from_exact():.6f}")
+    assert balanced < min(fp16, from_exact())
+
+
+def test_int8_is_refused_where_no_kernel_reads_it(tiny_model, deepseek):
+    with pytest.raises(InputError, match="Only the native runner has an int8 cache"):
+        LLM(tiny_model("qwen2"), runner="torch", kv_cache_dtype="int8")
+    with pytest.raises(InputError, match="Latent attention has no int8 cache"):
+        LLM(deepseek(), kv_cache_dtype="int8")
 
 
 def test_such_biases_would_break_a_plain_fp8_cache(biased, monkeypatch):

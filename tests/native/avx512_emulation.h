@@ -69,6 +69,8 @@ float reduce(simde__m512 x, Combine combine) {
 #undef _mm512_cvtepi32_ps
 #define _mm512_cvtepi32_ps(x) \
   FINBACK_HALVES(simde__m512, __m256, __m256i, (x), _mm256_cvtepi32_ps(h))
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sums, a, b) simde_mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
 #undef _mm512_roundscale_ps
 #define _mm512_roundscale_ps(x, mode) \
   FINBACK_HALVES(simde__m512, __m256, __m256, (x), _mm256_round_ps(h, mode))

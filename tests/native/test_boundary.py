@@ -39,9 +39,9 @@ def split_norm(width=64, rows=ROWS):
 
 
 def attention(plan, heads=2, kv_heads=1, size=32, q=None, numbers=64, **more):
-    pages = kept(np.zeros((1, 32 * numbers), np.float16))
+    cache = kept(np.zeros((1, 32 * numbers * 2), np.uint8)), _core.CacheType.fp16
     plan.attention(
-        pages, heads, kv_heads, size, q or act(), act(), act(), act(), 1.0, act(), size, **more
+        *cache, heads, kv_heads, size, q or act(), act(), act(), act(), 1.0, act(), size, **more
     )
 
 

@@ -102,10 +102,11 @@ void test_rows(const Kernels& k) {
     const double wanted = g / (1 + std::exp(-1.5 * g)) * (u + 1);
     near("clamped swiglu", out[i], wanted, 1e-5 * std::abs(wanted) + 1e-30);
   }
-  near("stream", k.stream(up.data(), 64, 64), std::accumulate(up.begin(), up.end(), 0.0), 1e-4);
+  near("stream", k.stream(up.data(), {0, 1, 2, 4096}, 128),
+       std::accumulate(up.begin(), up.end(), 0.0), 1e-4);
 
   Block block;
-  k.quantize(gate.data(), &block);
+  k.quantize(gate.data(), 1, nullptr, &block);
   for (int i = 0; i < kBlock; ++i) {
     near("quantize", block.codes[i] * block.scale, gate[i], 0.5001 * block.scale);
   }
@@ -120,9 +121,46 @@ void test_rows(const Kernels& k) {
     }
     near("hadamard", rotated[i], exact, 1e-6 * magnitude);
   }
+  k.quantize(gate.data(), 1, factors.data(), &block);
+  for (int i = 0; i < kBlock; ++i) {
+    near("quantize, rotated", block.codes[i] * block.scale, rotated[i], 0.5001 * block.scale);
+  }
   out[5] = NAN;
-  k.quantize(out.data(), &block);
+  k.quantize(out.data(), 1, nullptr, &block);
   expect("quantize keeps a NaN", std::isnan(block.scale));
+}
+
+void test_shared_scale(const Kernels& k) {
+  Vector x = normal(kSuperblock * kBlock);
+  x[100] = 9;
+  Block blocks[kSuperblock];
+  k.quantize(x.data(), kSuperblock, nullptr, blocks);
+  k.share_scale(blocks, 1, 1);
+  for (int i = 0; i < kSuperblock * kBlock; ++i) {
+    const Block& block = blocks[i / kBlock];
+    near("a shared scale", block.scale, 9 / 127.f, 1e-8);
+    near("rounded twice", block.codes[i % kBlock] * block.scale, x[i], block.scale);
+  }
+  blocks[3].scale = NAN;
+  k.share_scale(blocks, 1, 1);
+  expect("a shared scale keeps a NaN", std::isnan(blocks[0].scale));
+}
+
+void test_epilogue(const Kernels& k) {
+  const Vector x = normal(3 * kPanel), factors = normal(3), bias = normal(kPanel),
+               residual = normal(3 * 40), weight = normal(kPanel);
+  Vector out = x, lengths(6);
+  k.finish_panel(out.data(), 3, {factors.data(), bias.data(), residual.data(), 40});
+  k.begin_norm(out.data(), 3, weight.data(), lengths.data(), 2);
+  for (int r = 0; r < 3; ++r) {
+    double squares = 0;
+    for (int i = 0; i < kPanel; ++i) {
+      const double sum = double{x[r * kPanel + i]} * factors[r] + bias[i] + residual[r * 40 + i];
+      near("a finished panel", out[r * kPanel + i], sum * weight[i], 1e-5);
+      squares += sum * sum;
+    }
+    near("a panel's length", lengths[2 * r], std::sqrt(squares), 1e-5);
+  }
 }
 
 constexpr int8_t kTable[16] = {127, -104, -83, -65, -49, -35, -22, -127,
@@ -170,6 +208,13 @@ std::pair<float, float> random_scales(Layout l, int row, int group, const uint8_
   const auto factor = [&](int index) {
     return to_float(read<Half>(factors + 2 * (index * kPanel + row)));
   };
+  if (l.code == Code::kStepped) {
+    int low, high;
+    do low = generator() % 16, high = int(generator() % 16) - 8;
+    while (base_of(low, high) < -128 || base_of(low, high) + 15 * step_of(low) > 127);
+    scales[row] = static_cast<uint8_t>(16 * high + low);
+    return {step_of(low) * factor(0), base_of(low, high) * factor(0)};
+  }
   const int scale = step(), minimum = step();
   scales[group * kPanel + row] =
       static_cast<uint8_t>(l.bits == 2 ? 16 * (minimum - 8) + scale : scale);
@@ -209,7 +254,7 @@ Vector random_panel(Format format, int blocks, bool extreme, std::vector<uint8_t
         values[row * width + b * kBlock + c] =
             l.code == Code::kE2m1     ? scale * kMagnitudes[code & 7] * (code & 8 ? -1 : 1)
             : l.code == Code::kLookup ? scale * table_of(format)[code]
-            : l.code == Code::kMinimum
+            : l.code == Code::kMinimum || l.code == Code::kStepped
                 ? scale * code + shift
                 : scale * (code - (l.code == Code::kZeroPoint ? shift : levels / 2));
       }
@@ -228,7 +273,13 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
   for (int i = 0; i < rows * blocks && is_quantized(format); ++i) {
     Block& block = quantized[i % blocks * rows + i / blocks];
     if (extreme) std::fill_n(&x[i * kBlock], kBlock, i % 2 ? 3.f : -1.f);
-    k.quantize(&x[i * kBlock], &block);
+    k.quantize(&x[i * kBlock], 1, nullptr, &block);
+  }
+  for (int b = 0; b < blocks && format == Format::kInt4Steps; b += kSuperblock) {
+    k.share_scale(&quantized[b * rows], rows, rows);
+  }
+  for (int i = 0; i < rows * blocks && is_quantized(format); ++i) {
+    const Block& block = quantized[i % blocks * rows + i / blocks];
     for (int c = 0; c < kBlock; ++c) x[i * kBlock + c] = block.codes[c] * block.scale;
   }
 
@@ -253,8 +304,8 @@ void test_product(const Kernels& k, Format format, int rows, bool extreme) {
   std::vector<uint8_t> six(6 * bytes.size());
   std::copy(bytes.begin(), bytes.end(), &six[3 * bytes.size()]);
   Vector grouped(3 * together.size(), NAN), wanted(grouped.size());
-  k.matmul({six.data(), format, 6, blocks, 1, table_of(format)}, {1, 2, 3}, input, rows, 0, rows,
-           grouped.data());
+  k.matmul({six.data(), format, 6, blocks, 1, table_of(format)}, {1, 2, 3, 8192}, input, rows, 0,
+           rows, grouped.data());
   std::copy(together.begin(), together.end(), &wanted[together.size()]);
   expect("matmul, in a group", grouped == wanted);
 }
@@ -271,25 +322,28 @@ void test_table(const Kernels& k) {
 
 struct AttentionCase {
   int heads, kv_heads, size, length;
-  int bytes, rotary = 0;  // with a rotary part, k holds the latent and v the absorbed queries
+  CacheType type;
+  int rotary = 0;  // with a rotary part, k holds the latent and v the absorbed queries
   int window = 0, unturned = 0;
-  Vector sinks = {};
+  Vector sinks = {}, key_factors = {};
   Vector q = normal(length * 256), k = normal(length * 256), v = normal(length * 256);
   Vector frequencies = normal((rotary ? rotary : size - unturned) / 2, 0.1f), norm = normal(size);
 
   // Through a plan, in chunks, over pages in reverse order. With `decoys`, each chunk is a tree in
   // which so many wrong rows, which follow any earlier ones, are mixed with the right ones.
-  Vector run(const Kernels& kernels, int threads, int chunk, int decoys = 0) const {
+  Vector run(const Kernels& kernels, int threads, int chunk, int decoys = 0,
+             AccessPattern pattern = {}) const {
     const int room = chunk + decoys;
     const int page_count = ceil_div(length + decoys, kPanel), padded = round_up(size, kPanel);
-    Vector cache(page_count * kv_heads * 2 * kPanel * padded, NAN), result(length * 256);
+    Vector cache(page_count * kv_heads * 2 * kPanel * (padded + 1), NAN), result(length * 256);
     std::vector<Vector> buffers(5, Vector(room * 256));
     const auto buffer = [&](int i) { return Activation{buffers[i].data(), nullptr, 256, room}; };
     Pool pool(threads);
     Plan plan(pool, kernels, room);
+    plan.set_access_patterns({pattern, pattern, pattern});
     plan.angles(frequencies, 1, buffer(3));
     const Cache shape{reinterpret_cast<uint8_t*>(cache.data()),
-                      CacheType(bytes / 2),
+                      type,
                       heads,
                       kv_heads,
                       size,
@@ -300,8 +354,12 @@ struct AttentionCase {
       const Latents in{buffer(0), buffer(2), buffer(1), rotary, norm.data(), 0.5f, false};
       plan.latent_attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
     } else {
-      const Heads in{buffer(0), buffer(1), buffer(2), size - unturned,
-                     sinks.empty() ? nullptr : sinks.data()};
+      const Heads in{buffer(0),
+                     buffer(1),
+                     buffer(2),
+                     size - unturned,
+                     sinks.empty() ? nullptr : sinks.data(),
+                     key_factors.empty() ? nullptr : key_factors.data()};
       plan.attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
     }
     std::vector<int32_t> pages(page_count);
@@ -325,9 +383,8 @@ struct AttentionCase {
       const int32_t row_starts[] = {0, rows}, page_starts[] = {0, page_count};
       // The pages that a window has left are spoilt, and out of its table.
       std::vector<int32_t> within = pages;
-      const size_t page_bytes = size_t{2 * kPanel} * kv_heads * padded * bytes;
       for (int i = 0; window && i < (start - window + 1) / kPanel; ++i) {
-        std::fill_n(shape.data + pages[i] * page_bytes, page_bytes, 0xFF);
+        std::fill_n(shape.data + pages[i] * page_bytes(shape), page_bytes(shape), 0xFF);
         within[i] = -1;
       }
       plan.run({positions, positions, row_starts, pages, page_starts, {}, parents, within});
@@ -355,9 +412,9 @@ struct AttentionCase {
   void check(const Kernels& kernels, const Vector& result, int position, int head) const {
     const int kv_head = rotary ? 0 : head / (heads / kv_heads);
     const auto cached = [&](float x) -> double {
-      return bytes == 1   ? fp8_value(static_cast<int>(to_fp8(x)))
-             : bytes == 2 ? rounded_to_half(x)
-                          : x;
+      return type == CacheType::kFp8    ? fp8_value(static_cast<int>(to_fp8(x)))
+             : type == CacheType::kFp16 ? rounded_to_half(x)
+                                        : x;
     };
     Vector query = turned(&q[position * 256 + head * (rotary ? rotary : size)], position);
     if (rotary) std::copy_n(&v[position * 256 + head * size], size, std::back_inserter(query));
@@ -370,14 +427,22 @@ struct AttentionCase {
         kernels.rms_norm(&k[p * 256], norm.data(), size, 0.5f, value.data());
         key.insert(key.end(), value.begin(), value.end());
       }
+      for (Vector* x : {&key, &value}) {
+        const auto by_size = [](float a, float b) { return std::abs(a) < std::abs(b); };
+        const float step = std::abs(*std::max_element(x->begin(), x->end(), by_size)) / 127;
+        for (float& each : *x)
+          each = type == CacheType::kInt8 ? std::rint(each / step) * step : each;
+      }
       double score = 0;
       for (size_t c = 0; c < key.size(); ++c) score += query[c] * cached(key[c]);
       const double weight = std::exp(0.3 * score);
       mass += weight;
       for (int c = 0; c < size; ++c) sums[c] += weight * cached(value[c]);
     }
+    // The exact version rounds nothing to int16. Half a step of a value up to 4 is 0.001 there.
+    const double bound = is_integer(type) ? 2e-3 : 2e-5;
     for (int c = 0; c < size; ++c) {
-      near("attention", result[position * 256 + head * size + c], sums[c] / mass, 2e-5);
+      near("attention", result[position * 256 + head * size + c], sums[c] / mass, bound);
     }
   }
 };
@@ -390,6 +455,10 @@ void test_attention(const Kernels& k, const AttentionCase& test) {
   expect("attention, in other chunks", test.run(k, 3, 7) == result);
   expect("attention, in a tree", test.run(k, 2, 3, 5) == result);
   expect("attention, in the largest tree", test.run(k, 3, 41, kTreeRows - 41) == result);
+  for (const AccessPattern pattern : {AccessPattern{1, 8192}, {2, 16384}, {3, 0}}) {
+    if (test.length < 300)
+      expect("attention, in any access pattern", test.run(k, 1, 2, 0, pattern) == result);
+  }
   if (test.length < 300) expect("attention, head by head", test.run(k, 9, 13) == result);
 }
 
@@ -418,6 +487,57 @@ void test_scales(const Kernels& k, Grid grid) {
   expect("the search loses less than rounding", searched < (grid.bits < 8 ? 0.93 : 1.02) * plain);
 }
 
+// Equal keys and values, all as large as can be, make the largest integer sums.
+void test_integer_sums_do_not_wrap(const Kernels& k, CacheType type) {
+  AttentionCase test{1, 1, 256, 1280, type};
+  for (Vector* x : {&test.q, &test.k, &test.v}) std::fill(x->begin(), x->end(), 1.f);
+  std::fill(test.frequencies.begin(), test.frequencies.end(), 0.f);
+  std::fill_n(test.k.begin(), 256, -1.f);  // this one must get no weight
+  std::fill_n(test.v.begin(), 256, 1e3f);
+  near("the largest sums", test.run(k, 1, 200).back(), 1, 1e-3);
+}
+
+// Integers cannot hold a NaN, so the scales must carry it on.
+void test_integer_cache_keeps_faults(const Kernels& k) {
+  for (const auto input : {&AttentionCase::q, &AttentionCase::k, &AttentionCase::v}) {
+    for (const float fault : {NAN, INFINITY}) {
+      AttentionCase test{1, 1, 32, 70, CacheType::kInt16};
+      (test.*input)[69 * 256 + 5] = fault;
+      const Vector result = test.run(k, 1, 1);
+      expect("a fault shows", !std::isfinite(result[69 * 256]) && std::isfinite(result[68 * 256]));
+    }
+  }
+}
+
+void test_steps(const Kernels& k) {
+  constexpr int kCount = 41, kBlocks = kCount * kSuperblock;
+  Vector w = normal(kBlocks * kBlock, 0.3f), factors(kCount);
+  std::fill_n(&w[0], kSuperblock * kBlock, 0.f);
+  for (int i = 0; i < kBlock; ++i) w[9 * kBlock + i] = 1 + w[9 * kBlock + i] / 10;  // far from zero
+  std::vector<uint8_t> codes(w.size()), bytes(kBlocks), plain_codes(kBlock);
+  k.search_steps(w.data(), kCount, codes.data(), bytes.data(), factors.data());
+  double stepped = 0, plain = 0;
+  for (int b = 0; b < kBlocks; ++b) {
+    const int step = step_of(bytes[b] & 15), base = base_of(bytes[b] & 15, int8_t(bytes[b]) >> 4);
+    expect("a grid fits a byte", base >= -128 && base + 15 * step <= 127);
+    const float factor = factors[b / kSuperblock];
+    expect("a factor is fp16", factor == rounded_to_half(factor));
+    float scale;
+    uint8_t zero;
+    k.search_scale(&w[b * kBlock], Vector(kBlock, 1).data(), {4, kBlock, true}, plain_codes.data(),
+                   &scale, &zero);
+    for (int i = 0, at = b * kBlock; i < kBlock; ++i, ++at) {
+      const double miss = factor * (codes[at] * step + base) - w[at];
+      near("a stepped weight", miss, 0, 0.2);
+      stepped += miss * miss, plain += std::pow((plain_codes[i] - zero) * scale - w[at], 2);
+    }
+  }
+  expect("steps lose less than a float for each block", stepped < 0.86 * plain);
+  w[300] = INFINITY;
+  k.search_steps(w.data(), 3, codes.data(), bytes.data(), factors.data());
+  expect("a factor shows what is not finite", std::isnan(factors[1]) && factors[2] > 0);
+}
+
 }  // namespace
 
 int main() {
@@ -426,22 +546,32 @@ int main() {
   for (const Kernels* kernels : supported_kernels()) {
     std::printf("testing %s\n", kernels->name);
     test_rows(*kernels);
+    test_shared_scale(*kernels);
+    test_epilogue(*kernels);
     test_table(*kernels);
+    test_steps(*kernels);
     for (int format = 0; format < kFormats; ++format) {
-      for (const int rows : {1, 2, 3, 4, 5, 7, 14, kTileRows}) {
+      for (const int rows : {1, 2, 3, 4, 5, 6, 7, 9, 14, 25, kTileRows}) {
         test_product(*kernels, static_cast<Format>(format), rows, false);
       }
       test_product(*kernels, static_cast<Format>(format), 5, true);
     }
-    test_attention(*kernels, {4, 2, 40, 1300, 2});
-    test_attention(*kernels, {3, 3, 10, 260, 4});
-    test_attention(*kernels, {4, 1, 20, 260, 1});
-    test_attention(*kernels, {4, 2, 16, 1400, 2, 0, 128, 0, {3, -1, 0, 9}});
-    test_attention(*kernels, {2, 1, 24, 260, 4, 0, 5, 6});
-    test_attention(*kernels, {3, 3, 10, 260, 1, 0, 1});
-    test_attention(*kernels, {2, 2, 32, 290, 2, 0, 71, 8, {1, 2}});
-    test_attention(*kernels, {2, 2, 100, 270, 2, 12});
-    test_attention(*kernels, {5, 1, 32, 260, 1, 8});
+    using enum CacheType;
+    test_attention(*kernels, {4, 2, 40, 1300, kFp16});
+    test_attention(*kernels, {3, 3, 10, 260, kFp32});
+    test_attention(*kernels, {4, 1, 20, 260, kFp8});
+    test_attention(*kernels, {4, 2, 16, 1400, kFp16, 0, 128, 0, {3, -1, 0, 9}});
+    test_attention(*kernels, {2, 1, 24, 260, kFp32, 0, 5, 6});
+    test_attention(*kernels, {3, 3, 10, 260, kFp8, 0, 1});
+    test_attention(*kernels, {2, 2, 32, 290, kFp16, 0, 71, 8, {1, 2}});
+    test_attention(*kernels, {2, 2, 100, 270, kFp16, 12});
+    test_attention(*kernels, {5, 1, 32, 260, kFp8, 8});
+    test_attention(*kernels, {4, 2, 40, 1300, kInt16});
+    test_attention(*kernels, {3, 3, 11, 290, kInt16, 0, 71, 3, {1, 2, 0}});
+    test_attention(*kernels, {4, 2, 4, 260, kInt16, 0, 0, 0, {}, {2, 1, 2, 1, 0.5, 1, 0.5, 1}});
+    test_attention(*kernels, {2, 1, 70, 260, kInt8});
+    test_integer_cache_keeps_faults(*kernels);
+    for (const CacheType type : {kInt8, kInt16}) test_integer_sums_do_not_wrap(*kernels, type);
     for (const Grid grid : {Grid{4, 32, true},
                             {4, 64, false},
                             {8, 32, true},

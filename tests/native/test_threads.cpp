@@ -60,18 +60,19 @@ class Decoder {
     const SplitNorm norm{ones_, s.hidden, 1e-6f, h, buffer(s.hidden, false)};
     const Table table{weights(s.vocabulary * (s.hidden / kBlock), 34), Format::kInt8, s.vocabulary,
                       s.hidden / kBlock};
-    const auto matmul = [&](Activation in, Activation out, Format format = Format::kInt4) {
+    const auto matmul = [&](Activation in, Activation out, Format format = Format::kInt4Steps) {
       const int panels = out.width / kPanel, blocks = in.width / kBlock;
-      const Matrix w{weights(panels * blocks, tile_bytes(format)), format, panels, blocks};
+      if (blocks % kSuperblock) format = Format::kInt4;
+      Matrix w{nullptr, format, panels, blocks};
+      w.tiles = weights(panels, panel_bytes(w));
       return Projection{w, nullptr, nullptr, out};
     };
     const std::vector qkv{matmul(h, q), matmul(h, k, Format::kInt8), matmul(h, v, Format::kInt8)};
     Projection o = matmul(heads, floats(y)), down = matmul(middle, floats(x));
     o.residual = x.values, down.residual = y.values, o.begins = down.begins = norm;
     const Projection gate = matmul(h, middle), up = matmul(h, middle);
-    const size_t cache_bytes = size_t{4} * pages * kPanel * kv;
-    const Cache cache{memory(cache_bytes), CacheType::kFp16, s.heads,
-                      s.kv_heads,          s.head_size,      s.head_size};
+    Cache cache{nullptr, CacheType::kInt16, s.heads, s.kv_heads, s.head_size, s.head_size};
+    cache.data = memory(pages * page_bytes(cache));
 
     plan_.embed(table, floats(x));
     plan_.angles(std::span(ones_).first(s.head_size / 2), 1, angles);
@@ -88,6 +89,8 @@ class Decoder {
     plan_.matmul(last, {}, {matmul(last, logits)}, {});
     sampler_.emplace(pool, kernels, logits, s.vocabulary - 3, Refinement{table, last});
   }
+
+  void read_in(AccessPattern pattern) { plan_.set_access_patterns({pattern, pattern, pattern}); }
 
   // Each token drawn after the last `wanted` rows, and its log-probability.
   std::vector<std::pair<int, float>> step(int position, int rows, int wanted) {
@@ -135,9 +138,10 @@ class Decoder {
 };
 
 void test_same_tokens(const Kernels& kernels) {
-  const auto run = [&](int threads, int chunk) {
+  const auto run = [&](int threads, int chunk, AccessPattern pattern = {}) {
     Pool pool(threads);
-    Decoder decoder(pool, kernels, {128, 4, 2, 32, 288, 3200, 1}, chunk, 5, true);
+    Decoder decoder(pool, kernels, {256, 8, 2, 32, 288, 3200, 1}, chunk, 5, true);
+    decoder.read_in(pattern);
     std::vector<std::pair<int, float>> all;
     for (int position = 0; position < 140; position += chunk) {
       const auto drawn = decoder.step(position, chunk, chunk);
@@ -149,6 +153,8 @@ void test_same_tokens(const Kernels& kernels) {
   expect("tokens are drawn", alone[0].first >= 0 && alone[0].first != alone[1].first);
   expect("the same tokens on 3 threads, row by row", run(3, 1) == alone);
   expect("the same tokens on 5 threads, in chunks", run(5, 70) == alone);
+  expect("the same tokens in one stream", run(2, 1, {1, 8192}) == alone);
+  expect("the same tokens in two streams", run(3, 10, {2, 2048}) == alone);
 }
 
 // Kernels that count the cycles which the AVX2 ones take, to within a small factor. The two that
@@ -158,23 +164,25 @@ const Kernels* real;
 
 Kernels counting() {
   Kernels k = *real;
-  k.matmul = [](const Matrix& w, Panels panels, const Activation&, int, int, int rows, float* out) {
+  k.matmul = [](const Matrix& w, const Panels& panels, const Activation&, int, int, int rows,
+                float* out) {
     cycles += 1.0 * panels.count * rows * w.blocks * tile_bytes(w.format) / 20;
     static std::minstd_rand noise;
     std::generate_n(out, panels.count * rows * kPanel, [] { return noise() % 10007 * 1e-3f; });
   };
-  k.attend = [](const Cache& cache, const QueryTile& tile, int, int span, const float*,
+  k.attend = [](const Cache& cache, const QueryTile& tile, int, const SpanRead& read, const float*,
                 float* out) {
-    const int queries = tile.rows * tile.heads, size = cache.head_size;
+    const int span = read.span, queries = tile.rows * tile.heads, size = cache.head_size;
     const int end = std::min(start_of(span + 1), tile.slot + tile.rows);
-    cycles += queries * (end - start_of(span)) * 2.0 * size / 12;
+    cycles += queries * (end - start_of(span)) * 2.0 * size / 16;
     std::fill_n(out, queries * (size + kSoftmaxFloats), 1.f);
   };
 #define COUNT(kernel, cost, parameters, ...) \
   k.kernel = [] parameters { return cycles += (cost), real->kernel(__VA_ARGS__); }
   COUNT(read_row, t.blocks * 32, (const Table& t, int row, float* out), t, row, out);
   COUNT(rms_norm, n / 2, (const float* x, const float* w, int n, float e, float* y), x, w, n, e, y);
-  COUNT(quantize, 50, (const float* x, Block* out), x, out);
+  COUNT(quantize, 50 * n, (const float* x, int n, const float* f, Block* y), x, n, f, y);
+  COUNT(share_scale, 80 * n, (Block * x, int stride, int n), x, stride, n);
   COUNT(swiglu, n * 2, (const float* gate, float* up, int n), gate, up, n);
   COUNT(dot, 20 + n / 8, (const float* a, const float* b, int n), a, b, n);
   COUNT(peaks, n / 2, (const float* x, int n, int group, float* out), x, n, group, out);

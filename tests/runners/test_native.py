@@ -58,11 +58,13 @@ def test_an_overflow_is_an_error_and_harms_no_later_request(folder, precision):
         tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 60000
 
     tiny.edit_weights(folder, overflow_on_token_7)
-    llm = LLM(folder, precision=precision, enable_prefix_caching=False)
+    llm = LLM(folder, precision=precision, kv_cache_dtype="fp16", enable_prefix_caching=False)
     before = llm.logits([1, 2])
     with pytest.raises(FinbackError, match="not finite"):
         llm.generate([[1, 2, 7, 7, 3]])
     assert np.array_equal(llm.logits([1, 2]), before)
+    scaled = LLM(folder, precision=precision, kv_cache_dtype="int8")
+    assert np.isfinite(scaled.logits([1, 2, 7, 7, 3])).all()
 
 
 def test_idle_threads_sleep_and_wake(folder):

@@ -68,6 +68,8 @@ _ALL["qwen3-moe"] = (
     "qwen3_moe",
     _EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
 )
+# Rows of whole superblocks, which int4 stores with steps, and three tiles of channels in a head.
+_ALL["qwen2-256"] = ("qwen2", {"hidden_size": 256, "intermediate_size": 512, "head_dim": 80})
 _ALL["qwen3-wide"] = ("qwen3", EVEN | {"num_attention_heads": 8})  # with 2 KV heads, for 4 ranks
 
 

@@ -19,7 +19,14 @@ def identity(model: Model) -> str:
     """A hash of its files, its template and how it is run. It needs no weights to be fetched."""
     options = model.options
     chosen = {name: value for name, value in options.given().items() if name in _OPTIONS}
-    parts = [_files(model), model.prompter.source, getattr(options, "fp8_cache", False), chosen]
+    cache = getattr(options, "eight_bit_cache", None)
+    # Stored results have hashed FP8 and 16 bits as true and false.
+    parts = [
+        _files(model),
+        model.prompter.source,
+        cache if cache == "int8" else bool(cache),
+        chosen,
+    ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 

@@ -135,14 +135,16 @@ def plan_bandwidth(plan: Plan) -> float:
 def memory_bandwidth(threads: int) -> float:
     """Bytes per second at which these threads read memory, at best, with nothing to compute."""
     from finback import _core
+    from finback.runners.native.tuning import tuned_patterns
 
+    pattern = tuned_patterns(threads).few_rows
     rows = min(_PROBE_BYTES, machine.available_memory() // 2) >> 18
     data = reserve((max(rows, 1), 1 << 16), np.float32, huge_pages=True)
     data[:] = 1
     pool, isa, best = _core.Pool(threads), machine.instruction_set(), 0.0
     for _ in range(10):
         start = time.perf_counter()
-        _core.stream(pool, isa, data)
+        _core.stream(pool, isa, data, pattern)
         best = max(best, data.nbytes / (time.perf_counter() - start))
     return best
 

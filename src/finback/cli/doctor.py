@@ -6,7 +6,9 @@ import platform
 import shutil
 import subprocess
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from finback.cli import options
 from finback.files import storage
@@ -14,18 +16,23 @@ from finback.files import storage
 _PACKAGES = ("finback", "numpy", "tokenizers", "huggingface_hub", "torch", "triton")
 
 
-def command(as_json: options.JsonFlag = False) -> None:
+def command(
+    as_json: options.JsonFlag = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time the ways to read memory again, and keep the best.")
+    ] = False,
+) -> None:
     """Show what Finback finds on this machine."""
     from finback.cli.tables import print_table
 
-    facts = _facts()
+    facts = _facts(tune)
     if as_json:
         print(json.dumps(facts))
     else:
         print_table(("", ""), [(k.replace("_", " "), _spelled(k, v)) for k, v in facts.items()])
 
 
-def _facts() -> dict[str, Any]:
+def _facts(tune: bool) -> dict[str, Any]:
     from importlib import metadata
 
     from huggingface_hub import constants
@@ -45,6 +52,7 @@ def _facts() -> dict[str, Any]:
         "threads": machine.default_threads(),
         "logical_cpus": os.cpu_count(),
         "available_memory": machine.available_memory(),
+        **_access_patterns(machine.default_threads(), tune),
         "gpus": _gpus(),
         "torch_gpu": machine.gpu(),
         "onnxruntime_providers": installed(),
@@ -52,6 +60,15 @@ def _facts() -> dict[str, Any]:
         "hub_cache": constants.HF_HUB_CACHE,
         "versions": versions,
     }
+
+
+def _access_patterns(threads: int, tune: bool) -> dict[str, Any]:
+    from finback.runners.native import tuning
+
+    saved = None if tune else tuning.saved_patterns(threads)
+    patterns, steady = (saved, True) if saved else tuning.tune(threads)
+    facts = {f"access_for_{kind}": str(pattern) for kind, pattern in patterns._asdict().items()}
+    return facts | {"access_timing": "steady" if steady else "noisy, so it will be measured again"}
 
 
 def _gpus() -> list[str]:

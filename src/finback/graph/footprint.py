@@ -65,7 +65,7 @@ class Footprint:
 
 
 def kv_bytes(graph: Graph) -> int:
-    """Bytes per cached number outside FP8: 16 bits, unless the model is run in fp32."""
+    """Bytes per cached float outside FP8: 16 bits, unless the model is run in fp32."""
     encodings = {node.weight.encoding for node in graph.of_kind(Linear)}
     return (
         4
@@ -81,7 +81,7 @@ def footprint(graph: Graph) -> Footprint:
     sliding = [node for node in graph.of_kind(Attention) if node.window]
 
     def per_token(nodes: Iterable[Cached]) -> int:
-        return sum(node.cached * (1 if node.fp8 else wide) for node in nodes)
+        return sum(_cached_bytes(node, wide) for node in nodes)
 
     return Footprint(
         weights=_bytes(param for node in graph.nodes for param in node.matrices)
@@ -106,6 +106,13 @@ def held_whole(graph: Graph, rows: int) -> Footprint:
     passes = rows * 12 * widest + (min(rows, 256) * 4 + min(rows, 128) * 24) * logits.width
     size, held = footprint(graph), _bytes(tables)
     return replace(size, beside=size.beside + held + passes, tables=held, mapped=False)
+
+
+def _cached_bytes(node: Cached, float_bytes: int) -> int:
+    numbers = node.cached * {"fp8": 1, "int8": 1, "int16": 2, None: float_bytes}[node.dtype]
+    if isinstance(node, Attention) and node.dtype in ("int8", "int16"):
+        return numbers + 2 * 4 * node.kv_heads  # the fp32 scales of keys and values
+    return numbers
 
 
 def _saved_by_halves(node: LatentAttention) -> int:

@@ -5,9 +5,12 @@ A value is a matrix with one row for each token of the batch.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from finback.quant.encoding import FP32, Encoding
+
+# FP8 is e4m3, clamped and not scaled. Integers have a scale for each head's key or value.
+CacheDtype = Literal["fp8", "int8", "int16"]
 
 
 class Part(NamedTuple):
@@ -158,7 +161,7 @@ class SwiGLU(Node):
 class Cached(Node):
     """A node that keeps something of every token, in pages."""
 
-    fp8: bool = field(default=False, kw_only=True)  # as e4m3, clamped and not scaled
+    dtype: CacheDtype | None = field(default=None, kw_only=True)  # None is the model's float type
 
     needs_all_rows = True
 

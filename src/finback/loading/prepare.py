@@ -40,7 +40,7 @@ def fitted(model: Model, planner: Callable[[Checkpoint], Plan]) -> Plan:
         return chosen
     is_real = options.load_format != "dummy"
     by_tensor = checkpoint.encoding_of and not checkpoint.precision and is_real
-    if not (by_tensor or (options.fp8_cache and kv_cache.depends_on_weights(chosen.graph))):
+    if not (by_tensor or (options.eight_bit_cache and kv_cache.depends_on_weights(chosen.graph))):
         return chosen
     weights = checkpoint.weights(chosen.whole_graph.shapes, model.config.mtp_modules)
     checkpoint = replace(checkpoint, opened=weights)
@@ -60,7 +60,7 @@ def announce(chosen: Plan) -> None:
             "long texts, which also changes short replies a little.",
             *(chosen.context, config.context),
         )
-    if size.weights + size.beside > chosen.memory:
+    if chosen.experts_on_disk:
         log.warning(
             "The weights take %s, and %s of memory is available. Experts will be read from disk "
             "as they are needed, which is slow.",

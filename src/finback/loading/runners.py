@@ -88,7 +88,7 @@ def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., Pr
         plan.context > plan.config.default_context,  # which has another rope
         bool(pages.windows),
         plan.precision,
-        plan.options.fp8_cache,
+        plan.options.kv_cache_dtype,
     )
     files = PageFiles(Path(folder).expanduser(), plan.options.prompt_cache_size)
     return partial(

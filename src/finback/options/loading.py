@@ -13,7 +13,7 @@ Device = Literal["auto", "cpu", "cuda", "rocm", "dml", "qnn"]
 RunnerName = Literal["native", "torch", "onnxruntime"]
 LoadFormat = Literal["auto", "dummy"]
 Quantizer = Literal["imatrix", "lookup", "search", "rtn", "gptq"]
-CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3"]
+CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3", "int8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["ngram", "mtp", "draft", "none"]
 Dispatch = Literal["bf16", "fp4"]
@@ -80,7 +80,8 @@ class LoadOptions(ModelOptions):
         "Bytes for the KV cache, taken as used. Default: most of the free memory.", ge=1
     )
     kv_cache_dtype: CacheType = option(
-        "fp8 halves the KV cache. The others leave it at 16 bits.", "auto"
+        "int8 (on a CPU) and fp8 halve the KV cache; int8 loses less. The others keep 16 bits.",
+        "auto",
     )
     enable_prefix_caching: bool = option("Reuse the cache of earlier prompts.", True)
     prompt_cache: str | None = option("A folder in which long prompts stay computed between runs.")
@@ -131,8 +132,10 @@ class LoadOptions(ModelOptions):
         return self.gpu_memory_utilization or 0.9
 
     @property
-    def fp8_cache(self) -> bool:
-        return self.kv_cache_dtype.startswith("fp8")
+    def eight_bit_cache(self) -> Literal["fp8", "int8"] | None:
+        if self.kv_cache_dtype == "int8":
+            return "int8"
+        return "fp8" if self.kv_cache_dtype.startswith("fp8") else None
 
     @property
     def most_drafts(self) -> int:

@@ -1,8 +1,10 @@
 """Integers of 3 to 8 bits, as in ONNX's MatMulNBits: weight = (code - zero) * scale."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from finback.quant.encoding import USUAL_BLOCK, Bytes, Encoding, Floats, Quantize, Quantized, Rows
 
@@ -33,7 +35,7 @@ class Blocks(Quantized):
     encoding: Encoding
     codes: Bytes  # [row, block, column], one to a byte; the last block is padded
     scales: Floats  # [row, block]
-    zeros: Bytes  # [row, block]; the middle code throughout if symmetric
+    zeros: NDArray[Any]  # [row, block]; the middle code throughout if symmetric
     columns: int
 
     def decode(self) -> Floats:
@@ -41,5 +43,5 @@ class Blocks(Quantized):
             steps = self.codes.astype(np.float32) - self.zeros[..., None]
         else:
             steps = self.encoding.table[self.codes].astype(np.float32)
-        values = steps * self.scales[..., None]
+        values: Floats = steps * self.scales[..., None]
         return values.reshape(len(self), -1)[:, : self.columns].astype(np.float32, copy=False)

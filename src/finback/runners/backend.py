@@ -11,7 +11,7 @@ from finback.errors import InputError
 from finback.formats.base import Checkpoint, Weights
 from finback.graph.footprint import Footprint
 from finback.graph.graph import Graph
-from finback.graph.ops import Experts, Linear
+from finback.graph.ops import Experts, LatentAttention, Linear
 from finback.graph.passes import kv_cache, precision
 from finback.graph.passes.precision import PORTABLE_BITS, Recipe
 from finback.graph.passes.sharding import Parallelism, shard
@@ -74,7 +74,7 @@ class GraphBackend(Backend):
 
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
-    has_lookup = has_records = False
+    has_lookup = has_records = has_integer_cache = False
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -185,8 +185,13 @@ class GraphBackend(Backend):
             graph = precision.with_precision(graph, plan.recipe, self.widths)
             graph = precision.with_small_floats(graph, stored, self.kept_encodings(plan.recipe))
         graph = self.adapted(graph, plan)
-        is_fp8 = plan.options.fp8_cache
-        return kv_cache.with_fp8_cache(graph, plan.checkpoint.opened) if is_fp8 else graph
+        if not (dtype := plan.options.eight_bit_cache):
+            return graph
+        if dtype == "int8" and not self.has_integer_cache:
+            raise InputError("Only the native runner has an int8 cache. Use --kv-cache-dtype fp8.")
+        if dtype == "int8" and any(graph.of_kind(LatentAttention)):
+            raise InputError("Latent attention has no int8 cache. Use --kv-cache-dtype fp8.")
+        return kv_cache.with_8_bit_cache(graph, dtype, plan.checkpoint.opened)
 
 
 def backend_of(runner: RunnerName) -> Backend:

@@ -17,12 +17,14 @@ from finback.files.storage import format_size
 # Without this, Linux refuses to fork once neighbouring caches, touched or not, together exceed its
 # memory. Python names the flag from 3.13 on.
 _NO_RESERVE: int = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_SMALL_BYTES = 1 << 20
 
 
 def reserve(
     shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False, grows: bool = False
 ) -> NDArray[Any]:
-    """An array of zeros. Of one that `grows`, only rows given to `commit` may be touched."""
+    """An array of zeros. Of one that `grows`, only rows given to `commit` may be touched, and its
+    beginning has no huge pages, so that it takes little memory while it is small."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     with _explained(size):
         if sys.platform == "win32":
@@ -30,8 +32,8 @@ def reserve(
         else:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     if huge_pages and sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError, ValueError):  # the second, if it is too small to have any
+            memory.madvise(mmap.MADV_HUGEPAGE, _SMALL_BYTES if grows else 0)
     return np.frombuffer(memory, dtype).reshape(shape)
 
 

@@ -97,6 +97,11 @@ class Plan:
         return self.runner == "native" and self.recipe is not None and self.recipe.calibrates
 
     @property
+    def experts_on_disk(self) -> bool:
+        """Whether memory is too small for all its experts, which are then read as needed."""
+        return self.size.weights + self.size.beside > self.memory
+
+    @property
     def whole_graph(self) -> Graph:
         """All that needs weights."""
         assert self.graph

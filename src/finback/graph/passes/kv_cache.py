@@ -1,37 +1,62 @@
-"""Which layers can keep their cache in FP8.
+"""Choosing each layer's type of KV cache.
 
-Its three bits of fraction are too few for a key channel in the hundreds, as Qwen2's biases and
-Qwen3's norms make some, and no scale helps a float. Such layers stay at 16 bits. That is decided
-from the weights alone, and nothing is scaled, so no request can affect another.
+Eight bits are too few for a key channel in the hundreds, as Qwen2's biases and Qwen3's norms make
+some. Such layers stay at 16 bits. That is decided from the weights alone, and a token's scale is
+its own, so no request can affect another.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from finback.formats.base import Weights
 from finback.graph.graph import Graph
-from finback.graph.ops import Attention, Cached, Linear, Node, Norm, Param
+from finback.graph.ops import Attention, Cached, Linear, Node, Norm, Param, Value
 from finback.quant.encoding import Floats, to_floats
 
-_ROUNDING = 0.027  # e4m3's relative error, as a root mean square
+_FP8_ROUNDING = 0.027  # e4m3's relative error, as a root mean square
+_INT8_ROUNDING = 1 / 127 / 12**0.5  # the same, relative to the largest channel
 _TYPICAL = 2.0  # the size of a query's or key's channel, before its bias
 _TOLERATED = 0.25  # error in a score
 
+ReadVector = Callable[[Param], Floats]
 
-def with_fp8_cache(graph: Graph, weights: Weights | None = None) -> Graph:
-    """Without weights, as if every layer could."""
+
+def with_int16_cache(graph: Graph) -> Graph:
+    """Latent attention keeps its floats, since one cached row is both its key and its value."""
+    return graph.rewritten(
+        lambda node: replace(node, dtype="int16") if isinstance(node, Attention) else node
+    )
+
+
+def with_8_bit_cache(graph: Graph, dtype: Literal["fp8", "int8"], weights: Weights | None) -> Graph:
+    """Without weights, as if every layer could have it."""
     makers = {node.out: node for node in graph.nodes}
+
+    def read(param: Param) -> Floats:
+        assert weights
+        return to_floats(weights[param.name].rows(0, param.shape[0]))
 
     def choose(node: Node) -> Node:
         if isinstance(node, Attention) and weights:
-            q, k = (_pair_sizes(makers[x], node, weights) for x in node.inputs[:2])
-            products = q.reshape(node.kv_heads, -1, q.shape[1]) * k[:, None]
-            error = node.scale * _ROUNDING * np.linalg.norm(products, axis=2).max() / np.sqrt(2)
-            return replace(node, fp8=bool(error < _TOLERATED))
-        return replace(node, fp8=True) if isinstance(node, Cached) else node
+            error = _fp8_error if dtype == "fp8" else _int8_error
+            if node.scale * error(*_sizes(node, makers, read)) >= _TOLERATED:
+                return node
+        return replace(node, dtype=dtype) if isinstance(node, Cached) else node
 
     return graph.rewritten(choose)
+
+
+def key_factors(node: Attention, makers: Mapping[Value, Node], read: ReadVector) -> Floats:
+    """What an integer cache multiplies each channel of its keys by, and divides its queries by.
+
+    A huge channel would otherwise set the scale of its whole key. These powers of two make keys
+    and queries equally large in each channel, which gives their product the least rounding error.
+    """
+    factors, pairs = _balancing(*_sizes(node, makers, read)), len(node.rope.frequencies)
+    return np.concatenate([factors[:, :pairs], factors], axis=1).ravel()
 
 
 def depends_on_weights(graph: Graph) -> bool:
@@ -45,14 +70,36 @@ def _sizing_param(maker: Node) -> Param | None:
     return maker.bias if isinstance(maker, Linear) else None
 
 
-def _pair_sizes(maker: Node, attention: Attention, weights: Weights) -> Floats:
+def _fp8_error(q: Floats, k: Floats) -> float:
+    return float(_FP8_ROUNDING * np.linalg.norm(q * k[:, None], axis=2).max() / np.sqrt(2))
+
+
+def _int8_error(q: Floats, k: Floats) -> float:
+    factors = _balancing(q, k)
+    lengths = np.linalg.norm(q / factors[:, None], axis=2).max(1)
+    return float(_INT8_ROUNDING * (lengths * (k * factors).max(1)).max())
+
+
+def _balancing(q: Floats, k: Floats) -> Floats:
+    least = 1e-3  # a norm's weight may be zero
+    ratios = np.maximum(q.max(1), least) / np.maximum(k, least)
+    return np.asarray(np.exp2(np.rint(np.log2(ratios) / 2)), np.float32)
+
+
+def _sizes(
+    node: Attention, makers: Mapping[Value, Node], read: ReadVector
+) -> tuple[Floats, Floats]:
+    """Those of the queries, as [KV head, head, pair], and of the keys, as [KV head, pair]."""
+    q, k = (_pair_sizes(makers[x], node, read) for x in node.inputs[:2])
+    return q.reshape(node.kv_heads, -1, q.shape[1]), k
+
+
+def _pair_sizes(maker: Node, attention: Attention, read: ReadVector) -> Floats:
     """For each head, the expected length of each pair of channels that rope turns together.
     A channel that it leaves is scaled to add as much error by itself."""
     sizes = np.full(maker.out.width, _TYPICAL, np.float32)
     if param := _sizing_param(maker):
-        values = np.resize(
-            np.abs(to_floats(weights[param.name].rows(0, param.shape[0]))), len(sizes)
-        )
+        values = np.resize(np.abs(read(param)), len(sizes))
         sizes = values if isinstance(maker, Norm) else sizes + values
     heads, pairs = sizes.reshape(-1, attention.head_size), len(attention.rope.frequencies)
     turned = np.hypot(heads[:, :pairs], heads[:, pairs : 2 * pairs])

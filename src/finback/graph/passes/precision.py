@@ -17,6 +17,7 @@ from finback.quant.lookup import LOOKUP
 from finback.quant.records import RecordType
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import SmallFloat
+from finback.quant.stepped import STEPPED, SUPERBLOCK
 
 PORTABLE_BITS = (4, 8)  # what MatMulNBits and the GPU kernels hold
 
@@ -112,6 +113,18 @@ def with_small_floats(
         if isinstance(node, Linear) and isinstance(encoding := keep(node.weight), SmallFloat):
             return replace(node, weight=_encoded(node.weight, encoding), finer=None)
         return _with_matrices(node, keep) if isinstance(node, Experts) else node
+
+    return graph.rewritten(choose)
+
+
+def with_stepped_int4(graph: Graph) -> Graph:
+    """Each int4 linear whose rows are whole superblocks takes the stepped encoding."""
+
+    def choose(node: Node) -> Node:
+        if not isinstance(node, Linear) or node.weight.encoding != INT4:
+            return node
+        fits = node.weight.shape[1] % SUPERBLOCK == 0
+        return replace(node, weight=_encoded(node.weight, STEPPED)) if fits else node
 
     return graph.rewritten(choose)
 

@@ -1,6 +1,7 @@
 """A graph's residual blocks, each run alone over all the calibration text."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from finback import _core, machine
 from finback._core import PANEL
 from finback.formats.base import Weights
 from finback.graph.graph import Graph
-from finback.graph.ops import Add, Embed, Input, Linear, Node, Value
+from finback.graph.ops import Add, Cached, Embed, Input, Linear, Node, Value
 from finback.graph.passes.liveness import last_reads
 from finback.graph.passes.precision import Recipe, with_precision
 from finback.quant.encoding import FP32, Encoding, Floats, to_floats
@@ -52,8 +53,10 @@ def run(
     floats: Encoding = FP32,
 ) -> dict[Value, Floats]:
     """The section's outputs in fp32, for sequences of these lengths whose rows are in `x`.
-    Its matrices are held as `floats`."""
-    exact = with_precision(section, Recipe(floats))
+    Its matrices and its KV cache are held in floats, the matrices as `floats`."""
+    exact = with_precision(section, Recipe(floats)).rewritten(
+        lambda node: replace(node, dtype=None) if isinstance(node, Cached) else node
+    )
     arrays = pack_in_memory(exact, weights, threads)
     rows, kept = max(lengths), list(section.outputs.values())
     pages = np.arange(-(-rows // PANEL), dtype=np.int32)

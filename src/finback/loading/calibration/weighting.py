@@ -67,7 +67,8 @@ class RotatedMatrix:
         return self.rotation().weights(self._weights.floats(self._source, start, stop))
 
     def rows(self, start: int, stop: int) -> Blocks:
-        rounded = search(exact := self.exact(start, stop), self.encoding)
+        rounded = self.encoding.encode(exact := self.exact(start, stop), search)
+        assert isinstance(rounded, Blocks)
         self._errors[start:stop] = self.rotation().mean_error(exact, rounded)
         return rounded
 

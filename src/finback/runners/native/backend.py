@@ -6,24 +6,41 @@ from functools import partial
 from finback import machine, progress
 from finback.formats.base import Weights
 from finback.formats.cache import CacheFile
-from finback.graph.footprint import Footprint, footprint
+from finback.graph.footprint import Footprint, footprint, kv_bytes
 from finback.graph.graph import Graph
 from finback.graph.ops import Input
+from finback.graph.passes.kv_cache import with_int16_cache
+from finback.graph.passes.precision import Recipe, with_stepped_int4
 from finback.graph.passes.rotate import RotatedLinear, rotated
 from finback.quant.encoding import FP32
 from finback.quant.registry import INTEGER_BITS
 from finback.runners.backend import GraphBackend, Loaded, kept_pages, memory_for
 from finback.runners.plan import Plan
 
+# These multiply int16 twice as fast as floats. Arm's cores do not.
+_FAST_INT16 = ("avx512", "avxvnni", "avx2")
+_CACHED_BYTES = (
+    1 << 25
+)  # of weights, below which they stay in the CPU's caches however they are read
+_EXPERT_CACHE_SHARE = 0.85  # of the spare memory; the rest is left to the system
+
 
 class NativeBackend(GraphBackend):
     devices = ("auto", "cpu")
     default_method = "ngram"
     widths = INTEGER_BITS
-    has_lookup = has_records = True
+    has_lookup = has_records = has_integer_cache = True
 
     def device(self, plan: Plan) -> str:
         return plan.hardware.instruction_set
+
+    def adapted(self, graph: Graph, plan: Plan) -> Graph:
+        if plan.recipe == Recipe.usual():
+            graph = with_stepped_int4(graph)
+        chosen_by_finback = plan.options.kv_cache_dtype in ("auto", "int8") and kv_bytes(graph) == 2
+        if chosen_by_finback and plan.hardware.instruction_set in _FAST_INT16:
+            graph = with_int16_cache(graph)
+        return graph
 
     def footprint(self, graph: Graph, plan: Plan) -> Footprint:
         size = footprint(graph)
@@ -41,6 +58,7 @@ class NativeBackend(GraphBackend):
     def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
         from finback.runners.native.packed import open_packed, pack_in_memory
         from finback.runners.native.runner import NativeRunner
+        from finback.runners.native.tuning import UNTUNED, tuned_patterns
 
         assert plan.graph
         graph, embedding = rotated(plan.graph) if plan.rotates else plan.graph, None
@@ -49,8 +67,10 @@ class NativeBackend(GraphBackend):
             embedding = weights[embed.params[0].name]
             graph = graph.with_nodes([Input(embed.out, ()), *rest])
         name, variant = plan.checkpoint.name, plan.precision + ("" if plan.recipe else "-stored")
+        streamed = plan.size.weights > _CACHED_BYTES
         new_runner = partial(
             NativeRunner,
+            patterns=tuned_patterns(plan.threads) if streamed else UNTUNED,
             vocabulary=plan.vocabulary,
             threads=plan.threads,
             max_rows=plan.max_rows,
@@ -60,7 +80,8 @@ class NativeBackend(GraphBackend):
         mtp = None
         if plan.size.mapped:
             packed = open_packed(CacheFile(name, variant), graph, weights, plan.threads)
-            runner = new_runner(graph, packed, embedding=embedding)
+            cached = _expert_cache_bytes(plan)
+            runner = new_runner(graph, packed, embedding=embedding, expert_cache_bytes=cached)
         else:
             with progress.track("Loading", plan.size.weights) as advance:
                 arrays = pack_in_memory(graph, weights, plan.threads, advance)
@@ -72,6 +93,15 @@ class NativeBackend(GraphBackend):
         if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
             runner.place(nodes)
         return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp, plan.window_page_count)
+
+
+def _expert_cache_bytes(plan: Plan) -> int:
+    """0 where the experts stay mapped: if all fit, or if replicas share them."""
+    if not plan.experts_on_disk or plan.options.data_parallel_size > 1:
+        return 0
+    size = plan.size
+    spare = plan.memory - (plan.held_memory - size.experts)
+    return int(max(_EXPERT_CACHE_SHARE * spare, size.experts * size.routed_share))
 
 
 def _keeps_records(plan: Plan) -> bool:

@@ -1,10 +1,9 @@
 """From a graph to a C++ plan."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from finback import _core
 from finback._core import PANEL
@@ -13,6 +12,7 @@ from finback.graph.footprint import kv_bytes
 from finback.graph.graph import Graph
 from finback.graph.ops import Node, Param, Value
 from finback.graph.passes.fuse import GatedMatmul, Matmul, SelectRows
+from finback.graph.passes.kv_cache import key_factors
 from finback.graph.passes.rotate import RotatedLinear
 from finback.quant.encoding import Bytes, Floats
 from finback.runners.activations import Buffer, Form
@@ -39,11 +39,12 @@ class Program:
         self.buffers: Buffers = {}  # of the graph's outputs
         self.all_rows: Buffers = {}  # of the values that SelectRows reads
         self.inputs: dict[Value, Floats] = {}
-        self.caches: list[NDArray[Any]] = []
-        self.window_caches: list[NDArray[Any]] = []  # of sliding layers, if they have window pages
+        self.caches: list[Bytes] = []
+        self.window_caches: list[Bytes] = []  # of sliding layers, if they have window pages
         self._window_page_count = window_page_count
         self._weights, self._max_rows, self._page_count = weights, max_rows, page_count
-        self._cache_type = np.dtype(f"f{kv_bytes(graph)}")
+        self._float_cache = f"fp{8 * kv_bytes(graph)}"
+        self._makers = {node.out: node for node in graph.nodes}
         self._angles: dict[ops.Rope, Buffer] = {}
         self._borrowed: list[object] = []
         self._begun: dict[Value, _core.SplitNorm] = {}
@@ -59,6 +60,10 @@ class Program:
     def table(self, param: Param) -> _core.Table:
         packed = Packed(param, "table")
         return _core.Table(self._weights[packed], packed.format)
+
+    def cache_experts(self, file: Bytes, descriptor: int, size: int) -> None:
+        self._borrowed.append(memory := reserve((size,), np.uint8, huge_pages=True))
+        self.plan.cache_experts(file, descriptor, memory)
 
     def _lower(self, step: Node, inputs: Buffers, outputs: Buffers) -> None:
         source: dict[Value | None, _core.Activation] = {v: b.activation for v, b in inputs.items()}
@@ -95,13 +100,14 @@ class Program:
             case ops.Concat(out, (a, b)):
                 self.plan.concat(source[a], a.width, source[b], b.width, target[out])
             case ops.Attention(out, (q, k, v), size, rope):
-                cache = self._cache(step, 2 * step.kv_heads * _padded(size))
+                cache = self._cache(step, step.kv_heads, size)
                 rest = source[q], source[k], source[v], self._angles_of(rope), step.scale
                 self.plan.attention(
-                    *(cache, step.heads, step.kv_heads, size, *rest, target[out]),
+                    *(*cache, step.heads, step.kv_heads, size, *rest, target[out]),
                     turned=2 * len(rope.frequencies),
                     window=step.window,
                     sinks=self._vector(step.sinks, exact=True) if step.sinks else None,
+                    key_factors=self._key_factors(step),
                 )
             case PerHead(out, (x,), weight, heads):
                 matrix, stride, size = self._matrix(weight), x.width // heads, out.width // heads
@@ -110,11 +116,12 @@ class Program:
                 )
             case AbsorbedAttention(out, (q, absorbed, kv), node):
                 latent = node.latent
+                pages, dtype = self._cache(node, 1, latent.rank, latent.rope_dim)
+                shape = node.heads, q.width // node.heads, latent.rope_dim, latent.interleaved
+                read = source[q], source[absorbed], source[kv], self._vector(node.norm, exact=True)
+                angles = self._angles_of(node.rope)
                 self.plan.latent_attention(
-                    self._cache(node, _padded(latent.rank) + _padded(latent.rope_dim)),
-                    *(node.heads, q.width // node.heads, latent.rope_dim, latent.interleaved),
-                    *(source[q], source[absorbed], source[kv], self._vector(node.norm, exact=True)),
-                    *(node.epsilon, self._angles_of(node.rope), latent.scale, target[out]),
+                    pages, dtype, *shape, *read, node.epsilon, angles, latent.scale, target[out]
                 )
             case RoutedExperts(out, (x, scores, *base), experts):
                 added = source[base[0]] if base else self._zeros(out.width).activation
@@ -167,13 +174,23 @@ class Program:
         packed = Packed(param, "matrix")
         return packed.matrix(self._weights[packed])
 
-    def _cache(self, node: ops.Cached, numbers: int) -> NDArray[Any]:
-        dtype = np.uint8 if node.fp8 else self._cache_type
+    def _cache(
+        self, node: ops.Cached, kv_heads: int, head_size: int, rotary: int = 0
+    ) -> tuple[Bytes, _core.CacheType]:
+        dtype = _core.CacheType[node.dtype or self._float_cache]
         caches, count = self.caches, self._page_count
         if isinstance(node, ops.Attention) and node.window and self._window_page_count:
             caches, count = self.window_caches, self._window_page_count
-        caches.append(reserve((count, PANEL * numbers), dtype, grows=True))
-        return caches[-1]
+        page_bytes = _core.page_bytes(dtype, kv_heads, head_size, rotary)
+        caches.append(reserve((count, page_bytes), np.uint8, huge_pages=True, grows=True))
+        return caches[-1], dtype
+
+    def _key_factors(self, node: ops.Attention) -> Floats | None:
+        if node.dtype not in ("int8", "int16"):
+            return None
+        factors = key_factors(node, self._makers, partial(self._vector, exact=True))
+        self._borrowed.append(factors)
+        return factors if (factors != 1).any() else None
 
     def _projection(
         self,
@@ -204,10 +221,6 @@ class Program:
             self._borrowed.append(frequencies)
             self.plan.angles(frequencies, rope.gain, self._angles[rope].activation)
         return self._angles[rope].activation
-
-
-def _padded(size: int) -> int:
-    return -(-size // PANEL) * PANEL
 
 
 def _widest_norm(graph: Graph) -> int:

@@ -3,7 +3,9 @@ that is only a matter of moving bits, in memory at each start."""
 
 import math
 import mmap
+import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -32,7 +34,7 @@ class PackedCopy:
         stored = read_header(path)[0]
         with path.open("rb") as file:
             self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        data = np.frombuffer(self._mapping, np.uint8)
+        self._path, self.data = path, (data := np.frombuffer(self._mapping, np.uint8))
         self.arrays = {
             p: data[stored[p.key].start : stored[p.key].stop].reshape(p.shape) for p in contents
         }
@@ -44,6 +46,21 @@ class PackedCopy:
             # A token reads one row of the embedding, but hundreds of the finer output layer,
             # which would each wait for a cold disk if that table had no read-ahead either.
             self._advise("MADV_RANDOM", self._tables, tables[1].start - self._tables)
+
+    def open_unbuffered(self) -> int:
+        """Returns a descriptor whose reads pass by the system's page cache, or -1 where there is
+        no such thing. It is closed when this copy is dropped."""
+        if sys.platform == "win32":
+            return -1
+        import fcntl
+
+        with suppress(OSError):  # some file systems refuse
+            descriptor = os.open(self._path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+            weakref.finalize(self, os.close, descriptor)
+            if sys.platform == "darwin":
+                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+            return descriptor
+        return -1
 
     def release_tables(self) -> None:
         """The kernel maps far more than the row that was touched, so in time it would map all."""

@@ -17,6 +17,7 @@ from finback.quant.encoding import Bytes, Rows, pad
 from finback.quant.integer import Blocks
 from finback.quant.records import Records, RecordType
 from finback.quant.small_floats import SmallFloats
+from finback.quant.stepped import STEPPED, SUPERBLOCK, SteppedBlocks
 from finback.runners.native.absorbed import absorbed
 from finback.runners.native.retiling import float_tiles, record_tiles
 
@@ -51,8 +52,10 @@ class Packed:
         """In bytes."""
         encoding, shape = self.param.encoding, self.param.shape
         block = encoding.block if isinstance(encoding, RecordType) else BLOCK
-        blocks = -(-shape[-1] // block)
         block_bytes = (block * encoding.bits + encoding.scale_bits) // 8
+        if encoding == STEPPED:
+            block, block_bytes = SUPERBLOCK, encoding.size((SUPERBLOCK,))
+        blocks = -(-shape[-1] // block)
         if self.order == "matrix":
             return -(-shape[0] // PANEL), blocks * self.parts, PANEL * block_bytes
         return (*shape[:-1], blocks * block_bytes)
@@ -72,6 +75,8 @@ class Packed:
         if isinstance(rows, SmallFloats):
             codes = pad(rows.codes, 1, BLOCK).reshape(len(rows), -1, BLOCK)
             return _tiles(codes, 4, [rows.exponents])
+        if isinstance(rows, SteppedBlocks):
+            return _stepped_tiles(rows)
         if isinstance(rows, Blocks):
             return _integer_tiles(_in_32s(rows)) if self.order == "matrix" else _integer_table(rows)
         assert isinstance(rows, np.ndarray)
@@ -116,6 +121,13 @@ def _in_32s(rows: Blocks) -> Blocks:
 def _integer_tiles(rows: Blocks) -> Bytes:
     extras = (rows.scales, rows.zeros)[: 1 if rows.encoding.symmetric else 2]
     return _tiles(rows.codes, rows.encoding.bits, [extra.astype(np.float16) for extra in extras])
+
+
+def _stepped_tiles(rows: SteppedBlocks) -> Bytes:
+    tiles, superblocks = _tiles(rows.codes, 4, [rows.steps]), rows.factors.shape[1]
+    factors = pad(rows.factors.astype(np.float16), PANEL).reshape(-1, PANEL, superblocks)
+    parts = _bytes(factors.transpose(0, 2, 1)), tiles.reshape(len(tiles), superblocks, -1)
+    return np.concatenate(parts, axis=2)
 
 
 def _tiles(codes: Bytes, bits: int, extras: list[NDArray[Any]]) -> Bytes:

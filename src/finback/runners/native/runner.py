@@ -17,6 +17,7 @@ from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
 from finback.runners.native.packing import Packed
 from finback.runners.native.threads import shared_threads
+from finback.runners.native.tuning import UNTUNED, AccessPatterns
 from finback.runners.sampler import CpuSampler
 
 # Counted in steps: many streams would map most of a table again in every one.
@@ -38,11 +39,14 @@ class NativeRunner:
         max_rows: int,
         page_count: int,
         window_page_count: int = 0,
+        patterns: AccessPatterns = UNTUNED,
+        expert_cache_bytes: int = 0,
         drafts_for: "NativeRunner | None" = None,
         embedding: Weight | None = None,
     ) -> None:
         """An MTP layer `drafts_for` the model whose hidden states it reads. A graph that begins
-        with an input in place of its embedding gets those rows from `embedding`."""
+        with an input in place of its embedding gets those rows from `embedding`. With
+        `expert_cache_bytes`, only so many bytes of experts are in memory at a time."""
         self.max_rows, self.page_count = max_rows, page_count
         self._weights, self._steps = weights, 0
         self._committed = [0, 0]  # pages, and window pages
@@ -59,6 +63,9 @@ class NativeRunner:
             page_count=page_count,
             window_page_count=window_page_count,
         )
+        program.plan.set_access_patterns(*patterns)
+        if expert_cache_bytes and isinstance(weights, PackedCopy):
+            program.cache_experts(weights.data, weights.open_unbuffered(), expert_cache_bytes)
         logits, hidden = program.buffers[head.out], program.buffers[head.inputs[0]]
         finer = (program.table(head.finer), hidden.activation) if head.finer else None
         self._sampler = CpuSampler(self.pool, logits, vocabulary, finer)
@@ -121,7 +128,7 @@ class NativeRunner:
             for cache in caches:
                 commit(cache[self._committed[slides] : index + 1])
             self._committed[slides] = index + 1
-        return [cache[index].view(np.uint8) for cache in caches]
+        return [cache[index] for cache in caches]
 
     def place(self, nodes: Mapping[int, Collection[int]]) -> int:
         """Spreads the threads over these NUMA nodes, by their CPUs, and moves each thread's weights

@@ -29,7 +29,7 @@ class OnnxRuntimeBackend(Backend):
                 f"{name} runs in ONNX Runtime as it is, in {onnx.precision}. "
                 "Drop -p and the quantiser's options, or build another folder."
             )
-        if options.fp8_cache:
+        if options.eight_bit_cache:
             raise InputError(
                 f"{name} runs in ONNX Runtime, with its graph's cache. Drop --kv-cache-dtype."
             )

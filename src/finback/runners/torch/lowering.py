@@ -190,4 +190,6 @@ class Lowering:
         return call
 
     def _pages(self, node: Cached, *shape: int, slides: bool = False) -> Callable[[], Tensor]:
-        return self.cache.add_layer(self._fp8 if node.fp8 else self._cached, *shape, slides=slides)
+        return self.cache.add_layer(
+            self._fp8 if node.dtype else self._cached, *shape, slides=slides
+        )

@@ -1,0 +1,180 @@
+// The inner loop for stepped weights, whose activations have one scale for each superblock. Floats
+// are touched once in 256 columns, so nearly every instruction is a dot product.
+#pragma once
+
+#include "kernels/integer_dot.h"
+#include "kernels/streams.h"
+#include "kernels/tile.h"
+
+namespace finback {
+namespace {
+
+constexpr size_t kSteppedTileBytes = tile_bytes(Format::kInt4Steps);
+constexpr size_t kSteppedFactorBytes = factor_bytes(Format::kInt4Steps);
+constexpr int kSteppedBytes = kSteppedFactorBytes + kSuperblock * kSteppedTileBytes;
+
+// A full byte times a byte is slow where sums are short. There the codes stay nibbles, a step joins
+// as its block's sum is widened, and the bases join at the end. Elsewhere both are folded into the
+// codes as those are unpacked.
+constexpr bool kFoldsSteps = !kShortSums;
+constexpr int kFoldedZero = kCentredBytes ? 0 : 128;  // the byte that stands for a weight of zero
+
+// By a nibble of a block's byte: its step, and the two parts of its base.
+struct StepTables {
+  int8_t steps[16], low_bases[16], high_bases[16];
+
+  constexpr StepTables() : steps{}, low_bases{}, high_bases{} {
+    for (int i = 0; i < 16; ++i) {
+      steps[i] = static_cast<int8_t>(step_of(i));
+      low_bases[i] = static_cast<int8_t>(base_of(i, 0) + kFoldedZero);
+      high_bases[i] = static_cast<int8_t>(base_of(0, i < 8 ? i : i - 16) - base_of(0, 0));
+    }
+  }
+};
+constexpr StepTables kStepTables;
+
+struct UnpackedSteps {
+  Codes codes[kBlock / 4][kPanelVectors], steps[kPanelVectors];
+};
+
+// Which pass over a tile this is. The first of several keeps what it unpacks for the later ones.
+enum class Pass { kOnly, kFirst, kLater };
+
+// So many vectors of a tile's rows, from `first` on.
+template <Pass kPass, int Vectors>
+struct SteppedTile {
+  static constexpr Layout kLayout = layout_of(Format::kInt4Steps);
+
+  const Tile<Format::kInt4Steps> tile;
+  UnpackedSteps& kept;
+  const int first;
+  Codes own_steps[Vectors], bases[Vectors];
+
+  FINBACK_INLINE SteppedTile(const uint8_t* data, UnpackedSteps& kept, int first)
+      : tile{data, nullptr, nullptr}, kept(kept), first(first) {
+    FINBACK_UNROLL for (int v = 0; v < (kPass == Pass::kLater ? 0 : Vectors); ++v) {
+      const uint8_t* bytes = data + tile.kCodeBytes + first + v * kLanes;
+      const Codes low = lane_nibbles(bytes, 0), high = lane_nibbles(bytes, 4);
+      own_steps[v] = lookup(kStepTables.steps, low);
+      if constexpr (kFoldsSteps) {
+        bases[v] = lookup(kStepTables.low_bases, low);
+        bases[v] = add_bytes(bases[v], lookup(kStepTables.high_bases, high));
+      } else if constexpr (kPass == Pass::kFirst) {
+        kept.steps[first / kLanes + v] = own_steps[v];
+      }
+    }
+  }
+
+  FINBACK_INLINE Codes codes(int column, int lane) const {
+    Codes& place = kept.codes[column / 4][lane / kLanes];
+    if constexpr (kPass == Pass::kLater) return place;
+    Codes codes = tile.stored(column, lane);
+    if constexpr (kFoldsSteps) {
+      const int v = (lane - first) / kLanes;
+      codes = add_bytes(multiply_bytes(codes, own_steps[v]), bases[v]);
+    }
+    if constexpr (kPass == Pass::kFirst) place = codes;
+    return codes;
+  }
+
+  FINBACK_INLINE Codes steps(int lane) const {
+    return kPass == Pass::kLater ? kept.steps[lane / kLanes] : own_steps[(lane - first) / kLanes];
+  }
+};
+
+// out[row][32] += x[row] * one superblock of one panel.
+struct SteppedMatmul {
+  const uint8_t* w;
+  const Block* x;
+  size_t total_rows;
+  float* __restrict out;
+  UnpackedSteps* kept;  // for each block
+  PacedPrefetch upcoming;
+
+  FINBACK_INLINE const uint8_t* tile(int block) const {
+    return w + kSteppedFactorBytes + block * kSteppedTileBytes;
+  }
+
+  template <Pass kPass, int Rows = kRegisterRows>
+  FINBACK_INLINE void run(int row, int rows) {
+    if constexpr (Rows > 1) {
+      if (rows < Rows) return run<kPass, Rows - 1>(row, rows);
+    }
+    constexpr int kVectors = vectors_for(Rows);
+    FINBACK_ROLLED for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+      Sums8 sums[Rows][kVectors] = {};
+      FINBACK_ROLLED for (int b = 0; b < kSuperblock; ++b) {
+        upcoming.step();
+        const SteppedTile<kPass, kVectors> weights(tile(b), kept[b], first);
+        add_dots<kFoldsSteps ? 8 : 4, kBlock>(sums, weights, x + b * total_rows + row, first);
+      }
+      end_dots(sums);
+      scale(sums, row, first);
+    }
+  }
+
+  template <int Rows, int Vectors>
+  FINBACK_INLINE void scale(const Sums8 (&sums)[Rows][Vectors], int row, int first) const {
+    FINBACK_UNROLL for (int v = 0, lane = first; v < Vectors; ++v, lane += kLanes) {
+      const Floats factors = load(reinterpret_cast<const Half*>(w) + lane);
+      FINBACK_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Block& block = x[row + r];
+        Floats total = finish(sums[r][v]);
+        if constexpr (kFoldsSteps && kFoldedZero) {
+          total = fma(total, splat(block.scale), splat(block.superblock_offset));
+        } else {
+          total = mul(total, splat(block.scale));
+        }
+        float* outputs = out + (row + r) * kPanel + lane;
+        store(outputs, fma(total, factors, load(outputs)));
+      }
+    }
+  }
+
+  // Each block's base times the sum of its activations, where the codes did not hold the bases.
+  FINBACK_INLINE void add_bases(int rows) const {
+    using Stored = Tile<Format::kInt4Steps>;
+    FINBACK_ROLLED for (int lane = 0; lane < kPanel; lane += kLanes) {
+      Floats bases[kSuperblock];
+      FINBACK_UNROLL for (int b = 0; b < kSuperblock; ++b) {
+        bases[b] = Stored{tile(b), nullptr, nullptr}.bases(lane);
+      }
+      const Floats factors = mul(load(reinterpret_cast<const Half*>(w) + lane), splat(-0.125f));
+      for (int r = 0; r < rows; ++r) {
+        Floats total = mul(bases[0], splat(x[r].offset));
+        FINBACK_UNROLL for (int b = 1; b < kSuperblock; ++b) {
+          total = fma(bases[b], splat(x[b * total_rows + r].offset), total);
+        }
+        float* outputs = out + r * kPanel + lane;
+        store(outputs, fma(total, factors, load(outputs)));
+      }
+    }
+  }
+};
+
+void stepped_matmul(const GroupTiles& tiles, const Matrix& w, const Block* x, int total_rows,
+                    int rows, float* out) {
+  UnpackedSteps kept[kSuperblock];
+  // Passes of equal size, since one of few rows would wait for each sum in turn.
+  const int passes = ceil_div(rows, kRegisterRows), size = ceil_div(rows, passes);
+  const int steps = passes * kSuperblock * (kPanelVectors / vectors_for(size));
+  for (int i = 0; i < w.blocks / kSuperblock; ++i, x += kSuperblock * total_rows) {
+    for (int s = 0; s < tiles.count; ++s) {
+      const uint8_t* weights = tiles[s] + i * kSteppedBytes;
+      SteppedMatmul matmul{weights,
+                           x,
+                           static_cast<size_t>(total_rows),
+                           out + s * rows * kPanel,
+                           kept,
+                           {weights + tiles.prefetch_distance, kSteppedBytes, steps}};
+      passes == 1 ? matmul.run<Pass::kOnly>(0, rows) : matmul.run<Pass::kFirst>(0, size);
+      for (int row = size; row < rows; row += size) {
+        matmul.run<Pass::kLater>(row, lesser(size, rows - row));
+      }
+      if constexpr (!kFoldsSteps) matmul.add_bases(rows);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace finback
