@@ -147,7 +147,7 @@ def test_the_thought_is_closed_in_time_to_leave_room_for_an_answer(script):
     llm = LLM(script([f" {n}" for n in range(200)], ["Yes"]), max_model_len=120)
     reply = ask(llm, SamplingParams())
     assert (reply.text, reply.thinking_ended, reply.finish_reason) == ("Yes", "context", "stop")
-    cut_short = ask(llm, SamplingParams(max_tokens=100))
+    cut_short = ask(llm, SamplingParams(max_tokens=100, reserve_answer=False))
     assert (cut_short.text, cut_short.thinking_ended, cut_short.finish_reason) == (
         "",
         None,
@@ -159,7 +159,8 @@ def test_the_thought_is_closed_in_time_to_leave_room_for_an_answer(script):
 def test_the_loop_check_can_be_switched_off_and_leaves_answers_alone(script, settings):
     llm = LLM(script([" wait"], ["Yes"], ponder=True))
     assert ask(llm, SamplingParams(max_tokens=50)).reasoning == " wait" * 5
-    assert ask(llm, SamplingParams(max_tokens=50, **settings)).reasoning == " wait" * 50
+    uncut = SamplingParams(max_tokens=50, reserve_answer=False, **settings)
+    assert ask(llm, uncut).reasoning == " wait" * 50
     assert (
         ask(LLM(script(["Hm"], [" again"], loop=True)), SamplingParams(max_tokens=54)).text
         == " again" * 50

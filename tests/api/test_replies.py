@@ -71,7 +71,8 @@ def test_characters_that_span_tokens(script):
 
 
 def test_one_token_that_crosses_from_thought_to_answer(script):
-    stream = LLM(script(["so</think>Yes"], ["!"])).stream("?", SamplingParams(max_tokens=1))
+    llm = LLM(script(["so</think>Yes"], ["!"], whole_tags=False))
+    stream = llm.stream("?", SamplingParams(max_tokens=1))
     assert list(stream) == [Delta(reasoning="so"), Delta(text="Yes")]
 
 

@@ -131,7 +131,7 @@ def test_thinking_is_turned_off_by_the_template(name, smollm3, oracle):
 def test_a_thought_that_the_template_closed_stays_closed(smollm3, oracle):
     pair = Pair("SmolLM3", smollm3, oracle)
     chat = [said("system", "/no_think"), *CHATS["a thought in the content"]]
-    prompt = pair.ours(chat, json_schema={"type": "object"})
+    prompt = pair.ours(chat, json_schema={"type": "object"}, show_schema=False)
     assert (prompt.phase, prompt.may_think) == (Phase.CLOSED, False)
     assert prompt.tokens == pair.theirs([chat[0], QUESTION, said("assistant", "No."), NEXT])
 
@@ -171,9 +171,9 @@ def test_the_markup_and_the_end_of_a_turn_are_the_templates_own(pair):
     assert pair.tokenizer.decode([pair.prompter.turn_end]) == end
 
 
-def test_calls_that_are_not_json_are_replaced_by_ones_that_can_be_parsed(smollm3):
+def test_qwen3_coder_keeps_its_own_markup(smollm3):
     prompter = PromptBuilder(smollm3.tokenizer, from_llama_cpp("Qwen3-Coder"))
     prompt = prompter.prompt(CHATS["a call"], SamplingParams(tools=TOOLS))
-    text = smollm3.tokenizer.decode(prompt.tokens)
-    assert "<function=" not in text
-    assert '{"name": "weather", "arguments": {"city": "Tromsø"}}' in text
+    call = "<function=weather>\n<parameter=city>\nTromsø\n</parameter>\n</function>"
+    assert call in smollm3.tokenizer.decode(prompt.tokens)
+    assert prompt.tools.markup.first == "<tool_call>\n<function="

@@ -50,15 +50,16 @@ TYPES = [
     pydantic.condecimal(max_digits=5, decimal_places=2),
     Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
 ]
+UNSHOWN = {"show_schema": False}  # since some would not fit in the tiny model's context
 
 
 def prepare(llm, **options):
-    params = SamplingParams(**options)
+    params = SamplingParams(**UNSHOWN, **options)
     return llm.requests.generation(llm.prompter.prompt("Hi", params), params)
 
 
 def answer(llm, **options):
-    return llm.chat("Hi", SamplingParams(think="off", seed=0, max_tokens=60, **options))
+    return llm.chat("Hi", SamplingParams(think="off", seed=0, max_tokens=60, **UNSHOWN, **options))
 
 
 def holding(schema):

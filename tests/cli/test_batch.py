@@ -35,6 +35,14 @@ def test_prompts_are_read_as_people_save_them(tmp_path, name, text, encoding):
     ]
 
 
+def test_a_chats_reference_answer_is_left_out_unless_it_is_to_be_continued(tmp_path):
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
+    rows = {"messages": chat}, {"body": {"messages": chat}}
+    (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    assert [row.prompt for row in read_prompts(file)] == [chat[:1], chat]
+    assert read_prompts(file, keeps_last=True)[0].prompt == chat
+
+
 def test_a_bad_row_is_reported_and_loses_no_other(llm, tiny_model, tmp_path):
     prompts, results = tmp_path / "prompts.jsonl", tmp_path / "results.jsonl"
     rows = [

@@ -23,8 +23,9 @@ def test_the_prompt_and_what_is_piped_both_reach_the_model(llm, words, piped, as
     assert tokens == len(llm.prompter.prompt(asked).tokens)
 
 
-def test_input_that_stays_open_and_silent_is_left_out_with_a_notice(llm):
+def test_a_slow_writer_is_waited_for_with_a_notice(llm):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*COMMAND, "run", llm.name, "Hi", *FLAGS], **streams) as process:
-        assert process.wait(120) == 0
-        assert b"--stdin waits for it" in process.stderr.read()
+        assert b"Waiting for standard input" in process.stderr.readline()
+        tokens = json.loads(process.communicate(b"late")[0])["usage"]["prompt_tokens"]
+    assert tokens == len(llm.prompter.prompt("Hi\n\nlate").tokens)

@@ -113,6 +113,18 @@ def test_results_as_a_table_stay_text_and_resume(script, run, tmp_path):
     assert path.read_text(encoding="utf-8").count("good;") == 2
 
 
+def test_a_table_with_only_the_first_columns_resumes(script, run, tmp_path):
+    folder, path = script(["Hm"], ["Yes"]), tmp_path / "r.csv"
+    run(folder, ["a"], "r.csv")
+    columns = "row id prompt text reasoning finish_reason tool_calls error"
+    columns += " max_tokens settings key format"
+    old = {name: table(path)[0][name] for name in columns.split()}
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([old.keys(), old.values()])
+    assert run(folder, ["a", "b"], "r.csv") == ["b"]
+    assert table(path)[0] == old | {"thinking_ended": ""}
+
+
 def test_a_table_that_a_kill_cut_anywhere_goes_on(script, run, tmp_path):
     folder, path = script(["Hm"], ['a, "b"\n', "c"]), tmp_path / "r.csv"
     run(folder, ["x", "y"], "r.csv")
@@ -132,12 +144,19 @@ def test_a_batch_rows_own_options_are_obeyed(script, run, tmp_path):
 
 def test_a_row_that_ran_out_while_thinking_is_asked_again(script, run, tmp_path):
     folder = script(["a", "b", "c"], ["Yes"])
-    rows = [[user("cut")], [user("whole"), {"role": "assistant", "content": "It is"}]]
+    begun = [user("whole"), {"role": "assistant", "content": "It is"}]
+    rows = [[user("cut")], {"body": {"messages": begun}}]
     with pytest.raises(InputError, match="1 of 2 rows have no answer"):
         run(folder, rows, max_tokens=3)
     assert run(folder, rows, max_tokens=30) == ["cut"]
     with pytest.raises(InputError, match="other options"):
         run(folder, rows, max_tokens=1)
+
+
+def test_a_row_whose_thought_was_hurried_is_asked_again_with_more_tokens(script, run):
+    folder = script([f" w{n}" for n in range(20)], ["Yes"])
+    asked = [run(folder, ["a"], "r.csv", max_tokens=n) for n in (16, 16, 99, 200)]
+    assert asked == [["a"], [], ["a"], []]
 
 
 @pytest.mark.parametrize("change", ["template", "cache", "weights", "own template"])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support import chat_formats
 
 from finback import LLM, InputError, SamplingParams
+from finback.chat.escaping import Escaper
 from finback.chat.formats.base import Phase
 from finback.engine.drafts import ROOT, DraftTree
 from finback.generation.calls import joined
@@ -29,13 +30,23 @@ NAMES = ["f", "f:1", "get.it"]
 TOOLS = [{"name": name, "parameters": {"properties": PROPERTIES}} for name in NAMES]
 
 
-def glm_call(name, arguments, _):
-    texts = {
+def as_texts(arguments):
+    return {
         k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
         for k, v in arguments.items()
     }
-    pairs = (f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in texts.items())
+
+
+def glm_call(name, arguments, _):
+    pairs = (
+        f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in as_texts(arguments).items()
+    )
     return f"<tool_call>{name}{''.join(pairs)}</tool_call>"
+
+
+def qwen_call(name, arguments, _):
+    pairs = (f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in as_texts(arguments).items())
+    return f"<tool_call>\n<function={name}>\n{''.join(pairs)}</function>\n</tool_call>"
 
 
 def harmony_reply(thought, text, calls):
@@ -67,6 +78,7 @@ def between(opening, first="", separator="", last=""):
 WRITERS = {
     "gpt-oss": (harmony_reply, harmony_call),
     "GLM-4.7": (between(""), glm_call),
+    "Qwen3.5": (between("", separator="\n"), qwen_call),
     "Kimi K2 Thinking": (
         between("<think>", "<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"),
         lambda name, arguments, index: (
@@ -109,7 +121,9 @@ def allows(grammar, token):
     return grammar.masks(DraftTree())[ROOT][token // 32] >> token % 32 & 1
 
 
-awkward = st.lists(st.sampled_from([*'{}"\\<\n7é ', "</arg_", "null "]), max_size=5).map("".join)
+awkward = st.lists(
+    st.sampled_from([*'{}"\\<\n7é ', "</arg_", "null ", "\n</parameter"]), max_size=5
+).map("".join)
 values = {
     "text": awkward | st.just("null"),
     "count": st.integers(-9, 99),
@@ -137,9 +151,9 @@ def test_a_reply_parses_the_same_however_it_is_cut(opened, name, thought, text, 
     prompt = llm.prompter.prompt("Go", SamplingParams(tools=TOOLS))
     assert parsed(llm, prompt, llm.tokenizer.encode(whole)) == (thought, text, calls)
 
-    # Pieces of any length, where the tokens above are single bytes. Only harmony's markers are
-    # never cut, since they count only as tokens.
-    markers = llm.tokenizer.markers if name == "gpt-oss" else ()
+    # Pieces of any length, where the tokens above are single bytes. A marker is never cut, since it
+    # counts only as a token.
+    markers = llm.tokenizer.markers
     reader, parts = ReplyParser(llm.prompter, prompt, [])._reader, []
     for run in any_of(markers).split(whole):
         cuts = [] if run in markers else sorted(chance.choices(range(len(run) + 1), k=6))
@@ -212,6 +226,35 @@ def test_whatever_glms_grammar_allows_is_read_as_valid_arguments(opened, paramet
             grammar.advance(tokens[-1])
         [(_, found)] = parsed(llm, prompt, tokens[:-1])[2]
         jsonschema.validate(found, parameters or {"maxProperties": 0})
+
+
+def test_qwens_grammar_ends_a_value_only_at_its_closing_tag(opened):
+    llm, tools = (
+        opened("Qwen3.5"),
+        [{"name": "f", "parameters": {"properties": KINDS, "$defs": UNITS}}],
+    )
+    params = SamplingParams(tools=tools, tool_choice="f", think="off")
+    prompt = llm.prompter.prompt("Go", params)
+    compiled = llm.requests.steering.rules(prompt, params).grammar
+
+    def is_allowed(**arguments):
+        grammar, tokens = compiled.copy(), llm.tokenizer.encode(qwen_call("f", arguments, 0))
+        if not all(allows(grammar, token) and not grammar.advance(token) for token in tokens):
+            return False
+        return parsed(llm, prompt, tokens)[2] == [("f", arguments)]
+
+    assert is_allowed(text="a\nb", unit="1", mixed=None, either=True, bounded=7, short="")
+    assert not any(is_allowed(**wrong) for wrong in ({"text": "abcd"}, {"unit": "K"}, {"k": "1"}))
+
+
+@pytest.mark.parametrize("name", ["GLM-4.7", "Qwen3.5", "V3.1", "Kimi K2 Thinking"])
+def test_a_marker_that_is_spelt_in_other_tokens_is_text(opened, name):
+    llm, (reply, call) = opened(name), WRITERS[name]
+    prompt = llm.prompter.prompt("Go", SamplingParams(tools=TOOLS))
+    quoted = f"It ends at </think>, and {prompt.tools.markup.trigger} begins a call <think>."
+    typed = Escaper(llm.tokenizer, llm.prompter.format).text(quoted)
+    tokens = llm.tokenizer.encode(reply(typed, typed, [call("f", {"count": 1}, 0)]))
+    assert parsed(llm, prompt, tokens) == (quoted, quoted, [("f", {"count": 1})])
 
 
 def test_a_strict_tool_is_refused_where_glms_tags_cannot_be_held_to_it(opened):

@@ -69,7 +69,7 @@ def test_a_call(model, name, think, choice):
         [CALL],
     )
     if choice != "add":  # all was allowed as the model spelt it, up to its own end token
-        own = SPEECHES[name].call.replace("¦", "").partition(">")[2]
+        own = SPEECHES[name].call.replace("¦", "").partition(">")[2].lstrip()
         assert llm.tokenizer.decode(reply.token_ids).endswith(own)
 
 
@@ -102,7 +102,7 @@ def test_gpt_oss_is_told_its_effort_and_cut_only_below_its_lowest(model):
     for effort, level in levels.items():
         prompt = llm.prompter.prompt("Go", SamplingParams(reasoning_effort=effort))
         assert f"Reasoning: {level}\n" in llm.tokenizer.decode(prompt.tokens)
-    options = {"max_tokens": 1100, "close_loops": False}
+    options = {"max_tokens": 1100, "close_loops": False, "reserve_answer": False}
     assert ask(llm, reasoning_effort="minimal", **options).thinking_ended == "budget"
     assert ask(llm, reasoning_effort="low", **options).finish_reason == "length"
 

@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("most", [2, 3, 4, 5, 6, 12])
 def test_drafts_past_the_thoughts_end_are_held_to_the_schema(folder, eager_drafts, most):
     """The model drafts for itself, knowing nothing of the schema: all its guesses would stand."""
-    params = SamplingParams(json_schema={"enum": [4, 42]}, temperature=0)
+    params = SamplingParams(json_schema={"enum": [4, 42]}, show_schema=False, temperature=0)
     with LLM(folder, draft_model=folder, num_speculative_tokens=most) as llm:
         free, bound = llm.chat("Go", SamplingParams(temperature=0)), llm.chat("Go", params)
     assert (free.text, bound.reasoning, bound.parsed) == ("42 or so", "Let me see.", 42)

@@ -56,6 +56,8 @@ TEMPLATES = {
     "Qwen3-MoE": ("qwen", "Qwen-Qwen3-0.6B"),
     "Qwen3-MoE Thinking": ("qwen", "Qwen3-30B-A3B-Thinking-2507/"),
     "Qwen3-MoE Instruct": ("qwen", "Qwen3-30B-A3B-Instruct-2507/"),
+    "Qwen3-Coder": ("qwen", "Qwen3-Coder"),
+    "Qwen3.5": ("qwen", "Qwen3.5-4B"),
 }
 
 
@@ -67,8 +69,8 @@ class Speech(NamedTuple):
     call: str
 
 
-def _tagged(opening, end, call):
-    return Speech(f"{opening}{THOUGHT}</think>", f"</think>{ANSWER}{end}", f"</think>{call}")
+def _tagged(opening, end, call, closing="</think>"):
+    return Speech(f"{opening}{THOUGHT}</think>", f"{closing}{ANSWER}{end}", f"{closing}{call}")
 
 
 _KIMI_CALL = (
@@ -89,6 +91,13 @@ SPEECHES = {
         "<think>",
         "<|user|>",
         "<tool_call>add<arg_key>b</arg_key><arg_value>3</arg_value></tool_call><|observation|>",
+    ),
+    "Qwen3.5": _tagged(
+        "<think>\n¦",
+        "<|im_end|>",
+        "<tool_call>\n<function=¦add¦>\n<parameter=¦b>\n¦3¦\n</parameter>¦\n</function>\n"
+        "</tool_call><|im_end|>",
+        "</think>\n¦\n¦",
     ),
     "V3.1": _tagged(
         "<think>",

@@ -145,7 +145,7 @@ def _text_settings(model: Model) -> settings.TextSettings:
         bos=eos[0] if tokenizer.bos is None else tokenizer.bos,
         eos=eos,
         pad=_unused_token(model, eos),
-        sampling=default_sampling(model.prompter.format, generation.sampling),
+        sampling=default_sampling(model.prompter, generation.sampling),
     )
 
 

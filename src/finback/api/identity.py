@@ -12,6 +12,8 @@ _OPTIONS = (
     *("load_format", "quantizer", "quant_block_size", "quant_asymmetric", "calibration"),
     *("calibration_tokens", "genai_overlay", "max_model_len", "moe_dispatch", "moe_combine"),
 )
+# Stored results were hashed without these, and must still be resumed.
+_UNHASHED = ("penalty_window", "max_tokens", "seed")
 _FILES = ("*.safetensors", "*.onnx*", "*config.json", "tokenizer.json", "tiktoken.model")
 
 
@@ -35,7 +37,8 @@ def _files(model: Model) -> str:
     origin = Path(model.checkpoint.tokenizer.origin)
     if model.checkpoint.format == "gguf" and "snapshots" not in origin.parts:
         generation = model.checkpoint.generation  # which Ollama keeps apart from the file
-        settings = generation.sampling.given(), generation.stop, generation.system
+        sampling = {k: v for k, v in generation.sampling.given().items() if k not in _UNHASHED}
+        settings = sampling, generation.stop, generation.system, *generation.examples
         return " ".join([fingerprint([origin]), *map(str, settings)])
     if (place := Path(model.checkpoint.name)).is_absolute():
         folder = place if place.is_dir() else place.parent

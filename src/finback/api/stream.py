@@ -1,11 +1,10 @@
 """A reply's events, for a caller who waits on a thread."""
 
-import json
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
+from finback.api.checking import checked
 from finback.engine.request import Request
 from finback.generation.events import Delta, End, Failed
 from finback.generation.generation import Generation
@@ -69,17 +68,8 @@ class Stream:
                 case Delta():
                     self._ready.append(event)
                 case End(reply, is_whole):
-                    self._reply = reply
-                    if is_whole and (schema := self._generation.params.json_schema) is not None:
-                        self._reply = replace(reply, parsed=_parsed(schema, reply.text))
+                    params, tools = self._generation.params, self._generation.prompt.tools
+                    self._reply = checked(reply, params, tools, is_whole=is_whole)
                 case Failed(error):
                     self._error = error
                     return
-
-
-def _parsed(schema: Any, text: str) -> Any:
-    """None where a check that no schema can hold, such as a class's own validator, fails."""
-    try:
-        return json.loads(text) if isinstance(schema, Mapping) else schema.model_validate_json(text)
-    except ValueError:
-        return None

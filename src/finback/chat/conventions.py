@@ -93,6 +93,17 @@ class Conventions:
         return bool(self._written) or self.lists_tools or self.markup is not DEFAULT_FORMAT.calls
 
     @cached_property
+    def has_trigger_token(self) -> bool:
+        """Whether the model was trained to begin a call with a token of its own."""
+        return self.is_trained and self.markup.trigger in self._tokenizer.markers
+
+    @cached_property
+    def asks_for_thought(self) -> bool:
+        """Whether a plain prompt opens a thought or speaks of one, or a switch can close it."""
+        prompts = self._render(_QUESTION), self._render(_QUESTION, enable_thinking=False)
+        return any(tag in "".join(prompts) for tag in (self._format.think, self._format.end_think))
+
+    @cached_property
     def _written(self) -> Calls | None:
         for as_text in (False, True):
             if self._format is not DEFAULT_FORMAT and self._writes(self._format.calls, as_text):
@@ -101,6 +112,11 @@ class Conventions:
                 two = self._around_calls(2, as_text)
                 return Calls(CallMarkup(*(two or one)), as_text)
         return None
+
+    def always_writes(self, system: str) -> bool:
+        """Whether it writes this system prompt by itself, so that giving it would repeat it."""
+        given = self._render({"role": "system", "content": system}, _QUESTION)
+        return system.strip() in self._render(_QUESTION) and given.count(system.strip()) > 1
 
     def _writes(self, markup: CallMarkup, as_text: bool) -> bool:
         call = markup.write_calls([ToolCall(_ID, _NAMES[0], json.dumps(_ARGUMENTS))])

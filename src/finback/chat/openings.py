@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from finback.chat.formats.markup import CallMarkup
-from finback.tokenizer.tokenizer import partial_match
+from finback.tokenizer.tokenizer import REAL, partial_match
 
 FENCE = "```"
 _BARE = (
@@ -18,14 +18,23 @@ _BARE = (
 class Openings:
     """What begins a call: the markup's trigger, or bare or fenced JSON with one of `names`."""
 
-    def __init__(self, markup: CallMarkup, names: Sequence[str] = ()) -> None:
-        self.markup = markup
-        self._triggers = [markup.trigger] if markup.trigger else []
+    def __init__(
+        self, markup: CallMarkup, names: Sequence[str] = (), *, real: bool = False
+    ) -> None:
+        """A `real` trigger must be its own token, so that a reply can quote it."""
+        self.markup, self._real = markup, real
+        self._triggers = [REAL * real + markup.trigger] if markup.trigger else []
         listed = "|".join(map(re.escape, names)) or "(?!)"
         self.pattern = re.compile("|".join([*map(re.escape, self._triggers), _BARE % listed]))
         parts = product(("", FENCE, f"{FENCE}json"), ("", "["), names, ("arguments", "parameters"))
         # The same without white space, in order, so that the beginning of one is quickly found.
         self._bare = sorted('{}{}{{"name":"{}","{}":'.format(*each) for each in parts)
+
+    def read(self, text: str, calling: bool) -> str:
+        """A piece of a reply, in which REAL stays only before a trigger that must have it."""
+        head, found, rest = text.rpartition(REAL)
+        is_trigger = self._real and not calling and rest == self.markup.trigger
+        return head + found * is_trigger + rest
 
     @staticmethod
     def bare(name: str) -> str:
@@ -35,7 +44,9 @@ class Openings:
     def canonical(self, found: re.Match[str]) -> str:
         """An opening and all that follows it, as the grammar reads them."""
         rest = found.string[found.end() :]
-        return self.bare(found["name"]) + rest if found["name"] else found[0] + rest
+        return (
+            self.bare(found["name"]) + rest if found["name"] else found[0].removeprefix(REAL) + rest
+        )
 
     def partial_match(self, text: str) -> int:
         """The length of the longest end of `text` that may become an opening."""

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from finback.chat.escaping import Escaper
 from finback.chat.formats.base import ChatFormat, Phase
 from finback.chat.formats.registry import chat_format_of
 from finback.chat.history import ChatWriter
+from finback.chat.instructions import with_instruction
 from finback.chat.messages import Message, Messages, read_messages
 from finback.chat.template import (
     JinjaTemplate,
@@ -29,6 +30,7 @@ class Prompt:
     phase: Phase = Phase.ANSWER  # in which the reply begins
     may_think: bool = False  # the template leaves it to the model to open a thought
     must_think: bool = False  # Finback opens it, since the model may skip it
+    might_think: bool = False  # nothing in its files says whether the model opens one
     tools: Tools | None = None  # those that it offers
     is_chat: bool = False  # and not raw text, whose reply may hold any of the model's markers
 
@@ -41,10 +43,12 @@ class PromptBuilder:
         given: str | os.PathLike[str] | None = None,
         most: int | None = None,
         system: str | None = None,
+        examples: Sequence[tuple[str, str]] = (),
     ) -> None:
         """A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`.
-        `system` is for a chat that has no system message."""
-        self._system = system
+        `system` is for a chat that has no system message. `examples` are the roles and texts of
+        turns that go before every chat."""
+        self._examples = [Message(*example) for example in examples]
         self.tokenizer, self.most = tokenizer, most
         self._encode = partial(tokenizer.encode, most=most)
         template: Template | None = None
@@ -60,11 +64,25 @@ class PromptBuilder:
         uses_tags = self.format.think in sources or self.format.end_think in sources
         self.thinks = self.format.thinks or self.format.think in tokenizer.markers or uses_tags
         self._always_thinks = self.thinks and self.format.always_thinks
-        self._expects_thought = self.format.thinks or self._always_thinks or uses_tags
+        self._uses_tags = uses_tags
         self._has_switch = "enable_thinking" in (self.source or "")
         self._writer = (
             ChatWriter(template, tokenizer, self.format, thinks=self.thinks) if template else None
         )
+        # Ollama keeps Phi-4-mini-reasoning's apart, though its template writes that for every chat.
+        is_repeat = system and self._writer and self._writer.conventions.always_writes(system)
+        self._system = None if is_repeat else system
+
+    @cached_property
+    def expects_thought(self) -> bool:
+        """Tags alone prove nothing: Qwen3-Instruct has their tokens, and never thinks."""
+        asks = self._uses_tags and self._writer and self._writer.conventions.asks_for_thought
+        return bool(self.format.thinks or self._always_thinks or asks)
+
+    @property
+    def reasons(self) -> bool:
+        """Whether its template or its format gives it a thought, or may."""
+        return self.format.thinks or self._always_thinks or self._uses_tags
 
     @property
     def turn_end(self) -> int | None:
@@ -86,9 +104,10 @@ class PromptBuilder:
         params, chat = params or SamplingParams(), read_messages(messages)
         if self._system and chat[0].role != "system":
             chat.insert(0, Message("system", self._system))
+        start = next((i for i, message in enumerate(chat) if message.role != "system"), len(chat))
+        chat[start:start] = self._examples
         tools = Tools.of(params, writer.conventions)
-        if params.votes > 1 and not (params.formats or tools):
-            chat[-1] = _asking_for_a_box(chat[-1])
+        chat = with_instruction(chat, params, tools)
         continues = params.continue_final_message
         if continues is None:
             continues = chat[-1].role == "assistant" and params.add_generation_prompt is None
@@ -143,21 +162,19 @@ class PromptBuilder:
             start = _continuation(begun, self.format, writer.escaper, thinks=thinks)
         think, phase = params.think != "off" and not closed, _phase_after(start, self.format)
         continues_turn = writer.conventions.markup.continues_turn(text)
-        could_think = self._always_thinks or (self.thinks and not continues_turn)
+        could_think = self._always_thinks or (self.expects_thought and not continues_turn)
         if not think and could_think and phase < Phase.CLOSED:
             thought = start.removeprefix(self.format.think).strip()
             start, phase = self.format.closed_thought(thought, has_tools=bool(tools)), Phase.CLOSED
-        may_think = think and self._expects_thought and phase is Phase.START and not continues_turn
-        tokens = self._encode(text + start)
-        return Prompt(tokens, phase, may_think, tools=tools, is_chat=True)
-
-
-def _asking_for_a_box(question: Message) -> Message:
-    """Votes can be counted only if each states its answer in one form."""
-    if question.role != "user" or "\\boxed" in question.content:
-        return question
-    request = "End with your final answer, as short as it can be, in \\boxed{}."
-    return replace(question, content=f"{question.content}\n\n{request}")
+        is_open = think and phase is Phase.START and not continues_turn
+        return Prompt(
+            self._encode(text + start),
+            phase,
+            may_think=is_open and self.expects_thought,
+            might_think=is_open and self._uses_tags and not self.expects_thought,
+            tools=tools,
+            is_chat=True,
+        )
 
 
 def _continuation(message: Message, format: ChatFormat, escaper: Escaper, *, thinks: bool) -> str:

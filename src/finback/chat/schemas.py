@@ -1,12 +1,20 @@
 """JSON schemas as clients send them, and as much of one as a grammar can enforce."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import llguidance
 
 from finback.chat.references import Schema
+from finback.chat.rewriting import (
+    BOUNDS,
+    NAMED_SUBSCHEMAS,
+    SUBSCHEMAS,
+    normalized,
+    rewritten,
+    with_only_listed_keys,
+)
 from finback.errors import InputError
 from finback.tokenizer.tokenizer import valid_text
 
@@ -17,15 +25,11 @@ _ADVICE = "Take that out, or set strict to false."
 # With free white space, a model can pad its JSON for ever.
 _SPACED = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _COMPACT = _SPACED | {"item_separator": ", ?", "key_separator": ": ?"}
-_SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties"}
-_SUBSCHEMAS |= {"allOf", "anyOf", "oneOf"}
-_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 # llguidance knows these, but fails on some of their values: a look-ahead, or a bound of 2**64.
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_FRAGILE = {"pattern": "string", "patternProperties": "object"} | dict.fromkeys(_BOUNDS, "number")
+_FRAGILE = {"pattern": "string", "patternProperties": "object"} | dict.fromkeys(BOUNDS, "number")
 _KEYWORDS = {"type", "enum", "const", "$ref", "required", "format", "not", "description", "title"}
 _KEYWORDS |= {"$schema", "minLength", "maxLength", "minItems", "maxItems"}
-_KEYWORDS |= _SUBSCHEMAS | _NAMED_SUBSCHEMAS | _FRAGILE.keys()
+_KEYWORDS |= SUBSCHEMAS | NAMED_SUBSCHEMAS | _FRAGILE.keys()
 
 # llguidance's formats allow the year 0, any 29 February and a 60th second; Python's types do not.
 _YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
@@ -35,7 +39,14 @@ _REAL = {"date": f"^{_DATE}", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}...
 
 
 def answer_schema(given: Any) -> Schema:
-    """From a schema, a pydantic class, or any of OpenAI's wrappers around a schema."""
+    """As much of `given_schema` as a grammar can enforce."""
+    schema, strict = given_schema(given)
+    return enforceable(schema, "json_schema", strict=strict)
+
+
+def given_schema(given: Any) -> tuple[Schema, bool]:
+    """From a schema, a pydantic class, or any of OpenAI's wrappers around a schema: the schema, and
+    whether it is strict."""
     schema, strict = given if isinstance(given, Mapping) else given.model_json_schema(), False
     if schema.get("type") == "json_object":
         schema = {"type": "object"}
@@ -43,8 +54,10 @@ def answer_schema(given: Any) -> Schema:
         rest = {key: value for key, value in schema.items() if key != "type"}
         schema = rest.get("json_schema", rest) or {"name": ""}
     if isinstance(schema, Mapping) and ("schema" in schema or "strict" in schema):
-        strict = schema.get("strict") is True
+        strict, about = schema.get("strict") is True, schema.get("description")
         schema = schema.get("schema", schema)
+        if about and isinstance(schema, Mapping) and schema:
+            schema = {"description": about, **schema}
     is_bare = isinstance(schema, Mapping) and not schema.keys() & _KEYWORDS - {"description"}
     if not isinstance(schema, Mapping) or (is_bare and schema):
         raise InputError(
@@ -52,7 +65,8 @@ def answer_schema(given: Any) -> Schema:
             '{"type": "object", "properties": {...}}, or put it under "schema".',
             "json_schema",
         )
-    return enforceable(schema, "json_schema", strict=strict)
+    check_size(schema)
+    return schema, strict
 
 
 def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
@@ -69,6 +83,8 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
             probe = dict.fromkeys(value, True) if isinstance(value, Mapping) else value
             if not _fault({"type": kind, key: probe}, lenient=False):
                 continue
+            if key in BOUNDS and not isinstance(value, int | float) and param != "tools":
+                raise InputError(f"{what} has {value!r:.60} as a {key}. Give a number.", param)
             if strict:
                 raise InputError(
                     f"{what} is strict, but its {key} cannot be enforced. {_ADVICE}", param
@@ -78,7 +94,7 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
                 own.pop("additionalProperties", None)
         return own
 
-    relaxed: Schema = _rewritten(schema, without_fragile)
+    relaxed: Schema = with_only_listed_keys(rewritten(normalized(schema), without_fragile))
     if cause := _fault(relaxed, lenient=True):
         raise InputError(f"{what} is not valid: {cause}", param)
     if strict and (cause := _fault(relaxed, lenient=False)):
@@ -94,7 +110,7 @@ def check_size(schemas: Any) -> None:
 def lark_json(schema: Schema, *, lenient: bool = True, compact: bool = False) -> str:
     """With `compact`, the space after a comma or a colon may be left out."""
     options = (_COMPACT if compact else _SPACED) | {"lenient": lenient}
-    return f"%json {_dumped({**_rewritten(schema, _with_real_dates), 'x-guidance': options})}"
+    return f"%json {_dumped({**rewritten(schema, _with_real_dates), 'x-guidance': options})}"
 
 
 def _fault(schema: Schema, *, lenient: bool) -> str:
@@ -110,21 +126,6 @@ def _dumped(value: Any) -> str:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A schema must be plain JSON: {error}.") from None
-
-
-def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """With each schema in it changed. A property or a constant may be named like a keyword."""
-    if isinstance(schema, list | tuple):
-        return [_rewritten(each, change) for each in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    own = dict(schema)
-    for key, value in schema.items():
-        if key in _SUBSCHEMAS:
-            own[key] = _rewritten(value, change)
-        elif key in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
-            own[key] = {name: _rewritten(each, change) for name, each in value.items()}
-    return change(own)
 
 
 def _with_real_dates(schema: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,10 @@ class Tools:
         # A model leaves the markup out if it was only told of it, or after a long thought.
         may_forget = not conventions.lists_tools or params.think != "off"
         strays = may_forget and not (required or params.formats)
-        openings = Openings(markup, list(functions) if strays or not markup.trigger else [])
+        names = list(functions) if strays or not markup.trigger else []
+        # Where a grammar binds the whole answer, nothing is a quotation, however it is spelt.
+        real = conventions.has_trigger_token and not (required or params.formats)
+        openings = Openings(markup, names, real=real)
         return cls(listed, functions, markup, required, only, several, openings)
 
     def description(self, escaper: Escaper) -> str:

@@ -27,7 +27,8 @@ def answer_file(
     at_once: int,
     column: str | None = None,
 ) -> None:
-    rows = read_prompts(prompts, column)
+    keeps_last = bool(params.continue_final_message or params.add_generation_prompt)
+    rows = read_prompts(prompts, column, keeps_last=keeps_last)
     if path.exists() and path.samefile(prompts):
         raise InputError("--results is the file of prompts. Name another.")
     if path.exists() and not path.is_file():
@@ -84,8 +85,8 @@ def _with_request(params: SamplingParams, row: Row) -> SamplingParams:
 
     try:
         body = ChatBody.model_validate({**(row.request or {}), "messages": []})
-        if (body.n or 1) > 1 or body.min_tokens:
-            raise InputError("A row's body cannot set n or min_tokens. Take them out.")
+        if (body.n or 1) > 1:
+            raise InputError("A row's body cannot set n. Take it out.")
         return replace(params, **body.params().given())
     except ValidationError as error:
         path, problem = first_problem(error.errors())

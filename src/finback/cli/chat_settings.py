@@ -6,9 +6,10 @@ from typing import Any, get_args
 
 from finback.errors import InputError
 from finback.options import SamplingParams
+from finback.options.foreign.llama_cpp import with_own_penalties
 from finback.options.sampling import Effort
 
-_OLLAMAS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_OLLAMAS = ("num_predict", "repeat_penalty", "repeat_last_n")
 _TEXTS = ("stop", "regex", "cache_salt")
 _NO_LIMIT: dict[str, Any] = dict.fromkeys(("think_budget", "think_seconds", "reasoning_effort"))
 _SWITCHES = dict.fromkeys(("", "on", "true", "show"), "show") | {"hide": "hide"}
@@ -47,4 +48,9 @@ def with_setting(params: SamplingParams, name: str, text: str) -> SamplingParams
         value = text
     if name in ("num_predict", "seed") and value == -1:
         value = None
-    return replace(params, **{_OLLAMAS.get(name, name): value})
+    change = with_own_penalties({"max_tokens" if name == "num_predict" else name: value})
+    if name == "repeat_penalty" and (value is None or params.penalty_window is not None):
+        del change["penalty_window"]
+    if name == "repeat_last_n" and value is None:
+        change = {"penalty_window": None}
+    return replace(params, **change)

@@ -29,6 +29,7 @@ _ENDINGS = {
     "user": "you asked",
     "loop": "it was repeating itself",
     "context": "the context was nearly full",
+    "max_tokens": "the answer needed the rest of --max-tokens",
 }
 
 

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import sys
 import threading
 from contextlib import suppress
@@ -11,32 +10,21 @@ from finback.files.text import decode_lines
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 3.0  # seconds
+PATIENCE = 1.0  # seconds, after which the wait is announced
 
 
-def read_piped(*, wait: bool) -> str:
-    """All of standard input. Without `wait`, nothing if it stays open and silent, as it does
-    under many programs that start others."""
+def read_piped() -> str:
+    """All of standard input, however long its writer takes."""
     if not sys.stdin:
         return ""
-    first: list[bytes] = []
-    if not wait:
-        # A thread, since Windows cannot poll a pipe; and os.read, which holds no lock at exit.
-        reader = threading.Thread(target=_read_first, args=[first], daemon=True)
-        reader.start()
-        reader.join(PATIENCE)
-        if reader.is_alive():
-            log.warning(
-                "Standard input was silent for %g s, so it is left out. --stdin waits for it, "
-                "and --no-stdin does not look.",
-                PATIENCE,
-            )
-        if not any(first):
-            return ""
-    data = io.BufferedReader(io.BytesIO(b"".join([*first, sys.stdin.buffer.read()])))
-    return "".join(decode_lines(data, "Standard input")).rstrip("\n")
-
-
-def _read_first(into: list[bytes]) -> None:
-    with suppress(OSError):  # nohup leaves it open only for writing
-        into.append(os.read(sys.stdin.fileno(), 1 << 16))
+    message = "Waiting for standard input to end. --no-stdin goes on without it."
+    notice = threading.Timer(PATIENCE, log.warning, [message])
+    notice.daemon = True
+    notice.start()
+    data = b""
+    try:
+        with suppress(OSError):  # nohup leaves it open only for writing
+            data = sys.stdin.buffer.read()
+    finally:
+        notice.cancel()
+    return "".join(decode_lines(io.BufferedReader(io.BytesIO(data)), "Standard input")).rstrip("\n")

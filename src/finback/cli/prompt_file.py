@@ -32,8 +32,11 @@ class Row:
     request: Fields | None = None  # the other fields of a row in OpenAI's batch layout
 
 
-def read_prompts(path: Path, column: str | None = None) -> list[Row]:
-    """Only a file that cannot be read at all is an error: a bad row says so itself."""
+def read_prompts(path: Path, column: str | None = None, *, keeps_last: bool = False) -> list[Row]:
+    """Only a file that cannot be read at all is an error: a bad row says so itself.
+
+    A chat that ends with its reference answer is asked without that, unless it `keeps_last`.
+    """
     keys = [plain_name(column)] if column else [*_CHATS, *_TEXTS]
     try:
         records = read_rows(path, keys, lenient=True)
@@ -46,7 +49,7 @@ def read_prompts(path: Path, column: str | None = None) -> list[Row]:
             raise InputError(f"{path} is not a table with a column named {column}.")
         if record.kind != "text" or record.value.strip():
             fields = _fields(record)
-            rows.append(row := _row(record, fields, keys))
+            rows.append(row := _row(record, fields, keys, keeps_last))
             unused |= dict.fromkeys(() if row.error else fields)
     if not rows:
         raise InputError(f"{path} holds no prompts. Write one on each line.")
@@ -64,7 +67,7 @@ def _fields(record: Record) -> Fields:
     return {key: each for key, each in fields.items() if each not in (None, "")}
 
 
-def _row(record: Record, fields: Fields, keys: list[str]) -> Row:
+def _row(record: Record, fields: Fields, keys: list[str], keeps_last: bool) -> Row:
     """Takes out of `fields` those that it uses."""
     if record.fault:
         return Row(record.number, record.value, error=f"It {record.fault}.")
@@ -75,6 +78,9 @@ def _row(record: Record, fields: Fields, keys: list[str]) -> Row:
         for envelope in ("method", "url"):
             fields.pop(envelope, None)
     prompt, error = _prompt(fields, keys), None
+    # In OpenAI's batch layout a last answer is a beginning to go on from, as it is in a request.
+    if isinstance(prompt, list) and request is None and not keeps_last:
+        prompt = _without_answer(prompt)
     if not (prompt.strip() if isinstance(prompt, str) else prompt and isinstance(prompt, list)):
         prompt, error = record.value, f"It has no prompt. Give text under one of {', '.join(keys)}."
     elif system := _take(fields, _SYSTEM):
@@ -97,11 +103,14 @@ def _prompt(fields: Fields, keys: list[str]) -> Any:
 
 
 def _from_sharegpt(turns: list[Any]) -> list[Any]:
-    """Such a chat ends with its own answer, in whose place the model gives one."""
     if not all(isinstance(turn, dict) and isinstance(turn.get("from"), str) for turn in turns):
         return turns
-    chat = [{"role": _SHAREGPT.get(t["from"], t["from"]), "content": t.get("value")} for t in turns]
-    return chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
+    return [{"role": _SHAREGPT.get(t["from"], t["from"]), "content": t.get("value")} for t in turns]
+
+
+def _without_answer(chat: list[Any]) -> list[Any]:
+    is_answered = chat and isinstance(chat[-1], dict) and chat[-1].get("role") == "assistant"
+    return chat[:-1] if is_answered else chat
 
 
 def _take(fields: Fields, keys: tuple[str, ...] | list[str]) -> Any:

@@ -72,9 +72,9 @@ class ResultsFile:
     def unanswered(self) -> dict[str, Row]:
         def is_final(result: Result) -> bool:
             has_more_room = "max_tokens" in result and _limit(result) < self._settings.max_tokens
-            return _is_answer(result) and not (
-                result.get("finish_reason") == "length" and has_more_room
-            )
+            was_cut = result.get("finish_reason") == "length"
+            was_hurried = result.get("thinking_ended") == "max_tokens"
+            return _is_answer(result) and not ((was_cut or was_hurried) and has_more_room)
 
         return {
             key: row for key, row in self._rows.items() if not is_final(self._results.get(key, {}))

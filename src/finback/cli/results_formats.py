@@ -15,6 +15,7 @@ ADVICE = "give --results another file"
 Result = dict[str, Any]
 
 _SHOWN = ["row", "id", "prompt", "text", "reasoning", "finish_reason", "tool_calls", "error"]
+_SHOWN += ["thinking_ended"]
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _BOOKKEEPING = ["max_tokens", "settings", "key", "format"]  # last, so that a torn row shows
 

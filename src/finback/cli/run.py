@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from finback.cli import options
-from finback.errors import InputError
+from finback.errors import FinbackError, InputError
 from finback.options import LoadOptions, SamplingParams
 
 
@@ -34,7 +34,7 @@ def command(
     ] = None,
     stdin: Annotated[
         bool | None,
-        typer.Option(help="Wait for standard input, or ignore it. Default: use it if it comes."),
+        typer.Option(help="Read standard input, or not. Default: unless it is a terminal."),
     ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
@@ -70,6 +70,8 @@ def command(
         closing_line(llm, reply, params)
     if reply.finish_reason == "abort":
         raise typer.Exit(130)
+    if reply.error:
+        raise FinbackError(reply.error)
 
 
 def _is_a_question(word: str) -> bool:
@@ -83,7 +85,7 @@ def _question(prompt: str | None, stdin: bool | None) -> str:
     if prompt == "-":
         prompt, stdin = None, True
     if stdin or (stdin is None and sys.stdin and not sys.stdin.isatty()):
-        piped = read_piped(wait=bool(stdin) or not prompt)
+        piped = read_piped()
         prompt = "\n\n".join(part for part in (prompt, piped) if part and not part.isspace())
     if not prompt or prompt.isspace():
         raise InputError("There is no prompt. Give one after the model, or on standard input.")

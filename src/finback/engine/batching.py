@@ -67,12 +67,13 @@ def sampler_input(
     history = NO_INTS
     if sampling.penalizes or sampling.no_repeat_ngram_size:
         history = np.concatenate([request.tokens, np.array(drafts, np.int32)])
+    forgotten = max(len(history) - sampling.penalty_window, 0) if sampling.penalty_window else 0
     return SamplerInput(
         row,
         position + 1,
         sampling,
-        history if sampling.penalizes else NO_INTS,
-        request.prompt_length,
+        history[forgotten:] if sampling.penalizes else NO_INTS,
+        max(request.prompt_length - forgotten, 0),
         _banned(request, position + 1, history),
         request.keep_logits,
     )

@@ -70,7 +70,10 @@ def genai_config(
         "temperature": float(sampling.temperature or 1),
         "top_k": max(sampling.top_k or 0, 0),
         "top_p": float(sampling.top_p or 1),
-        "repetition_penalty": float(sampling.repetition_penalty or 1),
+        # GenAI has no window, and a penalty that is meant for one would be too harsh without it.
+        "repetition_penalty": 1.0
+        if sampling.penalty_window
+        else float(sampling.repetition_penalty or 1),
     }
     return {"model": model, "search": search}
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SLAB_VALUES = 1 << 20
-_MAY_BE_SPARE = ("inv_freq", "lm_head.weight", ":keys", ":values")
+_MAY_BE_SPARE: tuple[str, ...] = ("inv_freq", "lm_head.weight", ":keys", ":values")
+# Other engines' scales for FP8 activations and caches, which Finback chooses for itself.
+_MAY_BE_SPARE += tuple(f".{x}_scale" for x in ("q", "k", "v", "kv", "prob", "input", "output"))
 _ADVICE = "Check that the config and the weights belong together."
 
 
@@ -123,6 +126,7 @@ class TokenizerFiles:
     config: TokenizerConfig
     chat_template: str | None
     template_origin: str = "the model"
+    go_template: str | None = None  # a Modelfile's TEMPLATE
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class GenerationConfig:
     max_length: int | None = None  # the default context, where it is less than the model has
     stop: tuple[str, ...] = ()
     system: str | None = None  # for a chat that has no system message
+    examples: tuple[tuple[str, str], ...] = ()  # roles and texts that go before every chat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,9 +180,26 @@ class Checkpoint:
                     f"config calls for {list(shape)}. {_ADVICE}"
                 )
         spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
-        if spare := [name for name in spare if not name.endswith(_MAY_BE_SPARE)]:
+        spare = [name for name in spare if not name.endswith(_MAY_BE_SPARE)]
+        layers = set(map(_layer_of, wanted)) - {None}
+        for name in spare:
+            if _layer_of(name) in layers and not _is_zero_bias(name, weights):
+                raise InputError(
+                    f"{self.name} has the tensor {name}, which a {self.config.get('model_type')} "
+                    f"model does not have, so it is another architecture. {_ADVICE}"
+                )
+        if spare:
             log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
         return replace(weights, origin=self.name)
+
+
+def _layer_of(tensor: str) -> str | None:
+    return found[0] if (found := re.match(r".*?\blayers\.\d+\.", tensor)) else None
+
+
+def _is_zero_bias(tensor: str, weights: Weights) -> bool:
+    """AutoGPTQ writes one for every matrix."""
+    return tensor.endswith(".bias") and not weights.floats(tensor).any()
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class CallParser:
 
     def feed(self, text: str) -> tuple[str, list[CallDelta]]:
         """What is now certain to be plain answer, and the pieces of calls."""
-        self._held, self.opened = self._held + text, None
+        self._held, self.opened = self._held + self._openings.read(text, self.calling), None
         plain: list[str] = []
         deltas: list[CallDelta] = []
         going = True

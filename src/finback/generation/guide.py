@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from finback.chat.formats.base import Phase
 from finback.chat.openings import Openings
 from finback.chat.prompt import Prompt, PromptBuilder
-from finback.engine.drafts import DraftTree
+from finback.engine.drafts import ROOT, DraftTree
 from finback.engine.request import Guide
 from finback.generation.loops import AnswerLoopDetector
 from finback.generation.parser import ReplyParser
@@ -59,6 +61,9 @@ class ReplyGuide(Guide):
         self._waited = 0
         if prompt.must_think or (prompt.may_think and self._constrains_answer):
             self._force(self._format.open_thought())
+        # Where it is not known whether the model thinks, a grammar lets it open a thought first.
+        opening = self._tokenizer.marker_ids.get(self._format.think)
+        self._opening = opening if prompt.might_think and self._constrains_answer else None
         if prompt.phase is Phase.CLOSED:
             self._ban_tags()
         self._update_constraint()
@@ -69,7 +74,11 @@ class ReplyGuide(Guide):
         return self._compiled and self._compiled.copy()
 
     def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
-        return self._grammar.masks(drafts) if self._grammar else {}
+        masks = self._grammar.masks(drafts) if self._grammar else {}
+        if self._opening is not None:
+            masks[ROOT] = masks[ROOT].copy()
+            masks[ROOT].view(np.uint32)[self._opening // 32] |= 1 << self._opening % 32
+        return masks
 
     def steer(self, sampled: int) -> int | None:
         if not (self._forced or self.constrains):
@@ -83,10 +92,13 @@ class ReplyGuide(Guide):
 
     def advance(self, token: int) -> bool:
         was_thinking, calls = self._parser.thinking, self._parser.calls
+        opens_thought, self._opening = token == self._opening, None
         self._parser.feed(token)
         if self._openings and calls and calls.opened and self._grammar:
             self._grammar.restart(calls.opened)
-        elif self.constrains and self._grammar and self._grammar.advance(token):
+        elif (
+            not opens_thought and self.constrains and self._grammar and self._grammar.advance(token)
+        ):
             return True
         if self._parser.thinking:
             self.thought.note(token)
@@ -104,7 +116,7 @@ class ReplyGuide(Guide):
     def _consider_closing(self, sampled: int) -> None:
         parser, following = self._parser, self._tokenizer.decode([sampled])
         end_think = self._format.end_think
-        if end_think in parser.tail[1 - len(end_think) :] + following:
+        if parser.would_end_thought(sampled):
             return
         why = self.thought.due(parser.reasoning_tokens, parser.tail, following)
         has_no_answer = sampled in self._ends and self._needs_answer
@@ -123,9 +135,9 @@ class ReplyGuide(Guide):
         """Left out where it would take much of the room that the answer has."""
         room = self._max_tokens - self._parser.reasoning_tokens
         has_room = room >= 4 * len(self._tokenizer.encode(CLOSING_PHRASE))
-        return (
-            CLOSING_PHRASE if has_room and not ends_sentence(self._parser.tail, following) else ""
-        )
+        tail = self._parser.tail
+        is_cut = not (ends_sentence(tail, following) or tail == self._format.think)
+        return CLOSING_PHRASE if has_room and is_cut else ""
 
     def _stop_at_opening(self, sampled: int, grammar: "Grammar", openings: Openings) -> None:
         """Cuts short a token that would run on past a call's opening, against the grammar."""

@@ -31,6 +31,8 @@ class ReplyParser:
         )
         format, tools = prompter.format, prompt.tools
         self._end_think, self._markers = format.end_think, prompter.tokenizer.marker_texts
+        self._decode = prompter.tokenizer.decode
+        self._end_token = prompter.tokenizer.marker_ids.get(format.end_think)
         self._deltas: list[Delta] = []
         own = format.reader(prompt.phase, has_tools=bool(tools)) if prompt.is_chat else None
         self.calls: CallParser | None = None  # if they must be found within the answer
@@ -38,7 +40,9 @@ class ReplyParser:
             self.calls = CallParser(
                 tools.openings, tools.parameters, leading=formatted, several=tools.several
             )
-        self._reader = own or TagReader(prompt.phase, format, self.calls)
+        self._reader = own or TagReader(
+            prompt.phase, format, self.calls, prompter.tokenizer.markers
+        )
         self._stops = StopMatcher(stops)
         self._tokens = 0
         self.reasoning_tokens = 0  # its tags included
@@ -70,7 +74,13 @@ class ReplyParser:
     @property
     def at_boundary(self) -> bool:
         """Whether it is in the middle of neither a character nor a closing tag."""
-        return not (self._decoder.holding or partial_match(self.tail, [self._end_think]))
+        in_tag = self._end_token is None and partial_match(self.tail, [self._end_think])
+        return not (self._decoder.holding or in_tag)
+
+    def would_end_thought(self, token: int) -> bool:
+        if self._end_token is not None:
+            return token == self._end_token
+        return self._end_think in self.tail[1 - len(self._end_think) :] + self._decode([token])
 
     def feed(self, token: int) -> None:
         self._tokens += 1

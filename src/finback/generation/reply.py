@@ -51,6 +51,7 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     vote: Vote | None = None
     parsed: Any = None  # under a schema, the whole answer as data, or as its pydantic class
+    error: str | None = None  # why the answer or a call does not have the form that was asked for
 
     @property
     def message(self) -> dict[str, Any]:

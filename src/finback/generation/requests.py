@@ -8,7 +8,6 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from finback.chat.formats.base import ChatFormat
 from finback.chat.prompt import Prompt, PromptBuilder
 from finback.engine.request import Beams, Request
 from finback.errors import InputError, PromptTooLongError
@@ -26,6 +25,7 @@ _SAMPLING = (
     "top_p",
     "min_p",
     "repetition_penalty",
+    "penalty_window",
     "min_length",
     "no_repeat_ngram_size",
 )
@@ -38,12 +38,23 @@ _SEARCH = (
     "early_stopping",
     "diversity_penalty",
 )
+_RANDOMNESS = ("temperature", "do_sample", "top_k", "top_p")
+_THINKING = SamplingParams(temperature=0.6, top_p=0.95)  # DeepSeek's and Qwen's advice
 _VOTING_TEMPERATURE = 0.6  # for a model that would else be greedy
 
 
-def default_sampling(format: ChatFormat, own: SamplingParams) -> SamplingParams:
-    """What a model's files say, and else what is usual in its chat format."""
-    return replace(format.sampling, **_given(own))
+def default_sampling(prompter: PromptBuilder, own: SamplingParams) -> SamplingParams:
+    """What a model's files say, and else what is usual in its chat format.
+
+    Greedy thoughts loop, and the makers of thinking models all warn against them. So such a model
+    samples even if its files say not to, as converters write when they know no better.
+    """
+    usual, given = prompter.format.sampling, _given(own)
+    if not prompter.reasons or (own.num_beams or 1) > 1:
+        return replace(usual, **given)
+    if own.temperature == 0 or own.do_sample is False or own.top_k == 1:
+        given = {key: value for key, value in given.items() if key not in _RANDOMNESS}
+    return replace(usual if usual.temperature else _THINKING, **given)
 
 
 def _given(params: SamplingParams) -> dict[str, Any]:
@@ -71,11 +82,11 @@ class RequestBuilder:
         ]
         self.steering = Steering(prompter, vocab_size, self._end_tokens)
         self._warned, self._most_read = False, prompter.most or context
-        self._defaults = _given(default_sampling(prompter.format, defaults))
-        self._stop = defaults.stop
+        self._defaults = _given(default_sampling(prompter, defaults))
+        self._stop, self._max_tokens = defaults.stop, defaults.max_tokens
 
     def sampling(self, params: SamplingParams) -> Sampling:
-        """The user's settings, else the model's. A model that has none is decoded greedily."""
+        """The user's settings, else the model's. With neither, only a thinking model samples."""
         return self._sampling(params, self._merged(params))
 
     def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:
@@ -88,6 +99,8 @@ class RequestBuilder:
         `prompt_only` that is all, and they stay empty."""
         if self._stop and params.stop is None and not params.formats:
             params = replace(params, stop=self._stop)
+        if self._max_tokens and params.max_tokens is None:
+            params = replace(params, max_tokens=self._max_tokens)
         keep = params.truncate_prompt_tokens
         if keep and len(prompt.tokens) > keep:
             length = self._length(prompt.tokens)
@@ -119,6 +132,9 @@ class RequestBuilder:
         limit = min(params.max_length or self._context, self._context)
         self._check_length(prompt.tokens, limit, limit - 1)
         room, merged = limit - len(prompt.tokens), self._merged(params)
+        if params.min_tokens:
+            least = len(prompt.tokens) + params.min_tokens
+            merged["min_length"] = max(least, merged.get("min_length", 0))
         stop_tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
         return Request(
             self.token_ids(prompt.tokens, "The prompt"),

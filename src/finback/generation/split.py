@@ -1,15 +1,19 @@
 """Telling the thought from the answer, in text that arrives in arbitrary pieces."""
 
+from collections.abc import Collection
+
 from finback.chat.formats.base import ChatFormat, Parts, Phase
 from finback.generation.calls import CallParser
-from finback.tokenizer.tokenizer import partial_match
+from finback.tokenizer.tokenizer import REAL, partial_match
 
 
 class ThoughtSplitter:
     """Works on text, so a tag may be one token or several. The newlines around tags are dropped."""
 
-    def __init__(self, phase: Phase, format: ChatFormat) -> None:
-        self.phase, self._open, self._close = phase, format.think, format.end_think
+    def __init__(self, phase: Phase, format: ChatFormat, real: Collection[str] = ()) -> None:
+        """A tag that is among the `real` markers counts only with REAL before it."""
+        self.phase = phase
+        self._open, self._close = (REAL * (t in real) + t for t in (format.think, format.end_think))
         self._held = ""
 
     @property
@@ -55,10 +59,19 @@ class ThoughtSplitter:
 
 
 class TagReader:
-    """For the formats in which a thought lies between tags, and calls lie in the answer."""
+    """For the formats in which a thought lies between tags, and calls lie in the answer.
 
-    def __init__(self, phase: Phase, format: ChatFormat, calls: CallParser | None) -> None:
-        self._splitter, self._calls = ThoughtSplitter(phase, format), calls
+    Where the model has a token of its own for a tag, the same letters in other tokens are text.
+    """
+
+    def __init__(
+        self,
+        phase: Phase,
+        format: ChatFormat,
+        calls: CallParser | None,
+        markers: Collection[str] = (),
+    ) -> None:
+        self._splitter, self._calls = ThoughtSplitter(phase, format, markers), calls
 
     @property
     def phase(self) -> Phase:
@@ -69,6 +82,8 @@ class TagReader:
         return self._calls is not None and self._calls.calling
 
     def feed(self, text: str, marker: str = "") -> Parts:
+        if marker and text.endswith(marker):
+            text = text.removesuffix(marker) + REAL + marker
         return self._with_calls(*self._splitter.feed(text))
 
     def flush(self) -> Parts:
@@ -77,4 +92,4 @@ class TagReader:
 
     def _with_calls(self, reasoning: str, answer: str) -> Parts:
         answer, calls = self._calls.feed(answer) if self._calls else (answer, [])
-        return Parts(reasoning, answer, calls)
+        return Parts(reasoning.replace(REAL, ""), answer.replace(REAL, ""), calls)

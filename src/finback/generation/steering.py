@@ -19,7 +19,10 @@ from finback.options import SamplingParams
 if TYPE_CHECKING:
     from finback.generation.grammar import Grammar, Vocabulary
 
-_ANSWER_TOKENS = 1024  # kept free for the answer, or a quarter of the room if that is less
+_ANSWER_TOKENS = 1024  # the most that is kept free for the answer
+_CONTEXT_SHARE = 0.25  # of what the prompt leaves of the context, if that is less
+ANSWER_SHARE = 0.5  # the same of max_tokens; benchmarks/answer_share.py compares it with others
+_LEAST_TOKENS = 8  # in which a thought can be opened and closed, and an answer begun
 # The model picks its own tokens even for text that is fixed, so no mask calls our tokenizer.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}'
 
@@ -67,11 +70,7 @@ class Steering:
             if constrains or params.think_seconds or budget is not None:
                 raise InputError("Beam search takes no format, tools or limit on thinking.")
             return None
-        limits: dict[Ending, int] = {}
-        if budget is not None:
-            limits["budget"] = min(budget, 2 * room)  # a float must be able to hold it
-        if request.max_tokens == room and not params.ignore_eos:
-            limits["context"] = room - min(_ANSWER_TOKENS, room // 4)
+        limits = _token_limits(params, budget, request.max_tokens, room)
         watches = params.close_loops and not params.ignore_eos and prompt.phase is not Phase.ANSWER
         loops = LoopDetector(self._tokenizer.decode) if watches else None
         is_unbounded = watches and params.max_tokens is None
@@ -109,3 +108,24 @@ class Steering:
         source = "\n".join([_ANY_SPELLING, f"start: {' | '.join(starts)}", *rules])
         grammar = Grammar(self.vocabulary(), "lark", source, " or ".join(names))
         return Rules(grammar, tools.openings if tools and waits else None)
+
+
+def _token_limits(
+    params: SamplingParams, budget: int | None, max_tokens: int, room: int
+) -> dict[Ending, int]:
+    """The most tokens of thought, by what sets them."""
+    limits: dict[Ending, int] = {}
+    if (
+        params.think == "off"
+    ):  # for a model that opens a thought which its template has no switch for
+        budget = 0
+    if budget is not None:
+        limits["budget"] = min(budget, 2 * room)  # a float must be able to hold it
+    if params.ignore_eos:
+        return limits
+    has_own_limit = params.think_budget is not None and params.think_budget < max_tokens
+    if max_tokens == room:
+        limits["context"] = room - min(_ANSWER_TOKENS, int(room * _CONTEXT_SHARE))
+    elif params.reserve_answer and max_tokens >= _LEAST_TOKENS and not has_own_limit:
+        limits["max_tokens"] = max_tokens - min(_ANSWER_TOKENS, int(max_tokens * ANSWER_SHARE))
+    return limits

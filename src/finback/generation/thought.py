@@ -7,7 +7,7 @@ from typing import Literal
 
 from finback.generation.loops import LoopDetector
 
-Ending = Literal["model", "budget", "time", "user", "loop", "context"]
+Ending = Literal["model", "budget", "time", "user", "loop", "context", "max_tokens"]
 
 _NEAR = 0.8  # of a limit, from which on the end of a sentence is taken
 _NEAR_TOKENS, _NEAR_SECONDS = 64, 2.0  # but no earlier than this before it

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
 from finback.errors import InputError
 from finback.files.documents import Document
@@ -16,14 +16,15 @@ from finback.files.text import read_text
 from finback.formats.base import Checkpoint, Selection
 from finback.formats.gguf.format import FORMAT
 from finback.formats.source import NamedFiles
+from finback.options.foreign.llama_cpp import with_own_penalties
 
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"((?:\w[\w.-]{0,99}/){0,2}\w[\w.-]{0,99})(?::(\w[\w.-]{0,99}))?")
 _DEFAULTS = ("registry.ollama.ai", "library")  # its host and its namespace
 _SERVICE = Path("/usr/share/ollama/.ollama/models")
-_SAMPLING = {"repeat_penalty": "repetition_penalty"}
-_SAMPLING |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"}
+_SAMPLING |= {"seed", "num_predict"}
 
 # Finback's short names for Ollama's.
 SHORT_NAMES = {
@@ -52,6 +53,11 @@ class _Layer(Document):
 
 class _Manifest(Document):
     layers: list[_Layer]
+
+
+class _Example(Document):
+    role: Literal["system", "user", "assistant"]
+    content: str = ""
 
 
 class _Parameters(Document, extra="allow"):
@@ -108,15 +114,19 @@ class OllamaModel:
         parameters = _Parameters.read(blobs.get("params"))
         given: dict[str, Any] = parameters.model_extra or {}
         if unused := [
-            *(given.keys() - _SAMPLING.keys()),
-            *(blobs.keys() & {"messages", "projector"}),
+            *(given.keys() - _SAMPLING),
+            *(blobs.keys() & {"projector"}),
         ]:
             log.info(
                 "Of Ollama's settings for %s, these are not used: %s.",
                 self,
                 ", ".join(sorted(unused)),
             )
-        own = {_SAMPLING[name]: value for name, value in given.items() if name in _SAMPLING}
+        own = with_own_penalties({name: given[name] for name in given.keys() & _SAMPLING})
+        if (most := own.pop("num_predict", -1)) not in (0, -1, -2):  # which all mean no limit
+            own["max_tokens"] = most
+        if own.get("seed") == -1:
+            del own["seed"]
         try:
             sampling = replace(checkpoint.generation.sampling, **own)
         except InputError as error:
@@ -126,8 +136,19 @@ class OllamaModel:
             sampling=sampling,
             stop=tuple(filter(None, parameters.stop)),
             system=read_text(blobs["system"]) if "system" in blobs else None,
+            examples=_examples(blobs["messages"]) if "messages" in blobs else (),
         )
-        return replace(checkpoint, name=str(self), generation=generation)
+        template = read_text(blobs["template"]) if "template" in blobs else None
+        tokenizer = replace(checkpoint.tokenizer, go_template=template)
+        return replace(checkpoint, name=str(self), generation=generation, tokenizer=tokenizer)
+
+
+def _examples(file: Path) -> tuple[tuple[str, str], ...]:
+    try:
+        turns = TypeAdapter(list[_Example]).validate_json(read_text(file))
+    except ValidationError:
+        raise InputError(f"{file} is not a list of messages. Create the model again.") from None
+    return tuple((turn.role, turn.content) for turn in turns)
 
 
 def short_name_for(text: str) -> str | None:

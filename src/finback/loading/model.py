@@ -7,6 +7,7 @@ from finback.chat.prompt import PromptBuilder
 from finback.formats.base import Checkpoint
 from finback.generation.requests import RequestBuilder
 from finback.loading.corpus import read_windows
+from finback.loading.modelfile import modelfile_template
 from finback.loading.plan import longest_context
 from finback.models.registry import read_config
 from finback.options import ModelOptions
@@ -26,9 +27,10 @@ class Model:
         self.prompter = PromptBuilder(
             self.tokenizer,
             files.chat_template,
-            options.chat_template,
+            options.chat_template or modelfile_template(checkpoint, self.tokenizer),
             self.most_read,
             checkpoint.generation.system,
+            checkpoint.generation.examples,
         )
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from finback.chat.formats.registry import suggests_thinking
 from finback.errors import FinbackError, InputError
 from finback.files.storage import format_size
 from finback.formats.base import Checkpoint
@@ -94,7 +95,10 @@ def needed_format(options: LoadOptions, hardware: Hardware) -> str | None:
 
 
 def longest_context(checkpoint: Checkpoint, config: Config, options: ModelOptions) -> int:
-    usual = min(checkpoint.generation.max_length or config.context, config.default_context)
+    # A thought outgrows LongRoPE's short factors, so a thinking model takes the long ones.
+    thinks = suggests_thinking(checkpoint.tokenizer.chat_template or "")
+    usual = config.context if thinks else config.default_context
+    usual = min(checkpoint.generation.max_length or usual, usual)
     if (context := options.max_model_len or usual) > config.context:
         raise InputError(
             f"max_model_len is {context}, but the model has only {config.context} positions."

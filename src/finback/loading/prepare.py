@@ -54,7 +54,8 @@ def announce(chosen: Plan) -> None:
     options, size, provider = chosen.options, chosen.size, chosen.checkpoint.provider
     if chosen.context < (longest := longest_context(chosen.checkpoint, chosen.config, options)):
         log.info("Memory holds a context of %d of the model's %d tokens.", chosen.context, longest)
-    if (config := chosen.config).default_context < config.context and not options.max_model_len:
+    config = chosen.config
+    if longest <= config.default_context < config.context and not options.max_model_len:
         log.info(
             "The context is %d tokens. --max-model-len gives up to %d, with the model's rope for "
             "long texts, which also changes short replies a little.",

@@ -31,6 +31,7 @@ class SamplingParams(Options):
     max_tokens: int | None = option(
         "The most tokens to generate, thinking included. Default: the context's rest.", ge=1
     )
+    min_tokens: int | None = option("Allow no end before so many tokens of reply.", ge=0)
     temperature: float | None = option("0 always takes the likeliest token.", ge=0, le=100)
     top_k: int | None = option("Sample from the k likeliest tokens; 0 or -1 is off.", ge=-1)
     top_p: float | None = option(
@@ -46,6 +47,9 @@ class SamplingParams(Options):
         "Taken off the logit of each token already in the reply.", 0.0, ge=-2, le=2
     )
     frequency_penalty: float = option("The same, once for each occurrence.", 0.0, ge=-2, le=2)
+    penalty_window: int | None = option(
+        "The three penalties count only so many last tokens; 0 is all of them.", ge=0
+    )
     logit_bias: Mapping[_Id, _Bias] | None = option('Added to logits, by token id: {"1234": -100}.')
     logprobs: int | None = option(
         "Report each token's log-probability, and so many of the likeliest.", ge=0, le=1000
@@ -82,10 +86,12 @@ class SamplingParams(Options):
         "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any. "
         "gpt-oss is told the effort instead."
     )
+    reserve_answer: bool = option("Close the thought in time to answer within max_tokens.", True)
     close_loops: bool = option("Close a thought that repeats itself, and end such an answer.", True)
     json_schema: Any = option("Hold the answer to this JSON schema; the thought is free.")
     regex: str | None = option("Hold the answer to this regular expression.")
     choice: Sequence[_Text] | None = option("Hold the answer to one of these texts.", min_length=1)
+    show_schema: bool = option("Show the model the json_schema, regex or choices.", True)
     tools: Sequence[Mapping[str, Any]] | None = option(
         "Functions that the model may call, in OpenAI's form."
     )

@@ -36,6 +36,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: int = 0  # the last tokens that penalties count; 0 is all
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # below 2**64
     logprobs: int | None = None
@@ -55,8 +56,8 @@ class SamplerInput:
     row: int
     position: int  # of the new token; the noise depends on it and on the seed alone
     sampling: Sampling
-    history: Ints  # the prompt and the reply so far, or nothing if there is no penalty
-    prompt_length: int
+    history: Ints  # the tokens that penalties count, or nothing if there is no penalty
+    prompt_length: int  # how many of those are the prompt's
     banned: Ints
     keep_logits: bool = False
     given: int | None = None  # a prompt's token, to report with its logprob in place of a sample

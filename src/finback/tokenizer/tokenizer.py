@@ -15,6 +15,8 @@ from finback.tokenizer.decoder import Decoder
 
 # A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
 TYPED = "\udfff"
+# Another. Before a marker in a reply it says "this was the marker's own token, and no quotation".
+REAL = "\udffe"
 
 _LONG_TEXT = 8192
 _PIECE, _SEAM = 1 << 15, 64  # characters counted at a time, and tokens that a cut may add

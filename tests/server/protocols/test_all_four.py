@@ -1,6 +1,7 @@
 """What holds in every protocol."""
 
 import json
+import re
 from http.client import HTTPResponse
 
 import pytest
@@ -23,6 +24,17 @@ def test_one_seed_gives_one_reply(server):
 
     [reply] = {ask(protocol, 5) for protocol in protocols.PATHS}
     assert len(reply.reasoning) > 20 and ask("chat", 6) != reply
+
+
+@each_protocol
+def test_min_tokens_holds_off_the_end(server, protocol):
+    body = protocols.body(protocol, "talker", "Be brief.", [("user", "Hi", "")], limit=40)
+    plain, held = (
+        server.call(protocols.PATHS[protocol], body | more).text
+        for more in ({}, {"min_tokens": 40})
+    )
+    is_cut = re.compile('"(length|max_tokens|incomplete)"[,}]').search
+    assert is_cut(held) and not is_cut(plain)
 
 
 @pytest.fixture(scope="module", params=["dummy", *TEMPLATES])

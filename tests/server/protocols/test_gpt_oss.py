@@ -44,10 +44,10 @@ def prompts(served, monkeypatch):
     return made
 
 
-def check_second_turn(prompts):
+def check_second_turn(prompts, question="Well?"):
     assert all("Reasoning: high\n" in prompt for prompt in prompts)
     assert prompts[-1].endswith(
-        f"Well?<|end|><|start|>assistant<|channel|>analysis<|message|>{THOUGHT}<|end|>"
+        f"{question}<|end|><|start|>assistant<|channel|>analysis<|message|>{THOUGHT}<|end|>"
         '<|start|>assistant to=functions.add<|channel|>commentary json<|message|>{"b": "3"}<|call|>'
         '<|start|>functions.add to=assistant<|channel|>commentary<|message|>"5"<|end|>'
         "<|start|>assistant"
@@ -68,7 +68,9 @@ def test_chat_completions(served, prompts):
     messages = [QUESTION, choice.message.model_dump(exclude_none=True), result]
     reply = chat.create(messages=messages, response_format=form, **asked).choices[0].message
     assert (reply.reasoning, json.loads(reply.content)) == (THOUGHT, {"a": 7})
-    check_second_turn(prompts)
+    check_second_turn(
+        prompts, f"Well?\n\nAnswer with JSON that follows this schema:\n{json.dumps(SEVEN)}"
+    )
 
 
 def strict(tool):

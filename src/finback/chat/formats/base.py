@@ -111,12 +111,14 @@ class ChatFormat:
     def split_thought(self, content: str) -> tuple[str | None, str | None]:
         """An assistant's thought, if its content has one, and its answer, if the thought ended.
 
-        The opening tag is missing where the prompt wrote it. Tags further in are only quoted.
+        The opening tag is missing where the prompt wrote it. Tags further in are only quoted, and
+        so is one in the middle of a sentence.
         """
         opens = content.lstrip().startswith(self.think)
-        thought, closed, answer = (
-            content.lstrip().removeprefix(self.think).partition(self.end_think)
-        )
+        text, tag = content.lstrip().removeprefix(self.think), re.escape(self.end_think)
+        closed = re.search(rf"(?<![ `'\"(]){tag}|{tag}(?=\n\n)", text)
+        closed = closed or (re.search(tag, text) if opens else None)
+        thought, answer = (text[: closed.start()], text[closed.end() :]) if closed else (text, "")
         if opens:
             return thought, answer if closed else None
         if closed and self.think not in thought:

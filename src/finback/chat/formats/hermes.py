@@ -1,6 +1,9 @@
 """Qwen's and SmolLM3's, and that of any model which has no format of its own."""
 
+from dataclasses import replace
+
 from finback.chat.formats.base import CallMarkup, ChatFormat
+from finback.options.sampling import SamplingParams
 
 FORMAT = ChatFormat(
     marker=None,
@@ -10,4 +13,10 @@ FORMAT = ChatFormat(
         between='}\n</tool_call>\n<tool_call>\n{"name": "',
         last="}\n</tool_call>",
     ),
+)
+PHI4_REASONING_FORMAT = replace(
+    FORMAT,
+    marker="<|im_sep|>",
+    template="<think>",
+    sampling=SamplingParams(temperature=0.8, top_k=50, top_p=0.95),  # Microsoft's advice
 )

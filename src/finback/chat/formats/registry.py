@@ -2,7 +2,16 @@
 
 import re
 
-from finback.chat.formats import deepseek_r1, deepseek_v31, glm, harmony, hermes, kimi_k2, phi4_mini
+from finback.chat.formats import (
+    deepseek_r1,
+    deepseek_v31,
+    glm,
+    harmony,
+    hermes,
+    kimi_k2,
+    phi4_mini,
+    qwen3_coder,
+)
 from finback.chat.formats.base import ChatFormat
 from finback.tokenizer.tokenizer import Tokenizer
 
@@ -17,6 +26,8 @@ CHAT_FORMATS = [
     kimi_k2.FORMAT,
     phi4_mini.REASONING_FORMAT,
     phi4_mini.FORMAT,
+    hermes.PHI4_REASONING_FORMAT,
+    qwen3_coder.FORMAT,
 ]
 
 

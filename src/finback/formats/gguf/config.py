@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from finback.errors import InputError
-from finback.formats.gguf.container import Header, TensorInfo
+from finback.formats.gguf.container import Header, Strings, TensorInfo
 from finback.quant.encoding import Floats
 
 T = TypeVar("T")
@@ -191,11 +191,26 @@ def read_config(header: Header, tensors: Tensors, vector: Callable[[str], Floats
         gain = keys.renamed({"attention_factor": "rope.scaling.attn_factor"})
         return config | {"rope_scaling": {"rope_type": "longrope", **factors, **gain}}
     if "rope_freqs.weight" not in tensors:
-        return {"rope_scaling": _scaling(keys)} | config
+        return {"rope_scaling": _with_deepseeks_gain(_scaling(keys), header)} | config
     divisors, theta = vector("rope_freqs.weight"), keys.get("rope.freq_base", float, 1e4)
     with np.errstate(all="ignore"):
         frequencies = theta ** -(np.arange(len(divisors)) / len(divisors)) / divisors
     return config | {"rope_scaling": {"rope_type": "explicit", "frequencies": frequencies.tolist()}}
+
+
+def _with_deepseeks_gain(scaling: Config | None, header: Header) -> Config | None:
+    """The config of R1-0528-Qwen3-8B has an attn_factor that exactly cancels YaRN's gain. Its early
+    GGUF files, Ollama's among them, have lost that. Qwen's own models do want the gain."""
+    if (
+        not scaling
+        or scaling["rope_type"] != "yarn"
+        or header.keys["general.architecture"] != "qwen3"
+    ):
+        return scaling
+    tokens = Keys(header).get("tokenizer.ggml.tokens", Strings)
+    is_deepseeks = "<｜Assistant｜>" in tokens.decode()
+    says_gain = "qwen3.rope.scaling.yarn_attn_factor" in header.keys
+    return scaling | {"attention_factor": 1.0} if is_deepseeks and not says_gain else scaling
 
 
 def _scaling(keys: Keys) -> Config | None:

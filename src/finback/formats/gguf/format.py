@@ -25,11 +25,16 @@ from finback.formats.gguf.container import Header
 from finback.formats.gguf.tensors import Shard, Tensor, decoded, named_weights
 from finback.formats.gguf.vocabulary import end_tokens, read_tokenizer
 from finback.formats.source import Source
+from finback.options.foreign.llama_cpp import with_own_penalties
 from finback.options.loading import Precision
 from finback.options.sampling import SamplingParams
 from finback.quant.encoding import Encoding, Floats, to_floats
 
-_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_SAMPLING = {
+    "temperature": "temp",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 # By general.file_type, the mixtures that are not named after their commonest type.
 _MIXTURES = {
@@ -137,6 +142,7 @@ def _precision(main: Encoding) -> Precision:
 
 def _sampling(header: Header) -> SamplingParams:
     try:
-        return SamplingParams(**Keys(header, "general.sampling.").renamed(_SAMPLING))
+        given = Keys(header, "general.sampling.").renamed(_SAMPLING)
+        return SamplingParams(**with_own_penalties(given))
     except InputError as error:
         raise InputError(f"{header.origin}: {error}") from None

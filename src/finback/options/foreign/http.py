@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from finback.errors import InputError
+from finback.options.foreign.llama_cpp import with_own_penalties
 from finback.options.sampling import Effort
 
 _LENGTHS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict", "max_new_tokens")
@@ -58,8 +59,7 @@ def translated(body: dict[str, Any]) -> dict[str, Any]:
     """A value of a wrong type is moved all the same, to be refused under Finback's name for it."""
     body = {key: value for key, value in body.items() if value is not None}
     _set_least(body, "max_tokens", [body.pop(name) for name in _LENGTHS if name in body])
-    if "repeat_penalty" in body:
-        body.setdefault("repetition_penalty", body.pop("repeat_penalty"))
+    body = with_own_penalties(body)
     if body.get("top_p") == 0:  # which leaves only the likeliest token
         body |= {"top_p": 1, "top_k": 1}
     _translate_thinking(body)

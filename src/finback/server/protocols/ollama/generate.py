@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from finback.chat.prompt import Prompt
 from finback.errors import InputError
 from finback.generation.events import Event
+from finback.options.foreign.llama_cpp import USUAL_WINDOW
 from finback.runners.base import Logprobs
 from finback.server.errors import ApiError
 from finback.server.errors import Json as JsonResponse
@@ -142,6 +143,8 @@ class _Chat(TranslatedResponse):
         options = dict(asked.options or {})
         if options.get("seed") == -1:
             del options["seed"]
+        if options.get("presence_penalty") or options.get("frequency_penalty"):
+            options.setdefault("repeat_last_n", USUAL_WINDOW)
         form = {"type": "object"} if asked.format == "json" else asked.format or None
         own = {
             "model": asked.model,

@@ -68,7 +68,6 @@ class Body(_Sampling):
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
     best_of: int | None = Field(None, description="Accepted if it equals n.")
     max_completion_tokens: int | None = Field(None, description="The same as max_tokens.")
-    min_tokens: Annotated[int, Field(ge=0)] | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | Json[dict[str, Any]] | None = None

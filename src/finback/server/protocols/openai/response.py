@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 from finback.chat.prompt import Prompt
@@ -45,9 +44,6 @@ class OpenAiResponse(GenerationResponse):
     def replies_to(
         self, prompt: Prompt, params: SamplingParams, *, prompt_only: bool = False
     ) -> Sequence[Generation]:
-        if self._body.min_tokens:
-            length = min(len(prompt.tokens), params.truncate_prompt_tokens or len(prompt.tokens))
-            params = replace(params, min_length=length + self._body.min_tokens)
         return self.generations(prompt, params, self._n, prompt_only=prompt_only)
 
     def prepare(self) -> list[Generation]:

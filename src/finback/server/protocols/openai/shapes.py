@@ -69,7 +69,7 @@ class ChatChoice(TypedDict):
     delta: NotRequired[Message]  # in a stream
     logprobs: ChatLogprobs | None
     finish_reason: str | None
-    thinking_ended: NotRequired[str]  # model, budget, time, user, loop or context
+    thinking_ended: NotRequired[str]  # model, budget, time, user, loop, context or max_tokens
     vote: NotRequired[Vote]
 
 

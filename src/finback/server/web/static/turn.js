@@ -17,6 +17,7 @@ const CUTS = {
   user: "until you asked for the answer",
   loop: "until it began to repeat itself",
   context: "until the context was nearly full",
+  max_tokens: "until the answer needed the remaining tokens",
 };
 
 /** Why a reply ended, if not in the ordinary way. */

@@ -1,0 +1,236 @@
+"""Calls in which each argument is a key and a value between tags, as GLM's and Qwen3-Coder's are.
+
+A value that is a string has no quotes, and any other is JSON, so only the function's schema can
+tell "7" from 7. A string that must match a pattern or a format is held to JSON, quotes and all.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from finback.chat.formats.base import ChatFormat
+from finback.chat.formats.markup import CallMarkup, JsonStrings, Literals
+from finback.chat.messages import ToolCall, Turn
+from finback.chat.references import Schema, resolved, without_notes
+from finback.tokenizer.tokenizer import partial_match
+
+if TYPE_CHECKING:
+    from finback.chat.arguments import ArgumentRules
+
+_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_ANY = frozenset({"string", "null", *_TYPES.values()})
+_LENGTHS = {"minLength", "maxLength"}
+_MOST_DEPTH = 8  # of choices within choices, which references can make endless
+
+
+@dataclass(frozen=True)
+class _Values:
+    """All that a schema allows, where that is whole types and a list of constants."""
+
+    types: frozenset[str] = frozenset()
+    constants: tuple[Any, ...] = ()
+    length: tuple[int, int | None] = (0, None)  # of a string
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return self.types | set(map(_type_of, self.constants))
+
+    def as_json(self, text: str) -> str:
+        with suppress(ValueError, RecursionError):
+            kind = _type_of(value := json.loads(text, parse_constant=_refuse))
+            kinds = {kind, "number"} if kind == "integer" else {kind}
+            is_listed = any(_type_of(each) == kind and each == value for each in self.constants)
+            if kind != "string" and (kinds & self.types or is_listed):
+                return text.strip()
+        return _json(text)
+
+
+def _values(schema: Any, root: Schema, depth: int = 0) -> _Values | None:
+    own = without_notes(resolved({} if schema is True else schema, root))
+    if own is None or depth > _MOST_DEPTH:
+        return None
+    if own.keys() == {"anyOf"}:
+        found = [_values(each, root, depth + 1) for each in own["anyOf"]]
+        if len(choices := list(filter(None, found))) < len(found):
+            return None
+        return _Values(
+            frozenset().union(*(each.types for each in choices)),
+            tuple(constant for each in choices for constant in each.constants),
+            next((each.length for each in choices if "string" in each.types), (0, None)),
+        )
+    given = own.get("type", _ANY)
+    types = frozenset([given] if isinstance(given, str) else given)
+    if own.keys() - {"type"} in ({"enum"}, {"const"}):
+        types |= {"integer"} if "number" in types else set()
+        listed = own["enum"] if "enum" in own else [own["const"]]
+        return _Values(constants=tuple(each for each in listed if _type_of(each) in types))
+    if own.keys() <= {"type", *_LENGTHS}:
+        return _Values(types, length=(own.get("minLength", 0), own.get("maxLength")))
+    return None
+
+
+def _unquoted(schema: Any, root: Schema) -> _Values | None:
+    """None for a value that is written as JSON."""
+    values = _values(schema, root)
+    return values if values and "string" in values.kinds else None
+
+
+def _members(parameters: Schema | None) -> tuple[Schema, dict[str, Any], Any]:
+    """A function's schema, those of its keys, and that of any other key or False."""
+    own = resolved(parameters or {"properties": {}}, parameters or {})
+    others = own.get("additionalProperties", "properties" not in own)
+    unlisted = dict.fromkeys(own.get("required", ()), others or True)
+    return own, unlisted | own.get("properties", {}), others
+
+
+class _Reader:
+    def __init__(self, markup: "TaggedCalls", parameters: Schema | None) -> None:
+        self.done, self._markup = False, markup
+        self._root, (_, self._listed, self._others) = parameters or {}, _members(parameters)
+        self._separator = "{"
+        self._in_value = False
+        self._values: _Values | None = None
+        self._strings = JsonStrings()
+        self._held: list[str] = []  # of a value whose type its end will show
+
+    def feed(self, text: str) -> tuple[str, str]:
+        if self._in_value:
+            return self._read_text(self._values, text) if self._values else self._read_json(text)
+        markup = self._markup
+        if (pairs := text.removeprefix(markup.end)).startswith(markup.last):
+            self.done = True
+            return "{}" if self._separator == "{" else "}", pairs
+        key, found, rest = pairs.removeprefix(markup.key).partition(markup.value)
+        if not (found and pairs.startswith(markup.key)):
+            return "", text
+        self._values = _unquoted(self._listed.get(key, self._others), self._root)
+        separator, self._separator, self._in_value = self._separator, ", ", True
+        quote = '"' if self._values and self._values.kinds == {"string"} else ""
+        return f"{separator}{_json(key)}: {quote}", rest
+
+    def _read_json(self, text: str) -> tuple[str, str]:
+        for index, character in enumerate(text):
+            if self._strings.is_outside(character) and character == self._markup.end[0]:
+                self._in_value = False
+                return text[:index], text[index:]
+        return text, ""
+
+    def _read_text(self, values: _Values, text: str) -> tuple[str, str]:
+        piece, ended, _ = text.partition(self._markup.end)
+        piece = piece if ended else text[: len(text) - partial_match(text, [self._markup.end])]
+        self._in_value, rest = not ended, text[len(piece) :]
+        if values.kinds == {"string"}:
+            return _json(piece)[1 : None if ended else -1], rest
+        self._held.append(piece)
+        if not ended:
+            return "", rest
+        whole, self._held = "".join(self._held), []
+        return values.as_json(whole), rest
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggedCalls(CallMarkup):
+    """An argument is `key` KEY `value` VALUE `end`."""
+
+    key: str
+    value: str
+    end: str
+
+    def write_call(self, call: ToolCall, index: int) -> str:
+        arguments: Any = call.arguments
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+        pairs = _as_object(arguments).items()
+        written = (self.key + key + self.value + _written(v) + self.end for key, v in pairs)
+        return call.name + self.middle + "".join(written)
+
+    def read_name(self, text: str) -> tuple[str, str] | None:
+        if self.middle:
+            return super().read_name(text)
+        name, tag, rest = text.partition("<")
+        return (name, tag + rest) if tag else None
+
+    def argument_reader(self, parameters: Schema | None) -> _Reader:
+        return _Reader(self, parameters)
+
+    def argument_rule(
+        self, rules: "ArgumentRules", parameters: Schema | None, literals: Literals
+    ) -> str:
+        (own, listed, others), root = _members(parameters), rules.begin(parameters)
+
+        def pair(key: str, schema: Any) -> str:
+            values = _unquoted(schema, root)
+            opening, middle, closing = map(literals.exact, (self.key, self.value, self.end))
+            value = (
+                _text_rule(values, rules, self.end, closing)
+                if values
+                else f"{rules.rule(schema)} {closing}"
+            )
+            return f"{opening} {key} {middle} {value}"
+
+        keys = {key: _json(key) for key in listed}
+        other = others is not False and pair(rules.lexeme(r"/[^<>\n]+/", keys.values()), others)
+        pairs = {key: pair(keys[key], each) for key, each in listed.items() if each is not False}
+        return rules.any_order(pairs, own.get("required", ()), other or None)
+
+    def unenforced(self, parameters: Schema) -> str | None:
+        own = without_notes(_members(parameters)[0]) or {}
+        enforced = {"type", "properties", "required", "additionalProperties"}
+        return min(own.keys() - enforced, default=None)
+
+
+def _text_rule(values: _Values, rules: "ArgumentRules", end: str, closing: str) -> str:
+    """A value and its `end`, for which `closing` is the rule."""
+    is_token = closing != _json(end)
+    constants = [_written(constant) for constant in values.constants]
+    choices = []
+    if "string" in values.types:
+        (least, most), tag = values.length, re.sub("([/|])", r"\\\1", end).replace("\n", r"\n")
+        text = f"(?s:.{{{max(least, 1)},{'' if most is None else most}}})"
+        if most != 0 and is_token:
+            choices.append(f"{rules.lexeme(f'/{text}/', [f'/(?s:.*){tag}(?s:.*)/'])} {closing}")
+        elif most != 0:  # one lexeme, since the lexer would not give back the start of the end
+            choices.append(rules.lexeme(f"/{text}{tag}/", [f"/(?s:.*){tag}(?s:.+)/"]))
+        constants += [""] * (not least) + ["null"] * ("null" in values.types)
+    elif values.types:
+        choices.append(f"{rules.rule({'type': sorted(values.types)})} {closing}")
+    choices += [f"{_json(each)} {closing}" if is_token else _json(each + end) for each in constants]
+    return f"({' | '.join(choices)})"
+
+
+def _type_of(value: Any) -> str:
+    return "null" if value is None else _TYPES.get(type(value), "string")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _written(value: Any) -> str:
+    return value if isinstance(value, str) else _json(value)
+
+
+def _as_object(arguments: Any) -> Mapping[str, Any]:
+    """Those of a call that was cut short are still text."""
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+class TaggedFormat(ChatFormat):
+    def template_turns(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+        def with_object(call: dict[str, Any]) -> dict[str, Any]:
+            function = call["function"]
+            return call | {"function": function | {"arguments": _as_object(function["arguments"])}}
+
+        return [
+            turn | {"tool_calls": list(map(with_object, turn["tool_calls"]))}
+            if "tool_calls" in turn
+            else turn
+            for turn in turns
+        ]

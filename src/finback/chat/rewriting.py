@@ -1,0 +1,109 @@
+"""Rewriting a JSON schema into what its writer meant."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from finback.chat.references import Schema, resolved
+
+_COMBINATIONS = ("allOf", "anyOf", "oneOf")
+SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", *_COMBINATIONS}
+NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")]
+# With any of these, a schema says for itself which other keys an object may have.
+_ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
+_ABOUT_OTHER_KEYS |= {"propertyNames", "minProperties"}
+
+
+def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """With each schema in it changed. A property or a constant may be named like a keyword."""
+    if isinstance(schema, list | tuple):
+        return [rewritten(each, change) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    own = dict(schema)
+    for key, value in schema.items():
+        if key in SUBSCHEMAS:
+            own[key] = rewritten(value, change)
+        elif key in NAMED_SUBSCHEMAS and isinstance(value, Mapping):
+            own[key] = {name: rewritten(each, change) for name, each in value.items()}
+    return change(own)
+
+
+def normalized(schema: Schema) -> Schema:
+    """In today's draft of JSON Schema, and with numbers where they were typed as strings."""
+
+    def change(own: dict[str, Any]) -> dict[str, Any]:
+        for key in (*BOUNDS, *_COUNTS):
+            with suppress(KeyError, TypeError, ValueError, RecursionError):
+                if type(number := json.loads(own[key], parse_constant=str)) in (int, float):
+                    own[key] = number
+        for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+            if isinstance(own.get(exclusive), bool) and own.pop(exclusive) and bound in own:
+                own[exclusive] = own.pop(bound)
+        if isinstance(own.get("items"), list):
+            own["prefixItems"], own["items"] = own["items"], own.pop("additionalItems", True)
+        return own
+
+    result: Schema = rewritten(schema, change)
+    return result
+
+
+def with_only_listed_keys(root: Schema) -> Schema:
+    """Forbids other keys in each object that lists its properties and says nothing of others.
+
+    The standard allows them, but a model that may invent keys can go on until its tokens run out.
+    Where several schemas describe one object, it may have the keys that any of them lists.
+    """
+    schemas: list[dict[str, Any]] = []
+
+    def collect(own: dict[str, Any]) -> dict[str, Any]:
+        schemas.append(own)
+        return own
+
+    closed: Schema = rewritten(root, collect)
+    objects = [_parts(s, closed) for s in schemas if _combines(s) or "properties" in s]
+    # Closing a schema that describes only a part of its object would forbid the other parts.
+    partial = {id(part) for parts in objects for part in parts[1:]}
+    for whole, *others in objects:
+        parts = [whole, *others]
+        if id(whole) in partial or any(part.keys() & _ABOUT_OTHER_KEYS for part in parts):
+            continue
+        listed = [part.get("properties", {}) for part in parts]
+        if all(isinstance(each, Mapping) for each in listed) and any(listed):
+            names = chain(*listed, *map(_required, parts))
+            whole["properties"] = {name: listed[0].get(name, True) for name in names}
+            whole["additionalProperties"] = False
+    return closed
+
+
+def _combines(schema: Schema) -> bool:
+    """Whether more than one schema applies to its value at once."""
+    members = schema.get("allOf")
+    count = len(members) if isinstance(members, list) else 0
+    others = schema.keys() & {"properties", "required", "$ref", "anyOf", "oneOf"}
+    return count + len(others) - ({"properties", "required"} <= others) > 1
+
+
+def _parts(schema: dict[str, Any], root: Schema) -> list[dict[str, Any]]:
+    """A schema, and all that it combines or refers to."""
+    parts, seen = [schema], {id(schema)}
+    for part in parts:
+        members = [m for key in _COMBINATIONS if isinstance(part.get(key), list) for m in part[key]]
+        if (target := resolved(reference := {"$ref": part.get("$ref")}, root)) is not reference:
+            members.append(target)
+        for member in members:
+            if isinstance(member, dict) and id(member) not in seen:
+                seen.add(id(member))
+                parts.append(member)
+    return parts
+
+
+def _required(schema: Schema) -> list[str]:
+    names = schema.get("required")
+    return (
+        [name for name in names if isinstance(name, str)] if isinstance(names, list | tuple) else []
+    )
