@@ -43,19 +43,17 @@ def replies(llm: LLM, questions: list[str], **options: object) -> list[Reply]:
         )
 
 
+def fixed(share: float, max_tokens: int) -> int:
+    return int(share * max_tokens)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, nargs="?", help="without it, everyday requests")
     parser.add_argument("--model", default="smollm3-3b")
-    parser.add_argument("--questions", type=int, default=32)
+    parser.add_argument("--questions", type=int, default=24)
     parser.add_argument("--max-tokens", type=int, nargs="+", default=[256, 512])
-    parser.add_argument(
-        "--shares",
-        type=float,
-        nargs="+",
-        default=[0, steering.ANSWER_SHARE],
-        help="0 is the plain cut",
-    )
+    parser.add_argument("--shares", type=float, nargs="+", default=[], help="0 is the plain cut")
     arguments = parser.parse_args()
     llm, questions, answers = LLM(arguments.model), EVERYDAY, []
     if arguments.gsm8k:
@@ -67,10 +65,12 @@ def main() -> None:
         + "|---" * 5
         + "|"
     )
+    rules = {share: partial(fixed, share) for share in arguments.shares}
+    rules["default"] = steering.kept_for_answer
     for max_tokens in arguments.max_tokens:
-        for share in arguments.shares:
-            steering.ANSWER_SHARE = share
-            said = replies(llm, questions, max_tokens=max_tokens, reserve_answer=share > 0)
+        for share, rule in rules.items():
+            steering.kept_for_answer = rule
+            said = replies(llm, questions, max_tokens=max_tokens, reserve_answer=share != 0)
             answered = sum(bool(reply.text.strip()) for reply in said)
             finished = sum(reply.finish_reason == "stop" for reply in said)
             right = sum(mark.flexible for mark in map(mark_chat, (r.text for r in said), answers))

@@ -35,7 +35,7 @@ WAYS = {"By default": (PROMPT, True), "Pasted in": (PASTED, False), "Hidden": (P
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="smollm3-3b")
-    parser.add_argument("--max-tokens", type=int, default=400)
+    parser.add_argument("--max-tokens", type=int, default=300)
     arguments = parser.parse_args()
     llm, fields = LLM(arguments.model), list(Booking.model_fields)
     llm.chat("Hello", SamplingParams(max_tokens=1))  # so that all share the system prompt

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _ANSWER_TOKENS = 1024  # the most that is kept free for the answer
 _CONTEXT_SHARE = 0.25  # of what the prompt leaves of the context, if that is less
-ANSWER_SHARE = 0.5  # the same of max_tokens; benchmarks/answer_share.py compares it with others
+_USUAL_ANSWER = 256  # tokens
 _LEAST_TOKENS = 8  # in which a thought can be opened and closed, and an answer begun
 # The model picks its own tokens even for text that is fixed, so no mask calls our tokenizer.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}'
@@ -127,5 +127,11 @@ def _token_limits(
     if max_tokens == room:
         limits["context"] = room - min(_ANSWER_TOKENS, int(room * _CONTEXT_SHARE))
     elif params.reserve_answer and max_tokens >= _LEAST_TOKENS and not has_own_limit:
-        limits["max_tokens"] = max_tokens - min(_ANSWER_TOKENS, int(max_tokens * ANSWER_SHARE))
+        limits["max_tokens"] = max_tokens - kept_for_answer(max_tokens)
     return limits
+
+
+def kept_for_answer(max_tokens: int) -> int:
+    """Half, or up to three quarters where half would cut a usual answer short, which costs more
+    than a short thought does. benchmarks/answer_share.py compares this with fixed shares."""
+    return min(max(max_tokens // 2, _USUAL_ANSWER), max_tokens * 3 // 4, _ANSWER_TOKENS)
