@@ -115,6 +115,9 @@ _ALL["glm"] = (
 _ALL["glm-even"] = ("glm4_moe_lite", _GLM | {k: v for k, v in EVEN.items() if k != "head_dim"})
 
 
+_NO_THOUGHTS = dummy.TEMPLATE.replace("<think>\\n", "").replace(".split('</think>')[-1]", "")
+
+
 def save(name, folder, **more):
     import torch
     import transformers
@@ -130,7 +133,9 @@ def save(name, folder, **more):
         if tensor.endswith("correction_bias"):
             torch.nn.init.normal_(bias, std=0.1)
     model.save_pretrained(folder)
-    write_tokenizer(folder, dummy.byte_tokenizer(MARKERS, TOKENS))
+    # A template that speaks of thoughts would make LongRoPE's long factors the default.
+    template = _NO_THOUGHTS if name.startswith("phi4-mini") else dummy.TEMPLATE
+    write_tokenizer(folder, dummy.byte_tokenizer(MARKERS, TOKENS), template)
     return folder
 
 
