@@ -85,6 +85,7 @@ class Unfusable(Llama):
 
 def test_a_swiglu_that_cannot_be_fused(folder, runner, monkeypatch):
     tiny.edit_json(folder / "config.json", model_type="llama")
+    tiny.edit_weights(folder, lambda held: [v.fill(0) for k, v in held.items() if "bias" in k])
     wanted = LLM(folder, precision="fp32", runner=runner).logits(TOKENS)
     monkeypatch.setitem(FAMILIES, "llama", Unfusable)
     with LLM(folder, precision="fp32", runner=runner) as llm:

@@ -49,7 +49,10 @@ def test_thinking_under_each_template(script, template, whole_tags):
         ({"stop": "3*1"}, ("Let me see.", "It is 1", "stop")),
         ({"stop": [".", "s"]}, ("Let me see.", "It i", "stop")),
         ({"stop": "17.0"}, ("Let me see.", "It is 13*17.", "stop")),
-        ({"stop": "is 14", "max_tokens": 9}, ("Let me see.", "It is", "length")),
+        (
+            {"stop": "is 14", "max_tokens": 9, "reserve_answer": False},
+            ("Let me see.", "It is", "length"),
+        ),
         ({"ignore_eos": True, "max_tokens": 16}, ("Let me see.", "It is 13*17.It is", "length")),
     ],
 )

@@ -13,8 +13,12 @@ def test_yarn_in_a_qwen3_gguf_has_deepseeks_gain_only_with_deepseeks_tokens(
     tiny_model, tmp_path, marker, gain
 ):
     folder = tiny.copy(tiny_model("qwen3-even"), tmp_path / "model")
-    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-    tiny.edit_json(folder / "config.json", rope_parameters=yarn | {"rope_theta": 1e6})
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    tiny.edit_json(
+        folder / "config.json",
+        rope_parameters=yarn | {"rope_theta": 1e6},
+        max_position_embeddings=131072,
+    )
     text = (file := folder / "tokenizer.json").read_text(encoding="utf-8")
     file.write_text(text.replace("<｜Assistant｜>", marker), encoding="utf-8")
     gguf = gguf_files.write(folder, tmp_path / "model.gguf", Type.F16)

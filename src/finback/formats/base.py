@@ -198,8 +198,8 @@ def _layer_of(tensor: str) -> str | None:
 
 
 def _is_zero_bias(tensor: str, weights: Weights) -> bool:
-    """AutoGPTQ writes one for every matrix."""
-    return tensor.endswith(".bias") and not weights.floats(tensor).any()
+    """It changes nothing. AutoGPTQ writes one for every matrix."""
+    return tensor.endswith("bias") and not weights.floats(tensor).any()
 
 
 @dataclass(frozen=True)

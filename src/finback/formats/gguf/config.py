@@ -204,6 +204,7 @@ def _with_deepseeks_gain(scaling: Config | None, header: Header) -> Config | Non
     if (
         not scaling
         or scaling["rope_type"] != "yarn"
+        or (scaling["factor"], scaling.get("original_max_position_embeddings")) != (4, 32768)
         or header.keys["general.architecture"] != "qwen3"
     ):
         return scaling
