@@ -115,7 +115,8 @@ _ALL["glm"] = (
 _ALL["glm-even"] = ("glm4_moe_lite", _GLM | {k: v for k, v in EVEN.items() if k != "head_dim"})
 
 
-_NO_THOUGHTS = dummy.TEMPLATE.replace("<think>\\n", "").replace(".split('</think>')[-1]", "")
+# It renders as usual, since Jinja joins adjacent strings, but its source never says "think".
+_NO_THOUGHTS = dummy.TEMPLATE.replace("think", "thi' 'nk")
 
 
 def save(name, folder, **more):
