@@ -149,13 +149,16 @@ class _Translator:
                 return f"{assignment}{{% if {name} %}}"
             case ["range", *rest]:
                 return self._range(rest)
-            case ["else", *rest]:
+            case ["else"]:
                 self.blocks[-1].dot = self.blocks[-2].dot
-                if rest[:1] == ["if"]:
-                    return f"{{% elif {self._pipeline(rest[1:])} %}}"
-                return {0: "{% else %}"}[len(rest)]
-            case ["end"]:
-                return self.blocks.pop(-1 if len(self.blocks) > 1 else 1).closing
+                return "{% else %}"
+            case ["else", "if", *condition]:
+                self.blocks[-1].dot = self.blocks[-2].dot
+                return f"{{% elif {self._pipeline(condition)} %}}"
+            case ["end"] if len(self.blocks) > 1:
+                return self.blocks.pop().closing
+            case ["else" | "end", *_]:
+                raise ValueError
             case ["break" | "continue" as word]:
                 return f"{{% {word} %}}"
             case [variable, ":=", *value]:

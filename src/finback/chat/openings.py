@@ -44,9 +44,8 @@ class Openings:
     def canonical(self, found: re.Match[str]) -> str:
         """An opening and all that follows it, as the grammar reads them."""
         rest = found.string[found.end() :]
-        return (
-            self.bare(found["name"]) + rest if found["name"] else found[0].removeprefix(REAL) + rest
-        )
+        opening = self.bare(found["name"]) if found["name"] else found[0].removeprefix(REAL)
+        return opening + rest
 
     def partial_match(self, text: str) -> int:
         """The length of the longest end of `text` that may become an opening."""

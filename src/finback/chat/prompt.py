@@ -30,7 +30,7 @@ class Prompt:
     phase: Phase = Phase.ANSWER  # in which the reply begins
     may_think: bool = False  # the template leaves it to the model to open a thought
     must_think: bool = False  # Finback opens it, since the model may skip it
-    might_think: bool = False  # nothing in its files says whether the model opens one
+    thinking_unknown: bool = False  # nothing in its files says whether the model opens one
     tools: Tools | None = None  # those that it offers
     is_chat: bool = False  # and not raw text, whose reply may hold any of the model's markers
 
@@ -64,7 +64,8 @@ class PromptBuilder:
         uses_tags = self.format.think in sources or self.format.end_think in sources
         self.thinks = self.format.thinks or self.format.think in tokenizer.markers or uses_tags
         self._always_thinks = self.thinks and self.format.always_thinks
-        self._uses_tags = uses_tags
+        # Whether its template or its format gives it a thought, or may.
+        self.reasons = self.format.thinks or self._always_thinks or uses_tags
         self._has_switch = "enable_thinking" in (self.source or "")
         self._writer = (
             ChatWriter(template, tokenizer, self.format, thinks=self.thinks) if template else None
@@ -76,13 +77,9 @@ class PromptBuilder:
     @cached_property
     def expects_thought(self) -> bool:
         """Tags alone prove nothing: Qwen3-Instruct has their tokens, and never thinks."""
-        asks = self._uses_tags and self._writer and self._writer.conventions.asks_for_thought
-        return bool(self.format.thinks or self._always_thinks or asks)
-
-    @property
-    def reasons(self) -> bool:
-        """Whether its template or its format gives it a thought, or may."""
-        return self.format.thinks or self._always_thinks or self._uses_tags
+        if self.format.thinks or self._always_thinks:
+            return True
+        return bool(self.reasons and self._writer and self._writer.conventions.asks_for_thought)
 
     @property
     def turn_end(self) -> int | None:
@@ -171,7 +168,7 @@ class PromptBuilder:
             self._encode(text + start),
             phase,
             may_think=is_open and self.expects_thought,
-            might_think=is_open and self._uses_tags and not self.expects_thought,
+            thinking_unknown=is_open and self.reasons and not self.expects_thought,
             tools=tools,
             is_chat=True,
         )

@@ -71,7 +71,6 @@ def given_schema(given: Any) -> tuple[Schema, bool]:
 
 def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
     """Without what no grammar can hold. A `strict` schema is refused instead."""
-    check_size(schema)
     param = what if what == "json_schema" else "tools"
 
     def without_fragile(own: dict[str, Any]) -> dict[str, Any]:

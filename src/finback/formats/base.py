@@ -180,7 +180,14 @@ class Checkpoint:
                     f"config calls for {list(shape)}. {_ADVICE}"
                 )
         spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
-        spare = [name for name in spare if not name.endswith(_MAY_BE_SPARE)]
+        if spare := [name for name in spare if not name.endswith(_MAY_BE_SPARE)]:
+            self._refuse_unread_layer_tensors(spare, wanted, weights)
+            log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
+        return replace(weights, origin=self.name)
+
+    def _refuse_unread_layer_tensors(
+        self, spare: list[str], wanted: Shapes, weights: Weights
+    ) -> None:
         layers = set(map(_layer_of, wanted)) - {None}
         for name in spare:
             if _layer_of(name) in layers and not _is_zero_bias(name, weights):
@@ -188,9 +195,6 @@ class Checkpoint:
                     f"{self.name} has the tensor {name}, which a {self.config.get('model_type')} "
                     f"model does not have, so it is another architecture. {_ADVICE}"
                 )
-        if spare:
-            log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
-        return replace(weights, origin=self.name)
 
 
 def _layer_of(tensor: str) -> str | None:
@@ -198,7 +202,7 @@ def _layer_of(tensor: str) -> str | None:
 
 
 def _is_zero_bias(tensor: str, weights: Weights) -> bool:
-    """It changes nothing. AutoGPTQ writes one for every matrix."""
+    """Whether a tensor is a bias of zeros, such as AutoGPTQ writes for every matrix."""
     return tensor.endswith("bias") and not weights.floats(tensor).any()
 
 

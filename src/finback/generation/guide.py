@@ -63,7 +63,7 @@ class ReplyGuide(Guide):
             self._force(self._format.open_thought())
         # Where it is not known whether the model thinks, a grammar lets it open a thought first.
         opening = self._tokenizer.marker_ids.get(self._format.think)
-        self._opening = opening if prompt.might_think and self._constrains_answer else None
+        self._opening = opening if prompt.thinking_unknown and self._constrains_answer else None
         if prompt.phase is Phase.CLOSED:
             self._ban_tags()
         self._update_constraint()

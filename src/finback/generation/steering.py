@@ -115,9 +115,8 @@ def _token_limits(
 ) -> dict[Ending, int]:
     """The most tokens of thought, by what sets them."""
     limits: dict[Ending, int] = {}
-    if (
-        params.think == "off"
-    ):  # for a model that opens a thought which its template has no switch for
+    # A model may open a thought that its template has no switch for.
+    if params.think == "off":
         budget = 0
     if budget is not None:
         limits["budget"] = min(budget, 2 * room)  # a float must be able to hold it
@@ -132,6 +131,9 @@ def _token_limits(
 
 
 def kept_for_answer(max_tokens: int) -> int:
-    """Half, or up to three quarters where half would cut a usual answer short, which costs more
-    than a short thought does. benchmarks/answer_share.py compares this with fixed shares."""
+    """Returns how many of max_tokens are kept for the answer.
+
+    That is half, or up to three quarters where half would cut a usual answer short, which costs
+    more than a short thought does. benchmarks/answer_share.py compares this with fixed shares.
+    """
     return min(max(max_tokens // 2, _USUAL_ANSWER), max_tokens * 3 // 4, _ANSWER_TOKENS)

@@ -14,7 +14,7 @@ import numpy as np
 from finback.formats.base import Weights
 from finback.graph.graph import Graph
 from finback.graph.ops import Attention, Cached, Linear, Node, Norm, Param, Value
-from finback.quant.encoding import Floats, to_floats
+from finback.quant.encoding import Floats
 
 _FP8_ROUNDING = 0.027  # e4m3's relative error, as a root mean square
 _INT8_ROUNDING = 1 / 127 / 12**0.5  # the same, relative to the largest channel
@@ -37,7 +37,7 @@ def with_8_bit_cache(graph: Graph, dtype: Literal["fp8", "int8"], weights: Weigh
 
     def read(param: Param) -> Floats:
         assert weights
-        return to_floats(weights[param.name].rows(0, param.shape[0]))
+        return weights.floats(param.name)
 
     def choose(node: Node) -> Node:
         if isinstance(node, Attention) and weights:

@@ -19,9 +19,8 @@ from finback.runners.plan import Plan
 
 # These multiply int16 twice as fast as floats. Arm's cores do not.
 _FAST_INT16 = ("avx512", "avxvnni", "avx2")
-_CACHED_BYTES = (
-    1 << 25
-)  # of weights, below which they stay in the CPU's caches however they are read
+# Weights smaller than this stay in the CPU's caches, however they are read.
+_CACHED_BYTES = 1 << 25
 _EXPERT_CACHE_SHARE = 0.85  # of the spare memory; the rest is left to the system
 
 
