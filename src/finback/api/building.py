@@ -95,7 +95,7 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
 
 
 def _graph(checkpoint: Checkpoint, options: ModelOptions, layers: int | None) -> Graph:
-    """As it is run at the folder's context, which picks LongRoPE's factors."""
+    """Builds the model's graph for the folder's context length, which picks LongRoPE's factors."""
     if layers:
         checkpoint = replace(checkpoint, config={**checkpoint.config, "num_hidden_layers": layers})
     config = read_config(checkpoint)

@@ -21,7 +21,7 @@ from finback.options import SamplingParams
 
 
 def checked(reply: Reply, params: SamplingParams, tools: Tools | None, *, is_whole: bool) -> Reply:
-    """With `parsed` if the answer is good, and else with an `error`."""
+    """Returns the reply with `parsed` set if it obeys its schema, or with `error` if not."""
     if tools and reply.tool_calls:
         errors = (_call_error(call, tools) for call in reply.tool_calls)
         return replace(reply, error=next(filter(None, errors), None))
@@ -77,8 +77,8 @@ def _validate(schema: Schema, text: str) -> None:
 
 @cache
 def _validator() -> Any:
-    """One that passes over a keyword which it cannot read: a malformed one, or a pattern such as
-    \\p{L}, which Python lacks and the grammar has enforced."""
+    """Returns a validator class that skips keywords it cannot read: a malformed one, or a pattern
+    such as \\p{L}, which Python lacks and the grammar has enforced."""
     import jsonschema
     from referencing.exceptions import Unresolvable
 

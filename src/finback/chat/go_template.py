@@ -20,7 +20,7 @@ _KEYS = {"ToolName": "name", "ToolCallID": "tool_call_id", "ID": "id", "Defs": "
 
 
 def _printf(arguments: list[str]) -> str:
-    """Only for a literal whose verbs just insert a value."""
+    """Translates a call of printf whose format is a literal with only %s, %v and %d."""
     template, *values = arguments
     texts = re.split("%[svd]", json.loads(template))
     if "%" in "".join(texts):
@@ -80,7 +80,7 @@ _EXCHANGES = """\
 
 
 def to_jinja(source: str, bos: str = "") -> str:
-    """`bos` is written first, unless the template does that itself."""
+    """Translates a Go template into Jinja that begins with `bos`, unless the template has it."""
     pieces = list(_pieces(source))
     opening = f"{{{{ {_literal('' if source.lstrip().startswith(bos) else bos)} }}}}"
     if any(".Messages" in action for _, action in pieces):
@@ -170,7 +170,7 @@ class _Translator:
         return f"{{{{ show({self._pipeline(words)}) }}}}"
 
     def _range(self, words: list[str]) -> str:
-        """Over a list it gives indices and values, and over a map sorted keys and values."""
+        """Translates `range`, which gives a list's indices and values, or a map's sorted items."""
         split = words.index(":=") if ":=" in words else -1
         names = [word for word in words[: max(split, 0)] if word != ","]
         start, items = self._new_variable(self._pipeline(words[split + 1 :]))
@@ -198,7 +198,10 @@ class _Translator:
         return expression
 
     def _up_to_parenthesis(self, words: Iterator[str]) -> str:
-        """In a pipe, each command's result is the next one's last argument."""
+        """Translates a Go pipeline up to its closing parenthesis into a Jinja expression.
+
+        In a pipeline, each command's result is the next one's last argument.
+        """
         function, operands, piped = "", list[str](), list[str]()
         for word in words:
             if word == "|" or word.startswith(")"):
@@ -223,7 +226,7 @@ class _Translator:
 
 
 def _fields(path: str) -> str:
-    """From .ToolCalls to ["tool_calls"]."""
+    """Translates a Go field path such as .ToolCalls into subscripts such as ["tool_calls"]."""
     names = filter(None, path.split("."))
     keys = (_KEYS.get(name) or re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in names)
     return "".join(f"[{_literal(key)}]" for key in keys)

@@ -11,7 +11,10 @@ from finback.options import SamplingParams
 def with_instruction(
     chat: list[Message], params: SamplingParams, tools: Tools | None
 ) -> list[Message]:
-    """It follows the last question, so that all before it stays in the prefix cache."""
+    """Returns the chat with the answer's required form added to the last user message.
+
+    It goes there so that all before it stays in the prefix cache.
+    """
     questions = [index for index, message in enumerate(chat) if message.role == "user"]
     if not questions or (tools and tools.required):
         return chat
@@ -28,7 +31,7 @@ def with_instruction(
 
 
 def _describing_the_form(params: SamplingParams) -> str:
-    """A grammar can only forbid tokens. Unless it is told, the model plans another answer."""
+    """Describes the schema, regex or choices to the model, as a grammar can only forbid tokens."""
     from finback.chat.schemas import check_size, given_schema
 
     check_size([params.regex, params.choice])

@@ -1,4 +1,4 @@
-"""From messages to the tokens of a prompt."""
+"""Turning a chat's messages into the tokens of a prompt."""
 
 import os
 from collections.abc import Sequence
@@ -76,7 +76,7 @@ class PromptBuilder:
 
     @cached_property
     def expects_thought(self) -> bool:
-        """Tags alone prove nothing: Qwen3-Instruct has their tokens, and never thinks."""
+        """Whether the model is known to think. Qwen3-Instruct has the tags, and never does."""
         if self.format.thinks or self._always_thinks:
             return True
         return bool(self.reasons and self._writer and self._writer.conventions.asks_for_thought)
@@ -95,7 +95,8 @@ class PromptBuilder:
         return [end for end in ends if end is not None and end != ids.get(self.format.end_think)]
 
     def prompt(self, messages: Messages, params: SamplingParams | None = None) -> Prompt:
-        """By default a last message from the assistant is continued, and else a new one begins."""
+        """Builds a chat's prompt. By default it continues a last message from the assistant, and
+        else it begins a new one."""
         if (writer := self._writer) is None:
             raise InputError("The model has no chat template. Give one with --chat-template.")
         params, chat = params or SamplingParams(), read_messages(messages)
@@ -129,7 +130,8 @@ class PromptBuilder:
     def _continued(
         self, writer: ChatWriter, chat: list[Message], params: SamplingParams, tools: Tools | None
     ) -> str | None:
-        """As the template writes the last message. None if that would lose its thought."""
+        """Renders the chat with its last message left open, for the model to continue.
+        Returns None if the template would lose that message's thought."""
         last = chat[-1]
         if last.role == "assistant":
             has_thought = last.reasoning or self.format.split_thought(last.content)[0] is not None
@@ -190,7 +192,7 @@ def _continuation(message: Message, format: ChatFormat, escaper: Escaper, *, thi
 
 
 def _phase_after(start: str, format: ChatFormat) -> Phase:
-    """Where a reply stands once it has said `start`."""
+    """Returns the phase of a reply whose text so far is `start`."""
     thought, closed, answer = start.partition(format.end_think)
     if closed:
         return Phase.ANSWER if answer.removeprefix(format.answer).strip() else Phase.CLOSED

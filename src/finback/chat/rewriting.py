@@ -19,7 +19,10 @@ _ABOUT_OTHER_KEYS |= {"propertyNames", "minProperties"}
 
 
 def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """With each schema in it changed. A property or a constant may be named like a keyword."""
+    """Returns a copy of a JSON schema with `change` applied to it and to each subschema.
+
+    Only keywords are followed, since a property or a constant may be named like one.
+    """
     if isinstance(schema, list | tuple):
         return [rewritten(each, change) for each in schema]
     if not isinstance(schema, Mapping):
@@ -34,7 +37,7 @@ def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -
 
 
 def normalized(schema: Schema) -> Schema:
-    """In today's draft of JSON Schema, and with numbers where they were typed as strings."""
+    """Returns the schema in JSON Schema 2020-12, with bounds that were strings as numbers."""
 
     def change(own: dict[str, Any]) -> dict[str, Any]:
         for key in (*BOUNDS, *_COUNTS):

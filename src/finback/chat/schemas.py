@@ -39,14 +39,14 @@ _REAL = {"date": f"^{_DATE}", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}...
 
 
 def answer_schema(given: Any) -> Schema:
-    """As much of `given_schema` as a grammar can enforce."""
+    """Returns the part of a request's json_schema that a grammar can enforce."""
     schema, strict = given_schema(given)
     return enforceable(schema, "json_schema", strict=strict)
 
 
 def given_schema(given: Any) -> tuple[Schema, bool]:
-    """From a schema, a pydantic class, or any of OpenAI's wrappers around a schema: the schema, and
-    whether it is strict."""
+    """Returns a request's JSON schema and whether it is strict. `given` is a schema, a pydantic
+    class, or one of OpenAI's wrappers around a schema."""
     schema, strict = given if isinstance(given, Mapping) else given.model_json_schema(), False
     if schema.get("type") == "json_object":
         schema = {"type": "object"}
@@ -70,7 +70,8 @@ def given_schema(given: Any) -> tuple[Schema, bool]:
 
 
 def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
-    """Without what no grammar can hold. A `strict` schema is refused instead."""
+    """Returns the schema without the keywords that no grammar can hold, or refuses it if `strict`.
+    The caller has checked its size."""
     param = what if what == "json_schema" else "tools"
 
     def without_fragile(own: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +108,8 @@ def check_size(schemas: Any) -> None:
 
 
 def lark_json(schema: Schema, *, lenient: bool = True, compact: bool = False) -> str:
-    """With `compact`, the space after a comma or a colon may be left out."""
+    """Returns the Lark expression for JSON that follows the schema. With `compact`, the space
+    after a comma or a colon may be left out."""
     options = (_COMPACT if compact else _SPACED) | {"lenient": lenient}
     return f"%json {_dumped({**rewritten(schema, _with_real_dates), 'x-guidance': options})}"
 

@@ -54,7 +54,7 @@ class Tools:
         return cls(listed, functions, markup, required, only, several, openings)
 
     def description(self, escaper: Escaper) -> str:
-        """For the system prompt, where the template does not read `tools`."""
+        """Describes the tools for the system prompt, where the template does not read `tools`."""
         functions = escaper.data(list(self.functions.values()), "tools")
         listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
         example = self.markup.write_calls([ToolCall("", "NAME", '{"ARGUMENT": "VALUE"}')])
@@ -69,7 +69,7 @@ class Tools:
 
     @cached_property
     def parameters(self) -> dict[str, Schema | None]:
-        """Of each function that may be called, as far as a grammar can enforce them."""
+        """The schema of each callable function's parameters, as far as a grammar can enforce it."""
         from finback.chat.schemas import check_size, enforceable
 
         check_size([function.get("parameters") for function in self.functions.values()])

@@ -36,7 +36,7 @@ class Settings:
 
     @property
     def digest(self) -> str:
-        """Without max_tokens, so that a run with more of them can finish what ran out."""
+        """A hash of the settings. It omits max_tokens, so a run with more can finish cut rows."""
         params = {name: value for name, value in self.params.items() if name != "max_tokens"}
         return _digest([self.model, self.precision, self.system, params, self.identity])
 

@@ -1,4 +1,4 @@
-"""From a step's work to the flat arrays that a runner takes."""
+"""Turning a step's scheduled work into the flat arrays that a runner takes."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def assemble(
 def sampler_input(
     request: Request, row: int, position: int, drafts: Sequence[int] = ()
 ) -> SamplerInput:
-    """For the token that follows this position, if these drafts are accepted."""
+    """Builds the sampler's input for the token after `position`, given these accepted drafts."""
     sampling = request.sampling
     if position + 1 < request.prompt_length:
         plain, given = Sampling(logprobs=sampling.logprobs), request.tokens[position + 1]

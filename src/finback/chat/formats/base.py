@@ -13,7 +13,7 @@ from finback.tokenizer.tokenizer import Tokenizer
 
 
 class Phase(IntEnum):
-    """Where a reply stands."""
+    """The stage that a reply has reached: before, in or after its thought."""
 
     START = auto()  # the model may open a thought, or answer straight away
     OPENED = auto()  # a thought is open, and has no text yet
@@ -101,7 +101,8 @@ class ChatFormat:
         return self.think + self.padding + thought
 
     def after_thought(self, *, has_tools: bool = False) -> str:
-        """With tools, it is for the model to say whether an answer comes next."""
+        """Returns the text that follows a thought's closing tag. With tools it does not open the
+        answer, since the model may call one instead."""
         return 2 * self.padding + ("" if has_tools else self.answer)
 
     def closed_thought(self, thought: str, *, has_tools: bool = False) -> str:
@@ -130,7 +131,7 @@ class ChatFormat:
         return prompt.rstrip().endswith(self.end_think)
 
     def without_last_tags(self, prompt: str) -> str:
-        """Without the open thought, or the empty one, that it may end with."""
+        """Returns the prompt without the open or empty thought that it may end with."""
         if self.ends_closed(prompt):
             prompt = prompt.rstrip().removesuffix(self.end_think)
         bare = prompt.rstrip()

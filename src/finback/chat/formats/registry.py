@@ -37,6 +37,6 @@ def chat_format_of(tokenizer: Tokenizer, template: str = "") -> ChatFormat:
 
 
 def suggests_thinking(template: str) -> bool:
-    """By the template alone, for when reading the tokenizer would take too long."""
+    """Guesses whether a model thinks from its template alone, as a tokenizer is slow to load."""
     patterns = (each.template for each in CHAT_FORMATS if each.thinks and each.template)
     return "think" in template.lower() or any(re.search(each, template) for each in patterns)

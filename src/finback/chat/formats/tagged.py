@@ -214,7 +214,7 @@ def _written(value: Any) -> str:
 
 
 def _as_object(arguments: Any) -> Mapping[str, Any]:
-    """Those of a call that was cut short are still text."""
+    """Returns a call's arguments as an object. Those of a call that was cut short are text."""
     return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
 
 
