@@ -13,7 +13,7 @@ from support import tiny
 
 from finback import LLM, SamplingParams
 from finback.chat.formats.registry import CHAT_FORMATS
-from finback.formats.registry import FORMATS
+from finback.hub.formats import FORMATS
 from finback.models.deepseek_v3 import DeepSeekV3
 from finback.models.llama import Llama
 from finback.models.registry import FAMILIES

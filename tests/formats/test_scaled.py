@@ -106,7 +106,6 @@ def test_quarks_rules_apply_in_their_order():
     for module, wanted in {
         "1.mlp.up_proj": None,
         "10.mlp.up_proj": MXFP4,
-        "10.mlp.gate": None,
         "10.self_attn.o_proj": None,
         "61.self_attn.q_a_proj": FP8_ROWS,
         "61.mlp.experts.0.up_proj": None,

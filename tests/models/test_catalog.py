@@ -7,7 +7,6 @@ import pytest
 from support import shared
 
 from finback.files.documents import read_object
-from finback.formats import fused
 from finback.formats.tensor_file import StoredTensor
 from finback.hub.catalog import CATALOG
 from finback.models.registry import parse_config
@@ -57,14 +56,13 @@ def their_tensors(settings):
 
 
 def check_tensors(settings):
-    wanted = parse_config(settings, "").graph().shapes
+    config = parse_config(settings, "")
     stored = {
         name: StoredTensor("", name, "BF16", shape, 0, 2 * int(np.prod(shape)))
         for name, shape in their_tensors(settings).items()
     }
-    experts, rest = fused.unstacked(stored, wanted)
-    found = fused.unfused(rest, fused.fusions(wanted, rest)) | experts
-    assert {name: weight.shape for name, weight in found.items()} == wanted
+    found = config.sanitize(stored)
+    assert {name: weight.shape for name, weight in found.items()} == config.graph().shapes
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -66,7 +66,7 @@ def list_models() -> list[LocalModel]:
 
 def pull_model(model: str, revision: str | None) -> str:
     checkpoint = open_checkpoint(model, ModelOptions(revision=revision), refresh=True)
-    if not checkpoint.obstacle:  # or else all its files have come already
+    if not checkpoint.onnx_only_reason:  # or else all its files have come already
         config = read_config(checkpoint)
         checkpoint.weights(config.graph().shapes, config.mtp_modules)
     return checkpoint.name

@@ -1,4 +1,4 @@
-"""What every source of a model becomes."""
+"""The Checkpoint, which every file format is read into, and the lazy weights that it holds."""
 
 import logging
 import math
@@ -22,15 +22,18 @@ log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+CHECK_CONFIG = "Check that the config and the weights belong together."
+
 _SLAB_VALUES = 1 << 20
-_MAY_BE_SPARE: tuple[str, ...] = ("inv_freq", "lm_head.weight", ":keys", ":values")
-# Other engines' scales for FP8 activations and caches, which Finback chooses for itself.
-_MAY_BE_SPARE += tuple(f".{x}_scale" for x in ("q", "k", "v", "kv", "prob", "input", "output"))
-_ADVICE = "Check that the config and the weights belong together."
+# The endings of tensors that a checkpoint may hold although the graph does not read them.
+_MAY_BE_UNUSED: tuple[str, ...] = ("inv_freq", "lm_head.weight", ":keys", ":values")
+# Other engines quantise activations and the KV cache with these. Finback picks its own scales.
+_MAY_BE_UNUSED += tuple(f".{x}_scale" for x in ("q", "k", "v", "kv", "prob", "input", "output"))
+_MAY_BE_UNUSED += (".input_zero_point",)
 
 
 class Weight(Protocol):
-    """A tensor that is read only when asked, and only in part. Safe across threads."""
+    """A tensor that is read lazily, a range of rows at a time. Thread-safe."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -41,42 +44,23 @@ class Weight(Protocol):
     def rows(self, start: int, stop: int) -> Rows: ...
 
 
-@dataclass(frozen=True)
-class RowRange:
-    """Some rows of a weight: one of several projections that were packed, or a rank's share."""
-
-    whole: Weight
-    first: int
-    count: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.count, *self.whole.shape[1:])
-
-    @property
-    def encoding(self) -> Encoding:
-        return self.whole.encoding
-
-    def rows(self, start: int, stop: int) -> Rows:
-        return self.whole.rows(self.first + start, self.first + stop)
-
-
 def slabs(shape: tuple[int, ...], multiple: int = 1) -> Iterator[tuple[int, int]]:
-    """Ranges of rows, a few megabytes each, so that memory never follows the model's size."""
+    """Cuts a tensor into row ranges of a few megabytes, which bounds the memory of a conversion."""
     step = max(1, _SLAB_VALUES // math.prod(shape[1:]) // multiple) * multiple
     return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def fingerprint(files: Iterable[Path]) -> str:
+    """Returns a string that changes when one of the files does, without reading them."""
     return " ".join(f"{f.resolve().name}:{f.stat().st_size}:{f.stat().st_mtime_ns}" for f in files)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Tensors under their Hugging Face names."""
+    """A model's lazy tensors, by their Hugging Face names."""
 
     tensors: Mapping[str, Weight]
-    fingerprint: str  # changes whenever the tensors may have
+    fingerprint: str  # changes whenever the tensors may have changed
     quantize: Quantize = search
     origin: str = "The model"  # for messages
 
@@ -94,7 +78,7 @@ class Weights:
         return to_floats(self.read(name, FP32, start, stop))
 
     def read(self, name: str, encoding: Encoding, start: int, stop: int) -> Rows:
-        """Some rows, in the encoding that they are wanted in."""
+        """Reads a range of a tensor's rows, and converts or quantises them to `encoding`."""
         rows = convert(self[name].rows(start, stop), encoding, self.quantize)
         if not is_finite(rows):
             raise InputError(
@@ -105,7 +89,7 @@ class Weights:
 
 
 class TokenizerConfig(Document):
-    """What Finback reads of tokenizer_config.json."""
+    """The fields of tokenizer_config.json that Finback reads."""
 
     bos_token: str | None = None
     eos_token: str | None = None
@@ -121,8 +105,8 @@ class TokenizerConfig(Document):
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    definition: Callable[[], str]  # reads tokenizer.json, which is too large to keep
-    origin: str  # where that is from, for messages
+    definition: Callable[[], str]  # reads tokenizer.json, which is too large to keep in memory
+    origin: str  # the file that the definition comes from, for messages
     config: TokenizerConfig
     chat_template: str | None
     template_origin: str = "the model"
@@ -131,38 +115,42 @@ class TokenizerFiles:
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    sampling: SamplingParams  # only what the files set
+    sampling: SamplingParams  # only the fields that the model's files set
     stop_tokens: frozenset[int]
-    max_length: int | None = None  # the default context, where it is less than the model has
+    max_length: int | None = None  # the default context, if shorter than the model's maximum
     stop: tuple[str, ...] = ()
-    system: str | None = None  # for a chat that has no system message
-    examples: tuple[tuple[str, str], ...] = ()  # roles and texts that go before every chat
+    system: str | None = None  # the system prompt of a chat that has none
+    examples: tuple[tuple[str, str], ...] = ()  # (role, text) pairs that go before every chat
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    name: str  # a Hub id or a folder: what `finback models` knows it by
-    location: str | Path = ""  # what opens it again, from any process
+    """A model's config, tokenizer and lazy weights, whichever file format they come from."""
+
+    name: str  # the Hub id or path under which `finback models` lists it
+    location: str | Path = ""  # the argument that opens it again, in any process
     config: Mapping[str, Any]  # as in config.json, whatever the file format
     config_origin: str  # for messages
     generation: GenerationConfig
     tokenizer: TokenizerFiles
     # Opening the weights may download them, so it waits until the model is known to fit.
     open_weights: Callable[[Shapes], Weights]
-    opened: Weights | None = None  # once that is done
-    floats: Encoding = BF16  # the type that its config says the weights have
-    # If it is quantised: each tensor's encoding, as far as that is known with no download.
+    opened: Weights | None = None  # the weights, if planning has had to open them
+    floats: Encoding = BF16  # the dtype that the config gives for the weights
+    # Set if the checkpoint is quantised. It predicts a tensor's encoding without a download.
     encoding_of: Callable[[str], Encoding | None] | None = None
-    # If it was saved ready to run, in what precision. Its codes are then kept, unless -p differs.
+    # Set if the weights can run as they are stored. They are requantised only if -p differs.
     precision: Precision | None = None
-    label: str | None = None  # its own name for that, such as Q4_K_M
+    label: str | None = None  # the file format's name for that precision, such as Q4_K_M
     format: str = "safetensors"
-    obstacle: str | None = None  # why it can run only as the graph that its file holds
-    provider: str | None = None  # the ONNX Runtime provider that it was built for, unless the CPU's
+    onnx_only_reason: str | None = None  # why only ONNX Runtime can run this ONNX graph
+    provider: str | None = None  # the execution provider that it was built for, if not the CPU
 
     def weights(self, wanted: Shapes, mtp: tuple[str, ...] = ()) -> Weights:
-        """The weights, once they are known to be the tensors that the model needs. `mtp` has the
-        prefixes of an MTP layer's tensors, which need not be wanted."""
+        """Opens the weights, and checks their names and shapes against `wanted`.
+
+        `mtp` holds the name prefixes of the MTP layer, whose tensors may be left unused.
+        """
         weights = self.open_weights(wanted)
         for name, shape in wanted.items():
             if name not in weights.tensors and name.startswith(mtp):
@@ -172,29 +160,35 @@ class Checkpoint:
                 )
             if name not in weights.tensors:
                 raise InputError(
-                    f"{self.name} has no tensor {name}, which its config calls for. {_ADVICE}"
+                    f"{self.name} has no tensor {name}, which its config calls for. {CHECK_CONFIG}"
                 )
+            weights[name].encoding  # noqa: B018 - raises for a dtype that cannot be read
             if weights[name].shape != shape:
                 raise InputError(
                     f"{self.name}: {name} has the shape {list(weights[name].shape)}, but its "
-                    f"config calls for {list(shape)}. {_ADVICE}"
+                    f"config calls for {list(shape)}. {CHECK_CONFIG}"
                 )
-        spare = [name for name in weights.tensors if not (name in wanted or name.startswith(mtp))]
-        if spare := [name for name in spare if not name.endswith(_MAY_BE_SPARE)]:
-            self._refuse_unread_layer_tensors(spare, wanted, weights)
-            log.warning("%d tensors are not used, such as %s.", len(spare), spare[0])
+        self._check_unused(weights, wanted, mtp)
         return replace(weights, origin=self.name)
 
-    def _refuse_unread_layer_tensors(
-        self, spare: list[str], wanted: Shapes, weights: Weights
-    ) -> None:
+    def _check_unused(self, weights: Weights, wanted: Shapes, mtp: tuple[str, ...]) -> None:
+        """Refuses an unused tensor inside a layer, and warns about one anywhere else."""
+        unused = [
+            name
+            for name in weights.tensors
+            if not (name in wanted or name.startswith(mtp) or name.endswith(_MAY_BE_UNUSED))
+            and not _is_zero_bias(name, weights)
+        ]
+        if not unused:
+            return
         layers = set(map(_layer_of, wanted)) - {None}
-        for name in spare:
-            if _layer_of(name) in layers and not _is_zero_bias(name, weights):
+        for name in unused:
+            if _layer_of(name) in layers:
                 raise InputError(
                     f"{self.name} has the tensor {name}, which a {self.config.get('model_type')} "
-                    f"model does not have, so it is another architecture. {_ADVICE}"
+                    f"model does not have, so it is another architecture. {CHECK_CONFIG}"
                 )
+        log.warning("%d tensors are not used, such as %s.", len(unused), unused[0])
 
 
 def _layer_of(tensor: str) -> str | None:
@@ -203,26 +197,26 @@ def _layer_of(tensor: str) -> str | None:
 
 def _is_zero_bias(tensor: str, weights: Weights) -> bool:
     """Whether a tensor is a bias of zeros, such as AutoGPTQ writes for every matrix."""
-    return tensor.endswith("bias") and not weights.floats(tensor).any()
+    return tensor.endswith(".bias") and not weights.floats(tensor).any()
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of a folder's models is meant."""
+    """The criteria that pick one model out of a folder or repository that holds several."""
 
     within: str = ""  # a subfolder or a file
     device: Device = "auto"
     precision: Precision | None = None
-    format: str | None = None  # the one that the runner needs, if it needs one
+    format: str | None = None  # the file format that the runner needs, if it needs one
     genai_overlay: Mapping[str, Any] | None = None
-    tag: str = ""  # a quantisation, among GGUF files
+    tag: str = ""  # the quantisation of a GGUF file, such as Q4_K_M
 
 
 @dataclass(frozen=True)
 class Format:
-    """A way to store a model in files. formats/registry.py lists them."""
+    """The functions that detect and read one file format. hub/formats.py lists the formats."""
 
-    holds: Callable[[Source, Selection], bool]  # whether the weights are there in this format
-    is_whole: Callable[[Source, Selection], bool]  # whether a download has all that it needs
+    holds: Callable[[Source, Selection], bool]  # whether the source has weights in this format
+    is_whole: Callable[[Source, Selection], bool]  # whether a download has every file it needs
     read: Callable[[Source, Selection], Checkpoint]
-    suffix: str | None = None  # of a file that may be named in place of a folder
+    suffix: str | None = None  # the suffix of a file that users may name instead of a folder

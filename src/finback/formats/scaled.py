@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 weights, each joined with its scales from whichever shard holds them."""
+"""FP8 and MXFP4 weights in safetensors, where a matrix and its scales are separate tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from finback.errors import InputError
-from finback.formats.base import Shapes, Weight
+from finback.formats.base import Weight
 from finback.formats.tensor_file import StoredTensor
 from finback.quant.encoding import Encoding, Floats
 from finback.quant.small_floats import E8M0, FP8_ROWS, MXFP4, Fp8, SmallFloat, SmallFloats
 
-_SUFFIXES = ("_scale_inv", "_scale")  # despite its name, the first multiplies too
+_SUFFIXES = ("_scale_inv", "_scale")  # codes are multiplied by either, despite "inv"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ScaledWeight:
         return SmallFloats(self.encoding, unpacked, self._scales(start, stop))
 
     def columns(self, start: int, count: int) -> "ScaledWeight":
-        """They must begin a block."""
+        """Selects a range of columns, which must start at a block boundary."""
         packed, block = 8 // self.encoding.bits, self.encoding.block
         scales = self.scales.columns(start // block, -(-count // block)) if block else self.scales
         codes = self.codes.columns(start // packed, count // packed)
@@ -54,18 +54,16 @@ def scale_shape(shape: tuple[int, ...], encoding: Encoding) -> tuple[int, ...]:
     return -(-rows // height), -(-columns // encoding.block)
 
 
-def with_scales(
-    stored: Mapping[str, StoredTensor], wanted: Shapes, block: int
-) -> dict[str, Weight]:
-    """A tensor's dtype decides what it is. `block` is the side of FP8's square blocks."""
-    # Activations stay wider than the weights here, so their scales are of no use.
-    tensors: dict[str, Weight] = {n: t for n, t in stored.items() if not n.endswith("input_scale")}
-    for name in wanted:
-        if (codes := stored.get(name)) and codes.dtype in ("F8_E4M3", "U8"):
+def join_scales(stored: Mapping[str, StoredTensor], block: int) -> dict[str, Weight]:
+    """Replaces each FP8 or MXFP4 matrix and its scales by one weight.
+
+    A tensor's dtype decides its encoding. `block` is the side of FP8's square blocks.
+    """
+    tensors: dict[str, Weight] = dict(stored)
+    for name, codes in stored.items():
+        if name.endswith(".weight") and codes.dtype in ("F8_E4M3", "U8"):
             tensors[name] = joined = _join(codes, stored, block)
             del tensors[joined.scales.name]
-        elif codes:
-            codes.encoding  # noqa: B018 - refuses a dtype that cannot be read
     return tensors
 
 

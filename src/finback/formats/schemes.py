@@ -1,6 +1,7 @@
-"""What a config's quantization_config says of each matrix.
+"""Parses a config's quantization_config, with one class for each quant_method.
 
-That is enough to size a model before it is downloaded. Reading it goes by each tensor's dtype.
+A scheme's `encoding` predicts how a matrix is stored, which is enough to size a model before it is
+downloaded. When the weights are read, each tensor's own dtype decides.
 """
 
 import re
@@ -13,15 +14,14 @@ from pydantic import AfterValidator, Field, field_validator
 
 from finback.errors import InputError
 from finback.files.documents import Document
-from finback.formats.fused import fused_name
 from finback.formats.packed_integers import Layout
 from finback.options.loading import Precision
 from finback.quant.encoding import Encoding
 from finback.quant.integer import INT8
 from finback.quant.small_floats import FP8_ROWS, MXFP4, Fp8
 
-# The published checkpoints leave these unquantised without always saying so.
-_NEVER = ("embed_tokens", "mlp.gate", "mlp.router", "eh_proj")
+# These methods quantise linear layers only, so their configs do not list the embedding.
+_EMBEDDING = "embed_tokens"
 
 
 def _checked_pattern(name: str) -> str:
@@ -36,6 +36,8 @@ _Modules = Annotated[list[Annotated[str, AfterValidator(_checked_pattern)]], Fie
 
 
 class BlockFp8(Document):
+    """FP8 with a scale for each square block, or for each row if it has no block size."""
+
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: list[int] = Field(default=[0, 0])
     modules_to_not_convert: _Modules
@@ -53,15 +55,15 @@ class BlockFp8(Document):
         return self.weight_block_size[0]
 
     def encoding(self, tensor: str) -> Encoding | None:
-        """Of a matrix, or None if it is left as floats."""
+        """Returns the encoding of a matrix, or None if the checkpoint keeps it in floats."""
         module, skipped = tensor.removesuffix(".weight"), self.modules_to_not_convert
-        if module.endswith((*_NEVER, "lm_head")):
+        if module.endswith((_EMBEDDING, "lm_head")):
             return None
         return None if _is_listed(module, skipped + self.ignored_layers) else Fp8(self.block)
 
 
 class Mxfp4Experts(Document):
-    """As gpt-oss is published."""
+    """transformers' mxfp4 method, which quantises only the experts of MoE layers."""
 
     modules_to_not_convert: _Modules
 
@@ -78,6 +80,8 @@ class _QuarkLayer(Document):
 
 
 class Quark(Document):
+    """AMD Quark's config, which may set MXFP4 or FP8 for each layer."""
+
     exclude: _Modules
     global_quant_config: _QuarkLayer | None = None
     layer_quant_config: dict[str, _QuarkLayer] = Field(default={})
@@ -90,7 +94,7 @@ class Quark(Document):
     def encoding(self, tensor: str) -> Encoding | None:
         module, (names, patterns) = tensor.removesuffix(".weight"), self._excluded
         listed = not names.isdisjoint(_lineage(module)) or _is_listed(module, patterns)
-        if listed or module.endswith(_NEVER) or not (weight := self._weight_settings(module)):
+        if listed or module.endswith(_EMBEDDING) or not (weight := self._weight_settings(module)):
             return None
         kind = (weight.get("dtype"), weight.get("qscheme"))
         scales = (weight.get("group_size"), weight.get("scale_format"))
@@ -105,7 +109,7 @@ class Quark(Document):
 
     @cached_property
     def _excluded(self) -> tuple[set[str], list[str]]:
-        """All entries, which may be hundreds, and the few that are no plain names."""
+        """The entries of `exclude` as a set, as there may be hundreds, and the few patterns."""
         return set(self.exclude), [name for name in self.exclude if re.search(r"[*?[:]", name)]
 
     def _weight_settings(self, module: str) -> dict[str, Any]:
@@ -115,7 +119,7 @@ class Quark(Document):
 
 
 class PackedIntegers(Document):
-    """Matrices that are left as floats are rounded to int8, as those of any quantised model are."""
+    """A scheme of integer weights. Finback rounds the matrices that it skips to int8."""
 
     @property
     def layout(self) -> Layout:
@@ -125,11 +129,10 @@ class PackedIntegers(Document):
         raise NotImplementedError
 
     def encoding(self, tensor: str) -> Encoding | None:
-        if (module := tensor.removesuffix(".weight")) == tensor:  # a part that only GGUF stores
+        if (module := tensor.removesuffix(".weight")) == tensor:  # such as a half of kv_b_proj
             return None
-        is_own = not (module.endswith(_NEVER) or self.layout.reordered)
-        is_own = is_own and not (self.skips(module) or self.skips(fused_name(module)))
-        return self.layout.encoding if is_own else INT8
+        is_rounded = module.endswith(_EMBEDDING) or self.layout.reordered or self.skips(module)
+        return INT8 if is_rounded else self.layout.encoding
 
 
 def _whole_blocks(size: int) -> int:
@@ -216,7 +219,7 @@ _SCHEMES: dict[str, type[Scheme]] = {
 
 
 def stored_precision(scheme: Scheme | None) -> Precision | None:
-    """Of a model that is saved ready to run."""
+    """Returns the value of -p that runs an integer checkpoint without requantising it."""
     if not isinstance(scheme, PackedIntegers):
         return None
     return "int4" if scheme.layout.bits == 4 and not scheme.layout.reordered else "int8"
@@ -241,7 +244,7 @@ def read_scheme(config: Mapping[str, Any], origin: object) -> Scheme | None:
 
 
 def _is_listed(module: str, entries: Sequence[str]) -> bool:
-    """By its name, a parent's, a glob, or `re:` and a regular expression."""
+    """Whether an entry matches a module: by its name, a parent's name, a glob or `re:REGEX`."""
     return any(
         re.match(entry[3:], module)
         if entry.startswith("re:")

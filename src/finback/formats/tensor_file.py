@@ -56,6 +56,12 @@ class StoredTensor:
         rows = np.memmap(self.path, np.uint8, "r", offset, (stop - start, size))
         return np.array(rows[:, self.window]).ravel()
 
+    def unstack(self) -> list[Self]:
+        """Splits the tensor along its first axis, like torch.unbind."""
+        size = (self.stop - self.start) // self.shape[0]
+        starts = (self.start + index * size for index in range(self.shape[0]))
+        return [replace(self, shape=self.shape[1:], start=at, stop=at + size) for at in starts]
+
     def columns(self, start: int, count: int) -> Self:
         own = self.window or slice(0, (self.stop - self.start) // self.shape[0])
         each = (own.stop - own.start) // self.shape[1]

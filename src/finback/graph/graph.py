@@ -29,6 +29,15 @@ class Graph:
         read = Counter(value for node in self.nodes for value in node.inputs)
         return read + Counter(self.outputs.values())
 
+    def last_reads(self) -> list[set[Value]]:
+        """Returns, for each node, the inputs that no later node reads, so memory can be reused."""
+        live, found = set(self.outputs.values()), list[set[Value]]()
+        for node in reversed(self.nodes):
+            live.difference_update(node.outputs)
+            found.append(set(node.inputs) - live)
+            live.update(node.inputs)
+        return found[::-1]
+
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
         return Graph(tuple(nodes), self.outputs)
 

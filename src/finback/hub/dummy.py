@@ -21,6 +21,7 @@ from finback.formats.base import (
 from finback.formats.schemes import read_scheme, stored_precision
 from finback.formats.sidecars import float_type
 from finback.hub.catalog import Entry, Markers
+from finback.models.registry import with_family
 from finback.options import SamplingParams
 from finback.quant.encoding import FP32, Encoding, Floats
 
@@ -78,8 +79,8 @@ def dummy_checkpoint(entry: Entry) -> Checkpoint:
         TokenizerConfig(bos_token=BOS, eos_token=EOS, add_bos_token=True),
         TEMPLATE,
     )
-    return Checkpoint(
-        name=entry.repo + SUFFIX,
+    checkpoint = Checkpoint(
+        name=entry.repo,
         config=entry.config,
         config_origin=entry.repo,
         generation=GenerationConfig(SamplingParams(), frozenset()),
@@ -89,6 +90,7 @@ def dummy_checkpoint(entry: Entry) -> Checkpoint:
         encoding_of=scheme.encoding if scheme else None,
         precision=stored_precision(scheme),
     )
+    return with_random_weights(with_family(checkpoint))
 
 
 def byte_tokenizer(markers: Markers, size: int) -> str:

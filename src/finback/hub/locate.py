@@ -12,10 +12,10 @@ from finback.formats import safetensors
 from finback.formats.base import Checkpoint, Selection
 from finback.formats.gguf import shards
 from finback.formats.gguf.container import MAGIC
-from finback.formats.registry import FORMATS, is_whole, read_checkpoint
 from finback.formats.source import Folder, NamedFiles, Source, Subfolder, fetch_optional, peek_file
 from finback.hub import dummy, lm_studio
 from finback.hub.catalog import CATALOG, Entry
+from finback.hub.formats import FORMATS, is_whole, read_checkpoint
 from finback.hub.ollama import OllamaModel, short_name_for
 from finback.hub.repo import HubId, HubRepo
 from finback.options import ModelOptions
@@ -86,7 +86,7 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
         return path.resolve()
     if is_file(path) and (path.suffix.lower() in _SUFFIXES or _is_gguf_file(path)):
         return path.parent.resolve() / path.name
-    safetensors.refuse_other_format(text)
+    safetensors.refuse_pickle(text)
     if is_file(path):
         raise InputError(f"{text} is a file. Pass the model's folder, {path.absolute().parent}.")
     folder, _, tag = str(path).rpartition(":")
@@ -162,7 +162,7 @@ def _open_from_hub(
         repo = HubRepo(place, revision)
     except FinbackError:
         # What is here in another format says better why the Hub was needed.
-        if not (cached and safetensors.FORMAT.is_whole(cached, selection)):
+        if not (cached and safetensors.is_whole(cached, selection)):
             raise
-        return safetensors.FORMAT.read(cached, selection)
+        return FORMATS["safetensors"].read(cached, selection)
     return read_checkpoint(repo, selection)

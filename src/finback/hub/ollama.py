@@ -14,8 +14,8 @@ from finback.errors import InputError
 from finback.files.documents import Document
 from finback.files.text import read_text
 from finback.formats.base import Checkpoint, Selection
-from finback.formats.gguf.format import FORMAT
 from finback.formats.source import NamedFiles
+from finback.hub.formats import read_gguf
 from finback.options.foreign.llama_cpp import with_own_penalties
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class OllamaModel:
             raise InputError(f"Ollama's {self} {cause}, so Finback cannot run it. Pick another.")
         if not (file := blobs["model"]).is_file():
             raise InputError(f"{file} is missing. Run `ollama pull {self}`.")
-        checkpoint = FORMAT.read(NamedFiles(file.parent, [file.name]), Selection(file.name))
+        checkpoint = read_gguf(NamedFiles(file.parent, [file.name]), Selection(file.name))
         parameters = _Parameters.read(blobs.get("params"))
         given: dict[str, Any] = parameters.model_extra or {}
         if unused := [

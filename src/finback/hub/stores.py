@@ -11,9 +11,9 @@ from huggingface_hub import constants
 from finback.errors import InputError
 from finback.formats.base import Checkpoint, Selection
 from finback.formats.gguf import shards
-from finback.formats.registry import FORMATS, read_checkpoint
 from finback.formats.source import Folder, NamedFiles
 from finback.hub import lm_studio
+from finback.hub.formats import FORMATS, read_checkpoint
 from finback.hub.ollama import OllamaModel
 from finback.hub.repo import HubId
 

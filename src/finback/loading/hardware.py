@@ -27,7 +27,7 @@ def detect(options: LoadOptions, *, is_rank: bool = False) -> Hardware:
 
 
 def with_providers(hardware: Hardware, checkpoint: Checkpoint) -> Hardware:
-    if not (checkpoint.obstacle or checkpoint.provider):
+    if not (checkpoint.onnx_only_reason or checkpoint.provider):
         return hardware
     from finback.runners.onnxruntime.providers import installed
 

@@ -64,7 +64,7 @@ def plan(
 
 def plan_draft(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
     """For a draft model, by its `draft_options`. It leaves most of the memory to its target."""
-    if checkpoint.obstacle:
+    if checkpoint.onnx_only_reason:
         raise InputError(f"{checkpoint.name} runs only in ONNX Runtime, so it cannot draft.")
     if (alone := plan(checkpoint, options, hardware, is_draft=True)).refusal:
         return alone
@@ -118,9 +118,11 @@ def _runner(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) ->
             f"{name} cannot run on {asked or options.device}, which needs an ONNX folder. "
             "`finback build` makes one; -e cpu runs it as it is."
         )
-    if checkpoint.obstacle:
+    if checkpoint.onnx_only_reason:
         if asked not in (None, "onnxruntime"):
-            raise InputError(f"The {asked} runner cannot take {name}, since {checkpoint.obstacle}.")
+            raise InputError(
+                f"The {asked} runner cannot take {name}, since {checkpoint.onnx_only_reason}."
+            )
         return "onnxruntime"
     if asked or hardware.gpu:
         return asked or "torch"

@@ -1,1 +1,1 @@
-"""One file for each family: its config, its graph and its weights' names."""
+"""One file for each model family: its config, its graph, and how its checkpoints map onto that."""

@@ -1,40 +1,81 @@
-"""What every family gives. Its fields are those of config.json, under the same names."""
+"""The interface of a model family. A family is a subclass of Config, in a file of this package."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from finback.files.documents import Count, Document
+from finback.formats.base import TokenizerFiles, Weight
+from finback.formats.gguf.container import Header
+from finback.formats.gguf.model import GgufModel
+from finback.formats.gguf.vocabulary import read_tokenizer
 from finback.graph.graph import Graph
 
 
 class Config(Document):
-    """By itself, it stands for an ONNX graph that runs as it is."""
+    """A model's config.json, with the methods that build its graph and adapt its weights.
+
+    The base class itself describes an ONNX graph that only ONNX Runtime can run.
+    """
+
+    # The values of model_type, and of GGUF's general.architecture, that select this family.
+    model_types: ClassVar[tuple[str, ...]] = ()
+    gguf_architectures: ClassVar[tuple[str, ...]] = ()
 
     model_type: str
-    vocab_size: Count  # rows of the output layer, which may be more than the tokenizer's tokens
+    vocab_size: Count  # rows of the output layer, which may be padded beyond the tokenizer's size
     max_position_embeddings: Count = 32768
 
     @property
     def context(self) -> int:
-        """The most tokens that Finback can run it on."""
+        """The longest context, in tokens, that the model supports."""
         return self.max_position_embeddings
 
     @property
     def default_context(self) -> int:
-        """Less than `context` where a longer one would change its replies to short prompts."""
+        """The longest context that leaves replies to short prompts unchanged (see LongRoPE)."""
         return self.context
 
     def for_context(self, context: int) -> Self:
-        """As it is run where a sequence may have so many tokens."""
+        """Returns the config to run with when sequences may reach `context` tokens."""
         return self
 
     @property
     def mtp_modules(self) -> tuple[str, ...]:
-        """The prefixes of the tensors of its multi-token prediction layer, if it has one."""
+        """The name prefixes of the multi-token prediction (MTP) layer's tensors, if it has one."""
         return ()
 
     def graph(self) -> Graph:
         raise NotImplementedError
 
     def mtp_graph(self) -> Graph:
-        """From a position's last hidden state and the next token, the logits of the one after."""
+        """Builds the MTP layer, which predicts token n + 2 from token n + 1 and hidden state n."""
         raise NotImplementedError
+
+    def sanitize(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Turns the tensors of a safetensors checkpoint into the weights that the graph names.
+
+        This is the place to rename, split, unstack or drop tensors, with formats/views.py. A LoRA
+        adapter's updates also pass through it, so any tensor may be absent.
+        """
+        return dict(weights)
+
+    def quantized_name(self, weight: str) -> str | None:
+        """Returns the name by which a quantization_config refers to one of the graph's weights.
+
+        None means that quantised checkpoints keep the weight in floats without listing it.
+        """
+        return weight
+
+    @classmethod
+    def config_from_gguf(cls, file: GgufModel) -> dict[str, Any]:
+        """Translates a GGUF file's keys into the fields of config.json, except model_type."""
+        raise NotImplementedError
+
+    def weights_from_gguf(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Does for the tensors of a GGUF file what `sanitize` does for safetensors."""
+        raise NotImplementedError
+
+    @classmethod
+    def tokenizer_from_gguf(cls, header: Header) -> TokenizerFiles:
+        """Reads a GGUF file's vocabulary. A family overrides this to add what its files omit."""
+        return read_tokenizer(header)

@@ -1,22 +1,60 @@
-"""Llama. The other families change a part of its decoder."""
+"""Llama: a dense decoder with GQA, RoPE and a SwiGLU MLP. The other families override its parts."""
 
+import re
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from finback.files.documents import Count, Positive
+from finback.formats.base import TokenizerFiles, Weight
+from finback.formats.gguf.container import Header, Keys, Strings
+from finback.formats.gguf.model import GgufModel
+from finback.formats.gguf.vocabulary import PRE_TOKENIZERS, read_tokenizer
+from finback.formats.views import GatheredRows, split_rows
 from finback.graph.builder import Builder
 from finback.graph.graph import Graph
 from finback.graph.ops import Rope, Value
+from finback.models import gguf
 from finback.models.base import Config
 from finback.models.rope import RopeParameters, Theta, WholeHead
 
 EMBEDDING = "model.embed_tokens"
 HeadSize = Annotated[int, Field(gt=0, le=4096, multiple_of=2)]
 
+_FUSED = re.compile(r"(.+)\.(qkv|gate_up)_proj\.(weight|bias)")
+_LLAMA3_VOCABULARY = 128256
+
 
 class Llama(Config):
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("llama",)
+    # Whether llama.cpp's converter reorders the rows of q_proj and k_proj for interleaved RoPE.
+    gguf_permutes_qk: ClassVar[bool] = True
+    # The GGUF key of each field, without the architecture's prefix.
+    gguf_keys: ClassVar[dict[str, str]] = {
+        "num_hidden_layers": "block_count",
+        "max_position_embeddings": "context_length",
+        "hidden_size": "embedding_length",
+        "intermediate_size": "feed_forward_length",
+        "num_attention_heads": "attention.head_count",
+        "num_key_value_heads": "attention.head_count_kv",
+        "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    }
+    # The Hugging Face name of each GGUF module, as `gguf.rename` takes them.
+    gguf_names: ClassVar[dict[str, str]] = {
+        "token_embd": EMBEDDING,
+        "output_norm": "model.norm",
+        "output": "lm_head",
+        "attn_norm": "input_layernorm",
+        **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
+        "attn_output": "self_attn.o_proj",
+        "ffn_norm": "post_attention_layernorm",
+        **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    }
+
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: int = Field(gt=0, le=1024)
@@ -33,8 +71,8 @@ class Llama(Config):
     rope_parameters: RopeParameters | None = None
     rope_scaling: RopeParameters | None = None
     original_max_position_embeddings: Count | None = None
-    use_long_factor: bool = False  # of LongRoPE; Finback's own, which `for_context` sets
-    # Any other value would need another rope.
+    use_long_factor: bool = False  # not in config.json: `for_context` sets it for LongRoPE
+    # These are declared only to refuse other values, which would need another kind of RoPE.
     partial_rotary_factor: WholeHead = 1.0
     use_mrope: Literal[False] = False
     rope_interleaved: Literal[False] = False
@@ -60,7 +98,7 @@ class Llama(Config):
         return g.linear(f"{name}.o_proj", heads, x.width, bias=self.has_bias("o_proj"))
 
     def qkv(self, g: Builder, name: str, x: Value) -> tuple[Value, Value, Value]:
-        # Keys and values are small, and cause over a quarter of what 4 bits lose.
+        # k_proj and v_proj are small, yet cause over a quarter of the quality loss at 4 bits.
         def project(part: str, heads: int, *, sensitive: bool = True) -> Value:
             width, bias = heads * self.head_size, self.has_bias(part)
             return g.linear(f"{name}.{part}", x, width, bias=bias, sensitive=sensitive)
@@ -89,18 +127,21 @@ class Llama(Config):
         return self.rope
 
     def layer_window(self, index: int) -> int | None:
-        """How far back a layer attends, if not to the start."""
+        """Returns the size of a layer's sliding window, or None for full attention."""
         return None
 
     def window(self, index: int) -> int:
-        """As the graph has it: 0 also where it spans the whole context."""
+        """Returns a layer's sliding window for the graph, or 0 if it covers the whole context."""
         window = self.layer_window(index) or 0
         return window if window < self.context else 0
 
     @property
     def default_context(self) -> int:
-        """transformers changes LongRoPE's factors once a sequence outgrows the original length. A
-        cache cannot follow that, so a load has one set, and by default the short one."""
+        """The original context if LongRoPE has two sets of factors, and otherwise the whole one.
+
+        transformers switches sets when a sequence outgrows the original context. That would
+        invalidate the KV cache, so Finback uses one set for each load: by default the short one.
+        """
         scaling = self.scaling
         differ = scaling.short_factor != scaling.long_factor
         return min(self.original_context, self.context) if differ else self.context
@@ -112,7 +153,7 @@ class Llama(Config):
 
     @property
     def original_context(self) -> int:
-        """The length that it was first trained at."""
+        """The context length that the model was trained at before RoPE scaling extended it."""
         inner = self.scaling.original_max_position_embeddings
         return self.original_max_position_embeddings or inner or self.max_position_embeddings
 
@@ -125,13 +166,13 @@ class Llama(Config):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def turned(self) -> int:
-        """Of each head, the columns that take rope."""
+    def rotary_dim(self) -> int:
+        """The number of columns of each head that RoPE rotates."""
         return self.head_size
 
     @property
     def scaling(self) -> RopeParameters:
-        """As in transformers, a rope_scaling that someone added to a newer config wins."""
+        """The RoPE settings. As in transformers, rope_scaling overrides rope_parameters."""
         given = (self.rope_scaling, self.rope_parameters)
         return next((each for each in given if each and each.model_fields_set), RopeParameters())
 
@@ -142,7 +183,54 @@ class Llama(Config):
         if self.scaling.kind == "longrope":
             lengths = self.original_context, self.max_position_embeddings
             return self.scaling.longrope(theta, *lengths, long=self.use_long_factor)
-        return self.scaling.rope(self.turned, theta, self.max_position_embeddings)
+        return self.scaling.rope(self.rotary_dim, theta, self.max_position_embeddings)
+
+    def sanitize(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        found = self._split_fused(weights)
+        if self.tie_word_embeddings and "lm_head.weight" in found:  # a file may keep either name
+            found.setdefault(f"{EMBEDDING}.weight", found["lm_head.weight"])
+        return found
+
+    def _split_fused(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Splits each qkv_proj and gate_up_proj, since the graph has a weight per projection."""
+        q, kv = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        found = dict(weights)
+        for name, weight in weights.items():
+            if not (fused := _FUSED.fullmatch(name)) or not weight.shape:
+                continue
+            half = weight.shape[0] // 2
+            rows = {"q": q, "k": kv, "v": kv} if fused[2] == "qkv" else {"gate": half, "up": half}
+            parts = {f"{fused[1]}.{part}_proj.{fused[3]}": count for part, count in rows.items()}
+            found |= split_rows(name, found.pop(name), parts)
+        return found
+
+    @classmethod
+    def config_from_gguf(cls, file: GgufModel) -> dict[str, Any]:
+        config, keys = gguf.read_config(file, cls.gguf_keys), file.keys
+        usual = keys.get("embedding_length", int) // max(1, keys.get("attention.head_count", int))
+        size = keys.get("attention.key_length", int, usual)
+        if (rotary_dim := keys.get("rope.dimension_count", int, size)) != size:
+            # Half a column is added, so that int(factor * size) gives rotary_dim back.
+            config["partial_rotary_factor"] = (rotary_dim + 0.5) / max(size, 1)
+        return config | {
+            "head_dim": size,
+            "attention_bias": "blk.0.attn_output.bias" in file.tensors,
+            "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
+        }
+
+    def weights_from_gguf(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
+        weights = self._split_fused(gguf.rename(tensors, self.gguf_names, self.num_hidden_layers))
+        size = self.head_size
+        for name, weight in weights.items() if self.gguf_permutes_qk else ():
+            if (".q_proj." in name or ".k_proj." in name) and weight.shape[0] % size == 0:
+                weights[name] = GatheredRows(weight, size, np.r_[0:size:2, 1:size:2])
+        return weights
+
+    @classmethod
+    def tokenizer_from_gguf(cls, header: Header) -> TokenizerFiles:
+        # Ollama's early files of Llama 3 do not name their pre-tokenizer.
+        is_llama3 = Keys(header).get("tokenizer.ggml.tokens", Strings).count == _LLAMA3_VOCABULARY
+        return read_tokenizer(header, {"default": PRE_TOKENIZERS["llama-bpe"]} if is_llama3 else {})
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -150,10 +238,9 @@ class Llama(Config):
             raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
         if self.head_size % 2 or not 0 < self.head_size <= 4096:
             raise ValueError(f"head_dim must be even and from 2 to 4096, not {self.head_size}")
-        if (share := self.scaling.partial_rotary_factor) and int(
-            share * self.head_size
-        ) != self.turned:
+        share = self.scaling.partial_rotary_factor
+        if share and int(share * self.head_size) != self.rotary_dim:
             raise ValueError(f"partial_rotary_factor must be 1 in this family, not {share}")
-        if not 0 < 2 * len(self.rope.frequencies) == self.turned:
-            raise ValueError("rope_parameters must have a frequency for each pair that rope turns")
+        if not 0 < 2 * len(self.rope.frequencies) == self.rotary_dim:
+            raise ValueError("rope_parameters must have a frequency for each rotated pair")
         return self

@@ -1,4 +1,4 @@
-"""Rotary embeddings: from their settings to frequencies."""
+"""Computes RoPE's frequencies from a config, with linear, Llama 3, YaRN or LongRoPE scaling."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -13,12 +13,12 @@ from finback.graph.ops import Rope
 Theta = Annotated[float, Field(gt=1, le=1e20)]
 Share = Annotated[float, Field(gt=0, le=1)]
 WholeHead = Annotated[float, Field(ge=1, le=1)]
-_Weight = Annotated[float, Field(ge=0, le=1e20)]  # 0 means none
+_Weight = Annotated[float, Field(ge=0, le=1e20)]  # 0 means that it is not set
 _Type = Literal["default", "linear", "llama3", "yarn", "longrope", "explicit"]
 
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
-# For each type, the settings that it needs and those that it may have.
+# The required and the optional settings of each type.
 _SETTINGS: dict[_Type, tuple[set[str], set[str]]] = {
     "default": (set(), set()),
     "linear": ({"factor"}, set()),
@@ -29,13 +29,13 @@ _SETTINGS: dict[_Type, tuple[set[str], set[str]]] = {
         | {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"},
     ),
     "longrope": ({"short_factor", "long_factor"}, {_ORIGINAL, "factor", "attention_factor"}),
-    # Finback's own, for a file format that stores the frequencies and not how they were made.
+    # Not a type of transformers: GGUF and ONNX may store the frequencies but not their formula.
     "explicit": ({"frequencies"}, {"attention_factor"}),
 }
 
 
 class RopeParameters(Document, extra="allow"):
-    type: _Type = "default"  # the older name
+    type: _Type = "default"  # the older name of rope_type
     rope_type: _Type | None = None
     rope_theta: Theta | None = None
     partial_rotary_factor: Share | None = None
@@ -64,7 +64,8 @@ class RopeParameters(Document, extra="allow"):
         frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
         if self.kind == "default":
             return Rope(tuple(frequencies.tolist()))
-        # Every scaling slows some share of each frequency down by `factor`.
+        # Each scaling blends a frequency with that frequency divided by `factor`. `slowed` is the
+        # weight of the second term.
         original = self.original_max_position_embeddings or context
         slowed, gain = np.ones_like(frequencies), 1.0
         if self.kind == "llama3":
@@ -75,8 +76,7 @@ class RopeParameters(Document, extra="allow"):
         return Rope(tuple((frequencies * (1 - slowed + slowed / self.factor)).tolist()), gain)
 
     def longrope(self, theta: float, original: int, context: int, *, long: bool) -> Rope:
-        """Each frequency has a divisor for sequences up to `original` tokens, and one for longer
-        ones. The gain is the same for both."""
+        """Returns LongRoPE's frequencies for `long` sequences, or those within `original`."""
         divisors = np.array(self.long_factor if long else self.short_factor)
         frequencies = theta ** -(np.arange(len(divisors)) / len(divisors)) / divisors
         stretch = self.factor if "factor" in self.model_fields_set else context / original
@@ -84,13 +84,14 @@ class RopeParameters(Document, extra="allow"):
         return Rope(tuple(frequencies.tolist()), self.attention_factor or gain)
 
     def yarn_gain(self, weight: float) -> float:
+        """Returns YaRN's mscale, the factor by which it sharpens attention."""
         return 0.1 * weight * math.log(max(self.factor, 1)) + 1
 
     def _attention_gain(self) -> float:
         usual = self.yarn_gain(1)
         if self.mscale and self.mscale_all_dim:
             usual = self.yarn_gain(self.mscale) / self.yarn_gain(self.mscale_all_dim)
-        # R1-0528-Qwen3-8B's attn_factor is there to cancel the usual gain.
+        # R1-0528-Qwen3-8B's attn_factor cancels the usual mscale.
         return (self.attention_factor or usual) * self.attn_factor
 
     def _yarn_ramp(self, head_size: int, theta: float, original: int) -> NDArray[np.float64]:

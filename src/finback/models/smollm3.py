@@ -1,6 +1,6 @@
-"""SmolLM3: Llama with no rope in every fourth layer."""
+"""SmolLM3: Llama with no RoPE (NoPE) in every fourth layer."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,10 +11,13 @@ from finback.models.rope import Theta
 
 
 class SmolLM3(Llama):
+    model_types = gguf_architectures = ("smollm3",)
+    gguf_keys: ClassVar = Llama.gguf_keys | {"no_rope_layers": "attention.rope_pattern"}
+
     max_position_embeddings: Count = 32768
     tie_word_embeddings: bool = True
     rope_theta: Theta = 2e6
-    no_rope_layers: list[Literal[0, 1]] | None = None  # despite its name, 1 marks rope
+    no_rope_layers: list[Literal[0, 1]] | None = None  # despite its name, 1 marks a layer with RoPE
     no_rope_layer_interval: Count = 4
     use_sliding_window: bool = False
     sliding_window: int | None = Field(default=None, ge=0)

@@ -15,9 +15,9 @@ from finback.api.library import pull_model
 from finback.bench import SAMPLE
 from finback.chat.prompt import PromptBuilder
 from finback.formats.gguf.container import read_header
-from finback.formats.gguf.vocabulary import read_tokenizer
 from finback.formats.source import peek_file
 from finback.hub.locate import resolve
+from finback.models.registry import GGUF_FAMILIES
 from finback.tokenizer.tokenizer import Tokenizer
 
 pytestmark = [
@@ -49,10 +49,16 @@ def sources():
     return llama_cpp_build.package() / "vendor/llama.cpp"
 
 
+def vocabulary(file):
+    header = read_header(file.name, partial(peek_file, file))
+    family = GGUF_FAMILIES.get(header.keys["general.architecture"], GGUF_FAMILIES["llama"])
+    return family.tokenizer_from_gguf(header)
+
+
 @pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "gpt-2", "phi-3"])
 def test_token_ids_are_those_that_llama_cpp_expects(sources, name):
     file = sources / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = Tokenizer(read_tokenizer(read_header(name, partial(peek_file, file))))
+    tokenizer = Tokenizer(vocabulary(file))
     texts = (
         file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     )
@@ -64,7 +70,7 @@ def test_token_ids_are_those_that_llama_cpp_expects(sources, name):
 
 def test_phi_3s_markers_take_the_white_space_after_them(sources):
     file = sources / "models/ggml-vocab-phi-3.gguf"
-    files = read_tokenizer(read_header("phi-3", partial(peek_file, file)))
+    files = vocabulary(file)
     prompter = PromptBuilder(Tokenizer(files), files.chat_template)
     assert prompter.prompt("Hello").tokens == [1, 32010, 15043, 32007, 32001]
     assert prompter.turn_end == 32007

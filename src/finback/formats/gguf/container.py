@@ -1,13 +1,13 @@
-"""The header of one GGUF file: its keys, and where its tensors lie.
+"""Parses the header of one GGUF file: its metadata keys, and the offsets of its tensors.
 
-Every count and offset is checked against the file's size before anything is made of it.
+Every count and offset is checked against the file's size before anything is allocated for it.
 """
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,18 +24,18 @@ _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
-# Several times what any model has.
+# Limits on a header, each several times what any model needs.
 _MOST_HEADER_BYTES, _MOST_ENTRIES, _MOST_STRINGS, _MOST_VALUES = 64 << 20, 1 << 16, 1 << 21, 1 << 40
 _FIRST_READ = 1 << 20
 
-Peek = Callable[
-    [int, int], tuple[bytes, int]
-]  # from a start and a count: bytes, and the file's size
+# Takes an offset and a byte count, and returns those bytes of the file and the file's size.
+Peek = Callable[[int, int], tuple[bytes, int]]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Strings:
-    """An array of them. Only the tokenizer needs its hundreds of thousands, so it decodes them."""
+    """An array of strings, decoded on demand because a vocabulary has hundreds of thousands."""
 
     data: bytes
     count: int
@@ -70,15 +70,12 @@ class TensorInfo:
 
     @property
     def row_bytes(self) -> int:
-        """A vector's rows are its numbers."""
+        """The size of one row in bytes. Each element of a vector counts as a row."""
         columns = self.shape[-1] if len(self.shape) > 1 else 1
         if self.type in _FLOATS:
             return columns * self.encoding.bits // 8
-        return (
-            columns
-            // self.encoding.block
-            * (CODEBOOKS.get(self.type) or RECORD_TYPES[self.type]).record
-        )
+        block_bytes = (CODEBOOKS.get(self.type) or RECORD_TYPES[self.type]).record
+        return columns // self.encoding.block * block_bytes
 
     @property
     def stop(self) -> int:
@@ -90,7 +87,36 @@ class Header:
     origin: str  # for messages
     keys: dict[str, Any]
     tensors: list[TensorInfo]
-    size: int  # of the file
+    size: int  # of the whole file, in bytes
+
+
+class Keys:
+    """Typed access to those keys of a header that start with `prefix`."""
+
+    def __init__(self, header: Header, prefix: str = "") -> None:
+        self.origin, self._keys, self._prefix = header.origin, header.keys, prefix
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """Returns a key's value, which must be a `kind`. A key without a default is required."""
+        value = self._keys.get(self._prefix + name, default)
+        if not isinstance(value, kind):
+            fault = "is missing" if value is None else "has the wrong type"
+            raise InputError(
+                f"{self.origin}: the key {self._prefix}{name} {fault}. Fetch it again."
+            )
+        return value
+
+    def renamed(self, keys: Mapping[str, str]) -> dict[str, Any]:
+        """Maps each name in `keys` to its key's value as JSON data, skipping absent keys."""
+        found = {name: self._keys.get(self._prefix + key) for name, key in keys.items()}
+        return {name: _as_json(value) for name, value in found.items() if value is not None}
+
+
+def _as_json(value: Any) -> Any:
+    """Turns an array into a list. One that no config has becomes a word for the error message."""
+    if isinstance(value, np.ndarray):
+        return value[:4096].astype(int).tolist() if value.dtype.kind in "biu" else "an array"
+    return value if isinstance(value, int | float | str) else "an array"
 
 
 def read_header(origin: str, peek: Peek) -> Header:
@@ -143,7 +169,7 @@ class _Reader:
             return self.string()
         if kind != _ARRAY:
             number = self._number(self._code(kind))
-            # As it was written: an fp32 of 0.6 is not quite that.
+            # The shortest decimal form restores 0.6, which fp32 stores as 0.60000002.
             return float(str(np.float32(number))) if self._code(kind) == "f" else number
         if (kind := self._number("I")) == _STRING:
             return self._strings(self.count(_MOST_STRINGS, 8))

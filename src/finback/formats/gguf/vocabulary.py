@@ -1,6 +1,6 @@
-"""From a GGUF file's vocabulary to a tokenizer.json."""
+"""Converts a GGUF file's vocabulary into a tokenizer.json."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,8 +9,7 @@ import numpy as np
 from finback.errors import InputError
 from finback.formats import bpe
 from finback.formats.base import TokenizerConfig, TokenizerFiles
-from finback.formats.gguf.config import Keys
-from finback.formats.gguf.container import Header, Strings
+from finback.formats.gguf.container import Header, Keys, Strings
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 
@@ -30,45 +29,54 @@ def _words(digits: str) -> str:
     )
 
 
-class _Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
+    """How a byte-level BPE tokenizer splits text into words before it merges their bytes."""
+
     patterns: Sequence[str]
-    whole_words: bool = False  # a word that is a token is not merged from its bytes
+    whole_words: bool = False  # a word that is itself a token is used without merging
     nfc: bool = False
-    adds_bos: bool = False  # unless the file says
-    lists_merges: bool = True  # or they follow from the order of the tokens
+    adds_bos: bool = False  # the default of add_bos_token
+    lists_merges: bool = True  # if False, the merges follow from the order of the tokens
 
 
-_QWEN2 = _Splitting([_words("")], nfc=True)
-_LLAMA3 = _Splitting([_words("{1,3}")], whole_words=True, adds_bos=True)
-# By tokenizer.ggml.pre, since a file stores no pattern.
-_SPLITTINGS = {
+_QWEN2 = PreTokenizer([_words("")], nfc=True)
+_LLAMA3 = PreTokenizer([_words("{1,3}")], whole_words=True, adds_bos=True)
+# A file stores no regex, only one of these names under tokenizer.ggml.pre.
+PRE_TOKENIZERS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "glm4"), _LLAMA3._replace(adds_bos=False)),
-    "dbrx": _Splitting(_LLAMA3.patterns),  # also Phi-4's
-    "gpt-4o": _Splitting([bpe.O200K_WORDS], whole_words=True),  # gpt-oss's and Phi-4-mini's
-    "kimi-k2": _Splitting([bpe.KIMI_WORDS], whole_words=True, lists_merges=False),
-    "deepseek-v3": _Splitting(_V3),
-    "smollm": _Splitting([r"\p{N}", _GPT2]),
-    "gpt-2": _Splitting([_GPT2]),
+    "dbrx": PreTokenizer(_LLAMA3.patterns),
+    "gpt-4o": PreTokenizer([bpe.O200K_WORDS], whole_words=True),
+    "kimi-k2": PreTokenizer([bpe.KIMI_WORDS], whole_words=True, lists_merges=False),
+    "deepseek-v3": PreTokenizer(_V3),
+    "smollm": PreTokenizer([r"\p{N}", _GPT2]),
+    "gpt-2": PreTokenizer([_GPT2]),
 }
-_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # of Phi-3's markers
 
 
-def read_tokenizer(header: Header) -> TokenizerFiles:
+def read_tokenizer(
+    header: Header,
+    pre_tokenizers: Mapping[str, PreTokenizer] | None = None,
+    rstrip: Callable[[str], bool] = lambda _: False,
+) -> TokenizerFiles:
+    """Reads the vocabulary, special tokens and chat template of a GGUF file.
+
+    `pre_tokenizers` adds to PRE_TOKENIZERS; its "default" serves a file that names none. `rstrip`
+    tells which added tokens of a SentencePiece vocabulary swallow the white space after them.
+    """
     keys = Keys(header, "tokenizer.ggml.")
     tokens, kind = keys.get("tokens", Strings), keys.get("model", str)
     if kind not in ("gpt2", "llama"):
         raise InputError(
             f"{header.origin} has a tokenizer of the kind {kind!r:.60}, which is not supported."
         )
-    splitting = _splitting(header, tokens.count) if kind == "gpt2" else None
+    splitting = _pre_tokenizer(keys, pre_tokenizers or {}) if kind == "gpt2" else None
     ids = {f"{n}_token": keys.get(f"{n}_token_id", int, -1) for n in ("bos", "eos")}
     named: dict[str, Any] = {n: tokens.at(i) for n, i in ids.items() if 0 <= i < tokens.count}
     adds_bos = keys.get("add_bos_token", bool, splitting.adds_bos if splitting else True)
-    is_phi3 = Keys(header).get("general.architecture", str, "") == "phi3"
     return TokenizerFiles(
-        partial(_definition, keys, splitting, strips=is_phi3 and kind == "llama"),
+        partial(_definition, keys, splitting, rstrip),
         header.origin,
         TokenizerConfig(**named, add_bos_token=adds_bos),
         Keys(header).get("tokenizer.chat_template", str, "") or None,
@@ -78,26 +86,23 @@ def read_tokenizer(header: Header) -> TokenizerFiles:
 
 def end_tokens(header: Header) -> frozenset[int]:
     keys = Keys(header, "tokenizer.ggml.")
-    ids = (keys.get(f"{name}_token_id", int, -1) for name in ("eos", "eot", "eom"))
-    return frozenset(token for token in ids if token >= 0)
+    ids = [keys.get(f"{name}_token_id", int, -1) for name in ("eos", "eot", "eom")]
+    ids += keys.get("eos_token_ids", np.ndarray, np.empty(0))[:64].tolist()  # Ollama's key
+    return frozenset(token for token in ids if type(token) is int and token >= 0)
 
 
-def _splitting(header: Header, size: int) -> _Splitting:
-    keys = Keys(header)
-    name = keys.get("tokenizer.ggml.pre", str, "default")
-    if name == "default":  # as in Ollama's early files
-        is_qwen = keys.get("general.architecture", str).startswith("qwen")
-        name = "qwen2" if is_qwen else "llama-bpe" if size == 128256 else name
-    if name not in _SPLITTINGS:
+def _pre_tokenizer(keys: Keys, more: Mapping[str, PreTokenizer]) -> PreTokenizer:
+    name = keys.get("pre", str, "default")
+    if not (found := more.get(name) or PRE_TOKENIZERS.get(name)):
         raise InputError(
-            f"{header.origin} splits words by the rule {name!r:.60}, which Finback does not know. "
+            f"{keys.origin} splits words by the rule {name!r:.60}, which Finback does not know. "
             "Open the model's safetensors, which come with their tokenizer."
         )
-    return _SPLITTINGS[name]
+    return found
 
 
-def _definition(keys: Keys, splitting: _Splitting | None, *, strips: bool) -> str:
-    """With `strips`, a marker takes the white space after it, which no file records."""
+def _definition(keys: Keys, splitting: PreTokenizer | None, rstrip: Callable[[str], bool]) -> str:
+    """Returns the tokenizer.json: byte-level BPE, or SentencePiece if `splitting` is None."""
     tokens = keys.get("tokens", Strings).decode()
     types = _numbers(keys, "token_type", len(tokens), _NORMAL)
     while tokens and types[len(tokens) - 1] == _UNUSED:  # the output layer's padding
@@ -108,7 +113,7 @@ def _definition(keys: Keys, splitting: _Splitting | None, *, strips: bool) -> st
             index,
             tokens[index],
             special=bool(types[index] != _USER_DEFINED),
-            rstrip=strips and tokens[index] not in _KEEP_SPACE,
+            rstrip=splitting is None and rstrip(tokens[index]),
         )
         for index in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
     ]

@@ -48,7 +48,7 @@ def read_folder(
     graphs, paths = _graphs(here, settings)
 
     generation = _generation(settings, name) if SETTINGS in here.files else read_generation(text)
-    tensors, obstacle = dict[str, Weight](), None
+    tensors, not_lifted = dict[str, Weight](), None
     try:
         if not lifting or len(settings.stages) > 1 or settings.window:
             raise NotLiftable("it is a pipeline" if lifting else "ONNX Runtime was asked for")
@@ -60,8 +60,8 @@ def read_folder(
         )
     except NotLiftable as reason:
         hints = _Hints.read(fetch_optional(text, "config.json"))
-        (config, cache), obstacle = _outline(name, settings, graphs, hints), str(reason)
-        log.debug("%s is not lifted: %s.", name, obstacle)
+        (config, cache), not_lifted = _outline(name, settings, graphs, hints), str(reason)
+        log.debug("%s is not lifted: %s.", name, not_lifted)
     size = sum(path.stat().st_size for path in paths)
     weights = Weights(tensors, fingerprint(paths))
     model = OnnxModel(settings, graphs, size, variant, cache)
@@ -75,7 +75,7 @@ def read_folder(
         encoding_of={name: tensor.encoding for name, tensor in tensors.items()}.get,
         precision=model.precision,
         format="onnx",
-        obstacle=obstacle,
+        onnx_only_reason=not_lifted,
         provider=next(iter(settings.stages[0].session.providers), None),
         onnx=model,
     )

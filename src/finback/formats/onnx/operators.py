@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from finback.formats.base import RowRange, Weight
+from finback.formats.base import Weight
 from finback.formats.onnx.walker import ANY, Walker, require
 from finback.formats.onnx.weights import BlockWeight, FloatWeight, float_encoding
+from finback.formats.views import RowRange
 from finback.quant.integer import Integer
 
 

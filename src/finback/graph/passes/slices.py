@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from finback.formats.base import RowRange, Weight, Weights
+from finback.formats.base import Weight, Weights
 from finback.formats.scaled import ScaledWeight
 from finback.formats.tensor_file import StoredTensor
+from finback.formats.views import RowRange
 from finback.graph.graph import Graph
 from finback.graph.ops import Param
 from finback.quant.encoding import Encoding, Rows, to_floats

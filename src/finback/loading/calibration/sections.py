@@ -10,7 +10,6 @@ from finback._core import PANEL
 from finback.formats.base import Weights
 from finback.graph.graph import Graph
 from finback.graph.ops import Add, Cached, Embed, Input, Linear, Node, Value
-from finback.graph.passes.liveness import last_reads
 from finback.graph.passes.precision import Recipe, with_precision
 from finback.quant.encoding import FP32, Encoding, Floats, to_floats
 from finback.runners.memory import commit
@@ -21,7 +20,7 @@ from finback.runners.native.packed import pack_in_memory
 def sections(graph: Graph) -> Iterator[Graph]:
     """Attention and MLP blocks in turn. Each outputs its result and what its linears read."""
     x, nodes, live = graph.nodes[0].out, list[Node](), {graph.nodes[0].out}
-    for node, dead in zip(graph.nodes[1:], last_reads(graph)[1:], strict=True):
+    for node, dead in zip(graph.nodes[1:], graph.last_reads()[1:], strict=True):
         nodes.append(node)
         live = live - dead | {node.out}
         if isinstance(node, Add) and len(live) == 1:

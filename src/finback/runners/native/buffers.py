@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from finback.graph.graph import Graph
 from finback.graph.ops import Value
 from finback.graph.passes.fuse import GatedMatmul, Matmul, SelectRows
-from finback.graph.passes.liveness import last_reads
 from finback.runners.activations import Buffer, Form
 from finback.runners.native.fusion import reads
 
@@ -21,7 +20,7 @@ def allocate(graph: Graph, rows: int) -> Iterator[tuple[Buffers, Buffers]]:
     """
     live: Buffers = {}
     free: defaultdict[Form, list[Buffer]] = defaultdict(list)
-    for node, forms, dead in zip(graph.nodes, _forms(graph), last_reads(graph), strict=True):
+    for node, forms, dead in zip(graph.nodes, _forms(graph), graph.last_reads(), strict=True):
         inputs = {value: live[value] for value in node.inputs}
         outputs = {v: free[f].pop() if free[f] else Buffer(f, rows) for v, f in forms.items()}
         yield inputs, outputs

@@ -9,7 +9,6 @@ from torch import Tensor
 from finback.graph.graph import Graph
 from finback.graph.ops import Node, Value
 from finback.graph.passes.fuse import SelectRows
-from finback.graph.passes.liveness import last_reads
 from finback.quant.encoding import Encoding
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import fused
@@ -37,7 +36,7 @@ class Program:
         cut = next(i for i, node in enumerate(graph.nodes) if isinstance(node, SelectRows))
         steps = [
             (node, lowering.call(node), dead)
-            for node, dead in zip(graph.nodes, last_reads(graph), strict=True)
+            for node, dead in zip(graph.nodes, graph.last_reads(), strict=True)
             if not isinstance(node, SelectRows)
         ]
         self._body, self._head = steps[:cut], steps[cut:]
