@@ -6,43 +6,37 @@ import time
 from collections import defaultdict
 
 from finback import LLM, machine
-from finback.engine.drafts import DraftTree
-from finback.engine.request import Request
-from finback.engine.scheduler import Schedule
-from finback.engine.step import Step
+from finback.engine.batching import Span, assemble, sampler_input
+from finback.engine.request import DraftTree, Request
 from finback.runners.base import Runner, Sampling
 
 ROWS, DEPTHS = (1, 2, 3, 4, 8, 16), (500, 8000)
 
 
-def step_of(request: Request, rows: int) -> Step:
-    """In which each draft has two children."""
-    tree = DraftTree(range(1, rows), [draft // 2 - 1 for draft in range(rows - 1)])
-    return Step(Schedule({request: 1}, {request: tree}))
-
-
 def timed(runner: Runner, request: Request, rows: int) -> list[float]:
-    """Milliseconds in Python, in the pass, and in the sampler."""
+    """Returns the milliseconds in Python, in the pass and in the sampler, for a binary tree."""
     clock = [time.perf_counter()]
-    batch = step_of(request, rows).batch
+    tree = DraftTree(range(1, rows), [draft // 2 - 1 for draft in range(rows - 1)])
+    batch = assemble([Span([5], request.computed, request.pages, 1, tree)])
+    inputs = [sampler_input(request, tree.path(draft)) for draft in range(-1, len(tree))]
+    for each, token, parent in zip(inputs[1:], tree.tokens, tree.parents, strict=True):
+        each.parent, each.draft = parent + 1, token
     clock.append(time.perf_counter())
     runner.submit(batch)
     clock.append(time.perf_counter())
-    runner.collect(batch, {})
+    runner.collect(runner.sample(inputs))
     clock.append(time.perf_counter())
     return [1e3 * (clock[i + 1] - clock[i]) for i in range(3)]
 
 
 def at_depth(runner: Runner, depth: int) -> Request:
-    """Its pages are copies of the first, which cost as much to read as those of a real prompt."""
-    request = Request([5] * runner.page_size, Sampling(0.6, top_p=0.95), max_tokens=99)
-    request.pages = list(range(depth // runner.page_size + 2))
-    runner.submit(Step(Schedule({request: runner.page_size})).batch)
-    request.tokens.extend([5] * (depth + 1 - runner.page_size))
+    """Returns a request whose pages are copies of its first, which cost as much to read."""
+    request = Request([5] * (depth + 1), Sampling(0.6, top_p=0.95), max_tokens=99)
+    request.pages.extend(range(depth // runner.page_size + 2))
     request.computed = depth
-    runner.submit(
-        Step(Schedule({request: 1}, copies=[(0, page) for page in request.pages[1:]])).batch
-    )
+    runner.submit(batch := assemble([Span([5] * runner.page_size, 0, request.pages, 0)]))
+    batch.copies = [(0, 0, page) for page in request.pages[1:]]
+    runner.submit(batch)
     return request
 
 

@@ -20,9 +20,8 @@ from benchmarks.turns import ratio, spread
 from benchmarks.workspace import ROOT, say
 from finback import LLM, SamplingParams, machine
 from finback.bench.speed import memory_bandwidth
-from finback.engine.drafts import ROOT as ROOT_DRAFT
-from finback.engine.drafts import DraftTree
-from finback.engine.request import Request
+from finback.engine.request import ROOT as ROOT_DRAFT
+from finback.engine.request import DraftTree, Request
 from finback.engine.speculation.ngram import NgramDrafter
 from finback.hub.locate import resolve
 from finback.loading.drafting import corpus_for

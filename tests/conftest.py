@@ -139,7 +139,7 @@ def eager_drafts(monkeypatch):
         return counts
 
     monkeypatch.setattr(CostModel, "choose", all_that_fit)
-    monkeypatch.setattr(CostModel, "floors", lambda _, rows, most: [0.0] * most)
+    monkeypatch.setattr(CostModel, "break_even", lambda _, rows, most: [0.0] * most)
 
 
 @pytest.fixture

@@ -168,7 +168,7 @@ def test_a_long_prompt_is_computed_in_chunks_with_one_row_of_logits(endless):
         runner.submit = lambda batch: batches.append(batch) or type(runner).submit(runner, batch)
         llm.generate([words(5000)], SamplingParams(max_tokens=1))
     assert [len(batch.tokens) for batch in batches] == [256] * 19 + [137]
-    assert [len(batch.to_sample) for batch in batches] == [0] * 19 + [1]
+    assert [len(batch.logit_rows) for batch in batches] == [0] * 19 + [1]
 
 
 def test_a_step_deep_in_a_text_copies_none_of_it(endless):

@@ -158,7 +158,7 @@ def test_a_dropped_stream_frees_its_place(endless):
         break
     endless.chat("Again", SHORT)
     pages = endless.load().scheduler.pages
-    assert pages.held == 0 and pages.touched < pages.page_count // 2
+    assert pages.held == 0 and pages.allocator.touched < pages.page_count // 2
 
 
 def test_closing_ends_what_runs_and_refuses_more(endless):

@@ -10,7 +10,7 @@ from support import tiny
 
 from finback import LLM, SamplingParams
 from finback.chat.schemas import lark_json
-from finback.engine.drafts import DraftTree
+from finback.engine.request import DraftTree
 from finback.generation.grammar import Grammar, Vocabulary
 
 

@@ -13,7 +13,7 @@ from support.chats import ANSWER, NEXT, QUESTION, SYSTEM, calling, with_text_arg
 
 from finback import SamplingParams
 from finback.chat.prompt import PromptBuilder
-from finback.engine.drafts import NO_DRAFTS, ROOT
+from finback.engine.request import NO_DRAFTS, ROOT
 from finback.formats import bpe
 from finback.formats.base import TokenizerConfig, TokenizerFiles
 from finback.formats.tiktoken import read_ranks

@@ -22,8 +22,10 @@ def settle(cost, streams, chances, guessing=0.0):
     The machine's speed wanders, and each step is noisy."""
     model, noise, chosen, pace = CostModel(), random.Random(0), [], 1.0
     for _ in range(1000):
-        floors = model.floors(streams, len(chances))
-        drafts = [DraftToken(c, 0, -1) for c, low in zip(chances, floors, strict=False) if c > low]
+        break_even = model.break_even(streams, len(chances))
+        drafts = [
+            DraftToken(c, 0, -1) for c, low in zip(chances, break_even, strict=False) if c > low
+        ]
         counts = model.choose([drafts] * streams, streams, 256)
         if any(counts):
             model.record_drafting(guessing * max(counts), max(counts))

@@ -104,7 +104,7 @@ def states_of(*runners):
 
 def caches_of(runner):
     on_torch = isinstance(runner, TorchRunner)
-    return runner.program.cache.pools.values() if on_torch else runner._program.caches
+    return runner.program.cache.pools.values() if on_torch else runner._program.caches[0]
 
 
 @pytest.mark.parametrize("fault", [None, "states", "cache"])

@@ -8,8 +8,7 @@ from support import shared
 
 from benchmarks import drafting_prompts, thought
 from finback import LLM, SamplingParams
-from finback.engine.drafts import DraftTree
-from finback.engine.request import Request
+from finback.engine.request import DraftTree, Request
 from finback.engine.speculation import ngram
 from finback.engine.speculation.ngram import Corpus, NgramDrafter
 from finback.loading import drafting
@@ -22,7 +21,7 @@ def request(tokens, salt=""):
 
 def paths(drafter, asked, most=4, floor=0.0):
     drafts = drafter.propose(asked, [floor] * most)
-    assert [d.chance for d in drafts] == sorted((d.chance for d in drafts), reverse=True)
+    assert [d.probability for d in drafts] == sorted((d.probability for d in drafts), reverse=True)
     tree = DraftTree([d.token for d in drafts], [d.parent for d in drafts])
     return [tree.path(index) for index in range(len(tree))]
 

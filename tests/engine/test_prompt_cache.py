@@ -1,8 +1,11 @@
 """Prompts that stay computed on disk."""
 
+import errno
 import os
+import shutil
 import stat
 import time
+from pathlib import Path
 
 import pytest
 from support import tiny
@@ -46,7 +49,7 @@ def test_a_restart_computes_only_the_last_page_and_says_the_same(run, tiny_model
 def test_it_goes_back_to_a_whole_window(run, tiny_model, tmp_path):
     model = tiny_model("phi3")  # whose window spans two pages
     _, wanted = run(model=model)
-    windows = [path for path in pages(tmp_path) if path.name.endswith("w")]
+    windows = [path for path in pages(tmp_path) if path.name.endswith("-1")]
     for number in (0, 3, 8, 10):
         windows[number].unlink()
     assert run(model=model) == ([8 * 32], wanted) and run(model=model) == ([384], wanted)
@@ -83,6 +86,67 @@ def test_a_damaged_page_is_computed_and_written_again(run, tmp_path, damage):
         }[damage]
     )
     assert run() == ([5 * 32], wanted) and run() == ([384], wanted)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt-oss", "phi3"])
+@pytest.mark.parametrize("victims", [slice(None), slice(2, None, 3)], ids=["all", "some"])
+def test_one_restart_repairs_every_damaged_page(run, tiny_model, tmp_path, name, victims):
+    _, wanted = run(model=tiny_model(name))
+    for path in pages(tmp_path)[victims]:
+        path.write_bytes(bytes(path.stat().st_size))
+    [cached], replies = run(model=tiny_model(name))
+    assert cached < 384 and replies == wanted
+    assert run(model=tiny_model(name)) == ([384], wanted)
+
+
+def test_a_write_that_fails_leaves_no_partial_file(run, tmp_path, monkeypatch, caplog):
+    def fill_the_disk(path, data, write=Path.write_bytes):
+        write(path, data[:100])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    _, wanted = run(prompt_cache=None)
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    assert run() == ([0], wanted) and pages(tmp_path) == []
+    assert caplog.text.count("No space left") == 1
+
+
+def test_the_partial_files_of_a_killed_process_are_removed(run, tmp_path):
+    _, wanted = run()
+    whole = set(pages(tmp_path))
+    for path in list(whole)[:3]:
+        path.with_name(f"{path.name}.12345").write_bytes(b"cut short")
+    assert run() == ([384], wanted) and set(pages(tmp_path)) == whole
+
+
+@pytest.mark.parametrize("deleted", ["cache", "cache/finback-prompts"])
+def test_a_folder_that_is_deleted_while_it_runs_is_made_again(run, folder, tmp_path, deleted):
+    with LLM(folder, prompt_cache=tmp_path / "cache") as llm:
+        shutil.rmtree(tmp_path / deleted)
+        llm.generate([PROMPT], SamplingParams(max_tokens=1))
+    assert stat.S_IMODE(pages(tmp_path)[0].parent.stat().st_mode) == 0o700
+    assert run()[0] == [384]
+
+
+def test_nothing_is_written_through_a_link_that_replaces_the_folder(folder, tmp_path, caplog):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    with LLM(folder, prompt_cache=tmp_path / "cache") as llm:
+        (own := tmp_path / "cache" / "finback-prompts").rmdir()
+        own.symlink_to(elsewhere)
+        llm.generate([PROMPT], SamplingParams(max_tokens=1))
+    assert list(elsewhere.iterdir()) == [] and "is a link" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "phi3"])
+def test_a_page_that_memory_had_in_part_is_not_taken_for_whole(run, tiny_model, tmp_path, name):
+    """The second prompt finds 70 tokens in memory and the rest on disk. The third then branches
+    off just after the page that was matched in part."""
+    model, each = tiny_model(name), SamplingParams(seed=1, max_tokens=20, logprobs=2)
+    prompts = [*PROMPT[:70], 9], PROMPT, [*PROMPT[:97], 9]
+    _, wanted = run(*prompts, model=model)
+    with LLM(model, prompt_cache=tmp_path / "cache", max_num_batched_tokens=100) as llm:
+        replies = [llm.generate([prompt], each)[0] for prompt in prompts]
+    assert [reply.logprobs for reply in replies] == wanted
+    assert replies[1].usage.cached_tokens == 384
 
 
 def test_it_keeps_to_its_size_by_dropping_the_ends_of_old_prompts(run, tmp_path):

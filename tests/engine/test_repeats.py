@@ -19,5 +19,5 @@ def test_the_same_tokens_are_banned_after_any_drafts(size):
         known = max(1, length - length % 3)
         request = Request(tokens[:known], Sampling(no_repeat_ngram_size=size), max_tokens=9)
         scores = theirs(torch.tensor([tokens]), torch.zeros(1, 4))[0]
-        banned = sampler_input(request, 0, length - 1, tokens[known:]).banned
+        banned = sampler_input(request, tokens[known:]).banned
         assert set(banned.tolist()) == set(np.flatnonzero(scores.isinf()).tolist())

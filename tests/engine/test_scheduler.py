@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from support.token_runner import Rig, jobs, next_token, run_and_check
 
 from finback import FinbackError
-from finback.engine.drafts import ROOT
-from finback.engine.request import Guide
+from finback.engine.request import ROOT, Guide
 from finback.engine.speculation.ngram import NgramDrafter
 from finback.engine.speculation.speculator import Speculator
 from finback.runners.base import Sampling
@@ -78,10 +77,10 @@ def test_a_request_joins_as_soon_as_another_leaves():
 def test_pages_are_taken_only_as_needed_and_idle_ones_are_bounded():
     rig = Rig(pages=1000, keep=5)
     rig.run(rig.request([1], 4))
-    assert rig.pages.touched == 1
+    assert rig.pages.allocator.touched == 1
     for first in range(50):
         rig.run(rig.request([first] * 7, 1))
-    assert rig.pages.touched == 5
+    assert rig.pages.allocator.touched == 5
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2], ids=["decoding", "in prefill", "waiting"])
@@ -112,7 +111,7 @@ def test_overlapping_scoring_and_parking_change_no_token(schedule, pages, rows, 
     rig.runner.overlaps = overlaps
 
     def listen(request, bucket, inner, update):
-        heard[request].append((update.sampled.token, update.of_prompt))
+        heard[request] += [(out.token, i < update.scored) for i, out in enumerate(update.outputs)]
         if bucket == "parks":
             rig.engine.park(request)
             rig.engine.resume(request)
@@ -168,14 +167,25 @@ def test_a_step_that_went_on_from_a_replaced_token_is_made_again(schedule, pages
         assert list(request.tokens) == wanted
 
 
-@pytest.mark.parametrize(("penalty", "stand_ins"), [(1, 9), (2, 0)])
-def test_a_step_is_submitted_early_unless_it_needs_the_last_token(penalty, stand_ins):
+@pytest.mark.parametrize("needs", ["nothing", "penalties", "n-grams", "grammar"])
+def test_every_step_is_submitted_before_the_last_token_is_read(needs):
     rig = Rig()
     rig.runner.overlaps = True
-    request = rig.request([1], 10)
-    request.sampling = Sampling(repetition_penalty=penalty)
+    request = rig.request([1], 10, guide=Late(3) if needs == "grammar" else None)
+    request.sampling = Sampling(
+        frequency_penalty=needs == "penalties", no_repeat_ngram_size=2 * (needs == "n-grams")
+    )
     rig.run(request)
-    assert (len(rig.runner.steps), rig.runner.stand_ins) == (10, stand_ins)
+    assert (len(rig.runner.steps), rig.runner.stand_ins) == (10, 9)
+
+
+def test_a_listener_hears_once_of_all_the_tokens_of_a_step(eager_drafts):
+    rig, sizes = Rig(speculator=Speculator(NgramDrafter(), 4)), []
+    rig.runner.next_token = lambda _: 1  # so every draft from the prompt is right
+    request = rig.request([1] * 6, 11)
+    request.listener = lambda u, inner=request.listener: sizes.append(len(u.outputs)) or inner(u)
+    rig.run(request)
+    assert sizes == [1, 5, 5] and len(rig.runner.steps) == 3
 
 
 class Counting(Guide):

@@ -63,7 +63,7 @@ def test_beams_share_pages_and_compute_each_token_once(tiny_model, monkeypatch, 
     )
     llm.generate([tiny.tokens(200)], SamplingParams(num_beams=4, max_tokens=10, ignore_eos=True))
     assert [len(batch.tokens) for batch in steps] == [200] + [4] * 9
-    assert len(set(steps[-1].pages)) == 6 + 4 and engine.scheduler.pages.held == 0
+    assert len(set(steps[-1].page_tables[0])) == 6 + 4 and engine.scheduler.pages.held == 0
 
 
 def test_a_search_can_be_cancelled(script, runner):

@@ -34,12 +34,12 @@ def test_every_row_finds_its_window(eager_drafts, mode):
     def check(waves, pages, rows, keep, window, extra):
         drafts = Speculator(NgramDrafter(branches=True), 9) if mode == "trees" else None
         rig = Rig(pages, rows, keep=keep, speculator=drafts, window=window, extra=extra)
-        rig.runner.overlaps, earlier, spare = mode == "overlapped", [], rig.pages.windows.spare
+        rig.runner.overlaps, earlier, spare = mode == "overlapped", [], rig.pages.groups[1].spare
         for wave in waves:  # later waves go on from earlier replies, or from a part of them
             wave = [*wave, *((tokens[:end], 4) for tokens in earlier for end in (9, 18, 70))]
             requests = run_and_check(rig, wave)
             earlier = [list(request.tokens) for request in requests[:2]]
-            assert (rig.pages.usage, rig.pages.windows.spare) == (0, spare)
+            assert (rig.pages.usage, rig.pages.groups[1].spare) == (0, spare)
             hits = sum(request.cached_tokens > window + PAGE for request in requests)
             seen.append((hits, rig.engine.scheduler.preemptions, rig.runner.moves))
         rig.engine.close()
@@ -53,7 +53,7 @@ def test_a_long_reply_keeps_its_window_and_its_prompts():
     rig = Rig(1000, keep=1000, window=8, extra=900)
     prompt = list(range(10, 40))
     reply = list(rig.run(rig.request(prompt, 2000)).tokens)
-    assert rig.pages.touched > 500 and rig.pages.windows.touched < 22
+    assert rig.pages.allocator.touched > 500 and rig.pages.groups[1].allocator.touched < 22
     lengths = {len(reply) - 1: len(reply) - 1, 2010: 2010, 1000: 32, 30: 30, 13: 13}
     for common, cached in lengths.items():
         assert rig.run(rig.request([*reply[:common], 99], 1)).cached_tokens == cached
@@ -68,13 +68,13 @@ def test_a_context_fits_where_all_its_positions_would_not(tiny_model, eager_draf
     options = {"max_num_batched_tokens": 64, "precision": "int8"}
     # With steps as long as the context, window pages would save nothing.
     with LLM(folder, method="none", **options | {"max_num_batched_tokens": 1024}) as whole:
-        assert not whole.plan.window_page_count
+        assert not whole.plan.cache_specs
         wanted = whole.generate([prompt, prompt[:90]], [each, beams])
     memory = 500 * whole.plan.size.kv_per_token
     with LLM(folder, kv_cache_memory=memory, **options) as llm:
         plan, (reply, best) = llm.plan, llm.generate([prompt, prompt[:90]], [each, beams])
-        sliding = llm.load().runner._program.window_caches
-    assert [len(cache) for cache in sliding] == [plan.window_page_count] * 2
+        sliding = llm.load().runner._program.caches[1]
+    assert [len(cache) for cache in sliding] == [plan.cache_specs[0].page_count] * 2
     assert plan.context == 1024 and plan.cache_bytes(plan.page_count * 32) <= memory
     assert reply.logprobs == wanted[0].logprobs and reply.timings.drafted_tokens
     ours, theirs = ([b.token_ids for b in (r, *r.alternatives)] for r in (best, wanted[1]))

@@ -15,7 +15,7 @@ from support import chat_formats
 from finback import LLM, InputError, SamplingParams
 from finback.chat.escaping import Escaper
 from finback.chat.formats.base import Phase
-from finback.engine.drafts import ROOT, DraftTree
+from finback.engine.request import ROOT, DraftTree
 from finback.generation.calls import joined
 from finback.generation.parser import ReplyParser
 from finback.tokenizer.tokenizer import any_of

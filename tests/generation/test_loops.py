@@ -1,7 +1,9 @@
 """The loop check catches loops, and leaves honest repetition alone."""
 
 import json
+import random
 
+import numpy as np
 import pytest
 from support import shared
 
@@ -32,6 +34,22 @@ def test_repeats_of_1_to_300_tokens_are_caught_within_five_turns(tokenizer):
 def test_a_short_run_of_digits_or_items_is_honest_until_it_is_long(tokenizer, turn):
     tokens = tokenizer.encode(turn)
     assert 400 < fires_after(tokenizer, tokens * 500) < 420
+
+
+def test_it_finds_the_period_that_comparing_every_one_does():
+    """Ids whose bytes recur at other alignments, in loops that begin, nest and break off."""
+    noise, ids, tokens = random.Random(0), [0, 1, 256, 257, 65536, 65793], []
+    while len(tokens) < 12_000:
+        turn = noise.choices(ids, k=noise.choice([1, 2, 3, 7, 40, 512, 513]))
+        tokens += (turn * noise.choice([1, 4, 5, 6]))[noise.randrange(2) :]
+    detector, runs, periods = LoopDetector(str), np.zeros(512, int), []
+    padded = np.array([-1] * 512 + tokens)
+    for index, token in enumerate(tokens):
+        runs = (runs + 1) * (padded[index : index + 512][::-1] == token)
+        looping = np.flatnonzero(runs >= 4 * np.arange(1, 513))
+        periods.append(int(looping[0]) + 1 if len(looping) else 0)
+    assert [detector._period(token) for token in tokens] == periods
+    assert {1, 7, 40, 512} <= set(periods)
 
 
 def test_it_fires_on_no_gsm8k_solution(tokenizer):

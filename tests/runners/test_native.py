@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from support import tiny
 
 from finback import LLM, FinbackError, SamplingParams, machine
-from finback.runners.base import Batch
+from finback.runners.base import NO_INTS, Batch
 from finback.runners.native.fusion import fused
 
 TOKENS = tiny.tokens(12)
@@ -90,7 +90,8 @@ def test_idle_threads_sleep_and_wake(folder):
 def test_a_bad_batch_never_reaches_the_kernels(folder, field, value, message):
     arrays = {"tokens": [1], "positions": [0], "pages": [0], "row_starts": [0, 1]}
     arrays |= {"page_starts": [0, 1], field: value}
-    batch = Batch(**{k: np.array(v, np.int32) for k, v in arrays.items()}, copies=[], to_sample=[])
+    arrays = {name: np.array(values, np.int32) for name, values in arrays.items()}
+    batch = Batch(page_tables=[arrays.pop("pages")], logit_rows=NO_INTS, **arrays)
     with LLM(folder) as llm, pytest.raises(ValueError, match=message):
         llm.load().runner.submit(batch)
 

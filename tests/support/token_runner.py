@@ -1,6 +1,7 @@
 """The engine without a model: a runner that only stores tokens checks every page that is read."""
 
 import queue
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import strategies as st
@@ -9,8 +10,9 @@ from finback.engine.engine import Engine
 from finback.engine.pages import PagePool
 from finback.engine.request import Request
 from finback.engine.scheduler import Scheduler
-from finback.engine.window_pages import WindowPages
-from finback.runners.base import SamplerOutput, Sampling, Window
+from finback.graph.footprint import Footprint
+from finback.runners.base import SamplerOutput, Sampling
+from finback.runners.cache_specs import bounded_specs
 
 PAGE = 4
 
@@ -23,9 +25,9 @@ class Recorder:
     overlaps = False
     next_token = staticmethod(next_token)
 
-    def __init__(self, page_count, window=0):
+    def __init__(self, page_counts, window=0):
         self.window = window
-        self.cache = np.full((page_count, PAGE), -1)
+        self.caches = [np.full((count, PAGE), -1) for count in page_counts]
         self.steps = []  # the rows of each sequence
         self.before_step = lambda: None
         self.last, self.stand_ins, self.moves = [], 0, 0
@@ -33,13 +35,13 @@ class Recorder:
     def submit(self, batch):
         self.before_step()
         self.steps.append(np.diff(batch.row_starts).tolist())
-        slots = self.cache.reshape(-1)
-        for source, target in batch.moves:
-            slots[target] = slots[source]
-        for source, target in batch.copies:
-            self.cache[target] = self.cache[source]
+        for group, source, target in batch.moves:
+            self.caches[group].flat[target] = self.caches[group].flat[source]
+        for group, source, target in batch.copies:
+            self.caches[group][target] = self.caches[group][source]
+        slots = self.caches[0].reshape(-1)
         seen = []  # each row's slots
-        for s, table in enumerate(np.split(batch.pages, batch.page_starts[1:-1])):
+        for s, table in enumerate(np.split(batch.page_tables[0], batch.page_starts[1:-1])):
             own, first = (table[:, None] * PAGE + np.arange(PAGE)).ravel().tolist(), len(seen)
             for row in range(*batch.row_starts[s : s + 2]):
                 if (token := batch.tokens[row]) < 0:
@@ -52,29 +54,29 @@ class Recorder:
         if self.window:
             self.check_windows(batch, seen)
         self.moves += len(batch.moves)
-        self.last = [self.next_token(slots[seen[draw.row]].tolist()) for draw in batch.to_sample]
-        return self.last
+        self.last = [self.next_token(slots[seen[row]].tolist()) for row in batch.logit_rows]
 
     def check_windows(self, batch, seen):
         """The window pages must give each row the tokens that the pages do."""
-        slots, pairs = (
-            self.cache.reshape(-1),
-            dict(zip(batch.pages, batch.window_pages, strict=True)),
-        )
+        slots, window_slots = (cache.reshape(-1) for cache in self.caches)
+        pairs = dict(zip(*batch.page_tables, strict=True))
         within = [
             (own[-self.window :], [pairs[i // PAGE] * PAGE + i % PAGE for i in own[-self.window :]])
             for own in seen
         ]
         for own, theirs in within:
-            slots[theirs[-1]] = slots[own[-1]]
+            window_slots[theirs[-1]] = slots[own[-1]]
         for own, theirs in within:
-            assert min(theirs) >= 0 and slots[theirs].tolist() == slots[own].tolist()
+            assert min(theirs) >= 0 and window_slots[theirs].tolist() == slots[own].tolist()
 
-    def collect(self, handle, masks):
-        return [
-            SamplerOutput(int(masks[i][0]) if i in masks else token)
-            for i, token in enumerate(handle)
-        ]
+    def sample(self, inputs):
+        """A mask is here the one token that it allows."""
+        pairs = zip(inputs, self.last, strict=True)
+        self.last = [token if each.mask is None else int(each.mask[0]) for each, token in pairs]
+        return self.last
+
+    def collect(self, handle):
+        return list(map(SamplerOutput, handle))
 
     def close(self):
         pass
@@ -82,12 +84,13 @@ class Recorder:
 
 class Rig:
     def __init__(self, pages=100, rows=8, requests=8, keep=100, speculator=None, window=0, extra=0):
-        """With a window, it has so many `extra` window pages beyond those of one sequence."""
-        needs = Window(window, PAGE, rows)
-        count = needs.sequence_pages + needs.step_pages + extra if window else 0
-        windows = WindowPages(needs, count, pages, keep) if window else None
-        self.runner = Recorder(pages + count, window)
-        self.pages = PagePool(pages, PAGE, keep, reuse=keep > 0, windows=windows)
+        """With a window, it has `extra` window pages beyond those that one sequence needs."""
+        specs = [
+            replace(spec, page_count=spec.sequence_pages + spec.step_pages + extra)
+            for spec in bounded_specs(Footprint(0, 1, window=window), PAGE, rows)
+        ]
+        self.runner = Recorder([pages, *(spec.page_count for spec in specs)], window)
+        self.pages = PagePool(pages, PAGE, keep, specs, reuse=keep > 0)
         self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests), speculator)
         self.ended = queue.SimpleQueue()
 

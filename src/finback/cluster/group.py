@@ -2,14 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 from finback.cluster.host import Launcher, RankInfo, RunnerInfo, message
 from finback.engine.engine import Assemble
 from finback.errors import FinbackError
-from finback.runners.base import Batch, Mask, Runners, SamplerOutput
+from finback.runners.base import Batch, Runners, SamplerInput, SamplerOutput
 
 _POLL_SECONDS = 0.2
 
@@ -83,14 +83,18 @@ class RemoteRunner:
     def __init__(self, group: Group, ranks: Sequence[int], name: str, info: RunnerInfo) -> None:
         self.page_size, self.page_count, self.max_rows, self.overlaps = info
         self._group, self._ranks, self._name = group, ranks, name
+        self._submitted: Calls = {}
 
-    def submit(self, batch: Batch) -> Calls:
-        return self._group.call(self._ranks, "submit", self._name, batch)
+    def submit(self, batch: Batch) -> None:
+        self._submitted = self._group.call(self._ranks, "submit", self._name, batch)
 
-    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
+    def sample(self, inputs: Sequence[SamplerInput]) -> Calls:
+        return self._submitted | self._group.call(self._ranks, "sample", self._name, inputs)
+
+    def collect(self, handle: Calls) -> list[SamplerOutput]:
         group = self._group
-        first = group.call(self._ranks[:1], "collect", self._name, masks, True)
-        others = group.call(self._ranks[1:], "collect", self._name, masks, False)
+        first = group.call(self._ranks[:1], "collect", self._name, True)
+        others = group.call(self._ranks[1:], "collect", self._name, False)
         sampled: list[SamplerOutput] = group.results(first | others | handle, group.step_seconds)[0]
         return sampled
 

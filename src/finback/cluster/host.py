@@ -2,13 +2,13 @@
 
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from finback.engine.engine import Assemble
 from finback.errors import FinbackError
-from finback.runners.base import Batch, Mask, Runners, SamplerOutput
+from finback.runners.base import Batch, Runners, SamplerInput, SamplerOutput
 from finback.runners.extent import Extent
 
 
@@ -56,7 +56,7 @@ def message(method: str, *arguments: Any) -> bytes:
 class Host:
     def __init__(self) -> None:
         self._runners: Runners = {}
-        self._passes: defaultdict[str, deque[Any]] = defaultdict(deque)
+        self._handles: defaultdict[str, deque[Any]] = defaultdict(deque)
 
     def run(self, message: bytes) -> tuple[Any, FinbackError | None]:
         """The result, or an error that is sure to be picklable."""
@@ -79,12 +79,15 @@ class Host:
         return info, assemble
 
     def submit(self, name: str, batch: Batch, *peers: Extent) -> None:
-        self._passes[name].append(self._runners[name].submit(batch, *peers))
+        self._runners[name].submit(batch, *peers)
 
-    def collect(self, name: str, masks: Mapping[int, Mask], wanted: bool) -> list[SamplerOutput]:
-        """Every rank samples the same, so that each has the next step's tokens."""
-        sampled = self._runners[name].collect(self._passes[name].popleft(), masks)
-        return sampled if wanted else []
+    def sample(self, name: str, inputs: Sequence[SamplerInput]) -> None:
+        """Samples on every rank alike, so that each has the next step's tokens on its device."""
+        self._handles[name].append(self._runners[name].sample(inputs))
+
+    def collect(self, name: str, wanted: bool) -> list[SamplerOutput]:
+        outputs = self._runners[name].collect(self._handles[name].popleft())
+        return outputs if wanted else []
 
     def assist(self, name: str, peers: Extent) -> None:
         """Lends this rank's experts to a pass in which it has no rows."""

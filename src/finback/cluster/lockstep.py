@@ -7,11 +7,10 @@ assist. It waits a moment for the ranks of the last round, which are likely to h
 import math
 import threading
 import time
-from collections.abc import Mapping
 
 from finback.cluster.group import Calls, Group, RemoteRunner
 from finback.cluster.host import RunnerInfo
-from finback.runners.base import Batch, Mask, SamplerOutput
+from finback.runners.base import Batch, SamplerOutput
 from finback.runners.extent import Extent
 
 _GRACE_SECONDS = 0.02  # for an engine to get from one pass's tokens to its next batch
@@ -60,11 +59,11 @@ class SteppingRunner(RemoteRunner):
         super().__init__(lockstep.group, [rank], name, info._replace(overlaps=False))
         self._lockstep, self._rank = lockstep, rank
 
-    def submit(self, batch: Batch) -> Calls:
-        return self._lockstep.submit(self._rank, self._name, batch)
+    def submit(self, batch: Batch) -> None:
+        self._submitted = self._lockstep.submit(self._rank, self._name, batch)
 
-    def collect(self, handle: Calls, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
+    def collect(self, handle: Calls) -> list[SamplerOutput]:
         try:
-            return super().collect(handle, masks)
+            return super().collect(handle)
         finally:
             self._lockstep.collected(self._rank)

@@ -1,1 +1,1 @@
-"""Requests, pages and the loop that runs them. It knows no tensor and no text."""
+"""The scheduler, the paged KV cache and the step loop. It handles no tensors and no text."""

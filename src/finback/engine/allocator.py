@@ -1,4 +1,4 @@
-"""Handing out the numbers of pages."""
+"""Allocates page numbers, with reference counts and least-recently-used eviction."""
 
 import math
 import time
@@ -6,29 +6,28 @@ from collections import Counter, OrderedDict
 
 
 class Allocator:
-    """A page is held by requests, idle (held by none, but still worth finding) or free.
+    """A page is held by requests, idle (held by none, but kept for prefix caching) or free.
 
     A page that has never been used takes no memory. So once `keep` pages have been touched, idle
     ones are evicted before new ones are taken.
     """
 
-    def __init__(self, numbers: range, keep: int) -> None:
-        self.touched = 0
+    def __init__(self, count: int, keep: int) -> None:
+        self.count, self.touched, self._keep = count, 0, keep
         self.holders: Counter[int] = Counter()
         self.idle: OrderedDict[int, float] = OrderedDict()  # since when, longest first
-        self._numbers, self._keep = numbers, min(keep, len(numbers))
         self._free: list[int] = []
 
     def take(self, keeps_since: float | None) -> int:
-        """A page to hold, perhaps an idle one. Those that went idle after that time go last."""
+        """Returns a page to hold. Pages that went idle after `keeps_since` are evicted last."""
         if self._free:
             return self._free.pop()
         oldest = next(iter(self.idle.values()), math.inf)
         evictable = self.touched >= self._keep and oldest < (keeps_since or math.inf)
-        if evictable or self.touched == len(self._numbers):
+        if evictable or self.touched == self.count:
             return self.idle.popitem(last=False)[0]
         self.touched += 1
-        return self._numbers[self.touched - 1]
+        return self.touched - 1
 
     def hold(self, page: int) -> int:
         self.holders[page] += 1
@@ -36,7 +35,7 @@ class Allocator:
         return page
 
     def drop(self, page: int) -> bool:
-        """Returns whether that was its last holder, which leaves it idle."""
+        """Removes one holder from a page, and returns whether that leaves the page idle."""
         self.holders[page] -= 1
         if self.holders[page]:
             return False

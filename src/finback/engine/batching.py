@@ -1,97 +1,88 @@
-"""Turning a step's scheduled work into the flat arrays that a runner takes."""
+"""Builds a runner's inputs: the flat arrays of a batch, and what the sampler needs for a token."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from finback.engine.request import Request
+from finback.engine.request import NO_DRAFTS, DraftTree, Request
 from finback.runners.base import NO_INTS, Batch, Ints, SamplerInput, Sampling
 
 
-class Span(NamedTuple):
-    """Tokens of one sequence, for consecutive slots."""
+@dataclass(slots=True)
+class Span:
+    """One sequence's rows in a batch: its tokens from position `start` on, and then its drafts."""
 
     tokens: Sequence[int]
     start: int
-    pages: Sequence[int]
-    parents: Sequence[int] = ()  # of the drafts that follow its first token, as in a DraftTree
+    pages: Any  # a buffer of int32
+    wanted: int  # logits are needed for this many of the last tokens, and for every draft
+    drafts: DraftTree = NO_DRAFTS
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
 
-def assemble(
-    spans: Iterable[Span], to_sample: Sequence[SamplerInput], copies: Sequence[tuple[int, int]]
-) -> Batch:
-    tokens: list[int] = []
-    positions: list[int] = []
-    pages: list[int] = []
-    row_starts, page_starts = [0], [0]
-    branches: dict[int, int] = {}  # the parents that are not the row before
+def assemble(spans: Iterable[Span]) -> Batch:
+    tokens, positions, logit_rows = list[int](), list[int](), list[int]()
+    tables, row_starts, page_starts = [], [0], [0]
+    branches: dict[int, int] = {}  # each row whose parent is not the row before it
     for span in spans:
-        first = len(tokens)
         tokens += span.tokens
-        positions += range(span.start, span.stop - len(span.parents))
-        for draft, parent in enumerate(span.parents):
-            positions.append(positions[first + 1 + parent] + 1)
-            if parent != draft - 1:
-                branches[first + 1 + draft] = first + 1 + parent
-        pages += span.pages
+        positions += range(span.start, span.start + len(span.tokens))
+        first_draft = len(tokens)
+        if span.drafts.tokens:
+            tokens += span.drafts.tokens
+            for draft, parent in enumerate(span.drafts.parents):
+                positions.append(positions[first_draft + parent] + 1)
+                if parent != draft - 1:
+                    branches[first_draft + draft] = first_draft + parent
+        logit_rows += range(first_draft - span.wanted, len(tokens))
         row_starts.append(len(tokens))
-        page_starts.append(len(pages))
+        tables.append(span.pages)
+        page_starts.append(page_starts[-1] + len(span.pages))
     parents = [branches.get(row, row - 1) for row in range(len(tokens))] if branches else None
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
         row_starts=np.array(row_starts, np.int32),
-        pages=np.array(pages, np.int32),
+        page_tables=[np.frombuffer(bytearray().join(tables), np.int32)],
         page_starts=np.array(page_starts, np.int32),
-        copies=copies,
-        to_sample=to_sample,
+        logit_rows=np.array(logit_rows, np.int32),
         parents=np.array(parents, np.int32) if parents else None,
     )
 
 
-def sampler_input(
-    request: Request, row: int, position: int, drafts: Sequence[int] = ()
-) -> SamplerInput:
-    """Builds the sampler's input for the token after `position`, given these accepted drafts."""
-    sampling = request.sampling
-    if position + 1 < request.prompt_length:
-        plain, given = Sampling(logprobs=sampling.logprobs), request.tokens[position + 1]
-        return SamplerInput(
-            row, position + 1, plain, NO_INTS, 0, NO_INTS, request.keep_logits, given
-        )
-    history = NO_INTS
-    if sampling.penalizes or sampling.no_repeat_ngram_size:
-        history = np.concatenate([request.tokens, np.array(drafts, np.int32)])
-    forgotten = max(len(history) - sampling.penalty_window, 0) if sampling.penalty_window else 0
-    return SamplerInput(
-        row,
-        position + 1,
-        sampling,
-        history[forgotten:] if sampling.penalizes else NO_INTS,
-        max(request.prompt_length - forgotten, 0),
-        _banned(request, position + 1, history),
-        request.keep_logits,
-    )
+def scoring_input(request: Request, position: int) -> SamplerInput:
+    """Returns the sampler's input that scores the prompt's token at this position."""
+    plain, given = Sampling(logprobs=request.sampling.logprobs), request.tokens[position]
+    return SamplerInput(position, plain, keep_logits=request.keep_logits, given=given)
 
 
-def _banned(request: Request, length: int, history: Ints) -> Ints:
-    banned, size = NO_INTS, request.sampling.no_repeat_ngram_size
-    if request.guide and request.guide.banned:
-        banned = np.array(request.guide.banned, np.int32)
-    if length < request.sampling.min_length:
+def sampler_input(request: Request, drafts: Sequence[int] = ()) -> SamplerInput:
+    """Returns the sampler's input for the token that follows a request's tokens and `drafts`."""
+    sampling, length = request.sampling, len(request.tokens) + len(drafts)
+    banned = request.guide.banned if request.guide else NO_INTS
+    if length < sampling.min_length:
         banned = np.array([*banned, *request.stop_tokens], np.int32)
-    if 0 < size <= length:
-        banned = np.concatenate([banned, _repeating(history, size)])
-    return banned
+    sample = SamplerInput(length, sampling, NO_INTS, 0, banned, request.keep_logits)
+    if sampling.penalizes or sampling.no_repeat_ngram_size:
+        history = request.history()
+        if drafts:
+            history = np.concatenate([history, drafts], dtype=np.int32)
+        if 0 < (size := sampling.no_repeat_ngram_size) <= length:
+            sample.banned = np.concatenate([banned, _repeating(history, size)])
+        if sampling.penalizes:
+            first = max(length - sampling.penalty_window, 0) if sampling.penalty_window else 0
+            sample.history = history[first:]
+            sample.prompt_length = max(request.prompt_length - first, 0)
+    return sample
 
 
 def _repeating(history: Ints, size: int) -> Ints:
-    """The tokens that would complete an n-gram of this size that the history already has."""
+    """Returns the tokens that would complete an n-gram of this size that the history has."""
     if size == 1:
         return history
     # One quick scan finds the few places that follow the last token, and only those are compared.

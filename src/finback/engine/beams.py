@@ -1,7 +1,7 @@
 """Beam search, by the rules of ONNX Runtime GenAI.
 
 A beam's step is an ordinary request for one token. It finds its parent's pages in the prefix
-index, so beams share all that they have in common and the scheduler needs to know nothing of them.
+tree, so beams share their common prefix and the scheduler needs to know nothing of them.
 """
 
 import heapq
@@ -22,7 +22,7 @@ class _Beam:
 
 
 class BeamSearch:
-    """Runs on the engine's thread. The request gets no update until the search is over."""
+    """Starts searching at once, on the engine's thread. The request gets one update, at the end."""
 
     def __init__(
         self,
@@ -43,30 +43,32 @@ class BeamSearch:
         self._candidates: dict[int, Mapping[int, float]] = {}  # for each open beam, its next tokens
         self._finished: list[Hypothesis] = []
         self._round_began = time.perf_counter()
-
-    def begin(self) -> None:
         self._extend([_Beam()])
 
     def _extend(self, beams: list[_Beam]) -> None:
         request, since = self._request, self._round_began
         self._open, self._candidates, self._round_began = beams, {}, time.perf_counter()
-        self.steps = [request.step(beam.tokens, self._sampling, since) for beam in beams]
-        for index, step in enumerate(self.steps):
-            step.listener = partial(self._on_update, index)
+        self.steps = []
+        for index, beam in enumerate(beams):
+            step = Request(request.tokens, self._sampling, max_tokens=len(beam.tokens) + 1)
+            step.tokens.extend(beam.tokens)
+            step.stop_tokens, step.salt = request.stop_tokens, request.salt
+            step.keeps_pages_since, step.listener = since, partial(self._on_update, index)
+            self.steps.append(step)
             self._start(step)
 
     def _on_update(self, index: int, update: Update) -> None:
         if self._request.finished:
             return
-        if not (update.sampled and update.sampled.logprobs):
+        if not (update.outputs and (logprobs := update.outputs[0].logprobs)):
             self._finish(update)
             return
         if self._request.cached_tokens is None:
             self._request.cached_tokens = self.steps[index].cached_tokens
-        self._candidates[index] = update.sampled.logprobs.top
+        self._candidates[index] = logprobs.top
         if len(self._candidates) < len(self._open):
             return
-        # Only the best become beams, as each is a copy of all its tokens.
+        # Only the best candidates become beams, since making a beam copies all its tokens.
         scored = (
             (beam.logprob + logprob, beam, token)
             for number, beam in enumerate(self._open)
@@ -97,7 +99,7 @@ class BeamSearch:
                 return
             self._keep(going_on, length, "length")
         best = self._finished[: self._settings.returns]
-        self._finish(Update(time.perf_counter(), None, best[0].finish_reason, hypotheses=best))
+        self._finish(Update(time.perf_counter(), [], best[0].finish_reason, hypotheses=best))
 
     def _keep(self, beams: Sequence[_Beam], length: int, reason: FinishReason) -> None:
         self._finished += [Hypothesis(b.tokens, self._score(b, length), reason) for b in beams]

@@ -1,7 +1,7 @@
-"""Pages of the KV cache on disk: one file each, which only this user can read.
+"""The prompt cache's folder, with one file for each page. Only its owner can read it.
 
-A file is its page's bytes, and then a CRC-32 of its name and those. One that is cut short or
-damaged fails that check, and is computed again.
+A file holds a page's bytes and then a CRC-32 of its name and those bytes. A file that is cut short
+or damaged fails that check, so its page is computed and written again.
 """
 
 import logging
@@ -18,66 +18,82 @@ from finback.errors import InputError
 log = logging.getLogger(__name__)
 
 _BACKLOG = 64  # pages that may wait to be written
-_KEPT_SHARE = 0.9  # of the limit, after making room
+_KEPT_SHARE = 0.9  # of the size limit, which eviction frees down to
 
 
 class PageFiles:
     def __init__(self, parent: Path, limit: int) -> None:
-        self._folder, self._limit = _private_folder(parent), limit
+        # A subfolder, so that eviction never removes a file of the user's.
+        self._folder, self._limit = parent / "finback-prompts", limit
+        try:
+            self._make_folder()
+            for partial in self._folder.glob("*.*"):  # left by a process that was killed
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"{self._folder} cannot be made: {error.strerror}. Give another --prompt-cache."
+            ) from None
         self._jobs: queue.Queue[tuple[str, int, bytes | None] | None] = queue.Queue(_BACKLOG)
-        self._warned = False
         self._writer = threading.Thread(target=self._work, name="finback-prompts", daemon=True)
         self._writer.start()
 
     def has(self, name: str) -> bool:
-        return (self._folder / name).exists()
+        return os.path.exists(self._folder / name)  # noqa: PTH110 (Path.exists may raise)
 
     def read(self, name: str, size: int) -> memoryview | None:
-        with suppress(OSError):
-            with (self._folder / name).open("rb") as file:
-                data = memoryview(file.read(size + 5))
+        with suppress(OSError), (self._folder / name).open("rb") as file:
+            data = memoryview(file.read(size + 5))
             if data[size:] == _checksum(name, data[:size]):
                 return data[:size]
-            (self._folder / name).unlink()
         return None
 
-    def keep(self, name: str, number: int, data: bytes | None) -> None:
-        """Writes a prompt's page in the background or, with no data, notes that it was used."""
-        self._jobs.put((name, number, data))
+    def keep(self, name: str, index: int, data: bytes | None) -> None:
+        """Writes page `index` of a prompt in the background or, with no data, marks it as used."""
+        self._jobs.put((name, index, data))
 
     def close(self) -> None:
         self._jobs.put(None)
         self._writer.join()
 
     def _work(self) -> None:
-        room, now = 0, time.time()
+        room, now, warned = 0, time.time(), False
         while job := self._jobs.get():
-            name, number, data = job
-            if number == 0:  # other processes may have written since the last prompt
+            name, index, data = job
+            if index == 0:  # other processes may have written since the last prompt
                 room, now = 0, time.time()
             try:
-                if data is not None:
-                    if room < len(data) + 4:
-                        room = self._make_room(len(data), now - (number + 1) / 1000)
-                    if (room := room - len(data) - 4) >= 0:
-                        self._write(name, data)
-                # A page is of no use without those before it, so the later ones count as older.
-                with suppress(FileNotFoundError):
-                    os.utime(self._folder / name, (now, now - number / 1000))
+                with suppress(FileNotFoundError):  # anyone may delete a cache's files at any time
+                    if data is not None:
+                        self._make_folder()
+                        if room < len(data) + 4:
+                            room = self._evict(len(data), now - (index + 1) / 1000)
+                        if (room := room - len(data) - 4) >= 0:
+                            self._write(name, data)
+                    # A page is useless without those before it, so later pages count as older.
+                    os.utime(self._folder / name, (now, now - index / 1000))
             except OSError as error:
-                if not self._warned:
+                if not warned:
                     log.warning("Prompts cannot be kept in %s: %s.", self._folder, error.strerror)
-                self._warned = True
+                warned = True
+
+    def _make_folder(self) -> None:
+        folder = self._folder
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
+            raise PermissionError(0, "it is a link, or another user's")
+        folder.chmod(0o700)
 
     def _write(self, name: str, data: bytes) -> None:
         partial = self._folder / f"{name}.{os.getpid()}"
-        partial.touch(0o600)
-        with partial.open("wb") as file:
-            file.writelines([data, _checksum(name, data)])
-        partial.replace(self._folder / name)
+        try:
+            partial.touch(0o600)
+            partial.write_bytes(data + _checksum(name, data))
+            partial.replace(self._folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
 
-    def _make_room(self, needed: int, before: float) -> int:
-        """Returns the bytes that are free. No file goes for a page that would count as older."""
+    def _evict(self, needed: int, before: float) -> int:
+        """Makes room by deleting files last used before a time. Returns the bytes that are free."""
         files = []
         for entry in os.scandir(self._folder):
             with suppress(FileNotFoundError):
@@ -93,18 +109,3 @@ class PageFiles:
 
 def _checksum(name: str, data: bytes | memoryview) -> bytes:
     return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(4, "little")
-
-
-def _private_folder(parent: Path) -> Path:
-    """One of its own, so that nothing else is ever removed."""
-    folder = parent / "finback-prompts"
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if folder.is_symlink() or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
-            raise InputError(f"{folder} is a link, or another user's. Give another --prompt-cache.")
-        folder.chmod(0o700)
-    except OSError as error:
-        raise InputError(
-            f"{folder} cannot be made: {error.strerror}. Give another --prompt-cache."
-        ) from None
-    return folder

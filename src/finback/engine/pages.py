@@ -1,140 +1,158 @@
-"""Who holds which page of the KV cache."""
+"""The KV cache manager: which request holds which pages, and which pages are cached prefixes."""
+
+from collections.abc import Mapping, Sequence
 
 from finback.engine.allocator import Allocator
-from finback.engine.prefix import PrefixIndex
+from finback.engine.cache_groups import cache_groups
+from finback.engine.prefix import PrefixTree
 from finback.engine.request import Request
-from finback.engine.window_pages import WindowPages
+from finback.runners.base import Batch, Copy
+from finback.runners.cache_specs import BoundedSpec
 
 
 class PagePool:
-    """The allocator says what `keep` does. Without `reuse`, only beams share prefixes."""
+    """Hands out pages, and keeps about `keep` of them for prefix caching.
+
+    Without `reuse`, only beams share prefixes. With `mtp`, the pages hold an MTP layer's cache too.
+    """
 
     def __init__(
         self,
         page_count: int,
         page_size: int,
         keep: int,
+        specs: Sequence[BoundedSpec] = (),
         *,
         reuse: bool = True,
-        windows: WindowPages | None = None,
+        mtp: bool = False,
     ) -> None:
-        self.page_count, self.page_size, self.windows = page_count, page_size, windows
-        # Whether a position's entry also depends on the next token, as an MTP layer's does.
-        self.recomputes_last = False
-        self._reuse, self._index = reuse, PrefixIndex(page_size)
-        self._allocator = Allocator(range(page_count), keep)
+        self.page_count, self.page_size = page_count, page_size
+        self.allocator = Allocator(page_count, keep)
+        self.groups = cache_groups(specs, page_size, page_count, keep if reuse else 0, mtp=mtp)
+        self._reuse, self._tree = reuse, PrefixTree(page_size)
+        self._moves: list[Copy] = []
+        self._copies: list[Copy] = []
 
     @property
     def held(self) -> int:
-        return len(self._allocator.holders)
+        return len(self.allocator.holders)
 
     @property
-    def touched(self) -> int:
-        return self._allocator.touched
-
-    @property
-    def spare(self) -> int:
-        """So many more pages can be given to any request."""
-        unheld = self.page_count - self.held
-        return min(unheld, self.windows.spare) if self.windows else unheld
+    def spare(self) -> float:
+        """The number of further pages that any request could be given."""
+        return min(self.page_count - self.held, *(group.spare for group in self.groups))
 
     @property
     def usage(self) -> float:
-        return max(self.held / self.page_count, self.windows.usage if self.windows else 0)
+        return max(self.held / self.page_count, *(group.usage for group in self.groups))
 
-    def admit(self, request: Request, copies: list[tuple[int, int]]) -> bool:
-        """Gives a request pages for all its tokens, reusing what is cached of them."""
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def admit(self, request: Request) -> bool:
+        """Gives a request pages for all its tokens, reusing its cached prefix, if there is room."""
         reusable = request.first_wanted if self._shares(request) else 0
-        match = self._index.match(request.salt, request.tokens[:reusable])
-        if self.recomputes_last:
-            match = match.without_last()
-        if self.windows:
-            match = self.windows.usable(match)
-        shared = sum(page in self._allocator.holders for page in match.pages)
-        if self.pages_for(request) - shared > self.page_count - self.held:
+        match = self._tree.match(request.salt, request.tokens[:reusable])
+        for group in self.groups:
+            match = group.resumable(match)
+        needed = self.pages_for(request.length)
+        shared = sum(page in self.allocator.holders for page in match.pages)
+        if needed - shared > self.page_count - self.held or not self._reserve(request, needed):
+            self.release(request)
             return False
-        if self.windows and not self.windows.reserve(request, self.pages_for(request)):
-            return False
-        request.pages = [self._allocator.hold(page) for page in match.pages]
+        # Appending to an idle partial page loses none of its tokens, so it needs no copy.
+        in_place = match.extends and match.partial in self.allocator.idle
+        request.pages.extend(map(self.allocator.hold, match.all_pages if in_place else match.pages))
         request.computed = match.length
-        sources = [] if match.partial is None else self.with_window(match.partial)
-        if match.partial is not None and match.extends and match.partial in self._allocator.idle:
-            # Writing on in that page loses nothing of it, so it stays filed and needs no copy.
-            request.pages.append(self._allocator.hold(match.partial))
-            sources = []
-        self.grow(request)
-        self.slide(request)
-        if sources:
-            # Even if growing evicted that page, nothing writes to it before this copy is made.
-            copies += zip(sources, self.with_window(request.pages[len(match.pages)]), strict=True)
+        sources = [] if in_place or match.partial is None else self.locate(match.partial)
+        self.grow(request, request.length)
+        self.prepare({request: 0})
+        # Even if growing evicted a source, nothing writes to it before this copy is made.
+        for number, source in enumerate(sources):
+            target = self.locate(request.pages[len(match.pages)])[number]
+            self._copies.append((number, source, target))
         return True
 
-    def grow(self, request: Request, beyond: int = 0) -> bool:
-        """Gives it pages for its tokens, and for so many more."""
-        if self.windows and not self.windows.reserve(request, self.pages_for(request, beyond)):
-            return False
-        while len(request.pages) < self.pages_for(request, beyond):
-            if self.held == self.page_count:
+    def grow(self, request: Request, length: int) -> bool:
+        """Gives a request pages for `length` tokens, and returns whether there were enough."""
+        while len(request.pages) * self.page_size < length:
+            if self.held == self.page_count or not self._reserve(request, len(request.pages) + 1):
                 return False
-            request.pages.append(self._allocator.hold(self._take(request)))
+            if (page := self.allocator.take(request.keeps_pages_since)) in self._tree:
+                self._tree.remove(page)
+                self.evict(page)
+            request.pages.append(self.allocator.hold(page))
         return True
 
-    def slide(self, request: Request, rows: int = 0) -> None:
-        """Gives it the window pages for a step of so many rows, and takes its others."""
-        if self.windows:
-            self.windows.slide(request, rows)
+    def prepare(self, rows: Mapping[Request, int]) -> None:
+        for group in self.groups:
+            group.prepare(rows)
 
-    def with_window(self, page: int) -> list[int]:
-        """It, and its window page if sliding layers have their own."""
-        return [page, int(self.windows.table[page])] if self.windows else [page]
+    def locate(self, page: int) -> list[int]:
+        """Returns each cache group's own page for one of `Request.pages`."""
+        return [int(group.locate(page)) for group in self.groups]
+
+    def complete(self, batch: Batch) -> Batch:
+        """Adds each cache group's page table to a batch, and the moves and copies that are due."""
+        batch.page_tables = [group.locate(batch.page_tables[0]) for group in self.groups]
+        batch.moves, batch.copies = self.take_moves_and_copies()
+        return batch
+
+    def take_moves_and_copies(self) -> tuple[list[Copy], list[Copy]]:
+        """Returns what the runner must carry out before anything else reads or writes its cache."""
+        due, self._moves, self._copies = (self._moves, self._copies), [], []
+        return due
 
     def advance(self, request: Request, count: int) -> None:
-        """Notes that more tokens are computed, and lets others find the pages that they fill."""
-        first = request.computed // self.page_size
+        """Counts more tokens as computed, and adds the pages that they fill to the prefix tree."""
+        index = request.computed // self.page_size
         request.computed += count
-        for number in range(first, request.computed // self.page_size):
-            self._file(request, number)
+        while index < request.computed // self.page_size:
+            self._cache(request, index)
+            index += 1
+
+    def accept_draft(self, request: Request, slot: int) -> None:
+        """Counts the request's last token as computed, as it was a draft verified at `slot`."""
+        for number, group in enumerate(self.groups):
+            if move := group.accept_draft(request, slot):
+                self._moves.append((number, *move))
+        self.advance(request, 1)
 
     def release(self, request: Request) -> None:
         if request.computed % self.page_size:
-            self._file(request, request.computed // self.page_size)
-        if self.windows:
-            self.windows.release(request)
-        # Last page first: a page must go idle, and so be evicted, before the one it is filed under.
+            self._cache(request, request.computed // self.page_size)
+        for group in self.groups:
+            group.release(request)
+        # Last page first: a page must go idle, and so be evicted, before its parent in the tree.
         while request.pages:
             self._drop(request.pages.pop())
         request.computed = 0
 
-    def pages_for(self, request: Request, beyond: int = 0) -> int:
-        return -(-(len(request.tokens) + beyond) // self.page_size)
+    def evict(self, page: int) -> None:
+        for group in self.groups:
+            group.evict(page)
 
-    def _file(self, request: Request, number: int) -> None:
+    def _reserve(self, request: Request, pages: int) -> bool:
+        return all(group.reserve(request, pages) for group in self.groups)
+
+    def _cache(self, request: Request, index: int) -> None:
         if not self._shares(request):
             return
-        start, own = number * self.page_size, request.pages[number]
-        if own in self._index:  # under the fewer tokens that it held
-            self._index.remove(own)
+        start, own = index * self.page_size, request.pages[index]
+        if own in self._tree:  # as a partial page, under fewer tokens
+            self._tree.remove(own)
         tokens = request.tokens[start : min(start + self.page_size, request.computed)]
-        filed = self._index.add(request.pages[number - 1] if number else request.salt, tokens, own)
-        if filed != own:  # another request computed the same page
-            if self.windows:
-                self.windows.replace(request, number, filed)
-            request.pages[number] = self._allocator.hold(filed)
+        cached = self._tree.add(request.pages[index - 1] if index else request.salt, tokens, own)
+        if cached != own:  # another request computed the same page
+            for group in self.groups:
+                group.replace(request, index, cached)
+            request.pages[index] = self.allocator.hold(cached)
             self._drop(own)
 
     def _shares(self, request: Request) -> bool:
         return self._reuse or request.keeps_pages_since is not None
 
-    def _take(self, request: Request) -> int:
-        page = self._allocator.take(request.keeps_pages_since)
-        if page in self._index:
-            self._index.remove(page)
-            if self.windows:
-                self.windows.forget(page)
-        return page
-
     def _drop(self, page: int) -> None:
-        if self._allocator.drop(page) and page not in self._index:
-            self._allocator.free(page)
-            if self.windows:
-                self.windows.forget(page)
+        if self.allocator.drop(page) and page not in self._tree:
+            self.allocator.free(page)
+            self.evict(page)

@@ -1,58 +1,53 @@
-"""Finding the pages that already hold a prompt's beginning."""
+"""Prefix caching: a tree that finds the pages which already hold the start of a prompt."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
-Run = tuple[int, ...]
-Parent = int | str  # a page; or for a first page its request's salt, so each salt has its own tree
+Key = tuple[int, ...]  # a page's tokens
+Parent = int | str  # a page, or a cache salt: each salt is the root of its own tree
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
+    """The cached prefix of a prompt."""
+
     pages: list[int]  # whole pages, to be shared
-    partial: int | None  # a page that begins as the prompt goes on, to be copied
-    length: int  # tokens, in all of these
-    extends: bool  # whether the prompt has all the tokens of that partial page
+    partial: int | None  # one more page whose first tokens match, to be copied
+    length: int  # in tokens
+    extends: bool = False  # whether all the tokens of the partial page match
 
-    def without_last(self) -> "Match":
-        """With the last position left to be computed again, in a copy of its page."""
-        if self.partial is not None:
-            return Match(self.pages, self.partial, self.length - 1, False)
-        return (
-            Match(self.pages[:-1], self.pages[-1], self.length - 1, False) if self.pages else self
-        )
+    @property
+    def all_pages(self) -> list[int]:
+        return self.pages if self.partial is None else [*self.pages, self.partial]
 
 
-class PrefixIndex:
-    """A tree of pages, each under the one before it. Tokens are compared, never only hashed."""
+class PrefixTree:
+    """Each page is a child of the page before it. Tokens are compared, never only hashed."""
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
-        self._children: dict[Parent, dict[Run, int]] = {}
-        self._sorted: dict[Parent, list[Run]] = {}  # the same runs, in order
-        self._places: dict[int, tuple[Parent, Run]] = {}
+        self._children: dict[Parent, dict[Key, int]] = {}
+        self._sorted: dict[Parent, list[Key]] = {}  # the same keys, in order
+        self._places: dict[int, tuple[Parent, Key]] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._places
 
     def add(self, parent: Parent, tokens: Sequence[int], page: int) -> int:
-        """Files a page, unless one with these tokens is there. Returns the one that is filed."""
-        run = tuple(tokens)
+        """Adds a page and returns it, or returns the page that already has these tokens."""
+        key = tuple(tokens)
         children = self._children.setdefault(parent, {})
-        if run not in children:
-            insort(self._sorted.setdefault(parent, []), run)
-        filed = children.setdefault(run, page)
-        self._places[filed] = parent, run
-        return filed
+        if key not in children:
+            insort(self._sorted.setdefault(parent, []), key)
+            children[key], self._places[page] = page, (parent, key)
+        return children[key]
 
     def remove(self, page: int) -> None:
-        """Forgets a page, which must have nothing under it."""
         assert page not in self._children
-        parent, run = self._places.pop(page)
-        del self._children[parent][run]
-        del self._sorted[parent][bisect_left(self._sorted[parent], run)]
+        parent, key = self._places.pop(page)
+        del self._children[parent][key]
+        del self._sorted[parent][bisect_left(self._sorted[parent], key)]
         if not self._children[parent]:
             del self._children[parent], self._sorted[parent]
 
@@ -60,22 +55,22 @@ class PrefixIndex:
         pages: list[int] = []
         while True:
             start = len(pages) * self._page_size
-            run = tuple(tokens[start : start + self._page_size])
+            key = tuple(tokens[start : start + self._page_size])
             parent: Parent = pages[-1] if pages else salt
             children = self._children.get(parent, {})
-            if len(run) < self._page_size or run not in children:
+            if len(key) < self._page_size or key not in children:
                 break
-            pages.append(children[run])
-        # Of thousands of chats under one page, the most alike is next to this one in order.
-        runs = self._sorted.get(parent, [])
-        at = bisect_left(runs, run)
-        near = ((_common_length(run, other), other) for other in runs[max(0, at - 1) : at + 1])
+            pages.append(children[key])
+        # A page may have thousands of children. The best partial match is a neighbour in order.
+        keys = self._sorted.get(parent, [])
+        at = bisect_left(keys, key)
+        near = ((_common_length(key, other), other) for other in keys[max(0, at - 1) : at + 1])
         length, other = max(near, default=(0, ()))
         if not length:
-            return Match(pages, None, start, False)
-        extends = run[:length] in children
-        return Match(pages, children[run[:length] if extends else other], start + length, extends)
+            return Match(pages, None, start)
+        extends = key[:length] in children
+        return Match(pages, children[key[:length] if extends else other], start + length, extends)
 
 
-def _common_length(a: Run, b: Run) -> int:
+def _common_length(a: Key, b: Key) -> int:
     return sum(takewhile(bool, map(int.__eq__, a, b)))

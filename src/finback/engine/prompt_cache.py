@@ -1,6 +1,7 @@
-"""Keeping the pages of long prompts on disk, so that they outlast the engine."""
+"""The prompt cache: keeps the KV cache of long prompts on disk, so that it survives a restart."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -9,99 +10,95 @@ import numpy as np
 from finback.engine.page_files import PageFiles
 from finback.engine.pages import PagePool
 from finback.engine.request import Request
-from finback.engine.scheduler import Schedule
 from finback.runners.base import PageAccess
 
-_SHORTEST = 256  # tokens; a shorter prompt is soon computed
-_WINDOW = "w"  # ends the name of a window page
+_SHORTEST = 256  # tokens; a shorter prompt is quick to compute
 
 
 @dataclass
 class _Prompt:
-    names: list[str]  # of its whole pages
-    kept: int = 0
+    hashes: list[str]  # one for each whole page
+    found: int  # the number of pages that memory or the disk had
+    saved: int = 0
 
 
 class PromptCache:
-    """A page's name is a hash of the model's `identity`, the salt, and all tokens to its end.
-    A window page has a file of its own, since only the last few are needed to go on."""
+    """Each page of each cache group is a file, named by a hash of the model's `identity`, the
+    cache salt, and all tokens up to the page's end."""
 
     def __init__(
         self, runner: PageAccess, pages: PagePool, files: PageFiles, identity: str
     ) -> None:
         self._runner, self._pages, self._files, self._identity = runner, pages, files, identity
         self._prompts: WeakKeyDictionary[Request, _Prompt] = WeakKeyDictionary()
+        self.close = files.close
 
-    def restore(self, schedule: Schedule) -> None:
-        """Gives each new request what the disk has beyond that which memory had."""
-        for request, count in schedule.counts.items():
-            is_new = request not in self._prompts and not request.generated
-            if is_new and request.prompt_length >= _SHORTEST:
-                self._prompts[request] = prompt = _Prompt(self._names(request))
-                self._runner.rearrange(schedule.moves, schedule.copies)  # which go before any write
-                schedule.moves, schedule.copies = [], []
-                self._read(request, prompt.names)
+    def restore(self, counts: dict[Request, int]) -> None:
+        """Loads the pages of each new prompt that memory lacked, and lowers its count to match."""
+        for request, count in counts.items():
+            is_long_prompt = request.length == request.prompt_length >= _SHORTEST
+            if is_long_prompt and request not in self._prompts:
+                self._runner.rearrange(*self._pages.take_moves_and_copies())
+                self._load(request, hashes := self._hashes(request))
+                self._prompts[request] = _Prompt(hashes, request.computed // self._pages.page_size)
                 request.cached_tokens = request.computed
-                schedule.counts[request] = min(count, request.pending)
-                self._pages.slide(request, schedule.counts[request])
+                counts[request] = min(count, request.length - request.computed)
+                self._pages.prepare({request: counts[request]})
 
-    def save(self, schedule: Schedule) -> None:
-        """After the step's pass, and before any of its requests ends."""
-        for request in schedule.counts:
+    def save(self, requests: Iterable[Request]) -> None:
+        """Writes the prompt pages that a step has filled, before their requests can end."""
+        for request in requests:
             if (prompt := self._prompts.get(request)) is None:
                 continue
-            computed = min(len(prompt.names), request.computed // self._pages.page_size)
-            for number in range(prompt.kept, computed):
-                pages = self._pages.with_window(request.pages[number])
-                for page, suffix in zip(pages, ("", _WINDOW), strict=False):
-                    name = prompt.names[number] + suffix
-                    is_new = page >= 0 and not self._files.has(name)
-                    layers = self._runner.page(page) if is_new else None
-                    data = None if layers is None else b"".join(layer.data for layer in layers)
-                    self._files.keep(name, number, data)
-            prompt.kept = max(prompt.kept, computed)
+            computed = min(len(prompt.hashes), request.computed // self._pages.page_size)
+            for index in range(prompt.saved, computed):
+                for group, page in enumerate(self._pages.locate(request.pages[index])):
+                    name, data = f"{prompt.hashes[index]}-{group}", None
+                    # A page that had to be computed may have a damaged file, which this repairs.
+                    if page >= 0 and (index >= prompt.found or not self._files.has(name)):
+                        data = b"".join(layer.data for layer in self._runner.page(group, page))
+                    self._files.keep(name, index, data)
+                prompt.saved = index + 1
 
-    def close(self) -> None:
-        self._files.close()
-
-    def _names(self, request: Request) -> list[str]:
-        size, names = self._pages.page_size, []
+    def _hashes(self, request: Request) -> list[str]:
+        size, hashes = self._pages.page_size, []
         digest = hashlib.sha256(ascii((self._identity, request.salt)).encode())
         for end in range(size, request.prompt_length + 1, size):
             digest.update(request.tokens[end - size : end])
-            names.append(digest.hexdigest())
-        return names
+            hashes.append(digest.hexdigest())
+        return hashes
 
-    def _read(self, request: Request, names: list[str]) -> None:
-        size, windows = self._pages.page_size, self._pages.windows
+    def _load(self, request: Request, hashes: list[str]) -> None:
+        pages, size = self._pages, self._pages.page_size
         first = end = request.computed // size
+        # The request holds all its pages of group 0, so those are written as they are read.
         while end < request.first_wanted // size:
-            if (data := self._data(names[end], request.pages[end])) is None:
+            if (data := self._read(hashes[end], 0)) is None:
                 break
-            self._write(request.pages[end], data)
+            self._write(0, request.pages[end], data)
             end += 1
-        found: dict[int, memoryview] = {}
-        if windows:  # from the end, back to where a whole window has been found
-            for number in reversed(range(first, end)):
-                if number < windows.first_place(end * size):
-                    break
-                if (data := self._data(names[number] + _WINDOW, windows.numbers[0])) is None:
-                    end, found = number, {}
-                else:
-                    found[number] = data
+        # The other groups need only their last pages. Where one is missing, the prefix ends there.
+        found: dict[tuple[int, int], memoryview] = {}
+        for index in reversed(range(first, end)):
+            for number, group in enumerate(pages.groups[1:], 1):
+                if end > index >= group.first_needed(end * size):
+                    if (data := self._read(hashes[index], number)) is not None:
+                        found[number, index] = data
+                    else:
+                        end = index
         if end == first:
             return
-        if windows:
-            windows.forget_partial(request)
-        self._pages.advance(request, end * size - request.computed)
-        self._pages.slide(request)
-        for number, data in found.items():
-            self._write(self._pages.with_window(request.pages[number])[1], data)
+        pages.prepare({request: 0})
+        pages.advance(request, end * size - request.computed)
+        pages.prepare({request: 0})
+        pages.evict(request.pages[first])  # which those groups may have had only the start of
+        for (number, index), data in found.items():
+            if index < end:
+                self._write(number, pages.locate(request.pages[index])[number], data)
 
-    def _data(self, name: str, like: int) -> memoryview | None:
-        """That file's, if it has as many bytes as this page."""
-        return self._files.read(name, sum(map(len, self._runner.page(like))))
+    def _read(self, digest: str, group: int) -> memoryview | None:
+        return self._files.read(f"{digest}-{group}", sum(map(len, self._runner.page(group, 0))))
 
-    def _write(self, page: int, data: memoryview) -> None:
-        for layer in self._runner.page(page):
+    def _write(self, group: int, page: int, data: memoryview) -> None:
+        for layer in self._runner.page(group, page):
             layer[:], data = np.frombuffer(data[: len(layer)], np.uint8), data[len(layer) :]

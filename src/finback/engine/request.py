@@ -1,4 +1,4 @@
-"""A request, and what the engine says about it."""
+"""A request, its guide, and the updates that the engine reports about it."""
 
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,32 +6,56 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from finback.engine.drafts import DraftTree
-from finback.runners.base import Mask, SamplerOutput, Sampling
+import numpy as np
+
+from finback.runners.base import NO_INTS, Ints, Mask, SamplerOutput, Sampling
 
 FinishReason = Literal["stop", "length", "abort"]
 
+ROOT = -1  # the parent of a draft that follows the sequence's last token
+
+
+@dataclass(frozen=True, slots=True)
+class DraftTree:
+    """A request's draft tokens in one step. Each follows ROOT or an earlier draft."""
+
+    tokens: Sequence[int] = ()  # siblings differ
+    parents: Sequence[int] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def path(self, draft: int) -> list[int]:
+        """Returns the tokens from the root to this draft."""
+        return [] if draft == ROOT else [*self.path(self.parents[draft]), self.tokens[draft]]
+
+    def children(self, draft: int) -> dict[int, int]:
+        """Returns the indices of the drafts that follow this one, keyed by their tokens."""
+        return {self.tokens[i]: i for i, parent in enumerate(self.parents) if parent == draft}
+
+
+NO_DRAFTS = DraftTree()
+
 
 class Guide:
-    """Whatever about a request depends on text. It is called on the engine's thread.
+    """The hook for what depends on a reply's text: grammars, stop strings, limits on thinking.
 
-    It is given only accepted tokens, never a draft, so it needs no rollback.
+    It runs on the engine's thread and advances only by accepted tokens, so it needs no rollback.
     """
 
-    # Whether a grammar applies now. While none does, steps may overlap.
-    constrains = False
-    banned: Sequence[int] = ()  # may change only when it forces a token
+    constrains = False  # whether a grammar applies to the next token
+    banned: Ints = NO_INTS  # may change only when it forces a token
 
     def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
-        """The tokens that may follow the root, and each draft that is allowed."""
+        """Returns the tokens that may follow ROOT, and each draft that the grammar allows."""
         return {}
 
     def steer(self, sampled: int) -> int | None:
-        """A token to force in place of the sampled one."""
+        """Returns a token to force in place of the sampled one, if any."""
         return None
 
     def advance(self, token: int) -> bool:
-        """Takes the next token, and says whether the reply ends with it."""
+        """Takes the next token, and returns whether the reply ends with it."""
         return False
 
 
@@ -52,12 +76,14 @@ class Hypothesis:
 
 @dataclass(slots=True)
 class Update:
+    """All that one step did for a request."""
+
     time: float  # by time.perf_counter
-    sampled: SamplerOutput | None = None
+    outputs: list[SamplerOutput]
     finish_reason: FinishReason | None = None  # set on a request's last update
     error: Exception | None = None
-    hypotheses: Sequence[Hypothesis] = ()  # all that a beam search has to say, best first
-    of_prompt: bool = False  # `sampled` scores a token of the prompt, and adds none to the reply
+    scored: int = 0  # this many of the first outputs score the prompt; the rest are new tokens
+    hypotheses: Sequence[Hypothesis] = ()  # the results of a beam search, best first
 
 
 def ignore(update: Update) -> None:
@@ -65,7 +91,7 @@ def ignore(update: Update) -> None:
 
 
 class Request:
-    """Prefill and decode are one thing: computing `tokens` from `computed` to their end."""
+    """A sequence to generate. Prefill and decode both compute `tokens` from `computed` onwards."""
 
     def __init__(
         self,
@@ -81,15 +107,12 @@ class Request:
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
-        self.sampling = sampling
-        self.max_tokens = max_tokens
-        self.stop_tokens = stop_tokens
-        self.guide = guide
+        self.sampling, self.max_tokens, self.stop_tokens = sampling, max_tokens, stop_tokens
+        self.guide, self.beams = guide, beams
         self.scores_prompt = score_prompt  # with max_tokens 0, it does only that
         self.keep_logits = False
-        self.beams = beams
-        self.salt = salt  # only requests with the same one share cached pages
-        self.leader: Request | None = None  # of the same prompt, whose prefill is worth waiting for
+        self.salt = salt  # only requests with the same salt share cached pages
+        self.leader: Request | None = None  # has the same prompt, so its prefill is waited for
         # For a beam's step: pages released after this time hold the other beams, so keep them.
         self.keeps_pages_since: float | None = None
         # Called on the engine's thread, so it must be quick and must not raise.
@@ -97,49 +120,43 @@ class Request:
 
         self.arrival: float | None = None  # by time.perf_counter
         self.started: float | None = None  # when it first left the queue
-        self.pages: list[int] = []
+        self.pages = array("i")  # its page table, which batches copy as bytes
         self.computed = 0  # tokens whose keys and values are in `pages`
+        self.placeholder = 0  # ~i while its next token is output i of the step in flight
         self.unscored = len(prompt) - 1 if score_prompt else 0  # prompt tokens left to score
-        self.cached_tokens: int | None = None  # of the prompt, those found in the cache
+        self.cached_tokens: int | None = None  # prompt tokens that were found in the prefix cache
         self.drafted = self.accepted = 0  # draft tokens
         self.finished = False
+        self._history, self._copied = NO_INTS, 0
 
     def with_seed(self, seed: int) -> "Request":
-        """Another for this prompt. Neither may have been submitted."""
+        """Returns a copy of this request, which must not have been submitted, with another seed."""
         twin = copy(self)
-        twin.tokens, twin.pages = self.tokens[:], []
+        twin.tokens, twin.pages = self.tokens[:], array("i")
         twin.sampling = replace(self.sampling, seed=seed)
         return twin
 
     def follow(self, leader: "Request") -> None:
-        """Leaves it to the leader to compute the prompt, and to score it."""
+        """Lets another request with the same prompt do the prefill and score the prompt."""
         self.leader, self.scores_prompt, self.unscored = leader, False, 0
 
-    def step(
-        self, tokens: Sequence[int], sampling: Sampling, keeps_pages_since: float
-    ) -> "Request":
-        """A request for the one token that follows these in a reply to this prompt."""
-        step = Request(
-            self.tokens, sampling, max_tokens=len(tokens) + 1, stop_tokens=self.stop_tokens
-        )
-        step.tokens.extend(tokens)
-        step.keeps_pages_since, step.salt = keeps_pages_since, self.salt
-        return step
+    def history(self) -> Ints:
+        """Returns `tokens` as a view of a persistent array, to which only new ones are copied."""
+        if (length := len(self.tokens)) > len(self._history):
+            self._history, self._copied = np.empty(2 * length, np.int32), 0
+        self._history[self._copied : length] = self.tokens[self._copied :]
+        self._copied = length
+        return self._history[:length]
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def length(self) -> int:
+        """The number of its tokens, with the one that is in flight."""
+        return len(self.tokens) + (self.placeholder < 0)
 
     @property
     def first_wanted(self) -> int:
-        """The first position whose logits are needed, and so cannot come from the cache."""
-        return len(self.tokens) - 1 - self.unscored
-
-    @property
-    def can_run_ahead(self) -> bool:
-        """Whether its next step can be prepared without knowing the token of this one."""
-        reads_history = self.sampling.penalizes or self.sampling.no_repeat_ngram_size
-        return not (reads_history or self.unscored or (self.guide and self.guide.constrains))
+        """The first position whose logits are needed, and which so cannot come from the cache."""
+        return self.length - 1 - self.unscored
 
     @property
     def generated(self) -> int:

@@ -1,26 +1,14 @@
-"""Choosing the work of each step."""
+"""Continuous batching with chunked prefill: chooses the requests and tokens of each step."""
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
 
-from finback.engine.drafts import DraftTree
 from finback.engine.pages import PagePool
-from finback.engine.request import Request
-from finback.runners.base import Ints
-
-
-@dataclass
-class Schedule:
-    counts: dict[Request, int] = field(default_factory=dict)  # tokens to compute for each
-    drafts: dict[Request, DraftTree] = field(default_factory=dict)  # and draft tokens after those
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    moves: list[tuple[int, int]] = field(default_factory=list)
-    window_table: Ints | None = None  # each page's window page
+from finback.engine.request import Request, Update
 
 
 class Scheduler:
-    """Streams that are decoding go first, so that a long prompt never stalls them."""
+    """Requests that are decoding go first, so that a long prefill never stalls them."""
 
     def __init__(self, pages: PagePool, max_rows: int, max_requests: int) -> None:
         self.pages = pages
@@ -28,27 +16,28 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.parked: set[Request] = set()
         self.preemptions = 0
-        self._moves: list[tuple[int, int]] = []
         self.max_rows, self.max_requests = max_rows, min(max_requests, max_rows)
 
     @property
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(request)
+    def report(self, request: Request, update: Update) -> None:
+        """Hands an update to the request's listener, and frees the request if it is the last."""
+        if request.finished:
+            return
+        if update.finish_reason:
+            request.finished = True
+            self._remove(request)
+        request.listener(update)
 
-    def remove(self, request: Request) -> None:
-        if request in self.parked:
-            self.parked.remove(request)
-        else:
-            (self.running if request.pages else self.waiting).remove(request)
-            self.pages.release(request)
+    def abort(self, request: Request, error: Exception | None = None) -> None:
+        self.report(request, Update(time.perf_counter(), [], "abort", error))
 
     def park(self, request: Request) -> None:
-        """Sets a request aside. It holds nothing meanwhile, but its pages stay to be found."""
+        """Pauses a request. It holds no pages meanwhile, but they stay in the prefix cache."""
         if not request.finished:
-            self.remove(request)
+            self._remove(request)
             self.parked.add(request)
 
     def resume(self, request: Request) -> None:
@@ -56,66 +45,57 @@ class Scheduler:
             self.parked.remove(request)
             self.waiting.appendleft(request)
 
-    def schedule(self) -> Schedule:
-        self._make_room()
-        for request in self.running:
-            self.pages.slide(request)
-        windows = self.pages.windows
-        schedule, budget = Schedule(window_table=windows.table if windows else None), self.max_rows
-        for request in sorted(self.running, key=lambda request: request.pending > 1):
-            if budget and request.pending:
-                schedule.counts[request] = min(request.pending, budget)
-                budget -= schedule.counts[request]
-        while budget and (request_in := self._admit(schedule)):
-            schedule.counts[request_in] = min(request_in.pending, budget)
-            budget -= schedule.counts[request_in]
-        for request, count in schedule.counts.items():
-            self.pages.slide(request, count)
-        if schedule.counts:
-            schedule.moves, self._moves = self._moves, []
-        return schedule
-
-    def accept_draft(self, request: Request, slot: int) -> None:
-        """The request's last token was computed at this slot. If it lay on a branch, the next pass
-        moves it to its position, before anything else reads or writes the cache."""
-        if slot != request.computed:
-            size, pages = self.pages.page_size, request.pages
-            sources, targets = (
-                [page * size + i % size for page in self.pages.with_window(pages[i // size])]
-                for i in (slot, request.computed)
-            )
-            self._moves += zip(sources, targets, strict=True)
-        request.accepted += 1
-        self.pages.advance(request, 1)
+    def schedule(self) -> dict[Request, int]:
+        """Returns how many tokens of each request the next step computes."""
+        pending = self._grow_or_preempt()
+        self.pages.prepare(dict.fromkeys(pending, 0))  # frees pages for the requests admitted below
+        counts = {request: 1 for request, count in pending.items() if count == 1}
+        prefills = (request for request, count in pending.items() if count > 1)
+        budget = self.max_rows - len(counts)
+        while budget and (request := next(prefills, None) or self._admit(counts)):
+            counts[request] = min(request.length - request.computed, budget)
+            budget -= counts[request]
+        self.pages.prepare(counts)
+        return counts
 
     def make_room_for_drafts(self, request: Request, count: int) -> bool:
-        """Leaves each running request a page, so that drafts never cause a preemption."""
-        spare = self.pages.spare - len(self.running)
-        needed = self.pages.pages_for(request, count) - len(request.pages)
-        if needed > max(spare, 0) or not self.pages.grow(request, beyond=count):
+        """Allocates pages for draft tokens, unless that could cause a preemption."""
+        pages, length = self.pages, request.length + count
+        needed = pages.pages_for(length) - len(request.pages)
+        if needed > max(pages.spare - len(self.running), 0) or not pages.grow(request, length):
             return False
-        self.pages.slide(request, request.pending + count)
+        pages.prepare({request: 1 + count})
         return True
 
-    def _make_room(self) -> None:
-        """When pages run out the newest request waits; computing it again gives the same text."""
-        index = 0
-        while index < len(self.running):
-            if self.pages.grow(self.running[index]):
-                index += 1
+    def _remove(self, request: Request) -> None:
+        if request in self.parked:
+            self.parked.remove(request)
+        else:
+            (self.running if request.pages else self.waiting).remove(request)
+            self.pages.release(request)
+
+    def _grow_or_preempt(self) -> dict[Request, int]:
+        """Gives the running requests pages, and returns how many tokens each has yet to compute.
+
+        When pages run out, the newest request is preempted. Recomputing it gives the same text.
+        """
+        pending: dict[Request, int] = {}
+        while len(pending) < len(self.running):
+            request = self.running[len(pending)]
+            if self.pages.grow(request, length := request.length):
+                pending[request] = length - request.computed
             else:
-                newest = self.running.pop()
-                self.pages.release(newest)
+                self.pages.release(newest := self.running.pop())
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
+        return pending
 
-    def _admit(self, schedule: Schedule) -> Request | None:
+    def _admit(self, counts: dict[Request, int]) -> Request | None:
         if len(self.running) == self.max_requests or not self.waiting:
             return None
         leader = self.waiting[0].leader
-        if leader in schedule.counts and not leader.generated:
-            return None
-        if not self.pages.admit(self.waiting[0], schedule.copies):
+        awaits_leader = leader in counts and leader.length == leader.prompt_length
+        if awaits_leader or not self.pages.admit(self.waiting[0]):
             return None
         self.running.append(request := self.waiting.popleft())
         if request.started is None:

@@ -1,4 +1,4 @@
-"""What can be seen of an engine from outside, and what its users need of it."""
+"""An engine's public interface, and the status that it reports for metrics."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

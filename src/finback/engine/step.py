@@ -1,39 +1,151 @@
-"""One forward pass: what the scheduler chose, as a batch."""
+"""One forward pass, from the scheduler's choice to the tokens that its requests receive."""
 
-from finback.engine.batching import Span, assemble, sampler_input
-from finback.engine.drafts import NO_DRAFTS, DraftTree
-from finback.engine.request import Request
-from finback.engine.scheduler import Schedule
-from finback.runners.base import Mask, SamplerInput
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from finback.engine.batching import Span, assemble, sampler_input, scoring_input
+from finback.engine.request import NO_DRAFTS, ROOT, DraftTree, Request, Update
+from finback.engine.scheduler import Scheduler
+from finback.errors import FinbackError, InputError
+from finback.runners.base import (
+    NOTHING_ALLOWED,
+    Logprobs,
+    Runner,
+    SamplerInput,
+    SamplerOutput,
+    Sampling,
+)
+
+_UNUSED = SamplerInput(0, Sampling())  # for a row whose token will be thrown away
 
 
 class Step:
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self.spans: list[Span] = []  # one for each request, drafts included
-        self.owners: list[Request] = []  # one for each token to sample
-        self.masks: dict[int, Mask] = {}  # once they are known, by the index of such a token
-        to_sample: list[SamplerInput] = []
-        rows = 0
-        for request, count in schedule.counts.items():
-            start, drafts = request.computed, self.drafts(request)
-            tokens = [*request.tokens[start : start + count], *drafts.tokens]
-            for position in range(max(start, request.first_wanted), start + count):
-                to_sample.append(sampler_input(request, rows + position - start, position))
-            first = len(to_sample)
-            for draft, parent in enumerate(drafts.parents):
-                path = drafts.path(draft)
-                each = sampler_input(request, rows + 1 + draft, start + len(path), path)
-                each.parent, each.draft = first + parent, path[-1]
-                to_sample.append(each)
-            self.owners += [request] * (len(to_sample) - len(self.owners))
-            self.spans.append(Span(tokens, start, request.pages.copy(), drafts.parents))
-            rows += len(tokens)
-        self.batch = assemble(self.spans, to_sample, schedule.copies) if self.spans else None
-        if self.batch:
-            self.batch.moves = schedule.moves
-            if schedule.window_table is not None:
-                self.batch.window_pages = schedule.window_table[self.batch.pages]
+    """Submits a forward pass as it is made. Then `sample` and `record` are called, once each.
 
-    def drafts(self, request: Request) -> DraftTree:
-        return self.schedule.drafts.get(request, NO_DRAFTS)
+    An error in one request's guide or logits ends only that request.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        counts: Mapping[Request, int],
+        drafts: Mapping[Request, DraftTree],
+    ) -> None:
+        self._runner, self._scheduler = runner, scheduler
+        self.spans: dict[Request, Span] = {}
+        for request, count in counts.items():
+            start = request.computed
+            if len(tokens := request.tokens[start : start + count]) < count:
+                tokens.append(request.placeholder)
+            wanted = min(max(start + count - request.first_wanted, 0), count)
+            own = drafts.get(request, NO_DRAFTS)
+            self.spans[request] = Span(tokens, start, request.pages, wanted, own)
+        self.batch = scheduler.pages.complete(assemble(self.spans.values()))
+        runner.submit(self.batch)
+        self._inputs: list[SamplerInput] = []
+        self._outputs_of: dict[Request, range] = {}  # indices into the inputs, and so the outputs
+        self._handle: Any = None
+
+    def sample(self, stale: Collection[Request]) -> None:
+        """Starts sampling. The previous step is recorded by now, so penalties and grammars know
+        every token. The rows of `stale` requests went on from a token that was then replaced."""
+        inputs = self._inputs
+        for request, span in self.spans.items():
+            first = len(inputs)
+            end = first + span.wanted + len(span.drafts.tokens)
+            if not (request.finished or request in stale):
+                self._scheduler.pages.advance(request, len(span.tokens))
+                try:
+                    if span.wanted:
+                        self._add_inputs(request, span)
+                        self._outputs_of[request] = range(first, end)
+                    continue
+                except Exception as error:
+                    self._scheduler.abort(request, error)
+            inputs[first:] = [_UNUSED] * (end - first)
+        self._handle = self._runner.sample(inputs)
+
+    def record(self) -> set[Request]:
+        """Waits for the sampled tokens, and sends each request one update. Returns the requests
+        whose guide replaced a token."""
+        outputs, now = self._runner.collect(self._handle), time.perf_counter()
+        replaced = set()
+        for request, indices in self._outputs_of.items():
+            request.placeholder, update = 0, Update(now, [])
+            try:
+                if not request.finished and self._accept(request, outputs, indices, update):
+                    replaced.add(request)
+            except Exception as error:
+                update.finish_reason, update.error = "abort", error
+            self._scheduler.report(request, update)
+        return replaced
+
+    def _add_inputs(self, request: Request, span: Span) -> None:
+        inputs, drafts, guide = self._inputs, span.drafts, request.guide
+        if request.unscored:
+            first, scored = request.computed - span.wanted + 1, min(span.wanted, request.unscored)
+            inputs += [scoring_input(request, first + i) for i in range(scored)]
+            request.unscored -= scored
+            if scored == span.wanted:
+                return
+        root = len(inputs)
+        inputs.append(sampler_input(request))
+        for draft, parent in enumerate(drafts.parents):
+            inputs.append(each := sampler_input(request, drafts.path(draft)))
+            each.parent, each.draft = root + parent - ROOT, drafts.tokens[draft]
+        if guide and guide.constrains:
+            for draft, mask in guide.masks(drafts).items():
+                inputs[root + draft - ROOT].mask = mask
+        if request.generated + 1 < request.max_tokens:
+            request.placeholder = ~root
+
+    def _accept(
+        self, request: Request, outputs: list[SamplerOutput], indices: range, update: Update
+    ) -> bool:
+        """Takes a request's outputs, following the drafts for as long as the model agrees with
+        them. Returns whether the guide replaced a token, which rejects the later drafts."""
+        root = indices.start
+        while self._inputs[root].given is not None or not request.max_tokens:
+            update.outputs.append(_checked(outputs[root]))
+            update.scored += 1
+            if self._inputs[root].given is None:  # the prompt's end, and no reply is wanted
+                update.finish_reason = "length"
+            if (root := root + 1) == indices.stop:
+                return False
+        drafts, guide, first_slot = self.spans[request].drafts, request.guide, request.computed
+        request.drafted += len(drafts.tokens)
+        draft: int | None = ROOT
+        while draft is not None:
+            if _append(request, _checked(outputs[root + draft - ROOT]), update):
+                return True
+            if update.finish_reason or not drafts.tokens:
+                break
+            if (draft := drafts.children(draft).get(request.tokens[-1])) is not None:
+                is_masked = self._inputs[root + draft - ROOT].mask is not None
+                if guide and guide.constrains != is_masked:  # a grammar has just begun or ended
+                    break
+                self._scheduler.pages.accept_draft(request, first_slot + draft)
+                request.accepted += 1
+        return False
+
+
+def _append(request: Request, output: SamplerOutput, update: Update) -> bool:
+    """Adds a sampled token to a request, and returns whether its guide forced another instead."""
+    guide = request.guide
+    if (forced := guide.steer(output.token) if guide else None) is not None:
+        output = SamplerOutput(forced, output.logprobs and Logprobs(forced, 0.0, {forced: 0.0}))
+    request.tokens.append(token := output.token)
+    if token in request.stop_tokens or (guide and guide.advance(token)):
+        update.finish_reason = "stop"
+    elif request.generated == request.max_tokens:
+        update.finish_reason = "length"
+    update.outputs.append(output)
+    return forced is not None
+
+
+def _checked(output: SamplerOutput) -> SamplerOutput:
+    if output.fault:
+        raise (InputError if output.fault == NOTHING_ALLOWED else FinbackError)(output.fault)
+    return output

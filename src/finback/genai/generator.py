@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from finback import _core
 from finback.chat.prompt import Prompt
 from finback.engine.batching import sampler_input
-from finback.engine.drafts import NO_DRAFTS, DraftTree
-from finback.engine.request import Guide, Request
+from finback.engine.request import NO_DRAFTS, ROOT, DraftTree, Guide, Request
 from finback.errors import FinbackError, InputError
 from finback.genai.model import Model, runtime_errors
 from finback.generation.inbox import OutputInbox
@@ -157,17 +156,10 @@ class Generator:
         sampler = CpuSampler.alone(_core.Pool(1), *shape, self._llm.model.vocabulary)
         given = np.asarray(logits, np.float32).reshape(shape)[list(requests)]
         sampler.logits[: len(given)] = np.clip(given, -1e30, 1e30)  # scripts mask with infinities
-        masks = {
-            i: mask
-            for i, row in enumerate(requests)
-            for mask in self._rows[row].masks(NO_DRAFTS).values()
-        }
-        to_sample = [
-            sampler_input(request, 0, len(request.tokens) - 1) for request in requests.values()
-        ]
-        self._sampled = dict(
-            zip(requests, map(_checked, sampler.sample(to_sample, masks)), strict=True)
-        )
+        inputs = [sampler_input(request) for request in requests.values()]
+        for row, each in zip(requests, inputs, strict=True):
+            each.mask = self._rows[row].masks(NO_DRAFTS).get(ROOT)
+        self._sampled = dict(zip(requests, map(_checked, sampler.sample(inputs)), strict=True))
 
     @runtime_errors()
     def rewind_to(self, length: int) -> None:

@@ -64,7 +64,7 @@ class SingleGeneration(Generation):
     def listen(self, listener: Listener) -> None:
         def on_update(update: Update) -> None:
             try:
-                events = [Failed(update.error)] if update.error else self._events(update)
+                events = self._events(update)
             except Exception as error:  # one reply's fault must not stop the engine
                 events = [Failed(error)]
             if update.finish_reason:
@@ -79,18 +79,24 @@ class SingleGeneration(Generation):
             self._guide.thought.interrupt()
 
     def _events(self, update: Update) -> list[Event]:
-        sampled, request = update.sampled, self._request
-        if update.of_prompt and sampled and sampled.logprobs and request.scores_prompt:
-            assert self.prompt_logprobs is not None
-            if len(self.prompt_logprobs) < request.prompt_length - 1:
-                self.prompt_logprobs.append(sampled.logprobs)
-        if update.of_prompt and not update.finish_reason:
-            return []
+        outputs, request, now = update.outputs, self._request, update.time
+        if update.scored:
+            scores, outputs = outputs[: update.scored], outputs[update.scored :]
+            if request.scores_prompt and (known := self.prompt_logprobs) is not None:
+                known += [output.logprobs for output in scores if output.logprobs]
+                del known[request.prompt_length - 1 :]  # the last row predicts no prompt token
+            if not (outputs or update.finish_reason):
+                return []
+        if update.error and not outputs:
+            return [Failed(update.error)]
         events: list[Event] = [Start(self.prompt_logprobs)] if self._first is None else []
-        if sampled and not update.of_prompt:
-            events.append(Token(request, update.time, self._last))
-            self._first, self._last = self._first or update.time, update.time
-            self._logprobs += [sampled.logprobs] if sampled.logprobs else []
+        for output in outputs:
+            events.append(Token(request, now, self._last))
+            self._first, self._last = self._first or now, now
+            if output.logprobs:
+                self._logprobs.append(output.logprobs)
+        if update.error:
+            return [*events, *self._new_content(last=False), Failed(update.error)]
         if not update.finish_reason:
             return events + self._new_content(last=False)
         tokens: Sequence[int] = request.tokens[request.prompt_length :]
@@ -141,7 +147,6 @@ class SingleGeneration(Generation):
         now: float,
     ) -> Reply:
         request, guide = self._request, self._guide
-        tokens = [token for token in tokens if token >= 0]  # not an overlapped step's placeholder
         reason = "length" if guide and guide.looped else "stop" if parser.stopped else reason
         calls = joined(delta.call for delta in deltas if delta.call)
         arrival, decoding = request.arrival or now, (self._last or 0) - (self._first or 0)
@@ -152,7 +157,7 @@ class SingleGeneration(Generation):
             finish_reason="tool_calls"
             if calls and reason == "stop" and not parser.stopped
             else reason,
-            token_ids=tokens,
+            token_ids=list(tokens),
             usage=self._usage(len(tokens), parser),
             timings=Timings(
                 time_to_first_token=self._first and self._first - arrival,

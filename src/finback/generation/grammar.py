@@ -7,7 +7,7 @@ import llguidance
 import numpy as np
 
 from finback.chat.schemas import MOST_BYTES, MOST_PROPERTIES, answer_schema, check_size, lark_json
-from finback.engine.drafts import ROOT, DraftTree
+from finback.engine.request import ROOT, DraftTree
 from finback.errors import InputError
 from finback.options import SamplingParams
 from finback.runners.base import Mask

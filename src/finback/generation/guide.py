@@ -11,8 +11,7 @@ import numpy as np
 from finback.chat.formats.base import Phase
 from finback.chat.openings import Openings
 from finback.chat.prompt import Prompt, PromptBuilder
-from finback.engine.drafts import ROOT, DraftTree
-from finback.engine.request import Guide
+from finback.engine.request import ROOT, DraftTree, Guide
 from finback.generation.loops import AnswerLoopDetector
 from finback.generation.parser import ReplyParser
 from finback.generation.thought import Ending, ThinkingLimits, ends_sentence
@@ -114,11 +113,13 @@ class ReplyGuide(Guide):
         self.constrains = self._compiled is not None and reached and not self._forced
 
     def _consider_closing(self, sampled: int) -> None:
-        parser, following = self._parser, self._tokenizer.decode([sampled])
-        end_think = self._format.end_think
+        parser, decode = self._parser, self._tokenizer.decode
         if parser.would_end_thought(sampled):
             return
-        why = self.thought.due(parser.reasoning_tokens, parser.tail, following)
+        # The token is decoded only near a limit. Elsewhere its id decides.
+        why = self.thought.due(
+            parser.reasoning_tokens, lambda: ends_sentence(parser.tail, decode([sampled]))
+        )
         has_no_answer = sampled in self._ends and self._needs_answer
         if has_no_answer or sampled in self._ends_thought:
             why = why or "model"
@@ -126,9 +127,9 @@ class ReplyGuide(Guide):
             self._waited, why = self._waited + 1, None
         if why:
             self.cut = why
-            phrase = self._phrase(following) if why != "model" else ""
+            phrase = self._phrase(decode([sampled])) if why != "model" else ""
             gap = "" if (parser.tail + phrase).endswith("\n") else self._format.padding
-            self._force(phrase + gap + end_think + self._after_thought)
+            self._force(phrase + gap + self._format.end_think + self._after_thought)
             self._ban_tags()
 
     def _phrase(self, following: str) -> str:
@@ -157,4 +158,4 @@ class ReplyGuide(Guide):
         """A model whose thought was closed for it tends to close it once more."""
         tags = (self._tokenizer.encode(tag) for tag in (self._format.think, self._format.end_think))
         single = (tokens[0] for tokens in tags if len(tokens) == 1)
-        self.banned = [token for token in single if token not in self._ends_answer]
+        self.banned = np.array([t for t in single if t not in self._ends_answer], np.int32)

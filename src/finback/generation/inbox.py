@@ -45,20 +45,29 @@ class EventInbox:
             yield self._events.popleft()
 
 
-class OutputInbox(Inbox[Update]):
-    """For a request whose tokens or logits are wanted, and no text."""
+class OutputInbox:
+    """Receives a request's sampled tokens or logits, for a caller who wants no text."""
 
     def __init__(self, request: Request) -> None:
-        super().__init__()
-        request.listener = self.put
+        self._updates, self._outputs = Inbox[Update](), deque[SamplerOutput]()
+        self._last: Update | None = None
+        request.listener = self._updates.put
 
     def get_output(self) -> SamplerOutput:
-        if (update := self.get()).sampled is None:
-            raise update.error or FinbackError("The request was cancelled.")
-        return update.sampled
+        """Waits for the next output. Raises if the request ends without one."""
+        while not self._outputs:
+            if self._last:
+                raise self._last.error or FinbackError("The request was cancelled.")
+            self._receive()
+        return self._outputs.popleft()
 
     def wait_for_end(self) -> None:
-        while not (update := self.get()).finish_reason:
-            pass
-        if update.error:
-            raise update.error
+        while not self._last:
+            self._receive()
+        if self._last.error:
+            raise self._last.error
+
+    def _receive(self) -> None:
+        update = self._updates.get()
+        self._outputs += update.outputs
+        self._last = update if update.finish_reason else None

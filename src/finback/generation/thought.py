@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Callable
 from typing import Literal
 
 from finback.generation.loops import LoopDetector
@@ -16,35 +17,37 @@ _PLAIN_END = re.compile(r"[\n。！？]\Z")  # noqa: RUF001
 
 
 class ThinkingLimits:
+    """Decides when a thought must end: at a limit in tokens or seconds, in a loop, or on demand."""
+
     def __init__(
         self, tokens: dict[Ending, int], seconds: float | None, loops: LoopDetector | None
     ) -> None:
-        """`tokens` are its limits, by what sets them."""
+        """`tokens` maps each reason for a limit in tokens to that limit."""
         self._why: Ending = min(tokens, key=tokens.__getitem__, default="budget")
-        self._tokens, self._seconds = tokens.get(self._why, math.inf), seconds or math.inf
+        self._tokens, self._seconds = tokens.get(self._why, math.inf), seconds
+        self._near_tokens = max(_NEAR * self._tokens, self._tokens - _NEAR_TOKENS)
         self._loops = loops
         self._began: float | None = None
         self._must_end: Ending | None = None
 
     def interrupt(self) -> None:
-        """From any thread."""
+        """Ends the thought. Thread-safe."""
         self._must_end = self._must_end or "user"
 
     def note(self, token: int) -> None:
         if self._loops and self._loops.feed(token):
             self._must_end = self._must_end or "loop"
 
-    def due(self, tokens: int, before: str, after: str) -> Ending | None:
-        """Why it should end after so many tokens, between these two texts, if it should."""
-        self._began = self._began or time.monotonic()
-        limits: list[tuple[Ending, float, float, float]] = [
-            (self._why, tokens, self._tokens, _NEAR_TOKENS),
-            ("time", time.monotonic() - self._began, self._seconds, _NEAR_SECONDS),
-        ]
-        for why, used, limit, margin in limits:
-            near = used >= max(_NEAR * limit, limit - margin)
-            if used >= limit or (near and ends_sentence(before, after)):
-                self._must_end = self._must_end or why
+    def due(self, tokens: int, at_sentence_end: Callable[[], bool]) -> Ending | None:
+        """Returns why a thought of this many tokens should end now, or None if it may go on."""
+        if tokens >= self._near_tokens and (tokens >= self._tokens or at_sentence_end()):
+            self._must_end = self._must_end or self._why
+        if limit := self._seconds:
+            self._began = self._began or time.monotonic()
+            used = time.monotonic() - self._began
+            is_near = used >= max(_NEAR * limit, limit - _NEAR_SECONDS)
+            if is_near and (used >= limit or at_sentence_end()):
+                self._must_end = self._must_end or "time"
         return self._must_end
 
 

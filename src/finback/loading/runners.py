@@ -14,7 +14,6 @@ from finback.engine.speculation.base import Drafter
 from finback.engine.speculation.draft_model import ModelDrafter
 from finback.engine.speculation.mtp import MtpDrafter
 from finback.engine.speculation.speculator import Speculator
-from finback.engine.window_pages import WindowPages
 from finback.formats.base import Weights, fingerprint
 from finback.runners.backend import Loaded, backend_of
 from finback.runners.base import Runner, Runners
@@ -47,7 +46,7 @@ def load_runners(
     machine.release_free_memory()
     runners["model"], pages = loaded.runner, _pages(plan, loaded)
     if loaded.mtp:
-        runners["drafter"], drafter, pages.recomputes_last = loaded.mtp, MtpDrafter, True
+        runners["drafter"], drafter = loaded.mtp, MtpDrafter
     scheduler = Scheduler(pages, loaded.runner.max_rows, loaded.max_sequences)
     store = _prompt_cache(plan, source, pages)
     return runners, partial(_engine, scheduler, drafter, plan.most_drafts, store)
@@ -68,10 +67,8 @@ def stored_weights(plan: Plan) -> Weights:
 
 def _pages(plan: Plan, loaded: Loaded) -> PagePool:
     runner, reuse = loaded.runner, plan.options.enable_prefix_caching
-    count, keep, windows = runner.page_count, loaded.kept_pages, None
-    if loaded.window_page_count:
-        windows = WindowPages(plan.window, loaded.window_page_count, count, keep if reuse else 0)
-    return PagePool(count, runner.page_size, keep, reuse=reuse, windows=windows)
+    sizes = runner.page_count, runner.page_size, loaded.kept_pages
+    return PagePool(*sizes, loaded.cache_specs, reuse=reuse, mtp=loaded.mtp is not None)
 
 
 def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., PromptCache] | None:
@@ -86,7 +83,7 @@ def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., Pr
         weights,
         dict(checkpoint.config),
         plan.context > plan.config.default_context,  # which has another rope
-        bool(pages.windows),
+        len(pages.groups),
         plan.precision,
         plan.options.kv_cache_dtype,
     )

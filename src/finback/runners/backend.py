@@ -1,7 +1,7 @@
 """What a runner supports and what it needs, which can be asked without importing the runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -21,6 +21,7 @@ from finback.quant.integer import INT4, INT8
 from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import MXFP4, Mxfp4, SmallFloat
 from finback.runners.base import Runner
+from finback.runners.cache_specs import BoundedSpec, bounded_specs
 from finback.runners.plan import Hardware, Plan
 
 # Of finished requests' cache, unless kv_cache_memory is given: these bytes or, if it is more, room
@@ -33,7 +34,7 @@ class Loaded(NamedTuple):
     kept_pages: int  # that finished requests may hold on to
     max_sequences: int
     mtp: Runner | None = None
-    window_page_count: int = 0
+    cache_specs: Sequence[BoundedSpec] = ()
 
 
 class Backend(ABC):
@@ -112,25 +113,31 @@ class GraphBackend(Backend):
         )
 
     def paged(self, plan: Plan) -> Plan:
-        """Where sliding layers have pages of their own, memory goes first to one sequence's window,
-        then to its whole context, and then to more sequences. A draft model has none."""
-        size, window, page = plan.size, plan.window, plan.page_size
-        least, context = window.sequence_pages + window.step_pages, -(-plan.context // page)
-        even = plan.cache_tokens // page
-        saves = size.window and least < context and least <= even
-        if not saves or plan.is_draft:
+        """Splits the memory among the cache groups: first one sequence's state in each bounded
+        group, then that sequence's whole context, and then more sequences."""
+        size, page = plan.size, plan.page_size
+        context, even = -(-plan.context // page), plan.cache_tokens // page
+        # A group that would save no memory stays part of full attention, as all of a draft's do.
+        specs = [
+            spec
+            for spec in bounded_specs(size, page, plan.max_rows)
+            if spec.sequence_pages + spec.step_pages <= min(context - 1, even)
+        ]
+        if not specs or plan.is_draft:
             return super().paged(plan)
-        sliding = size.sliding_per_token * page
-        full = size.kv_per_token * page - sliding
+        full = size.kv_per_token * page - sum(spec.page_bytes for spec in specs)
         memory = plan.options.kv_cache_memory or plan.cache_tokens * size.kv_per_token
-        # Twice what can run, so that as many windows can wait for their next turn.
-        useful = 2 * plan.max_sequences * window.sequence_pages + window.step_pages
-        count = max(least, min(useful, even, (memory - context * full) // sliding))
-        # If all layers slide, a page takes no memory and only files its tokens.
-        pages = (
-            (memory - count * sliding) // full if full else count * context // window.sequence_pages
-        )
-        return super().paged(replace(plan, cache_tokens=pages * page, window_page_count=count))
+        for index, spec in enumerate(specs):
+            # Twice what can run, so that as many sequences can stay cached for their next turn.
+            useful = 2 * plan.max_sequences * spec.sequence_pages + spec.step_pages
+            count = min(useful, even, (memory - context * full) // spec.page_bytes)
+            count = max(count, spec.sequence_pages + spec.step_pages)
+            specs[index], memory = replace(spec, page_count=count), memory - count * spec.page_bytes
+        if full:
+            pages = memory // full
+        else:  # with no full-attention layer, a page takes no memory and only indexes its tokens
+            pages = min(spec.page_count * context // spec.sequence_pages for spec in specs)
+        return super().paged(replace(plan, cache_tokens=pages * page, cache_specs=tuple(specs)))
 
     def advice(self, plan: Plan) -> str:
         def fits(encoding: Encoding) -> bool:
@@ -212,6 +219,6 @@ def memory_for(size: Footprint, plan: Plan) -> int:
 def kept_pages(plan: Plan) -> int:
     """Where a page takes memory only once it is used."""
     if plan.options.kv_cache_memory:
-        return max(plan.page_count, plan.window_page_count)
+        return max([plan.page_count, *(spec.page_count for spec in plan.cache_specs)])
     memory = max(_KEPT_BYTES, min(_KEPT_TOKENS, 2 * plan.context) * plan.size.kv_per_token)
     return memory // (plan.page_size * plan.size.kv_per_token)

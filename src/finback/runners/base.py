@@ -1,7 +1,8 @@
-"""The seam between the engine and whatever computes the model."""
+"""The interface between the engine and a runner, which computes the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from finback.quant.encoding import Bytes, Floats
 
 Ints: TypeAlias = NDArray[np.int32]
 Mask: TypeAlias = Ints  # token t is allowed if bit t % 32 of word t // 32 is set
+Copy: TypeAlias = tuple[int, int, int]  # a cache group, a source and a target
 
 NO_INTS: Ints = np.empty(0, np.int32)
 
@@ -20,14 +22,14 @@ NOT_FINITE = (
     "if that fails too, its weights are damaged."
 )
 NOTHING_ALLOWED = (
-    "The request's options together allow no token here. Beside a form or tools, leave out "
-    "min_tokens, min_length and no_repeat_ngram_size."
+    "The request's options together allow no token here. With structured output or tools, leave "
+    "out min_tokens, min_length and no_repeat_ngram_size."
 )
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A request's settings with nothing left unset."""
+    """A request's sampling parameters, with every default filled in."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -36,7 +38,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    penalty_window: int = 0  # the last tokens that penalties count; 0 is all
+    penalty_window: int = 0  # how many of the last tokens the penalties count; 0 is all
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # below 2**64
     logprobs: int | None = None
@@ -44,86 +46,64 @@ class Sampling:
     min_length: int = 0  # of the prompt and the reply together
     no_repeat_ngram_size: int = 0
 
-    @property
+    @cached_property
     def penalizes(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
 @dataclass(slots=True)
 class SamplerInput:
-    """A token to be sampled after one row of the batch."""
+    """How to sample a token from one row of logits."""
 
-    row: int
-    position: int  # of the new token; the noise depends on it and on the seed alone
+    position: int  # of the new token; the sampling noise depends only on this and the seed
     sampling: Sampling
-    history: Ints  # the tokens that penalties count, or nothing if there is no penalty
-    prompt_length: int  # how many of those are the prompt's
-    banned: Ints
+    history: Ints = field(default_factory=lambda: NO_INTS)  # the tokens that penalties count
+    prompt_length: int = 0  # how many tokens of `history` are the prompt's
+    banned: Ints = field(default_factory=lambda: NO_INTS)
     keep_logits: bool = False
-    given: int | None = None  # a prompt's token, to report with its logprob in place of a sample
-    # For a draft's row: the earlier input that must sample this token. If it does not, a runner
-    # may skip the row.
+    mask: Mask | None = None  # from a grammar
+    given: int | None = None  # a prompt token, whose logprob is reported in place of a sample
+    # For the row of a draft token: the index of the earlier input that must sample `draft`. If it
+    # samples another token, a runner may skip this row.
     parent: int = -1
     draft: int = 0
 
 
 class States(NamedTuple):
-    """For an MTP layer: each row's hidden state, as a row of the last pass of the model that it
-    belongs to, or of its own."""
+    """The hidden states that an MTP layer takes as input, one for each row of its batch."""
 
-    rows: Ints
-    own: bool
+    rows: Ints  # of the last forward pass
+    own: bool  # whether that is the MTP layer's own last pass, or the model's
 
 
 @dataclass(slots=True)
 class Batch:
-    """Some consecutive tokens from each of several sequences.
+    """The input of one forward pass: consecutive tokens from each of several sequences.
 
-    Sequence s owns the rows from row_starts[s] up to row_starts[s + 1], and the page table from
-    page_starts[s] up to page_starts[s + 1]. A negative token, ~i, stands for output i of the batch
-    before; only a runner that `overlaps` is given one.
+    Sequence s owns the rows from row_starts[s] up to row_starts[s + 1], and the entries of each
+    page table from page_starts[s] up to page_starts[s + 1]. A negative token, ~i, is a placeholder
+    for the i-th token sampled from the previous batch. Only a runner that `overlaps` is given one.
     """
 
     tokens: Ints
     positions: Ints
     row_starts: Ints
-    pages: Ints
+    page_tables: Sequence[Ints]  # one for each cache group; an entry that no row reads may be -1
     page_starts: Ints
-    copies: Sequence[tuple[int, int]]  # (from, to) pages, copied in this order before the pass
-    to_sample: Sequence[SamplerInput]
+    logit_rows: Ints  # the rows whose logits are sampled from
+    # Before the pass, `moves` copy single slots (page * page_size + index), and then `copies` copy
+    # whole pages, each in order.
+    moves: Sequence[Copy] = ()
+    copies: Sequence[Copy] = ()
     states: States | None = None
-    # For the native runner's trees of drafts. A row follows its parent and sees only the rows on
-    # its path, but a sequence's rows are still cached at consecutive slots.
+    # For tree attention: each row's parent row. A row attends only to its ancestors among the
+    # drafts, but a sequence's rows are still cached at consecutive slots.
     parents: Ints | None = None
-    # (from, to) slots, as page * page_size + index. They are copied in order, before the pages are.
-    moves: Sequence[tuple[int, int]] = ()
-    # For a runner that has window pages: the sliding layers' table, laid out as `pages` is. Window
-    # pages are numbered on from the last page, here and in copies and moves. An entry that no row's
-    # window reaches may be -1.
-    window_pages: Ints | None = None
 
     @property
     def row_counts(self) -> Ints:
-        """Of each sequence. Every step asks, and `np.diff` takes several times as long."""
-        return self.row_starts[1:] - self.row_starts[:-1]
-
-
-class Window(NamedTuple):
-    """How many window pages the engine needs. They hold the cache of sliding layers alone."""
-
-    size: int  # in positions; the widest, if layers differ
-    page_size: int
-    max_rows: int
-
-    @property
-    def sequence_pages(self) -> int:
-        """For each running sequence. Its window and its rows may each end within a page."""
-        return -(-self.size // self.page_size) + 2
-
-    @property
-    def step_pages(self) -> int:
-        """Beyond those, for all the rows of a step."""
-        return self.max_rows // self.page_size
+        """The number of rows of each sequence."""
+        return self.row_starts[1:] - self.row_starts[:-1]  # several times as fast as np.diff
 
 
 @dataclass(frozen=True)
@@ -144,6 +124,8 @@ class SamplerOutput:
 
 
 class Runner(Protocol):
+    """Computes the model. Each forward pass is submitted, sampled and collected, in that order."""
+
     @property
     def page_size(self) -> int: ...
 
@@ -155,27 +137,28 @@ class Runner(Protocol):
 
     @property
     def overlaps(self) -> bool:
-        """Whether one more pass may be submitted before the last is collected, with no masks."""
+        """Whether the next pass may be submitted before this one's tokens are collected."""
 
-    def submit(self, batch: Batch) -> Any:
-        """Starts a forward pass, and returns a handle on it."""
+    def submit(self, batch: Batch) -> None:
+        """Starts a forward pass."""
 
-    def collect(self, handle: Any, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
-        """Samples that pass's tokens. Masks go by the index in `to_sample`."""
+    def sample(self, inputs: Sequence[SamplerInput]) -> Any:
+        """Starts sampling from each of the last pass's `logit_rows`, and returns a handle."""
+
+    def collect(self, handle: Any) -> list[SamplerOutput]:
+        """Waits for the tokens of a call to `sample`."""
 
     def close(self) -> None: ...
 
 
 class PageAccess(Protocol):
-    """Of a runner whose cache is in this process's memory."""
+    """Direct access to the KV cache of a runner that keeps it in this process's memory."""
 
-    def rearrange(
-        self, moves: Sequence[tuple[int, int]], copies: Sequence[tuple[int, int]]
-    ) -> None:
-        """Makes a batch's moves and copies ahead of it."""
+    def rearrange(self, moves: Sequence[Copy], copies: Sequence[Copy]) -> None:
+        """Carries out moves and copies at once, as a batch would before its pass."""
 
-    def page(self, page: int) -> list[Bytes]:
-        """Its bytes in each layer, to read or to write."""
+    def page(self, group: int, page: int) -> list[Bytes]:
+        """Returns a page's bytes in each layer of its cache group, to read or to write."""
 
 
 Runners: TypeAlias = Mapping[str, Runner]  # "model", and "drafter" if there is one

@@ -13,7 +13,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
-        return cls(len(batch.tokens), int(batch.row_counts.max()), len(batch.to_sample))
+        return cls(len(batch.tokens), int(batch.row_counts.max()), len(batch.logit_rows))
 
     @classmethod
     def around(cls, batches: Iterable[Batch]) -> Self:

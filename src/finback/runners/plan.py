@@ -8,7 +8,7 @@ from finback.graph.graph import Graph
 from finback.graph.passes.precision import Recipe
 from finback.models.base import Config
 from finback.options.loading import LoadOptions, Method, RunnerName
-from finback.runners.base import Window
+from finback.runners.cache_specs import BoundedSpec
 
 UNLIMITED = 1 << 60  # bytes, where the memory is another machine's or a provider's
 # By the least memory of a GPU: its usual streams, and tokens in a step.
@@ -64,7 +64,7 @@ class Plan:
     cache_tokens: int = 0  # that this has room for
     page_size: int = 1
     page_count: int = 0  # on a GPU an estimate, which the runner's own replaces
-    window_page_count: int = 0  # if not 0, sliding layers have these and the others have the pages
+    cache_specs: tuple[BoundedSpec, ...] = ()  # the cache groups after full attention
 
     refusal: str = ""  # why it cannot be loaded
     advice: str = ""  # and what could
@@ -111,15 +111,11 @@ class Plan:
     def most_drafts(self) -> int:
         return replace(self.options, method=self.method).most_drafts
 
-    @property
-    def window(self) -> Window:
-        return Window(self.size.window, self.page_size, self.max_rows)
-
     def cache_bytes(self, tokens: int) -> int:
-        """With pages for so many, and all its window pages."""
-        sliding = self.size.sliding_per_token if self.window_page_count else 0
-        window_tokens = self.window_page_count * self.page_size
-        return tokens * (self.size.kv_per_token - sliding) + window_tokens * sliding
+        """Returns the size of a KV cache for this many tokens, with all its bounded groups."""
+        specs = self.cache_specs
+        full = self.size.kv_per_token - sum(spec.page_bytes for spec in specs) // self.page_size
+        return tokens * full + sum(spec.page_count * spec.page_bytes for spec in specs)
 
     @property
     def held_memory(self) -> int:

@@ -1,13 +1,13 @@
 """The C++ sampler, for any runner whose logits are on the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Self
 
 from finback import _core, machine
 from finback.runners import base
 from finback.runners.activations import Buffer, Form
-from finback.runners.base import NO_INTS, Logprobs, Mask, SamplerInput, SamplerOutput, Sampling
+from finback.runners.base import NO_INTS, Logprobs, SamplerInput, SamplerOutput, Sampling
 
 _FAULTS = {_core.NOT_FINITE: base.NOT_FINITE, _core.NOTHING_ALLOWED: base.NOTHING_ALLOWED}
 
@@ -32,30 +32,28 @@ class CpuSampler:
         """With logits of its own, for the caller to fill."""
         return cls(pool, Buffer(Form(width, floats=True, blocks=False), rows), vocabulary)
 
-    def sample(
-        self, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
-    ) -> list[SamplerOutput]:
+    def sample(self, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
         rows = [
             (
-                _settings(d.sampling),
-                d.position,
-                d.history,
-                d.prompt_length,
-                d.banned,
-                masks.get(i, NO_INTS),
-                d.parent,
-                d.draft,
+                _settings(each.sampling),
+                each.position,
+                each.history,
+                each.prompt_length,
+                each.banned,
+                NO_INTS if each.mask is None else each.mask,
+                each.parent,
+                each.draft,
             )
-            for i, d in enumerate(to_sample)
+            for each in inputs
         ]
         results = []
         for i, (token, logprob, top) in enumerate(self._inner.sample(rows)):
             sampled = SamplerOutput(token, fault=_FAULTS.get(token))
-            if token >= 0 and to_sample[i].sampling.logprobs is not None:
+            if token >= 0 and inputs[i].sampling.logprobs is not None:
                 sampled.logprobs = Logprobs(token, logprob, dict(top))
-            if (given := to_sample[i].given) is not None and not sampled.fault:
+            if (given := inputs[i].given) is not None and not sampled.fault:
                 sampled = self._instead(given, sampled, i)
-            if to_sample[i].keep_logits:
+            if inputs[i].keep_logits:
                 sampled.logits = self.logits[i].copy()
             results.append(sampled)
         return results

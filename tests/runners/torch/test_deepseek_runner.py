@@ -1,5 +1,7 @@
 """DeepSeek through the kernels, and what its steps with drafts rest on."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -34,19 +36,17 @@ def on_torch(pytestconfig):
 
 def hear(runner):
     """Returns a list that gains the logits of each of the runner's draws."""
-    heard, submit, collect = [], runner.submit, runner.collect
+    heard, sample, collect = [], runner.sample, runner.collect
 
-    def keeping_logits(batch):
-        for draw in batch.to_sample:
-            draw.keep_logits = True
-        return submit(batch)
+    def keeping_logits(inputs):
+        return sample([replace(each, keep_logits=True) for each in inputs])
 
     def collecting(*arguments):
         results = collect(*arguments)
         heard.extend(sampled.logits for sampled in results)
         return results
 
-    runner.submit, runner.collect = keeping_logits, collecting
+    runner.sample, runner.collect = keeping_logits, collecting
     return heard
 
 
@@ -121,9 +121,9 @@ def test_a_replayed_check_of_drafts_is_the_eager_one(deepseek, on_torch):
             prompts = batches.batch((TOKENS[:30], 0, [2]), (TOKENS[30:], 0, [1]))
             check = batches.batch(([1, 2, 3, 4], 30, [2, 0]), ([5], 10, [1]))
             for batch in (prompts, check):
-                sampled = model.collect(model.submit(batch), {})
+                sampled = batches.run(model, batch)
                 batch.states = States(batches.ints(range(len(batch.tokens))), own=False)
-                sampled += layer.collect(layer.submit(batch), {})
+                sampled += batches.run(layer, batch)
             batch.states.rows[0] = layer.max_rows
             with pytest.raises(ValueError, match="no hidden state"):
                 layer.submit(batch)

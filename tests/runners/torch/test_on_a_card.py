@@ -74,15 +74,14 @@ def test_queueing_a_step_never_waits_for_the_card(tiny_model, deepseek, experts)
             batches.batch((TOKENS[:9], 0, [0])),
             batches.batch(([~0], 9, [1]), copies=[(0, 1)]),
         )
-        prompt.to_sample = [
-            batches.draw(8, history=[1], temperature=1, top_k=5, logprobs=2, given=3)
-        ]
+        costly = batches.draw(history=[1], banned=[2], temperature=1, top_k=5, logprobs=2, given=3)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            handles = runner.submit(prompt), runner.submit(step)
+            runner.submit(prompt)
+            handles = runner.sample([costly]), batches.start(runner, step)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert [runner.collect(handle, {})[0].fault for handle in handles] == [None, None]
+        assert [runner.collect(handle)[0].fault for handle in handles] == [None, None]
 
 
 def test_the_kernels_pass_their_check(wide, deepseek, caplog):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import batches, oracle, tiny
+from support.batches import run
 
 from finback import LLM, FinbackError, SamplingParams
 from finback.graph.footprint import footprint
@@ -44,10 +45,6 @@ def open_runner(tiny_model, pytestconfig):
     yield runner
     for llm in opened:
         llm.close()
-
-
-def run(runner, batch):
-    return runner.collect(runner.submit(batch), {})
 
 
 @pytest.mark.parametrize(
@@ -183,14 +180,13 @@ def test_a_pass_reads_the_draws_of_one_that_is_not_collected(open_runner):
         sequences = (([token], *place) for token, place in zip(tokens, places, strict=True))
         wanted.append(run(runner, batches.batch(*sequences)))
 
-    handle, got = runner.submit(prompts), []
+    handle, got = batches.start(runner, prompts), []
     for step in range(3):
         first, second = [(3 + step, [1]), (9 + step, [0])][:: (-1) ** step]
-        earlier, handle = handle, runner.submit(batches.batch(([~1], *first), ([~0], *second)))
-        got.append(runner.collect(earlier, {}))
-    with pytest.raises(ValueError, match="no masks"):
-        runner.collect(earlier, {0: np.ones(17, np.int32)})
-    got.append(runner.collect(handle, {}))
+        runner.submit(batches.batch(([~1], *first), ([~0], *second)))
+        got.append(runner.collect(handle))
+        handle = runner.sample([batches.draw()] * 2)
+    got.append(runner.collect(handle))
     for ours, theirs in zip(np.ravel(got), np.ravel(wanted), strict=True):
         assert ours.token == theirs.token and np.array_equal(ours.logits, theirs.logits)
 
@@ -243,8 +239,8 @@ def test_sliding_layers_keep_only_their_window(tiny_model, pytestconfig, name):
         prompts = [first, first[:590] + TOKENS[:9]]
         replies = [llm.generate([prompt], GREEDY)[0] for prompt in prompts]
         pools = llm.load().runner.program.cache.pools
-        sliding = [pool.shape[1] for (*_, slides), pool in pools.items() if slides]
-    assert sliding == [llm.plan.window_page_count] and sliding[0] * 32 < 600
+        sliding = [pool.shape[1] for (group, *_), pool in pools.items() if group]
+    assert sliding == [llm.plan.cache_specs[0].page_count] and sliding[0] * 32 < 600
     assert replies[1].usage.cached_tokens == 590
     for prompt, reply in zip(prompts, replies, strict=True):
         exact = oracle.logits(folder, prompt + reply.token_ids)[len(prompt) - 1 : -1, : tiny.TOKENS]
@@ -257,7 +253,7 @@ def test_scoring_a_prompt_holds_few_logits_at_once(open_runner, monkeypatch):
     head = runner.program.head
     monkeypatch.setattr(runner.program, "head", lambda *a: heights.append(len(a[2])) or head(*a))
     batch = batches.batch((tiny.tokens(300), 0, range(10)))
-    batch.to_sample = [batches.draw(row) for row in range(300)]
+    batch.logit_rows = batches.ints(range(300))
     assert len(run(runner, batch)) == 300 and heights == [128, 128, 44]
 
 

@@ -18,12 +18,12 @@ WIDTH, VOCABULARY = 4224, 4200  # three of the kernel's chunks
 
 @pytest.fixture(scope="module", params=["plain", "kernels"])
 def sample(request, device):
-    def sample(logits, to_sample, masks=None, vocabulary=VOCABULARY, kernels=None):
+    def sample(logits, inputs, vocabulary=VOCABULARY, kernels=None):
         chosen = replace(device, kernels=request.param == "kernels" if kernels is None else kernels)
-        sampled = torch.zeros(len(to_sample), dtype=torch.int32, device=device.place)
+        sampled = torch.zeros(len(inputs), dtype=torch.int32, device=device.place)
         logits = torch.tensor(logits, dtype=torch.float32, device=device.place)
         sampler = TorchSampler(chosen, vocabulary, sampled)
-        results = sampler.start(logits.__getitem__, to_sample, masks or {})()
+        results = sampler.start(logits.__getitem__, inputs)()
         assert sampled.tolist() == [each.token for each in results]
         return results
 
@@ -31,7 +31,7 @@ def sample(request, device):
 
 
 tokens = st.integers(0, 30)  # which the logits favour
-to_sample = st.builds(
+inputs = st.builds(
     draw,
     position=st.integers(0, 10**5),
     history=st.lists(tokens, max_size=20),
@@ -53,24 +53,22 @@ to_sample = st.builds(
 
 @settings(max_examples=30)
 @given(
-    to_sample=st.lists(to_sample, min_size=1, max_size=6),
+    inputs=st.lists(inputs, min_size=1, max_size=6),
     seed=st.integers(0, 99),
     masked=st.booleans(),
 )
-def test_draws_are_those_of_the_cpu(sample, to_sample, seed, masked):
+def test_draws_are_those_of_the_cpu(sample, inputs, seed, masked):
     core = pytest.importorskip("finback._core")
     from finback.runners.sampler import CpuSampler
 
     random = np.random.default_rng(seed)
-    logits = random.normal(0, 2, (len(to_sample), WIDTH)).astype(np.float32)
+    logits = random.normal(0, 2, (len(inputs), WIDTH)).astype(np.float32)
     logits[:, :31] += 5
     logits[:, VOCABULARY:] = 50
-    masks = {0: random.integers(-(2**31), 2**31, WIDTH // 32, np.int32)} if masked else {}
-    cpu = CpuSampler.alone(core.Pool(1), len(to_sample), WIDTH, VOCABULARY)
+    inputs[0].mask = random.integers(-(2**31), 2**31, WIDTH // 32, np.int32) if masked else None
+    cpu = CpuSampler.alone(core.Pool(1), len(inputs), WIDTH, VOCABULARY)
     cpu.logits[:] = logits
-    for ours, theirs in zip(
-        sample(logits, to_sample, masks), cpu.sample(to_sample, masks), strict=True
-    ):
+    for ours, theirs in zip(sample(logits, inputs), cpu.sample(inputs), strict=True):
         assert ours.token == theirs.token and np.array_equal(ours.logits, theirs.logits)
         assert (ours.logprobs is None) == (theirs.logprobs is None)
         if ours.logprobs:
@@ -101,8 +99,9 @@ def test_of_equal_scores_the_lowest_tokens_count(sample):
 def test_a_fault_is_one_rows_own(sample):
     logits = np.zeros((5, WIDTH))
     logits[:3, 4100], logits[4, 9] = [np.nan, np.inf, -np.inf], 99
-    each = [draw(temperature=1, top_p=0.9, logprobs=1)] * 5
-    results = sample(logits, each, {3: np.zeros(WIDTH // 32, np.int32)})
+    each = [draw(temperature=1, top_p=0.9, logprobs=1) for _ in range(5)]
+    each[3].mask = np.zeros(WIDTH // 32, np.int32)
+    results = sample(logits, each)
     assert [sampled.fault for sampled in results] == [base.NOT_FINITE] * 3 + [
         base.NOTHING_ALLOWED,
         None,
@@ -122,6 +121,6 @@ def test_a_given_token_is_reported_with_its_own_logprob(sample):
 
 @pytest.mark.parametrize("sample", ["plain"], indirect=True)
 def test_more_draws_than_are_made_at_once(sample):
-    masks = {129: np.array([1 << 4], np.int32)}
-    results = sample(np.eye(20)[np.arange(131) % 20], [draw()] * 131, masks, vocabulary=20)
+    each = [draw(mask=np.array([1 << 4], np.int32) if row == 129 else None) for row in range(131)]
+    results = sample(np.eye(20)[np.arange(131) % 20], each, vocabulary=20)
     assert [sampled.token for sampled in results] == [4 if i == 129 else i % 20 for i in range(131)]

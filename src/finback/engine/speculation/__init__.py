@@ -1,5 +1,5 @@
-"""Several tokens a step: a drafter proposes them, and the model verifies all in one pass.
+"""Speculative decoding: a drafter proposes several tokens, and the model verifies them in one pass.
 
-A draft counts only if it is what the model itself samples there, with its own seeded noise. So the
-text is the same whatever is drafted, at any temperature.
+A draft is accepted only if the model itself samples that token there, with its own seeded noise. So
+the text is the same whatever is drafted, at any temperature.
 """

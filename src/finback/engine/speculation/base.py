@@ -1,14 +1,13 @@
-"""What a drafter is."""
+"""The interface of a drafter, and what the drafters that run a model have in common."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from finback.engine.batching import Span
 from finback.engine.request import Request
-from finback.runners.base import NO_INTS, SamplerInput, Sampling
+from finback.engine.step import Step
+from finback.runners.base import SamplerInput, Sampling
 
 _DECAY = 0.99  # of older evidence, at each step
 _PRIOR_WEIGHT = 2.0  # in drafts
@@ -16,50 +15,37 @@ _PRIOR_WEIGHT = 2.0  # in drafts
 
 @dataclass(slots=True)
 class DraftToken:
-    chance: float  # that it is accepted, with all that lead to it
-    token: int | None  # a model finds it only once it is known to be wanted
+    probability: float  # that this draft and all its ancestors are accepted
+    token: int | None  # a model computes it only in `fill`, once it is known to be worth verifying
     parent: int  # as in a DraftTree
 
 
-# A request's drafts, and the tokens that it then got.
-Outcome = tuple[Sequence[DraftToken], Sequence[int]]
-
-
-class Accepted(NamedTuple):
-    """A sequence's rows in a pass, without those of rejected drafts."""
-
-    request: Request
-    span: Span
-    first_row: int
-
-
 class Drafter(ABC):
-    """It is called on the engine's thread."""
+    """Proposes draft tokens. It runs on the engine's thread."""
+
+    reads_hidden_states = False  # if so, it must review each pass before the next overwrites them
 
     @abstractmethod
-    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
-        """Drafts of the request's next tokens, the likeliest first. It is asked at every step.
-        There is a floor for each that it may make: with less of a chance, that would not pay."""
+    def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
+        """Returns drafts of the next tokens, likeliest first. There may be one for each entry of
+        `break_even`, which is the probability below which that draft would not pay."""
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:  # noqa: B027
-        """Finds the tokens of these drafts. It may stop short of a request's last ones."""
+        """Computes the tokens of the chosen drafts. It may leave a request's last ones empty."""
 
-    def follow(self, kept: Sequence[Accepted], copies: Sequence[tuple[int, int]]) -> None:  # noqa: B027
-        """Called after each pass of the model, before any of its pages is used again."""
-
-    def review(self, outcomes: Sequence[Outcome]) -> None:  # noqa: B027
-        """Called after each step. Drafts that were not verified are evidence too."""
+    def review(self, step: Step) -> None:  # noqa: B027
+        """Learns from a step whose tokens have just been recorded."""
 
     def forget(self, request: Request) -> None:  # noqa: B027
-        """The request has ended, or has lost its pages."""
+        """Drops what it keeps for a request that has ended or lost its pages."""
 
     def close(self) -> None:  # noqa: B027
         pass
 
 
 class ChainDrafter(Drafter):
-    """A model, whose drafts' chances are the recent acceptance rates at their depths. A rate that
-    is no longer measured decays to an optimistic prior, and so is tried again in time."""
+    """A model that drafts a chain. A draft's probability is the recent acceptance rate at its
+    depth. A rate that is no longer measured decays to an optimistic prior, and so is retried."""
 
     def __init__(self, prior: float) -> None:
         self._prior = prior
@@ -67,25 +53,26 @@ class ChainDrafter(Drafter):
         self._tried: defaultdict[int, float] = defaultdict(float)
 
     def chain(self, length: int) -> list[DraftToken]:
-        drafts, chance = [], 1.0
+        drafts, probability = [], 1.0
         for depth in range(length):
             right = self._right[depth] + _PRIOR_WEIGHT * self._prior
-            chance *= right / (self._tried[depth] + _PRIOR_WEIGHT)
-            drafts.append(DraftToken(chance, None, depth - 1))
+            probability *= right / (self._tried[depth] + _PRIOR_WEIGHT)
+            drafts.append(DraftToken(probability, None, depth - 1))
         return drafts
 
-    def review(self, outcomes: Sequence[Outcome]) -> None:
+    def review(self, step: Step) -> None:
         for evidence in (self._right, self._tried):
             for depth in evidence:
                 evidence[depth] *= _DECAY
-        for drafts, tokens in outcomes:
-            for depth, (draft, token) in enumerate(zip(drafts, tokens, strict=False)):
-                self._right[depth] += draft.token == token
-                self._tried[depth] += draft.token is not None
+        for request, span in step.spans.items():
+            pairs = zip(span.drafts.tokens, request.tokens[span.stop :], strict=False)
+            for depth, (draft, token) in enumerate(pairs) if span.drafts else ():
+                self._right[depth] += draft == token
+                self._tried[depth] += 1
 
 
-def draft_sampler_input(request: Request, row: int, position: int) -> SamplerInput:
-    """With the noise that the model will have there, so the two agree as often as they can."""
+def draft_sampler_input(request: Request, position: int) -> SamplerInput:
+    """Returns an input with the model's own seeded noise, so that drafter and model often agree."""
     own = request.sampling
     sampling = Sampling(own.temperature, own.top_k, own.top_p, own.min_p, seed=own.seed)
-    return SamplerInput(row, position, sampling, NO_INTS, 0, NO_INTS)
+    return SamplerInput(position, sampling)

@@ -1,4 +1,4 @@
-"""How many drafts to verify, from their chances and recent step times."""
+"""Chooses how many drafts to verify, from their acceptance probabilities and recent step times."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import numpy as np
 
 from finback.engine.speculation.base import DraftToken
 
-# The first few rows wait for memory together, and the later ones each for arithmetic. So a row has
-# a cost of its own in each of these ranges.
+# A step's first few rows are bound by memory, and later ones by compute. So the cost of a row is
+# fitted separately in each of these ranges.
 _STARTS = np.array([1, 2, 3, 4, 8])
 _WIDTHS = np.append(np.diff(_STARTS), 1 << 20)
 
@@ -20,13 +20,13 @@ _PRIOR_WEIGHT = 1.0
 _FIXED_ROWS = 14  # the prior: one more row costs 1 / (2 * rows + this) of a step
 _OUTLIER = 2.0  # times the usual, beyond which a step was held up by something else
 _REFIT = 8  # steps
-# Steps of one size show nothing. So one step in so many, and more at first, verifies twice or half
-# as many drafts as seems best.
+# Steps of one size show nothing about the cost of a row. So every _TRIAL steps, and more often at
+# first, a step verifies twice or half as many drafts as seems best.
 _TRIAL, _EARLY_TRIAL, _EARLY_STEPS = 32, 4, 48
 
 
 class _StepTimes:
-    """A step's seconds against its rows, by least squares on how both differ from recent steps."""
+    """A least-squares fit of a step's time to its rows, both taken relative to recent steps."""
 
     def __init__(self) -> None:
         self.steps, self._intercept = 0, 0.0
@@ -53,7 +53,7 @@ class _StepTimes:
         return max(self._intercept + sum(map(float.__mul__, _spread(rows), self._slopes)), 1e-9)
 
     def further(self, rows: int, count: int) -> list[float]:
-        """The seconds that each of so many more rows adds."""
+        """Returns the seconds that each of `count` further rows would add to a step."""
         return [self._slopes[_range_of(row)] for row in range(rows, rows + count)]
 
     def is_trial(self, *, more: bool) -> bool:
@@ -70,7 +70,7 @@ class _StepTimes:
 
 @cache
 def _spread(rows: int) -> list[float]:
-    """Of the rows after the first, how many lie in each range."""
+    """Returns how many of the rows after the first lie in each range of _STARTS."""
     return list(map(float, (rows - _STARTS).clip(0, _WIDTHS)))
 
 
@@ -84,31 +84,36 @@ class CostModel:
         self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)  # by the batch's size
         self._drafting_seconds = 0.0  # the drafter's seconds for each token of depth
 
-    def floors(self, rows: int, most: int) -> list[float]:
-        """Beside these rows, the chance below which each of a stream's drafts cannot pay."""
+    def break_even(self, rows: int, max_drafts: int) -> list[float]:
+        """Returns the break-even acceptance probability of each further draft token."""
         if not (times := self._times[rows.bit_length()]).steps:
             return []
         speed = rows / times.at(rows) * (0.4 if times.is_trial(more=True) else 1)
-        return [cost * speed for cost in accumulate(times.further(rows, most)[::-1], min)][::-1]
+        costs = times.further(rows, max_drafts)
+        return [cost * speed for cost in accumulate(costs[::-1], min)][::-1]
 
     def choose(self, proposals: Sequence[Sequence[DraftToken]], rows: int, room: int) -> list[int]:
-        """How much of each proposal to verify beside these rows, for the most tokens a second."""
+        """Returns how many drafts of each proposal to verify, for the most tokens a second."""
         counts, times = [0] * len(proposals), self._times[rows.bit_length()]
-        drafts = ((draft.chance, i) for i, proposed in enumerate(proposals) for draft in proposed)
-        chances = sorted(drafts, reverse=True)[:room]
+        drafts = ((draft.probability, i) for i, own in enumerate(proposals) for draft in own)
+        ranked = sorted(drafts, reverse=True)[:room]
         tokens, seconds, deepest = float(rows), times.at(rows), 0
         best, taken = tokens / seconds, 0
-        for extra, cost in enumerate(times.further(rows, len(chances))):
-            chance, index = chances[extra]
+        for extra, cost in enumerate(times.further(rows, len(ranked))):
+            probability, index = ranked[extra]
             counts[index] += 1
-            tokens, seconds, deepest = tokens + chance, seconds + cost, max(deepest, counts[index])
+            tokens, seconds, deepest = (
+                tokens + probability,
+                seconds + cost,
+                max(deepest, counts[index]),
+            )
             if (speed := tokens / (seconds + deepest * self._drafting_seconds)) > best:
                 best, taken = speed, extra + 1
         if times.is_trial(more=True):
             taken += 1 + taken
         elif times.is_trial(more=False):
             taken //= 2
-        for _, index in chances[taken:]:
+        for _, index in ranked[taken:]:
             counts[index] -= 1
         return counts
 

@@ -1,4 +1,4 @@
-"""Drafting with a smaller model of the same tokenizer."""
+"""Drafts tokens with a smaller model that has the same tokenizer."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,8 +10,8 @@ from finback.runners.base import Runner, Sampling
 
 
 class ModelDrafter(ChainDrafter):
-    """It has pages of its own, and a shadow of each request to hold them. A shadow catches up only
-    when drafts are wanted, so a batch too large to gain by them pays nothing."""
+    """The draft model has its own KV cache, whose pages a shadow of each request holds. A shadow
+    catches up only when drafts are wanted, so a batch too large to gain by them pays nothing."""
 
     def __init__(self, runner: Runner, pages: PagePool, vocabulary: int, context: int) -> None:
         """`vocabulary` is the number of tokens that both models have."""
@@ -20,27 +20,26 @@ class ModelDrafter(ChainDrafter):
         self._vocabulary, self._context = vocabulary, context
         self._shadows: dict[Request, Request] = {}
 
-    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
-        return self.chain(min(len(floors), self._context - len(request.tokens)))
+    def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
+        return self.chain(min(len(break_even), self._context - len(request.tokens)))
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:
-        copies: list[tuple[int, int]] = []
         spans, budget = dict[Request, Span](), self._runner.max_rows
         for request, proposed in wanted.items():
-            if budget and (shadow := self._shadow(request, len(proposed), copies)):
-                start = shadow.computed
-                spans[request] = Span(shadow.tokens[start : start + budget], start, shadow.pages)
-                budget -= len(spans[request].tokens)
+            if budget and (shadow := self._shadow(request, len(proposed))):
+                tokens = shadow.tokens[shadow.computed : shadow.computed + budget]
+                catches_up = shadow.computed + len(tokens) == len(shadow.tokens)
+                spans[request] = Span(tokens, shadow.computed, shadow.pages, int(catches_up))
+                budget -= len(tokens)
         for depth in range(max(map(len, wanted.values()))):
-            tokens = self._pass(spans, copies, depth)
+            drafts = self._run(spans) if spans else {}
             for request, span in spans.items() if depth == 0 else ():
                 self._pages.advance(self._shadows[request], len(span.tokens))
-            for request, token in tokens.items():
+            for request, token in drafts.items():
                 wanted[request][depth].token = token
-            copies = []
             spans = {
-                request: Span([token], spans[request].stop, self._shadows[request].pages)
-                for request, token in tokens.items()
+                request: Span([token], spans[request].stop, spans[request].pages, 1)
+                for request, token in drafts.items()
                 if depth + 1 < len(wanted[request])
             }
 
@@ -51,33 +50,23 @@ class ModelDrafter(ChainDrafter):
     def close(self) -> None:
         self._runner.close()
 
-    def _shadow(
-        self, request: Request, drafts: int, copies: list[tuple[int, int]]
-    ) -> Request | None:
-        """With the request's tokens, and pages for those and its drafts."""
+    def _shadow(self, request: Request, drafts: int) -> Request | None:
+        """Returns the request's shadow with pages for its tokens and drafts, if there is room."""
         shadow = self._shadows.get(request) or Request(
             [], Sampling(), max_tokens=0, salt=request.salt
         )
-        # The larger model may have more rows of padding, and a prompt of ids may name them.
+        # The larger model may have more padding tokens, and a prompt of ids may contain them.
         last = self._vocabulary - 1
         shadow.tokens.extend(min(token, last) for token in request.tokens[len(shadow.tokens) :])
-        if not (shadow.pages or self._pages.admit(shadow, copies)):
+        if not (shadow.pages or self._pages.admit(shadow)):
             return None
         self._shadows[request] = shadow
-        return shadow if self._pages.grow(shadow, beyond=drafts) else None
+        return shadow if self._pages.grow(shadow, shadow.length + drafts) else None
 
-    def _pass(
-        self, spans: Mapping[Request, Span], copies: Sequence[tuple[int, int]], depth: int
-    ) -> dict[Request, int]:
-        """The next token of each that has caught up."""
-        to_sample, row = {}, -1
-        for request, span in spans.items():
-            row += len(span.tokens)
-            if span.stop == len(request.tokens) + depth:
-                to_sample[request] = draft_sampler_input(request, row, span.stop)
-        if not spans:
-            return {}
-        batch = assemble(spans.values(), list(to_sample.values()), copies)
-        results = self._runner.collect(self._runner.submit(batch), {})
-        pairs = zip(to_sample, results, strict=True)
-        return {r: d.token for r, d in pairs if not d.fault and d.token < self._vocabulary}
+    def _run(self, spans: Mapping[Request, Span]) -> dict[Request, int]:
+        """Runs one pass, and returns the next token of each request that has caught up."""
+        inputs = {r: draft_sampler_input(r, span.stop) for r, span in spans.items() if span.wanted}
+        self._runner.submit(self._pages.complete(assemble(spans.values())))
+        outputs = self._runner.collect(self._runner.sample(list(inputs.values())))
+        pairs = zip(inputs, outputs, strict=True)
+        return {r: out.token for r, out in pairs if not out.fault and out.token < self._vocabulary}

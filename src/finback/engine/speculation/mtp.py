@@ -1,50 +1,54 @@
-"""Drafting with DeepSeek's own extra layer.
+"""Drafts tokens with DeepSeek's multi-token prediction (MTP) layer.
 
-Its entry for position i is made from the model's last hidden state there and token i + 1, and
-predicts token i + 2. Its cache has the model's pages, so prefixes are shared with them.
+The layer's entry for position i is made from the model's last hidden state there and token i + 1,
+and predicts token i + 2. Its KV cache uses the model's page table, so prefixes are shared.
 
-On a GPU each pass reads the last one's tokens there, so the host waits once for all the drafts.
+On a GPU each pass reads the previous one's tokens on the device, so the host waits only once.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from finback.engine.batching import Span, assemble
 from finback.engine.request import Request
-from finback.engine.speculation.base import (
-    Accepted,
-    ChainDrafter,
-    DraftToken,
-    draft_sampler_input,
-)
-from finback.runners.base import Runner, States
+from finback.engine.speculation.base import ChainDrafter, DraftToken, draft_sampler_input
+from finback.engine.step import Step
+from finback.runners.base import Copy, Runner, States
 
 
 class MtpDrafter(ChainDrafter):
+    reads_hidden_states = True
+
     def __init__(self, runner: Runner) -> None:
         super().__init__(prior=0.8)
         self._runner = runner
         self._next: dict[Request, tuple[int, int]] = {}  # the last pass's draft, and its row
-        self._queued: list[tuple[Any, list[Request]]] = []  # passes that are not collected
+        self._queued: list[tuple[Any, list[Request]]] = []  # passes that are not yet collected
         self._drafts = defaultdict[Request, list[int | None]](list)  # None where sampling failed
 
-    def follow(self, kept: Sequence[Accepted], copies: Sequence[tuple[int, int]]) -> None:
-        """The layer is cheap, and cannot catch up later, so it sees every position."""
+    def review(self, step: Step) -> None:
+        """Runs the layer on every accepted position: it is cheap, and cannot catch up later."""
+        super().review(step)
         self._collect()
         self._drafts.clear()
-        spans, rows = dict[Request, Span](), list[int]()
-        for request, span, first_row in kept:
-            if following := request.tokens[span.start + 1 : span.stop + 1]:
-                spans[request] = span._replace(tokens=following)
-                rows += range(first_row, first_row + len(following))
-        self._pass(spans, States(np.array(rows, np.int32), own=False), copies)
+        batch, spans, rows = step.batch, dict[Request, Span](), list[int]()
+        row_starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
+        for i, (request, span) in enumerate(step.spans.items()):
+            end = len(request.tokens) if span.drafts else span.stop + 1
+            if following := request.tokens[span.start + 1 : end]:
+                # From the batch, since a request that has just finished holds no pages.
+                pages = batch.page_tables[0][page_starts[i] : page_starts[i + 1]]
+                goes_on = end >= len(request.tokens) and not request.finished
+                spans[request] = Span(following, span.start, pages, int(goes_on))
+                rows += range(row_starts[i], row_starts[i] + len(following))
+        self._run(spans, States(np.array(rows, np.int32), own=False), batch.copies)
 
-    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
-        return self.chain(len(floors) if request in self._next else 0)
+    def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
+        return self.chain(len(break_even) if request in self._next else 0)
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:
         for depth in range(1, max(map(len, wanted.values()))):
@@ -52,9 +56,9 @@ class MtpDrafter(ChainDrafter):
             for request, proposed in wanted.items():
                 if depth < len(proposed) and request in self._next:
                     token, row = self._next[request]
-                    spans[request] = Span([token], len(request.tokens) + depth - 2, request.pages)
+                    spans[request] = Span([token], request.length + depth - 2, request.pages, 1)
                     rows.append(row)
-            self._pass(spans, States(np.array(rows, np.int32), own=True), ())
+            self._run(spans, States(np.array(rows, np.int32), own=True))
         self._collect()
         for request, proposed in wanted.items():
             found = takewhile(lambda token: token is not None, self._drafts[request])
@@ -64,30 +68,25 @@ class MtpDrafter(ChainDrafter):
     def close(self) -> None:
         self._runner.close()
 
-    def _pass(
-        self, spans: Mapping[Request, Span], states: States, copies: Sequence[tuple[int, int]]
+    def _run(
+        self, spans: Mapping[Request, Span], states: States, copies: Sequence[Copy] = ()
     ) -> None:
         self._next = {}
         if not spans:
             return
-        ends = accumulate(len(span.tokens) for span in spans.values())
-        to_sample = {
-            request: draft_sampler_input(request, end - 1, span.stop + 1)
-            for (request, span), end in zip(spans.items(), ends, strict=True)
-            if span.stop + 1 >= len(request.tokens) and not request.finished
-        }
-        batch = assemble(spans.values(), list(to_sample.values()), copies)
-        batch.states = states
-        self._queued.append((self._runner.submit(batch), list(to_sample)))
+        batch = assemble(spans.values())
+        batch.states, batch.copies = states, copies
+        self._runner.submit(batch)
+        inputs = {r: draft_sampler_input(r, s.stop + 1) for r, s in spans.items() if s.wanted}
+        self._queued.append((self._runner.sample(list(inputs.values())), list(inputs)))
         if not self._runner.overlaps:
             self._collect()
-        for index, (request, each) in enumerate(to_sample.items()):
-            token = ~index if self._queued else self._drafts[request][-1]
-            if token is not None:
-                self._next[request] = token, each.row
+        for index, request in enumerate(inputs):
+            if (token := ~index if self._queued else self._drafts[request][-1]) is not None:
+                self._next[request] = token, int(batch.logit_rows[index])
 
     def _collect(self) -> None:
         for handle, requests in self._queued:
-            for request, sampled in zip(requests, self._runner.collect(handle, {}), strict=True):
-                self._drafts[request].append(None if sampled.fault else sampled.token)
+            for request, output in zip(requests, self._runner.collect(handle), strict=True):
+                self._drafts[request].append(None if output.fault else output.token)
         self._queued.clear()

@@ -1,7 +1,7 @@
-"""Drafting with no model: a text goes on as texts did before when they said the same.
+"""N-gram drafting, which needs no model: it proposes what followed the same tokens before.
 
-It goes by the request's own text, a built-in corpus, and earlier replies with the same salt.
-native/guesser.h finds and scores the drafts.
+It searches the request's own tokens, a built-in corpus, and earlier replies with the same cache
+salt. native/guesser.h finds and scores the drafts.
 """
 
 from collections import OrderedDict
@@ -13,24 +13,23 @@ from pathlib import Path
 import numpy as np
 
 from finback import _core
-from finback.engine.drafts import ROOT
-from finback.engine.request import Request
+from finback.engine.request import ROOT, Request
 from finback.engine.speculation.base import Drafter, DraftToken
 from finback.quant.encoding import Floats
 from finback.runners.base import NO_INTS, Ints
 
 NETWORK = Path(__file__).with_name("network.txt")  # benchmarks/guesser.py fits it to the corpus
 
-_SALTS = 16  # whose replies are remembered
-_GENERATION = 60_000  # tokens; a salt has the one that is filling and the one before
-_DECAY = 0.97  # of older guesses' weight in the trust
-_PRIOR_WEIGHT = 3.0  # in tokens that came as they were expected to
+_SALTS = 16  # cache salts whose replies are remembered
+_GENERATION = 60_000  # tokens of replies; a salt keeps its current generation and the last
+_DECAY = 0.97  # of older evidence about how well the network predicts a text
+_PRIOR_WEIGHT = 3.0  # in tokens that were predicted as well as expected
 
 
 @dataclass(frozen=True)
 class Corpus:
     tokens: Ints
-    kinds: Ints  # by token: the first that plays the same part, such as any other number
+    kinds: Ints  # for each token, the one that stands for its class: all numbers share one
 
 
 NO_CORPUS = Corpus(NO_INTS, NO_INTS)
@@ -51,14 +50,14 @@ class NgramDrafter(Drafter):
         self._texts: dict[Request, _Text] = {}
         self._replies: OrderedDict[str, list[_core.History]] = OrderedDict()  # the newest first
 
-    def propose(self, request: Request, floors: Sequence[float]) -> list[DraftToken]:
-        if not floors:
+    def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
+        if not break_even:
             return []
         if (text := self._texts.get(request)) is None:
             text = self._texts[request] = _Text(request.prompt_length)
         text.extend(np.asarray(request.tokens[len(text.guesser.text) :]), self._kinds)
         others = [*self._replies.get(request.salt, ()), self._corpus]
-        return text.propose(others, floors, self._branches)
+        return text.propose(others, break_even, self._branches)
 
     def forget(self, request: Request) -> None:
         self._texts.pop(request, None)
@@ -76,12 +75,12 @@ class NgramDrafter(Drafter):
 
 
 class _Text:
-    """A text that is unlike the corpus, or sampled hot, is guessed less often than the network
-    expects. Its chances are lowered to match, so that drafting costs it next to nothing."""
+    """One request's tokens. If they are unlike the corpus, or sampled at a high temperature, drafts
+    are right less often than the network expects, and its probabilities are lowered to match."""
 
     def __init__(self, prompt_length: int) -> None:
         self.guesser = _core.Guesser(network(), prompt_length)
-        self._guesses: dict[int, float] = {}  # for the next token, with the network's own chances
+        self._guesses: dict[int, float] = {}  # for the next token, with the network's probabilities
         self._right = self._expected = 0.0
 
     def extend(self, tokens: Ints, kinds: Ints) -> None:
@@ -91,11 +90,9 @@ class _Text:
             self.guesser.text.extend(tokens, kinds)
 
     def propose(
-        self, others: Sequence[_core.History], floors: Sequence[float], branches: bool
+        self, others: Sequence[_core.History], break_even: Sequence[float], branches: bool
     ) -> list[DraftToken]:
         trust = min(1, (self._right + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT))
-        drafts = self.guesser.propose(others, floors, trust, branches)
-        self._guesses = {
-            token: chance / trust for chance, token, parent in drafts if parent == ROOT
-        }
+        drafts = self.guesser.propose(others, break_even, trust, branches)
+        self._guesses = {token: p / trust for p, token, parent in drafts if parent == ROOT}
         return [DraftToken(*draft) for draft in drafts]

@@ -1,20 +1,19 @@
-"""Adding drafts to a step, and learning what they cost and how often they are accepted."""
+"""Adds draft tokens to a step, and learns what they cost and how often they are accepted."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from finback.engine.batching import Span
-from finback.engine.drafts import DraftTree
-from finback.engine.request import Request
-from finback.engine.scheduler import Schedule, Scheduler
-from finback.engine.speculation.base import Accepted, Drafter, DraftToken, Outcome
+from finback.engine.request import DraftTree, Request
+from finback.engine.scheduler import Scheduler
+from finback.engine.speculation.base import Drafter
 from finback.engine.speculation.cost_model import CostModel
 from finback.engine.step import Step
 
 
 @dataclass
 class DraftCounts:
-    kept: list[int]  # how often a sequence whose drafts were checked kept 0, 1, 2... of them
+    kept: list[int]  # how many verifications accepted 0, 1, 2... drafts
     drafted: int = 0
 
     @property
@@ -27,62 +26,64 @@ class DraftCounts:
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, most: int) -> None:
-        self.drafter, self.most, self.counts = drafter, most, DraftCounts([0] * (most + 1))
-        self._costs = CostModel()
-        self._proposals: dict[Request, list[DraftToken]] = {}
-        self._known: set[Request] = set()
-        self._began = 0.0
+    """Drafts follow a request's last token, which must be known. So steps overlap only while the
+    cost model finds no draft worth verifying, as in a large batch."""
 
-    def add_drafts(self, schedule: Schedule, scheduler: Scheduler) -> None:
-        if not schedule.counts:
-            return
-        rows = sum(schedule.counts.values())
-        floors = self._costs.floors(rows, self.most)
-        self._proposals = proposals = {
-            request: self.drafter.propose(request, floors[:room])
-            for request, count in schedule.counts.items()
-            if count == request.pending == 1
+    def __init__(self, drafter: Drafter, max_drafts: int) -> None:
+        self.drafter, self._max_drafts = drafter, max_drafts
+        self.counts = DraftCounts([0] * (max_drafts + 1))
+        self.needs_tokens = False  # whether this step must be recorded before the next is scheduled
+        self._costs, self._began = CostModel(), 0.0
+        self._known: set[Request] = set()
+
+    def propose(
+        self, counts: Mapping[Request, int], scheduler: Scheduler
+    ) -> dict[Request, DraftTree]:
+        """Returns the drafts to verify in a step, and allocates their pages."""
+        if not (rows := sum(counts.values())):
+            return {}
+        break_even = self._costs.break_even(rows, self._max_drafts)
+        proposals = {
+            request: self.drafter.propose(request, break_even[:room])
+            for request, count in counts.items()
+            if count == request.length - request.computed == 1
             and (room := request.max_tokens - request.generated - 1) > 0
         }
         self._known.update(proposals)
-        counts = self._costs.choose(list(proposals.values()), rows, scheduler.max_rows - rows)
+        chosen = self._costs.choose(list(proposals.values()), rows, scheduler.max_rows - rows)
+        self.needs_tokens = any(chosen) or self.drafter.reads_hidden_states
+        # A request whose token is in flight gets no drafts now. They only show that some would pay.
         wanted = {
             request: proposed[:count]
-            for (request, proposed), count in zip(proposals.items(), counts, strict=True)
-            if count and scheduler.make_room_for_drafts(request, count)
+            for (request, proposed), count in zip(proposals.items(), chosen, strict=True)
+            if count and not request.placeholder and scheduler.make_room_for_drafts(request, count)
         }
         if wanted:
             began = time.perf_counter()
             self.drafter.fill(wanted)
             self._costs.record_drafting(time.perf_counter() - began, max(map(len, wanted.values())))
+        trees = {}
         for request, proposed in wanted.items():
             tokens = [draft.token for draft in proposed if draft.token is not None]
-            schedule.drafts[request] = DraftTree(
-                tokens, [d.parent for d in proposed[: len(tokens)]]
-            )
-        self._began = time.perf_counter()
+            trees[request] = DraftTree(tokens, [draft.parent for draft in proposed[: len(tokens)]])
+        if wanted or not any(request.placeholder for request in counts):
+            self._began = time.perf_counter()  # an overlapped step is timed from the last review
+        return trees
 
     def review(self, step: Step) -> None:
-        """Once the step's tokens are recorded."""
-        schedule, spans, kept, row = step.schedule, step.spans, [], 0
-        outcomes: list[Outcome] = []
-        for (request, count), span in zip(schedule.counts.items(), spans, strict=True):
-            new_tokens = request.tokens[span.start + count :] if request in self._proposals else ()
-            accepted = max(len(new_tokens) - 1, 0)
-            tokens = request.tokens[span.start : span.start + count + accepted]
-            kept.append(Accepted(request, Span(tokens, span.start, span.pages), row))
-            row += len(span.tokens)
-            outcomes.append((self._proposals.get(request, ()), new_tokens))
-            if drafts := schedule.drafts.get(request):
-                self.counts.drafted += len(drafts)
-                self.counts.kept[accepted] += 1
-        self.drafter.review(outcomes)
-        self.drafter.follow(kept, schedule.copies)
-        rows = sum(schedule.counts.values())
-        if rows == len(schedule.counts) > 0:  # a prompt's rows cost less than those of streams
-            self._costs.record_step(time.perf_counter() - self._began, rows, row - rows)
+        """Learns from a step whose tokens have just been recorded."""
+        drafted = 0
+        for request, span in step.spans.items():
+            if span.drafts.tokens:
+                drafted += len(span.drafts)
+                self.counts.kept[max(len(request.tokens) - span.stop - 1, 0)] += 1
+        self.counts.drafted += drafted
+        self.drafter.review(step)
+        began, self._began = self._began, time.perf_counter()
+        if len(step.batch.tokens) - drafted == len(step.spans):  # prefill rows would cost less
+            self._costs.record_step(self._began - began, len(step.spans), drafted)
+
+    def forget_released(self) -> None:
         for request in [request for request in self._known if not request.pages]:
             self._known.remove(request)
             self.drafter.forget(request)
-        self._proposals = {}

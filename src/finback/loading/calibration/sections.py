@@ -61,7 +61,7 @@ def run(
     pages = np.arange(-(-rows // PANEL), dtype=np.int32)
     plan = _core.Plan(_core.Pool(threads), machine.instruction_set(), rows)
     program = Program(exact, arrays, plan, max_rows=rows, page_count=len(pages))
-    for cache in program.caches:
+    for cache in program.caches[0]:
         commit(cache)
     outputs = {value: np.empty((len(x), value.width), np.float32) for value in kept}
     start = 0

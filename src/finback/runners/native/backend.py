@@ -74,7 +74,7 @@ class NativeBackend(GraphBackend):
             threads=plan.threads,
             max_rows=plan.max_rows,
             page_count=plan.page_count,
-            window_page_count=plan.window_page_count,
+            cache_specs=plan.cache_specs,
         )
         mtp = None
         if plan.size.mapped:
@@ -91,7 +91,7 @@ class NativeBackend(GraphBackend):
             mtp = new_runner(plan.mtp, packed, drafts_for=runner)
         if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
             runner.place(nodes)
-        return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp, plan.window_page_count)
+        return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp, plan.cache_specs)
 
 
 def _expert_cache_bytes(plan: Plan) -> int:

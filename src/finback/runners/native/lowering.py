@@ -1,6 +1,6 @@
 """From a graph to a C++ plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from finback.graph.passes.kv_cache import key_factors
 from finback.graph.passes.rotate import RotatedLinear
 from finback.quant.encoding import Bytes, Floats
 from finback.runners.activations import Buffer, Form
+from finback.runners.cache_specs import BoundedSpec, group_of
 from finback.runners.memory import reserve
 from finback.runners.native.buffers import Buffers, allocate
 from finback.runners.native.fusion import AbsorbedAttention, PerHead, RoutedExperts, fused
@@ -33,16 +34,15 @@ class Program:
         *,
         max_rows: int,
         page_count: int,
-        window_page_count: int = 0,
+        cache_specs: Sequence[BoundedSpec] = (),
     ) -> None:
         self.plan = plan
         self.buffers: Buffers = {}  # of the graph's outputs
         self.all_rows: Buffers = {}  # of the values that SelectRows reads
         self.inputs: dict[Value, Floats] = {}
-        self.caches: list[Bytes] = []
-        self.window_caches: list[Bytes] = []  # of sliding layers, if they have window pages
-        self._window_page_count = window_page_count
-        self._weights, self._max_rows, self._page_count = weights, max_rows, page_count
+        self._page_counts = [page_count, *(spec.page_count for spec in cache_specs)]
+        self.caches = [list[Bytes]() for _ in self._page_counts]  # each cache group's layers
+        self._weights, self._max_rows, self._cache_specs = weights, max_rows, cache_specs
         self._float_cache = f"fp{8 * kv_bytes(graph)}"
         self._makers = {node.out: node for node in graph.nodes}
         self._angles: dict[ops.Rope, Buffer] = {}
@@ -178,9 +178,8 @@ class Program:
         self, node: ops.Cached, kv_heads: int, head_size: int, rotary: int = 0
     ) -> tuple[Bytes, _core.CacheType]:
         dtype = _core.CacheType[node.dtype or self._float_cache]
-        caches, count = self.caches, self._page_count
-        if isinstance(node, ops.Attention) and node.window and self._window_page_count:
-            caches, count = self.window_caches, self._window_page_count
+        group = group_of(node, self._cache_specs)
+        caches, count = self.caches[group], self._page_counts[group]
         page_bytes = _core.page_bytes(dtype, kv_heads, head_size, rotary)
         caches.append(reserve((count, page_bytes), np.uint8, huge_pages=True, grows=True))
         return caches[-1], dtype

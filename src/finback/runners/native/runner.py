@@ -4,14 +4,13 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 
-import numpy as np
-
 from finback import _core, machine
 from finback.formats.base import Weight
 from finback.graph.graph import Graph
 from finback.graph.ops import Linear
 from finback.quant.encoding import Bytes, Floats, to_floats
-from finback.runners.base import Batch, Mask, SamplerOutput
+from finback.runners.base import Batch, Copy, SamplerInput, SamplerOutput
+from finback.runners.cache_specs import BoundedSpec
 from finback.runners.memory import commit
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
@@ -38,7 +37,7 @@ class NativeRunner:
         threads: int,
         max_rows: int,
         page_count: int,
-        window_page_count: int = 0,
+        cache_specs: Sequence[BoundedSpec] = (),
         patterns: AccessPatterns = UNTUNED,
         expert_cache_bytes: int = 0,
         drafts_for: "NativeRunner | None" = None,
@@ -49,7 +48,7 @@ class NativeRunner:
         `expert_cache_bytes`, only so many bytes of experts are in memory at a time."""
         self.max_rows, self.page_count = max_rows, page_count
         self._weights, self._steps = weights, 0
-        self._committed = [0, 0]  # pages, and window pages
+        self._committed = [0] * (1 + len(cache_specs))  # the pages of each cache group
         isa = machine.instruction_set()
         self._threads = shared_threads(threads)
         self.pool = self._threads.pool
@@ -61,7 +60,7 @@ class NativeRunner:
             _core.Plan(self.pool, isa, max_rows),
             max_rows=max_rows,
             page_count=page_count,
-            window_page_count=window_page_count,
+            cache_specs=cache_specs,
         )
         program.plan.set_access_patterns(*patterns)
         if expert_cache_bytes and isinstance(weights, PackedCopy):
@@ -73,11 +72,10 @@ class NativeRunner:
         self._drafts_for = drafts_for
         self._embed = embedding and lru_cache(_KEPT_ROWS)(partial(_row_of, embedding))
 
-    def submit(self, batch: Batch) -> Batch:
+    def submit(self, batch: Batch) -> None:
         """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
-        for table in (batch.pages, batch.window_pages) if sys.platform == "win32" else ():
-            if table is not None:
-                self.page(int(table.max(initial=0)))  # which commits all up to it
+        for group, table in enumerate(batch.page_tables) if sys.platform == "win32" else ():
+            self.page(group, int(table.max(initial=0)))  # commits every page up to that one
         self.rearrange(batch.moves, batch.copies)
         self._steps += 1
         if self._steps % _STEPS_PER_RELEASE == 0 and isinstance(self._weights, PackedCopy):
@@ -91,44 +89,38 @@ class NativeRunner:
             [given] = self._program.inputs.values()
             for row, token in enumerate(batch.tokens.tolist()):
                 given[row] = self._embed(token)
-        wanted = np.array([each.row for each in batch.to_sample], np.int32)
-        sequences = batch.row_starts, batch.pages, batch.page_starts
-        window_pages = None if batch.window_pages is None else batch.window_pages - self.page_count
+        pages, *others = batch.page_tables
+        sequences = batch.row_starts, pages, batch.page_starts
         with self._threads:
             self._program.plan.run(
-                batch.tokens, batch.positions, *sequences, wanted, batch.parents, window_pages
+                batch.tokens, batch.positions, *sequences, batch.logit_rows, batch.parents, *others
             )
-        return batch
 
-    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
+    def sample(self, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
         with self._threads:
-            return self._sampler.sample(handle.to_sample, masks)
+            return self._sampler.sample(inputs)
 
-    def rearrange(
-        self, moves: Sequence[tuple[int, int]], copies: Sequence[tuple[int, int]]
-    ) -> None:
+    def collect(self, handle: list[SamplerOutput]) -> list[SamplerOutput]:
+        return handle
+
+    def rearrange(self, moves: Sequence[Copy], copies: Sequence[Copy]) -> None:
         if moves:
-            slots = self.page_count * self.page_size
-            plain = [move for move in moves if move[0] < slots]
-            sliding = [(a - slots, b - slots) for a, b in moves if a >= slots]
+            last = len(self._program.caches) - 1
             with self._threads:
-                self._program.plan.move(plain)
-                self._program.plan.move(sliding if self._program.window_caches else plain, True)
-        for page, target in copies:
-            sources, targets = self.page(page), self.page(target)
-            for source, own in zip(sources, targets, strict=True):
-                own[:] = source
+                for slides, group in enumerate((0, last)):
+                    self._program.plan.move([m[1:] for m in moves if m[0] == group], bool(slides))
+        for group, source, target in copies:
+            for old, new in zip(self.page(group, source), self.page(group, target), strict=True):
+                new[:] = old
 
-    def page(self, page: int) -> list[Bytes]:
-        slides = page >= self.page_count
-        caches = self._program.window_caches if slides else self._program.caches
-        index = page - self.page_count * slides
-        # Pages are first handed out in order, so those in use are the first so many.
-        if self._committed[slides] <= index:
+    def page(self, group: int, page: int) -> list[Bytes]:
+        caches = self._program.caches[group]
+        # Pages are first handed out in order, so all the committed ones lie at the start.
+        if self._committed[group] <= page:
             for cache in caches:
-                commit(cache[self._committed[slides] : index + 1])
-            self._committed[slides] = index + 1
-        return [cache[index] for cache in caches]
+                commit(cache[self._committed[group] : page + 1])
+            self._committed[group] = page + 1
+        return [cache[page] for cache in caches]
 
     def place(self, nodes: Mapping[int, Collection[int]]) -> int:
         """Spreads the threads over these NUMA nodes, by their CPUs, and moves each thread's weights

@@ -1,14 +1,14 @@
 """The onnxruntime runner. A page here is a whole sequence's cache, and sequences take turns."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from finback import _core
 from finback.formats.onnx.settings import Settings
 from finback.models.base import Config
-from finback.runners.base import Batch, Mask, SamplerOutput
+from finback.runners.base import Batch, SamplerInput, SamplerOutput
 from finback.runners.onnxruntime.cache import Cache
 from finback.runners.onnxruntime.pipeline import Pipeline
 from finback.runners.sampler import CpuSampler
@@ -35,13 +35,13 @@ class OnnxRuntimeRunner:
         self._caches: dict[int, Cache] = {}
         self._sampler = CpuSampler.alone(_core.Pool(1), max_rows, config.vocab_size, vocabulary)
 
-    def submit(self, batch: Batch) -> Batch:
-        for source, target in batch.copies:
+    def submit(self, batch: Batch) -> None:
+        for _, source, target in batch.copies:
             if source != target:
                 self._caches[target] = self._caches[source].copy()
-        wanted = {each.row: index for index, each in enumerate(batch.to_sample)}
+        wanted = {row: index for index, row in enumerate(batch.logit_rows.tolist())}
         for page, (start, stop) in zip(
-            batch.pages.tolist(), itertools.pairwise(batch.row_starts), strict=True
+            batch.page_tables[0].tolist(), itertools.pairwise(batch.row_starts), strict=True
         ):
             if page not in self._caches:
                 self._caches[page] = Cache(self._pipeline.form)
@@ -51,10 +51,12 @@ class OnnxRuntimeRunner:
                 row - start + first: wanted[row] for row in range(start, stop) if row in wanted
             }
             self._compute(cache, first, to_sample)
-        return batch
 
-    def collect(self, handle: Batch, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
-        return self._sampler.sample(handle.to_sample, masks)
+    def sample(self, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
+        return self._sampler.sample(inputs)
+
+    def collect(self, handle: list[SamplerOutput]) -> list[SamplerOutput]:
+        return handle
 
     def close(self) -> None:
         del self._pipeline, self._caches, self._sampler

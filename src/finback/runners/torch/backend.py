@@ -18,7 +18,7 @@ _FEWEST_ROWS = 512
 
 class TorchBackend(GraphBackend):
     devices = ("auto", "cpu", "cuda", "rocm")
-    default_method = "none"  # speculation would undo the overlap of steps
+    default_method = "none"  # steps that verify drafts do not overlap
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         has_small_floats = checkpoint.encoding_of and not checkpoint.precision

@@ -1,4 +1,4 @@
-"""The pages of keys and values, or of latents."""
+"""The paged KV cache on the device: keys and values, or MLA latents."""
 
 import math
 from collections import Counter
@@ -8,45 +8,42 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from finback.runners.base import Copy
 from finback.runners.memory import reserve
 
-_Kind: TypeAlias = tuple[torch.dtype, tuple[int, ...], bool]  # type, shape, and whether it slides
+_Kind: TypeAlias = tuple[int, torch.dtype, tuple[int, ...]]  # cache group, type and page shape
 
 
 class Cache:
-    """The pages of all layers. Those of one kind share a tensor, so a page is copied at once.
+    """The pages of all layers. Layers of one kind share a tensor, so one launch copies a page.
 
-    Pages of bytes hold e4m3fn codes on every device, and never that of -0. Their type only says
-    how the kernels are to widen them.
+    An FP8 page holds e4m3fn codes on every device, and never the code of -0. Its tensor's type only
+    tells the kernels how to widen them.
     """
 
     def __init__(self, place: torch.device) -> None:
-        self._place, self._page_count = place, 0
+        self._place = place
         self._layers: Counter[_Kind] = Counter()
         self.pools: dict[_Kind, Tensor] = {}  # [layer, page, ...]
 
-    def add_layer(self, dtype: torch.dtype, *page: int, slides: bool) -> Callable[[], Tensor]:
-        """One that `slides` has the window pages, which are numbered after the others."""
-        index = self._layers[kind := (dtype, page, slides)]
+    def add_layer(self, group: int, dtype: torch.dtype, *page: int) -> Callable[[], Tensor]:
+        """Registers a layer, and returns a function that gives its pages once they exist."""
+        index = self._layers[kind := (group, dtype, page)]
         self._layers[kind] += 1
         return lambda: self.pools[kind][index]
 
-    def allocate(self, pages: int, window_pages: int) -> None:
-        """Not zeroed: nothing reads a position before it is written."""
+    def allocate(self, page_counts: Sequence[int]) -> None:
+        """Allocates each cache group's pages. They are not zeroed: nothing is read unwritten."""
         self.pools.clear()
-        self._page_count = pages
         for kind, layers in self._layers.items():
-            dtype, page, slides = kind
-            self.pools[kind] = self._empty(
-                (layers, window_pages if slides else pages, *page), dtype
-            )
+            group, dtype, page = kind
+            self.pools[kind] = self._empty((layers, page_counts[group], *page), dtype)
 
-    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            first = self._page_count * (is_window := source >= self._page_count)
-            for (_, _, slides), pool in self.pools.items():
-                if slides == is_window:
-                    pool[:, target - first] = pool[:, source - first]
+    def copy(self, copies: Sequence[Copy]) -> None:
+        for group, source, target in copies:
+            for kind, pool in self.pools.items():
+                if kind[0] == group:
+                    pool[:, target] = pool[:, source]
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from finback.runners.torch.queries import FIELDS, PAGE, PROMPT_TILE, ROWS
 
 _ALIGNMENT = 4  # ints; Triton compiles a kernel anew for a pointer that is not on 16 bytes
 _START = np.zeros(1, np.int32)
-NOTHING = Batch(NO_INTS, NO_INTS, _START, NO_INTS, _START, (), ())
+NOTHING = Batch(NO_INTS, NO_INTS, _START, [NO_INTS], _START, NO_INTS)
 
 
 class Shape(NamedTuple):
@@ -41,16 +41,19 @@ class Inputs:
     prompts: Tensor  # and of at most PROMPT_TILE
     expansions: Sequence[tuple[Tensor, Tensor]]  # for latent attention, as in queries.py
     pages: Tensor
-    window_slots: Tensor  # for sliding layers, if they have pages of their own
-    window_pages: Tensor
+    other_groups: Sequence[tuple[Tensor, Tensor]]  # `slots` and `pages` of cache groups 1 and up
     sampled: Tensor  # the tokens of the pass before
     given: Tensor  # for an MTP layer, each row's hidden state
     states: Tensor  # where the pass is to leave its own
     longest: int
     capacity: int  # the rows that each rank brings to an exchange
 
-    def sliding(self) -> "Inputs":
-        return replace(self, slots=self.window_slots, pages=self.window_pages)
+    def of_group(self, group: int) -> "Inputs":
+        """Returns these inputs with the slots and the page table of one cache group."""
+        if not group:
+            return self
+        slots, pages = self.other_groups[group - 1]
+        return replace(self, slots=slots, pages=pages)
 
     def known_tokens(self) -> Tensor:
         """With the last pass's draws in place of their stand-ins. One that failed is token 0."""
@@ -67,7 +70,7 @@ class Staging:
         *,
         longest: int = 1,
         latent: bool = False,
-        window_pages: bool = False,
+        groups: int = 1,
         state_size: int = 0,
     ) -> None:
         """A sequence with more than `longest` rows is a prompt."""
@@ -76,9 +79,8 @@ class Staging:
         tiles = max_rows + 2 * (max_rows + max_rows // PROMPT_TILE)
         size = 4 * max_rows + len(FIELDS) * tiles + 8 * _ALIGNMENT + max_pages
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
-        self._room = max_rows + -max_rows % _ALIGNMENT  # for slots, before the window pages
-        self._windows = self._buffer.new_zeros((self._room + max_pages) * window_pages)
-        self.first_window_page = 0  # its number
+        self._room = max_rows + -max_rows % _ALIGNMENT  # for a group's slots, before its pages
+        self._groups = [self._buffer.new_zeros(self._room + max_pages) for _ in range(1, groups)]
         self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
         self.given, self.states = (
             torch.zeros((max_rows, state_size), dtype=torch.float32, device=device.place)
@@ -90,7 +92,7 @@ class Staging:
         tokens, positions, slots, wanted, *tables = (self._buffer[span] for span in spans[:-1])
         streams, prompts, own = (table.view(-1, len(FIELDS)) for table in tables)
         expansions = [(slots, own)] if len(own) else []
-        for each in queries.contexts(long_prompts, batch.pages, self._max_rows):
+        for each in queries.contexts(long_prompts, batch.page_tables[0], self._max_rows):
             expansions.append((self._device.send(each.slots), self._device.send(each.tiles)))
         return Inputs(
             tokens=tokens,
@@ -101,8 +103,7 @@ class Staging:
             prompts=prompts,
             expansions=expansions,
             pages=self._buffer[spans[-1].start :],
-            window_slots=self._windows[: len(tokens)],
-            window_pages=self._windows[self._room :],
+            other_groups=[(own[: len(tokens)], own[self._room :]) for own in self._groups],
             sampled=self.sampled,
             given=self.given[: len(tokens)],
             states=self.states[: len(tokens)],
@@ -116,13 +117,13 @@ class Staging:
         streams = queries.sequences(batch)
         tables = batch.page_starts[:-1].repeat(streams[:, ROWS])
         places, within = tables + batch.positions // PAGE, batch.positions % PAGE
-        slots = batch.pages[places] * PAGE + within
-        if len(self._windows):
-            own = batch.window_pages  # a rehearsal has none, and takes the same numbers
-            own = batch.pages if own is None else own - self.first_window_page
+        pages, *others = batch.page_tables
+        slots = pages[places] * PAGE + within
+        # A warm-up batch has one page table, which then serves every group.
+        for buffer, own in zip(self._groups, others or repeat(pages), strict=False):
             host = np.concatenate([np.full(self._room, -1, np.int32), own])
             host[: len(slots)] = own[places] * PAGE + within
-            self._device.send(host, into=self._windows[: len(host)])
+            self._device.send(host, into=buffer[: len(host)])
         prompts = own = long_prompts = streams[:0]
         if (is_prompt := streams[:, ROWS] > self.longest).any():
             streams, prompts = streams[~is_prompt], streams[is_prompt]
@@ -131,17 +132,16 @@ class Staging:
                     prompts, expands_context=shape is None
                 )
             prompts, own = queries.cut(prompts), queries.cut(own)
-        shape = shape or Shape(len(slots), len(streams), len(prompts), len(batch.to_sample))
-        wanted = [each.row for each in batch.to_sample] if shape.wanted else []
+        shape = shape or Shape(len(slots), len(streams), len(prompts), len(batch.logit_rows))
         fields = [  # the values, and how many they are with their padding
             (batch.tokens, shape.rows),
             (batch.positions, shape.rows),
             (slots, shape.rows),
-            (wanted, shape.wanted),
+            (batch.logit_rows, shape.wanted),
             (streams.ravel(), shape.streams * len(FIELDS)),
             (prompts.ravel(), shape.prompts * len(FIELDS)),
             (own.ravel(), shape.prompts * len(FIELDS) * self._latent),
-            (batch.pages, len(batch.pages)),
+            (pages, len(pages)),
         ]
         *starts, end = accumulate((size + -size % _ALIGNMENT for _, size in fields), initial=0)
         host = np.zeros(end, np.int32)
@@ -161,7 +161,7 @@ def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_r
         raise ValueError("the batch's arrays disagree")
     if batch.tokens.min() < -last_draws or batch.tokens.max() >= vocabulary:
         raise ValueError("a token is outside the vocabulary")
-    if batch.pages.min() < 0 or batch.pages.max() >= page_count:
+    if batch.page_tables[0].min() < 0 or batch.page_tables[0].max() >= page_count:
         raise ValueError("a page is outside the cache")
     if (batch.positions >= held.repeat(counts) * PAGE).any():
         raise ValueError("a position has no page")

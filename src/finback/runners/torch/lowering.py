@@ -1,6 +1,6 @@
 """From a graph's nodes to calls on tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -27,6 +27,7 @@ from finback.graph.ops import (
 )
 from finback.graph.passes.fuse import AddNorm, GatedMatmul, Matmul
 from finback.quant.encoding import FP16, FP32, Encoding
+from finback.runners.cache_specs import BoundedSpec, group_of
 from finback.runners.torch import collectives
 from finback.runners.torch.all_to_all import dispatch_and_combine
 from finback.runners.torch.cache import Cache
@@ -42,13 +43,17 @@ Call: TypeAlias = Callable[..., Values]  # takes the inputs and what a step read
 
 
 class Lowering:
-    """`floats` is the type of the activations and the cache. Sliding layers keep all positions
-    unless there are `window_pages`."""
+    """Turns each node into a call. `floats` is the type of the activations and the KV cache."""
 
     def __init__(
-        self, graph: Graph, floats: Encoding, loader: Loader, device: Device, window_pages: bool
+        self,
+        graph: Graph,
+        floats: Encoding,
+        loader: Loader,
+        device: Device,
+        cache_specs: Sequence[BoundedSpec],
     ) -> None:
-        self._window_pages = window_pages
+        self._cache_specs = cache_specs
         self._floats = cached = floats
         self._wire = FLOAT_TYPES[cached.precision]
         if not (device.is_gpu or device.kernels):
@@ -131,12 +136,12 @@ class Lowering:
 
     def _attention(self, node: Attention) -> Call:
         frequencies, gain = self._tensor(node.rope.frequencies), node.rope.gain
-        slides = self._window_pages and bool(node.window)
-        layer = self._pages(node, 2, node.kv_heads, PAGE, node.head_size, slides=slides)
+        group = group_of(node, self._cache_specs)
+        layer = self._pages(node, 2, node.kv_heads, PAGE, node.head_size)
         sinks = self._loader.vector(node.sinks) if node.sinks else None
 
         def call(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Values:
-            pages, inputs = layer(), inputs.sliding() if slides else inputs
+            pages, inputs = layer(), inputs.of_group(group)
             q = self.ops.rope_and_cache(q, k, v, frequencies, gain, pages, inputs)
             return {node.out: self.ops.attention(q, pages, node.scale, inputs, node.window, sinks)}
 
@@ -189,7 +194,6 @@ class Lowering:
             self.assists.append(partial(exchange, x, weights.int(), weights))
         return call
 
-    def _pages(self, node: Cached, *shape: int, slides: bool = False) -> Callable[[], Tensor]:
-        return self.cache.add_layer(
-            self._fp8 if node.dtype else self._cached, *shape, slides=slides
-        )
+    def _pages(self, node: Cached, *shape: int) -> Callable[[], Tensor]:
+        dtype = self._fp8 if node.dtype else self._cached
+        return self.cache.add_layer(group_of(node, self._cache_specs), dtype, *shape)

@@ -10,6 +10,7 @@ from finback.graph.graph import Graph
 from finback.graph.ops import Node, Value
 from finback.graph.passes.fuse import SelectRows
 from finback.quant.encoding import Encoding
+from finback.runners.cache_specs import BoundedSpec
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import fused
 from finback.runners.torch.inputs import Inputs
@@ -28,9 +29,9 @@ class Program:
         floats: Encoding,
         loader: Loader,
         device: Device,
-        window_pages: bool = False,
+        cache_specs: Sequence[BoundedSpec] = (),
     ) -> None:
-        self.lowering = lowering = Lowering(graph, floats, loader, device, window_pages)
+        self.lowering = lowering = Lowering(graph, floats, loader, device, cache_specs)
         self.cache, self.logits = lowering.cache, graph.outputs["logits"]
         self._states, graph = graph.outputs.get("states"), fused(graph)
         cut = next(i for i, node in enumerate(graph.nodes) if isinstance(node, SelectRows))

@@ -4,12 +4,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from finback.runners.base import NO_INTS, Batch, SamplerInput, Sampling
+from finback.runners.base import Batch, SamplerInput, Sampling
 from finback.runners.torch.queries import PAGE
 from finback.runners.torch.sampler import ROWS_AT_ONCE
 
 MOST_PAGES = 1024  # in the tables of one of the varied batches
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
+
+
+def sampler_inputs(batch: Batch) -> list[SamplerInput]:
+    """Returns the sampler inputs that take the most memory, one for each row of logits."""
+    history = np.zeros(1, np.int32)
+    return [SamplerInput(row + 1, _COSTLIEST, history) for row in batch.logit_rows.tolist()]
 
 
 def largest(vocabulary: int, rows: int) -> Batch:
@@ -44,8 +50,7 @@ def _batch(
         tokens=np.random.default_rng(0).integers(vocabulary, size=sum(counts), dtype=np.int32),
         positions=np.concatenate([start + np.arange(n, dtype=np.int32) for start, n in spans]),
         row_starts=np.cumsum([0, *counts], dtype=np.int32),
-        pages=np.concatenate(tables, dtype=np.int32),
+        page_tables=[np.concatenate(tables, dtype=np.int32)],
         page_starts=np.cumsum([0, *map(len, tables)], dtype=np.int32),
-        copies=(),
-        to_sample=[SamplerInput(row, row + 1, _COSTLIEST, NO_INTS, 0, NO_INTS) for row in wanted],
+        logit_rows=np.array(wanted, np.int32),
     )

@@ -74,10 +74,10 @@ class Replays:
         """The logits of the wanted rows, which the next replay overwrites."""
         self._staging.send(batch, shape)
         self._replays[shape]()
-        wanted = [each.row for each in batch.to_sample]
-        if shape.wanted or wanted == list(range(len(wanted))):
+        wanted = batch.logit_rows
+        if shape.wanted or (wanted == np.arange(len(wanted))).all():
             return self._logits
-        return self._logits.index_select(0, self._device.send(np.array(wanted)))
+        return self._logits.index_select(0, self._device.send(wanted))
 
     def close(self) -> None:
         self._replays = {}

@@ -1,15 +1,16 @@
 """The torch runner."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from finback.graph.graph import Graph
 from finback.graph.ops import LatentAttention
 from finback.quant.encoding import Encoding
-from finback.runners.base import Batch, Mask, SamplerInput, SamplerOutput, States
+from finback.runners.base import Batch, SamplerInput, SamplerOutput, States
+from finback.runners.cache_specs import BoundedSpec
 from finback.runners.extent import Extent
 from finback.runners.torch import rehearsal
 from finback.runners.torch.device import Device
@@ -20,13 +21,6 @@ from finback.runners.torch.queries import PAGE
 from finback.runners.torch.replay import Replays, Shapes
 from finback.runners.torch.sampler import Logits, TorchSampler
 from finback.runners.torch.self_check import SelfCheck
-
-
-@dataclass(eq=False)
-class Pass:
-    to_sample: Sequence[SamplerInput]
-    logits: Logits | None  # until its sampling is queued
-    results: Callable[[], list[SamplerOutput]] = list
 
 
 class TorchRunner:
@@ -49,7 +43,7 @@ class TorchRunner:
         max_rows: int,
         max_sequences: int,
         eager: bool,
-        window_pages: bool = False,
+        cache_specs: Sequence[BoundedSpec] = (),
         drafts: int = 0,
         drafts_for: "TorchRunner | None" = None,
     ) -> None:
@@ -58,7 +52,8 @@ class TorchRunner:
         self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
         self._sequences, self._vocabulary = min(max_sequences, max_rows), vocabulary
         self._shapes = Shapes(max_rows, self._sequences, 1 + drafts)
-        self.program = Program(graph, floats, loader, device, window_pages)
+        self.program = Program(graph, floats, loader, device, cache_specs)
+        self._groups = 1 + len(cache_specs)
         states = graph.outputs.get("states")
         self._staging = Staging(
             device,
@@ -66,12 +61,13 @@ class TorchRunner:
             max(self._sequences * (context // PAGE + 1), max_rows, rehearsal.MOST_PAGES),
             longest=1 + drafts,
             latent=any(graph.of_kind(LatentAttention)),
-            window_pages=window_pages,
+            groups=self._groups,
             state_size=states.width if states else 0,
         )
         self._model_states = drafts_for._staging.states if drafts_for else None
         self._sampler = TorchSampler(device, vocabulary, self._staging.sampled)
-        self._last = Pass((), None)
+        self._logits: Logits | None = None  # of the last pass, until they are sampled
+        self._last_sampled = 0  # how many tokens the next batch's placeholders can refer to
         self.replays: Replays | None = None
 
     def kernel_fault(self) -> str | None:
@@ -79,7 +75,7 @@ class TorchRunner:
         sizes = self.max_rows, self._sequences, self._staging.longest
         batches, ops = rehearsal.varied(self._vocabulary, *sizes), SelfCheck(self.device)
         self._use(ops)
-        with self._scratch(1 + max(int(batch.pages.max()) for batch in batches)):
+        with self._scratch(1 + max(int(batch.page_tables[0].max()) for batch in batches)):
             for pool in self.program.cache.pools.values():
                 pool.view(torch.uint8).zero_()  # as it is compared whole
             self._rehearse(*batches)
@@ -93,7 +89,7 @@ class TorchRunner:
     def profile(self) -> int:
         """Runs the largest pass on a small cache. Returns the bytes to leave free for passes."""
         largest = rehearsal.largest(self._vocabulary, self.max_rows)
-        with self._scratch(len(largest.pages)):
+        with self._scratch(len(largest.page_tables[0])):
             peak = self.device.peak_of(lambda: self._rehearse(largest))
         if not self.overlaps:
             return peak
@@ -101,40 +97,39 @@ class TorchRunner:
         logits = 2 * 4 * self.program.logits.width * self._shapes.most_wanted
         return peak + logits + peak * self._shapes.most_rows // self.max_rows
 
-    def allocate(self, page_count: int, window_page_count: int = 0) -> None:
+    def allocate(self, *page_counts: int) -> None:
         """Makes the cache, and then the graphs, which hold its address."""
-        self.program.cache.allocate(page_count, window_page_count)
-        self.page_count = self._staging.first_window_page = page_count
+        self.program.cache.allocate(page_counts)
+        self.page_count = page_counts[0]
         if self.device.is_gpu and self.device.kernels:
             # On AMD's cards Triton compiles anew for memory past 2 GB, as this cache may be.
-            rows = min(self.max_rows, min(page_count, window_page_count or page_count) * PAGE)
+            rows = min(self.max_rows, min(page_counts) * PAGE)
             self._rehearse(rehearsal.largest(self._vocabulary, rows))
         if self.overlaps:
             with self.device.current():
                 self.replays = Replays(self.program, self._staging, self.device, self._shapes)
 
-    def submit(self, batch: Batch, peers: Extent | None = None) -> Pass:
+    def submit(self, batch: Batch, peers: Extent | None = None) -> None:
         """Ranks that have their own rows all give the extent around their batches."""
         width, extent = self.program.logits.width, peers or Extent.of(batch)
-        check(batch, width, self.page_count, len(self._last.to_sample), self.max_rows)
+        check(batch, width, self.page_count, self._last_sampled, self.max_rows)
         with self.device.current():
-            self._sample(self._last, {})  # this pass may read its tokens, and overwrite its logits
             self.program.cache.copy(batch.copies)
             if batch.states:
                 self._gather(batch.states)
             if self.replays and (shape := self._shapes.find(extent)):
-                logits = self.replays.run(batch, shape).__getitem__
+                self._logits = self.replays.run(batch, shape).__getitem__
             else:
-                logits = self._launch(batch, extent)
-        self._last = Pass(batch.to_sample, logits)
-        return self._last
+                self._logits = self._launch(batch, extent)
 
-    def collect(self, handle: Pass, masks: Mapping[int, Mask]) -> list[SamplerOutput]:
-        if masks and handle.logits is None:
-            raise ValueError("a pass that another has followed can take no masks")
+    def sample(self, inputs: Sequence[SamplerInput]) -> Callable[[], list[SamplerOutput]]:
+        logits, self._logits, self._last_sampled = self._logits, None, len(inputs)
+        assert logits, "each pass is sampled once"
         with self.device.current():
-            self._sample(handle, masks)
-        return handle.results()
+            return self._sampler.start(logits, inputs)
+
+    def collect(self, handle: Callable[[], list[SamplerOutput]]) -> list[SamplerOutput]:
+        return handle()
 
     def assist(self, peers: Extent) -> None:
         """A pass with no rows of this rank's own, in which its experts serve the others."""
@@ -151,7 +146,7 @@ class TorchRunner:
         if self.replays:
             self.replays.close()
         self.program.cache.pools.clear()
-        del self.replays, self.program, self._sampler, self._staging, self._last
+        del self.replays, self.program, self._sampler, self._staging, self._logits
         del self._model_states
         self.device.release()
 
@@ -169,24 +164,18 @@ class TorchRunner:
         rows = self.device.send(states.rows)
         torch.index_select(source, 0, rows, out=self._staging.given[: len(rows)])
 
-    def _sample(self, step: Pass, masks: Mapping[int, Mask]) -> None:
-        if step.logits is not None:
-            step.results, step.logits = (
-                self._sampler.start(step.logits, step.to_sample, masks),
-                None,
-            )
-
     def _use(self, ops: object) -> None:
         self.program.lowering.ops = self._sampler.ops = ops
 
     @contextmanager
     def _scratch(self, pages: int) -> Iterator[None]:
-        self.program.cache.allocate(pages, pages)
+        self.program.cache.allocate([pages] * self._groups)
         self.page_count = pages
         yield
-        self.program.cache.allocate(0, 0)
+        self.program.cache.allocate([0] * self._groups)
 
     def _rehearse(self, *batches: Batch) -> None:
         for batch in batches:
-            self.collect(self.submit(batch), {})
-        self._last = Pass((), None)
+            self.submit(batch)
+            self.collect(self.sample(rehearsal.sampler_inputs(batch)))
+        self._last_sampled = 0

@@ -1,6 +1,6 @@
 """Drawing tokens on the device, by the rules and the noise of the C++ sampler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from finback.runners import base
-from finback.runners.base import Logprobs, Mask, SamplerInput, SamplerOutput
+from finback.runners.base import Logprobs, SamplerInput, SamplerOutput
 from finback.runners.torch import noise, plain
 from finback.runners.torch.device import Device
 from finback.runners.torch.scores import adjusted, within_top_k
@@ -26,7 +26,7 @@ Logits = Callable[[slice], Tensor]  # of some of the wanted rows
 class _Part:
     """Sampled tokens, on their way to the host."""
 
-    to_sample: Sequence[SamplerInput]
+    inputs: Sequence[SamplerInput]
     tokens: Tensor
     logprobs: Sequence[Tensor]  # the token's, the likeliest ones', and which those are
     logits: Tensor | None
@@ -34,7 +34,7 @@ class _Part:
     def read(self) -> list[SamplerOutput]:
         results = [SamplerOutput(token, fault=_FAULTS.get(token)) for token in self.tokens.tolist()]
         own, values, best = [each.tolist() for each in self.logprobs] or ([], [], [])
-        for row, (row_input, sampled) in enumerate(zip(self.to_sample, results, strict=True)):
+        for row, (row_input, sampled) in enumerate(zip(self.inputs, results, strict=True)):
             if (count := row_input.sampling.logprobs) is not None:
                 top = sorted(zip(best[row], values[row], strict=True), key=lambda e: (-e[1], e[0]))
                 sampled.logprobs = Logprobs(sampled.token, own[row][0], dict(top[:count]))
@@ -54,14 +54,13 @@ class TorchSampler:
         self._send_settings = lru_cache(2)(lambda rows: device.send(np.array(rows, np.float32)))
 
     def start(
-        self, logits: Logits, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask]
+        self, logits: Logits, inputs: Sequence[SamplerInput]
     ) -> Callable[[], list[SamplerOutput]]:
         """Queues token i from row i of the logits. Returns a function that waits for them all."""
         parts = []
-        for start in range(0, len(to_sample), ROWS_AT_ONCE):
-            rows = slice(start, min(start + ROWS_AT_ONCE, len(to_sample)))
-            own = {i - start: mask for i, mask in masks.items() if start <= i < rows.stop}
-            parts.append(self._draw(logits(rows), to_sample[rows], own, self._sampled[rows]))
+        for start in range(0, len(inputs), ROWS_AT_ONCE):
+            rows = slice(start, min(start + ROWS_AT_ONCE, len(inputs)))
+            parts.append(self._draw(logits(rows), inputs[rows], self._sampled[rows]))
         wait = self._device.mark()
 
         def results() -> list[SamplerOutput]:
@@ -70,42 +69,36 @@ class TorchSampler:
 
         return results
 
-    def _draw(
-        self,
-        logits: Tensor,
-        to_sample: Sequence[SamplerInput],
-        masks: Mapping[int, Mask],
-        tokens: Tensor,
-    ) -> _Part:
+    def _draw(self, logits: Tensor, inputs: Sequence[SamplerInput], tokens: Tensor) -> _Part:
         device, size = self._device, self._vocabulary
-        each = [row_input.sampling for row_input in to_sample]
+        each = [row_input.sampling for row_input in inputs]
         settings = [(s.temperature * (s.temperature >= _COLDEST), s.top_p, s.min_p) for s in each]
-        keys = [noise.key(row_input.sampling.seed, row_input.position) for row_input in to_sample]
-        scores = adjusted(logits, to_sample, masks, device)
+        keys = [noise.key(row_input.sampling.seed, row_input.position) for row_input in inputs]
+        scores = adjusted(logits, inputs, device)
         self.ops.sample(
             logits[:, :size],
-            within_top_k(scores[:, :size], to_sample, device),
+            within_top_k(scores[:, :size], inputs, device),
             self._send_settings(tuple(settings)),
             device.send(np.array(keys, np.int64)),
             tokens,
         )
-        if any(row_input.given is not None for row_input in to_sample):
-            given = device.send(np.array([-1 if d.given is None else d.given for d in to_sample]))
+        if any(row_input.given is not None for row_input in inputs):
+            given = device.send(np.array([-1 if d.given is None else d.given for d in inputs]))
             tokens.copy_(torch.where((given >= 0) & (tokens >= 0), given, tokens))
         return _Part(
-            to_sample,
+            inputs,
             device.fetch(tokens),
-            [device.fetch(each) for each in self._logprobs(logits, scores, to_sample, tokens)],
-            device.fetch(logits) if any(row_input.keep_logits for row_input in to_sample) else None,
+            [device.fetch(each) for each in self._logprobs(logits, scores, inputs, tokens)],
+            device.fetch(logits) if any(row_input.keep_logits for row_input in inputs) else None,
         )
 
     def _logprobs(
-        self, logits: Tensor, scores: Tensor, to_sample: Sequence[SamplerInput], tokens: Tensor
+        self, logits: Tensor, scores: Tensor, inputs: Sequence[SamplerInput], tokens: Tensor
     ) -> Sequence[Tensor]:
-        counts = [d.sampling.logprobs for d in to_sample if d.sampling.logprobs is not None]
+        counts = [d.sampling.logprobs for d in inputs if d.sampling.logprobs is not None]
         if not counts:
             return ()
-        if any(after := [row_input.sampling.logprobs_after_penalties for row_input in to_sample]):
+        if any(after := [row_input.sampling.logprobs_after_penalties for row_input in inputs]):
             logits = torch.where(self._device.send(np.array(after))[:, None], scores, logits)
         possible = logits[:, : self._vocabulary]
         mass = possible.logsumexp(1, keepdim=True)

@@ -1,36 +1,37 @@
 """From logits to the scores that tokens are sampled by: penalties, bias, masks and top-k."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from finback.quant.encoding import Floats
-from finback.runners.base import Mask, SamplerInput
+from finback.runners.base import SamplerInput
 from finback.runners.torch.device import Device
 
 
-def adjusted(
-    logits: Tensor, to_sample: Sequence[SamplerInput], masks: Mapping[int, Mask], device: Device
-) -> Tensor:
-    """The logits themselves, where there is nothing to change."""
-    edits = {
-        row: _edits(each)
-        for row, each in enumerate(to_sample)
-        if len(each.history) or len(each.banned) or each.sampling.logit_bias
-    }
-    if not edits and not masks:
+def adjusted(logits: Tensor, inputs: Sequence[SamplerInput], device: Device) -> Tensor:
+    """Returns the logits with penalties, bias and masks applied, as a copy if any of those is."""
+    width, numbered = logits.shape[1], list(enumerate(inputs))
+    penalizes = any(len(each.history) for each in inputs)
+    biases = {row * width + t: b for row, each in numbered for t, b in each.sampling.logit_bias}
+    bans = [each.banned + np.int64(row * width) for row, each in numbered if len(each.banned)]
+    masks = {row: each.mask for row, each in numbered if each.mask is not None}
+    if not (penalizes or biases or bans or masks):
         return logits
-    scores, width = logits.clone(memory_format=torch.contiguous_format), logits.shape[1]
-    if edits:
-        # A place comes once, so the order of the writes cannot matter.
-        places = device.send(np.concatenate([row * width + t for row, (t, _) in edits.items()]))
-        penalty, offset = device.send(np.concatenate([each for _, each in edits.values()], 1))
-        old = scores.view(-1)[places]
-        scores.view(-1)[places] = torch.where(old > 0, old / penalty, old * penalty) + offset
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    if penalizes or biases:
+        offsets = torch.zeros_like(flat := scores.view(-1))
+        if penalizes:
+            _add_penalties(flat, offsets, inputs, device)
+        if biases:
+            places = device.send(np.array(list(biases)))
+            added = device.send(np.array(list(biases.values()), np.float64))
+            offsets[places] = (offsets[places] + added).float()
+        flat += offsets
+    if bans:
+        scores.view(-1).index_fill_(0, device.send(np.concatenate(bans, dtype=np.int64)), -math.inf)
     if masks:
         words = np.zeros((len(masks), -(-width // 32)), np.int32)
         for row, mask in zip(words, masks.values(), strict=True):
@@ -42,11 +43,11 @@ def adjusted(
     return scores
 
 
-def within_top_k(scores: Tensor, to_sample: Sequence[SamplerInput], device: Device) -> Tensor:
+def within_top_k(scores: Tensor, inputs: Sequence[SamplerInput], device: Device) -> Tensor:
     """Of equal scores, the lowest tokens stay."""
     limits = {
         row: each.sampling.top_k
-        for row, each in enumerate(to_sample)
+        for row, each in enumerate(inputs)
         if each.sampling.temperature and 0 < each.sampling.top_k < scores.shape[1]
     }
     if not limits:
@@ -59,18 +60,26 @@ def within_top_k(scores: Tensor, to_sample: Sequence[SamplerInput], device: Devi
     return scores.index_copy(0, rows, limited.masked_fill(~stays, -math.inf))
 
 
-def _edits(each: SamplerInput) -> tuple[NDArray[np.int64], Floats]:
-    """The tokens whose scores change, and for each its repetition penalty and what is added."""
-    sampling = each.sampling
-    biased = np.array([token for token, _ in sampling.logit_bias], np.int64)
-    tokens, where = np.unique(
-        np.concatenate([each.history, biased, each.banned]), return_inverse=True
-    )
-    history, biased, banned = np.split(where, np.cumsum([len(each.history), len(biased)]))
-    penalty, offset = edits = np.ones((2, len(tokens)), np.float32)
-    penalty[history] = sampling.repetition_penalty
-    said = np.bincount(history[each.prompt_length :], minlength=len(tokens))
-    offset[:] = -sampling.presence_penalty * (said > 0) - sampling.frequency_penalty * said
-    offset[biased] += [bias for _, bias in sampling.logit_bias]
-    offset[banned] = -math.inf
-    return tokens, edits
+def _add_penalties(
+    scores: Tensor, offsets: Tensor, inputs: Sequence[SamplerInput], device: Device
+) -> None:
+    """Applies the repetition penalty to `scores`, and writes the others into `offsets`.
+
+    Both are flat. The host only concatenates the histories, and the device counts their tokens.
+    """
+    tokens = device.send(np.concatenate([each.history for each in inputs]))
+    lengths = np.array([len(each.history) for each in inputs])
+    reply_starts = lengths.cumsum() - lengths + [each.prompt_length for each in inputs]
+    settings = [
+        (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+        for s in (each.sampling for each in inputs)
+    ]
+    rows = torch.repeat_interleave(device.send(lengths), output_size=len(tokens))
+    repetition, presence, frequency = device.send(np.array(settings, np.float64))[rows].T
+    places = rows * (len(scores) // len(inputs)) + tokens
+    in_reply = torch.arange(len(tokens), device=device.place) >= device.send(reply_starts)[rows]
+    counts = offsets.index_add_(0, places, in_reply.float())[places]
+    # A token that occurs twice is written twice with the same value, so the order cannot matter.
+    offsets[places] = (-presence * (counts > 0) - frequency * counts).float()
+    old, repetition = scores[places], repetition.float()
+    scores[places] = torch.where(old > 0, old / repetition, old * repetition)

@@ -15,6 +15,7 @@ from finback.graph.passes.sharding import Parallelism, shard
 from finback.graph.passes.slices import sliced
 from finback.quant.encoding import BF16
 from finback.runners.backend import Loaded, kept_pages
+from finback.runners.cache_specs import BoundedSpec
 from finback.runners.plan import Plan
 from finback.runners.torch import collectives
 from finback.runners.torch import device as devices
@@ -39,18 +40,20 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
         variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
         weights = quantized_once(CacheFile(name, variant), weights, wanted, plan.threads)
     try:
-        (runner, *mtp), windows = _runners(plan, weights, graphs)
+        (runner, *mtp), specs = _runners(plan, weights, graphs)
     except torch.OutOfMemoryError:
         raise FinbackError(
             f"{plan.device} ran out of memory while {name} was loading. Free some, "
             "or lower --gpu-memory-utilization or --max-num-batched-tokens."
         ) from None
     keep = runner.page_count if plan.gpu else kept_pages(plan)
-    return Loaded(runner, keep, plan.max_sequences, next(iter(mtp), None), windows)
+    return Loaded(runner, keep, plan.max_sequences, next(iter(mtp), None), specs)
 
 
-def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> tuple[list[TorchRunner], int]:
-    """The model's runner and that of its MTP layer, which has as many pages; the window pages."""
+def _runners(
+    plan: Plan, weights: Weights, graphs: list[Graph]
+) -> tuple[list[TorchRunner], list[BoundedSpec]]:
+    """Returns the runners of the model and of its MTP layer, and their bounded cache groups."""
     options, device = plan.options, devices.open_device(gpu=plan.gpu is not None)
     if not plan.gpu:
         torch.set_num_threads(plan.threads)
@@ -67,7 +70,7 @@ def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> tuple[list[To
         max_rows=plan.max_rows,
         max_sequences=plan.max_sequences,
         eager=options.enforce_eager,
-        window_pages=bool(plan.window_page_count),
+        cache_specs=plan.cache_specs,
         drafts=options.most_drafts,
     )
     runners = [new_runner(graphs[0])]
@@ -81,10 +84,14 @@ def _runners(plan: Plan, weights: Weights, graphs: list[Graph]) -> tuple[list[To
         count = _page_count(device.room(options.gpu_share) - for_passes, plan)
         log.debug("Passes take %d bytes, and the cache has %d pages.", for_passes, count)
     # One page table serves all ranks.
-    count, windows = (collectives.least(n, device.place) for n in (count, plan.window_page_count))
+    count = collectives.least(count, device.place)
+    specs = [
+        replace(spec, page_count=collectives.least(spec.page_count, device.place))
+        for spec in plan.cache_specs
+    ]
     for runner in runners:
-        runner.allocate(count, windows)
-    return runners, windows
+        runner.allocate(count, *(spec.page_count for spec in specs))
+    return runners, specs
 
 
 def check_kernels(runners: list[TorchRunner]) -> None:
@@ -104,8 +111,8 @@ def check_kernels(runners: list[TorchRunner]) -> None:
 
 def _page_count(memory: int, plan: Plan) -> int:
     """In that much of a GPU's memory, and never too few for the promised context."""
-    options, windows = plan.options, plan.cache_bytes(0)
-    page, memory = plan.cache_bytes(plan.page_size) - windows, memory - windows
+    options, bounded = plan.options, plan.cache_bytes(0)
+    page, memory = plan.cache_bytes(plan.page_size) - bounded, memory - bounded
     if options.kv_cache_memory or not page:
         return plan.page_count
     one_sequence = -(-plan.context // plan.page_size)

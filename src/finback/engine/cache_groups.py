@@ -1,0 +1,183 @@
+"""One class for each kind of per-sequence state, like vLLM's KV cache groups.
+
+The scheduler and the prefix tree count in the pages of `Request.pages`. A group says which of its
+own pages, if any, goes with each of those. runners/cache_specs.py says how many it has.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from finback.engine.allocator import Allocator
+from finback.engine.prefix import Match
+from finback.engine.request import Request
+from finback.runners.cache_specs import BoundedSpec, SlidingWindowSpec
+
+# Pages of a reply that are kept behind its window, for a next turn that differs near its end.
+_TRAIL = 8
+
+
+class CacheGroup:
+    """The methods of every group. Their defaults suit one that has no pages of its own."""
+
+    spare: float = math.inf  # pages that no request has reserved
+    usage = 0.0  # the share of its pages that requests hold
+
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
+
+    def locate(self, pages: Any) -> Any:
+        """Returns the group's page for one page or for an array of them, or -1 if it has none."""
+        return pages
+
+    def first_needed(self, computed: int) -> int:
+        """Returns the index of the first page that is read to go on after `computed` tokens."""
+        return 0
+
+    def resumable(self, match: Match) -> Match:
+        """Returns the longest part of a matched prefix that a sequence can go on from."""
+        return match
+
+    def reserve(self, request: Request, pages: int) -> bool:
+        """Sets memory aside for a sequence of this many pages, and returns whether there is any."""
+        return True
+
+    def prepare(self, rows: Mapping[Request, int]) -> None:
+        """Gives each request what a step of this many rows reads and writes, and frees the rest."""
+
+    def accept_draft(self, request: Request, slot: int) -> tuple[int, int] | None:
+        """Returns the (source, target) move, if any, that commits a draft computed at `slot`."""
+        if slot == request.computed:
+            return None
+        size, pages = self.page_size, request.pages
+        source, target = (
+            int(self.locate(pages[i // size])) * size + i % size for i in (slot, request.computed)
+        )
+        return source, target
+
+    def replace(self, request: Request, index: int, page: int) -> None:
+        """Is called before the request swaps its page at `index` for an equal, cached `page`."""
+
+    def release(self, request: Request) -> None:
+        """Lets go of all that the request holds. What is worth reusing stays cached."""
+
+    def evict(self, page: int) -> None:
+        """Frees the state that goes with a page, unless a request holds it."""
+
+
+class FullAttention(CacheGroup):
+    """The KV cache of layers that attend to all positions. Its pages are `Request.pages`."""
+
+
+class FullAttentionWithMtp(FullAttention):
+    """An MTP layer's entry depends on the next token too, so a prefix's last one is recomputed."""
+
+    def resumable(self, match: Match) -> Match:
+        pages = match.all_pages
+        return Match(pages[:-1], pages[-1], match.length - 1) if pages else match
+
+
+class SlidingWindow(CacheGroup):
+    """The KV cache of sliding-window layers. A request holds only the pages inside its window.
+
+    Pages that the window leaves stay cached if they are the prompt's, where another prompt is
+    likely to branch off, and are reused if they are the reply's.
+    """
+
+    def __init__(self, spec: SlidingWindowSpec, page_size: int, page_count: int, keep: int) -> None:
+        super().__init__(page_size)
+        self.spare = spec.page_count - spec.step_pages
+        self.allocator, self._spec = Allocator(spec.page_count, keep), spec
+        self._table = np.full(page_count, -1, np.int32)  # each page's window page
+        self._owners: dict[int, int] = {}  # the inverse of that table
+        self._reserved: dict[Request, int] = {}
+        self._held: dict[Request, range] = {}  # as indices into the request's pages
+
+    @property
+    def usage(self) -> float:  # type: ignore[override]
+        return len(self.allocator.holders) / self.allocator.count
+
+    def locate(self, pages: Any) -> Any:
+        return self._table[pages]
+
+    def first_needed(self, computed: int) -> int:
+        return max(computed - self._spec.window, 0) // self.page_size
+
+    def resumable(self, match: Match) -> Match:
+        for index, page in reversed(list(enumerate(match.all_pages))):
+            if index < self.first_needed(match.length):
+                break
+            if self._table[page] < 0:
+                match = Match(match.pages[:index], None, index * self.page_size)
+        return match
+
+    def reserve(self, request: Request, pages: int) -> bool:
+        reserved = self._reserved.get(request, 0)
+        more = max(min(pages, self._spec.sequence_pages) - reserved, 0)
+        if more > self.spare:
+            return False
+        self._reserved[request] = reserved + more
+        self.spare -= more
+        return True
+
+    def prepare(self, rows: Mapping[Request, int]) -> None:
+        for request, count in rows.items():
+            end = -(-(request.computed + count) // self.page_size)
+            needed = range(self.first_needed(request.computed), end)
+            if needed != (held := self._held.get(request, range(0))):
+                self._slide(request, held, needed)
+                self._held[request] = needed
+
+    def replace(self, request: Request, index: int, page: int) -> None:
+        if index not in self._held.get(request, ()):
+            return
+        own = self._own(request, index)
+        if self._table[page] < 0:
+            self._assign(own, page)
+        else:
+            self.allocator.hold(int(self._table[page]))
+            self.allocator.drop(own)
+
+    def release(self, request: Request) -> None:
+        for index in reversed(self._held.pop(request, ())):
+            self.allocator.drop(self._own(request, index))
+        self.spare += self._reserved.pop(request, 0)
+
+    def evict(self, page: int) -> None:
+        if (own := int(self._table[page])) in self.allocator.idle:
+            self.allocator.free(own)
+            self._table[self._owners.pop(own)] = -1
+
+    def _slide(self, request: Request, held: range, needed: range) -> None:
+        for index in (index for index in held if index not in needed):
+            self.allocator.drop(self._own(request, index))
+            if index * self.page_size >= request.computed:  # it held only rejected drafts
+                self.evict(request.pages[index])
+            elif (index - _TRAIL) * self.page_size >= request.prompt_length:
+                self.evict(request.pages[index - _TRAIL])
+        # In order, so that no cached page is evicted to make room for a later one.
+        for index in (index for index in needed if index not in held):
+            if self._own(request, index) < 0:
+                self._assign(self.allocator.take(request.keeps_pages_since), request.pages[index])
+            self.allocator.hold(self._own(request, index))
+
+    def _own(self, request: Request, index: int) -> int:
+        return int(self._table[request.pages[index]])
+
+    def _assign(self, own: int, page: int) -> None:
+        if own in self._owners:
+            self._table[self._owners[own]] = -1
+        self._table[page], self._owners[own] = own, page
+
+
+_BOUNDED: dict[type[BoundedSpec], Any] = {SlidingWindowSpec: SlidingWindow}
+
+
+def cache_groups(
+    specs: Sequence[BoundedSpec], page_size: int, page_count: int, keep: int, *, mtp: bool = False
+) -> list[CacheGroup]:
+    """Returns a model's groups, in the order in which its runner numbers them."""
+    full = (FullAttentionWithMtp if mtp else FullAttention)(page_size)
+    return [full, *(_BOUNDED[type(spec)](spec, page_size, page_count, keep) for spec in specs)]
