@@ -31,15 +31,20 @@ def assemble(spans: Iterable[Span]) -> Batch:
     branches: dict[int, int] = {}  # each row whose parent is not the row before it
     for span in spans:
         tokens += span.tokens
-        positions += range(span.start, span.start + len(span.tokens))
         first_draft = len(tokens)
+        if len(span.tokens) == span.wanted == 1:  # decoding, which ranges would slow down
+            positions.append(span.start)
+            logit_rows.append(first_draft - 1)
+        else:
+            positions += range(span.start, span.stop)
+            logit_rows += range(first_draft - span.wanted, first_draft)
         if span.drafts.tokens:
             tokens += span.drafts.tokens
+            logit_rows += range(first_draft, len(tokens))
             for draft, parent in enumerate(span.drafts.parents):
                 positions.append(positions[first_draft + parent] + 1)
                 if parent != draft - 1:
                     branches[first_draft + draft] = first_draft + parent
-        logit_rows += range(first_draft - span.wanted, len(tokens))
         row_starts.append(len(tokens))
         tables.append(span.pages)
         page_starts.append(page_starts[-1] + len(span.pages))
@@ -75,9 +80,10 @@ def sampler_input(request: Request, drafts: Sequence[int] = ()) -> SamplerInput:
         if 0 < (size := sampling.no_repeat_ngram_size) <= length:
             sample.banned = np.concatenate([banned, _repeating(history, size)])
         if sampling.penalizes:
-            first = max(length - sampling.penalty_window, 0) if sampling.penalty_window else 0
-            sample.history = history[first:]
-            sample.prompt_length = max(request.prompt_length - first, 0)
+            sample.history, sample.prompt_length = history, request.prompt_length
+            if 0 < (window := sampling.penalty_window) < length:
+                sample.history = history[-window:]
+                sample.prompt_length = max(request.prompt_length - (length - window), 0)
     return sample
 
 

@@ -144,7 +144,10 @@ class Request:
         """Returns `tokens` as a view of a persistent array, to which only new ones are copied."""
         if (length := len(self.tokens)) > len(self._history):
             self._history, self._copied = np.empty(2 * length, np.int32), 0
-        self._history[self._copied : length] = self.tokens[self._copied :]
+        if length == self._copied + 1:  # as in decoding, and several times as fast as a slice
+            self._history[self._copied] = self.tokens[-1]
+        else:
+            self._history[self._copied : length] = self.tokens[self._copied :]
         self._copied = length
         return self._history[:length]
 

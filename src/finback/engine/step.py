@@ -39,7 +39,8 @@ class Step:
             start = request.computed
             if len(tokens := request.tokens[start : start + count]) < count:
                 tokens.append(request.placeholder)
-            wanted = min(max(start + count - request.first_wanted, 0), count)
+            if not 0 <= (wanted := start + count - request.first_wanted) <= count:
+                wanted = 0 if wanted < 0 else count
             own = drafts.get(request, NO_DRAFTS)
             self.spans[request] = Span(tokens, start, request.pages, wanted, own)
         self.batch = scheduler.pages.complete(assemble(self.spans.values()))

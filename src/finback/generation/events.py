@@ -17,7 +17,7 @@ class Start:
     prompt_logprobs: list[Logprobs] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Delta:
     """A piece of a streamed reply. It holds only one of these."""
 
@@ -38,7 +38,7 @@ class Failed:
     error: Exception
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Token:
     """One more has been generated. Under a vote it may be any voter's, and so precede Start."""
 

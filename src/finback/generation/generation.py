@@ -7,7 +7,7 @@ from dataclasses import replace
 from finback.chat.prompt import Prompt
 from finback.engine.request import FinishReason, Hypothesis, Request, Update, ignore
 from finback.generation.calls import joined
-from finback.generation.events import Delta, End, Event, Failed, Listener, Start, Token
+from finback.generation.events import End, Event, Failed, Listener, Start, Token
 from finback.generation.guide import ReplyGuide
 from finback.generation.parser import ReplyParser
 from finback.generation.reply import Reply, Timings, Usage
@@ -52,7 +52,6 @@ class SingleGeneration(Generation):
         self._request, self._new_parser, self._parser = request, new_parser, new_parser()
         self._guide = request.guide = new_guide(self._parser)
         self._logprobs: list[Logprobs] = []
-        self._deltas: list[Delta] = []
         self._sent_logprobs = 0
         self._first: float | None = None  # when the first token came, and the last
         self._last: float | None = None
@@ -96,33 +95,34 @@ class SingleGeneration(Generation):
             if output.logprobs:
                 self._logprobs.append(output.logprobs)
         if update.error:
-            return [*events, *self._new_content(last=False), Failed(update.error)]
+            return [*self._add_content(events, last=False), Failed(update.error)]
         if not update.finish_reason:
-            return events + self._new_content(last=False)
+            return self._add_content(events, last=False)
         tokens: Sequence[int] = request.tokens[request.prompt_length :]
         if update.hypotheses:  # a beam search has no guide, and is parsed only now
             self._first = self._last = update.time
             self._parse(tokens := update.hypotheses[0].tokens, self._parser)
         else:
             self._parser.flush()
-        events += self._new_content(last=True)
-        reply = self._reply(tokens, self._parser, self._deltas, update.finish_reason, update.time)
+        self._add_content(events, last=True)
+        reply = self._reply(tokens, self._parser, update.finish_reason, update.time)
         others = [self._alternative(beam, update.time) for beam in update.hypotheses[1:]]
         self.reply = replace(reply, alternatives=others or None)
         return [
             *events,
             End(
                 self.reply,
-                reply.finish_reason == "stop" and not self._parser.stopped,
+                reply.finish_reason == "stop" and not self._parser.stop,
                 self._parser.stop,
             ),
         ]
 
-    def _new_content(self, *, last: bool) -> list[Event]:
+    def _add_content(self, events: list[Event], *, last: bool) -> list[Event]:
+        """Adds the deltas and logprobs that have become certain to `events`, and returns those."""
         parser, hides = self._parser, self.params.think == "hide"
-        self._deltas += (deltas := parser.take())
-        events: list[Event] = [delta for delta in deltas if not (hides and delta.reasoning)]
-        if last or not (hides and parser.undecided):
+        deltas = parser.take()
+        events += [delta for delta in deltas if not delta.reasoning] if hides else deltas
+        if self._logprobs and (last or not (hides and parser.undecided)):
             hidden = parser.reasoning_tokens if hides else 0
             events += self._logprobs[max(self._sent_logprobs, hidden) :]
             self._sent_logprobs = len(self._logprobs)
@@ -130,7 +130,7 @@ class SingleGeneration(Generation):
 
     def _alternative(self, beam: Hypothesis, now: float) -> Reply:
         self._parse(beam.tokens, parser := self._new_parser())
-        return self._reply(beam.tokens, parser, parser.take(), beam.finish_reason, now)
+        return self._reply(beam.tokens, parser, beam.finish_reason, now)
 
     def _parse(self, tokens: Sequence[int], parser: ReplyParser) -> None:
         for token in tokens:
@@ -139,23 +139,18 @@ class SingleGeneration(Generation):
         parser.flush()
 
     def _reply(
-        self,
-        tokens: Sequence[int],
-        parser: ReplyParser,
-        deltas: list[Delta],
-        reason: FinishReason,
-        now: float,
+        self, tokens: Sequence[int], parser: ReplyParser, reason: FinishReason, now: float
     ) -> Reply:
         request, guide = self._request, self._guide
-        reason = "length" if guide and guide.looped else "stop" if parser.stopped else reason
-        calls = joined(delta.call for delta in deltas if delta.call)
+        reason = "length" if guide and guide.looped else "stop" if parser.stop else reason
+        calls = joined(parser.call_deltas)
         arrival, decoding = request.arrival or now, (self._last or 0) - (self._first or 0)
         has_thought = parser.reasoning_tokens and not parser.thinking
         return Reply(
-            reasoning="" if self.params.think == "hide" else "".join(d.reasoning for d in deltas),
-            text="".join(delta.text for delta in deltas),
+            reasoning="" if self.params.think == "hide" else "".join(parser.reasoning),
+            text="".join(parser.answer),
             finish_reason="tool_calls"
-            if calls and reason == "stop" and not parser.stopped
+            if calls and reason == "stop" and not parser.stop
             else reason,
             token_ids=list(tokens),
             usage=self._usage(len(tokens), parser),

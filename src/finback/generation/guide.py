@@ -105,8 +105,9 @@ class ReplyGuide(Guide):
             self._force(self._after_thought)  # as the model is used to, and no part of the answer
         elif self._answer_loops:
             self.looped = self._answer_loops.feed(token)
-        self._update_constraint()
-        return self._parser.stopped or self.looped or bool(calls and calls.done)
+        if self._compiled:
+            self._update_constraint()
+        return bool(self._parser.stop or self.looped or (calls and calls.done))
 
     def _update_constraint(self) -> None:
         reached = self._parser.calling if self._openings else not self._parser.thinking

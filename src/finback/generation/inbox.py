@@ -12,6 +12,7 @@ from finback.generation.events import End, Event, Failed
 from finback.runners.base import SamplerOutput
 
 T = TypeVar("T")
+_LAST = End | Failed
 
 
 class Inbox(Generic[T]):
@@ -33,7 +34,7 @@ class EventInbox:
 
     def put(self, events: Sequence[Event]) -> None:
         self._events.extend(events)
-        if not self._until_end or isinstance(events[-1], End | Failed):
+        if not self._until_end or isinstance(events[-1], _LAST):
             self._wakes.put(None)
 
     def take(self, *, until_end: bool) -> Iterator[Event]:

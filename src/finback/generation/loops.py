@@ -46,7 +46,7 @@ class LoopDetector:
         # earlier occurrence is the next period to try. Most often there is none.
         while True:
             size = _WIDTH * period * (_TURNS - 1)
-            first = max(end - size - _WIDTH * _LONGEST, 0)
+            first = -size - _WIDTH * _LONGEST
             if (found := recent.rfind(recent[-size:], first, end - _WIDTH * period)) < 0:
                 return 0
             if (distance := end - size - found) == _WIDTH * period:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from finback.chat.formats.base import Parts, Phase
+from finback.chat.messages import CallDelta
 from finback.chat.prompt import Prompt, PromptBuilder
 from finback.generation.calls import CallParser
 from finback.generation.events import Delta
@@ -34,6 +35,8 @@ class ReplyParser:
         self._decode = prompter.tokenizer.decode
         self._end_token = prompter.tokenizer.marker_ids.get(format.end_think)
         self._deltas: list[Delta] = []
+        # The whole reply so far, as strings, which the garbage collector need not visit.
+        self.reasoning, self.answer, self.call_deltas = list[str](), list[str](), list[CallDelta]()
         own = format.reader(prompt.phase, has_tools=bool(tools)) if prompt.is_chat else None
         self.calls: CallParser | None = None  # if they must be found within the answer
         if tools and not own:
@@ -43,33 +46,17 @@ class ReplyParser:
         self._reader = own or TagReader(
             prompt.phase, format, self.calls, prompter.tokenizer.markers
         )
-        self._stops = StopMatcher(stops)
+        self._stops = StopMatcher(stops) if stops else None
         self._tokens = 0
         self.reasoning_tokens = 0  # its tags included
         # The last of the text, tags and all.
         self.tail = format.padding if prompt.phase is Phase.OPENED else ""
-
-    @property
-    def thinking(self) -> bool:
-        return self._reader.phase in (Phase.OPENED, Phase.THOUGHT)
-
-    @property
-    def undecided(self) -> bool:
-        """Whether its text so far may yet turn out to open a thought."""
-        return self._reader.phase is Phase.START
+        self.stop = ""  # the stop string that it has met, if any
+        self._note_phase()
 
     @property
     def calling(self) -> bool:
         return self._reader.calling
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self.stop)
-
-    @property
-    def stop(self) -> str:
-        """The stop string that it has met, if any."""
-        return self._stops.stopped
 
     @property
     def at_boundary(self) -> bool:
@@ -87,6 +74,8 @@ class ReplyParser:
         was_thinking, text = self.thinking, self._decoder.feed(token)
         self.tail = (self.tail + text)[-_TAIL:]
         parts = self._reader.feed(text, self._markers.get(token, "") if text else "")
+        if self._reader.phase is not self._phase:
+            self._note_phase()
         if was_thinking or self.thinking or parts.reasoning:
             self.reasoning_tokens = self._tokens
         self._add(parts, last=False)
@@ -94,16 +83,30 @@ class ReplyParser:
     def flush(self) -> None:
         self._add(self._reader.feed(self._decoder.flush()), last=False)
         self._add(self._reader.flush(), last=True)
+        self._note_phase()
 
     def take(self) -> list[Delta]:
-        """What has become certain since the last call."""
+        """Returns the pieces of the reply that have become certain since the last call."""
         deltas, self._deltas = self._deltas, []
         return deltas
 
+    def _note_phase(self) -> None:
+        """Keeps as attributes what is asked several times for each token."""
+        self._phase = phase = self._reader.phase
+        self.thinking = phase in (Phase.OPENED, Phase.THOUGHT)
+        self.undecided = phase is Phase.START  # its text so far may yet open a thought
+
     def _add(self, parts: Parts, *, last: bool) -> None:
         reasoning, answer, calls = parts
-        answer = self._stops.feed(answer)
-        answer += self._stops.flush() if last or self.calling else ""
-        self._deltas += [Delta(reasoning=reasoning)] if reasoning else []
-        self._deltas += [Delta(text=answer)] if answer else []
-        self._deltas += [Delta(call=call) for call in calls if not self.stopped]
+        if stops := self._stops:
+            answer = stops.feed(answer) + (stops.flush() if last or self.calling else "")
+            self.stop = stops.stopped
+        if reasoning:
+            self._deltas.append(Delta(reasoning))
+            self.reasoning.append(reasoning)
+        if answer:
+            self._deltas.append(Delta("", answer))
+            self.answer.append(answer)
+        if calls and not self.stop:
+            self._deltas += [Delta(call=call) for call in calls]
+            self.call_deltas += calls

@@ -6,6 +6,8 @@ from finback.chat.formats.base import ChatFormat, Parts, Phase
 from finback.generation.calls import CallParser
 from finback.tokenizer.tokenizer import REAL, partial_match
 
+_THOUGHT, _ANSWER = Phase.THOUGHT, Phase.ANSWER  # an enum's attributes are slow to look up
+
 
 class ThoughtSplitter:
     """Works on text, so a tag may be one token or several. The newlines around tags are dropped."""
@@ -19,6 +21,10 @@ class ThoughtSplitter:
     @property
     def thinking(self) -> bool:
         return self.phase in (Phase.OPENED, Phase.THOUGHT)
+
+    def passes(self, text: str) -> bool:
+        """Returns whether, inside a thought, `feed` would give this text back as it is."""
+        return not (self._held or "\n" in text or self._close[0] in text)
 
     def feed(self, text: str) -> tuple[str, str]:
         """What is now certain to be reasoning, and what to be answer."""
@@ -72,19 +78,23 @@ class TagReader:
         markers: Collection[str] = (),
     ) -> None:
         self._splitter, self._calls = ThoughtSplitter(phase, format, markers), calls
-
-    @property
-    def phase(self) -> Phase:
-        return self._splitter.phase
+        self.phase = phase
 
     @property
     def calling(self) -> bool:
         return self._calls is not None and self._calls.calling
 
     def feed(self, text: str, marker: str = "") -> Parts:
-        if marker and text.endswith(marker):
+        if not marker:  # most tokens take one of these two short cuts
+            if self.phase is _THOUGHT and self._splitter.passes(text):
+                return Parts(text, "", [])
+            if self.phase is _ANSWER and not self._calls:
+                return Parts("", text, [])
+        elif text.endswith(marker):
             text = text.removesuffix(marker) + REAL + marker
-        return self._with_calls(*self._splitter.feed(text))
+        reasoning, answer = self._splitter.feed(text)
+        self.phase = self._splitter.phase
+        return self._with_calls(reasoning, answer)
 
     def flush(self) -> Parts:
         reasoning, answer, calls = self._with_calls(*self._splitter.flush())

@@ -13,8 +13,6 @@ class StopMatcher:
 
     def feed(self, text: str) -> str:
         """What is now certain to come before any stop string."""
-        if not self._stops:
-            return text
         if self.stopped:
             return ""
         text = self._held + text
