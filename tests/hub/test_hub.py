@@ -1,9 +1,11 @@
 import hashlib
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
+from huggingface_hub import HfApi
 from support.hub import COMMIT, Hub
 from support.shell import finback
 
@@ -179,3 +181,29 @@ def test_parts_come_on_several_connections_and_each_resumes(
     wanted.complete(fetched.append)
     assert blob.read_bytes() == data and list(tmp_path.glob(f"{blob.name}*")) == [blob]
     assert not ranges or sum(fetched) == len(data) - had
+
+
+def test_a_503_for_one_part_does_not_end_the_download(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "PART_BYTES", 1000)
+    hub.files["big"] = data = random.Random(0).randbytes(4321)
+    url, blob = f"{hub.url}/acme/tiny/resolve/{COMMIT}/big", tmp_path / "blob"
+    hub.refused = {("GET", url.removeprefix(hub.url), "bytes=0-0")}
+    hub.refusal = 503, {"Retry-After": "0"}
+    download.Download("big", url, blob, len(data)).complete(lambda _: None)
+    assert blob.read_bytes() == data and len(hub.refused) == 6
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "pause"),
+    [
+        (429, {"RateLimit": '"api";r=0;t=55'}, 56),
+        (429, {"RateLimit": '"api";r=0;t=9000'}, 300),
+        (503, {"RateLimit": '"api";r=499;t=55', "Retry-After": "7"}, 7),
+        (503, {"RateLimit": '"api";r=499;t=55'}, 1),
+    ],
+)
+def test_a_retry_waits_as_long_as_the_hub_asks(hub, status, headers, pause):
+    hub.refused, hub.refusal, pauses = set(), (status, headers), []
+    ask_hub = partial(HfApi(endpoint=hub.url).model_info, "acme/tiny")
+    assert download.with_retries(ask_hub, pauses.append).sha == COMMIT
+    assert pauses == [pause]

@@ -16,7 +16,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []  # (name, first byte)
         self.token = None  # that it demands
         self.tamper = lambda name, data: data
-        self.refused = None  # if it is a set, each new request gets one 429
+        self.refused = None  # if it is a set, each new request is refused once
+        self.refusal = 429, {"Retry-After": "0"}
         self.stopped = threading.Event()
         self.stalls, self.takes_ranges = False, True
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -33,11 +34,12 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.split("?")[0]
         info = re.fullmatch(r"/api/models/acme/tiny(?:/revision/(\w+))?", path)
         file = re.fullmatch(rf"/acme/tiny/resolve/{COMMIT}/(.+)", path)
+        request = self.command, path, self.headers["Range"]
         if hub.stalls:
             hub.stopped.wait()
-        elif hub.refused is not None and (self.command, path) not in hub.refused:
-            hub.refused.add((self.command, path))
-            self.reply(429, headers={"Retry-After": "0"})
+        elif hub.refused is not None and request not in hub.refused:
+            hub.refused.add(request)
+            self.reply(hub.refusal[0], headers=hub.refusal[1])
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(403)
         elif info and info[1] not in (None, "main", "v1", COMMIT):

@@ -5,20 +5,29 @@ connections, and each range goes to a part of its own that grows from its start.
 """
 
 import hashlib
+import logging
 import re
 import shutil
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from finback.errors import FinbackError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 PART_BYTES = 128 << 20
 
 _CONNECTIONS = 8
+_PAUSES = (1, 2, 4, 8)  # seconds before each retry, unless the Hub names a time
+_LONGEST_PAUSE = 300  # the Hub counts requests in windows of five minutes
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -83,9 +92,16 @@ class Download:
                 raise InterruptedError
             advance(count)
 
-        pool = ThreadPoolExecutor(_CONNECTIONS)
+        def pause(seconds: float) -> None:
+            if given_up.wait(seconds):
+                raise InterruptedError
+
+        pool, fetches = (
+            ThreadPoolExecutor(_CONNECTIONS),
+            [partial(self._fetch, p, report) for p in parts],
+        )
         try:
-            for done in as_completed([pool.submit(self._fetch, part, report) for part in parts]):
+            for done in as_completed([pool.submit(with_retries, each, pause) for each in fetches]):
                 done.result()
         finally:  # after Ctrl-C or a failure, the other connections end with their next bytes
             given_up.set()
@@ -122,6 +138,30 @@ class Download:
             return self.partial.stat().st_size == self.size
         with self.partial.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == self.blob.name
+
+
+def with_retries(request: Callable[[], T], sleep: Callable[[float], None] = time.sleep) -> T:
+    """Calls `request`, and again after a pause whenever the Hub is rate-limiting or unavailable."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if response is None or response.status_code not in (429, 500, 502, 503, 504):
+                raise
+            seconds = min(_requested_pause(response.headers, pause), _LONGEST_PAUSE)
+            log.info("The Hub answered %d. Trying again in %d s.", response.status_code, seconds)
+            sleep(seconds)
+    return request()
+
+
+def _requested_pause(headers: Mapping[str, str], default: int) -> int:
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return limit.reset_in_seconds + 1  # the header's time is rounded down
+    retry_after = headers.get("retry-after", "")
+    return int(retry_after) if retry_after.isdecimal() else default
 
 
 def read_range(url: str, start: int, count: int) -> tuple[bytes, int]:

@@ -1,15 +1,13 @@
 """Models on the Hugging Face Hub, kept in its usual cache."""
 
-import logging
 import re
 import shutil
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from huggingface_hub import constants
 
@@ -18,14 +16,8 @@ from finback.errors import FinbackError, InputError
 from finback.files.storage import require_space
 from finback.formats.gguf import shards
 from finback.formats.source import Folder, peek_file
-from finback.hub.download import PART_BYTES, Download, read_range, reporter
+from finback.hub.download import PART_BYTES, Download, read_range, reporter, with_retries
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_PAUSES = (1, 2, 4, 8)  # seconds before each further try
-_LONGEST_PAUSE = 300  # the Hub counts requests in windows of five minutes
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?(?::(\w[\w.-]*))?")
 _SITE = re.compile(r"\A(https?://)?(hf|huggingface)\.co/")
 _SMALL_SUFFIXES = (".json", ".jinja", "tiktoken.model")
@@ -125,22 +117,6 @@ class HubId:
         return size
 
 
-def _with_retries(ask: Callable[[], T]) -> T:
-    """Waits out a Hub that is busy, and says so."""
-    for pause in _PAUSES:
-        try:
-            return ask()
-        except Exception as error:
-            response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            if response is None or response.status_code not in (429, 500, 502, 503, 504):
-                raise
-            asked = response.headers.get("retry-after", "")
-            seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
-            log.info("The Hub answered %d. Trying again in %d s.", response.status_code, seconds)
-            time.sleep(seconds)
-    return ask()
-
-
 def _bytes(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in {f.resolve() for f in files if f.is_file()})
 
@@ -154,7 +130,7 @@ class HubRepo:
         self.name, self._model, self._revision = model.repo, model, revision or "main"
         ask, seconds = HfApi().model_info, constants.HF_HUB_ETAG_TIMEOUT
         with self._explained():
-            info = _with_retries(partial(ask, model.repo, revision=revision, timeout=seconds))
+            info = with_retries(partial(ask, model.repo, revision=revision, timeout=seconds))
         self._commit = str(info.sha)
         self.files: Collection[str] = {file.rfilename for file in info.siblings or ()}
 
@@ -166,7 +142,7 @@ class HubRepo:
             if large := [path for path in paths if not path.endswith(_SMALL_SUFFIXES)]:
                 self._download_blobs(large)
             fetch = partial(hf_hub_download, repo, revision=commit, tqdm_class=quiet)
-            found = [_with_retries(partial(fetch, path)) for path in paths]
+            found = [with_retries(partial(fetch, path)) for path in paths]
             if large:
                 self._remember_commit()
         return [Path(str(path)) for path in found]
@@ -181,7 +157,7 @@ class HubRepo:
             return peek_file(self.place(name), start, count)
         with self._explained():
             url = hf_hub_url(self._model.repo, name, revision=self._commit)
-            return _with_retries(partial(read_range, url, start, count))
+            return with_retries(partial(read_range, url, start, count))
 
     def _download_blobs(self, paths: Sequence[str]) -> None:
         """Puts large files where the Hub's client looks for them.
@@ -199,7 +175,7 @@ class HubRepo:
             for path in paths:
                 if not (place := self.place(path)).exists():
                     url = hf_hub_url(self._model.repo, path, revision=self._commit)
-                    file = _with_retries(partial(get_hf_file_metadata, url))
+                    file = with_retries(partial(get_hf_file_metadata, url))
                     blob = blobs / re.sub(r"[^\w-]", "_", str(file.etag))
                     wanted[place] = Download(path, url, blob, file.size or 0)
             missing = {each.blob: each for each in wanted.values() if not each.blob.exists()}
