@@ -168,3 +168,28 @@ def test_a_compiled_stage_says_that_it_needs_an_npu(folders, tmp_path, device):
     file.write_bytes(model.SerializeToString())
     with pytest.raises(FinbackError, match="prompt-processor is compiled for an NPU"):
         LLM(folder, device=device)
+
+
+@pytest.mark.parametrize("name", ["num_logits_to_keep", "logits_to_keep"])
+def test_a_graph_that_is_told_how_many_logits_to_keep(folders, native, tmp_path, name):
+    """As in transformers, the output layer reads hidden[:, -n:], which is every row for 0."""
+    folder = tiny.copy(folders[0], tmp_path / "out")
+    model, make = onnx.load(folder / "model.onnx", load_external_data=False), onnx.helper.make_node
+    model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, []))
+    head = model.graph.node.pop()
+    constants = {"zero": 0, "one": 1, "end": 1 << 62}
+    model.graph.node.extend(
+        [
+            *(make("Constant", [], [key], value_ints=[n]) for key, n in constants.items()),
+            make("Neg", [name], ["from"]),
+            make("Unsqueeze", ["from", "zero"], ["starts"]),
+            make("Slice", [head.input[0], "starts", "end", "one"], ["kept"]),
+            make("MatMul", ["kept", head.input[1]], head.output),
+        ]
+    )
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = name
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    llm = LLM(folder, max_num_batched_tokens=50)
+    assert llm.plan.runner == "onnxruntime"
+    assert said(llm, PROMPT[:70]) == said(native, PROMPT[:70])
+    assert abs(llm.logits(PROMPT[:70]) - native.logits(PROMPT[:70])).max() < 1e-3

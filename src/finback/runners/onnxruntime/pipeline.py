@@ -15,6 +15,7 @@ from finback.models.base import Config
 from finback.runners.onnxruntime.cache import HOST, Cache, CacheForm, Place
 
 _BRANCH = "use_cache_branch"  # of Optimum's merged decoders
+_KEEP = ("num_logits_to_keep", "logits_to_keep")  # how many of the last positions get logits
 
 
 class Pipeline:
@@ -40,12 +41,12 @@ class Pipeline:
         self._stored: dict[str, Any] = {}  # the outputs that later stages, or calls, read
 
     def call(
-        self, cache: Cache, tokens: Sequence[int], position: int, *, logits: bool
+        self, cache: Cache, tokens: Sequence[int], position: int, *, logits: int
     ) -> NDArray[Any]:
-        """Computes the tokens from this position on, and returns their logits if asked."""
+        """Computes the tokens from `position` on, and returns at least the last `logits` rows."""
         cache.prepare(position, len(tokens))
         name = self._settings.names["logits"]
-        self._stored |= self._managed(cache, tokens, position)
+        self._stored |= self._managed(cache, tokens, position, logits)
         for stage in self._settings.stages:
             is_head = stage.is_lm_head or self._outputs(stage) == [name]
             runs = stage.run_on_prompt if len(tokens) > 1 else stage.run_on_token_gen
@@ -99,7 +100,9 @@ class Pipeline:
         session.run_with_iobinding(binding, options)
         return dict(zip(outputs, binding.get_outputs(), strict=True))
 
-    def _managed(self, cache: Cache | None, tokens: Sequence[int], position: int) -> dict[str, Any]:
+    def _managed(
+        self, cache: Cache | None, tokens: Sequence[int], position: int, logits: int
+    ) -> dict[str, Any]:
         """The inputs that say what and where the tokens are, as far as the graphs take them."""
         names, window, end = self._settings.names, self._settings.window, position + len(tokens)
         mask = np.ones(end, np.bool_)
@@ -116,6 +119,7 @@ class Pipeline:
             names["total_sequence_length"]: cache.length if cache and self.form.shared else end,
             names["current_sequence_length"]: end,
             _BRANCH: position > 0,
+            **dict.fromkeys(_KEEP, max(logits, 1)),  # 0 would mean all
         }
         feeds = {}
         for name in values.keys() & self._ports.keys():
@@ -147,7 +151,7 @@ class Pipeline:
         return CacheForm(presents, port.dtype, *shape, place, shared, port.dims[2], context)
 
     def _check_inputs(self) -> None:
-        known: set[str] = {*self._managed(None, [0], 0), *self.form.presents}
+        known: set[str] = {*self._managed(None, [0], 0, 1), *self.form.presents}
         for stage in self._settings.stages:
             graph = self._graphs[stage.filename]
             listed: Mapping[str, object] = dict.fromkeys(stage.inputs or graph.inputs)

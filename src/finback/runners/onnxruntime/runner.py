@@ -66,7 +66,8 @@ class OnnxRuntimeRunner:
         for start, stop, padding in self._calls(first, len(cache.tokens), sorted(to_sample)):
             rows = [position for position in range(start, stop) if position in to_sample]
             tokens = cache.tokens[start:stop] + [self._pad] * padding
-            logits = self._pipeline.call(cache, tokens, start, logits=bool(rows))
+            kept = stop + padding - rows[0] if rows else 0
+            logits = self._pipeline.call(cache, tokens, start, logits=kept)
             for position in rows:
                 # Counted from the end, which also finds the only row of a pruned head.
                 row = logits[position - stop - padding]
