@@ -117,7 +117,8 @@ def test_it_has_the_logits_of_its_values(tiny_model, tmp_path, runner, form, cap
         ("gptq", {"group_size": 64}, "scales must be F16 of the shape"),
         ("gptq", {"bits": 3}, "bits should be 4 or 8"),
         ("awq", {"version": "gemv"}, "version should be"),
-        ("compressed", {"format": "float-quantized"}, "format should be"),
+        ("compressed", {"format": "marlin-24"}, "format should be"),
+        ("compressed", {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],
 )
 def test_a_config_that_is_wrong_or_of_another_form_is_refused(

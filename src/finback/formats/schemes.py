@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field
 
 from finback.errors import InputError
 from finback.files.documents import Document
@@ -35,20 +35,23 @@ def _checked_pattern(name: str) -> str:
 _Modules = Annotated[list[Annotated[str, AfterValidator(_checked_pattern)]], Field(default=[])]
 
 
+def _square(sides: list[int]) -> list[int]:
+    if sides not in ([side, side] for side in (0, 32, 64, 128, 256)):
+        raise ValueError("should be like [128, 128]")
+    return sides
+
+
+_SquareBlock = Annotated[list[int], AfterValidator(_square), Field(default=[0, 0])]
+_Weights = TypeVar("_Weights")
+
+
 class BlockFp8(Document):
     """FP8 with a scale for each square block, or for each row if it has no block size."""
 
     fmt: Literal["e4m3"] = "e4m3"
-    weight_block_size: list[int] = Field(default=[0, 0])
+    weight_block_size: _SquareBlock
     modules_to_not_convert: _Modules
     ignored_layers: _Modules
-
-    @field_validator("weight_block_size")
-    @classmethod
-    def _square(cls, sides: list[int]) -> list[int]:
-        if sides not in ([side, side] for side in (0, 32, 64, 128, 256)):
-            raise ValueError("should be like [128, 128]")
-        return sides
 
     @property
     def block(self) -> int:
@@ -178,43 +181,91 @@ class Gptq(PackedIntegers):
         return module == "lm_head" and not self.lm_head
 
 
-class _CompressedWeights(Document):
+class _CompressedIntegers(Document):
     num_bits: Literal[4, 8]
     type: Literal["int"] = "int"
-    strategy: Literal["group", "channel"] = "group"
+    strategy: Literal["group", "channel", "tensor"] = "group"
     group_size: _Group = 0
     symmetric: bool = True
     actorder: bool | str = False
 
 
-class _CompressedGroup(Document):
-    weights: _CompressedWeights
+class _CompressedFloats(Document):
+    num_bits: Literal[8]
+    strategy: Literal["channel", "tensor", "block"] = "tensor"
+    block_structure: _SquareBlock
+    symmetric: Literal[True] = True
 
 
-class CompressedTensors(PackedIntegers):
-    format: Literal["pack-quantized"]
-    config_groups: dict[str, _CompressedGroup] = Field(min_length=1, max_length=1)
+class _CompressedGroup(Document, Generic[_Weights]):
+    targets: _Modules
+    weights: _Weights
+
+
+class _CompressedTensors(Document, Generic[_Weights]):
+    """llm-compressor's config. Its settings for activations are ignored, as those stay wider."""
+
+    config_groups: dict[str, _CompressedGroup[_Weights]] = Field(min_length=1, max_length=1)
     ignore: _Modules
+    transform_config: dict[str, Any] = Field(default={}, max_length=0)  # Hadamard rotations
+
+    @property
+    def group(self) -> _CompressedGroup[_Weights]:
+        return next(iter(self.config_groups.values()))
+
+    def skips(self, module: str) -> bool:
+        targets = self.group.targets
+        is_target = not targets or "Linear" in targets or _is_listed(module, targets)
+        return not is_target or _is_listed(module, self.ignore)
+
+
+class CompressedIntegers(_CompressedTensors[_CompressedIntegers], PackedIntegers):
+    """compressed-tensors with integer weights, such as W4A16 and W8A8."""
+
+    format: Literal["pack-quantized", "int-quantized", "naive-quantized"]
 
     @property
     def layout(self) -> Layout:
-        [own] = (group.weights for group in self.config_groups.values())
-        group = own.group_size if own.strategy == "group" else 0
-        reordered = own.actorder in (True, "group", "dynamic")
-        return Layout("compressed", own.num_bits, group, own.symmetric, reordered)
+        weights = self.group.weights
+        group = weights.group_size if weights.strategy == "group" else 0
+        reordered = weights.actorder in (True, "group", "dynamic")
+        if self.format == "pack-quantized":
+            return Layout("compressed", weights.num_bits, group, weights.symmetric, reordered)
+        return Layout("int8", 8, group, weights.symmetric, reordered)  # a byte even for 4 bits
 
-    def skips(self, module: str) -> bool:
-        return _is_listed(module, self.ignore)
+
+class CompressedFp8(_CompressedTensors[_CompressedFloats]):
+    """compressed-tensors with FP8 weights, scaled per tensor, per channel or per block."""
+
+    format: Literal["float-quantized", "naive-quantized"]
+
+    @property
+    def block(self) -> int:
+        weights = self.group.weights
+        return weights.block_structure[0] if weights.strategy == "block" else 0
+
+    def encoding(self, tensor: str) -> Encoding | None:
+        module = tensor.removesuffix(".weight")
+        return None if module.endswith(_EMBEDDING) or self.skips(module) else Fp8(self.block)
 
 
-Scheme = BlockFp8 | Mxfp4Experts | Quark | PackedIntegers
+def _has_float_weights(settings: Mapping[str, Any]) -> bool:
+    match settings.get("config_groups"):
+        case dict(groups) if groups:
+            match next(iter(groups.values())):
+                case {"weights": {"type": "float"}}:
+                    return True
+    return False
+
+
+Scheme = BlockFp8 | Mxfp4Experts | Quark | PackedIntegers | CompressedFp8
 _SCHEMES: dict[str, type[Scheme]] = {
     "fp8": BlockFp8,
     "mxfp4": Mxfp4Experts,
     "quark": Quark,
     "awq": Awq,
     "gptq": Gptq,
-    "compressed-tensors": CompressedTensors,
+    "compressed-tensors": CompressedIntegers,
 }
 
 
@@ -239,6 +290,8 @@ def read_scheme(config: Mapping[str, Any], origin: object) -> Scheme | None:
             " which is not supported. Open the original model, which Finback quantises itself, or"
             " its GGUF, AWQ, GPTQ, FP8 or MXFP4 form."
         )
+    if scheme is CompressedIntegers and _has_float_weights(settings):
+        scheme = CompressedFp8
     origin = f"{origin}: quantization_config"
     return scheme.parse(settings | {"origin": origin}, origin)
 
