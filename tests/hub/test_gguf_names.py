@@ -10,6 +10,7 @@ from support.shell import finback
 
 from finback import LLM, InputError, SamplingParams
 from finback.formats.gguf import shards
+from finback.hub.ollama import OllamaModel
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,11 @@ def answer(model, **params):
         ("BF16", "BF16/m-BF16-00001-of-00002.gguf"),
         ("IQ1_S", "m-UD-IQ1_S.gguf"),
         ("m-q2_k_l.gguf", "m-Q2_K_L.gguf"),
+        ("fp16", "m.f16.GGUF"),
+        ("F32", "m-fp32.gguf"),
+        ("UD-TQ1_0", "m-UD-TQ1_0.gguf"),
+        ("tq1_0", "m-UD-TQ1_0.gguf"),
+        ("Q1_0", None),
         ("Q8_0", None),
     ],
 )
@@ -59,6 +65,7 @@ def test_a_tag_picks_one_quantisation(tag, wanted):
         "imatrix.gguf",
         "mtp-m-Q8_0.gguf",
     ]
+    files += ["m-UD-TQ1_0.gguf", "m-fp32.gguf"]
     files += ["m-UD-IQ1_S.gguf", *(f"BF16/m-BF16-0000{i}-of-00002.gguf" for i in (1, 2))]
     assert shards.matching(shards.models_in(files), tag) == ([wanted] if wanted else [])
 
@@ -90,7 +97,6 @@ def test_ollamas_models_with_their_settings(file, user, tmp_path, monkeypatch):
         store, "deepseek-r1:7b", file, params=json.dumps(settings), system="Be brief."
     )
     gguf_files.add_to_ollama(store, "me/own:latest", file, template="{{ .Prompt }}")
-    gguf_files.add_to_ollama(store, "tuned:latest", file, adapter="x")
     llm = LLM("DeepSeek-R1:7B")
     assert llm.requests.sampling(SamplingParams()).temperature == 0.3
     assert llm.tokenizer.marker_ids["<｜User｜>"] in llm.model.end_tokens
@@ -98,7 +104,6 @@ def test_ollamas_models_with_their_settings(file, user, tmp_path, monkeypatch):
     assert answer("deepseek-r1:7b") == "Yes"
     assert answer("deepseek-r1:7b", stop="x") == answer("me/own") == "Yes indeed"
     causes = {
-        "tuned": "LoRA",
         "deepseek-r1:32b-qwen-distill-q8_0": "that model is r1-32b",
         "me:7b": "one of Ollama's",
     }
@@ -108,6 +113,40 @@ def test_ollamas_models_with_their_settings(file, user, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "elsewhere"))
     with pytest.raises(InputError, match="that model is r1-7b"):
         LLM("deepseek-r1:7b")
+
+
+@pytest.mark.parametrize("stored", ["thinker:1.5b-q8_0", "Me/Thinker:1.5B-Q8_0"])
+def test_an_ollama_name_is_found_in_any_letter_case(file, user, stored):
+    gguf_files.add_to_ollama(user / ".ollama/models", stored, file)
+    for name in (stored.upper(), stored.lower(), stored.title()):
+        assert LLM(name, lazy=True).model.checkpoint.name == stored
+
+
+@pytest.mark.parametrize("form", ["link", "copy", "list", "inline list"])
+def test_ollamas_manifests_v2(file, user, form):
+    store = user / ".ollama/models"
+    older = gguf_files.add_to_ollama(store, "thinker:1b", file, system="New.")
+    document = json.loads(older.read_bytes())
+    gguf_files.add_to_ollama(store, "thinker:1b", file, system="Old.")
+    if "list" in form:
+        own = {"digest": gguf_files.add_blob(store, json.dumps(document).encode())}
+        absent = {"digest": "sha256:" + "0" * 64}
+        entries = [absent | {"runner": "mlx"}, absent | {"runner": "llamacpp"}]
+        entries.append((document if "inline" in form else own) | {"runner": "ggml"})
+        document = {"schemaVersion": 2, "manifests": entries}
+    blob = gguf_files.add_blob(store, json.dumps(document).encode()).replace(":", "-")
+    for tag in ("1b", "latest"):
+        (named := store / "manifests-v2/ollama.com/library/thinker" / tag).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        if form == "copy":
+            put(store / "blobs" / blob, named)
+        else:
+            named.symlink_to(f"../../../../blobs/{blob}")
+    assert list(map(str, OllamaModel.all())) == ["thinker:1b", "thinker:latest"]
+    for name in ("thinker:1b", "Thinker", "ollama.com/library/thinker:1b"):
+        assert LLM(name, lazy=True).model.checkpoint.generation.system == "New."
+    assert answer("thinker") == "Yes indeed"
 
 
 def test_the_list_shows_each_store_and_nothing_in_one_ever_changes(file, user, tmp_path):

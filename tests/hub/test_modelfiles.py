@@ -60,6 +60,25 @@ def test_go_templates_render_as_in_go(llm, source, text):
     assert JinjaTemplate(to_jinja(source), llm.tokenizer).render(CHAT) == text
 
 
+def test_go_templates_see_tools_and_efforts_as_ollamas_gpt_oss_template_needs():
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = """{{ if and .IsThinkSet .Think }}[{{ .ThinkLevel }}]{{ end }}
+{{- range .Tools }}{{ range $name, $p := .Function.Parameters.Properties }}
+{{- $name }}:{{ $p | toTypeScriptType }}:{{ if $p.Type }}{{ len $p.Type }}{{ index $p.Type 0 }}
+{{- end }};{{ end }}{{ end }}
+{{- range .Messages }}{{ .ToolName }}{{ .Content }}{{ end }}"""
+    properties = {"a": {"type": "integer"}, "b": {"type": ["array", "null"]}}
+    properties["c"] = {"anyOf": [{"type": "string"}, {}]}
+    tool = {"function": {"name": "add", "parameters": {"properties": properties}}}
+    call = {"id": "1", "function": {"name": "add", "arguments": {}}}
+    chat = [CHAT[1], CHAT[2] | {"tool_calls": [call]}]
+    chat.append({"role": "tool", "tool_call_id": "1", "content": "=3"})
+    variables = {"tools": [tool], "enable_thinking": True, "reasoning_effort": "high"}
+    [text], _ = render_jinja_template([chat], chat_template=to_jinja(template), **variables)
+    assert text == "[high]a:number:1integer;b:any[] | null:2array;c:string | any:;QAadd=3"
+
+
 def test_a_template_of_its_own_is_used_with_its_system_prompt_once(create):
     llm = create(template="{{ .System }}<｜User｜>Say: {{ .Prompt }}<｜Assistant｜>", system="Be.")
     assert prompt(llm) == "Be.<｜User｜>Say: Q<｜Assistant｜>"

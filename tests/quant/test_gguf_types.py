@@ -26,7 +26,9 @@ def both(kind):
     )
 
 
-@pytest.fixture(params=[Type(i) for i in (*RECORD_TYPES, *CODEBOOKS)], ids=lambda kind: kind.name)
+@pytest.fixture(
+    params=[kind for kind in Type if kind in RECORD_TYPES | CODEBOOKS], ids=lambda kind: kind.name
+)
 def kind(request):
     return request.param
 

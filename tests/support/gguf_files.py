@@ -44,6 +44,11 @@ def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_t
     keys = {"general.architecture": name} | keys | _vocabulary(folder, config)
     if edit:
         edit(keys, tensors)
+    return save(path, keys, tensors, kind, shard_tensors)
+
+
+def save(path, keys, tensors, kind=Type.F32, shard_tensors=0):
+    """Writes matrices as `kind`. A tensor of bytes is taken to be MXFP4 records already."""
     writer = gguf.GGUFWriter(
         path, keys.pop("general.architecture"), split_max_tensors=shard_tensors
     )
@@ -51,10 +56,11 @@ def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_t
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for own, values in tensors.items():
         is_matrix = values.ndim > 1 and "gate_inp" not in own and own.endswith("weight")
-        stored = kind if is_matrix else Type.F32
-        writer.add_tensor(
-            own, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored
-        )
+        stored, values = kind if is_matrix else Type.F32, np.ascontiguousarray(values)
+        if values.dtype == np.uint8:
+            writer.add_tensor(own, values, raw_dtype=Type.MXFP4)
+        else:
+            writer.add_tensor(own, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -137,7 +143,7 @@ def _vocabulary(folder, config):
     return keys | {"tokenizer.chat_template": settings["chat_template"]}
 
 
-def _their_name(name, architecture, layers):
+def their_name(name, architecture, layers):
     names = gguf.get_tensor_name_map(
         gguf.MODEL_ARCH[architecture.upper().replace("-", "_")], layers
     )
@@ -146,7 +152,7 @@ def _their_name(name, architecture, layers):
     return names.get_name(name, try_suffixes=(".weight", ".bias"))
 
 
-def _permuted(values, name, config, architecture):
+def permuted(values, name, config, architecture):
     """For each of a file's rows, the original's."""
     if architecture not in ("llama", "smollm3") or not re.search(r"\.[qk]_proj", name):
         return np.arange(len(values))
@@ -169,7 +175,7 @@ def _unstacked(tensors):
 def _their_tensors(tensors, config, architecture, old_latents):
     found, experts = {}, {}
     for name, values in _unstacked(tensors):
-        if not (theirs := _their_name(name, architecture, config["num_hidden_layers"])):
+        if not (theirs := their_name(name, architecture, config["num_hidden_layers"])):
             continue  # an MTP layer's
         if expert := re.search(r"experts\.(\d+)", name):
             experts.setdefault(theirs, {})[int(expert[1])] = values
@@ -181,7 +187,7 @@ def _their_tensors(tensors, config, architecture, old_latents):
                 theirs.replace("kv_b", "v_b"): own,
             }
         else:
-            found[theirs] = values[_permuted(values, name, config, architecture)]
+            found[theirs] = values[permuted(values, name, config, architecture)]
     return found | {name: np.stack([e[i] for i in sorted(e)]) for name, e in experts.items()}
 
 
@@ -197,7 +203,7 @@ def restore(file, config, tensors):
         return gguf.dequantize(stored[name].data, stored[name].tensor_type)
 
     for name, target in _unstacked(tensors):
-        if not (theirs := _their_name(name, architecture, config["num_hidden_layers"])):
+        if not (theirs := their_name(name, architecture, config["num_hidden_layers"])):
             continue
         if expert := re.search(r"experts\.(\d+)", name):
             target[:] = values(theirs)[int(expert[1])]
@@ -205,7 +211,7 @@ def restore(file, config, tensors):
             keys, own = (values(theirs.replace("kv_b", half)) for half in ("k_b", "v_b"))
             target[:] = np.concatenate([keys.swapaxes(1, 2), own], 1).reshape(target.shape)
         else:
-            target[_permuted(target, name, config, architecture)] = values(theirs)
+            target[permuted(target, name, config, architecture)] = values(theirs)
 
 
 def dequantized(folder, file, target):
@@ -215,26 +221,24 @@ def dequantized(folder, file, target):
     return target
 
 
-def add_to_ollama(store, name, file, **layers):
-    """Each further layer is its kind and its text."""
+def add_blob(store, data):
+    digest = hashlib.sha256(data).hexdigest()
     (store / "blobs").mkdir(parents=True, exist_ok=True)
+    (store / "blobs" / f"sha256-{digest}").write_bytes(data)
+    return f"sha256:{digest}"
+
+
+def add_to_ollama(store, name, file, **layers):
+    """Adds a model with more layers, each a text or a file by its kind. Returns the manifest."""
     listed = []
-    for kind, data in {
-        "model": file.read_bytes(),
-        **{k: v.encode() for k, v in layers.items()},
-    }.items():
-        digest = hashlib.sha256(data).hexdigest()
-        (store / "blobs" / f"sha256-{digest}").write_bytes(data)
-        listed.append(
-            {
-                "mediaType": f"application/vnd.ollama.image.{kind}",
-                "digest": f"sha256:{digest}",
-                "size": len(data),
-            }
-        )
+    for kind, content in {"model": file, **layers}.items():
+        data = content.encode() if isinstance(content, str) else content.read_bytes()
+        entry = {"mediaType": f"application/vnd.ollama.image.{kind}", "size": len(data)}
+        listed.append(entry | {"digest": add_blob(store, data)})
     names = name.replace(":", "/").split("/")
     manifest = store.joinpath(
         "manifests", *["registry.ollama.ai", "library"][: 4 - len(names)], *names
     )
     manifest.parent.mkdir(parents=True, exist_ok=True)
     tiny.write_json(manifest, {"schemaVersion": 2, "layers": listed})
+    return manifest

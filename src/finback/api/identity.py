@@ -29,6 +29,8 @@ def identity(model: Model) -> str:
         cache if cache == "int8" else bool(cache),
         chosen,
     ]
+    if model.checkpoint.adapter_files:
+        parts.append(fingerprint(model.checkpoint.adapter_files))
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 

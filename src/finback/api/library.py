@@ -48,7 +48,7 @@ def list_models() -> list[LocalModel]:
         holding.store, holding.downloaded = stored.store, stored.size
         try:
             chosen = plan(checkpoint := stored.open(), LoadOptions(), hardware)
-            by_checkpoint[checkpoint.name], holding.refusal = holding, chosen.refusal or None
+            by_checkpoint[checkpoint.cache_name], holding.refusal = holding, chosen.refusal or None
             holding.memory = holding.memory or replace(chosen.size, mapped=False).least_memory
         except FinbackError as error:
             holding.refusal = str(error)

@@ -111,6 +111,9 @@ class Conventions:
             if (one := self._around_calls(1, as_text)) and self._is_parsable(CallMarkup(*one)):
                 two = self._around_calls(2, as_text)
                 return Calls(CallMarkup(*(two or one)), as_text)
+        # Ollama's gpt-oss template orders a call's header otherwise, which the format also reads.
+        if self._format.lists_tools and _ARGUMENTS["probe_key"] in self._with_calls(1, False):
+            return Calls(self._format.calls, as_text=False)
         return None
 
     def always_writes(self, system: str) -> bool:

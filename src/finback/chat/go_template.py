@@ -29,6 +29,15 @@ def _printf(arguments: list[str]) -> str:
     return " ~ ".join(part for pair in pairs for part in pair)
 
 
+def _as_list(operand: str) -> str:
+    """In Go, a tool parameter's .Type is a list even where its JSON holds one string."""
+    return (
+        f"([{operand}] if {operand} is string else {operand})"
+        if operand.endswith('["type"]')
+        else operand
+    )
+
+
 _Function = Callable[[list[str]], str]
 _COMPARISONS = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FUNCTIONS: dict[str, _Function] = {
@@ -36,29 +45,41 @@ _FUNCTIONS: dict[str, _Function] = {
     "or": " or ".join,
     "not": lambda x: f"not {x[0]}",
     "eq": lambda x: f"{x[0]} in [{', '.join(x[1:])}]",
-    "len": lambda x: f"{x[0]} | length",
-    "index": lambda x: x[0] + "".join(f"[{key}]" for key in x[1:]),
+    "len": lambda x: f"{_as_list(x[0])} | length",
+    "index": lambda x: _as_list(x[0]) + "".join(f"[{key}]" for key in x[1:]),
     "slice": lambda x: f"{x[0]}[{':'.join([*x[1:], '', ''][:2])}]",
     "json": lambda x: f"{x[0]} | tojson(separators=(',', ':'))",
     "printf": _printf,
+    "toTypeScriptType": lambda x: f"typescript({x[0]})",
     "currentDate": lambda _: "strftime_now('%Y-%m-%d')",
     **{name: f" {sign} ".join for name, sign in _COMPARISONS.items()},
 }
 
 # Like Ollama, it joins the turns of one speaker, and all system messages.
 _PRELUDE = """\
-{%- set v = namespace(messages=[], system='', prompt='', response='') -%}
+{%- set v = namespace(messages=[], calls=[], system='', prompt='', response='') -%}
 {%- macro show(x) -%}
   {{- x if x is string else '' if x is undefined else x | tojson(separators=(',', ':')) -}}
 {%- endmacro -%}
+{%- macro typescript(p) -%}
+  {%- set names = {'string': 'string', 'number': 'number', 'integer': 'number', 'null': 'null',
+    'boolean': 'boolean', 'array': 'any[]', 'object': 'Record<string, any>'} -%}
+  {%- for each in p.anyOf or ([p.type] if p.type is string else p.type or ['']) -%}
+    {{- ' | ' if not loop.first }}{{ typescript(each) if p.anyOf else names.get(each, 'any') -}}
+  {%- endfor -%}
+{%- endmacro -%}
 {%- for m in messages -%}
+  {%- set v.calls = v.calls + (m.tool_calls or []) -%}
+  {%- set call = v.calls | selectattr('id', '==', m.tool_call_id) | list | last -%}
+  {%- set m = dict(m, name=call.function.name) if call and not m.name else m -%}
   {%- if v.messages and v.messages[-1].role == m.role != 'tool' -%}
     {%- set last = v.messages[-1] -%}
     {%- set joined = dict(last, content=last.content ~ '\\n\\n' ~ m.content) -%}
     {%- set v.messages = v.messages[:-1] + [joined] -%}
   {%- else -%}{%- set v.messages = v.messages + [m] -%}{%- endif -%}
 {%- endfor -%}
-{%- set shared = {'think': enable_thinking, 'is_think_set': not enable_thinking} -%}
+{%- set shared = {'think': enable_thinking, 'think_level': reasoning_effort or '',
+  'is_think_set': reasoning_effort or not enable_thinking} -%}
 """
 _WHOLE_CHAT = """\
 {%- set systems = messages | selectattr('role', '==', 'system') | map(attribute='content') -%}

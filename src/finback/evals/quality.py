@@ -50,7 +50,7 @@ def measure_quality(
             f"{model.checkpoint.name} has no unquantised self to compare with. Name its source "
             "with --reference."
         )
-    names = ("threads", "load_format", "device", *(() if beside else ("revision",)))
+    names = ("threads", "load_format", "device", "lora", *(() if beside else ("revision",)))
     same = {name: getattr(model.options, name) for name in names}
     source = (
         Model(open_checkpoint(beside, ModelOptions(**same)), ModelOptions()) if beside else model

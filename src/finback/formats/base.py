@@ -1,5 +1,6 @@
 """The Checkpoint, which every file format is read into, and the lazy weights that it holds."""
 
+import hashlib
 import logging
 import math
 import re
@@ -145,6 +146,15 @@ class Checkpoint:
     format: str = "safetensors"
     onnx_only_reason: str | None = None  # why only ONNX Runtime can run this ONNX graph
     provider: str | None = None  # the execution provider that it was built for, if not the CPU
+    adapter_files: tuple[Path, ...] = ()  # of the LoRA adapters that are merged into the weights
+
+    @property
+    def cache_name(self) -> str:
+        """The name of its packed copies and other cache files, which differs for each adapter."""
+        if not self.adapter_files:
+            return self.name
+        digest = hashlib.sha256(ascii(self.adapter_files).encode()).hexdigest()
+        return f"{self.name}/lora-{digest[:8]}"
 
     def weights(self, wanted: Shapes, mtp: tuple[str, ...] = ()) -> Weights:
         """Opens the weights, and checks their names and shapes against `wanted`.

@@ -10,6 +10,7 @@ from pydantic import Field
 from finback.errors import InputError
 from finback.files.documents import Document, read_object
 from finback.formats.base import Checkpoint, Selection, Shapes, Weights, fingerprint
+from finback.formats.lora import PEFT_CONFIG
 from finback.formats.packed_integers import join_packed
 from finback.formats.scaled import join_scales
 from finback.formats.schemes import PackedIntegers, Scheme, read_scheme, stored_precision
@@ -33,6 +34,8 @@ class _Index(Document):
 
 def read(source: Source, selection: Selection) -> Checkpoint:
     has_weights, source = holds(source, selection), Subfolder(source, selection.within)
+    if PEFT_CONFIG in source.files and not has_weights:
+        raise InputError(f"{source.name} is a LoRA adapter. Open its base model, with --lora.")
     for name in () if has_weights else sorted(source.files):
         refuse_pickle(f"{source.name}/{name}")
     for name in ("config.json", tokenizer_file(source)):

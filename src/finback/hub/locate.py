@@ -1,4 +1,4 @@
-"""From what the user typed to a checkpoint."""
+"""Resolves a model's name to a folder, a file, Ollama's store or the Hub, and opens it."""
 
 import difflib
 import os
@@ -8,14 +8,16 @@ from pathlib import Path
 
 from finback.errors import FinbackError, InputError
 from finback.files.documents import read_object
-from finback.formats import safetensors
+from finback.formats import lora, safetensors
 from finback.formats.base import Checkpoint, Selection
+from finback.formats.gguf import model as gguf
 from finback.formats.gguf import shards
 from finback.formats.gguf.container import MAGIC
 from finback.formats.source import Folder, NamedFiles, Source, Subfolder, fetch_optional, peek_file
 from finback.hub import dummy, lm_studio
 from finback.hub.catalog import CATALOG, Entry
 from finback.hub.formats import FORMATS, is_whole, read_checkpoint
+from finback.hub.lora import with_adapter
 from finback.hub.ollama import OllamaModel, short_name_for
 from finback.hub.repo import HubId, HubRepo
 from finback.options import ModelOptions
@@ -30,12 +32,15 @@ def open_checkpoint(
     format: str | None = None,
     refresh: bool = False,
 ) -> Checkpoint:
-    """The Hub is asked only if the cache falls short, or to refresh. `format` is the one to take
-    of several."""
+    """Opens a model by any of its names, with `options.lora` merged in.
+
+    The Hub is asked only if the cache lacks a file, or if `refresh` is set. `format` picks one file
+    format where a folder holds several.
+    """
     options = options or ModelOptions()
     entry = CATALOG.get(model.lower()) if isinstance(model, str) else None
     if entry and options.load_format == "dummy":
-        return replace(dummy.dummy_checkpoint(entry), location=str(model))
+        return _with_lora(replace(dummy.dummy_checkpoint(entry), location=str(model)), options)
     place, overlay = resolve(model), getattr(options, "genai_overlay", None)
     selection = Selection("", options.device, options.precision, format, overlay)
     if isinstance(place, HubId) and not (options.revision or refresh):
@@ -52,13 +57,15 @@ def open_checkpoint(
     else:
         checkpoint = _open_local(place, selection)
     checkpoint = replace(checkpoint, location=place if isinstance(place, Path) else str(model))
-    return dummy.with_random_weights(checkpoint) if options.load_format == "dummy" else checkpoint
+    if options.load_format == "dummy":
+        checkpoint = dummy.with_random_weights(checkpoint)
+    return _with_lora(checkpoint, options)
 
 
 def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpoint:
-    """A model's shapes alone, with random weights. `model` may also be a config.json."""
+    """Opens only a model's config, for planning. `model` may also be the path of a config.json."""
     if isinstance(model, str) and (entry := CATALOG.get(model.lower())) and not options.revision:
-        return replace(dummy.dummy_checkpoint(entry), name=entry.repo)
+        return _with_lora(replace(dummy.dummy_checkpoint(entry), name=entry.repo), options)
     is_config = os.fspath(model).endswith(".json") and Path(model).is_file()
     place = Path(model) if is_config else resolve(model)
     file: Path | None
@@ -71,16 +78,16 @@ def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpo
         if not (file := fetch_optional(source, "config.json")):
             raise InputError(f"{model} has no config.json, which a plan is made from.")
     checkpoint = dummy.dummy_checkpoint(Entry(str(file), read_object(file)))
-    return replace(checkpoint, name=os.fspath(model))
+    return _with_lora(replace(checkpoint, name=os.fspath(model)), options)
 
 
 def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
-    """A short name, else a folder or file that exists, else one of Ollama's, else a Hub id."""
+    """Tries `model` as a short name, a local path, one of Ollama's names, and then a Hub id."""
     if isinstance(model, str) and model.lower() in CATALOG:
         return HubId(CATALOG[model.lower()].repo)
     text = os.fspath(model)
     path = Path(text).expanduser()
-    # Unlike Path's, these do not raise on a name that is too long.
+    # Unlike Path's methods, these do not raise on a name that is too long.
     is_folder, is_file = os.path.isdir, os.path.isfile
     if text and is_folder(path):
         return path.resolve()
@@ -101,6 +108,39 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
     raise _unknown(text)
 
 
+def _with_lora(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
+    if options.lora is None:
+        return checkpoint
+    return with_adapter(checkpoint, _open_adapter(os.fspath(options.lora)))
+
+
+def _open_adapter(name: str) -> lora.Adapter:
+    """Reads a LoRA adapter from a GGUF file, PEFT's folder or a file in it, or the Hub."""
+    path = Path(name).expanduser()
+    if os.path.isfile(path) and _is_gguf_file(path):  # noqa: PTH113 - Path's raises on a long name
+        return _read_adapter(NamedFiles(path.parent, [path.name]), Selection(path.name))
+    if name and os.path.exists(path):  # noqa: PTH110
+        if path.is_file() and path.name not in (lora.PEFT_CONFIG, lora.PEFT_WEIGHTS):
+            raise InputError(f"{name} is not a GGUF file. Give --lora the adapter's PEFT folder.")
+        return _read_adapter(Folder(path if path.is_dir() else path.parent), Selection())
+    if not (place := HubId.parse(name)):
+        raise InputError(f"--lora {name!r:.200} is not a folder, a file or a Hub id. Check it.")
+    selection = Selection(place.subfolder, tag=place.tag)
+    if cached := place.cached(None):
+        with suppress(InputError):
+            return _read_adapter(cached, selection)
+    return _read_adapter(HubRepo(place, None), selection)
+
+
+def _read_adapter(source: Source, selection: Selection) -> lora.Adapter:
+    folder = Subfolder(source, selection.within)
+    if (selection.tag or lora.PEFT_WEIGHTS not in folder.files) and (
+        selection.within in source.files or gguf.holds(source, selection)
+    ):
+        return lora.read_gguf(gguf.GgufModel(source, selection))
+    return lora.read_peft(folder)
+
+
 def _unknown(text: str) -> InputError:
     if shards.is_named_gguf(text):
         return InputError(f"There is no file {text}. Check the path.")
@@ -115,14 +155,14 @@ def _unknown(text: str) -> InputError:
 
 
 def _copy_here(place: HubId) -> Path | OllamaModel | None:
-    """Of a GGUF repository, the file that another tool has downloaded already."""
+    """Returns LM Studio's or Ollama's copy of a GGUF file from the Hub, if there is one."""
     if place.subfolder or not (place.tag or "gguf" in place.repo.lower()):
         return None
     return lm_studio.find(place.repo, place.tag) or OllamaModel.find(f"hf.co/{place}")
 
 
 def _source_of(place: HubId | Path | OllamaModel, revision: str | None) -> Source | None:
-    """None if it can only be GGUF."""
+    """Returns the folder that should hold config.json, or None if the model must be GGUF."""
     if isinstance(place, Path):
         return None if _is_gguf_file(place) else Folder(place)
     if (
@@ -161,7 +201,7 @@ def _open_from_hub(
     try:
         repo = HubRepo(place, revision)
     except FinbackError:
-        # What is here in another format says better why the Hub was needed.
+        # If safetensors are cached, the planner can say why they do not suit, which helps more.
         if not (cached and safetensors.is_whole(cached, selection)):
             raise
         return FORMATS["safetensors"].read(cached, selection)

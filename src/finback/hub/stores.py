@@ -37,7 +37,7 @@ def stored_models() -> Iterator[Stored]:
     for model in OllamaModel.all():
         size = 0
         with suppress(InputError, OSError):  # opening it says why
-            size = sum(blob.stat().st_size for blob in model.blobs().values())
+            size = sum(blob.stat().st_size for _, blob in model.blobs())
         yield Stored(str(model), "Ollama", size, model.checkpoint)
     for repo, root in lm_studio.repositories().items():
         yield from _gguf_models(NamedFiles(root, list(Folder(root).files), repo), "LM Studio")

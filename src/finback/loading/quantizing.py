@@ -53,7 +53,7 @@ def with_quantizer(
     if recipe.quantizer == "gptq":
         from finback.loading.calibration.gptq import targets_of
 
-        file = CacheFile(checkpoint.name, f"{recipe}{'-rotated' * rotates}-codes")
+        file = CacheFile(checkpoint.cache_name, f"{recipe}{'-rotated' * rotates}-codes")
         source = partial(weighted, targets_of(graph, recipe.encoding)) if rotates else stored
         return _calibrated(file, source, Model(checkpoint, options), graph, threads)
     weights = stored()

@@ -74,6 +74,8 @@ def with_family(stored: Checkpoint) -> Checkpoint:
 
 def from_gguf(file: GgufModel) -> Checkpoint:
     """Has the family of a GGUF model translate its keys, tensors and vocabulary."""
+    if "adapter.type" in file.header.keys:
+        raise InputError(f"{file.origin} is a LoRA adapter. Open its base model, with --lora.")
     if not (family := GGUF_FAMILIES.get(file.architecture)):
         raise InputError(
             f"{file.origin} has the architecture {file.architecture!r:.60}, but this version runs "

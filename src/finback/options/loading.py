@@ -35,6 +35,9 @@ class ModelOptions(Options):
         "CPU threads. Default: the fast physical cores that may be used.", ge=1, le=1024
     )
     revision: str | None = option("A branch, tag or commit on the Hub.")
+    lora: str | None = option(
+        "A LoRA adapter to merge into the weights: a PEFT folder or Hub id, or a GGUF file."
+    )
     chat_template: str | None = option(
         "A template in place of the model's: a file, Jinja text, or text with {input}."
     )

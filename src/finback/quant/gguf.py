@@ -70,7 +70,19 @@ def _small(name: str, record: int, tiles: str, codes: Field) -> RecordType:
     )
 
 
-# By their ids.
+def _mxfp4(codes: Field) -> RecordType:
+    return RecordType(
+        precision="MXFP4",
+        record=17,
+        tiles="mxfp4",
+        codes=codes,
+        factor=at(0, 8),
+        table=_E2M1,
+        gain=0.5,
+    )
+
+
+# By GGML type id.
 RECORD_TYPES = {
     2: _small("Q4_0", 18, "int4", at(_nibbles(2), 4)),
     3: _small("Q4_1", 20, "int4_min", at(_nibbles(4), 4)),
@@ -115,13 +127,7 @@ RECORD_TYPES = {
         steps=_less_32(32 + 4 * _G, 16 + 2 * _G),
         table=_IQ4,
     ),
-    39: RecordType(
-        precision="MXFP4",
-        record=17,
-        tiles="mxfp4",
-        codes=at(_nibbles(1), 4),
-        factor=at(0, 8),
-        table=_E2M1,
-        gain=0.5,
-    ),
+    39: _mxfp4(at(_nibbles(1), 4)),
+    # Ollama's first gpt-oss files reuse this retired id for MXFP4 with adjacent nibbles in order.
+    4: _mxfp4(at(8 + 4 * _J, 4)),
 }

@@ -13,7 +13,9 @@ log = logging.getLogger(__name__)
 
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"mmproj|imatrix[^/]*$|(^|/)(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
-_QUANTISATION = re.compile(r"(?i)(?<![a-z0-9])((UD-)?(I?Q\d\w*|B?F16|F32|MXFP4\w*))(?![a-z0-9])")
+_QUANTISATION = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?(?:16|32)|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE
+)
 _USUAL = ("Q4_K_M", "Q8_0")
 
 
@@ -39,17 +41,21 @@ def models_in(files: Collection[str]) -> list[str]:
 
 
 def quantisation(name: str) -> str:
-    """As its file's name gives it."""
+    """Returns the quantisation that a file's name ends with, such as Q4_K_M, or an empty string."""
     found = _QUANTISATION.findall(name)
-    return str(found[-1][0]).upper() if found else ""
+    return _canonical(found[-1]) if found else ""
 
 
 def matching(models: list[str], tag: str) -> list[str]:
-    """A tag is a quantisation, or a file's name. Q2_K is not Q2_K_L, nor F16 BF16."""
-    tag = tag.upper()
-    named = [n for n in models if tag in (n.upper(), n.upper().rpartition("/")[2])]
-    exact = [n for n in models if quantisation(n) == tag]
-    return named or exact or [n for n in models if quantisation(n) == f"UD-{tag}"]
+    """Returns the models with `tag` as their whole file name or their whole quantisation."""
+    named = [n for n in models if tag.upper() in (n.upper(), n.upper().rpartition("/")[2])]
+    exact = [n for n in models if quantisation(n) == _canonical(tag)]
+    return named or exact or [n for n in models if quantisation(n) == f"UD-{_canonical(tag)}"]
+
+
+def _canonical(tag: str) -> str:
+    """Ollama and Qwen write fp16 where llama.cpp writes F16."""
+    return re.sub(r"^FP(?=16|32)", "F", tag.upper())
 
 
 def choose(source: Source, within: str, tag: str, *, quietly: bool = False) -> str:

@@ -43,7 +43,8 @@ def lazy_imatrix(checkpoint: Checkpoint, graph: Graph, weights: Weights, threads
         blocks = [*sections.sections(graph), sections.last_section(graph)]
         shapes = {v.name: (2, 4 * v.width) for block in blocks for v in _inputs(block)}
         make = partial(_measure, checkpoint, graph, blocks, weights, threads)
-        file, source = CacheFile(checkpoint.name, "imatrix"), f"{weights.fingerprint} {identity()}"
+        file = CacheFile(checkpoint.cache_name, "imatrix")
+        source = f"{weights.fingerprint} {identity()}"
         return read_header(file.ensure(source, shapes, make, "Calibrating"))[0]
 
     def moments(value: Value) -> Moments:

@@ -65,7 +65,10 @@ class NativeBackend(GraphBackend):
             embed, *rest = graph.nodes
             embedding = weights[embed.params[0].name]
             graph = graph.with_nodes([Input(embed.out, ()), *rest])
-        name, variant = plan.checkpoint.name, plan.precision + ("" if plan.recipe else "-stored")
+        name, variant = (
+            plan.checkpoint.cache_name,
+            plan.precision + ("" if plan.recipe else "-stored"),
+        )
         streamed = plan.size.weights > _CACHED_BYTES
         new_runner = partial(
             NativeRunner,

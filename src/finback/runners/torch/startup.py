@@ -38,7 +38,8 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
     ):
         wanted = {(param.name, param.encoding) for node in joined.nodes for param in node.params}
         variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
-        weights = quantized_once(CacheFile(name, variant), weights, wanted, plan.threads)
+        file = CacheFile(plan.checkpoint.cache_name, variant)
+        weights = quantized_once(file, weights, wanted, plan.threads)
     try:
         (runner, *mtp), specs = _runners(plan, weights, graphs)
     except torch.OutOfMemoryError:
