@@ -196,7 +196,7 @@ def main() -> None:
     llm = LLM(MODEL, threads=threads)
     file = converted(MODEL, resolve(MODEL).cached(None).root, QUANTIZATION)
     commands, on_gguf = peers(llm, file, threads, arguments.ik), LLM(file, threads=threads)
-    usual = llm.requests.sampling(SamplingParams())
+    usual = llm.requests.resolver.sampling(SamplingParams())
 
     works, guessed, bandwidths = defaultdict(list), [], []
     with ExitStack() as servers:

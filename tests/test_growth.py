@@ -18,13 +18,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support import scripted, tiny
+from support.rig import service_of
 
 from finback import LLM, SamplingParams, build
 from finback.chat.messages import Message
 from finback.cli.conversation import Conversation
-from finback.options import ServeOptions
 from finback.server.app import create_app
-from finback.server.service import OneModel
 
 SHORT = SamplingParams(max_tokens=3)
 
@@ -104,7 +103,7 @@ def streams(llm, count):
 
 
 def served_streams(llm, count):
-    (service := OneModel(llm, ServeOptions())).load()
+    (service := service_of(llm)).load()
     app, ended = create_app(service, hosts=None, origins=[], keys=[]), []
 
     async def ask(number):

@@ -1,20 +1,25 @@
 """Finback: a fast, dependable engine for DeepSeek-R1 and its distills."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from finback.errors import FinbackError, InputError
 
 if TYPE_CHECKING:
-    from finback.api import LLM, Stream
+    from finback.api import LLM, Embedder, Stream
     from finback.api.building import build
     from finback.generation.events import Delta
     from finback.generation.reply import Reply
     from finback.options import SamplingParams
 
+# ONNX Runtime reports to its makers unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 __all__ = [
     "LLM",
     "Delta",
+    "Embedder",
     "FinbackError",
     "InputError",
     "Reply",
@@ -27,6 +32,7 @@ _LAZY = {
     "SamplingParams": "finback.options",
     "build": "finback.api.building",
     "LLM": "finback.api",
+    "Embedder": "finback.api",
     "Stream": "finback.api",
     "Delta": "finback.generation.events",
     "Reply": "finback.generation.reply",

@@ -17,6 +17,7 @@ from finback import windows
 from finback.errors import InputError
 
 ROOT = Path("/")
+_ADDRESS_SPACE_RESERVE = 3 << 30
 _GPU_DRIVERS = ("dev/nvidiactl", "dev/kfd", "dev/dxg")  # NVIDIA's, AMD's, and that of WSL
 
 
@@ -77,7 +78,7 @@ def numa_nodes(root: Path = ROOT) -> dict[int, set[int]]:
 
 
 def available_memory(root: Path = ROOT) -> int:
-    """Bytes that can be taken without swapping or passing the container's limit."""
+    """Returns the bytes that can be taken without swapping or passing this process's limits."""
     amounts = [psutil.virtual_memory().available]
     # psutil leaves out the caches and idle pages that macOS gives up; its own figure has them.
     if (percent := _sysctl("kern.memorystatus_level")).isdigit():
@@ -88,6 +89,10 @@ def available_memory(root: Path = ROOT) -> int:
             # The rest of a group's usage is page cache, which the kernel gives back.
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             amounts.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
+    if sys.platform == "linux" and (most := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        # `ulimit -v` also counts thread stacks and mapped files, and those come later.
+        room = most - psutil.Process().memory_info().vms
+        amounts.append(room - min(room // 2, _ADDRESS_SPACE_RESERVE))
     return max(0, min(amounts))
 
 

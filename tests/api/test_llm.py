@@ -52,7 +52,7 @@ def test_logprobs_come_from_the_same_logits(tiny_model, runner):
 
 def test_defaults_come_from_the_model(folder, smollm):
     def defaults(model, **given):
-        sampling = LLM(model, lazy=True).requests.sampling(SamplingParams(**given))
+        sampling = LLM(model, lazy=True).requests.resolver.sampling(SamplingParams(**given))
         return sampling.temperature, sampling.top_p, sampling.top_k
 
     assert defaults(smollm) == (0, 1, 0)

@@ -11,7 +11,7 @@ from finback import SamplingParams
 from finback.chat.formats.base import Phase
 from finback.chat.prompt import PromptBuilder
 from finback.formats.base import TokenizerConfig, TokenizerFiles
-from finback.generation.requests import default_sampling
+from finback.generation.sampling import default_sampling
 from finback.tokenizer.tokenizer import Tokenizer
 
 # By the start of a card's name: its family's markers. Gemma does not run.

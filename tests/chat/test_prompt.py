@@ -169,7 +169,8 @@ def test_a_template_that_turns_thinking_off_itself(render):
         (["hi"], r"messages\[0\] must have a role"),
         ([{"role": "robot", "content": "a"}], "role 'robot'"),
         ([{"role": "user"}], "no content"),
-        (turns([{"type": "image_url"}]), "text parts"),
+        (turns([{"type": "image_url"}]), "read only text"),
+        (turns([{"text": "x"}]), "text parts"),
     ],
 )
 def test_bad_messages(render, messages, message):

@@ -25,7 +25,9 @@ def chat(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*lines, system=None, **options):
-        repl = Repl(LLM(script(["Hm"], ["Yes"]), **options), SamplingParams(), system)
+        repl = Repl(
+            llm := LLM(script(["Hm"], ["Yes"]), **options), llm.options, SamplingParams(), system
+        )
         repl.run(lines)
         return repl.conversation
 
@@ -33,7 +35,7 @@ def chat(script, tmp_path, monkeypatch):
 
 
 def contents(conversation):
-    return [message["content"] for message in conversation.messages()]
+    return [message.content for message in conversation.messages()]
 
 
 def test_turns_retry_and_clear(chat, capsys):

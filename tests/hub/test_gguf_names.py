@@ -98,7 +98,7 @@ def test_ollamas_models_with_their_settings(file, user, tmp_path, monkeypatch):
     )
     gguf_files.add_to_ollama(store, "me/own:latest", file, template="{{ .Prompt }}")
     llm = LLM("DeepSeek-R1:7B")
-    assert llm.requests.sampling(SamplingParams()).temperature == 0.3
+    assert llm.requests.resolver.sampling(SamplingParams()).temperature == 0.3
     assert llm.tokenizer.marker_ids["<｜User｜>"] in llm.model.end_tokens
     assert "Be brief." in llm.tokenizer.decode(llm.prompter.prompt("Hi").tokens)
     assert answer("deepseek-r1:7b") == "Yes"

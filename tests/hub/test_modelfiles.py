@@ -124,5 +124,5 @@ def test_its_length_and_its_penalty_are_defaults(create):
         20,
         25,
     ]
-    sampling = llm.requests.sampling(SamplingParams())
+    sampling = llm.requests.resolver.sampling(SamplingParams())
     assert (sampling.repetition_penalty, sampling.penalty_window) == (1.1, 64)

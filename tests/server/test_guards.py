@@ -51,8 +51,13 @@ def test_by_default_it_listens_on_loopback_alone(plain):
         ({"Host": "[::1]:8000"}, 200),
         ({"Host": "rebound.example.test"}, 403),
         ({"Host": "127.0.0.1.example.test"}, 403),
-        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
-        ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "192.168.1.20:8000"}, 200),
+        ({"Host": "host.docker.internal.example.test"}, 403),
+        ({"Origin": "http://localhost.example.test"}, 403),
+        ({"Origin": "http://127.0.0.1.example.test:80"}, 403),
+        ({"Origin": "https://example.test/app://"}, 403),
+        ({"Origin": "chrome-extension://abc"}, 403),
         ({"Origin": "https://app.example.test", "Content-Type": "text/plain"}, 403),
         ({"Origin": "null"}, 403),
         ({"Content-Type": "application/x-www-form-urlencoded"}, 200),
@@ -63,6 +68,25 @@ def test_foreign_hosts_and_origins_are_refused(plain, headers, status):
     response = plain.call("/v1/completions", ASK, headers)
     assert response.status == status
     assert response.getheader("access-control-allow-origin") is None
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        *("http://localhost", "https://localhost:3000", "http://127.0.0.1:5173", "http://[::1]:1"),
+        *(
+            "app://obsidian.md",
+            "tauri://localhost",
+            "http://tauri.localhost",
+            "vscode-webview://1a",
+        ),
+    ],
+)
+def test_local_pages_and_desktop_apps_may_call(plain, origin):
+    asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    preflight = plain.call("/v1/completions", headers=asked, method="OPTIONS")
+    for response in (preflight, plain.call("/v1/completions", ASK, {"Origin": origin})):
+        assert (response.status, response.getheader("access-control-allow-origin")) == (200, origin)
 
 
 def test_allowed_hosts_and_origins_pass(locked):

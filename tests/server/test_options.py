@@ -52,6 +52,7 @@ VALUES = {
     "json_schema": [{"const": "aa"}, {"const": "\ud800"}],
     "regex": ["a{3}", "\ud800"],
     "choice": [["a"], ["\ud800"]],
+    "grammar": ['root ::= "a"', "root ::= (", "start: }", "\ud800"],
     "response_format": [{"type": "json_object"}],
     "tools": [TOOLS],
     "tool_choice": ["required"],

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import uvicorn
 
 from finback import LLM
+from finback.api.presets import Preset
+from finback.generation.defaults import Defaults
 from finback.options import ServeOptions
 from finback.server.app import create_app
-from finback.server.service import OneModel
+from finback.server.service import Service
 from support.server import Client, until
 
 
@@ -21,7 +23,7 @@ class Rig(Client):
 
     def load(self):
         self.service.load()
-        self.engine = self.service.instance.engine()
+        self.engine = self.service.manager.instances[0].engine()
         self.scheduler, submit = self.engine.scheduler, self.engine.runner.submit
 
         def gated(batch):
@@ -34,10 +36,15 @@ class Rig(Client):
         self.engine.runner.submit = gated
 
 
+def service_of(llm, **options):
+    preset = Preset(llm.name, llm.name)
+    return Service.of_one(llm, preset, llm.options, ServeOptions(**options), Defaults())
+
+
 @contextmanager
 def in_process(folder, max_queue=8, **options):
     with LLM(folder, lazy=True, threads=1, **options) as llm:
-        service = OneModel(llm, ServeOptions(max_queue=max_queue))
+        service = service_of(llm, max_queue=max_queue)
         app = create_app(service, hosts=[], origins=[], keys=[])
         server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, lifespan="off"))
         thread = threading.Thread(target=server.run)

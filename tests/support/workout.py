@@ -6,7 +6,6 @@ import numpy as np
 
 from finback import SamplingParams
 from finback.api import Stream
-from finback.options import ServeOptions
 from support import oracle, tiny
 from support.server import until
 
@@ -92,9 +91,9 @@ def _over_http(llm, replies):
     from starlette.testclient import TestClient
 
     from finback.server.app import create_app
-    from finback.server.service import OneModel
+    from support.rig import service_of
 
-    service = OneModel(llm, ServeOptions())
+    service = service_of(llm)
     service.load()
     body = {"messages": [{"role": "user", "content": QUESTION}], **_REQUESTS["sampled"]}
     client = TestClient(create_app(service, hosts=None, origins=[], keys=[]))

@@ -20,7 +20,7 @@ from finback.export.lowering import scope_of
 from finback.export.target import Target
 from finback.files import storage
 from finback.formats.base import Checkpoint
-from finback.generation.requests import default_sampling
+from finback.generation.sampling import default_sampling
 from finback.graph.graph import Graph
 from finback.graph.ops import Attention, Embed, Linear, Node
 from finback.graph.passes.precision import Recipe, with_precision

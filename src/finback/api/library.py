@@ -11,11 +11,14 @@ from finback.hub.locate import open_checkpoint, resolve
 from finback.hub.ollama import OllamaModel
 from finback.hub.repo import HubId
 from finback.hub.stores import stored_models
+from finback.loading.embedding import plan_any
 from finback.loading.hardware import detect
 from finback.loading.plan import plan
 from finback.models.registry import read_config
 from finback.options import LoadOptions, ModelOptions
 from finback.runners.plan import UNLIMITED, Hardware
+
+_ANYWHERE = Hardware("", UNLIMITED, 1)
 
 
 @dataclass
@@ -36,8 +39,9 @@ def list_models() -> list[LocalModel]:
     needs: dict[int, int] = {}  # the 671B's graph is slow to build, and has two names
     for name, entry in CATALOG.items():
         if id(entry.config) not in needs:
-            options, anywhere = LoadOptions(precision="int4"), Hardware("", UNLIMITED, 1)
-            size = plan(dummy.dummy_checkpoint(entry), options, anywhere).size
+            size = plan(
+                dummy.dummy_checkpoint(entry), LoadOptions(precision="int4"), _ANYWHERE
+            ).size
             needs[id(entry.config)] = replace(size, mapped=False).least_memory
         found[entry.repo] = LocalModel(entry.repo, name, needs[id(entry.config)])
     hardware, copies = detect(LoadOptions()), cache.list_files()
@@ -47,7 +51,7 @@ def list_models() -> list[LocalModel]:
         holding = found.setdefault(key, LocalModel(stored.name))
         holding.store, holding.downloaded = stored.store, stored.size
         try:
-            chosen = plan(checkpoint := stored.open(), LoadOptions(), hardware)
+            chosen = plan_any(checkpoint := stored.open(), LoadOptions(), hardware)
             by_checkpoint[checkpoint.cache_name], holding.refusal = holding, chosen.refusal or None
             holding.memory = holding.memory or replace(chosen.size, mapped=False).least_memory
         except FinbackError as error:
@@ -66,6 +70,8 @@ def list_models() -> list[LocalModel]:
 
 def pull_model(model: str, revision: str | None) -> str:
     checkpoint = open_checkpoint(model, ModelOptions(revision=revision), refresh=True)
+    if checkpoint.pooling:
+        checkpoint = plan_any(checkpoint, LoadOptions(pooling="last"), _ANYWHERE).checkpoint
     if not checkpoint.onnx_only_reason:  # or else all its files have come already
         config = read_config(checkpoint)
         checkpoint.weights(config.graph().shapes, config.mtp_modules)

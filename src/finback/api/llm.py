@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from finback.api.presets import Preset, preset_for
 from finback.api.stream import Stream
 from finback.chat.messages import Messages
 from finback.chat.prompt import Prompt
@@ -21,9 +22,11 @@ from finback.generation.inbox import OutputInbox
 from finback.generation.reply import Reply
 from finback.loading.hardware import detect
 from finback.loading.load import load
+from finback.loading.model import Model
 from finback.loading.prepare import announce, prepare
 from finback.options import LoadOptions, SamplingParams
 from finback.quant.encoding import Floats
+from finback.runners.plan import Plan
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,24 +35,35 @@ T = TypeVar("T")
 class LLM:
     """An open model. Calls from several threads run together, in one batch.
 
-    `model` is a short name, a Hub id, a folder or an .onnx file; `options` are `LoadOptions`.
+    `model` is a short name, a preset, a Hub id, a folder or a file; `options` are `LoadOptions`.
     With `lazy`, the weights are fetched and loaded only once a valid request needs them.
     """
 
     def __init__(
         self, model: str | os.PathLike[str], *, lazy: bool = False, **options: Any
     ) -> None:
-        chosen = LoadOptions(**options)
-        self.name, self.options = os.fspath(model), chosen
-        self.model, self.plan = prepare(model, chosen, detect(chosen))
-        announce(self.plan)
+        preset = preset_for(model)
+        chosen = preset.load_options(LoadOptions(**options))
+        self._adopt(preset, *prepare(preset.model, chosen, detect(chosen)))
+        if not lazy:
+            self.load()
+
+    @classmethod
+    def planned(cls, name: str, model: Model, plan: Plan) -> Self:
+        """Returns a lazy LLM for a model that the caller has opened and planned."""
+        llm = cls.__new__(cls)
+        llm._adopt(Preset(name, name), model, plan)
+        return llm
+
+    def _adopt(self, preset: Preset, model: Model, plan: Plan) -> None:
+        announce(plan)
+        self.name, self.defaults = preset.name, preset.defaults
+        self.model, self.plan, self.options = model, plan, plan.options
         self.config, self.tokenizer = self.model.config, self.model.tokenizer
         self.prompter, self.requests = self.model.prompter, self.model.request_builder(self.context)
         self._engine: Dispatcher | None = None
         self._closed = False
         self._lock = threading.Lock()
-        if not lazy:
-            self.load()
 
     @property
     def context(self) -> int:
@@ -76,10 +90,16 @@ class LLM:
             return stream.result()
 
     def stream(self, messages: Messages, params: SamplingParams | None = None) -> Stream:
-        """Like `chat`, piece by piece."""
-        params = _checked(params)
-        prompt = self.prompter.prompt(messages, params)
-        return self._start([(prompt, params)])[0]
+        """Answers as `chat` does, but gives the reply piece by piece."""
+        params = self.with_defaults(_checked(params))
+        return self._start([(self.chat_prompt(messages, params), params)])[0]
+
+    def with_defaults(self, params: SamplingParams) -> SamplingParams:
+        """Returns a chat's options with the preset's defaults filled in."""
+        return self.defaults.for_chat(params, thinks=self.prompter.thinks)
+
+    def chat_prompt(self, messages: Messages, params: SamplingParams) -> Prompt:
+        return self.prompter.prompt(messages, params, self.defaults.system)
 
     def generate(
         self,
@@ -91,7 +111,8 @@ class LLM:
             self.requests.raw_prompt(p)
             for p in ([prompts] if isinstance(prompts, str) else prompts)
         ]
-        each = list(map(_checked, params if isinstance(params, Sequence) else [params] * len(raw)))
+        given = params if isinstance(params, Sequence) else [params] * len(raw)
+        each = [self.defaults.for_raw_text(_checked(own)) for own in given]
         if len(each) != len(raw):
             raise InputError(f"There are {len(raw)} prompts, but {len(each)} sets of parameters.")
         with ExitStack() as running:
@@ -133,7 +154,8 @@ class LLM:
         return streams
 
     def _valid(self, build: Callable[[], T]) -> tuple[T, Dispatcher]:
-        """Bad input is refused before any loading, and again if that shortens the context."""
+        """Builds requests before loading, to refuse bad input early, and again afterwards if
+        loading has shortened the context."""
         context, built, engine = self.context, build(), self.load()
         return (built if context == self.context else build()), engine
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from finback.chat.references import Schema, resolved, without_notes
-from finback.chat.schemas import lark_json
+from finback.chat.schemas import compiles, lark_json
 from finback.errors import InputError
 
 _MOST_KEYS = 63  # a rule's parameter has a bit for each key that has been written
@@ -125,7 +125,8 @@ class ArgumentRules:
             schema = {**_rebased(schema), "$defs": {"root": _rebased(self._root)}}
         source = lark_json(schema, compact=self._compact)
         if source not in self._leaves:
-            self._leaves[source] = self._define(source)
+            # An optional argument that no value fits, such as an empty enum, would fail all tools.
+            self._leaves[source] = self._define(source if compiles(schema) else lark_json({}))
         return self._leaves[source]
 
     def _define(self, source: str) -> str:

@@ -34,9 +34,11 @@ def _describing_the_form(params: SamplingParams) -> str:
     """Describes the schema, regex or choices to the model, as a grammar can only forbid tokens."""
     from finback.chat.schemas import check_size, given_schema
 
-    check_size([params.regex, params.choice])
+    check_size([params.regex, params.choice, params.grammar])
     if params.regex is not None:
         return f"Answer with text that matches this regular expression: {params.regex}"
+    if params.grammar is not None:
+        return f"Answer with text that follows this grammar:\n{params.grammar}"
     if params.choice is not None:
         return f"Answer with exactly one of these: {json.dumps(params.choice, ensure_ascii=False)}"
     if (schema := given_schema(params.json_schema)[0]) in ({}, {"type": "object"}):

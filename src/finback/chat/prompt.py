@@ -94,14 +94,16 @@ class PromptBuilder:
         ends = dict.fromkeys([*named, ids.get(self.format.calls.stop)])
         return [end for end in ends if end is not None and end != ids.get(self.format.end_think)]
 
-    def prompt(self, messages: Messages, params: SamplingParams | None = None) -> Prompt:
-        """Builds a chat's prompt. By default it continues a last message from the assistant, and
-        else it begins a new one."""
+    def prompt(
+        self, messages: Messages, params: SamplingParams | None = None, system: str | None = None
+    ) -> Prompt:
+        """Builds a chat's prompt, which continues the last message if that is the assistant's.
+        `system` replaces the model's own default, for a chat that has no system message."""
         if (writer := self._writer) is None:
             raise InputError("The model has no chat template. Give one with --chat-template.")
         params, chat = params or SamplingParams(), read_messages(messages)
-        if self._system and chat[0].role != "system":
-            chat.insert(0, Message("system", self._system))
+        if (system := self._system if system is None else system) and chat[0].role != "system":
+            chat.insert(0, Message("system", system))
         start = next((i for i, message in enumerate(chat) if message.role != "system"), len(chat))
         chat[start:start] = self._examples
         tools = Tools.of(params, writer.conventions)

@@ -16,6 +16,8 @@ _COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", 
 # With any of these, a schema says for itself which other keys an object may have.
 _ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
 _ABOUT_OTHER_KEYS |= {"propertyNames", "minProperties"}
+_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_PYTHON_TYPES |= {"dict": "object", "list": "array", "tuple": "array", "none": "null"}
 
 
 def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -34,6 +36,26 @@ def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -
         elif key in NAMED_SUBSCHEMAS and isinstance(value, Mapping):
             own[key] = {name: rewritten(each, change) for name, each in value.items()}
     return change(own)
+
+
+def repaired(schema: Schema) -> Schema:
+    """Returns a tool's schema without the mistakes that clients' generators make.
+
+    Go writes null or "" for a keyword that is absent, Ollama's Python client joins the types of a
+    union with commas, and some write Python's names for types.
+    """
+
+    def change(own: dict[str, Any]) -> dict[str, Any]:
+        own = {key: v for key, v in own.items() if v is not None or key in ("const", "default")}
+        if isinstance(given := own.get("type"), str):
+            names = [_PYTHON_TYPES.get(n, n) for n in given.lower().replace(",", " ").split()]
+            own["type"] = names[0] if len(names) == 1 else names
+        if own.get("type") in ([], "any"):
+            del own["type"]
+        return own
+
+    result: Schema = rewritten(schema, change)
+    return result
 
 
 def normalized(schema: Schema) -> Schema:

@@ -18,7 +18,8 @@ from finback.chat.rewriting import (
 from finback.errors import InputError
 from finback.tokenizer.tokenizer import valid_text
 
-MOST_BYTES = 256 << 10  # of a request's schemas together
+MOST_BYTES = 256 << 10  # of an answer's schema or grammar
+MAX_TOOL_BYTES = 2 << 20  # of the schemas of all of a request's tools
 MOST_PROPERTIES = 1024  # of one object
 
 _ADVICE = "Take that out, or set strict to false."
@@ -102,9 +103,9 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
     return relaxed
 
 
-def check_size(schemas: Any) -> None:
-    if len(_dumped(schemas)) > MOST_BYTES:
-        raise InputError(f"The schemas are larger than {MOST_BYTES >> 10} KiB. Simplify them.")
+def check_size(schemas: Any, limit: int = MOST_BYTES) -> None:
+    if len(_dumped(schemas)) > limit:
+        raise InputError(f"The schemas are larger than {limit >> 10} KiB. Simplify them.")
 
 
 def lark_json(schema: Schema, *, lenient: bool = True, compact: bool = False) -> str:
@@ -112,6 +113,10 @@ def lark_json(schema: Schema, *, lenient: bool = True, compact: bool = False) ->
     after a comma or a colon may be left out."""
     options = (_COMPACT if compact else _SPACED) | {"lenient": lenient}
     return f"%json {_dumped({**rewritten(schema, _with_real_dates), 'x-guidance': options})}"
+
+
+def compiles(schema: Schema) -> bool:
+    return not _fault(schema, lenient=True)
 
 
 def _fault(schema: Schema, *, lenient: bool) -> str:

@@ -1,6 +1,7 @@
 """The functions that a request offers: described for the prompt, and as a grammar."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,16 @@ from finback.chat.formats.markup import CallMarkup, Literals
 from finback.chat.messages import ToolCall
 from finback.chat.openings import Openings
 from finback.chat.references import Schema
+from finback.chat.rewriting import repaired
 from finback.errors import InputError
 from finback.options import SamplingParams
 from finback.tokenizer.tokenizer import Tokenizer
 
-MOST_TOOLS = 128
+log = logging.getLogger(__name__)
+
+MAX_TOOLS = 2048
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "schema")
+_FUNCTION_KEYS = ("name", "description", "parameters")
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -34,14 +39,17 @@ class Tools:
 
     @classmethod
     def of(cls, params: SamplingParams, conventions: Conventions) -> Self | None:
-        """None if no call can be made."""
-        functions, choice = _functions(params), params.tool_choice or "auto"
+        """Returns the request's tools, or None if no call can be made."""
+        usable, choice = _usable_tools(params.tools or ()), params.tool_choice or "auto"
+        functions = {
+            name: {key: value for key in _FUNCTION_KEYS if (value := tool["function"].get(key))}
+            for name, tool in usable.items()
+        }
         if choice == "none" or (choice == "auto" and not functions):
             return None
         if not functions:
             raise InputError("tool_choice asks for a call, but there are no tools.", "tool_choice")
         only = None if choice in ("auto", "required") else _named(choice, functions)
-        listed = [_in_openai_form(tool) for tool in params.tools or ()]
         markup, required = conventions.markup, choice != "auto"
         several = params.parallel_tool_calls and not only and markup.between is not None
         # A model leaves the markup out if it was only told of it, or after a long thought.
@@ -51,7 +59,7 @@ class Tools:
         # Where a grammar binds the whole answer, nothing is a quotation, however it is spelt.
         real = conventions.has_trigger_token and not (required or params.formats)
         openings = Openings(markup, names, real=real)
-        return cls(listed, functions, markup, required, only, several, openings)
+        return cls(list(usable.values()), functions, markup, required, only, several, openings)
 
     def description(self, escaper: Escaper) -> str:
         """Describes the tools for the system prompt, where the template does not read `tools`."""
@@ -70,16 +78,22 @@ class Tools:
     @cached_property
     def parameters(self) -> dict[str, Schema | None]:
         """The schema of each callable function's parameters, as far as a grammar can enforce it."""
-        from finback.chat.schemas import check_size, enforceable
+        from finback.chat.schemas import MAX_TOOL_BYTES, check_size, enforceable
 
-        check_size([function.get("parameters") for function in self.functions.values()])
-        found = {}
+        check_size([each.get("parameters") for each in self.functions.values()], MAX_TOOL_BYTES)
+        found: dict[str, Schema | None] = {}
         for function in (tool["function"] for tool in self.listed):
             name, schema = function["name"], function.get("parameters")
             if self.only not in (None, name):
                 continue
             strict = function.get("strict") is True
-            found[name] = schema and enforceable(schema, f"The tool {name}", strict=strict)
+            try:
+                whole = schema and {"type": "object", **schema}
+                found[name] = whole and enforceable(whole, f"The tool {name}", strict=strict)
+            except InputError:
+                if strict:
+                    raise
+                found[name] = {"type": "object"}  # the model is still shown the schema
             if strict and schema and (keyword := self.markup.unenforced(schema)):
                 raise InputError(
                     f"The tool {name} is strict, but this model's calls cannot be held to its "
@@ -89,8 +103,8 @@ class Tools:
         return found
 
     def lark(self, tokenizer: Tokenizer) -> str:
-        """Rules, of which `calls` is all the calls of a reply, and `bare_call` is one that is
-        plain JSON, in the spelling that `Openings` gives it."""
+        """Returns the Lark rules `calls`, for all the calls of a reply, and `bare_call`, for a
+        call in plain JSON as `Openings` spells it."""
         from finback.chat.arguments import ArgumentRules
 
         markup, literals = self.markup, Literals(tokenizer)
@@ -119,40 +133,53 @@ def _named(choice: str | Mapping[str, Any], functions: Mapping[str, Any]) -> str
     return name
 
 
+def _usable_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Returns the tools by name, in OpenAI's form, without those that cannot be called.
+
+    An agent's user cannot mend one odd tool among many, so that is an error only if it is strict.
+    """
+    if len(tools) > MAX_TOOLS:
+        raise InputError(f"tools may hold {MAX_TOOLS} functions at most.", "tools")
+    usable: dict[str, dict[str, Any]] = {}
+    problems = []
+    for index, given in enumerate(tools):
+        tool = _in_openai_form(given)
+        if not (problem := _problem(tool, usable)):
+            usable[tool["function"]["name"]] = tool
+            continue
+        problems.append(f"tools[{index}] {problem}.")
+        if tool["function"].get("strict") is True:
+            raise InputError(problems[-1], "tools")
+    if problems and not usable:
+        raise InputError(problems[0], "tools")
+    for problem in problems[:3]:
+        log.warning("%s It is left out.", problem)
+    return usable
+
+
 def _in_openai_form(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """Also from a bare function, and from the names that Anthropic and MCP give its schema."""
+    """Converts a bare function, or a tool in Anthropic's or MCP's form, to OpenAI's form."""
+    given = tool.get("function", tool)
+    is_function = tool.get("type", "function") in ("function", "") or "input_schema" in tool
+    if not (is_function and isinstance(given, Mapping)):
+        return {"function": {}}
     function = {
         "parameters" if key in _SCHEMA_KEYS else key: value
-        for key, value in tool.get("function", tool).items()
-        if key != "type"
+        for key, value in given.items()
+        if key != "type" and value is not None
     }
-    return (
-        {**tool, "function": function}
-        if "function" in tool
-        else {"type": "function", "function": function}
-    )
+    if "parameters" in function:
+        function["parameters"] = repaired(function["parameters"])
+    return {**(tool if "function" in tool else {}), "type": "function", "function": function}
 
 
-def _functions(params: SamplingParams) -> dict[str, Mapping[str, Any]]:
-    functions: dict[str, Mapping[str, Any]] = {}
-    if len(params.tools or ()) > MOST_TOOLS:
-        raise InputError(f"tools may hold {MOST_TOOLS} functions at most.", "tools")
-    for index, tool in enumerate(params.tools or ()):
-        is_function = tool.get("type", "function") == "function" or "input_schema" in tool
-        if not (is_function and isinstance(tool.get("function", tool), Mapping)):
-            raise InputError(
-                f"tools[{index}] is not a function, and no other kind can be called.", "tools"
-            )
-        function = _in_openai_form(tool)["function"]
-        name, parameters = function.get("name"), function.get("parameters") or {}
-        if not isinstance(name, str) or not _NAME.fullmatch(name) or name in functions:
-            raise InputError(
-                f"tools[{index}] needs a name of its own, of letters, digits, _ and -.", "tools"
-            )
-        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-            raise InputError(
-                f"tools[{index}] has parameters that are not the schema of an object.", "tools"
-            )
-        keys = ("name", "description", "parameters")
-        functions[name] = {key: function[key] for key in keys if function.get(key)}
-    return functions
+def _problem(tool: Mapping[str, Any], earlier: Mapping[str, Any]) -> str | None:
+    """Returns why a tool cannot be called, if it cannot."""
+    name, parameters = tool["function"].get("name"), tool["function"].get("parameters") or {}
+    if "type" not in tool:
+        return "is not a function, and no other kind can be called"
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or name in earlier:
+        return "needs a name of its own, of letters, digits, _ and -"
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        return "has parameters that are not the schema of an object"
+    return None

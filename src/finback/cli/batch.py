@@ -2,7 +2,6 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
 from pathlib import Path
 
 from finback import progress
@@ -81,13 +80,13 @@ def _with_request(params: SamplingParams, row: Row) -> SamplingParams:
     from pydantic import ValidationError
 
     from finback.server.errors import ApiError
-    from finback.server.protocols.openai.bodies import ChatBody
+    from finback.server.protocols.openai.bodies import ChatOptions
 
     try:
-        body = ChatBody.model_validate({**(row.request or {}), "messages": []})
+        body = ChatOptions.model_validate(row.request)
         if (body.n or 1) > 1:
             raise InputError("A row's body cannot set n. Take it out.")
-        return replace(params, **body.params().given())
+        return params.updated(**body.params().chosen())
     except ValidationError as error:
         path, problem = first_problem(error.errors())
         raise InputError(f"{path[0]} {problem}." if path else problem) from None

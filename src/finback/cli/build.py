@@ -1,6 +1,5 @@
 """finback build"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,7 +42,7 @@ def command(
     ] = None,
 ) -> None:
     """Write an ONNX Runtime GenAI folder."""
-    chosen = vars(replace(what, device=provider or what.device)) | vars(how)  # type: ignore[arg-type]
+    chosen = what.updated(device=provider or what.device).chosen() | how.chosen()
     for entry in extra_options or ():
         chosen |= build_option(entry)
     name = options.one_model(model, input_folder or model_flag)

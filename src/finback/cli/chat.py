@@ -31,7 +31,7 @@ def command(
     if resume:
         Conversation.load(resume)  # a bad file is refused before the model loads
     name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
-    repl = Repl(options.open_for_chat(name, load, params), params, system)
+    repl = Repl(options.open_for_chat(name, load, params), load, params, system)
     try:
         if resume:
             repl.resume(resume)

@@ -1,35 +1,40 @@
 """/set and /think, in Finback's words and in Ollama's."""
 
 import json
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, get_args
 
 from finback.errors import InputError
 from finback.options import SamplingParams
-from finback.options.foreign.llama_cpp import with_own_penalties
+from finback.options.foreign.http import translated
 from finback.options.sampling import Effort
 
-_OLLAMAS = ("num_predict", "repeat_penalty", "repeat_last_n")
-_TEXTS = ("stop", "regex", "cache_salt")
-_NO_LIMIT: dict[str, Any] = dict.fromkeys(("think_budget", "think_seconds", "reasoning_effort"))
-_SWITCHES = dict.fromkeys(("", "on", "true", "show"), "show") | {"hide": "hide"}
-_SWITCHES |= dict.fromkeys(("off", "false", "none"), "off")
+_OLLAMAS = {
+    "num_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "penalty_window",
+}
+_TEXTS = ("stop", "regex", "grammar", "cache_salt")
+_NO_LIMITS: dict[str, Any] = dict.fromkeys(("think_budget", "think_seconds", "reasoning_effort"))
+_SWITCHES = {"": True, "on": True, "true": True, "off": False, "false": False, "none": False}
 
 NAMES = [f.name for f in fields(SamplingParams) if "tool" not in f.name] + list(_OLLAMAS)
 THINKING = ["on", "off", "hide", *get_args(Effort)[1:]]
 
 
 def with_thinking(params: SamplingParams, word: str) -> SamplingParams:
-    change: dict[str, Any]
-    if (word := word.lower()) in _SWITCHES:
-        limits = {} if word in ("show", "hide") else _NO_LIMIT
-        change = limits | {"think": _SWITCHES[word]}
-    elif word in THINKING or word.isdecimal():
-        limit = {"reasoning_effort": word} if word in THINKING else {"think_budget": int(word[:9])}
-        change = _NO_LIMIT | limit | {"think": "show" if params.think == "off" else params.think}
-    else:
+    """Returns `params` as `/think WORD` changes them. Only show and hide keep the limits."""
+    if (word := word.lower()) in ("show", "hide"):
+        return params.updated(think=word)
+    if not (word in _SWITCHES or word in THINKING or word.isdecimal()):
         raise InputError(f"/think takes a number of tokens, or one of {', '.join(THINKING)}.")
-    return replace(params, **change)
+    asked = (
+        {"think_budget": int(word[:9])}
+        if word.isdecimal()
+        else {"think": _SWITCHES.get(word, word)}
+    )
+    shown = {"think": "show"} if params.think == "off" else {}
+    return params.updated(**_NO_LIMITS | shown | translated(asked))
 
 
 def with_setting(params: SamplingParams, name: str, text: str) -> SamplingParams:
@@ -46,11 +51,9 @@ def with_setting(params: SamplingParams, name: str, text: str) -> SamplingParams
         value = text
     if name in _TEXTS and isinstance(value, int | float):
         value = text
-    if name in ("num_predict", "seed") and value == -1:
-        value = None
-    change = with_own_penalties({"max_tokens" if name == "num_predict" else name: value})
-    if name == "repeat_penalty" and (value is None or params.penalty_window is not None):
+    if value is None or (name in ("num_predict", "seed") and value == -1):
+        return params.updated(**{_OLLAMAS.get(name, name): None})
+    change = translated({name: value})
+    if name == "repeat_penalty" and params.penalty_window is not None:
         del change["penalty_window"]
-    if name == "repeat_last_n" and value is None:
-        change = {"penalty_window": None}
-    return replace(params, **change)
+    return params.updated(**change)

@@ -1,12 +1,11 @@
-"""A chat's turns: which of them fit the context, and their file."""
+"""The turns of a terminal chat, and the file that they are saved in."""
 
-from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from finback.chat.messages import Message, read_message
+from finback.chat.truncation import without_turns
 from finback.errors import InputError
 from finback.files.documents import Document, read_object
 from finback.files.storage import json_line, write_whole
@@ -23,33 +22,17 @@ class _Saved(Document):
 class Conversation:
     system: str | None = None
     turns: list[Message] = field(default_factory=list)
-    first: int = 0  # turns before this no longer reach the model, but are still saved
+    dropped: int = 0  # the oldest turns, which no longer reach the model but are still saved
     # What each file held when this conversation last read or wrote it.
     files: dict[Path, list[dict[str, str]]] = field(default_factory=dict, compare=False)
 
-    def messages(self) -> list[dict[str, str]]:
-        """What the model is given."""
-        return self._with_system(self.turns[self.first :])
-
-    def fit(self, length: Callable[[list[dict[str, str]]], int], limit: int) -> int:
-        """Leaves out the oldest turns until the prompt is within the limit. Returns how many."""
-        if length(self.messages()) <= limit:
-            return 0
-        later = [i for i, turn in enumerate(self.turns) if turn.role == "user" and i > self.first]
-        if not later:
-            return 0
-
-        def fits(first: int) -> bool:
-            return length(self._with_system(self.turns[first:])) <= limit
-
-        # The last question stays, whether it fits or not.
-        index = bisect_left(later, True, hi=len(later) - 1, key=fits)
-        self.first = later[index]
-        return index + 1
+    def messages(self) -> list[Message]:
+        """Returns the messages that the model is given."""
+        return without_turns(self._whole_chat(), self.dropped)
 
     def save(self, path: Path) -> None:
-        """Replaces only an earlier state of this conversation."""
-        messages = self._with_system(self.turns)
+        """Saves the chat. A file is overwritten only if it holds an earlier state of this chat."""
+        messages = self._as_saved()
         if path.exists():
             try:
                 stored = Conversation.load(path).files[path.resolve()]
@@ -73,12 +56,14 @@ class Conversation:
         messages = [read_message(entry, f"{path}: messages[{i}]") for i, entry in entries]
         system = "\n\n".join(m.content for m in messages if m.role == "system")
         chat = cls(system or None, [m for m in messages if m.role != "system"])
-        chat.files[path.resolve()] = chat._with_system(chat.turns)
+        chat.files[path.resolve()] = chat._as_saved()
         return chat
 
-    def _with_system(self, turns: list[Message]) -> list[dict[str, str]]:
-        opening = [Message("system", self.system)] if self.system else []
+    def _whole_chat(self) -> list[Message]:
+        return [Message("system", self.system), *self.turns] if self.system else self.turns
+
+    def _as_saved(self) -> list[dict[str, str]]:
         return [
             {key: text for key, text in asdict(message).items() if text or key == "content"}
-            for message in opening + turns
+            for message in self._whole_chat()
         ]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "r1-1.5b"
 
-_MODEL_HELP = "A short name such as r1-1.5b, a Hub id, an Ollama name, a folder or a file."
+_MODEL_HELP = "A short name such as r1-1.5b, a preset, a Hub id, an Ollama name or a path."
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)
 ]
@@ -37,26 +37,42 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     }
 
     @functools.wraps(command)
-    def run(**arguments: Any) -> None:
+    def run(_context: typer.Context, **arguments: Any) -> None:
         for name, group in groups.items():
             values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(group)}
+            typed = {key: value for key, value in values.items() if _is_typed(_context, key)}
             for key, (_, read) in _spellings(group).items():
-                if values.get(key) is not None:
-                    values[key] = read(values[key])
-            arguments[name] = group(**values)
+                if key in typed:
+                    typed[key] = read(typed[key])
+            arguments[name] = group(**typed)
         command(**arguments)
 
     parameters = [p for p in signature.parameters.values() if p.name not in groups]
     parameters += [flag for group in groups.values() for flag in _flags(group)]
+    parameters.append(
+        inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    )
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
 def _spellings(group: type[Options]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
-    """Not for a field that is plain text: a server has several keys and names, its client one."""
+    """Returns the shell's type and parser for each field that it spells differently from Python."""
     hints = get_type_hints(group)
-    return {name: each for name, each in SPELLINGS.items() if hints.get(name) != str | None}
+    sizes = (field.name for field in dataclasses.fields(group) if field.metadata["size"])
+    # A server takes a list of keys or names, where its load client has one of the same name.
+    own = {
+        name: (kind, read)
+        for name, (kind, read) in SPELLINGS.items()
+        if name in hints and not (hints[name] == str | None and kind == list[str] | None)
+    }
+    return own | dict.fromkeys(sizes, (str | None, str))
 
 
 def _flags(group: type[Options]) -> Iterator[inspect.Parameter]:
@@ -98,18 +114,19 @@ def one_model(argument: str | None, flag: str | None, default: str | None = None
 def open_lazily(model: str, load: LoadOptions) -> "LLM":
     from finback.api import LLM
 
-    return LLM(model, lazy=True, **vars(load))
+    return LLM(model, lazy=True, **load.chosen())
 
 
 def messages(system: str | None, prompt: str | list[Any]) -> list[Any]:
-    """--system, and then a question or its turns."""
+    """Returns the messages for a question or a list of turns, after the system prompt."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 
 def check_request(llm: "LLM", params: SamplingParams) -> None:
-    """A model that cannot chat, or a bad schema, is refused once, before the model is loaded."""
-    llm.requests.generation(llm.prompter.prompt("Hi", params), params)
+    """Refuses a bad schema, or a model that cannot chat, before the model is loaded."""
+    params = llm.with_defaults(params)
+    llm.requests.generation(llm.chat_prompt("Hi", params), params)
 
 
 def open_for_chat(model: str, load: LoadOptions, params: SamplingParams) -> "LLM":

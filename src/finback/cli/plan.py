@@ -29,13 +29,15 @@ def command(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Whether a model fits, and how fast it can be. Only its config is read."""
+    from finback.api.presets import preset_for
     from finback.bench.estimate import estimate
     from finback.bench.sheets import sheet_for
     from finback.cli.tables import print_table
 
-    name = options.one_model(model, model_flag)
+    preset = preset_for(options.one_model(model, model_flag))
+    load = preset.load_options(load)
     plan = estimate(
-        name, load, sheet_for(hardware, memory, bandwidth), streams or [1, 16, 128], depth
+        preset.model, load, sheet_for(hardware, memory, bandwidth), streams or [1, 16, 128], depth
     )
     if as_json:
         print(json.dumps(asdict(plan)))

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from finback.api import LLM
+from finback.api.presets import preset_for, preset_names
 from finback.chat.messages import Message
+from finback.chat.truncation import turns_to_drop
 from finback.cli import chat_settings, options
 from finback.cli.conversation import Conversation
 from finback.cli.display import closing_line, note, show_reply
@@ -17,7 +19,7 @@ from finback.files.text import read_text
 from finback.hub.catalog import CATALOG
 from finback.hub.locate import resolve
 from finback.hub.stores import stored_models
-from finback.options import SamplingParams
+from finback.options import LoadOptions, SamplingParams
 
 HELP = '''\
 /clear           start again
@@ -41,7 +43,9 @@ COMPLETIONS: dict[str, Any] = {
     **dict.fromkeys(("/file", "/save", "/load"), Path),
     "/think": chat_settings.THINKING,
     "/set": {"parameter": _SETTINGS, "system": None, "nothink": None, **_SETTINGS},
-    "/model": lambda: dict.fromkeys([*CATALOG, *(each.name for each in stored_models())]),
+    "/model": lambda: dict.fromkeys(
+        [*preset_names(), *CATALOG, *(each.name for each in stored_models())]
+    ),
     "/show": _SHOWN,
 }
 
@@ -50,9 +54,11 @@ _FENCE = '"""'
 
 
 class Repl:
-    def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
+    def __init__(
+        self, llm: LLM, load: LoadOptions, params: SamplingParams, system: str | None
+    ) -> None:
         self.conversation = Conversation(system)
-        self.llm, self._params = llm, params
+        self.llm, self._load_options, self._params = llm, load, params
         self._attached: list[str] = []
         self._kept_in: Path | None = None
         self._commands: dict[str, Callable[[str], None]] = {
@@ -95,13 +101,16 @@ class Repl:
                 print(f"error: {error}", file=sys.stderr)
 
     def _answer(self, turns: list[Message]) -> None:
-        """The conversation changes only once there is a reply."""
-        llm, params = self.llm, self._params
+        """Answers the last turn. The conversation changes only once there is a reply."""
+        llm, params = self.llm, self.llm.with_defaults(self._params)
         asked = replace(self.conversation, turns=turns)
-        room = min(params.max_tokens or llm.context, llm.context // 4)
-        dropped = asked.fit(
-            lambda m: len(llm.prompter.prompt(m, params).tokens), llm.context - room
+        dropped = turns_to_drop(
+            asked.messages(),
+            lambda chat: len(llm.chat_prompt(chat, params).tokens),
+            llm.context,
+            params.max_tokens,
         )
+        asked.dropped += dropped
         reply = show_reply(llm, asked.messages(), params, keys=True)
         if dropped:
             oldest = "turn was" if dropped == 1 else f"{dropped} turns were"
@@ -122,9 +131,10 @@ class Repl:
         questions = [i for i, turn in enumerate(turns) if turn.role == "user"]
         if not questions:
             raise InputError("There is nothing to retry yet. Ask a question first.")
-        if self._params.seed is not None:  # the same seed would give the same reply
-            self._params = replace(self._params, seed=self._params.seed + 1)
-        if self.llm.requests.sampling(self._params).temperature == 0:
+        params = self.llm.with_defaults(self._params)
+        if params.seed is not None:  # the same seed would give the same reply
+            self._params = self._params.updated(seed=params.seed + 1)
+        if self.llm.requests.resolver.sampling(params).temperature == 0:
             note("At temperature 0 the answer stays the same; /set temperature makes it vary.")
         self._answer(turns[: questions[-1] + 1])
 
@@ -164,36 +174,35 @@ class Repl:
         self._show("system")
 
     def _model(self, name: str) -> None:
-        """The old one goes first, to make room, and comes back if the new one fails."""
+        """Switches models. The old one is unloaded first, and reloaded if the new one fails."""
         if name:
-            resolve(name)
-            old, load = self.llm.name, self.llm.options
+            resolve(preset_for(name).model)
+            old, load = self.llm.name, self._load_options
             self.llm.close()
             try:
                 self.llm = options.open_for_chat(name, load, self._params)
             except FinbackError as error:
                 self.llm = options.open_for_chat(old, load, self._params)
                 raise InputError(f"{error} The chat goes on with {old}.") from None
-            self.conversation.first = 0
+            self.conversation.dropped = 0
         self._show("info")
 
     def _show(self, what: str) -> None:
-        llm, params, messages = self.llm, self._params, self.conversation.messages()
+        llm, messages = self.llm, self.conversation.messages()
+        params = llm.with_defaults(self._params)
         if what not in ("", *_SHOWN):
             raise InputError(f"/show takes nothing, or one of {', '.join(_SHOWN)}.")
         if what in ("", "info"):
             whole = replace(params, add_generation_prompt=True, continue_final_message=None)
-            used = (
-                len(llm.prompter.prompt(messages, whole).tokens) if self.conversation.turns else 0
-            )
+            used = len(llm.chat_prompt(messages, whole).tokens) if self.conversation.turns else 0
             note(f"Model: {llm.name}, {llm.plan.precision}, {llm.plan.device}")
             note(f"Context: {used:,} of {llm.context:,} tokens")
         if what in ("", "parameters"):
-            sampling = llm.requests.sampling(params)
+            sampling = llm.requests.resolver.sampling(params)
             values = {"temperature": sampling.temperature, "top_p": sampling.top_p} | params.given()
             note(f"Settings: {', '.join(f'{name} {value}' for name, value in values.items())}")
         if what in ("", "system"):
-            note(f"System prompt: {self.conversation.system or 'none'}")
+            note(f"System prompt: {self.conversation.system or llm.defaults.system or 'none'}")
         if what == "template":
             note(llm.prompter.source or "It has no template.")
 

@@ -55,6 +55,7 @@ def command(
         from finback.cli.batch import answer_file
 
         with options.open_lazily(name, load) as llm:
+            params, system = llm.with_defaults(params), system or llm.defaults.system
             answer_file(
                 llm, prompts, results, params, system, llm.plan.max_sequences, prompt_column
             )
@@ -62,6 +63,7 @@ def command(
     messages = options.messages(system, _question(prompt, stdin))
 
     with options.open_lazily(name, load) as llm:
+        params = llm.with_defaults(params)
         if as_json:
             reply = llm.chat(messages, params)
             print(json.dumps(reply.as_json()))

@@ -6,7 +6,7 @@ import typer
 
 from finback.cli import options
 from finback.cli.help import Sectioned
-from finback.options import LoadOptions, ServeOptions
+from finback.options import LoadOptions, SamplingParams, ServeOptions
 from finback.options.foreign import vllm
 
 
@@ -19,6 +19,7 @@ class Command(Sectioned):
 def command(
     where: ServeOptions,
     load: LoadOptions,
+    defaults: SamplingParams,
     model: Annotated[
         list[str] | None,
         typer.Argument(
@@ -26,10 +27,22 @@ def command(
         ),
     ] = None,
     model_flag: options.ModelFlag = None,
+    system: Annotated[
+        str | None, typer.Option(help="A system prompt, for chats that bring none.")
+    ] = None,
 ) -> None:
-    """Serve the APIs of OpenAI, Anthropic and Ollama, and a web chat."""
+    """Serve the APIs of OpenAI, Anthropic and Ollama, and a web chat.
+
+    The flags for the reply are defaults, for whatever a request leaves unset.
+    """
+    from finback.generation.defaults import Defaults
     from finback.server.serving import serve
 
     if model and model_flag:
         options.one_model(model[0], model_flag)
-    serve([model_flag] if model_flag else model or [], load, where)
+    serve(
+        [model_flag] if model_flag else model or [],
+        load,
+        where,
+        Defaults(defaults.chosen(), system, where.max_think_budget),
+    )

@@ -1,6 +1,7 @@
 """Values that the shell spells differently from Python: lists, sizes and JSON."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -54,11 +55,11 @@ def _tools(text: str) -> Any:
     return given.get("tools", [given]) if isinstance(given, dict) else given
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match:
-        raise InputError(f"{text!r} is not a size. Write it as 4000000, 500MB or 4GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+def _text_or_file(text: str) -> str:
+    from finback.files.text import read_text
+
+    path = os.path.expanduser(text)  # noqa: PTH111, as Path raises on text that is no name
+    return read_text(Path(path)) if os.path.isfile(path) else text  # noqa: PTH113
 
 
 def _names(given: list[str]) -> list[str]:
@@ -90,5 +91,5 @@ SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "chat_template_kwargs": (str | None, partial(_json_or_file, "--chat-template-kwargs")),
     "tool_choice": (str | None, str),
     "logit_bias": (str | None, _biases),
-    "kv_cache_memory": (str | None, _size),
+    "grammar": (str | None, _text_or_file),
 }

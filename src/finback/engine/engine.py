@@ -53,6 +53,7 @@ class Engine:
             waiting=len(scheduler.waiting),
             parked=len(scheduler.parked),
             cache_usage=scheduler.pages.usage,
+            touched_pages=scheduler.pages.allocator.touched,
             preemptions=scheduler.preemptions,
             drafts=self.speculator.counts if self.speculator else None,
         )

@@ -16,6 +16,7 @@ class Status:
     waiting: int
     parked: int
     cache_usage: float  # from 0 to 1
+    touched_pages: int  # that have ever been written, and so take memory
     preemptions: int
     drafts: DraftCounts | None
 

@@ -13,6 +13,7 @@ from pydantic import field_validator
 
 from finback.errors import InputError
 from finback.files.documents import Document
+from finback.formats.pooling import Pooling
 from finback.formats.source import Source
 from finback.options.loading import Device, Precision
 from finback.options.sampling import SamplingParams
@@ -147,6 +148,7 @@ class Checkpoint:
     onnx_only_reason: str | None = None  # why only ONNX Runtime can run this ONNX graph
     provider: str | None = None  # the execution provider that it was built for, if not the CPU
     adapter_files: tuple[Path, ...] = ()  # of the LoRA adapters that are merged into the weights
+    pooling: Pooling | None = None  # set if it is an embedding model
 
     @property
     def cache_name(self) -> str:

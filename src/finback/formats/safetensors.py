@@ -12,6 +12,7 @@ from finback.files.documents import Document, read_object
 from finback.formats.base import Checkpoint, Selection, Shapes, Weights, fingerprint
 from finback.formats.lora import PEFT_CONFIG
 from finback.formats.packed_integers import join_packed
+from finback.formats.pooling import read_pooling
 from finback.formats.scaled import join_scales
 from finback.formats.schemes import PackedIntegers, Scheme, read_scheme, stored_precision
 from finback.formats.sidecars import (
@@ -56,6 +57,7 @@ def read(source: Source, selection: Selection) -> Checkpoint:
         floats=float_type(config),
         encoding_of=scheme.encoding if scheme else None,
         precision=stored_precision(scheme),
+        pooling=read_pooling(source),
     )
 
 

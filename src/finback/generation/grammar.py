@@ -5,8 +5,15 @@ from copy import copy
 
 import llguidance
 import numpy as np
+from llguidance.gbnf_to_lark import any_to_lark
 
-from finback.chat.schemas import MOST_BYTES, MOST_PROPERTIES, answer_schema, check_size, lark_json
+from finback.chat.schemas import (
+    MAX_TOOL_BYTES,
+    MOST_PROPERTIES,
+    answer_schema,
+    check_size,
+    lark_json,
+)
 from finback.engine.request import ROOT, DraftTree
 from finback.errors import InputError
 from finback.options import SamplingParams
@@ -14,7 +21,7 @@ from finback.runners.base import Mask
 from finback.tokenizer.tokenizer import Tokenizer, valid_text
 
 # Of a grammar's source. Rules for arguments in any order are longer than their schemas.
-_MOST_BYTES = 8 * MOST_BYTES
+_MOST_BYTES = 4 * MAX_TOOL_BYTES
 # With room for an object of the most properties, all of them optional.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=16 * MOST_PROPERTIES, step_max_items=1_000_000, verbose_errors=False
@@ -90,11 +97,20 @@ class Grammar:
 
 def lark_format(params: SamplingParams, *, compact: bool = False) -> tuple[str, str] | None:
     """The form that the answer must have, if any: its option, and a Lark expression."""
-    check_size([params.regex, params.choice])
+    check_size([params.regex, params.choice, params.grammar])
     if params.json_schema is not None:
         return "json_schema", lark_json(answer_schema(params.json_schema), compact=compact)
     if params.regex is not None:
         return "regex", f"/{llguidance.regex_to_lark(str(params.regex), '')}/"
     if params.choice is not None:
         return "choice", " | ".join(map(json.dumps, params.choice))
+    if params.grammar is not None:
+        return "grammar", f"%lark {{\n{_as_lark(params.grammar)}\n}}"
     return None
+
+
+def _as_lark(grammar: str) -> str:
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # the converter raises nothing narrower
+        raise InputError(f"The grammar is not valid GBNF: {error!s:.300}", "grammar") from None

@@ -164,6 +164,12 @@ _GPT_OSS: dict[str, Any] = _dense("gpt_oss", 24, 2880, 64, 8, 2880, 201088) | {
 }
 _DISTILL = "deepseek-ai/DeepSeek-R1-Distill-"
 
+# Encoders by the names that Ollama gives them. They run from these repositories' ONNX graphs.
+ENCODERS = {
+    "all-minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "nomic-embed-text": "nomic-ai/nomic-embed-text-v1.5",
+}
+
 CATALOG = {
     "r1-1.5b": Entry(
         _DISTILL + "Qwen-1.5B", _dense("qwen2", 28, 1536, 12, 2, 8960, 151936), _QWEN2

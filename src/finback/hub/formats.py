@@ -1,8 +1,11 @@
 """The list of file formats. Reading one also applies the hooks of the model's family."""
 
-from finback.formats import safetensors
+from dataclasses import replace
+
+from finback.formats import encoder, safetensors
 from finback.formats.base import Checkpoint, Format, Selection
 from finback.formats.gguf import model as gguf
+from finback.formats.gguf.pooling import read_pooling
 from finback.formats.onnx import format as onnx
 from finback.formats.source import Source
 from finback.models.registry import from_gguf, with_family
@@ -13,11 +16,13 @@ def read_safetensors(source: Source, selection: Selection) -> Checkpoint:
 
 
 def read_gguf(source: Source, selection: Selection) -> Checkpoint:
-    return from_gguf(gguf.GgufModel(source, selection))
+    pooling = read_pooling((file := gguf.GgufModel(source, selection)).header)
+    return replace(from_gguf(file), pooling=pooling)
 
 
 # If a folder holds several formats, the first one here is read.
 FORMATS = {
+    "encoder": Format(encoder.holds, encoder.is_whole, encoder.read),
     "safetensors": Format(safetensors.holds, safetensors.is_whole, read_safetensors),
     "onnx": Format(onnx.holds, onnx.is_whole, onnx.read, suffix=".onnx"),
     "gguf": Format(gguf.holds, gguf.is_whole, read_gguf, suffix=".gguf"),

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,13 @@ from pathlib import Path
 from finback.errors import FinbackError, InputError
 from finback.files.documents import read_object
 from finback.formats import lora, safetensors
-from finback.formats.base import Checkpoint, Selection
+from finback.formats.base import Checkpoint, Selection, fingerprint
 from finback.formats.gguf import model as gguf
 from finback.formats.gguf import shards
 from finback.formats.gguf.container import MAGIC
 from finback.formats.source import Folder, NamedFiles, Source, Subfolder, fetch_optional, peek_file
 from finback.hub import dummy, lm_studio
-from finback.hub.catalog import CATALOG, Entry
+from finback.hub.catalog import CATALOG, ENCODERS, Entry
 from finback.hub.formats import FORMATS, is_whole, read_checkpoint
 from finback.hub.lora import with_adapter
 from finback.hub.ollama import OllamaModel, short_name_for
@@ -23,6 +24,7 @@ from finback.hub.repo import HubId, HubRepo
 from finback.options import ModelOptions
 
 _SUFFIXES = {each.suffix for each in FORMATS.values()}
+_MODEL_FILES = (".safetensors", ".gguf", ".onnx", ".data", ".onnx_data", ".json", ".jinja")
 
 
 def open_checkpoint(
@@ -85,6 +87,8 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
     """Tries `model` as a short name, a local path, one of Ollama's names, and then a Hub id."""
     if isinstance(model, str) and model.lower() in CATALOG:
         return HubId(CATALOG[model.lower()].repo)
+    if isinstance(model, str) and (repo := ENCODERS.get(model.lower().removesuffix(":latest"))):
+        return HubId(repo)
     text = os.fspath(model)
     path = Path(text).expanduser()
     # Unlike Path's methods, these do not raise on a name that is too long.
@@ -139,6 +143,33 @@ def _read_adapter(source: Source, selection: Selection) -> lora.Adapter:
     ):
         return lora.read_gguf(gguf.GgufModel(source, selection))
     return lora.read_peft(folder)
+
+
+def watch_files(model: str | os.PathLike[str], options: ModelOptions) -> Callable[[], str]:
+    """Returns a function whose result changes whenever the model's or its adapter's files do.
+
+    That result is empty while the model's files are missing.
+    """
+    place, adapter = resolve(model), Path(options.lora).expanduser() if options.lora else None
+    if isinstance(place, HubId) and not options.revision:
+        place = _copy_here(place) or place
+
+    def stamp() -> str:
+        own = _stamp(place, options.revision)
+        return own + _stamp(adapter, None) if own and adapter else own
+
+    return stamp
+
+
+def _stamp(place: HubId | Path | OllamaModel, revision: str | None) -> str:
+    with suppress(OSError, InputError):
+        if isinstance(place, HubId):  # a snapshot is named after its commit
+            return str(folder.root) if (folder := place.cached(revision)) else ""
+        if isinstance(place, OllamaModel):
+            return fingerprint(file for _, file in place.blobs())
+        files = place.iterdir() if place.is_dir() else [place]
+        return fingerprint(sorted(f for f in files if f == place or f.suffix in _MODEL_FILES))
+    return ""
 
 
 def _unknown(text: str) -> InputError:

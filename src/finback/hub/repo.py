@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from finback.files.storage import require_space
 from finback.formats.gguf import shards
 from finback.formats.source import Folder, peek_file
 from finback.hub.download import PART_BYTES, Download, read_range, reporter, with_retries
+
+_may_download = ContextVar("may_download", default=True)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?(?::(\w[\w.-]*))?")
 _SITE = re.compile(r"\A(https?://)?(hf|huggingface)\.co/")
@@ -121,12 +124,24 @@ def _bytes(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in {f.resolve() for f in files if f.is_file()})
 
 
+@contextmanager
+def no_downloads() -> Iterator[None]:
+    """Within this block, a model that is not on this machine is an error."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
+
+
 class HubRepo:
     """One commit of a repository, whose files come as they are asked for."""
 
     def __init__(self, model: HubId, revision: str | None) -> None:
         from huggingface_hub import HfApi
 
+        if not _may_download.get():
+            raise InputError(f"{model} is not on this machine. `finback models pull` fetches it.")
         self.name, self._model, self._revision = model.repo, model, revision or "main"
         ask, seconds = HfApi().model_info, constants.HF_HUB_ETAG_TIMEOUT
         with self._explained():

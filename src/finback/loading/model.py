@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from finback.chat.prompt import PromptBuilder
+from finback.errors import InputError
 from finback.formats.base import Checkpoint
 from finback.generation.requests import RequestBuilder
 from finback.loading.corpus import read_windows
@@ -16,6 +17,11 @@ from finback.tokenizer.tokenizer import Tokenizer
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        if checkpoint.pooling:
+            raise InputError(
+                f"{checkpoint.name} is an embedding model, and generates no text. Use it with "
+                "`finback serve` or finback.Embedder."
+            )
         self.checkpoint, self.options = checkpoint, options
         config = read_config(checkpoint)
         self.context = longest_context(checkpoint, config, options)

@@ -15,6 +15,8 @@ from finback.runners.backend import backend_of
 from finback.runners.plan import Hardware, Plan
 
 _DRAFT_CACHE_SHARE = 8  # a draft model takes one part in so many of the cache that it could
+# Among a server's models, each KV cache gets this share of the memory, but at least these tokens.
+_SHARED_CACHE_SHARE, _SHARED_CACHE_TOKENS = 1 / 8, 16384
 _SHARED_WITH_DRAFT = (
     *("precision", "device", "threads", "load_format", "runner", "max_num_seqs"),
     *("max_num_batched_tokens", "enable_prefix_caching", "enforce_eager"),
@@ -180,7 +182,12 @@ def _check_prompt_cache(options: LoadOptions, runner: RunnerName) -> None:
 def _cache_tokens(chosen: Plan) -> int:
     asked, size = chosen.options.kv_cache_memory, chosen.size
     if asked is None:
-        return size.tokens_within(chosen.memory)
+        tokens = size.tokens_within(chosen.memory)
+        if not chosen.hardware.is_shared or chosen.gpu or chosen.graph is None:
+            return tokens
+        share = int(chosen.hardware.memory * _SHARED_CACHE_SHARE) // size.kv_per_token
+        wanted = max(share, _SHARED_CACHE_TOKENS, chosen.options.max_model_len or 0)
+        return min(tokens, wanted + chosen.page_size)
     least, most = max(chosen.page_size, 2) * size.kv_per_token, chosen.memory - size.resident
     if not least <= asked <= most:
         raise InputError(

@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from finback.errors import FinbackError, InputError
+from finback.errors import InputError
 from finback.files.storage import format_size
 from finback.formats.base import Checkpoint
 from finback.graph.passes import kv_cache
+from finback.hub.catalog import CATALOG
+from finback.hub.dummy import dummy_checkpoint
 from finback.hub.locate import open_checkpoint
+from finback.hub.repo import HubId
 from finback.loading.hardware import with_providers
 from finback.loading.model import Model
 from finback.loading.plan import draft_options, longest_context, needed_format, plan, plan_draft
@@ -23,7 +26,23 @@ log = logging.getLogger(__name__)
 def prepare(
     name: str | os.PathLike[str], options: LoadOptions, hardware: Hardware
 ) -> tuple[Model, Plan]:
-    checkpoint = open_checkpoint(name, options, format=needed_format(options, hardware))
+    return prepare_checkpoint(open_for(name, options, hardware), options, hardware)
+
+
+def open_for(name: str | os.PathLike[str], options: LoadOptions, hardware: Hardware) -> Checkpoint:
+    """Opens a model in the format that its device needs."""
+    format = needed_format(options, hardware)
+    entry = CATALOG.get(name.lower()) if isinstance(name, str) else None
+    if entry and not (format or options.revision or HubId(entry.repo).cached(None)):
+        # A short name's shapes are known, so the Hub need not be asked about what cannot fit.
+        shapes = replace(dummy_checkpoint(entry), name=entry.repo)
+        plan(shapes, options, hardware).fitting()
+    return open_checkpoint(name, options, format=format)
+
+
+def prepare_checkpoint(
+    checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware
+) -> tuple[Model, Plan]:
     model, hardware = Model(checkpoint, options), with_providers(hardware, checkpoint)
     chosen = fitted(model, partial(plan, options=options, hardware=hardware))
     if options.draft_model:  # only now, as it may have to be downloaded
@@ -113,6 +132,4 @@ def _prepare_draft(name: str, options: LoadOptions, hardware: Hardware, target: 
 
 
 def _checked(chosen: Plan, model: Model) -> Plan:
-    if chosen.refusal:
-        raise FinbackError(f"{chosen.refusal} {chosen.advice}")
-    return replace(chosen, vocabulary=model.vocabulary)
+    return replace(chosen.fitting(), vocabulary=model.vocabulary)

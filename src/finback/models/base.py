@@ -24,6 +24,7 @@ class Config(Document):
     model_type: str
     vocab_size: Count  # rows of the output layer, which may be padded beyond the tokenizer's size
     max_position_embeddings: Count = 32768
+    is_embedder: bool = False  # Finback's own: the graph gives hidden states in place of logits
 
     @property
     def context(self) -> int:

@@ -22,6 +22,7 @@ from finback.models.base import Config
 from finback.models.rope import RopeParameters, Theta, WholeHead
 
 EMBEDDING = "model.embed_tokens"
+IDENTITY_HEAD = "identity_head"  # with which every runner gives an embedder's states as logits
 HeadSize = Annotated[int, Field(gt=0, le=4096, multiple_of=2)]
 
 _FUSED = re.compile(r"(.+)\.(qkv|gate_up)_proj\.(weight|bias)")
@@ -116,6 +117,8 @@ class Llama(Config):
         return g.linear(f"{name}.down_proj", hidden, x.width, bias=self.has_bias("down_proj"))
 
     def head(self, g: Builder, x: Value) -> Value:
+        if self.is_embedder:
+            return g.linear(IDENTITY_HEAD, x, x.width)
         tied_to = EMBEDDING if self.tie_word_embeddings else None
         return g.linear("lm_head", x, self.vocab_size, tied_to=tied_to)
 

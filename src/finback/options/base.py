@@ -1,38 +1,61 @@
 """How an option is declared. Pydantic checks its type and its bounds."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from numbers import Number
-from typing import Any, get_type_hints
+from typing import Any, Self, get_type_hints
 
 from finback.errors import InputError, first_problem
 
 
-def option(help: str, default: Any = None, *, short: str | None = None, **bounds: Any) -> Any:
-    """`bounds` are keywords of pydantic's Field, such as ge and le."""
-    return field(default=default, metadata={"help": help, "short": short, "bounds": bounds})
+def option(
+    help: str, default: Any = None, *, short: str | None = None, size: bool = False, **bounds: Any
+) -> Any:
+    """Declares an option. A `size` is in bytes, and may also be written as text such as 8GB.
+    `bounds` are keywords of pydantic's Field, such as ge and le."""
+    metadata = {"help": help, "short": short, "size": size, "bounds": bounds}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """None stands for a field's default. Values are checked, and never converted."""
+    """A group of options, checked when it is made. None stands for a field's default."""
+
+    def __new__(cls, **passed: Any) -> Self:
+        self = super().__new__(cls)
+        # dataclasses.replace passes every field, which says nothing about the user's choices.
+        is_copy = len(passed) == len(fields(cls))
+        vars(self)["_passed"] = () if is_copy else [k for k, v in passed.items() if v is not None]
+        return self
 
     def __post_init__(self) -> None:
         given = {}
         for entry in fields(self):
             if (value := getattr(self, entry.name)) is None:
                 object.__setattr__(self, entry.name, entry.default)
+            elif isinstance(value, str) and entry.metadata["size"]:
+                given[entry.name] = _parse_size(value, entry.name)
+                object.__setattr__(self, entry.name, given[entry.name])
             elif value is not entry.default:
                 given[entry.name] = _builtin(value)
         if given:
             self._check(given)
 
     def given(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        usual = vars(type(self)())
-        return {name: value for name, value in vars(self).items() if value != usual[name]}
+        """Returns the fields that differ from their defaults."""
+        values = ((entry, getattr(self, entry.name)) for entry in fields(self))
+        return {entry.name: value for entry, value in values if value != entry.default}
+
+    def chosen(self) -> dict[str, Any]:
+        """Returns the fields that the user set, even to their defaults. These override a preset."""
+        return {name: getattr(self, name) for name in vars(self)["_passed"]} | self.given()
+
+    def updated(self, **changes: Any) -> Self:
+        """Returns a copy with `changes`, which count as chosen. None unsets a field."""
+        return type(self)(**self.chosen() | changes)
 
     def _check(self, given: dict[str, Any]) -> None:
         from pydantic import ValidationError  # which `finback --help` should not wait for
@@ -45,6 +68,13 @@ class Options:
             is_part = any(isinstance(step, int) or step == "[key]" for step in inner)
             said = f"is {value}, but each entry {problem}" if is_part else f"{problem}, not {value}"
             raise InputError(f"{name} {said}.", str(name)) from None
+
+
+def _parse_size(text: str, name: str) -> int:
+    match = re.fullmatch(r"(\d{1,20}\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise InputError(f"{name}: {text!r} is not a size. Write 4000000, 500MB or 4GiB.", name)
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 @cache
@@ -61,7 +91,7 @@ def _model(options: type) -> Any:
 
 
 def _builtin(value: Any, depth: int = 2) -> Any:
-    """NumPy's numbers, paths and any mapping, as the types that strict validation knows."""
+    """Converts NumPy numbers, paths and mappings to the built-in types that pydantic expects."""
     if isinstance(value, Number) and hasattr(value, "item"):
         return value.item()
     if isinstance(value, Mapping) and depth:

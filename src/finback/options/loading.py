@@ -16,6 +16,7 @@ Quantizer = Literal["imatrix", "lookup", "search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3", "int8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["ngram", "mtp", "draft", "none"]
+PoolingKind = Literal["mean", "cls", "last"]
 Dispatch = Literal["bf16", "fp4"]
 Combine = Literal["bf16", "none", "fp8_blockwise"]
 
@@ -65,6 +66,9 @@ class LoadOptions(ModelOptions):
     genai_overlay: Mapping[str, Any] | None = option(
         "JSON to lay over an ONNX folder's genai_config.json."
     )
+    pooling: PoolingKind | None = option(
+        "How an embedding model makes one vector of a text, if its files do not say."
+    )
     max_num_seqs: int | None = option(
         "The most requests that run at once. Default: 64; on a GPU 256, or 512 from 160 GB.",
         ge=1,
@@ -76,11 +80,12 @@ class LoadOptions(ModelOptions):
         le=65536,
     )
     max_memory: int | None = option(
-        "Bytes that it may use; for a server, with all its models. Default: what is available.",
+        "Memory for the model, or for all of a server's, such as 8GB. Default: what is available.",
+        size=True,
         ge=1,
     )
     kv_cache_memory: int | None = option(
-        "Bytes for the KV cache, taken as used. Default: most of the free memory.", ge=1
+        "Memory for the KV cache, taken as used. Default: most of the free memory.", size=True, ge=1
     )
     kv_cache_dtype: CacheType = option(
         "int8 (on a CPU) and fp8 halve the KV cache; int8 loses less. The others keep 16 bits.",
@@ -88,7 +93,7 @@ class LoadOptions(ModelOptions):
     )
     enable_prefix_caching: bool = option("Reuse the cache of earlier prompts.", True)
     prompt_cache: str | None = option("A folder in which long prompts stay computed between runs.")
-    prompt_cache_size: int = option("The most bytes in it.", 8 << 30, ge=1)
+    prompt_cache_size: int = option("The size limit of that folder.", 8 << 30, size=True, ge=1)
     gpu_memory_utilization: float | None = option(
         "The share of a GPU's memory to fill. Default: 0.9.", gt=0, le=1
     )

@@ -13,7 +13,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Think = Literal["show", "hide", "off"]
 
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768}
-
+FORMS = ("json_schema", "regex", "choice", "grammar")
+TEMPLATE_SWITCHES = ("enable_thinking", "thinking")  # by which chat templates turn thinking off
 
 _Text = Annotated[str, MinLen(1)]
 _Id = Annotated[int, Ge(0)]
@@ -91,7 +92,8 @@ class SamplingParams(Options):
     json_schema: Any = option("Hold the answer to this JSON schema; the thought is free.")
     regex: str | None = option("Hold the answer to this regular expression.")
     choice: Sequence[_Text] | None = option("Hold the answer to one of these texts.", min_length=1)
-    show_schema: bool = option("Show the model the json_schema, regex or choices.", True)
+    grammar: _Text | None = option("Hold the answer to this grammar, in GBNF or Lark.")
+    show_schema: bool = option("Show the model the json_schema, regex, choices or grammar.", True)
     tools: Sequence[Mapping[str, Any]] | None = option(
         "Functions that the model may call, in OpenAI's form."
     )
@@ -122,17 +124,17 @@ class SamplingParams(Options):
         if taken := _TEMPLATE_INPUTS.intersection(self.chat_template_kwargs or ()):
             name = "chat_template_kwargs"
             raise InputError(f"{name} cannot set {min(taken)}. Give it directly.", name)
-        if sum(form is not None for form in (self.json_schema, self.regex, self.choice)) > 1:
-            raise InputError("An answer has one form: give json_schema, regex or choice.")
+        if sum(getattr(self, form) is not None for form in FORMS) > 1:
+            raise InputError("An answer has one form: give json_schema, regex, choice or grammar.")
         if self.add_generation_prompt and self.continue_final_message:
             raise InputError("Give add_generation_prompt or continue_final_message, not both.")
-        switches = map((self.chat_template_kwargs or {}).get, ("enable_thinking", "thinking"))
+        switches = list(map((self.chat_template_kwargs or {}).get, TEMPLATE_SWITCHES))
         if self.budget == 0 or False in switches:
             object.__setattr__(self, "think", "off")
 
     @property
     def budget(self) -> int | None:
-        """In tokens of thought."""
+        """The thinking budget in tokens: the lower of think_budget and reasoning_effort's."""
         named = _BUDGETS.get(self.reasoning_effort or "max")
         return min((n for n in (self.think_budget, named) if n is not None), default=None)
 
@@ -142,7 +144,8 @@ class SamplingParams(Options):
 
     @property
     def formats(self) -> bool:
-        return (self.json_schema, self.regex, self.choice) != (None, None, None)
+        """Whether the answer must follow a schema, a regex, a choice or a grammar."""
+        return any(getattr(self, form) is not None for form in FORMS)
 
     @property
     def offers_tools(self) -> bool:

@@ -13,6 +13,9 @@ class ServeOptions(Options):
     served_model_name: Sequence[str] | None = option(
         "The names that requests may give. Default: MODEL as typed."
     )
+    max_think_budget: int | None = option(
+        "A limit on the tokens of thinking, which no request can raise.", ge=0
+    )
     host: str = option("The address to listen on; 0.0.0.0 is all.", "127.0.0.1")
     port: int | None = option("Default: 8000. 0 takes any free port.", ge=0, le=65535)
     server_port: int | None = option("The same; it wins over --port.", ge=0, le=65535)
@@ -24,10 +27,10 @@ class ServeOptions(Options):
         "A key that requests must bear. Default: $FINBACK_API_KEY or $VLLM_API_KEY."
     )
     allowed_hosts: Sequence[str] | None = option(
-        "Host names to answer to, beside loopback's. Default: any, unless on loopback."
+        "Host names to answer to, beside addresses and local names."
     )
     allowed_origins: Sequence[str] | None = option(
-        "Origins whose pages may call the API, or *. Default: only the server's own."
+        "Origins whose pages may call the API, or *, beside localhost and desktop apps."
     )
     metrics_prefix: str = option(
         "With vllm, that engine's dashboards work.", "finback", pattern="^[A-Za-z_][A-Za-z0-9_]*$"

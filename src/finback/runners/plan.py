@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from finback.errors import FinbackError
 from finback.formats.base import Checkpoint
 from finback.graph.footprint import Footprint
 from finback.graph.graph import Graph
@@ -34,6 +35,7 @@ class Hardware:
     no_gpu: str = ""  # why there is none, if -e asks for one
     has_core: bool = True  # calibration needs it
     providers: tuple[str, ...] = ()  # ONNX Runtime's, where they matter
+    is_shared: bool = False  # whether a server's other models need some of the memory
     index: int = 0  # of a replica's device among this machine's
 
 
@@ -68,6 +70,12 @@ class Plan:
 
     refusal: str = ""  # why it cannot be loaded
     advice: str = ""  # and what could
+
+    def fitting(self) -> "Plan":
+        """Returns this plan, or raises its refusal."""
+        if self.refusal:
+            raise FinbackError(f"{self.refusal} {self.advice}")
+        return self
 
     @property
     def gpu(self) -> Gpu | None:

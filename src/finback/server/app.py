@@ -1,4 +1,4 @@
-"""The routes, inside their guards."""
+"""Assembles the routes and their middleware."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from finback.errors import FinbackError
 from finback.server import errors, info, web
 from finback.server.errors import AnthropicFailure, Failure, OllamaFailure
-from finback.server.guards import Access, BoundedBody
-from finback.server.protocols import anthropic
+from finback.server.guards import LOCAL_ORIGINS, Access, BoundedBody
+from finback.server.protocols import anthropic, embeddings
 from finback.server.protocols.ollama import generate as ollama
 from finback.server.protocols.ollama import library
 from finback.server.protocols.openai import chat, completions
@@ -42,18 +42,24 @@ def create_app(
         ),
         middleware=[  # outermost first
             Middleware(RequestLog),
-            *([Middleware(CORSMiddleware, **cors)] if origins else []),
+            Middleware(CORSMiddleware, allow_origin_regex=LOCAL_ORIGINS, **cors),
             Middleware(errors.Failures),
             Middleware(Access, hosts, origins, keys),
             Middleware(BoundedBody),
         ],
     )
     app.state.service, app.state.responses = service, ResponseStore()
-    for router in (chat.router, completions.router, responses.router, info.models):
+    for router in (
+        chat.router,
+        completions.router,
+        responses.router,
+        embeddings.openai,
+        info.models,
+    ):
         app.include_router(router, prefix="/v1")
         app.include_router(router, include_in_schema=False)  # as DeepSeek's API is also called
     app.include_router(anthropic.router, responses=_failing_as(AnthropicFailure))
-    for router in (ollama.router, library.router):
+    for router in (ollama.router, library.router, embeddings.ollama):
         app.include_router(router, responses=_failing_as(OllamaFailure))
     for router in (info.router, web.router):
         app.include_router(router)

@@ -1,8 +1,9 @@
-"""What a request must pass before a route sees it."""
+"""The checks that a request must pass before a route sees it."""
 
 import asyncio
 import hashlib
 import hmac
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
@@ -17,16 +18,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from finback.server import limits
 from finback.server.errors import ApiError
 
-NEARBY = "nearby-names"  # among the hosts
+LOCAL_NAMES = "local-names"  # among the hosts, stands for every name that no stranger can register
+# Pages that this machine serves, and desktop apps. A public site can have none of these origins.
+LOCAL_ORIGINS = (
+    r"https?://(([\w-]+\.)*localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?"
+    r"|(app|file|tauri|vscode-webview|vscode-file)://.*"
+)
 
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".home.arpa", ".svc")
 _OPEN_PATHS = ("/", "/health", "/metrics", "/docs", "/openapi.json")
 
 
 class Access:
-    """`hosts` keeps a web page from reaching a private server by pointing its own name at it, and
-    `origins` from calling it outright. With no `hosts`, any is answered. NEARBY stands for every
-    name that no stranger can register."""
+    """Checks a request's Host against DNS rebinding, its Origin, and its API key.
+
+    With `hosts` of None, any Host is answered.
+    """
 
     def __init__(
         self, app: ASGIApp, hosts: Sequence[str] | None, origins: Sequence[str], keys: Sequence[str]
@@ -49,7 +56,7 @@ class Access:
     def _knows(self, host: str) -> bool:
         if self._hosts is None or is_loopback(host):
             return True
-        if NEARBY in self._hosts and _is_nearby(host):
+        if LOCAL_NAMES in self._hosts and _is_local_name(host):
             return True
         return any(fnmatchcase(host, pattern) for pattern in self._hosts)
 
@@ -58,11 +65,12 @@ class Access:
         # Behind a proxy the Host may differ, but the browser still vouches for its own page.
         if origin is None or headers.get("sec-fetch-site") == "same-origin":
             return True
-        own = origin.partition("://")[2] == headers.get("host")
-        return own or origin in self._origins or "*" in self._origins
+        is_own = origin.partition("://")[2] == headers.get("host")
+        is_local = re.fullmatch(LOCAL_ORIGINS, origin) is not None
+        return is_own or is_local or origin in self._origins or "*" in self._origins
 
     def _check_key(self, headers: Headers) -> bytes:
-        """Anthropic's clients send it as x-api-key, and may send another token beside it."""
+        """Returns the key's hash. Anthropic's clients send x-api-key, beside any bearer token."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         keys = (token * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
         digests = (_digest(key.strip().encode("latin-1")) for key in keys)
@@ -80,10 +88,10 @@ class Access:
 
 
 class BoundedBody:
-    """Reads a body whole, within the limits, and has it parsed as JSON whatever its label.
+    """Reads a request's body within the limits, and has it parsed as JSON whatever its type.
 
-    Large ones then take turns until they are ready to run, so that together they take little
-    memory and leave threads for the others.
+    Large requests are then prepared one at a time, so that together they take little memory and
+    leave threads for small ones.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -129,15 +137,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _is_nearby(host: str) -> bool:
-    """An address, a name with no dot, or one in a domain that is kept for private networks."""
+def _is_local_name(host: str) -> bool:
+    """Returns whether a host is an address, has no dot, or is in a private network's domain."""
     with suppress(ValueError):
         return bool(ip_address(host))
     return "." not in host or host.endswith(_PRIVATE_DOMAINS)
 
 
 def nesting(document: bytes) -> int:
-    """How deep JSON goes, found without parsing it."""
+    """Returns the nesting depth of a JSON document, without parsing it."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     others = bytes(set(range(256)) - set(b'"[]{}'))
     marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), others), np.uint8)
@@ -170,5 +178,5 @@ def _host_name(host: str) -> str:
 
 
 def _digest(key: bytes) -> bytes:
-    """Of one length, so that comparing does not even tell how long a key is."""
+    """Hashes a key, so that the time of a comparison does not reveal its length."""
     return hashlib.sha256(key).digest()

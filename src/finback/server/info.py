@@ -14,7 +14,7 @@ from finback.server.errors import ApiError
 from finback.server.offers import Offer
 from finback.server.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from finback.server.protocols.openai.shapes import DraftStats, ModelCard, ModelList, Tokens
-from finback.server.service import Current
+from finback.server.service import Client, Current
 from finback.tokenizer.tokenizer import valid_text
 
 models, router = APIRouter(), APIRouter()
@@ -30,23 +30,20 @@ async def list_models(service: Current) -> ModelList:
 
 @models.get("/models/{name:path}")
 async def get_model(name: str, service: Current) -> ModelCard:
-    return _card(await service.offer(name), name)
+    return _card(await service.find(name, ""), name)
 
 
-@models.post("/embeddings", include_in_schema=False)
 @models.post("/images/{rest:path}", include_in_schema=False)
 @models.post("/audio/{rest:path}", include_in_schema=False)
-@router.post("/api/embed", include_in_schema=False)
-@router.post("/api/embeddings", include_in_schema=False)
 async def not_text() -> None:
-    message = "Finback only generates text. Use another server for embeddings, images and audio."
+    message = "Finback makes only text and embeddings. Use another server for images and audio."
     raise ApiError(400, message, code="unsupported_route")
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Current) -> dict[str, str]:
-    """503 while the model loads, and once the engine has stopped."""
+    """Answers 200, or 503 while the model loads and once the engine has stopped."""
     service.check_ready()
     return {"status": "ok"}
 
@@ -58,9 +55,10 @@ async def metrics(service: Current) -> Response:
 
 @router.get("/debug/mtp_stats")
 async def draft_stats(service: Current) -> DraftStats:
-    """Since the start, of the steps that checked drafts, by whichever method."""
+    """Counts the draft tokens of speculative decoding that were tried and accepted."""
     service.check_ready()
-    loaded = [instance for instance in service.instances if not instance.failure]
+    instances = (each for each in service.manager.instances if not each.offer.dimensions)
+    loaded = [each for each in instances if not (each.failure or each.is_retired)]
     each = [
         status.drafts
         for instance in loaded
@@ -72,7 +70,7 @@ async def draft_stats(service: Current) -> DraftStats:
     checks = max(tally.checks, 1)
     return DraftStats(
         enabled=bool(each),
-        method=loaded[0].llm.plan.method if loaded else "none",
+        method=loaded[0].plan.method if loaded else "none",
         total_draft_tokens=tally.drafted,
         total_accepted_tokens=tally.accepted,
         acceptance_rate=tally.accepted / max(tally.drafted, 1),
@@ -83,17 +81,18 @@ async def draft_stats(service: Current) -> DraftStats:
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, service: Current) -> Tokens:
-    """Messages give the prompt that a chat would send."""
-    async with service.use(await service.offer(body.model)) as instance:
-        return await asyncio.to_thread(_tokens, instance.llm, body)
+async def tokenize(body: TokenizeBody, service: Current, client: Client) -> Tokens:
+    """Tokenizes a text, or the prompt that a chat with these messages would have."""
+    offer = await service.offer(body.model, client)
+    async with service.use(offer) as instance:
+        return await asyncio.to_thread(_tokens, instance.llm, offer, body)
 
 
-def _tokens(llm: LLM, body: TokenizeBody) -> Tokens:
+def _tokens(llm: LLM, offer: Offer, body: TokenizeBody) -> Tokens:
     given = body.text_or_messages()
     most = llm.model.most_read
     if not isinstance(given, str):
-        tokens = llm.prompter.prompt(given, body.params()).tokens
+        tokens = offer.chat_prompt(llm, given, body.params()).tokens
     else:
         tokens = llm.tokenizer.encode(valid_text(given), most := max(most, limits.TOKENIZED))
         tokens = llm.tokenizer.with_bos(tokens) if body.add_special_tokens else tokens
@@ -103,17 +102,17 @@ def _tokens(llm: LLM, body: TokenizeBody) -> Tokens:
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, service: Current) -> dict[str, str]:
-    async with service.use(await service.offer(body.model)) as instance:
+async def detokenize(body: DetokenizeBody, service: Current, client: Client) -> dict[str, str]:
+    async with service.use(await service.offer(body.model, client)) as instance:
         tokens = await asyncio.to_thread(instance.llm.requests.token_ids, body.tokens, "tokens")
         return {"prompt": await asyncio.to_thread(instance.llm.tokenizer.decode, tokens)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(
-    service: Current, model: str | None = None
+    service: Current, client: Client, model: str | None = None
 ) -> dict[str, str | bool | None]:
-    async with service.use(await service.offer(model)) as instance:
+    async with service.use(await service.offer(model, client)) as instance:
         tokenizer, template = instance.llm.tokenizer, instance.llm.prompter.source
     return {
         **tokenizer.special_tokens,
@@ -130,4 +129,5 @@ def _card(offer: Offer, name: str) -> ModelCard:
         owned_by="finback",
         max_model_len=offer.context,
         thinks=offer.thinks,
+        embeds=bool(offer.dimensions),
     )

@@ -1,11 +1,12 @@
-"""One model, from when it is asked for until it is unloaded, and who may queue for it."""
+"""A loaded model, and the limit on the sequences that may queue for it."""
 
+import asyncio
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from finback.api import LLM
+from finback.api import LLM, Embedder
 from finback.engine.status import Dispatcher
 from finback.errors import FinbackError
 from finback.server.errors import RETRY, ApiError
@@ -14,57 +15,86 @@ from finback.server.offers import Offer
 
 
 class Instance:
-    llm: LLM  # once it is open
-
-    def __init__(self, offer: Offer, metrics: ModelMetrics, max_queue: int) -> None:
-        self.offer, self.metrics = offer, metrics
-        self.memory = 0  # bytes that it may come to hold
+    def __init__(
+        self, offer: Offer, model: LLM | Embedder, stamp: str, metrics: ModelMetrics, max_queue: int
+    ) -> None:
+        self.offer, self.model, self.stamp, self.metrics = offer, model, stamp, metrics
+        self.plan = plan = model.plan
+        # A GPU's KV cache takes all that is free, and that of ONNX Runtime has no bound.
+        is_unbounded = plan.gpu or (plan.graph is None and isinstance(model, LLM))
+        is_alone = is_unbounded or plan.hardware.processes > 1 or not plan.hardware.is_shared
+        budget, draft = plan.hardware.memory, plan.draft.held_memory if plan.draft else 0
+        self.reserved = budget if is_alone else min(plan.held_memory + draft, budget)  # bytes
         self.users, self.last_used = 0, time.time()
         self.keep_alive = math.inf  # seconds
+        self.is_loaded = False
+        self.is_draining = False  # it takes no new request while another model waits for its room
+        self.is_retired = False  # it takes none ever again, and is unloaded once it is idle
+        self.embedding_turn = asyncio.Lock()
         self._engine: Dispatcher | None = None
         self._max_queue, self._admitted = max_queue, 0
 
     def load(self) -> None:
-        self._engine = self.metrics.engine = self.llm.load()
+        self._engine = self.metrics.engine = self.model.load()
+        self.offer.context = self.model.context  # ranks may have found room for less
+        self.is_loaded = True
 
     def close(self) -> None:
         if self.metrics.engine is self._engine:
             self.metrics.engine = None
-        self.llm.close()
+        self.model.close()
+
+    @property
+    def llm(self) -> LLM:
+        assert isinstance(self.model, LLM)
+        return self.model
 
     @property
     def failure(self) -> FinbackError | None:
         return self._engine.failure if self._engine else None
 
-    def engine(self) -> Dispatcher:
-        """If it can take work."""
-        if self._engine is None:
+    @property
+    def memory(self) -> int:
+        """The bytes that it holds now: its weights, and the pages of its KV cache that are used."""
+        plan, statuses = self.plan, self._engine.statuses() if self._engine else []
+        pages = sum(status.touched_pages for status in statuses) if plan.graph else 0
+        cache = pages * plan.page_size * plan.size.kv_per_token
+        return min(plan.held_memory if plan.gpu else plan.size.weights + cache, self.reserved)
+
+    def check_ready(self) -> None:
+        if not self.is_loaded:
             raise still_loading()
         if self.failure:
             raise ApiError(503, str(self.failure), code="engine_stopped")
+
+    def engine(self) -> Dispatcher:
+        self.check_ready()
+        assert self._engine
         return self._engine
 
     @contextmanager
-    def admit(self, sequences: int) -> Iterator[Dispatcher]:
-        engine = self.engine()
-        room = sum(status.max_requests for status in engine.statuses()) + self._max_queue
-        if sequences > room:
+    def admit(self, sequences: int) -> Iterator[None]:
+        """Holds places in the queue, or raises if there are too few."""
+        self.check_ready()
+        running = sum(s.max_requests for s in self._engine.statuses()) if self._engine else 1
+        if sequences > (room := running + self._max_queue):
             raise ApiError(
                 400,
                 f"The request has {sequences} sequences, but the server takes {room} at a time. "
                 "Split it, or raise --max-queue.",
             )
         if self._admitted + sequences > room:
-            raise self.queue_full()
+            raise queue_full(self.metrics)
         self._admitted += sequences
         try:
-            yield engine
+            yield
         finally:
             self._admitted -= sequences
 
-    def queue_full(self) -> ApiError:
-        self.metrics.refused.inc()
-        return ApiError(429, "The queue is full. Try again.", code="queue_full", headers=RETRY)
+
+def queue_full(metrics: ModelMetrics) -> ApiError:
+    metrics.refused.inc()
+    return ApiError(429, "The queue is full. Try again.", code="queue_full", headers=RETRY)
 
 
 def still_loading() -> ApiError:

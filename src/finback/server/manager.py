@@ -1,8 +1,9 @@
-"""Several models in one budget of memory. Each is loaded when it is asked for.
+"""Loads models when they are asked for, and unloads them to stay within a budget of memory.
 
-Loads take turns, in the order in which they were asked for. One that needs room retires the idlest
-models. A retired model takes no new request, and goes once its replies have ended, so that none is
-cut short and a busy model cannot keep another out.
+Requests for models that are not loaded wait in one queue, in order. A load that needs room drains
+the idlest models: they take no new request, and are unloaded once their replies have ended. So no
+reply is cut short, and a busy model cannot keep another out. If all who wanted the load have left
+by then, the draining is called off.
 """
 
 import asyncio
@@ -10,70 +11,48 @@ import gc
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from finback import machine
-from finback.api import LLM
 from finback.errors import FinbackError, InputError
-from finback.formats.base import Checkpoint
-from finback.hub.locate import open_checkpoint
-from finback.loading.hardware import detect, with_providers
-from finback.loading.plan import needed_format, plan
-from finback.options import LoadOptions, ServeOptions
-from finback.runners.plan import UNLIMITED, Plan
+from finback.hub.repo import no_downloads
+from finback.loading.runners import stored_weights
+from finback.options import ServeOptions
 from finback.server import limits
 from finback.server.errors import ApiError
-from finback.server.instance import Instance, still_loading
-from finback.server.offers import MachineOffers, Offer, Offers
-from finback.server.service import Service
+from finback.server.instance import Instance, queue_full
+from finback.server.metrics import Metrics
+from finback.server.offers import Offer
+from finback.server.threads import in_background
 
 log = logging.getLogger(__name__)
 
-# Unless --kv-cache-memory is given, a model's cache may take this share of the budget, or if that
-# is more, room for so many tokens.
-_CACHE_SHARE, _LEAST_TOKENS = 1 / 8, 16384
+
+@dataclass(eq=False)
+class _Waiter:
+    offer: Offer
+    stamp: str  # of the model's files, when the request came
+    instance: asyncio.Future[Instance]
 
 
-class Manager(Service):
-    def __init__(self, names: Sequence[str], load: LoadOptions, options: ServeOptions) -> None:
-        """With no names, it offers all that are on the machine."""
-        for flag, given in {
-            "--served-model-name": options.served_model_name,
-            "--draft-model": load.draft_model,
-            "--revision": load.revision,
-        }.items():
-            if given:
-                raise InputError(f"{flag} is about one model. Name just that one.")
-        self._hardware = detect(load)
-        self.budget = self._hardware.memory
-        self._load, self._options = replace(load, max_memory=self.budget), options
-        self._named = [(name, self._plan(self._open(name))) for name in dict.fromkeys(names)]
-        offers = [Offer.of(*each) for each in self._named]
-        super().__init__(Offers(offers) if names else MachineOffers(self._plan), options)
-        self._ready, self._turn, self._released = False, asyncio.Lock(), asyncio.Event()
-        self._current: dict[str, tuple[Instance, asyncio.Task[None]]] = {}  # by their sources
+class Manager:
+    def __init__(
+        self, budget: int, options: ServeOptions, metrics: Metrics, *, keeps_loaded: bool
+    ) -> None:
+        """With `keeps_loaded`, a model is unloaded only to be replaced by a new version of it."""
+        self.budget, self._options, self._metrics = budget, options, metrics
+        self.instances: list[Instance] = []  # that hold memory
+        self._keeps_loaded = keeps_loaded
+        self._waiters: list[_Waiter] = []
+        self._is_serving_queue, self._changed = False, asyncio.Event()
+        self._damaged: dict[str, tuple[str, InputError]] = {}  # by key: the stamp, and the cause
         self._timers: dict[Instance, asyncio.TimerHandle] = {}
+        self._unloading: set[Instance] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._leaving: set[Instance] = set()
-
-    def load(self) -> None:
-        """Named models are downloaded now, so that no request can start that."""
-        while self._named:
-            name, chosen = self._named.pop()
-            try:
-                if chosen.graph:
-                    chosen.checkpoint.weights(chosen.graph.shapes, chosen.config.mtp_modules)
-            except FinbackError as error:
-                log.error("%s is not offered. %s", name, error)
-                self.offers.all = [offer for offer in self.offers.all if offer.source != name]
-        self._ready = True
-
-    def check_ready(self) -> None:
-        if not self._ready:
-            raise still_loading()
 
     @asynccontextmanager
     async def use(
@@ -82,148 +61,208 @@ class Manager(Service):
         keep_alive: float | None = None,
         before_waiting: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[Instance]:
-        self.check_ready()
-        instance, loading = self._instance(offer)
-        if not loading.done() and instance.users >= limits.WAITING_FOR_A_LOAD:
-            raise instance.queue_full()
-        seconds = self._options.keep_alive if keep_alive is None else keep_alive
-        instance.keep_alive = seconds if seconds >= 0 else math.inf
-        instance.users += 1
+        """Holds a model, loading it if need be. `keep_alive` stays in force for later requests."""
+        stamp = await asyncio.to_thread(offer.stamp)
+        if instance := self._usable(offer, stamp):
+            instance.users += 1
+        else:
+            before_waiting()
+            instance = await self._wait_for(offer, stamp)
+        if keep_alive is not None:
+            self._set_keep_alive(instance, keep_alive)
         try:
-            if not loading.done():
-                before_waiting()
-            await asyncio.shield(loading)
             yield instance
         finally:
-            instance.users, instance.last_used = instance.users - 1, time.time()
-            self._review(instance)
+            self._release(instance)
 
     def unload(self, offer: Offer) -> None:
-        if offer.source in self._current:
-            self._retire(self._current[offer.source][0])
-
-    def _instance(self, offer: Offer) -> tuple[Instance, asyncio.Task[None]]:
-        if offer.source in self._current and self._current[offer.source][0].failure:
-            self.unload(offer)
-        if offer.source not in self._current:
-            instance = Instance(offer, self.metrics.of(offer.names[0]), self._options.max_queue)
-            self._current[offer.source] = instance, self._start(self._bring(instance))
-        return self._current[offer.source]
-
-    async def _bring(self, instance: Instance) -> None:
-        name = instance.offer.names[0]
-        try:
-            async with self._turn:
-                if not instance.users:  # all have left while it waited
-                    return self._retire(instance)
-                chosen = await asyncio.to_thread(
-                    lambda: self._plan(self._open(instance.offer.source))
-                )
-                # A GPU's cache takes all that is free, and the cache of ONNX Runtime has no bound.
-                alone = chosen.gpu or chosen.graph is None or self._hardware.processes > 1
-                instance.memory = self.budget if alone else min(chosen.held_memory, self.budget)
-                await self._make_room(instance.memory)
-                options, began = vars(chosen.options), time.perf_counter()
-                instance.llm = await asyncio.to_thread(
-                    LLM, instance.offer.source, lazy=True, **options
-                )
-                await asyncio.to_thread(instance.load)
-                self.instances.append(instance)
-                instance.offer.context = instance.llm.context  # ranks may find room for less
-                log.info("Loaded %s in %.1f s.", name, time.perf_counter() - began)
-        except Exception as error:
+        """Unloads a model once its replies have ended."""
+        for instance in () if self._keeps_loaded else self._instances_of(offer):
             self._retire(instance)
-            log.error("%s could not be loaded. %s", name, error)
-            if isinstance(error, FinbackError):
-                raise ApiError(
-                    500, f"{name} could not be loaded. {error}", code="load_failed"
-                ) from None
+
+    def _instances_of(self, offer: Offer) -> list[Instance]:
+        return [each for each in self.instances if each.offer.key == offer.key]
+
+    def _usable(self, offer: Offer, stamp: str) -> Instance | None:
+        for instance in self._instances_of(offer):
+            is_current = stamp in ("", instance.stamp)  # it goes on working if its files are gone
+            works = self._keeps_loaded or not instance.failure
+            if is_current and works and not (instance.is_draining or instance.is_retired):
+                return instance
+        return None
+
+    async def _wait_for(self, offer: Offer, stamp: str) -> Instance:
+        if len(self._waiters_for(offer)) >= limits.WAITING_FOR_A_LOAD:
+            raise queue_full(self._metrics.of(offer.names[0]))
+        waiter = _Waiter(offer, stamp, asyncio.get_running_loop().create_future())
+        self._waiters.append(waiter)
+        if not self._is_serving_queue:
+            self._is_serving_queue = True
+            self._start(self._serve_queue())
+        try:
+            return await asyncio.shield(waiter.instance)
+        except asyncio.CancelledError:
+            if not waiter.instance.done():
+                self._waiters.remove(waiter)
+                self._changed.set()
+            elif not waiter.instance.exception():
+                self._release(waiter.instance.result())
             raise
-        return self._review(instance)
 
-    async def _make_room(self, needed: int) -> None:
-        while sum(each.memory for each in self.instances) + needed > self.budget:
-            self._released.clear()
-            staying = sorted(
-                filter(self._is_current, self.instances),
-                key=lambda each: (each.users > 0, each.last_used),
-            )
-            while sum(each.memory for each in staying) + needed > self.budget:
-                self._retire(staying.pop(0))
-            await self._released.wait()
+    def _waiters_for(self, offer: Offer) -> list[_Waiter]:
+        return [waiter for waiter in self._waiters if waiter.offer.key == offer.key]
 
-    def _is_current(self, instance: Instance) -> bool:
-        return self._current.get(instance.offer.source, [None])[0] is instance
+    async def _serve_queue(self) -> None:
+        while self._waiters:
+            offer = self._waiters[0].offer
+            waiters, stamp = self._waiters_for(offer), await asyncio.to_thread(offer.stamp)
+            for waiter in waiters:
+                waiter.stamp = stamp
+            try:
+                if not self._usable(offer, stamp):
+                    await self._load(offer, stamp)
+            except Exception as error:
+                if await asyncio.to_thread(offer.stamp) == stamp:  # or else the new files are tried
+                    self._fail(offer, stamp, error)
+            self._admit_waiters()
+            for instance in self.instances:
+                self._review(instance)
+        self._is_serving_queue = False
+
+    def _admit_waiters(self) -> None:
+        for waiter in list(self._waiters):
+            if instance := self._usable(waiter.offer, waiter.stamp):
+                instance.users += 1
+                self._waiters.remove(waiter)
+                waiter.instance.set_result(instance)
+
+    def _fail(self, offer: Offer, stamp: str, error: Exception) -> None:
+        message = f"{offer.names[0]} could not be loaded. {error}"
+        log.error("%s", message)
+        if isinstance(error, FinbackError):
+            status, code = (500, "load_failed") if stamp else (404, "model_not_found")
+            error = ApiError(status, message, code=code)
+        for waiter in self._waiters_for(offer):
+            if waiter.stamp == stamp:
+                self._waiters.remove(waiter)
+                waiter.instance.set_exception(error)
+
+    async def _load(self, offer: Offer, stamp: str) -> None:
+        """Checks all that it can before it evicts anything, and undoes that if the load fails."""
+        if (damaged := self._damaged.get(offer.key)) and damaged[0] == stamp:
+            raise InputError(str(damaged[1]))
+        began = time.perf_counter()
+        instance = await in_background(partial(self._open, offer, stamp))
+        for outdated in self._instances_of(offer):
+            instance.keep_alive = outdated.keep_alive
+            self._retire(outdated)
+        if (evicted := await self._make_room(instance)) is None:
+            return
+        try:
+            await in_background(no_downloads()(instance.load))
+        except Exception as error:
+            if isinstance(error, InputError):
+                self._damaged[offer.key] = stamp, InputError(str(error))
+            for each in evicted:
+                self._start(self._restore(each.offer, each.keep_alive))
+            raise
+        instance.is_retired = await asyncio.to_thread(offer.stamp) not in ("", stamp)
+        self.instances.append(instance)
+        log.info("Loaded %s in %.1f s.", offer.names[0], time.perf_counter() - began)
+
+    def _open(self, offer: Offer, stamp: str) -> Instance:
+        with no_downloads():
+            model = offer.open()
+            stored_weights(model.plan)  # which checks each tensor's name and shape
+        metrics = self._metrics.of(offer.names[0])
+        instance = Instance(offer, model, stamp, metrics, self._options.max_queue)
+        self._set_keep_alive(instance, self._options.keep_alive)
+        return instance
+
+    async def _make_room(self, new: Instance) -> list[Instance] | None:
+        """Returns the models that it has evicted, or None if nobody wants the new one any more."""
+        evicted: list[Instance] = []
+        try:
+            while sum(each.reserved for each in [*self.instances, new]) > self.budget:
+                if not self._waiters_for(new.offer):
+                    return None
+                victims = self._victims(new)
+                for instance in self.instances:
+                    instance.is_draining = instance in victims
+                if not any(victim.users for victim in victims):
+                    evicted += (victim for victim in victims if not victim.failure)
+                    for victim in victims:
+                        self._retire(victim)
+                self._admit_waiters()
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            for instance in self.instances:
+                instance.is_draining = False
+        self._admit_waiters()
+        return evicted
+
+    def _victims(self, new: Instance) -> list[Instance]:
+        """Returns the models that must go, beside those that are going: the idlest first."""
+        staying = sorted(
+            (each for each in self.instances if not each.is_retired),
+            key=lambda i: (i.users > 0, not i.is_draining, i.keep_alive == math.inf, i.last_used),
+        )
+        victims = []
+        while sum(each.reserved for each in [*staying, new]) > self.budget:
+            victims.append(staying.pop(0))
+        return victims
+
+    async def _restore(self, offer: Offer, keep_alive: float) -> None:
+        with suppress(FinbackError):  # which has been logged
+            async with self.use(offer, keep_alive):
+                pass
+
+    def _set_keep_alive(self, instance: Instance, seconds: float) -> None:
+        instance.keep_alive = math.inf if seconds < 0 or self._keeps_loaded else seconds
+
+    def _release(self, instance: Instance) -> None:
+        instance.users, instance.last_used = instance.users - 1, time.time()
+        self._review(instance)
+        self._changed.set()
 
     def _retire(self, instance: Instance) -> None:
-        if self._is_current(instance):
-            del self._current[instance.offer.source]
+        instance.is_retired = True
         self._review(instance)
 
     def _review(self, instance: Instance) -> None:
-        """Of one that is loaded and idle: unloads it if it is retired, or sets when it will be."""
+        """Unloads an idle model if it is retired, and else sets the timer of its keep-alive."""
         if timer := self._timers.pop(instance, None):
             timer.cancel()
-        if instance.users or instance not in self.instances or instance in self._leaving:
+        if instance.users or instance in self._unloading:
             return
-        if not self._is_current(instance):
-            self._leaving.add(instance)
-            self._start(self._remove(instance))
+        if instance.is_retired:
+            self._unloading.add(instance)
+            self._start(self._unload(instance))
         elif instance.keep_alive < math.inf:
-            self._timers[instance] = asyncio.get_running_loop().call_later(
-                instance.keep_alive, self._expire, instance
-            )
+            seconds = instance.last_used + instance.keep_alive - time.time()
+            loop = asyncio.get_running_loop()
+            self._timers[instance] = loop.call_later(seconds, self._expire, instance)
 
     def _expire(self, instance: Instance) -> None:
         if not instance.users:
             self._retire(instance)
 
-    async def _remove(self, instance: Instance) -> None:
-        await asyncio.to_thread(_give_back, instance)
+    async def _unload(self, instance: Instance) -> None:
+        await asyncio.to_thread(_free, instance)
         self.instances.remove(instance)
-        self._leaving.remove(instance)
-        self._released.set()
+        self._unloading.remove(instance)
+        self._changed.set()
         log.info("Unloaded %s.", instance.offer.names[0])
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """It goes on even if the request that caused it ends."""
-
-        def forget(task: asyncio.Task[None]) -> None:
-            self._tasks.remove(task)
-            if not task.cancelled():
-                task.exception()  # which has been logged
-
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        """Starts a task that goes on even if the request that caused it ends."""
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(forget)
-        return task
-
-    def _open(self, name: str) -> Checkpoint:
-        return open_checkpoint(name, self._load, format=needed_format(self._load, self._hardware))
-
-    def _plan(self, checkpoint: Checkpoint) -> Plan:
-        """As if it were alone, but with a cache that leaves room for others."""
-        hardware = with_providers(self._hardware, checkpoint)
-        alone = plan(checkpoint, self._load, hardware)
-        if alone.refusal:
-            raise FinbackError(f"{alone.refusal} {alone.advice}")
-        if (
-            self._load.kv_cache_memory
-            or alone.gpu
-            or alone.graph is None
-            or self.budget == UNLIMITED
-        ):
-            return alone
-        each = alone.size.kv_per_token
-        wanted = max(
-            int(self.budget * _CACHE_SHARE) // each, _LEAST_TOKENS, self._load.max_model_len or 0
-        )
-        most = alone.cache_bytes(alone.page_count * alone.page_size)
-        memory = min((wanted + alone.page_size) * each, most)
-        return plan(checkpoint, replace(self._load, kv_cache_memory=memory), hardware)
+        task.add_done_callback(self._tasks.remove)
 
 
-def _give_back(instance: Instance) -> None:
+def _free(instance: Instance) -> None:
     instance.close()
-    del instance.llm
+    del instance.model
     gc.collect()
     machine.release_free_memory()

@@ -1,65 +1,140 @@
-"""The models that requests may name. A request's text is only ever looked up here."""
+"""The models that requests may name. A name in a request is looked up here, and never opened."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+from finback.api import LLM, Embedder
+from finback.api.presets import Preset, preset_for, preset_names
 from finback.chat.formats.registry import suggests_thinking
+from finback.chat.messages import Messages
+from finback.chat.prompt import Prompt
 from finback.errors import FinbackError
 from finback.formats.base import Checkpoint
-from finback.hub.catalog import CATALOG
+from finback.generation.defaults import Defaults
+from finback.hub.catalog import CATALOG, ENCODERS
 from finback.hub.dummy import SUFFIX
+from finback.hub.locate import watch_files
 from finback.hub.ollama import SHORT_NAMES
-from finback.hub.stores import Stored, stored_models
-from finback.runners.plan import Plan
+from finback.hub.repo import no_downloads
+from finback.hub.stores import stored_models
+from finback.loading.embedding import plan_any, plan_embedder
+from finback.loading.hardware import detect, with_providers
+from finback.loading.prepare import open_for, prepare_checkpoint
+from finback.options import LoadOptions, SamplingParams
+from finback.runners.plan import Hardware, Plan
 from finback.server.errors import ApiError
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_REPOS = {name: entry.repo for name, entry in CATALOG.items()} | ENCODERS
+_HARDWARE_OPTIONS = ("device", "runner", "tensor_parallel_size", "data_parallel_size")
 
 
 @dataclass
 class Offer:
-    source: str  # what opens it
+    """A model that the server can load, with what clients are told about it."""
+
     names: Sequence[str]  # that are listed
     aliases: Sequence[str]
+    model: str  # the checkpoint's name
+    location: str | Path  # what opens it
+    options: LoadOptions
+    hardware: Hardware
+    defaults: Defaults
+    stamp: Callable[[], str]  # changes when its files do
+
     family: str
     precision: str
     parameters: int
     size: int  # bytes of its weights
     context: int
     template: str
-    thinks: bool  # by its templates, since reading its tokenizer would take long
+    thinks: bool  # going by its templates, since reading its tokenizer would take long
+    dimensions: int  # of an embedding model's vectors, and 0 for a model that generates
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def of(cls, source: str, chosen: Plan, names: Sequence[str] | None = None) -> Self:
-        """Unless it is given names of its own, it answers to all that it is known by."""
-        repo = chosen.checkpoint.name.removesuffix(SUFFIX)
-        short = [name for name, entry in CATALOG.items() if entry.repo == repo]
+    def of(cls, preset: Preset, options: LoadOptions, chosen: Plan, defaults: Defaults) -> Self:
+        checkpoint = chosen.checkpoint
+        repo, location = checkpoint.name.removesuffix(SUFFIX), checkpoint.location or preset.model
+        short = [name for name in _REPOS if _REPOS[name] == repo]
         ollamas = [theirs for theirs, ours in SHORT_NAMES.items() if ours in short]
+        has_aliases = preset.name == preset.model and not Path(repo).is_absolute()
         shapes = chosen.graph.shapes.values() if chosen.graph else ()
-        templates = [
-            chosen.options.chat_template or "",
-            chosen.checkpoint.tokenizer.chat_template or "",
-        ]
+        given, own = options.chat_template or "", checkpoint.tokenizer.chat_template or ""
         return cls(
-            source=source,
-            names=names or [source],
-            aliases=[] if names or Path(repo).is_absolute() else [repo, *short, *ollamas],
+            names=[preset.name],
+            aliases=[repo, *short, *ollamas] if has_aliases else [],
+            model=checkpoint.name,
+            location=location if isinstance(location, str) else Path(location),
+            options=options,
+            hardware=chosen.hardware,
+            defaults=preset.defaults.over(defaults),
+            stamp=watch_files(location, options),
             family=chosen.config.model_type,
             precision=chosen.precision,
             parameters=sum(map(math.prod, shapes)),
             size=chosen.size.weights,
             context=chosen.context,
-            template=templates[0] or templates[1],
-            thinks=not templates[1] or suggests_thinking("".join(templates)),
+            template=given or own,
+            thinks=not checkpoint.pooling and (not own or suggests_thinking(given + own)),
+            dimensions=chosen.vocabulary if checkpoint.pooling else 0,
         )
+
+    @cached_property
+    def key(self) -> str:
+        """What two offers have in common if they can share one loaded model."""
+        return ascii((self.model, self.options))
+
+    def chat_prompt(self, llm: LLM, messages: Messages, params: SamplingParams) -> Prompt:
+        """Builds a chat's prompt under this offer's defaults."""
+        params = self.defaults.for_chat(params, thinks=llm.prompter.thinks)
+        return llm.prompter.prompt(messages, params, self.defaults.system)
+
+    def open(self) -> LLM | Embedder:
+        return open_model(self.names[0], self.location, self.options, self.hardware)
+
+
+def open_model(
+    name: str, location: str | Path, options: LoadOptions, hardware: Hardware
+) -> LLM | Embedder:
+    """Opens and plans a model of either kind, without loading it."""
+    checkpoint = open_for(location, options, hardware)
+    if checkpoint.pooling:
+        return Embedder.planned(plan_embedder(checkpoint, options, hardware))
+    return LLM.planned(name, *prepare_checkpoint(checkpoint, options, hardware))
+
+
+class OfferMaker:
+    """Makes the offers of a server whose models share one budget of memory."""
+
+    def __init__(self, load: LoadOptions, defaults: Defaults) -> None:
+        self._defaults, self._detected = defaults, dict[Hashable, Hardware]()
+        self.budget = self._hardware(load).memory
+        self._load = load.updated(max_memory=self.budget)
+
+    def offer(self, preset: Preset, checkpoint: Checkpoint | None = None) -> Offer:
+        options = self._load.updated(**{**preset.load, "max_memory": self.budget})
+        hardware = self._hardware(options)
+        checkpoint = checkpoint or open_for(preset.model, options, hardware)
+        chosen = plan_any(checkpoint, options, with_providers(hardware, checkpoint)).fitting()
+        return replace(Offer.of(preset, options, chosen, self._defaults), hardware=hardware)
+
+    def _hardware(self, options: LoadOptions) -> Hardware:
+        """Detects each kind once, since a loaded model would change what seems to be free."""
+        kind = tuple(getattr(options, name) for name in _HARDWARE_OPTIONS)
+        if kind not in self._detected:
+            self._detected[kind] = replace(detect(options), is_shared=True)
+        return self._detected[kind]
 
 
 class Offers:
@@ -67,54 +142,87 @@ class Offers:
         self.all = list(named)
 
     def refresh(self) -> None:
-        """It may read files, so it is called off the event loop."""
+        """Brings the list up to date. This may read files, so call it off the event loop."""
 
     def find(self, name: str) -> Offer | None:
-        """Ollama's clients add or leave out the tag `latest`, and put the Hub's site first."""
-        name = name.removeprefix("hf.co/") if all(name not in o.names for o in self.all) else name
-        spellings = {name, name.removesuffix(":latest"), f"{name}:latest"}
-        listed = (offer for offer in self.all if not spellings.isdisjoint(offer.names))
-        known = (offer for offer in self.all if not spellings.isdisjoint(offer.aliases))
-        tagged = (
-            offer for offer in self.all if offer.source.startswith(f"{name}:") and "/" in name
-        )
-        return next(chain(listed, known, tagged), None)
+        """Finds a model as Ollama does: in any letter case, and with or without `:latest`."""
+        folded = name.casefold()
+        spellings = {
+            spelling
+            for bare in (folded, folded.removeprefix("hf.co/"))
+            for spelling in (bare, bare.removesuffix(":latest"), f"{bare}:latest")
+        }
 
-    def unknown(self, name: str | None) -> ApiError:
-        names = [name for offer in self.all for name in offer.names]
-        advice = (
-            f"Ask for {' or '.join(names[:20])}."
-            if names
-            else "`finback models pull r1-1.5b` fetches one."
+        def matches(names: Iterable[str]) -> bool:
+            return not spellings.isdisjoint(map(str.casefold, names))
+
+        repo = folded.removeprefix("hf.co/") + ":"  # a GGUF repository without its tag
+        candidates = chain(
+            (offer for offer in self.all if name in offer.names),
+            (offer for offer in self.all if matches(offer.names)),
+            (offer for offer in self.all if matches(offer.aliases)),
+            (o for o in self.all if "/" in repo and o.names[0].casefold().startswith(repo)),
         )
-        cause = f"There is no model {name!r:.200} here." if name else "There is no model here."
+        return next(candidates, None)
+
+    def unknown(self, name: str | None, *, embeds: bool = False) -> ApiError:
+        names = [n for offer in self.all if bool(offer.dimensions) == embeds for n in offer.names]
+        example, kind = ("nomic-embed-text", "embedding model") if embeds else ("r1-1.5b", "model")
+        advice = f"`finback models pull {example}` fetches one."
+        advice = f"Ask for {' or '.join(names[:20])}." if names else advice
+        cause = f"There is no {kind} {name!r:.200} here." if name else f"There is no {kind} here."
         return ApiError(404, f"{cause} {advice}", param="model", code="model_not_found")
 
 
 class MachineOffers(Offers):
-    """All that are downloaded whole and can run. The list follows the disk."""
+    """Every preset and model on this machine that can run. The list follows the disk."""
 
-    def __init__(self, planner: Callable[[Checkpoint], Plan]) -> None:
-        self._planner, self._lock = planner, threading.Lock()
-        self._known: dict[tuple[str, int], Offer | None] = {}
+    def __init__(self, maker: OfferMaker) -> None:
+        self._maker, self._lock = maker, threading.Lock()
+        self._known: dict[Hashable, Offer | None] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        with self._lock:
+        with self._lock, no_downloads():
             stored = {(each.name, each.size): each for each in stored_models()}
-            known = self._known
-            self._known = {
-                key: known[key] if key in known else self._offer(each)
-                for key, each in stored.items()
-            }
-            self.all = list(
-                {offer.source: offer for offer in self._known.values() if offer}.values()
-            )
+            known: dict[Hashable, Offer | None] = {}
+            # A preset is looked at again when it changes, or when any model comes or goes.
+            for preset in self._presets():
+                key = ascii(preset), frozenset(stored)
+                known[key] = self._offer(key, preset, None, logging.WARNING)
+            for each in stored.values():
+                name = next((name for name in _REPOS if _REPOS[name] == each.name), each.name)
+                known[name, each.size] = self._offer(
+                    (name, each.size), Preset(name, name), each.open
+                )
+            by_name = {o.names[0].casefold(): o for o in reversed(known.values()) if o}
+            self._known, self.all = known, list(reversed(by_name.values()))
 
-    def _offer(self, stored: Stored) -> Offer | None:
-        short = (name for name, entry in CATALOG.items() if entry.repo == stored.name)
+    def _presets(self) -> Iterator[Preset]:
+        """Yields the presets that can be read. A mistake in one must not take the others away."""
+        for name in _logged(preset_names) or ():
+            if preset := _logged(partial(preset_for, name)):
+                yield preset
+
+    def _offer(
+        self,
+        key: Hashable,
+        preset: Preset,
+        opened: Callable[[], Checkpoint] | None,
+        level: int = logging.DEBUG,
+    ) -> Offer | None:
+        if key in self._known:
+            return self._known[key]
         try:
-            return Offer.of(next(short, stored.name), self._planner(stored.open()))
+            return self._maker.offer(preset, opened() if opened else None)
         except FinbackError as error:
-            log.debug("%s is not offered: %s", stored.name, error)
+            log.log(level, "%s is not offered. %s", preset.name, error)
             return None
+
+
+def _logged(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except FinbackError as error:
+        log.warning("%s", error)
+        return None

@@ -1,67 +1,97 @@
-"""One request for text, from its place in the queue to its last byte, in any protocol."""
+"""Carries a request for text from its place in the queue to its last byte, in any protocol."""
 
 import asyncio
 import json
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from fastapi import Response
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from finback.api import LLM
+from finback.chat.messages import Messages
 from finback.chat.prompt import Prompt
-from finback.errors import InputError
 from finback.generation.events import Event
 from finback.generation.generation import Generation
 from finback.options.sampling import SamplingParams
 from finback.server import limits
 from finback.server.errors import ApiError, Json, as_api_error
 from finback.server.job import Job
+from finback.server.offers import Offer
 from finback.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 5
+_HEADERS_SECONDS = 2
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+class _Stream:
+    """The body of a streamed response, whose headers go out with its first text."""
+
+    def __init__(self, send: Send, content_type: bytes) -> None:
+        self._send, self._headers = send, [(b"content-type", content_type), *_STREAM_HEADERS]
+        self.is_open = False
+
+    async def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": self._headers}
+            )
+
+    async def write(self, text: str, *, more: bool = True) -> None:
+        await self.open()
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+
 class GenerationResponse(Response, ABC):
-    """A protocol fills in the abstract methods. All of the work happens while this is being sent,
-    so that a client who leaves ends it."""
+    """The response to a request for text. Each protocol fills in the abstract methods.
+
+    All the work happens while the response is being sent, so a client that leaves cancels it.
+    """
 
     id_prefix: str
     stream_type = b"text/event-stream; charset=utf-8"
-    llm: LLM  # once it is loaded
+    is_chat = True  # and not a raw completion
+    llm: LLM  # both are set once the model is loaded
+    offer: Offer
 
     def __init__(
-        self, service: Service, model: str | None, *, streams: bool, keep_alive: float | None = None
+        self,
+        service: Service,
+        model: str | None,
+        params: SamplingParams,
+        *,
+        streams: bool,
+        keep_alive: float | None = None,
     ) -> None:
         super().__init__()
-        self.id, self.model, self.created = "", model or "", time.time()
+        self.id, self.model, self.params, self.created = "", model or "", params, time.time()
         self.client = ""  # which API key it came with
+        self.user_agent = ""
+        self.reply_count = 1
         self._service, self._streams, self._keep_alive = service, streams, keep_alive
         self._generations: Sequence[Generation] = ()
 
     @abstractmethod
-    def sequences(self) -> int:
-        """How many it will run at once, voters and beams included."""
-
-    @abstractmethod
     def prepare(self) -> Sequence[Generation]:
-        """Called off the event loop, since tokenizing may take a while."""
+        """Builds the replies. It is called off the event loop, since tokenizing may take long."""
 
     @abstractmethod
     def whole(self, events: Sequence[Sequence[Event]]) -> Mapping[str, Any]:
-        """The body of a response that is not streamed, from all the events of each reply."""
+        """Returns the body of a response that is not streamed, from each reply's events."""
 
     @abstractmethod
     def chunks(self, index: int, events: Sequence[Event]) -> Iterable[str]:
-        """What a stream says of one step of a reply."""
+        """Returns a stream's chunks for one step of the reply with this index."""
 
     @abstractmethod
     def last_chunk(self, error: ApiError | None) -> str: ...
@@ -70,65 +100,94 @@ class GenerationResponse(Response, ABC):
         return ""
 
     def idle_chunk(self) -> str:
-        """What keeps a stream alive. Some load clients fail on a comment."""
+        """Returns the chunk that keeps a stream alive. Some load clients fail on a comment."""
         return "\n"
 
     def streams_refusal(self, error: Exception) -> bool:
-        """Whether its clients look for this in a stream, though it is known before one begins."""
+        """Returns whether clients expect this error inside a stream, and not as a status."""
         return False
 
+    def chat_prompt(self, messages: Messages) -> Prompt:
+        return self.llm.prompter.prompt(messages, self.params, self.offer.defaults.system)
+
     def generations(
-        self, prompt: Prompt, params: SamplingParams, count: int = 1, *, prompt_only: bool = False
+        self, prompt: Prompt, count: int = 1, *, prompt_only: bool = False
     ) -> Sequence[Generation]:
-        """They share cached prompts only with requests of the same API key."""
-        salt = self.client + (params.cache_salt or "")  # every key's digest has one length
-        params = replace(params, cache_salt=salt)
+        """Builds replies that share cached prompts only with requests of the same API key."""
+        salt = self.client + (self.params.cache_salt or "")  # every key's digest has one length
+        params = replace(self.params, cache_salt=salt)
         return self.llm.requests.generations(prompt, params, count, prompt_only=prompt_only)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await _unless_abandoned(self._answer(scope, receive, send), receive)
+            await unless_abandoned(self._answer(scope, receive, send), receive)
         finally:
             self._service.under_way.pop(self, None)
             scope["state"]["summary"] = self._summary()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.id, self.client = f"{self.id_prefix}-{scope['state']['id']}", scope["state"]["client"]
-        offer, end_turn = await self._service.offer(self.model), scope["state"]["end_turn"]
-        self.model = self.model or offer.names[0]
-        async with self._service.use(offer, self._keep_alive, end_turn) as instance:
-            self.llm = instance.llm
-            try:
-                with instance.admit(self.sequences()) as engine:
-                    self._generations = await self._prepared()
-                    end_turn()
-                    self._service.under_way[self] = (self.client, self.id), self._generations
-                    response = await self._generate(
-                        Job(engine, self._generations, instance.metrics), send
-                    )
-            except InputError as error:
-                if not (self._streams and self.streams_refusal(error)):
-                    raise
-                said = self.first_chunk() + self.last_chunk(as_api_error(error))
-                response = Response(said, media_type=self.stream_type.decode())
-        if response:
-            await response(scope, receive, send)
+        self.user_agent = Headers(scope=scope).get("user-agent", "")
+        self.offer = await self._service.offer(self.model, self.client)
+        self.model = self.model or self.offer.names[0]
+        stream = _Stream(send, self.stream_type) if self._streams else None
+        try:
+            response = await self._generate(stream, scope["state"]["end_turn"])
+        except Exception as error:
+            if not (stream and (stream.is_open or self.streams_refusal(error))):
+                raise
+            await stream.write(self.idle_chunk() + self.last_chunk(as_api_error(error)), more=False)
+        else:
+            if response:
+                await response(scope, receive, send)
 
-    async def _generate(self, job: Job, send: Send) -> Response | None:
-        """Streams it, or returns it."""
-        with job:
-            if self._streams:
-                await self._stream(job, send)
-                return None
-            said = [list[Event]() for _ in self._generations]
-            while job.unfinished:
-                await job.wait()
-                for index, events in job.events():
-                    said[index] += events
-        return await asyncio.to_thread(lambda: Json(self.whole(said)))
+    async def _generate(self, stream: _Stream | None, end_turn: Callable[[], None]) -> Json | None:
+        """Writes the replies to `stream`, or returns them if there is none."""
+        async with AsyncExitStack() as held:
+            with self._kept_alive(stream):
+                using = self._service.use(self.offer, self._keep_alive, end_turn)
+                instance = await held.enter_async_context(using)
+            self.llm, defaults = instance.llm, self.offer.defaults
+            if self.is_chat:
+                self.params = defaults.for_chat(self.params, thinks=self.llm.prompter.thinks)
+            else:
+                self.params = defaults.for_raw_text(self.params)
+            width = self.params.votes * self.llm.requests.resolver.beam_width(self.params)
+            held.enter_context(instance.admit(self.reply_count * width))
+            self._generations = await self._prepared()
+            end_turn()
+            self._service.under_way[self] = (self.client, self.id), self._generations
+            with Job(instance.engine(), self._generations, instance.metrics) as job:
+                if stream:
+                    await self._stream(job, stream)
+                    return None
+                said = [list[Event]() for _ in self._generations]
+                while job.unfinished:
+                    await job.wait()
+                    for index, events in job.events():
+                        said[index] += events
+            return await asyncio.to_thread(lambda: Json(self.whole(said)))
+
+    @contextmanager
+    def _kept_alive(self, stream: _Stream | None) -> Iterator[None]:
+        """Keeps a stream alive while its model loads, after a pause in which errors still get
+        their own status."""
+
+        async def ping(stream: _Stream) -> None:
+            await asyncio.sleep(_HEADERS_SECONDS)
+            while True:
+                await stream.write(self.idle_chunk())
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+
+        pinging = asyncio.create_task(ping(stream)) if stream else None
+        try:
+            yield
+        finally:
+            if pinging:
+                pinging.cancel()
 
     async def _prepared(self) -> Sequence[Generation]:
-        """A thread cannot be stopped, so a request keeps its place and its turn until it ends."""
+        """Runs `prepare` on a thread. That cannot be stopped, so even a cancelled request waits."""
         await asyncio.sleep(0)  # a client that has left already is noticed here
         preparing = asyncio.create_task(asyncio.to_thread(self.prepare))
         try:
@@ -139,11 +198,8 @@ class GenerationResponse(Response, ABC):
         finally:
             del preparing  # its error's traceback leads back here, and would keep the prompt alive
 
-    async def _stream(self, job: Job, send: Send) -> None:
-        """What is done for each token takes a core from the model, so no timer is set for one."""
-
-        async def write(text: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+    async def _stream(self, job: Job, stream: _Stream) -> None:
+        """Streams the replies. One timer serves them all, since one for each token is costly."""
 
         async def keep_alive(stall: asyncio.Timeout) -> None:
             while True:
@@ -153,18 +209,17 @@ class GenerationResponse(Response, ABC):
                 if job.rounds > rounds:  # so the last write has gone through
                     stall.reschedule(asyncio.get_running_loop().time() + limits.STALL_SECONDS)
 
-        headers = [(b"content-type", self.stream_type), *_STREAM_HEADERS]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await stream.open()
         with suppress(TimeoutError):
             async with asyncio.timeout(limits.STALL_SECONDS) as stall:
                 ticking = asyncio.create_task(keep_alive(stall))
                 try:
-                    await write(await self._events(job, write), more=False)
+                    await stream.write(await self._events(job, stream), more=False)
                 finally:
                     ticking.cancel()
 
-    async def _events(self, job: Job, write: Callable[[str], Awaitable[None]]) -> str:
-        """Writes them as they come, but for the last ones, which it returns."""
+    async def _events(self, job: Job, stream: _Stream) -> str:
+        """Writes the chunks as they come, and returns the ones that end the stream."""
         chunks, written = [self.first_chunk()], -math.inf
         try:
             while job.unfinished:
@@ -174,7 +229,7 @@ class GenerationResponse(Response, ABC):
                 text, chunks = "".join(chunks), []
                 if text or time.monotonic() - written > _KEEP_ALIVE_SECONDS / 2:
                     written = time.monotonic()
-                    await write(text or self.idle_chunk())
+                    await stream.write(text or self.idle_chunk())
         except Exception as error:
             return "".join(chunks) + self.last_chunk(as_api_error(error))
         return self.last_chunk(None)
@@ -192,7 +247,9 @@ class GenerationResponse(Response, ABC):
         )
 
 
-async def _unless_abandoned(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def unless_abandoned(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Runs `work`, and cancels it if the client disconnects."""
+
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass

@@ -1,103 +1,151 @@
 """What all routes share: the models, and the replies that are under way."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Annotated
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Annotated, Self
 
 from fastapi import Depends, Request
 
-from finback.api import LLM
-from finback.errors import FinbackError
+from finback.api import LLM, Embedder
+from finback.api.presets import Preset, preset_for
+from finback.errors import FinbackError, InputError
+from finback.generation.defaults import Defaults
 from finback.generation.generation import Generation
-from finback.options import ServeOptions
-from finback.server.instance import Instance
+from finback.loading.runners import stored_weights
+from finback.options import LoadOptions, ServeOptions
+from finback.server.errors import ApiError
+from finback.server.instance import Instance, still_loading
+from finback.server.manager import Manager
 from finback.server.metrics import Metrics
-from finback.server.offers import Offer, Offers
+from finback.server.offers import MachineOffers, Offer, OfferMaker, Offers
+
+log = logging.getLogger(__name__)
 
 
-class Service(ABC):
-    """Of one model here, or of several in manager.py."""
-
-    may_download = False
-
-    def __init__(self, offers: Offers, options: ServeOptions) -> None:
+class Service:
+    def __init__(
+        self, offers: Offers, budget: int, options: ServeOptions, *, has_one_model: bool = False
+    ) -> None:
         self.offers, self.metrics = offers, Metrics(options.metrics_prefix)
-        self.instances: list[Instance] = []  # that hold memory
+        self.manager = Manager(budget, options, self.metrics, keeps_loaded=has_one_model)
+        self.has_one_model, self.may_download = has_one_model, False
         # By their response, with its API key and completion's id, which a client may use twice.
         self.under_way: dict[object, tuple[tuple[str, str], Sequence[Generation]]] = {}
+        self._last_used: dict[tuple[str, bool], str] = {}  # by API key, and whether it embeds
+        self._is_ready = False
 
-    @abstractmethod
+    @classmethod
+    def of_one(
+        cls,
+        model: LLM | Embedder,
+        preset: Preset,
+        load: LoadOptions,
+        options: ServeOptions,
+        defaults: Defaults,
+    ) -> Self:
+        """Returns a service whose one model is loaded at the start and stays loaded."""
+        offer = Offer.of(preset, load, model.plan, defaults)
+        if options.served_model_name:
+            offer.names, offer.aliases = options.served_model_name, []
+        service = cls(Offers([offer]), offer.hardware.memory, options, has_one_model=True)
+        metrics = service.metrics.of(offer.names[0])
+        instance = Instance(offer, model, offer.stamp(), metrics, options.max_queue)
+        service.manager.instances.append(instance)
+        return service
+
+    @classmethod
+    def of_several(
+        cls, names: Sequence[str], load: LoadOptions, options: ServeOptions, defaults: Defaults
+    ) -> Self:
+        """Returns a service that loads on demand. With no names, it offers all on the machine."""
+        for flag, given in {
+            "--served-model-name": options.served_model_name,
+            "--draft-model": load.draft_model,
+            "--revision": load.revision,
+        }.items():
+            if given:
+                raise InputError(f"{flag} is about one model. Name just that one, or use a preset.")
+        maker = OfferMaker(load, defaults)
+        named = [maker.offer(preset_for(name)) for name in dict.fromkeys(names)]
+        return cls(Offers(named) if names else MachineOffers(maker), maker.budget, options)
+
     def load(self) -> None:
-        """The long work before it is ready, on a thread of its own."""
+        """Does the long work of starting. Named models are downloaded now, and by no request."""
+        if self.has_one_model:
+            [instance] = self.manager.instances
+            instance.load()
+            instance.stamp = instance.stamp or instance.offer.stamp()  # after a first download
+        elif not isinstance(self.offers, MachineOffers):
+            self.offers.all = list(filter(_download, self.offers.all))
+        self._is_ready = True
 
-    @abstractmethod
-    def check_ready(self) -> None: ...
+    def check_ready(self) -> None:
+        if not self._is_ready:
+            raise still_loading()
+        if failure := self.failure:
+            raise ApiError(503, str(failure), code="engine_stopped")
 
-    @abstractmethod
+    @property
+    def failure(self) -> FinbackError | None:
+        """Why a server of one model cannot answer until it is restarted or its files change."""
+        for instance in self.manager.instances if self.has_one_model else ():
+            if instance.failure and instance.offer.stamp() in ("", instance.stamp):
+                return instance.failure
+        return None
+
+    async def find(self, name: str | None, client: str, *, embeds: bool = False) -> Offer:
+        """Finds a model by name. With no name it is the last that this API key used for the same
+        purpose, or else the first."""
+        if not (found := self._find(name, client, embeds)):
+            await asyncio.to_thread(self.offers.refresh)
+            found = self._find(name, client, embeds)
+        if not found:
+            raise self.offers.unknown(name, embeds=embeds)
+        return found
+
+    async def offer(self, name: str | None, client: str, *, embeds: bool = False) -> Offer:
+        """Finds a model that generates text, or with `embeds` one that makes embeddings."""
+        offer = await self.find(name, client, embeds=embeds)
+        if bool(offer.dimensions) != embeds:
+            cause = "makes no embeddings" if embeds else "is an embedding model, and writes no text"
+            raise ApiError(400, f"{offer.names[0]} {cause}. Name another model.", param="model")
+        self._last_used[client, embeds] = offer.names[0]
+        return offer
+
     def use(
         self,
         offer: Offer,
         keep_alive: float | None = None,
         before_waiting: Callable[[], None] = lambda: None,
     ) -> AbstractAsyncContextManager[Instance]:
-        """The model, which stays loaded meanwhile and for `keep_alive` seconds more."""
-
-    @abstractmethod
-    def unload(self, offer: Offer) -> None:
-        """Once its replies have ended, if it can be loaded again."""
-
-    @property
-    def failure(self) -> FinbackError | None:
-        """Why it will never answer again, if so."""
-        return None
-
-    async def offer(self, name: str | None) -> Offer:
-        """With no name, the one that was used last, or else the first."""
-        if not (name or self.offers.all) or (name and not self.offers.find(name)):
-            await asyncio.to_thread(self.offers.refresh)
-        recent = [each.offer for each in sorted(self.instances, key=lambda each: -each.last_used)]
-        if found := self.offers.find(name) if name else next(iter(recent + self.offers.all), None):
-            return found
-        raise self.offers.unknown(name)
+        if not self.has_one_model:  # whose tokenizer can be used while its weights load
+            self.check_ready()
+        return self.manager.use(offer, keep_alive, before_waiting)
 
     def close(self) -> None:
-        for instance in self.instances:
-            instance.close()
+        for instance in self.manager.instances:
+            if not instance.is_retired or instance.users:
+                instance.close()
+
+    def _find(self, name: str | None, client: str, embeds: bool) -> Offer | None:
+        if name:
+            return self.offers.find(name)
+        last = self._last_used.get((client, embeds))
+        fitting = (offer for offer in self.offers.all if bool(offer.dimensions) == embeds)
+        return (self.offers.find(last) if last else None) or next(fitting, None)
 
 
-class OneModel(Service):
-    """It is loaded at the start, and stays."""
-
-    def __init__(self, llm: LLM, options: ServeOptions) -> None:
-        offer = Offer.of(llm.name, llm.plan, options.served_model_name)
-        super().__init__(Offers([offer]), options)
-        self.instance = Instance(offer, self.metrics.of(offer.names[0]), options.max_queue)
-        self.instance.llm, self.instance.memory = llm, llm.plan.held_memory
-        self.instances.append(self.instance)
-
-    def load(self) -> None:
-        self.instance.load()
-
-    def check_ready(self) -> None:
-        self.instance.engine()
-
-    @asynccontextmanager
-    async def use(
-        self,
-        offer: Offer,
-        keep_alive: float | None = None,
-        before_waiting: Callable[[], None] = lambda: None,
-    ) -> AsyncIterator[Instance]:
-        yield self.instance
-
-    def unload(self, offer: Offer) -> None:
-        pass
-
-    @property
-    def failure(self) -> FinbackError | None:
-        return self.instance.failure
+def _download(offer: Offer) -> bool:
+    try:
+        plan = offer.open().plan
+        for each in filter(None, (plan, plan.draft)):
+            stored_weights(each)
+    except FinbackError as error:
+        log.error("%s is not offered. %s", offer.names[0], error)
+        return False
+    return True
 
 
 async def _current(request: Request) -> Service:
@@ -105,4 +153,9 @@ async def _current(request: Request) -> Service:
     return service
 
 
+async def _client(request: Request) -> str:
+    return str(request.state.client)
+
+
 Current = Annotated[Service, Depends(_current)]
+Client = Annotated[str, Depends(_client)]  # a hash of the request's API key

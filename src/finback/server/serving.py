@@ -1,29 +1,33 @@
-"""A server's life: listen, load, answer, drain."""
+"""Starts and stops the server: listening, loading, and draining on a signal."""
 
 import logging
 import os
 import signal
 import socket
-import threading
 from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
 
-from finback.api import LLM
+from finback.api.presets import preset_for
 from finback.errors import FinbackError, InputError
 from finback.files.storage import format_size
+from finback.generation.defaults import Defaults
+from finback.loading.hardware import detect
 from finback.options import LoadOptions, ServeOptions
+from finback.server import threads
 from finback.server.app import create_app
-from finback.server.guards import NEARBY, is_loopback
-from finback.server.manager import Manager
-from finback.server.service import OneModel, Service
+from finback.server.guards import LOCAL_NAMES, is_loopback
+from finback.server.offers import open_model
+from finback.server.service import Service
 
 log = logging.getLogger(__name__)
 
 
-def serve(models: Sequence[str], load: LoadOptions, options: ServeOptions) -> None:
-    """Returns once a signal has come and the replies under way have ended."""
+def serve(
+    models: Sequence[str], load: LoadOptions, options: ServeOptions, defaults: Defaults
+) -> None:
+    """Serves until a signal has come and the replies under way have ended."""
     keys = _keys(options)
     with _bind(options.host, _port(options)) as listener:  # before any long work
         address, port = listener.getsockname()[:2]
@@ -31,11 +35,10 @@ def serve(models: Sequence[str], load: LoadOptions, options: ServeOptions) -> No
         private = is_loopback(address)
         if not (private or keys):
             log.warning("Anyone who reaches %s can use it. --api-key sets a key.", url)
-        service: Service
         if len(models) == 1:
-            service = OneModel(LLM(models[0], lazy=True, **vars(load)), options)
+            service = _one_model(models[0], load, options, defaults)
         else:
-            service = Manager(models, load, options)
+            service = Service.of_several(models, load, options, defaults)
             service.may_download = not models and (private or bool(keys))
         app = create_app(
             service,
@@ -59,11 +62,19 @@ def serve(models: Sequence[str], load: LoadOptions, options: ServeOptions) -> No
 
 
 def hosts_for(options: ServeOptions, *, private: bool, keys: Sequence[str]) -> list[str] | None:
-    """The names that it answers to, beside loopback's. None stands for all."""
-    if options.allowed_hosts or private:
-        return [options.host, *(options.allowed_hosts or ())]
+    """Returns the host names to answer to beside loopback's, or None for all."""
+    listed = [options.host, *(options.allowed_hosts or ())]
+    if options.allowed_hosts and not private:
+        return listed
     # A port that a container publishes on loopback is as open to a web page as a private one.
-    return None if keys else [options.host, NEARBY]
+    return None if keys and not private else [*listed, socket.gethostname(), LOCAL_NAMES]
+
+
+def _one_model(name: str, load: LoadOptions, options: ServeOptions, defaults: Defaults) -> Service:
+    preset = preset_for(name)
+    load = load.updated(**preset.load)
+    model = open_model(preset.name, os.fspath(preset.model), load, detect(load))
+    return Service.of_one(model, preset, load, options, defaults)
 
 
 class _Server(uvicorn.Server):
@@ -74,20 +85,21 @@ class _Server(uvicorn.Server):
         self._reported = False
 
     def run_until_stopped(self, listener: socket.socket) -> None:
-        loading = threading.Thread(target=self._load, name="finback-load", daemon=True)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
-        loading.start()
+        threads.start(self._load)
         self.run([listener])
         if self._failure:
             raise self._failure
-        if loading.is_alive():  # it cannot be interrupted, and leaves no half file behind
+        if threads.any_running():  # a load or download cannot be interrupted, and resumes safely
             os._exit(0)
         self._service.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's own, it lets the process end with status 0."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        """Drains on the first signal and exits on the second, with status 0 unlike uvicorn."""
+        if self.should_exit:
+            os._exit(0)
+        self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
         if (failure := self._service.failure) and not self._reported:
@@ -111,9 +123,10 @@ class _Server(uvicorn.Server):
     def _described(self) -> tuple[str, str, str]:
         service = self._service
         names = ", ".join(offer.names[0] for offer in service.offers.all) or "no model yet"
-        if isinstance(service, Manager):
-            return names, self._url, f"loaded on demand, within {format_size(service.budget)}"
-        plan = service.instances[0].llm.plan
+        if not service.has_one_model:
+            budget = format_size(service.manager.budget)
+            return names, self._url, f"loaded on demand, within {budget}"
+        plan = service.manager.instances[0].model.plan
         how = f"{plan.precision}, {plan.device}, {plan.threads} threads"
         return names, self._url, f"{how}, a context of {plan.context}, drafting: {plan.method}"
 

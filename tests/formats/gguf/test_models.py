@@ -94,7 +94,7 @@ def test_its_text_settings_come_from_the_file(source, tmp_path):
     assert ours.prompter.prompt("Is 221 <think> prime?") == theirs.prompter.prompt(
         "Is 221 <think> prime?"
     )
-    assert ours.requests.sampling(SamplingParams()).temperature == 0.7
+    assert ours.requests.resolver.sampling(SamplingParams()).temperature == 0.7
     assert 77 in ours.model.end_tokens and ours.model.vocabulary == tiny.TOKENS
 
 

@@ -32,11 +32,11 @@ def served(folder, shared_home):
 @pytest.fixture
 def prompts(served, monkeypatch):
     """The text of each that the server has made."""
-    llm, made = served.service.instance.llm, []
+    llm, made = served.service.manager.instances[0].llm, []
     make = llm.prompter.prompt
 
-    def recording(messages, params=None):
-        prompt = make(messages, params or SamplingParams())
+    def recording(messages, params=None, system=None):
+        prompt = make(messages, params or SamplingParams(), system)
         made.append(llm.tokenizer.decode(prompt.tokens))
         return prompt
 

@@ -89,7 +89,7 @@ def test_errors_and_overflow(ask, server):
         "/api/chat", {"model": "talker", "messages": long, "truncate": True, "stream": False}
     )
     assert 600 < kept.json["prompt_eval_count"] < 2000
-    with pytest.raises(ollama.ResponseError, match="only generates text"):
+    with pytest.raises(ollama.ResponseError, match="makes no embeddings"):
         server.ollama().embed("talker", "x")
 
 

@@ -123,7 +123,7 @@ def test_overflow_and_pictures(server, client):
         client.responses.create(
             model="talker", input=[{"role": "user", "content": [{"type": "input_image"}]}]
         )
-    with pytest.raises(openai.BadRequestError, match="only generates text"):
+    with pytest.raises(openai.BadRequestError, match="makes no embeddings"):
         client.embeddings.create(model="talker", input="x")
 
 

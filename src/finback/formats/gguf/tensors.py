@@ -1,6 +1,7 @@
 """Reads the rows of a GGUF file's tensors."""
 
 import math
+import os
 import threading
 import weakref
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from finback.errors import InputError
+from finback.errors import FinbackError
 from finback.formats.gguf.container import TensorInfo
 from finback.quant.codebooks import CODEBOOKS
 from finback.quant.encoding import Bytes, Encoding, Rows
@@ -23,15 +24,21 @@ class Shard:
 
     def open(self, path: Path) -> None:
         self._path, self._file = path, path.open("rb")
+        self._stamp = self._current_stamp()
         weakref.finalize(self, self._file.close)
 
     def read(self, start: int, count: int) -> Bytes:
         data = np.empty(count, np.uint8)
         with self._lock:
             self._file.seek(start)
-            if self._file.readinto(data.data) < count:
-                raise InputError(f"{self._path} has been cut short since it was opened.")
+            is_whole = self._file.readinto(data.data) == count
+        if not is_whole or self._current_stamp() != self._stamp:
+            raise FinbackError(f"{self._path} has been overwritten since it was opened.")
         return data
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from finback.options.foreign.llama_cpp import with_own_penalties
 from finback.options.sampling import Effort
 
 _LENGTHS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict", "max_new_tokens")
+_GRAMMARS = ("guided_grammar", "ebnf", "grammar")
 _BUDGETS = (
     "think_budget",
     "thinking_token_budget",
@@ -16,7 +17,8 @@ _BUDGETS = (
     "thinking_budget_tokens",
     "reasoning_budget_tokens",
 )
-_EFFORTS = tuple(effort for effort in get_args(Effort) if effort != "none")
+_EFFORTS = get_args(Effort)
+_THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 # Other servers' fields that would change the result, each with the values that would not.
 UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "functions": ([],),
@@ -43,22 +45,25 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
         "chat_template",
         "prompt_embeds",
         "prompt_logprobs",
-        "grammar",
         "allowed_token_ids",
         "logits_processors",
-        "guided_grammar",
         "structural_tag",
-        "ebnf",
         "lora_path",
     ],
     (),
 )
 
 
-def translated(body: dict[str, Any]) -> dict[str, Any]:
-    """A value of a wrong type is moved all the same, to be refused under Finback's name for it."""
+def translated(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a request's fields under Finback's names.
+
+    A value of a wrong type is renamed too, and is refused later under its new name.
+    """
     body = {key: value for key, value in body.items() if value is not None}
-    _set_least(body, "max_tokens", [body.pop(name) for name in _LENGTHS if name in body])
+    _set_lowest(body, "max_tokens", [body.pop(name) for name in _LENGTHS if name in body])
+    for name in filter(body.__contains__, _GRAMMARS):
+        if grammar := body.pop(name):  # llama.cpp's clients send an empty one for none
+            body["grammar"] = grammar
     body = with_own_penalties(body)
     if body.get("top_p") == 0:  # which leaves only the likeliest token
         body |= {"top_p": 1, "top_k": 1}
@@ -67,36 +72,39 @@ def translated(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _translate_thinking(body: dict[str, Any]) -> None:
-    switches = [body.pop("enable_thinking", True)]
-    shown = [body.pop("include_reasoning", True)]
+    """Turns each API's thinking switches into think, think_budget and reasoning_effort."""
+    switches = [body.pop("enable_thinking")] if "enable_thinking" in body else []
+    shown = [body.pop("include_reasoning")] if "include_reasoning" in body else []
     budgets = [body.pop(name) for name in _BUDGETS if name in body]
     if isinstance(body.get("think"), bool):  # Ollama's
         switches.append(body.pop("think"))
     elif body.get("think") in _EFFORTS:
         body.setdefault("reasoning_effort", body.pop("think"))
-    for name in ("thinking", "reasoning"):  # Anthropic's; OpenRouter's and the Responses API's
-        given = body.pop(name, {})
+    # Anthropic's is "thinking". OpenRouter's and the Responses API's is "reasoning".
+    for given in [body.pop(name) for name in ("thinking", "reasoning") if name in body]:
         if not isinstance(given, dict):
             switches.append(given)
             continue
         given = {key: value for key, value in given.items() if value is not None}
-        kinds = {"enabled": True, "adaptive": True, "disabled": False}
-        switches += [given.get("enabled", True), kinds.get(str(given.get("type", "enabled")))]
-        shown.append(not given.get("exclude"))
+        switches += [given["enabled"]] if "enabled" in given else []
+        switches += [_THINKING_TYPES.get(str(given["type"]))] if "type" in given else []
+        shown += [False] if given.get("exclude") or given.get("display") == "omitted" else []
         budgets += [given[key] for key in ("budget_tokens", "max_tokens") if key in given]
         if "effort" in given:
             body.setdefault("reasoning_effort", given["effort"])
-    _set_least(body, "think_budget", budgets)
+    _set_lowest(body, "think_budget", budgets)
     if not all(isinstance(switch, bool) for switch in switches + shown):
         raise InputError("A switch for thinking must be true or false.", "think")
     if not all(switches):
         body["think"] = "off"
     elif not all(shown) and body.get("think") != "off":
         body["think"] = "hide"
+    elif switches:
+        body.setdefault("think", "show")
 
 
-def _set_least(body: dict[str, Any], name: str, limits: list[Any]) -> None:
-    """-1 and -2 mean no limit."""
+def _set_lowest(body: dict[str, Any], name: str, limits: list[Any]) -> None:
+    """Sets a field to the lowest of several limits, among which -1 and -2 mean no limit."""
     limits = [limit for limit in limits if limit not in (-1, -2)]
     if limits:
         wrong = [limit for limit in limits if not isinstance(limit, int | float)]

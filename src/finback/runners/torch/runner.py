@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from finback.graph.graph import Graph
-from finback.graph.ops import LatentAttention
+from finback.graph.ops import Embed, LatentAttention
 from finback.quant.encoding import Encoding
 from finback.runners.base import Batch, SamplerInput, SamplerOutput, States
 from finback.runners.cache_specs import BoundedSpec
@@ -53,6 +53,8 @@ class TorchRunner:
         self._sequences, self._vocabulary = min(max_sequences, max_rows), vocabulary
         self._shapes = Shapes(max_rows, self._sequences, 1 + drafts)
         self.program = Program(graph, floats, loader, device, cache_specs)
+        table = next(graph.of_kind(Embed)).table
+        self._embedded_tokens = graph.shapes[table.name][0]
         self._groups = 1 + len(cache_specs)
         states = graph.outputs.get("states")
         self._staging = Staging(
@@ -111,8 +113,8 @@ class TorchRunner:
 
     def submit(self, batch: Batch, peers: Extent | None = None) -> None:
         """Ranks that have their own rows all give the extent around their batches."""
-        width, extent = self.program.logits.width, peers or Extent.of(batch)
-        check(batch, width, self.page_count, self._last_sampled, self.max_rows)
+        extent = peers or Extent.of(batch)
+        check(batch, self._embedded_tokens, self.page_count, self._last_sampled, self.max_rows)
         with self.device.current():
             self.program.cache.copy(batch.copies)
             if batch.states:

@@ -2,28 +2,29 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from finback.errors import InputError, PromptTooLongError
+from finback.chat.messages import Message, ToolCall
+from finback.errors import PromptTooLongError
+from finback.generation.defaults import asks_to_think
 from finback.generation.generation import Generation
 from finback.server import limits
 from finback.server.errors import ApiError
-from finback.server.protocols.openai.bodies import ChatBody
 from finback.server.protocols.translated import (
     Block,
+    Chat,
     Json,
     Open,
     TranslatedResponse,
     as_object,
-    chat_body,
-    only_text,
+    chat_params,
     server_event,
 )
-from finback.server.service import Current
+from finback.server.service import Client, Current
 
 router = APIRouter()
 
@@ -31,7 +32,7 @@ router = APIRouter()
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _SIGNATURE = "finback"  # clients send a thought back only if it has one; none is checked
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_THINKING_SWITCHES = ("thinking", "think", "think_budget", "reasoning_effort", "enable_thinking")
+_READABLE = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 def _blocks(content: Any) -> Any:
@@ -95,25 +96,16 @@ class MessagesBody(Open):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="As output_config.format.")
 
-    def as_chat(self) -> ChatBody:
-        blocks = (TextBlock(type=b.type, text=_BILLING.sub("", b.text)) for b in self.system or ())
-        messages = (
-            [{"role": "system", "content": text}] if (text := _text(list(blocks), "system")) else []
-        )
+    def as_chat(self) -> Chat:
+        system = _BILLING.sub("", _text(self.system or ()))
+        messages = [Message("system", system)] if system else []
+        messages += (message for turn in self.messages for message in _messages(turn))
         output, choice = self.output_config or OutputConfig(), self.tool_choice
-        form, extra = output.format or self.output_format, self.model_extra or {}
-        think = None
-        if not (self.thinking or output.effort or any(map(extra.__contains__, _THINKING_SWITCHES))):
-            think = "off"
-        elif (self.thinking or {}).get("display") == "omitted":
-            think = "hide"
-        return chat_body(
-            self,
-            model=self.model,
-            messages=messages + [message for turn in self.messages for message in _messages(turn)],
+        form = output.format or self.output_format
+        params = chat_params(
+            self.model_extra,
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            think=think,
             thinking=self.thinking,
             reasoning_effort=output.effort,
             json_schema=form and form.definition,
@@ -121,46 +113,40 @@ class MessagesBody(Open):
             tool_choice=choice and _CHOICES.get(choice.type, {"name": choice.name}),
             parallel_tool_calls=choice and not choice.disable_parallel_tool_use,
         )
+        thinks = asks_to_think(params.chosen())
+        return Chat(self.model, messages, params if thinks else params.updated(think="off"))
 
 
-def _text(blocks: Sequence[TextBlock], param: str = "messages") -> str:
-    for block in blocks:
-        if block.type != "text":
-            raise only_text(block.type, param)
-    return "\n\n".join(block.text for block in blocks if block.text)
+def _text(blocks: Iterable[TextBlock]) -> str:
+    return "\n\n".join(block.text for block in blocks if block.type == "text" and block.text)
 
 
-def _messages(turn: Turn) -> Iterator[Json]:
-    def of(*kinds: str) -> list[ContentBlock]:
-        return [block for block in turn.content if block.type in kinds]
+def _attachments(blocks: Iterable[TextBlock]) -> tuple[str, ...]:
+    return tuple(block.type for block in blocks if block.type not in _READABLE)
+
+
+def _messages(turn: Turn) -> Iterator[Message]:
+    def of(kind: str) -> list[ContentBlock]:
+        return [block for block in turn.content if block.type == kind]
 
     for result in (results := of("tool_result")):
-        text = "Error: " * bool(result.is_error) + _text(result.content or [])
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-    others = ("tool_result", "tool_use", "thinking", "redacted_thinking")
-    text = _text([block for block in turn.content if block.type not in others])
-    if text or not results:
-        yield {
-            "role": turn.role,
-            "content": text,
-            "reasoning_content": "\n\n".join(block.thinking for block in of("thinking")),
-            "tool_calls": [
-                {"id": b.id, "name": b.name, "arguments": b.input} for b in of("tool_use")
-            ],
-        }
+        blocks = result.content or []
+        text = "Error: " * bool(result.is_error) + _text(blocks)
+        yield Message(
+            "tool", text, tool_call_id=result.tool_use_id, attachments=_attachments(blocks)
+        )
+    text, attachments = _text(turn.content), _attachments(turn.content)
+    if text or attachments or not results:
+        thought = "\n\n".join(block.thinking for block in of("thinking"))
+        calls = tuple(ToolCall.of(block.id, block.name, block.input) for block in of("tool_use"))
+        yield Message(turn.role, text, thought, calls, attachments=attachments)
 
 
 def _tool(tool: Json) -> Json:
-    """Without its hints on caching, which move from turn to turn."""
-    if "input_schema" not in tool:
-        raise InputError(
-            f"The tool {tool.get('name')!r:.60} has no input_schema. "
-            "Anthropic's own tools are not here.",
-            "tools",
-        )
-    return {
-        key: tool[key] for key in ("name", "description", "input_schema", "strict") if key in tool
-    }
+    """Drops a tool's caching hints, which move from turn to turn and would change the prompt."""
+    kept = ("name", "description", "input_schema", "strict")
+    # Anthropic's own tools have a type in place of a schema, and cannot be called here.
+    return {key: tool[key] for key in kept if key in tool} if "input_schema" in tool else tool
 
 
 @router.post(
@@ -172,12 +158,14 @@ async def messages(body: MessagesBody, service: Current) -> Response:
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: MessagesBody, service: Current) -> dict[str, int]:
-    """The length of the prompt that /v1/messages would make of this."""
+async def count_tokens(body: MessagesBody, service: Current, client: Client) -> dict[str, int]:
+    """Counts the tokens of the prompt that /v1/messages would make of this request."""
     chat = await asyncio.to_thread(body.as_chat)
-    async with service.use(await service.offer(body.model)) as instance:
-        prompter = instance.llm.prompter
-        prompt = await asyncio.to_thread(prompter.prompt, chat.messages, chat.params())
+    offer = await service.offer(body.model, client)
+    async with service.use(offer) as instance:
+        prompt = await asyncio.to_thread(
+            offer.chat_prompt, instance.llm, chat.messages, chat.params
+        )
     return {"input_tokens": len(prompt.tokens)}
 
 
@@ -200,7 +188,7 @@ class _Message(TranslatedResponse):
         }
 
     def first_chunk(self) -> str:
-        usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
+        usage = {"input_tokens": len(self.prompt_tokens), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return server_event({"type": "message_start", "message": self._envelope() | empty})
 

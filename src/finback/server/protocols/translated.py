@@ -1,8 +1,4 @@
-"""What Responses, Messages and Ollama's routes share.
-
-Each turns its request into the body of a chat completion, so that one set of limits and spellings
-serves all, and reads its one reply as a run of blocks.
-"""
+"""What Responses, Messages and Ollama's routes share: a parsed chat, and its reply as blocks."""
 
 import json
 from abc import abstractmethod
@@ -10,16 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from finback.chat.messages import Message, read_messages
 from finback.chat.prompt import Prompt
+from finback.chat.truncation import turns_to_drop, without_turns
 from finback.errors import InputError
 from finback.generation.events import Delta, End, Event
 from finback.generation.generation import Generation
-from finback.server.protocols.openai.bodies import ChatBody
+from finback.options import SamplingParams
+from finback.server.protocols.openai.bodies import ChatOptions
 from finback.server.response import GenerationResponse, encode
 from finback.server.service import Service
 
@@ -27,32 +26,34 @@ Json = dict[str, Any]
 
 
 class Open(BaseModel):
-    """Fields that it does not name are kept, and may be any of a chat completion's."""
+    """A body that keeps unknown fields, which may be any of a chat completion's."""
 
     model_config = ConfigDict(extra="allow")
 
 
-def chat_body(request: Open, **own: Any) -> ChatBody:
-    given = (request.model_extra or {}) | {name: v for name, v in own.items() if v is not None}
+class Chat(NamedTuple):
+    model: str | None
+    messages: Sequence[Message]
+    params: SamplingParams
+    truncates: bool = False  # whether the oldest turns may be left out to make room
+
+
+def chat_params(extra: Mapping[str, Any] | None, **own: Any) -> SamplingParams:
+    """Returns a request's options, from its protocol's own fields and any others that it has."""
+    given = {**(extra or {}), **{name: value for name, value in own.items() if value is not None}}
     try:
-        body = ChatBody.model_validate(given)
+        options = ChatOptions.model_validate(given)
     except ValidationError as error:
         raise RequestValidationError(
             [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
         ) from None
-    if body.n not in (None, 1):
+    if options.n not in (None, 1):
         raise InputError("This route gives one reply. Leave n out.", "n")
-    return body
-
-
-def only_text(kind: object, param: str) -> InputError:
-    return InputError(
-        f"{param} holds {kind!r:.60}, but Finback's models read only text. Leave it out.", param
-    )
+    return options.params()
 
 
 def as_object(arguments: str) -> Json:
-    """A call's arguments. Those that were cut short give an empty one."""
+    """Parses a call's arguments. Arguments that were cut short give an empty object."""
     with suppress(ValueError, RecursionError):
         if isinstance(found := json.loads(arguments), dict):
             return found
@@ -80,17 +81,17 @@ class Block:
 
 class TranslatedResponse(GenerationResponse):
     def __init__(
-        self, service: Service, body: ChatBody, *, streams: bool, keep_alive: float | None = None
+        self, service: Service, chat: Chat, *, streams: bool, keep_alive: float | None = None
     ) -> None:
-        super().__init__(service, body.model, streams=streams, keep_alive=keep_alive)
-        self.chat, self.params = body, body.params()
+        super().__init__(service, chat.model, chat.params, streams=streams, keep_alive=keep_alive)
+        self.chat = chat
         self.blocks: list[Block] = []
-        self.prompt_tokens = 0
+        self.prompt_tokens: Sequence[int] = ()
         self.end: End | None = None
 
     @abstractmethod
     def document(self) -> Json:
-        """The whole reply, once it has ended."""
+        """Returns the whole response, once the reply has ended."""
 
     @abstractmethod
     def opened(self, block: Block) -> Iterable[str]: ...
@@ -102,14 +103,18 @@ class TranslatedResponse(GenerationResponse):
     def closed(self, block: Block) -> Iterable[str]: ...
 
     def prompt(self) -> Prompt:
-        return self.llm.prompter.prompt(self.chat.messages, self.params)
-
-    def sequences(self) -> int:
-        return self.chat.sequences(self.llm.requests)
+        prompt = self.chat_prompt(self.chat.messages)
+        if not self.chat.truncates or len(prompt.tokens) < self.llm.context:
+            return prompt
+        messages, context = read_messages(self.chat.messages), self.llm.context
+        dropped = turns_to_drop(
+            messages, lambda m: len(self.chat_prompt(m).tokens), context, self.params.max_tokens
+        )
+        return self.chat_prompt(without_turns(messages, dropped))
 
     def prepare(self) -> Sequence[Generation]:
-        [generation] = self.generations(self.prompt(), self.params)
-        self.prompt_tokens = len(generation.prompt.tokens)
+        [generation] = self.generations(self.prompt())
+        self.prompt_tokens = generation.prompt.tokens
         return [generation]
 
     def whole(self, events: Sequence[Sequence[Event]]) -> Mapping[str, Any]:
@@ -121,7 +126,7 @@ class TranslatedResponse(GenerationResponse):
         return chain.from_iterable(self.read(events))
 
     def read(self, events: Sequence[Event]) -> Iterator[Iterable[str]]:
-        """Builds the blocks. The chunks for each change are made only if a stream takes them."""
+        """Adds events to the blocks, and yields lazy chunks that only a stream goes on to read."""
         for event in events:
             if isinstance(event, Delta):
                 yield from self._add(event)

@@ -1,11 +1,17 @@
-"""The chat's page, its files, `/render`, and the page that describes the API."""
+"""The web chat's page, files and routes, and the page that describes the API."""
 
+import asyncio
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 
+from finback.api import LLM
+from finback.chat.messages import Message, read_messages
+from finback.chat.truncation import turns_to_drop
 from finback.errors import InputError
+from finback.server.protocols.openai.bodies import ChatBody
+from finback.server.service import Client, Current
 from finback.server.web.reference import reference_page
 from finback.server.web.worker import Renderer
 
@@ -62,6 +68,21 @@ def static(name: str) -> Response:
     if (path := _FILES.get(name)) is None:
         raise HTTPException(404, "The web chat has no such file")
     return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+
+@router.post("/fit", include_in_schema=False)
+async def fit(body: ChatBody, service: Current, client: Client) -> dict[str, int]:
+    """Tells the page how many of a chat's oldest turns to leave out."""
+    offer, params = await service.offer(body.model, client), body.params()
+
+    def count(llm: LLM) -> int:
+        def length(chat: list[Message]) -> int:
+            return len(offer.chat_prompt(llm, chat, params).tokens)
+
+        return turns_to_drop(read_messages(body.messages), length, llm.context, params.max_tokens)
+
+    async with service.use(offer) as instance:
+        return {"turns_to_drop": await asyncio.to_thread(count, instance.llm)}
 
 
 @router.post("/render", summary="Markdown, maths and code as safe HTML")

@@ -1,34 +1,38 @@
 """POST /api/chat and /api/generate"""
 
+import asyncio
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from finback.chat.messages import Message, read_messages
 from finback.chat.prompt import Prompt
 from finback.errors import InputError
 from finback.generation.events import Event
+from finback.generation.generation import Generation
 from finback.options.foreign.llama_cpp import USUAL_WINDOW
 from finback.runners.base import Logprobs
 from finback.server.errors import ApiError
 from finback.server.errors import Json as JsonResponse
 from finback.server.protocols.openai import logprobs
-from finback.server.protocols.openai.bodies import Messages, unsupported
+from finback.server.protocols.openai.bodies import Ids, Messages, unsupported
 from finback.server.protocols.translated import (
     Block,
+    Chat,
     Json,
     Open,
     TranslatedResponse,
     as_object,
-    chat_body,
-    only_text,
+    chat_params,
 )
 from finback.server.response import encode
-from finback.server.service import Current, Service
+from finback.server.service import Client, Current, Service
 
 router = APIRouter()
 
@@ -38,7 +42,7 @@ _AMOUNT = rf"(\d{{1,12}}(?:\.\d{{1,12}})?)({'|'.join(_UNITS)}|\Z)"
 
 
 def _seconds(given: Any) -> Any:
-    """From a duration in Go's form, such as 1h30m."""
+    """Converts a duration in Go's form, such as 1h30m, to seconds."""
     if not isinstance(given, str):
         return given
     if not re.fullmatch(rf"[-+]?(?:{_AMOUNT}){{1,6}}", given):
@@ -49,14 +53,27 @@ def _seconds(given: Any) -> Any:
     return -seconds if given.startswith("-") else seconds
 
 
+KeepAlive = Annotated[float, BeforeValidator(_seconds), Field(le=1e9)]
+
+
 class _Body(Open):
     model: str | None = None
     stream: bool | None = Field(None, description="Default: true.")
     think: bool | str | None = None
     format: Json | Annotated[str, Field(pattern="^(json)?$")] | None = None
     options: Json | None = None
-    keep_alive: Annotated[float, BeforeValidator(_seconds), Field(le=1e9)] | None = None
+    keep_alive: KeepAlive | None = None
     truncate: bool | None = Field(None, description="True leaves out the oldest turns if need be.")
+
+    def as_chat(self, messages: Sequence[Message]) -> Chat:
+        options = dict(self.options or {})
+        if options.get("seed") == -1:
+            del options["seed"]
+        if options.get("presence_penalty") or options.get("frequency_penalty"):
+            options.setdefault("repeat_last_n", USUAL_WINDOW)
+        form = {"type": "object"} if self.format == "json" else self.format or None
+        params = chat_params((self.model_extra or {}) | options, think=self.think, json_schema=form)
+        return Chat(self.model, messages, params, bool(self.truncate))
 
 
 class OllamaChat(_Body):
@@ -75,48 +92,43 @@ class OllamaGenerate(_Body):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = Field(None, description="True applies no template.")
+    context: Ids | None = Field(None, description="From an earlier reply, to go on from that.")
 
 
 _streamed: dict[int | str, Json] = {200: {"content": {NDJSON: {}}}}
 
 
 @router.post("/api/chat", response_model=Json, responses=_streamed)
-async def chat(body: OllamaChat, service: Current) -> Response:
+async def chat(body: OllamaChat, service: Current, client: Client) -> Response:
     """Ollama's chat. With no messages, it only loads or unloads the model."""
     if not body.messages:
-        return await _load(body, service, {"message": {"role": "assistant", "content": ""}})
-    if any(message.get("images") for message in body.messages):
-        raise only_text("images", "messages")
-    named = [
-        {"content": "", **message, "name": message.get("tool_name")} for message in body.messages
-    ]
-    return _Chat(service, body, named)
+        return await _load(body, service, client, {"message": {"role": "assistant", "content": ""}})
+    messages = await asyncio.to_thread(read_messages, [{"content": "", **m} for m in body.messages])
+    return _Chat(service, body, messages)
 
 
 @router.post("/api/generate", response_model=Json, responses=_streamed)
-async def generate(body: OllamaGenerate, service: Current) -> Response:
+async def generate(body: OllamaGenerate, service: Current, client: Client) -> Response:
     """Ollama's answer to one prompt. With none, it only loads or unloads the model."""
     extra = body.model_extra or {}
-    if extra.get("images"):
-        raise only_text("images", "prompt")
-    for name in filter(extra.get, ("template", "context", "suffix")):
+    for name in filter(extra.get, ("template", "suffix")):
         raise unsupported(name)
     if not body.prompt:
-        return await _load(body, service, {"response": ""})
-    if body.raw and body.system:
-        raise InputError("A raw prompt has no system prompt. Write it into the prompt.", "system")
-    system = [{"role": "system", "content": body.system}] if body.system else []
-    kind = _Raw if body.raw else _Generate
-    return kind(service, body, [*system, {"role": "user", "content": body.prompt}])
+        return await _load(body, service, client, {"response": ""})
+    if body.raw and (body.system or body.context):
+        raise InputError("A raw prompt has no system or context. Write those into it.", "raw")
+    system = [Message("system", body.system)] if body.system else []
+    question = Message("user", body.prompt, attachments=("image",) * bool(extra.get("images")))
+    return (_Raw if body.raw else _Generate)(service, body, read_messages([*system, question]))
 
 
-async def _load(body: _Body, service: Service, empty: Json) -> Response:
-    offer, unloads = await service.offer(body.model), body.keep_alive == 0
+async def _load(body: _Body, service: Service, client: str, empty: Json) -> Response:
+    offer, unloads = await service.find(body.model, client), body.keep_alive == 0
     if unloads:
-        service.unload(offer)
+        service.manager.unload(offer)
     else:
         async with service.use(offer, body.keep_alive) as instance:
-            instance.engine()
+            instance.check_ready()
     done = {"done": True, "done_reason": "unload" if unloads else "load"}
     return JsonResponse(
         {
@@ -139,40 +151,19 @@ def timestamp(seconds: float) -> str:
 class _Chat(TranslatedResponse):
     id_prefix, stream_type = "ollama", NDJSON.encode()
 
-    def __init__(self, service: Service, asked: _Body, messages: list[Json]) -> None:
-        options = dict(asked.options or {})
-        if options.get("seed") == -1:
-            del options["seed"]
-        if options.get("presence_penalty") or options.get("frequency_penalty"):
-            options.setdefault("repeat_last_n", USUAL_WINDOW)
-        form = {"type": "object"} if asked.format == "json" else asked.format or None
-        own = {
-            "model": asked.model,
-            "messages": messages,
-            "think": asked.think,
-            "json_schema": form,
-        }
-        body = chat_body(Open(**(asked.model_extra or {}) | options), **own)
+    def __init__(self, service: Service, asked: _Body, messages: Sequence[Message]) -> None:
+        streams = asked.stream is not False
         super().__init__(
-            service, body, streams=asked.stream is not False, keep_alive=asked.keep_alive
+            service, asked.as_chat(messages), streams=streams, keep_alive=asked.keep_alive
         )
         self._asked, self._loading = asked, 0.0
         self._logprobs: list[Logprobs] = []  # that no line has had yet
 
-    def prompt(self) -> Prompt:
+    def prepare(self) -> Sequence[Generation]:
         self._loading = time.time() - self.created
         if self._asked.think and not self.llm.prompter.thinks:
             raise InputError(f"{self.model!r} does not support thinking.", "think")
-        prompt, messages = super().prompt(), self.chat.messages
-        while self._asked.truncate and len(prompt.tokens) >= self.llm.context:
-            if len(questions := [i for i, m in enumerate(messages) if m.get("role") == "user"]) < 2:
-                break
-            first = questions[-(-len(questions) // 4)]
-            messages = [
-                m for i, m in enumerate(messages) if i >= first or m.get("role") == "system"
-            ]
-            prompt = self.llm.prompter.prompt(messages, self.params)
-        return prompt
+        return super().prepare()
 
     def said(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
         message: Json = {"role": "assistant", "content": text}
@@ -194,7 +185,7 @@ class _Chat(TranslatedResponse):
         return super().read(events)
 
     def idle_chunk(self) -> str:
-        """Its clients parse every line, so a blank one would not do."""
+        """Returns an empty message, since Ollama's clients fail on a blank line."""
         return as_line(self._line(self.said()))
 
     def opened(self, block: Block) -> Iterator[str]:
@@ -213,7 +204,7 @@ class _Chat(TranslatedResponse):
         return as_line({"error": str(error)} if error else self._line(self.said()) | self._ending())
 
     def _is_whole(self, call: Block) -> bool:
-        """Arguments are an object here, so those that were cut short cannot be told from none."""
+        """Returns whether a call was finished. Ollama has no way to report partial arguments."""
         return not (
             self.end and self.end.reply.finish_reason == "length" and call is self.blocks[-1]
         )
@@ -226,7 +217,7 @@ class _Chat(TranslatedResponse):
         }
 
     def _line(self, said: Json) -> Json:
-        """With the logprobs that have come since the last one."""
+        """Returns a line of the response, with the logprobs that came since the last line."""
         line = {"model": self.model, "created_at": timestamp(time.time()), **said, "done": False}
         if self._logprobs:
             line["logprobs"] = logprobs.for_chat(self.llm.tokenizer, self._logprobs)["content"]
@@ -252,10 +243,37 @@ class _Chat(TranslatedResponse):
 
 
 class _Generate(_Chat):
+    _asked: OllamaGenerate
+
+    def prompt(self) -> Prompt:
+        if not self._asked.context:
+            return super().prompt()
+        earlier = self.llm.requests.token_ids(self._asked.context, "context")
+        end = self.llm.prompter.turn_end
+        if end is None:
+            prompt = super().prompt()
+            return replace(prompt, tokens=earlier + prompt.tokens)
+        # The template is asked what follows an answer, by a chat with a stand-in for the context.
+        question, answer = Message("user", "Hi"), Message("assistant", "Hello")
+        ends_before = self.chat_prompt([question]).tokens.count(end)
+        prompt = self.chat_prompt([question, answer, *self.chat.messages])
+        ends = [index for index, token in enumerate(prompt.tokens) if token == end]
+        return replace(prompt, tokens=earlier + prompt.tokens[ends[ends_before] :])
+
     def said(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
         return {"response": text} | ({"thinking": thinking} if thinking else {})
 
+    def _ending(self) -> Json:
+        """Adds `context`: the tokens so far, without the one that ended the reply."""
+        assert self.end
+        reply, markers = self.end.reply.token_ids, self.llm.tokenizer.marker_texts
+        has_end = self.end.reply.finish_reason == "stop" and reply and reply[-1] in markers
+        context = [*self.prompt_tokens, *(reply[:-1] if has_end else reply)]
+        return super()._ending() | ({"context": context} if self.is_chat else {})
+
 
 class _Raw(_Generate):
+    is_chat = False
+
     def prompt(self) -> Prompt:
-        return self.llm.requests.raw_prompt(self.chat.messages[0]["content"])
+        return self.llm.requests.raw_prompt(self.chat.messages[0].content)

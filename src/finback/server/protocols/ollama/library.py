@@ -3,8 +3,7 @@
 import asyncio
 import hashlib
 import threading
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
@@ -12,7 +11,7 @@ from starlette.responses import StreamingResponse
 
 from finback import progress
 from finback.api.library import pull_model
-from finback.hub.catalog import CATALOG
+from finback.hub.catalog import CATALOG, ENCODERS
 from finback.hub.ollama import short_name_for
 from finback.hub.repo import HubId
 from finback.server.errors import ApiError, as_api_error
@@ -20,7 +19,9 @@ from finback.server.errors import Json as JsonResponse
 from finback.server.offers import MachineOffers, Offer
 from finback.server.protocols.ollama.generate import NDJSON, as_line, timestamp
 from finback.server.protocols.translated import Json
-from finback.server.service import Current, Service
+from finback.server.response import encode
+from finback.server.service import Client, Current, Service
+from finback.server.threads import in_background
 
 router = APIRouter()
 
@@ -38,13 +39,13 @@ class Named(BaseModel):
 
 @router.get("/api/version")
 async def version() -> dict[str, str]:
-    """That of Ollama, which clients compare with what they need."""
+    """Gives the version of Ollama that this server stands in for, which clients check."""
     return {"version": _VERSION}
 
 
 @router.get("/api/tags")
 async def tags(service: Current) -> Json:
-    """The models that are offered."""
+    """Lists the models that are offered."""
     await asyncio.to_thread(service.offers.refresh)
     offers = service.offers.all
     return {"models": [_entry(offer, name) for offer in offers for name in offer.names]}
@@ -52,32 +53,35 @@ async def tags(service: Current) -> Json:
 
 @router.get("/api/ps")
 async def loaded(service: Current) -> Json:
-    """The models that are loaded, with the memory that each may come to hold."""
+    """Lists the loaded models, with the memory that each holds."""
     return {
         "models": [
             _entry(each.offer, each.offer.names[0])
-            | {"size": each.memory, "size_vram": 0, "context_length": each.offer.context}
+            | {"size": each.memory, "size_vram": each.memory if each.plan.gpu else 0}
+            | {"context_length": each.offer.context}
             | {"expires_at": timestamp(each.last_used + min(each.keep_alive, _FAR))}
-            for each in service.instances
+            for each in service.manager.instances
         ]
     }
 
 
 @router.post("/api/show")
-async def show(body: Named, service: Current) -> Json:
-    """About one model, which is not loaded for this."""
-    offer = await service.offer(body.model or body.name)
+async def show(body: Named, service: Current, client: Client) -> Json:
+    """Describes a model, without loading it."""
+    offer = await service.find(body.model or body.name, client)
     info = {
         "general.architecture": offer.family,
         "general.basename": offer.names[0],
         "general.parameter_count": offer.parameters,
         f"{offer.family}.context_length": offer.context,
+        **({f"{offer.family}.embedding_length": offer.dimensions} if offer.dimensions else {}),
     }
     entry = _entry(offer, "")
     shared = {key: entry[key] for key in ("details", "capabilities", "modified_at")}
     return {
         "modelfile": "",
-        "parameters": "",
+        "parameters": "\n".join(f"{k} {encode(v)}" for k, v in offer.defaults.options.items()),
+        "system": offer.defaults.system or "",
         "template": offer.template,
         "model_info": info,
         **shared,
@@ -96,6 +100,7 @@ async def pull(body: Named, service: Current) -> Response:
 
 
 def _entry(offer: Offer, name: str) -> Json:
+    generating = ["completion", "tools", *["thinking"] * offer.thinks]
     details = {
         "parent_model": "",
         "format": "gguf",  # the only one that clients know
@@ -109,9 +114,9 @@ def _entry(offer: Offer, name: str) -> Json:
         "model": name,
         "modified_at": timestamp(offer.created),
         "size": offer.size,
-        "digest": hashlib.sha256(ascii((offer.source, offer.size)).encode()).hexdigest(),
+        "digest": hashlib.sha256(ascii((offer.model, offer.size)).encode()).hexdigest(),
         "details": details,
-        "capabilities": ["completion", "tools", *["thinking"] * offer.thinks],
+        "capabilities": ["embedding"] if offer.dimensions else generating,
     }
 
 
@@ -120,7 +125,8 @@ def _to_download(name: str, service: Service) -> str:
         raise service.offers.unknown(name)
     if not service.may_download:
         raise ApiError(403, "A server that others can reach downloads only with an --api-key.")
-    if short := name.lower() if name.lower() in CATALOG else short_name_for(name):
+    bare = name.lower().removesuffix(":latest")
+    if short := bare if bare in (*CATALOG, *ENCODERS) else short_name_for(name):
         return short
     if (place := HubId.parse(name)) and not place.subfolder:
         return f"https://hf.co/{place}"  # which cannot be taken for a folder
@@ -148,29 +154,13 @@ async def _pulled(service: Service, source: str | None) -> AsyncIterator[Json]:
                 pull_model(source, None)
             service.offers.refresh()
 
-        work = _in_background(download)
+        work = in_background(download)
         while not (await asyncio.wait([work], timeout=_PULL_SECONDS))[0]:
             yield dict(line) if "total" in line else {"status": "pulling manifest"}
         work.result()
         if not service.offers.find(name := source.removeprefix("https://hf.co/")):
             raise ApiError(400, f"{name} is here, but cannot run. `finback models list` says why.")
     yield {"status": "success"}
-
-
-def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
-    """On a thread that a server which is stopped does not wait for. A download resumes."""
-    future = Future[None]()
-
-    def run() -> None:
-        future.set_running_or_notify_cancel()
-        try:
-            work()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="finback-pull", daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 async def _as_text(lines: AsyncIterator[Json]) -> AsyncIterator[str]:

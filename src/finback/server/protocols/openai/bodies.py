@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, Json, create_model, model_validator
 
 from finback.errors import InputError
-from finback.generation.requests import RequestBuilder
 from finback.options import SamplingParams
 from finback.options.foreign.http import UNSUPPORTED, translated
 from finback.server import limits
@@ -51,7 +50,7 @@ class ResponseFormat(BaseModel):
 
 
 class StructuredOutputs(BaseModel):
-    """vLLM's."""
+    """vLLM's field for the form of an answer."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -59,6 +58,7 @@ class StructuredOutputs(BaseModel):
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
+    grammar: str | None = None
 
 
 class Body(_Sampling):
@@ -82,7 +82,7 @@ class Body(_Sampling):
         return translated(body) if isinstance(body, dict) else body
 
     def sampling(self) -> dict[str, Any]:
-        """The arguments of `SamplingParams` that both routes spell alike."""
+        """Returns the fields of `SamplingParams` that chats and completions spell alike."""
         self._refuse_unsupported()
         given = {field.name: getattr(self, field.name) for field in _SHARED}
         stop = given["stop"]  # in which clients send empty strings for none
@@ -91,15 +91,10 @@ class Body(_Sampling):
             if value is not None and given[name] is not None:
                 raise ApiError(400, "The answer's form is given twice.", param="response_format")
             given[name] = given[name] if value is None else value
-        return given
-
-    def sequences(self, requests: RequestBuilder) -> int:
-        """For one reply, with its voters and beams."""
-        given = vars(self)
-        return int(max(1, given["votes"] or 1) * requests.beam_width(given["num_beams"]))
+        return {name: value for name, value in given.items() if value is not None}
 
     def _forms(self) -> Iterator[tuple[str, Any]]:
-        """From each of the ways in which clients ask for one."""
+        """Yields the answer's form from each field in which clients can ask for one."""
         form, vllm = self.response_format, self.structured_outputs or StructuredOutputs(json=None)
         if form and form.type != "text" and form.definition is not None:
             yield "json_schema", form.definition
@@ -112,6 +107,7 @@ class Body(_Sampling):
         yield from (("json_schema", vllm.definition), ("json_schema", self.guided_json))
         yield from (("regex", vllm.regex), ("regex", self.guided_regex))
         yield from (("choice", vllm.choice), ("choice", self.guided_choice))
+        yield "grammar", vllm.grammar
 
     def _refuse_unsupported(self) -> None:
         extra = self.model_extra or {}
@@ -127,8 +123,9 @@ class Thinking(BaseModel):
     budget_tokens: int | None = None
 
 
-class ChatBody(Body):
-    messages: Messages = Field(examples=[[{"role": "user", "content": "Is 221 prime?"}]])
+class ChatOptions(Body):
+    """All of a chat completion's fields but its messages. The other protocols take these too."""
+
     logprobs: bool | None = None
     top_logprobs: _Count | None = None
     include_reasoning: bool | None = Field(None, description="False hides the thinking.")
@@ -140,8 +137,13 @@ class ChatBody(Body):
         given = self.sampling()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        given["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
+        if self.logprobs:
+            given["logprobs"] = self.top_logprobs or 0
         return SamplingParams(**given)
+
+
+class ChatBody(ChatOptions):
+    messages: Messages = Field(examples=[[{"role": "user", "content": "Is 221 prime?"}]])
 
 
 class TextBody(Body):
@@ -162,13 +164,13 @@ class TextBody(Body):
         return list(self.prompt)
 
 
-class TokenizeBody(ChatBody):
-    """With messages, it takes all that a chat does."""
+class TokenizeBody(ChatOptions):
+    """A text, or messages with any of a chat's options."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Is 221 prime?"}]})
 
     prompt: str | None = None
-    messages: Messages | None = None  # type: ignore[assignment]
+    messages: Messages | None = None
     add_special_tokens: bool = True
 
     def text_or_messages(self) -> str | Messages:

@@ -1,9 +1,11 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from fastapi import APIRouter, Request, Response
 
+from finback.chat.messages import CallDelta
 from finback.generation.events import Delta, Event, Start
 from finback.generation.generation import Generation
 from finback.generation.reply import Reply
@@ -23,6 +25,8 @@ from finback.server.service import Current, Service
 from finback.tokenizer.tokenizer import Tokenizer
 
 router = APIRouter()
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 
 @router.post(
@@ -47,13 +51,20 @@ async def answer_now(id: str, request: Request, service: Current) -> None:
 
 
 class _Choice:
-    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        reasoning_fields: Sequence[str],
+    ) -> None:
+        self._reasoning_fields = reasoning_fields
         self.generation, self._index, self._tokenizer = generation, index, tokenizer
 
     def pieces(self, events: Sequence[Event]) -> Iterator[ChatChoice]:
         # The role waits for the first token, as load clients time the first chunk.
         messages = [Message(role="assistant", content="") for e in events if isinstance(e, Start)]
-        messages += [_message(event) for event in events if isinstance(event, Delta)]
+        messages += [self._message(event) for event in events if isinstance(event, Delta)]
         scores, reply = self._logprobs(events), reply_in(events)
         if reply or (scores and not messages):
             messages.append(Message())
@@ -71,11 +82,19 @@ class _Choice:
         reply, scores = reply_in(events), self._logprobs(events)
         assert reply
         message = Message(role="assistant", content=reply.text)
-        message |= _reasoning(reply.reasoning or None)
+        message |= self._reasoning(reply.reasoning or None)
         if reply.tool_calls:
             message |= Message(content=reply.text or None, tool_calls=reply.message["tool_calls"])
         choice = ChatChoice(index=self._index, message=message, logprobs=scores, finish_reason=None)
         return _finished(choice, reply)
+
+    def _message(self, delta: Delta) -> Message:
+        if delta.call:
+            return Message(tool_calls=[_call(delta.call)])
+        return self._reasoning(delta.reasoning) if delta.reasoning else Message(content=delta.text)
+
+    def _reasoning(self, text: str | None) -> Message:
+        return cast(Message, dict.fromkeys(self._reasoning_fields, text))
 
     def _logprobs(self, events: Sequence[Event]) -> ChatLogprobs | None:
         entries = [event for event in events if isinstance(event, Logprobs)]
@@ -91,27 +110,22 @@ def _finished(choice: ChatChoice, reply: Reply) -> ChatChoice:
     return choice
 
 
-def _message(delta: Delta) -> Message:
-    if (piece := delta.call) is None:
-        return _reasoning(delta.reasoning) if delta.reasoning else Message(content=delta.text)
+def _call(piece: CallDelta) -> Call:
     call = Call(index=piece.index, function={"arguments": piece.arguments})
     if piece.id:
         call |= Call(id=piece.id, type="function", function={"name": piece.name, "arguments": ""})
-    return Message(tool_calls=[call])
-
-
-def _reasoning(text: str | None) -> Message:
-    return Message(reasoning_content=text, reasoning=text)
+    return call
 
 
 class _Chat(OpenAiResponse):
     id_prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody) -> None:
-        super().__init__(service, body, prompts=1)
-        self._messages, self._params = body.messages, body.params()
+        super().__init__(service, body, body.params(), prompts=1)
+        self._messages = body.messages
 
     def choices(self) -> list[_Choice]:
-        prompt = self.llm.prompter.prompt(self._messages, self._params)
-        generations = self.replies_to(prompt, self._params)
-        return [_Choice(i, each, self.llm.tokenizer) for i, each in enumerate(generations)]
+        generations = self.generations(self.chat_prompt(self._messages), self.n)
+        # Zed shows both fields, and so each token twice. Other clients read one or the other.
+        fields = _REASONING_FIELDS[:1] if self.user_agent.startswith("Zed/") else _REASONING_FIELDS
+        return [_Choice(i, each, self.llm.tokenizer, fields) for i, each in enumerate(generations)]

@@ -31,7 +31,7 @@ async def completion(body: TextBody, service: Current) -> Response:
 
 
 class _Choice:
-    """`echoed` are the prompt's last tokens, to be said again before the reply."""
+    """One completion. `echoed` are the prompt's last tokens, which `echo` puts before it."""
 
     def __init__(
         self, index: int, generation: Generation, prompter: PromptBuilder, echoed: Sequence[int]
@@ -41,7 +41,7 @@ class _Choice:
         self._decoder = self._tokenizer.decoder(generation.prompt.tokens[-1], prompter.hidden)
 
     def pieces(self, events: Sequence[Event]) -> Iterator[TextChoice]:
-        """One for every token, even if it adds no text yet."""
+        """Yields a chunk for every token, even one that adds no text yet."""
         self._started |= any(isinstance(event, Start) for event in events)
         if self._started:
             yield self.whole(events)
@@ -76,18 +76,19 @@ class _Choice:
 
 class _Completion(OpenAiResponse):
     id_prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
+    is_chat = False
 
     def __init__(self, service: Service, body: TextBody) -> None:
-        super().__init__(service, body, len(body.prompts))
         self._asked, given = body, body.sampling()
-        self._only_echo = bool(body.echo) and given["max_tokens"] == 0
+        self._only_echo = bool(body.echo) and given.get("max_tokens") == 0
         if self._only_echo:
             given["max_tokens"] = 1
-        self._params = SamplingParams(
+        params = SamplingParams(
             **given,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
+        super().__init__(service, body, params, len(body.prompts))
 
     def choices(self) -> list[_Choice]:
         choices: list[_Choice] = []
@@ -96,7 +97,7 @@ class _Completion(OpenAiResponse):
             own = tokenizer.encode(valid_text(given), most) if isinstance(given, str) else given
             adds = isinstance(given, str) and self._asked.add_special_tokens is not False
             prompt = Prompt(tokenizer.with_bos(own) if adds else own)
-            for generation in self.replies_to(prompt, self._params, prompt_only=self._only_echo):
+            for generation in self.generations(prompt, self.n, prompt_only=self._only_echo):
                 # Not a BOS that was added: clients find their tokens by counting from the start.
                 echoed = own[-len(generation.prompt.tokens) :] if self._asked.echo else ()
                 choices.append(_Choice(len(choices), generation, self.llm.prompter, echoed))

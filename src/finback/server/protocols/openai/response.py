@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from finback.chat.prompt import Prompt
 from finback.generation.events import End, Event
 from finback.generation.generation import Generation
 from finback.generation.reply import Reply, Vote
@@ -30,21 +29,14 @@ class OpenAiResponse(GenerationResponse):
     whole_object: str
     piece_object: str
 
-    def __init__(self, service: Service, body: Body, prompts: int) -> None:
-        super().__init__(service, body.model, streams=bool(body.stream))
-        self._body, self._prompts, self._n = body, prompts, body.n or 1
+    def __init__(self, service: Service, body: Body, params: SamplingParams, prompts: int) -> None:
+        super().__init__(service, body.model, params, streams=bool(body.stream))
+        self._body, self.n = body, body.n or 1
+        self.reply_count = prompts * self.n
         self._choices: Sequence[Choice] = ()
-
-    def sequences(self) -> int:
-        return self._prompts * self._n * self._body.sequences(self.llm.requests)
 
     @abstractmethod
     def choices(self) -> Sequence[Choice]: ...
-
-    def replies_to(
-        self, prompt: Prompt, params: SamplingParams, *, prompt_only: bool = False
-    ) -> Sequence[Generation]:
-        return self.generations(prompt, params, self._n, prompt_only=prompt_only)
 
     def prepare(self) -> list[Generation]:
         self._choices = self.choices()
@@ -75,8 +67,8 @@ class OpenAiResponse(GenerationResponse):
 
     def _usage(self) -> shapes.Usage:
         each = [reply.usage for choice in self._choices if (reply := choice.generation.reply)]
-        prompt = sum(usage.prompt_tokens for usage in each[:: self._n])
-        cached = sum(usage.cached_tokens for usage in each[:: self._n])
+        prompt = sum(usage.prompt_tokens for usage in each[:: self.n])
+        cached = sum(usage.cached_tokens for usage in each[:: self.n])
         completion = sum(usage.completion_tokens for usage in each)
         return shapes.Usage(
             prompt_tokens=prompt,

@@ -112,6 +112,7 @@ class ModelCard(TypedDict):
     owned_by: str
     max_model_len: int
     thinks: bool
+    embeds: bool
 
 
 class ModelList(TypedDict):

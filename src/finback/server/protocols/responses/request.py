@@ -1,14 +1,15 @@
-"""From a request for a response to the body of a chat completion."""
+"""Parses a request of the Responses API into messages and options."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from finback.chat.messages import Message, ToolCall
 from finback.errors import InputError
 from finback.server import limits
-from finback.server.protocols.openai.bodies import ChatBody, unsupported
-from finback.server.protocols.translated import Json, Open, chat_body, only_text
+from finback.server.protocols.openai.bodies import unsupported
+from finback.server.protocols.translated import Chat, Json, Open, chat_params
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 _HOSTED_ITEMS = ("web_search_call", "tool_search_call", "tool_search_output")
@@ -119,7 +120,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 def functions(tools: Sequence[Tool], namespace: str | None = None) -> Iterator[Function]:
-    """Tools that OpenAI hosts are left out: agents list those whether or not a server has them."""
+    """Yields the callable tools. Agents also list tools that OpenAI hosts, which are left out."""
     for tool in tools:
         if tool.type == "namespace":
             yield from functions(tool.tools, tool.name)
@@ -127,62 +128,60 @@ def functions(tools: Sequence[Tool], namespace: str | None = None) -> Iterator[F
             yield Function(tool, namespace)
 
 
-def as_chat(body: ResponsesBody, items: Sequence[Item]) -> ChatBody:
+def as_chat(body: ResponsesBody, items: Sequence[Item]) -> Chat:
     extra = body.model_extra or {}
     for name in filter(extra.get, ("background", "conversation", "prompt", "top_logprobs")):
         raise unsupported(name)
-    if extra.get("truncation") == "auto":
-        raise unsupported("truncation")
     form, choice = body.text and body.text.format, body.tool_choice
     if isinstance(choice, dict):
         choice = {"name": flat_name(str(choice.get("namespace") or ""), str(choice.get("name")))}
-    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    return chat_body(
-        body,
-        model=body.model,
-        messages=system + _messages(items),
+    params = chat_params(
+        extra,
         max_tokens=body.max_output_tokens,
         response_format=form and {"type": form.type, "json_schema": form.model_extra},
         tools=[function.listed() for function in functions(body.tools or ())] or None,
         tool_choice=choice,
     )
+    system = [Message("system", body.instructions)] if body.instructions else []
+    return Chat(body.model, system + _messages(items), params, extra.get("truncation") == "auto")
 
 
-def _messages(items: Sequence[Item]) -> list[Json]:
-    """A thought, an answer and calls that follow one another are one turn."""
-    messages: list[Json] = []
-
-    def turn(*, opens: bool = False) -> Json:
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or (opens and (last["content"] or last["tool_calls"])):
-            messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
-        return messages[-1]
-
+def _messages(items: Sequence[Item]) -> list[Message]:
+    """Converts items to messages. A thought, an answer and calls in a row are one message."""
+    messages: list[Message] = []
     for item in items:
-        if item.kind == "message" and item.role == "assistant":
-            turn()["content"] += _text(item.content)
-        elif item.kind == "message":
-            messages.append({"role": item.role, "content": _text(item.content)})
-        elif item.kind == "reasoning":
-            turn(opens=True)["reasoning"] += _text(item.content or item.summary)
-        elif item.kind in ("function_call", "custom_tool_call"):
-            arguments = item.arguments if item.kind == "function_call" else {"input": item.input}
-            name = flat_name(item.namespace, item.name)
-            turn()["tool_calls"].append({"id": item.call_id, "name": name, "arguments": arguments})
-        elif item.kind in ("function_call_output", "custom_tool_call_output"):
-            messages.append(
-                {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
-            )
-        elif item.kind not in _HOSTED_ITEMS:
-            raise InputError(
-                f"input holds an item of the type {item.kind!r:.60}, which is not supported.",
-                "input",
-            )
+        if item.kind in _HOSTED_ITEMS:
+            continue
+        new, last = _message(item), messages[-1] if messages else None
+        opens_turn = item.kind == "reasoning" and last and (last.content or last.tool_calls)
+        if opens_turn or not (last and last.role == new.role == "assistant"):
+            messages.append(new)
+        else:
+            text, thought = last.content + new.content, last.reasoning + new.reasoning
+            messages[-1] = Message("assistant", text, thought, last.tool_calls + new.tool_calls)
     return messages
 
 
+def _message(item: Item) -> Message:
+    if item.kind == "message":
+        return Message(item.role or "", _text(item.content), attachments=_attachments(item.content))
+    if item.kind == "reasoning":
+        return Message("assistant", "", _text(item.content or item.summary))
+    if item.kind in ("function_call", "custom_tool_call"):
+        arguments = item.arguments if item.kind == "function_call" else {"input": item.input}
+        call = ToolCall.of(item.call_id or "", flat_name(item.namespace, item.name), arguments)
+        return Message("assistant", "", tool_calls=(call,))
+    if item.kind in ("function_call_output", "custom_tool_call_output"):
+        text, attachments = _text(item.output), _attachments(item.output)
+        return Message("tool", text, tool_call_id=item.call_id or "", attachments=attachments)
+    raise InputError(
+        f"input holds an item of the type {item.kind!r:.60}, which is not supported.", "input"
+    )
+
+
 def _text(parts: Sequence[Part]) -> str:
-    for part in parts:
-        if part.type not in _TEXT_PARTS:
-            raise only_text(part.type, "input")
-    return "\n".join(part.text for part in parts)
+    return "\n".join(part.text for part in parts if part.type in _TEXT_PARTS)
+
+
+def _attachments(parts: Sequence[Part]) -> tuple[str, ...]:
+    return tuple(part.type for part in parts if part.type not in _TEXT_PARTS)

@@ -94,6 +94,7 @@ class _Response(TranslatedResponse):
         self._asked, self._store = body, store
         self._functions = {function.name: function for function in functions(body.tools or ())}
         self._token, self._numbers = secrets.token_hex(16), itertools.count()
+        self._has_begun = False
 
     def document(self) -> Json:
         assert self.end
@@ -122,19 +123,21 @@ class _Response(TranslatedResponse):
         return isinstance(error, PromptTooLongError)
 
     def first_chunk(self) -> str:
-        return self._event("created", response=self._envelope("in_progress")) + self.idle_chunk()
+        return self.idle_chunk()
 
     def idle_chunk(self) -> str:
-        """Codex's timer counts only events."""
-        return self._event("in_progress", response=self._envelope("in_progress") | {"output": []})
+        """Repeats response.in_progress, since Codex's timer counts only events."""
+        stages = ["in_progress"] if self._has_begun else ["created", "in_progress"]
+        response: Json = self._envelope("in_progress") | {"output": []}
+        self._has_begun = True
+        return "".join(self._event(stage, response=response) for stage in stages)
 
     def opened(self, block: Block) -> Iterator[str]:
-        item: Json = self._item(block, "in_progress") | (
-            {} if block.kind == "call" else {"content": []}
-        )
+        item = self._item(block, "in_progress")
+        item |= {key: [] for key in ("content", "summary") if key in item}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
-            yield self._about(block, "content_part.added", content_index=0, part=_part(block))
+            yield self._part_event(block, "added")
 
     def grown(self, block: Block, piece: str) -> Iterator[str]:
         if not self._is_custom(block):  # whose text is known only once its JSON is whole
@@ -149,7 +152,7 @@ class _Response(TranslatedResponse):
             yield self._text_event(block, "done", arguments=block.text, name=item["name"])
         else:
             yield self._text_event(block, "done", text=block.text)
-            yield self._about(block, "content_part.done", content_index=0, part=_part(block))
+            yield self._part_event(block, "done")
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def last_chunk(self, error: ApiError | None) -> str:
@@ -191,7 +194,8 @@ class _Response(TranslatedResponse):
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._id(block), "status": status}
         if block.kind == "reasoning":
-            return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
+            parts = {"summary": [_summary_part(block)], "content": [_part(block)]}
+            return {"type": "reasoning", **item, **parts}
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
         function = self._functions.get(block.name)
@@ -211,9 +215,26 @@ class _Response(TranslatedResponse):
     def _id(self, block: Block) -> str:
         return f"{_PREFIXES[block.kind]}_{self._token}_{block.index}"
 
+    def _streams_as_summary(self, block: Block) -> bool:
+        """Returns whether a thought goes out as summary events, the only kind that Vercel's AI SDK
+        reads. Sending both kinds would make other clients show it twice."""
+        if block.kind != "reasoning":
+            return False
+        asked = (self._asked.model_extra or {}).get("reasoning")
+        wants_summary = isinstance(asked, dict) and asked.get("summary") not in (None, "none")
+        return wants_summary or "ai-sdk/openai/" in self.user_agent
+
+    def _part_event(self, block: Block, stage: str) -> str:
+        if self._streams_as_summary(block):
+            name, part = f"reasoning_summary_part.{stage}", _summary_part(block)
+            return self._about(block, name, summary_index=0, part=part)
+        return self._about(block, f"content_part.{stage}", content_index=0, part=_part(block))
+
     def _text_event(self, block: Block, stage: str, **fields: Any) -> str:
         if block.kind == "call":
             return self._about(block, f"function_call_arguments.{stage}", **fields)
+        if self._streams_as_summary(block):
+            return self._about(block, f"reasoning_summary_text.{stage}", summary_index=0, **fields)
         fields |= {"logprobs": []} if block.kind == "text" else {}
         return self._about(block, f"{_PARTS[block.kind]}.{stage}", content_index=0, **fields)
 
@@ -224,6 +245,10 @@ class _Response(TranslatedResponse):
         return server_event(
             {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
         )
+
+
+def _summary_part(block: Block) -> Json:
+    return {"type": "summary_text", "text": block.text}
 
 
 def _part(block: Block) -> Json:

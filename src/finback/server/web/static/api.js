@@ -37,17 +37,12 @@ async function call(path, body, signal) {
 }
 
 export async function listModels(signal) {
-  return (await (await call("v1/models", undefined, signal)).json()).data;
+  return (await (await call("v1/models", undefined, signal)).json()).data.filter((model) => !model.embeds);
 }
 
-/** The length of a request's prompt, or Infinity if that is far beyond the context. */
-export async function countTokens(request, signal) {
-  try {
-    return (await (await call("tokenize", request, signal)).json()).count;
-  } catch (error) {
-    if (error.isOverflow) return Infinity;
-    throw error;
-  }
+/** Returns how many of a request's oldest turns must be left out to make room for the reply. */
+export async function turnsToDrop(request, signal) {
+  return (await (await call("fit", request, signal)).json()).turns_to_drop;
 }
 
 export function answerNow(id) {

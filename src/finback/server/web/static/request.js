@@ -1,34 +1,17 @@
 // What the model gets: the turns that are shown, but for those that the page marks as left out.
 
-import { countTokens } from "./api.js";
+import { turnsToDrop } from "./api.js";
 import { SAMPLING } from "./format.js";
 import { shownReply } from "./tree.js";
 
-/**
- * The request that answers the last turn, and how many of the first had no room. As in the
- * terminal, the prompt leaves the reply a quarter of the context.
- */
+/** Returns the request that answers the last turn, and how many of the first turns had no room. */
 export async function fittedRequest(turns, settings, model, signal) {
-  const context = model.max_model_len;
-  const limit = context - Math.min(settings.max_tokens ?? context, context / 4);
-  const from = (first) => chatRequest(turns.slice(first), settings, model);
-  const fits = async (first, most) => {
-    const bytes = new Blob([JSON.stringify(from(first).messages)]).size; // no token is shorter
-    return bytes <= most || (await countTokens(from(first), signal)) <= most;
-  };
-
-  // Leaving out what was left out last time, or else more than is needed, keeps the prompt cached.
-  const before = turns.length > 1 ? (shownReply(turns.at(-2)).left_out ?? 0) : 0;
-  for (const first of new Set([0, before])) {
-    if (first >= turns.length - 1 || (await fits(first, limit))) return [from(first), first];
-  }
-  let [low, high] = [before + 1, turns.length - 1];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (await fits(middle, limit * 0.75)) high = middle;
-    else low = middle + 1;
-  }
-  return [from(low), low];
+  const whole = chatRequest(turns, settings, model);
+  const bytes = new Blob([JSON.stringify(whole.messages)]).size; // no token is shorter than a byte
+  const dropped = bytes > model.max_model_len / 2 ? await turnsToDrop(whole, signal) : 0;
+  const sent = turns.filter((turn) => shownReply(turn).finish !== "too_long");
+  const first = dropped ? turns.indexOf(sent[dropped]) : 0;
+  return [chatRequest(turns.slice(first), settings, model), first];
 }
 
 /** Earlier thoughts stay out, as R1 expects. */
