@@ -1,14 +1,16 @@
 """Agents that others wrote each finish a tool loop, on loopback and with their telemetry off."""
 
 import asyncio
+import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support import scripted
-from support.server import serve
+from support.server import serve, until
 
 
 @pytest.fixture
@@ -125,3 +127,63 @@ def test_codex(tmp_path):
             r"prompt=(\d+) cached=(\d+)", server.wait_for("(?s)prompt=.*prompt=.*finish")[0]
         )
         assert int(second[1]) >= int(first[0]) - 2
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")
+
+
+@pytest.mark.slow
+def test_claude_code_reads_an_image(tmp_path):
+    from matplotlib.image import imsave
+
+    for name in ("model", "home", "work"):
+        (tmp_path / name).mkdir()
+    imsave(picture := tmp_path / "work/a.png", [[0, 1], [1, 0]])
+    scripted.save_caller(tmp_path / "model", "Read", {"file_path": str(picture)})
+    command = [program("claude"), "-p", "Well?", "--output-format", "stream-json", "--verbose"]
+    with serve(tmp_path / "model", "--served-model-name", "scripted") as server:
+        env = {
+            "PATH": "/usr/bin:/bin",
+            "HOME": tmp_path / "home",
+            "ANTHROPIC_BASE_URL": server.url,
+            "ANTHROPIC_AUTH_TOKEN": "none",
+            "ANTHROPIC_MODEL": "scripted",
+            **{
+                f"ANTHROPIC_DEFAULT_{size}_MODEL": "scripted"
+                for size in ("OPUS", "SONNET", "HAIKU")
+            },
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "123456",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        }
+        done = subprocess.run(
+            command,
+            env=env,
+            cwd=tmp_path / "work",
+            input="",
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+    assert '"type":"image"' in done.stdout, done.stdout + done.stderr + server.log
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["result"] == "It is done." and not re.search(r"messages 4\d\d", server.log)
+    assert [each["contextWindow"] for each in result["modelUsage"].values()] == [123456]
+
+
+@pytest.mark.slow
+def test_the_ollama_command(server, tmp_path):
+    def ollama(*arguments):
+        env = {"OLLAMA_HOST": server.url, "HOME": tmp_path}
+        command = [program("ollama"), *arguments]
+        done = subprocess.run(
+            command, env=env, input="", capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0, done.stderr + server.log
+        return done.stdout
+
+    assert "talker" in ollama("list") and "thinking" in ollama("show", "talker")
+    assert re.search(r'(?s)Let me see.*\{"a": 13\}', ollama("run", "talker", "Well?"))
+    assert "talker" in ollama("ps")
+    ollama("pull", "talker"), ollama("stop", "talker")
+    until(lambda: "talker" not in ollama("ps"))
