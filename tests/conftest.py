@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from support import deepseek as tiny_deepseek
-from support import families, genai, scripted, tiny
+from support import families, genai, scripted, shared, tiny
 
-from finback import LLM, FinbackError, machine
+from finback import LLM, machine
 
 pytest.register_assert_rewrite("support.workout", "support.token_runner")
 
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    """Both are read on import. Without --gpu, -e auto is the CPU on any machine."""
+    """Sets variables that torch and Triton read on import. Without --gpu, no test sees a GPU."""
     if config.getoption("--gpu"):
         os.environ.pop("TRITON_INTERPRET", None)
     else:
@@ -68,8 +68,7 @@ def shared_home(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def whole_corpus(tmp_path_factory):
-    """Tokenizing it byte by byte for each of a thousand tiny models would take minutes, so they get
-    only its beginning."""
+    """Shortens the n-gram corpus, which every tiny model tokenises, and returns the whole one."""
     if not machine.has_core():
         return None
     from finback.loading import drafting
@@ -95,21 +94,23 @@ def isa(request, monkeypatch):
 
 @pytest.fixture(scope="session", params=["native", "torch"])
 def runner(request):
-    """Each of the runners that lower Finback's own graph."""
+    """The name of each runner that runs Finback's own graph."""
     return request.param
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """By its name in support.tiny, a folder that must not be changed."""
+    """Returns the folder of a model of support.tiny by its name. Tests must not change it."""
     root = tmp_path_factory.mktemp("tiny")
     return lambda name: root / name if (root / name).exists() else tiny.save(name, root / name)
 
 
 @pytest.fixture(scope="session")
 def deepseek(tmp_path_factory):
-    """A tiny DeepSeek-V3 that must not be changed: a variant, or a quantised form of the plain one.
-    With `exact`, that form's values in fp32."""
+    """Returns a shared tiny DeepSeek-V3: a variant, or a quantised form of the plain one.
+
+    With `exact`, it returns the fp32 copy that holds a quantised form's values.
+    """
     root = tmp_path_factory.mktemp("deepseek")
 
     @cache
@@ -123,7 +124,7 @@ def deepseek(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """By its name in docs/features.md, a folder that must not be changed, and its logits."""
+    """Returns the shared folder and reference logits of a model that docs/features.md names."""
     return partial(families.save, tmp_path_factory.mktemp("families"))
 
 
@@ -144,7 +145,7 @@ def eager_drafts(monkeypatch):
 
 @pytest.fixture
 def folder(tiny_model, tmp_path):
-    """A tiny Qwen2 of the test's own."""
+    """A copy of the tiny Qwen2, which the test may change."""
     return tiny.copy(tiny_model("qwen2"), tmp_path / "mödel 模型")
 
 
@@ -160,33 +161,21 @@ def script(tmp_path_factory):
     return lambda *args, **kwargs: scripted.save(tmp_path_factory.mktemp("script"), *args, **kwargs)
 
 
-def pulled(name):
-    from finback.api.library import pull_model
-    from finback.hub.locate import resolve
-
-    try:
-        pull_model(name, None)
-    except FinbackError as error:
-        if not resolve(name).cached(None):
-            pytest.skip(str(error))
-    return resolve(name).cached(None).root
-
-
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of SmolLM2-135M-Instruct."""
-    return pulled("smollm2-135m")
+    return shared.model("smollm2-135m")
 
 
 @pytest.fixture(scope="session")
 def thinker():
     """The folder of SmolLM3-3B, which is 6 GB, and so only for slow tests."""
-    return pulled("smollm3-3b")
+    return shared.model("smollm3-3b")
 
 
 @pytest.fixture(scope="session")
 def stock(tiny_model, tmp_path_factory):
-    """What GenAI's own builder makes of a tiny model: a folder that must not be changed."""
+    """Returns the shared ONNX folder that GenAI's own builder makes of a tiny model."""
 
     @cache
     def folder(precision="fp32", provider="cpu", *extra, name="qwen2-even"):
@@ -198,7 +187,7 @@ def stock(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def old_python():
-    """An environment of its own, for onnxruntime-genai 0.6 and Optimum."""
+    """The Python of a separate environment with onnxruntime-genai 0.6 and Optimum."""
     folder = Path(__file__).parents[1] / "build" / "old-tools"
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     pins = ["onnxruntime-genai==0.6.0", "onnxruntime==1.20.1", "transformers==4.57.6"]

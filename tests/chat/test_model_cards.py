@@ -1,6 +1,4 @@
-"""The templates of the shared model cards, with thinking on and off, beside transformers."""
-
-import json
+"""Published chat templates, with thinking on and off, beside transformers."""
 
 import pytest
 import tokenizers
@@ -14,17 +12,18 @@ from finback.formats.base import TokenizerConfig, TokenizerFiles
 from finback.generation.sampling import default_sampling
 from finback.tokenizer.tokenizer import Tokenizer
 
-# By the start of a card's name: its family's markers. Gemma does not run.
+# By the start of a card's name: its family's markers.
 MARKERS = {"DeepSeek": "deepseek", "GLM": "glm", "Kimi": "kimi-thinking", "Phi-3": "phi3"}
 MARKERS |= {"Phi-4-mini": "phi4-mini", "phi-4": "phi4", "Qwen": "qwen", "gpt-oss": "harmony"}
-CARDS = sorted(
-    {
-        file.parent.name
-        for name in ("chat_template.jinja", "tokenizer_config.json")
-        for file in shared.DATA.glob(f"model-cards/*/{name}")
-        if file.parent.name.startswith(tuple(MARKERS))
-    }
-)
+CARDS = [
+    *(f"DeepSeek-R1{end}" for end in ("", "-0528", "-0528-Qwen3-8B")),
+    *(f"DeepSeek-R1-Distill-{end}" for end in ("Llama-8B", "Qwen-1.5B", "Qwen-7B")),
+    *("DeepSeek-V3.1", "GLM-4.7-Flash", "Kimi-K2.5", "gpt-oss-20b"),
+    *("Phi-3-mini-4k-instruct", "Phi-4-mini-instruct", "Phi-4-mini-reasoning", "phi-4"),
+    *(f"Qwen3-30B-A3B{end}" for end in ("", "-Instruct-2507", "-Thinking-2507")),
+    *("Qwen3-Next-80B-A3B-Instruct", "Qwen3-Next-80B-A3B-Thinking"),
+    *("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-27B", "Qwen3.8-27B"),
+]
 NEVER_THINK = ("Instruct", "instruct", "phi-4")
 # Their templates have no switch, so only closing the thought for them turns it off.
 ALWAYS_THINK = ("-R1", "Thinking", "reasoning", "gpt-oss")
@@ -33,11 +32,7 @@ ALWAYS_THINK = ("-R1", "Thinking", "reasoning", "gpt-oss")
 def pair(card):
     from transformers import PreTrainedTokenizerFast
 
-    folder = shared.path(f"model-cards/{card}")
-    if (file := folder / "chat_template.jinja").exists():
-        source = file.read_text(encoding="utf-8")
-    else:
-        source = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    source = shared.chat_template(card)
     family = next(family for start, family in MARKERS.items() if card.startswith(start))
     markers, inner = chat_formats.MARKERS[family].split(), tokenizers.ByteLevelBPETokenizer()
     inner.train_from_iterator([""], vocab_size=256, show_progress=False)

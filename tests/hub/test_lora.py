@@ -20,18 +20,7 @@ TIED = {"tie_word_embeddings": True}
 
 
 def train(base, folder, seed=0, **settings):
-    """Saves a random adapter, and returns PEFT's logits with it."""
-    import peft
-    import torch
-
-    torch.manual_seed(seed)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    model = peft.get_peft_model(oracle.model(base), config).eval()
-    with torch.no_grad():
-        for parameter in (each for each in model.parameters() if each.requires_grad):
-            parameter += 0.1 * torch.randn_like(parameter)
-        model.save_pretrained(folder)
-        return model(torch.tensor([TOKENS])).logits[0].numpy()
+    return oracle.lora_logits(base, folder, TOKENS, seed, **settings)
 
 
 def as_gguf(adapter, base, path, architecture):

@@ -4,7 +4,6 @@ models that speak them. A script is text, cut into tokens at its markers and at 
 import re
 from typing import NamedTuple
 
-from benchmarks.llama_cpp_build import package
 from support import scripted, shared
 
 THOUGHT, ANSWER = "Let¦ me¦ see¦ it.", '{"a":¦ 13¦}'
@@ -121,7 +120,7 @@ def template(name):
 
 
 def from_llama_cpp(file):
-    return (package() / f"vendor/llama.cpp/models/templates/{file}.jinja").read_text("utf-8")
+    return (shared.llama_cpp() / f"models/templates/{file}.jinja").read_text("utf-8")
 
 
 def pieces(name, script):

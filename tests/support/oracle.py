@@ -19,6 +19,21 @@ def logits(folder, tokens):
         return model(folder)(batch).logits.numpy().reshape(*np.shape(tokens), -1)
 
 
+def lora_logits(base, folder, tokens, seed=0, **settings):
+    """Saves a random LoRA adapter of rank 4 and alpha 6, and returns PEFT's logits with it."""
+    import peft
+    import torch
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
+    adapted = peft.get_peft_model(model(base), config).eval()
+    with torch.no_grad():
+        for parameter in (each for each in adapted.parameters() if each.requires_grad):
+            parameter += 0.1 * torch.randn_like(parameter)
+        adapted.save_pretrained(folder)
+        return adapted(torch.tensor([tokens])).logits[0].numpy()
+
+
 def greedy(folder, tokens, count, **options):
     import torch
 

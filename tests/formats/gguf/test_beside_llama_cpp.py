@@ -1,4 +1,4 @@
-"""On what llama.cpp's converter, quantiser and vocabulary files give. `make bench` builds it."""
+"""Reads what llama.cpp's own converters, quantiser and vocabulary files produce."""
 
 import json
 import sys
@@ -6,27 +6,19 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import deepseek, gguf_files, oracle, tiny
+from support import deepseek, gguf_files, oracle, shared, tiny
 
 from benchmarks import llama_cpp_build, workspace
 from benchmarks.gguf_files import converted
 from finback import LLM
-from finback.api.library import pull_model
 from finback.bench import SAMPLE
 from finback.chat.prompt import PromptBuilder
 from finback.formats.gguf.container import read_header
 from finback.formats.source import peek_file
-from finback.hub.locate import resolve
 from finback.models.registry import GGUF_FAMILIES
 from finback.tokenizer.tokenizer import Tokenizer
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        not any(workspace.ROOT.glob("llama.cpp-*/build/bin/llama-quantize")),
-        reason="needs `make bench`",
-    ),
-]
+pytestmark = pytest.mark.slow
 
 INT8_BOUND = 0.004
 MIXED = (
@@ -46,7 +38,7 @@ runpy.run_path(folder + "/convert_hf_to_gguf.py", run_name="__main__")
 
 @pytest.fixture(scope="module")
 def sources():
-    return llama_cpp_build.package() / "vendor/llama.cpp"
+    return shared.llama_cpp()
 
 
 def vocabulary(file):
@@ -137,13 +129,29 @@ def test_longrope_has_both_sets_of_factors(sources, tiny_model, tmp_path):
     assert oracle.relative_error(logits, oracle.logits(folder, tokens)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("llama-even", ["embed_tokens", "q_proj", "k_proj", "down_proj", "lm_head"]),
+        ("phi4-even", "all-linear"),
+        ("glm-even", ["q_a_proj", "kv_a_proj_with_mqa"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_adapter_from_its_converter(sources, tiny_model, tmp_path, name, targets):
+    base, adapter, file = tiny_model(name), tmp_path / "lora", tmp_path / "lora.gguf"
+    wanted = oracle.lora_logits(base, adapter, tokens := tiny.tokens(50), target_modules=targets)
+    converter = sources / "convert_lora_to_gguf.py"
+    workspace.run(sys.executable, converter, adapter, "--base", base, "--outfile", file)
+    logits = LLM(base, lora=file, precision="fp32").logits(tokens)
+    assert oracle.relative_error(logits, wanted) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "smollm3-3b"])
-def test_real_models(name):
+def test_real_models(sources, name):
     import torch
 
-    if not resolve(name).cached(None):
-        pull_model(name, None)
-    folder = resolve(name).cached(None).root
+    folder = shared.model(name)
     file = converted(name.rpartition("/")[2], folder, "Q4_K_M")
     with LLM(file) as llm, LLM(folder, lazy=True) as source:
         assert llm.tokenizer.encode(MIXED) == source.tokenizer.encode(MIXED)

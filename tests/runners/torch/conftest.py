@@ -16,14 +16,17 @@ def device(pytestconfig):
     if pytestconfig.getoption("--gpu"):
         card = open_device(gpu=True)
         assert card.kernels, f"Triton has no support for {card.name}"
-        return replace(card, units=frozenset())
-    return Device(torch.device("cpu"), kernels=True)
+        yield replace(card, units=frozenset())
+        return
+    from support import interpreter
+
+    with pytest.MonkeyPatch.context() as patch:
+        interpreter.fix_bf16(patch)
+        yield Device(torch.device("cpu"), kernels=True)
 
 
-@pytest.fixture(params=["fp32", "fp16", "bf16"])
-def floats(request, device):
-    if request.param == "bf16" and not device.is_gpu:
-        pytest.skip("the interpreter's bf16 arithmetic is wrong")
+@pytest.fixture(params=["fp32", "bf16", pytest.param("fp16", marks=pytest.mark.slow)])
+def floats(request):
     return request.param
 
 

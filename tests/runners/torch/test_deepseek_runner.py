@@ -55,14 +55,12 @@ def hear(runner):
     [
         pytest.param("fp8", "fp32", 1e-9, marks=pytest.mark.slow),
         pytest.param("override", "fp16", 1e-4, marks=pytest.mark.slow),
-        ("fp8", "bf16", 64e-4),
+        pytest.param("fp8", "bf16", 64e-4, marks=pytest.mark.slow),
     ],
 )
 def test_it_generates_through_the_kernels_with_mtp(
     tmp_path, device, on_kernels, eager_drafts, form, precision, bound
 ):
-    if precision == "bf16" and not device.is_gpu:
-        pytest.skip("the interpreter's bf16 arithmetic is wrong")
     source = tiny_deepseek.save(tmp_path / "source", **SMALL)
     folder, exact = tiny_deepseek.quantize(source, tmp_path / form, form, block=32)
     prompt, options = TOKENS[:6], {"method": "mtp", "num_speculative_tokens": 2}

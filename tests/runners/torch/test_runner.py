@@ -63,8 +63,6 @@ def test_a_model_generates_through_the_kernels(
     tiny_model, tmp_path, device, on_kernels, name, precision, bound
 ):
     """Beside transformers on the same rounded weights. Three streams pad a batch of four."""
-    if precision == "bf16" and not device.is_gpu:
-        pytest.skip("the interpreter's bf16 arithmetic is wrong")
     rounding = {"quantizer": "rtn"} if precision.startswith("int") else {}
     options = on_kernels | rounding | {"precision": precision, "max_num_batched_tokens": 48}
     prompts = [TOKENS[:40], TOKENS[40:43], TOKENS[50:51]]
