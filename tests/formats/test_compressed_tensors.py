@@ -59,8 +59,8 @@ def test_it_keeps_the_librarys_values(tiny_model, tmp_path, name, form, caplog):
     preset, changes, encoding = FORMS[form]
     folder, exact = quantized(tiny_model(name), tmp_path, preset, changes)
     llm, reference = LLM(folder), LLM(exact, lazy=True)
-    checkpoint, shapes = llm.plan.checkpoint, llm.plan.graph.shapes
-    weights, floats = checkpoint.weights(shapes), reference.plan.checkpoint.weights(shapes)
+    checkpoint, shapes = llm.planned.checkpoint, llm.plan.graph.shapes
+    weights, floats = checkpoint.weights(shapes), reference.planned.checkpoint.weights(shapes)
     for tensor in shapes:
         np.testing.assert_allclose(weights.floats(tensor), floats.floats(tensor), rtol=1e-6)
     down = "model.layers.1.mlp.down_proj.weight"

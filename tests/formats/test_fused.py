@@ -38,8 +38,8 @@ def test_a_stack_without_its_scales_is_named(tiny_model, tmp_path):
 
 
 def test_ranks_share_the_sinks_and_have_whole_experts_with_their_biases(tiny_model):
-    plan = LLM(tiny_model("gpt-oss"), precision="fp32", lazy=True).plan
-    weights = plan.checkpoint.weights(plan.graph.shapes)
+    llm = LLM(tiny_model("gpt-oss"), precision="fp32", lazy=True)
+    plan, weights = llm.plan, llm.planned.stored_weights()
     shares = [shard(plan.graph, rank, Parallelism(2)) for rank in range(2)]
     name = "model.layers.0.self_attn.sinks"
     sinks = [sliced(weights, share).floats(name) for share in shares]

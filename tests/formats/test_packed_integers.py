@@ -135,7 +135,8 @@ def test_fused_projections_keep_their_codes(tiny_model, tmp_path, form, caplog):
     folder, exact = quantized(tiny_model("phi3-even"), tmp_path, form)
     llm = LLM(folder)
     weights, floats = (
-        each.plan.checkpoint.weights(llm.plan.graph.shapes) for each in (llm, LLM(exact, lazy=True))
+        each.planned.checkpoint.weights(llm.plan.graph.shapes)
+        for each in (llm, LLM(exact, lazy=True))
     )
     assert all(np.array_equal(weights.floats(name), floats.floats(name)) for name in floats.tensors)
     assert oracle.median_kl(oracle.logits(exact, TOKENS), llm.logits(TOKENS)) < 0.004

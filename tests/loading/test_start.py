@@ -1,7 +1,10 @@
 """What `finback run` loads before its first token, since imports are most of that wait."""
 
+import pickle
 import subprocess
 import sys
+
+from finback import LLM
 
 _RUN = """
 import sys
@@ -29,3 +32,13 @@ def test_a_packed_model_answers_without_the_imports_of_other_jobs(smollm):
     assert "finback.runners.native.runner" in loaded
     unwanted = [*_LIBRARIES, *(f"finback.{part}" for part in _PARTS)]
     assert [name for name in unwanted if name in loaded] == []
+
+
+def test_a_plan_is_plain_data(tiny_model):
+    plan = LLM(tiny_model("qwen2"), draft_model=tiny_model("qwen2"), lazy=True).plan
+    copied = pickle.loads(pickle.dumps(plan))
+    assert (copied.model, copied.size, copied.draft.size) == (
+        plan.model,
+        plan.size,
+        plan.draft.size,
+    )

@@ -51,8 +51,8 @@ def test_gpt_oss_keeps_its_published_experts(tiny_model, tmp_path, runner, caplo
     assert oracle.median_kl(wanted, llm.logits(TOKENS[:99])) < (
         4e-3 if runner == "native" else 1e-8
     )
-    weights = llm.plan.checkpoint.weights(shapes := llm.plan.graph.shapes)
-    floats = LLM(exact, lazy=True).plan.checkpoint.weights(shapes)
+    weights = llm.planned.checkpoint.weights(shapes := llm.plan.graph.shapes)
+    floats = LLM(exact, lazy=True).planned.checkpoint.weights(shapes)
     assert all(np.array_equal(weights.floats(name), floats.floats(name)) for name in shapes)
 
 

@@ -17,12 +17,12 @@ from finback.generation.inbox import OutputInbox
 from finback.loading.embedding import plan_embedder
 from finback.loading.hardware import detect
 from finback.loading.load import load
+from finback.loading.planned import Planned
 from finback.loading.prepare import open_for
 from finback.options import LoadOptions
 from finback.quant.encoding import Floats
 from finback.runners.base import Sampling
 from finback.runners.onnxruntime.encoder import Encoder
-from finback.runners.plan import Plan
 from finback.tokenizer.tokenizer import Tokenizer, valid_text
 
 log = logging.getLogger(__name__)
@@ -41,19 +41,20 @@ class Embedder:
         self.load()
 
     @classmethod
-    def planned(cls, plan: Plan) -> Self:
+    def from_plan(cls, planned: Planned) -> Self:
         """Returns an Embedder that is not loaded yet, for a model that the caller has planned."""
         embedder = cls.__new__(cls)
-        embedder._adopt(plan)
+        embedder._adopt(planned)
         return embedder
 
-    def _adopt(self, plan: Plan) -> None:
-        assert plan.checkpoint.pooling
-        self.plan, self._pooling = plan.fitting(), plan.checkpoint.pooling
+    def _adopt(self, planned: Planned) -> None:
+        self.planned, plan = planned, planned.plan
+        assert planned.checkpoint.pooling
+        self.plan, self._pooling = plan.fitting(), planned.checkpoint.pooling
         self.context, self.dimensions = plan.context, plan.vocabulary
-        self._checked_tokenizer = Tokenizer(plan.checkpoint.tokenizer)
+        self._checked_tokenizer = Tokenizer(planned.checkpoint.tokenizer)
         # A copy that adds its markers and truncates, as an embedding model was trained with.
-        self._tokenizer = tokenizers.Tokenizer.from_str(plan.checkpoint.tokenizer.definition())
+        self._tokenizer = tokenizers.Tokenizer.from_str(planned.checkpoint.tokenizer.definition())
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self.context - sum(map(len, self._pooling.wrapping)))
         self._encoder: Encoder | None = None
@@ -65,7 +66,7 @@ class Embedder:
         if pooling.encoder and pooling.kind:
             self._encoder = Encoder(pooling.encoder, pooling.kind, self.plan.threads)
         else:
-            self._engine, _ = load(self.plan, self._checked_tokenizer)
+            self._engine, _ = load(self.planned, self._checked_tokenizer)
             weakref.finalize(self, self._engine.close)
         return self._engine
 

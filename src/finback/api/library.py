@@ -51,7 +51,7 @@ def list_models() -> list[LocalModel]:
         holding = found.setdefault(key, LocalModel(stored.name))
         holding.store, holding.downloaded = stored.store, stored.size
         try:
-            chosen = plan_any(checkpoint := stored.open(), LoadOptions(), hardware)
+            chosen = plan_any(checkpoint := stored.open(), LoadOptions(), hardware).plan
             by_checkpoint[checkpoint.cache_name], holding.refusal = holding, chosen.refusal or None
             holding.memory = holding.memory or replace(chosen.size, mapped=False).least_memory
         except FinbackError as error:

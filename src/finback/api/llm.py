@@ -23,10 +23,10 @@ from finback.generation.reply import Reply
 from finback.loading.hardware import detect
 from finback.loading.load import load
 from finback.loading.model import Model
+from finback.loading.planned import Planned
 from finback.loading.prepare import announce, prepare
 from finback.options import LoadOptions, SamplingParams
 from finback.quant.encoding import Floats
-from finback.runners.plan import Plan
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,16 +49,17 @@ class LLM:
             self.load()
 
     @classmethod
-    def planned(cls, name: str, model: Model, plan: Plan) -> Self:
+    def from_plan(cls, name: str, model: Model, planned: Planned) -> Self:
         """Returns a lazy LLM for a model that the caller has opened and planned."""
         llm = cls.__new__(cls)
-        llm._adopt(Preset(name, name), model, plan)
+        llm._adopt(Preset(name, name), model, planned)
         return llm
 
-    def _adopt(self, preset: Preset, model: Model, plan: Plan) -> None:
-        announce(plan)
+    def _adopt(self, preset: Preset, model: Model, planned: Planned) -> None:
+        announce(planned)
         self.name, self.defaults = preset.name, preset.defaults
-        self.model, self.plan, self.options = model, plan, plan.options
+        self.model, self.planned = model, planned
+        self.plan, self.options = planned.plan, planned.plan.options
         self.config, self.tokenizer = self.model.config, self.model.tokenizer
         self.prompter, self.requests = self.model.prompter, self.model.request_builder(self.context)
         self._engine: Dispatcher | None = None
@@ -76,7 +77,7 @@ class LLM:
             if self._closed:
                 raise ClosedError
             if self._engine is None:
-                self._engine, context = load(self.plan, self.tokenizer)
+                self._engine, context = load(self.planned, self.tokenizer)
                 weakref.finalize(self, self._engine.close)
                 if context < self.context:
                     log.info("The ranks' memory holds a context of %d tokens.", context)

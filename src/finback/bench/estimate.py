@@ -105,7 +105,7 @@ def estimate(
         return Bound(count, depth, speed if fits and own * depth <= tokens else None)
 
     return Estimate(
-        model=chosen.checkpoint.name,
+        model=chosen.model.name,
         precision=chosen.precision,
         hardware=name,
         devices=options.tensor_parallel_size * options.data_parallel_size,

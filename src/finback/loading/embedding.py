@@ -12,12 +12,13 @@ from finback.formats.base import Checkpoint, Shapes, Weight, Weights
 from finback.formats.pooling import Pooling
 from finback.graph.footprint import Footprint
 from finback.loading.plan import plan
+from finback.loading.planned import Planned
 from finback.models.base import Config
 from finback.models.llama import IDENTITY_HEAD
 from finback.models.registry import read_config
 from finback.options import LoadOptions
 from finback.quant.encoding import FP32, Floats
-from finback.runners.plan import Hardware, Plan
+from finback.runners.plan import Hardware, ModelInfo, Plan
 
 # The other load options are about generating, and a server may have them for its other models.
 _OPTIONS = ("precision", "device", "threads", "runner", "max_memory", "kv_cache_memory", "pooling")
@@ -41,13 +42,15 @@ class _Identity:
         return np.eye(stop - start, self.shape[1], start, np.float32)
 
 
-def plan_any(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
+def plan_any(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Planned:
     """Plans a model, whether it generates text or embeds it."""
-    return (plan_embedder if checkpoint.pooling else plan)(checkpoint, options, hardware)
+    if checkpoint.pooling:
+        return plan_embedder(checkpoint, options, hardware)
+    return Planned(plan(checkpoint, options, hardware), checkpoint)
 
 
-def plan_embedder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
-    """Returns a plan whose `context` is the longest text and whose `vocabulary` is the width."""
+def plan_embedder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Planned:
+    """Plans an embedder. `context` is its longest text, and `vocabulary` its vectors' width."""
     if not (pooling := checkpoint.pooling):
         raise InputError(
             f"{checkpoint.name} generates text, and is no embedding model. Try nomic-embed-text."
@@ -55,10 +58,13 @@ def plan_embedder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardwa
     pooling = replace(pooling, kind=pooling.kind or options.pooling)
     checkpoint, hardware = replace(checkpoint, pooling=pooling), replace(hardware, processes=1)
     own = LoadOptions(**{name: getattr(options, name) for name in _OPTIONS})
-    planner = _plan_encoder if pooling.encoder else _plan_decoder
-    chosen = planner(checkpoint, pooling, own, hardware)
+    if pooling.encoder:
+        chosen = _plan_encoder(checkpoint, pooling, own, hardware)
+    else:
+        checkpoint = _with_identity_head(checkpoint, pooling)
+        chosen = _plan_decoder(checkpoint, own, hardware)
     limits = (chosen.context, pooling.max_tokens, options.max_model_len)
-    return replace(chosen, context=min(filter(None, limits)))
+    return Planned(replace(chosen, context=min(filter(None, limits))), checkpoint)
 
 
 def _plan_encoder(
@@ -76,7 +82,7 @@ def _plan_encoder(
     positions = encoder.max_position_embeddings // 8 * 8
     files = pooling.encoder.parent.glob(f"{pooling.encoder.name}*")
     return Plan(
-        checkpoint=checkpoint,
+        model=ModelInfo.of(checkpoint),
         config=config,
         options=options,
         hardware=hardware,
@@ -93,20 +99,21 @@ def _plan_encoder(
     )
 
 
-def _plan_decoder(
-    checkpoint: Checkpoint, pooling: Pooling, options: LoadOptions, hardware: Hardware
-) -> Plan:
+def _with_identity_head(checkpoint: Checkpoint, pooling: Pooling) -> Checkpoint:
     config = checkpoint.config
     if pooling.kind != "last" or config.get("is_causal") is False:
         raise InputError(
             f"{checkpoint.name} needs bidirectional attention or does not pool by its last token. "
             "Finback runs such a model only if it is an encoder with an ONNX graph."
         )
-    checkpoint = replace(
+    return replace(
         checkpoint,
         config={**config, "is_embedder": True},
         open_weights=partial(_decoder_weights, checkpoint),
     )
+
+
+def _plan_decoder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
     # Calibration has a model write text, which an embedder cannot do.
     precision = options.precision or (None if checkpoint.precision or hardware.gpu else "int8")
     calibrates = precision in ("int3", "int4", "int5", "int6")

@@ -1,4 +1,4 @@
-"""What this machine offers to a plan. PyTorch and ONNX Runtime are imported only if they matter."""
+"""Detects the hardware for a plan. PyTorch and ONNX Runtime are imported only if they matter."""
 
 from dataclasses import replace
 from importlib import util
@@ -7,17 +7,18 @@ from finback import machine
 from finback.errors import FinbackError
 from finback.formats.base import Checkpoint
 from finback.options.loading import LoadOptions
+from finback.runners.backend import backend_of
 from finback.runners.plan import UNLIMITED, Gpu, Hardware
 
 _INSTALL_TORCH = "`pip install torch`"
 
 
 def detect(options: LoadOptions, *, is_rank: bool = False) -> Hardware:
-    """With --ray-address, each node looks at itself when its ranks start."""
+    """Describes this machine. Under --ray-address each node does so when its ranks start."""
     processes = options.tensor_parallel_size * options.data_parallel_size
     threads, gpu = machine.default_threads(), _gpu(options, is_rank or processes == 1)
     no_gpu = "" if gpu or options.device not in ("cuda", "rocm") else _no_gpu(options.device)
-    if options.runner == "torch" and not util.find_spec("torch"):
+    if options.runner and backend_of(options.runner).drives_gpu and not util.find_spec("torch"):
         raise FinbackError(f"The torch runner needs PyTorch: {_INSTALL_TORCH}.")
     if options.ray_address:
         return Hardware("CPUs of Ray", UNLIMITED, threads, gpu=gpu, no_gpu=no_gpu)
@@ -35,7 +36,8 @@ def with_providers(hardware: Hardware, checkpoint: Checkpoint) -> Hardware:
 
 
 def _gpu(options: LoadOptions, computes: bool) -> Gpu | None:
-    if options.runner not in (None, "torch") or options.device not in ("auto", "cuda", "rocm"):
+    may_drive = not options.runner or backend_of(options.runner).drives_gpu
+    if not may_drive or options.device not in ("auto", "cuda", "rocm"):
         return None
     kind = options.device if options.ray_address and options.device != "auto" else machine.gpu()
     if kind is None or options.device not in ("auto", kind):

@@ -1,4 +1,4 @@
-"""Carrying out a plan: in this process, or in those of its ranks and replicas."""
+"""Carries out a plan, in this process or in the processes of its ranks and replicas."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,23 +11,25 @@ from finback.engine.status import Dispatcher
 from finback.errors import InputError
 from finback.formats.base import Weights
 from finback.loading.hardware import detect
+from finback.loading.planned import Planned
 from finback.loading.prepare import prepare
 from finback.loading.quantizing import with_quantizer
-from finback.loading.runners import load_runners, start_engine, stored_weights
+from finback.loading.runners import load_runners, start_engine
 from finback.options.loading import LoadOptions
+from finback.runners.backend import backend_of
 from finback.runners.base import Runners
-from finback.runners.plan import UNLIMITED, Plan
+from finback.runners.plan import UNLIMITED
 from finback.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from finback.cluster.host import RankInfo
 
 
-def load(plan: Plan, tokenizer: Tokenizer) -> tuple[Dispatcher, int]:
-    """With the context that there is room for, which on other devices only their ranks know."""
-    options = plan.options
+def load(planned: Planned, tokenizer: Tokenizer) -> tuple[Dispatcher, int]:
+    """Loads a model, and returns its engine and its context, which ranks may have to shorten."""
+    plan, options = planned.plan, planned.plan.options
     if plan.hardware.processes == 1 and not options.ray_address:
-        return start_engine(plan, _weights, tokenizer), plan.context
+        return start_engine(planned, _weights, tokenizer), plan.context
     from finback.cluster.on_ray import RayCluster
     from finback.cluster.processes import ThisMachine
     from finback.cluster.replicas import Replicas, Topology
@@ -43,13 +45,13 @@ def load(plan: Plan, tokenizer: Tokenizer) -> tuple[Dispatcher, int]:
     launcher = RayCluster(options.ray_address, gpu=gpu) if options.ray_address else ThisMachine()
     own = replace(
         options,
-        device="cpu" if plan.runner != "onnxruntime" and not gpu else options.device,
+        device=options.device if gpu or backend_of(plan.runner).needs_onnx else "cpu",
         threads=options.threads if options.ray_address else plan.threads,
         max_model_len=options.max_model_len if gpu or options.ray_address else plan.context,
         ray_address=None,
     )
     share = UNLIMITED if gpu else plan.memory + (plan.draft.held_memory if plan.draft else 0)
-    load_rank = partial(_load_rank, plan.checkpoint.location, own, gpu, share)
+    load_rank = partial(_load_rank, planned.checkpoint.location, own, gpu, share)
     replicas = Replicas(launcher, topology, load_rank, plan.context)
     return replicas, replicas.context
 
@@ -57,7 +59,7 @@ def load(plan: Plan, tokenizer: Tokenizer) -> tuple[Dispatcher, int]:
 def _load_rank(
     name: str | Path, options: LoadOptions, gpu: bool, memory: int, info: "RankInfo"
 ) -> tuple[Runners, Assemble]:
-    """In its own process, which plans anew for its own device, within its share of the memory."""
+    """Loads one rank in its own process, planning again for its device and share of memory."""
     if gpu or options.tensor_parallel_size > 1:
         from finback.runners.torch import collectives
 
@@ -67,17 +69,16 @@ def _load_rank(
         )
     hardware = detect(options, is_rank=True)
     hardware = replace(hardware, memory=min(hardware.memory, memory), processes=1, index=info.gpu)
-    model, plan = prepare(name, options, hardware)
-    return load_runners(plan, _weights, model.tokenizer, info.rank)
+    model, planned = prepare(name, options, hardware)
+    return load_runners(planned, _weights, model.tokenizer, info.rank)
 
 
-def _weights(plan: Plan) -> Weights:
-    if plan.recipe is None:
-        return stored_weights(plan)
-    stored = partial(stored_weights, plan)
+def _weights(planned: Planned) -> Weights:
+    if (plan := planned.plan).recipe is None:
+        return planned.stored_weights()
     return with_quantizer(
-        stored,
-        plan.checkpoint,
+        planned.stored_weights,
+        planned.checkpoint,
         plan.options,
         plan.recipe,
         plan.whole_graph,

@@ -1,9 +1,9 @@
-"""Every decision about how a model will run. Nothing here reads a file or looks at the machine."""
+"""Decides how a model will run, without reading a file or looking at the machine."""
 
 from dataclasses import replace
 
 from finback.chat.formats.registry import suggests_thinking
-from finback.errors import FinbackError, InputError
+from finback.errors import InputError
 from finback.files.storage import format_size
 from finback.formats.base import Checkpoint
 from finback.graph.passes.precision import Recipe
@@ -12,9 +12,10 @@ from finback.models.registry import read_config
 from finback.options.loading import LoadOptions, Method, ModelOptions, RunnerName
 from finback.quant.registry import ENCODINGS
 from finback.runners.backend import backend_of
-from finback.runners.plan import Hardware, Plan
+from finback.runners.choice import choose_runner
+from finback.runners.plan import Hardware, ModelInfo, Plan
 
-_DRAFT_CACHE_SHARE = 8  # a draft model takes one part in so many of the cache that it could
+_DRAFT_CACHE_SHARE = 8  # a draft model takes an eighth of the KV cache that it would take alone
 # Among a server's models, each KV cache gets this share of the memory, but at least these tokens.
 _SHARED_CACHE_SHARE, _SHARED_CACHE_TOKENS = 1 / 8, 16384
 _SHARED_WITH_DRAFT = (
@@ -31,8 +32,8 @@ def plan(
     *,
     is_draft: bool = False,
 ) -> Plan:
-    """Options that cannot work raise. A model that does not fit gives a plan with a `refusal`."""
-    config, runner = read_config(checkpoint), _runner(checkpoint, options, hardware)
+    """Plans a model. Impossible options raise, and a lack of memory sets the plan's `refusal`."""
+    config, runner = read_config(checkpoint), choose_runner(checkpoint, options, hardware)
     backend = backend_of(runner)
     if options.prompt_cache:
         _check_prompt_cache(options, runner)
@@ -41,7 +42,7 @@ def plan(
     usual: Method = "none" if options.load_format == "dummy" else backend.default_method
     chosen = backend.sized(
         Plan(
-            checkpoint=checkpoint,
+            model=ModelInfo.of(checkpoint),
             config=config.for_context(context),
             options=options,
             hardware=hardware,
@@ -53,10 +54,13 @@ def plan(
             context=context,
             vocabulary=config.vocab_size,
             is_draft=is_draft,
-        )
+        ),
+        checkpoint,
     )
     if not chosen.size.fits(chosen.memory):
-        return replace(chosen, refusal=_too_large(chosen), advice=backend.advice(chosen))
+        return replace(
+            chosen, refusal=_too_large(chosen), advice=backend.advice(chosen, checkpoint)
+        )
     chosen = backend.paged(replace(chosen, cache_tokens=_cache_tokens(chosen)))
     if (asked := options.max_model_len) and asked > chosen.context:
         refusal = f"A context of {asked} tokens does not fit: the cache holds {chosen.context}."
@@ -65,7 +69,7 @@ def plan(
 
 
 def plan_draft(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
-    """For a draft model, by its `draft_options`. It leaves most of the memory to its target."""
+    """Plans a draft model from its `draft_options`, leaving most of the memory to its target."""
     if checkpoint.onnx_only_reason:
         raise InputError(f"{checkpoint.name} runs only in ONNX Runtime, so it cannot draft.")
     if (alone := plan(checkpoint, options, hardware, is_draft=True)).refusal:
@@ -83,19 +87,6 @@ def draft_options(options: LoadOptions) -> LoadOptions:
     return LoadOptions(**shared, draft_model=options.draft_model, num_speculative_tokens=most)
 
 
-def needed_format(options: LoadOptions, hardware: Hardware) -> str | None:
-    """ONNX, if ONNX Runtime was asked for or no other runner reaches the device."""
-    if options.runner:
-        if options.device not in backend_of(options.runner).devices:
-            raise InputError(
-                f"The {options.runner} runner cannot run on -e {options.device}. Drop --runner."
-            )
-        if options.runner == "torch" and hardware.no_gpu:
-            raise FinbackError(hardware.no_gpu)
-        return "onnx" if options.runner == "onnxruntime" else None
-    return None if hardware.gpu or options.device in ("auto", "cpu") else "onnx"
-
-
 def longest_context(checkpoint: Checkpoint, config: Config, options: ModelOptions) -> int:
     # A thought outgrows LongRoPE's short factors, so a thinking model takes the long ones.
     thinks = suggests_thinking(checkpoint.tokenizer.chat_template or "")
@@ -106,33 +97,6 @@ def longest_context(checkpoint: Checkpoint, config: Config, options: ModelOption
             f"max_model_len is {context}, but the model has only {config.context} positions."
         )
     return context
-
-
-def _runner(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> RunnerName:
-    is_onnx, name, asked = checkpoint.format == "onnx", checkpoint.name, options.runner
-    needs_onnx = needed_format(options, hardware)
-    if options.ray_address and (is_onnx or needs_onnx):
-        raise InputError("ONNX models and ONNX Runtime keep to one machine. Drop --ray-address.")
-    if needs_onnx and not is_onnx:
-        if hardware.no_gpu and not asked:
-            raise FinbackError(hardware.no_gpu)
-        raise InputError(
-            f"{name} cannot run on {asked or options.device}, which needs an ONNX folder. "
-            "`finback build` makes one; -e cpu runs it as it is."
-        )
-    if checkpoint.onnx_only_reason:
-        if asked not in (None, "onnxruntime"):
-            raise InputError(
-                f"The {asked} runner cannot take {name}, since {checkpoint.onnx_only_reason}."
-            )
-        return "onnxruntime"
-    if asked or hardware.gpu:
-        return asked or "torch"
-    if checkpoint.provider and options.device == "auto":
-        from finback.runners.onnxruntime.providers import is_among
-
-        return "onnxruntime" if is_among(checkpoint.provider, hardware.providers) else "native"
-    return "native"
 
 
 def _recipe(checkpoint: Checkpoint, options: LoadOptions, usual: Recipe) -> Recipe | None:
@@ -150,7 +114,7 @@ def _recipe(checkpoint: Checkpoint, options: LoadOptions, usual: Recipe) -> Reci
 def _method(
     checkpoint: Checkpoint, config: Config, options: LoadOptions, runner: RunnerName
 ) -> Method | None:
-    if runner == "onnxruntime":  # whose backend refuses them all
+    if backend_of(runner).needs_onnx:  # which refuses them all itself
         return options.method
     if options.method == "mtp" and checkpoint.format == "gguf":
         raise InputError(
@@ -170,7 +134,7 @@ def _method(
 
 def _check_prompt_cache(options: LoadOptions, runner: RunnerName) -> None:
     obstacles = {
-        f"the {runner} runner": runner != "native",
+        f"the {runner} runner": not backend_of(runner).has_prompt_cache,
         "-dp or Ray": options.data_parallel_size > 1 or options.ray_address,
         "--method mtp": options.method == "mtp",
         "--no-enable-prefix-caching": not options.enable_prefix_caching,
@@ -202,6 +166,6 @@ def _too_large(chosen: Plan) -> str:
     processes = 1 if chosen.gpu else chosen.hardware.processes
     shared = f" That is the share of each of {processes} processes; lower -tp or -dp."
     return (
-        f"{chosen.checkpoint.name} needs {needed} of {'GPU ' if chosen.gpu else ''}memory in "
+        f"{chosen.model.name} needs {needed} of {'GPU ' if chosen.gpu else ''}memory in "
         f"{chosen.precision}, but only {available} is available.{shared * (processes > 1)}"
     )

@@ -1,4 +1,4 @@
-"""From a name and options to a plan that fits. All is decided, or refused, before any long work."""
+"""Opens and plans a model, so that everything is decided or refused before any long work."""
 
 import logging
 import os
@@ -16,8 +16,11 @@ from finback.hub.locate import open_checkpoint
 from finback.hub.repo import HubId
 from finback.loading.hardware import with_providers
 from finback.loading.model import Model
-from finback.loading.plan import draft_options, longest_context, needed_format, plan, plan_draft
+from finback.loading.plan import draft_options, longest_context, plan, plan_draft
+from finback.loading.planned import Planned
 from finback.options.loading import LoadOptions
+from finback.runners.backend import GraphBackend, backend_of
+from finback.runners.choice import needed_format
 from finback.runners.plan import Hardware, Plan
 
 log = logging.getLogger(__name__)
@@ -25,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def prepare(
     name: str | os.PathLike[str], options: LoadOptions, hardware: Hardware
-) -> tuple[Model, Plan]:
+) -> tuple[Model, Planned]:
     return prepare_checkpoint(open_for(name, options, hardware), options, hardware)
 
 
@@ -42,41 +45,47 @@ def open_for(name: str | os.PathLike[str], options: LoadOptions, hardware: Hardw
 
 def prepare_checkpoint(
     checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware
-) -> tuple[Model, Plan]:
+) -> tuple[Model, Planned]:
     model, hardware = Model(checkpoint, options), with_providers(hardware, checkpoint)
     chosen = fitted(model, partial(plan, options=options, hardware=hardware))
     if options.draft_model:  # only now, as it may have to be downloaded
         draft = _prepare_draft(options.draft_model, draft_options(options), hardware, model)
-        chosen = _checked(plan(chosen.checkpoint, options, hardware, draft), model)
+        beside = _checked(plan(chosen.checkpoint, options, hardware, draft.plan), model)
+        chosen = Planned(beside, chosen.checkpoint, draft)
     return model, chosen
 
 
-def fitted(model: Model, planner: Callable[[Checkpoint], Plan]) -> Plan:
-    """Refuses before anything is downloaded, and again if the weights then say otherwise."""
+def fitted(model: Model, planner: Callable[[Checkpoint], Plan]) -> Planned:
+    """Plans a model and refuses it if it does not fit, before any download.
+
+    It plans again only where the size depends on the tensors themselves.
+    """
     chosen, checkpoint = _checked(planner(model.checkpoint), model), model.checkpoint
     options = chosen.options
     if chosen.graph is None or options.ray_address:
-        return chosen
+        return Planned(chosen, checkpoint)
     is_real = options.load_format != "dummy"
     by_tensor = checkpoint.encoding_of and not checkpoint.precision and is_real
     if not (by_tensor or (options.eight_bit_cache and kv_cache.depends_on_weights(chosen.graph))):
-        return chosen
+        return Planned(chosen, checkpoint)
     weights = checkpoint.weights(chosen.whole_graph.shapes, model.config.mtp_modules)
     checkpoint = replace(checkpoint, opened=weights)
     if by_tensor:
         checkpoint = replace(checkpoint, encoding_of=lambda name: weights[name].encoding)
-    return _checked(planner(checkpoint), model)
+    return Planned(_checked(planner(checkpoint), model), checkpoint)
 
 
-def announce(chosen: Plan) -> None:
-    """Says where a plan falls short of what the user may expect."""
-    options, size, provider = chosen.options, chosen.size, chosen.checkpoint.provider
-    if chosen.context < (longest := longest_context(chosen.checkpoint, chosen.config, options)):
+def announce(planned: Planned) -> None:
+    """Logs where a plan falls short of what the user may expect."""
+    chosen, checkpoint = planned.plan, planned.checkpoint
+    options, size, provider = chosen.options, chosen.size, checkpoint.provider
+    runs_onnx = backend_of(chosen.runner).needs_onnx
+    if chosen.context < (longest := longest_context(checkpoint, chosen.config, options)):
         log.info("Memory holds a context of %d of the model's %d tokens.", chosen.context, longest)
     config = chosen.config
     if longest <= config.default_context < config.context and not options.max_model_len:
         log.info(
-            "The context is %d tokens. --max-model-len gives up to %d, with the model's rope for "
+            "The context is %d tokens. --max-model-len gives up to %d, with the model's RoPE for "
             "long texts, which also changes short replies a little.",
             *(chosen.context, config.context),
         )
@@ -86,18 +95,18 @@ def announce(chosen: Plan) -> None:
             "as they are needed, which is slow.",
             *map(format_size, (size.weights, chosen.memory)),
         )
-    if chosen.checkpoint.format == "gguf":
+    if checkpoint.format == "gguf":
         _announce_gguf(chosen)
     if chosen.gpu and not chosen.gpu.has_triton:
         log.warning("Triton is missing or has no support for %s, so it runs slowly.", chosen.device)
     if options.gpu_memory_utilization and not chosen.gpu:
         log.warning(
             "--gpu-memory-utilization has no effect on %s. --kv-cache-memory bounds the cache.",
-            chosen.device if chosen.runner == "onnxruntime" else "a CPU",
+            chosen.device if runs_onnx else "a CPU",
         )
     if options.num_speculative_tokens and chosen.method == "none":
         log.warning("--num-speculative-tokens has no effect without a --method that drafts.")
-    fell_back = chosen.runner == "native" and options.device == "auto" and not options.runner
+    fell_back = not (runs_onnx or chosen.gpu or options.runner) and options.device == "auto"
     if provider and fell_back:
         log.info(
             "The folder is for %s, whose provider is not installed: it runs on the CPU.",
@@ -106,22 +115,21 @@ def announce(chosen: Plan) -> None:
 
 
 def _announce_gguf(chosen: Plan) -> None:
-    size = format_size(chosen.size.weights)
+    size, backend = format_size(chosen.size.weights), backend_of(chosen.runner)
+    keeps_records = isinstance(backend, GraphBackend) and backend.has_records
     if chosen.recipe:
-        log.info("Its %s weights are converted to %s.", chosen.checkpoint.label, chosen.precision)
-    elif chosen.runner == "native" and chosen.size.mapped:
+        log.info("Its %s weights are converted to %s.", chosen.model.label, chosen.precision)
+    elif keeps_records and chosen.size.mapped:
         log.info("It is mapped from a packed copy of %s, which the first start writes.", size)
-    elif chosen.runner != "native" or any(
+    elif not keeps_records or any(
         param.encoding.precision.startswith(("IQ1", "IQ2", "IQ3"))
         for node in chosen.whole_graph.nodes
         for param in node.matrices
     ):
-        log.info(
-            "Its %s weights are widened, and take %s of memory.", chosen.checkpoint.label, size
-        )
+        log.info("Its %s weights are widened, and take %s of memory.", chosen.model.label, size)
 
 
-def _prepare_draft(name: str, options: LoadOptions, hardware: Hardware, target: Model) -> Plan:
+def _prepare_draft(name: str, options: LoadOptions, hardware: Hardware, target: Model) -> Planned:
     model = Model(open_checkpoint(name, options), options)
     if not model.tokenizer.same_tokens(target.tokenizer):
         raise InputError(

@@ -1,4 +1,4 @@
-"""From a plan and its weights to runners, and an engine around them."""
+"""Loads a plan's runners, and builds an engine around them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,7 @@ from finback.engine.speculation.draft_model import ModelDrafter
 from finback.engine.speculation.mtp import MtpDrafter
 from finback.engine.speculation.speculator import Speculator
 from finback.formats.base import Weights, fingerprint
+from finback.loading.planned import Planned
 from finback.runners.backend import Loaded, backend_of
 from finback.runners.base import Runner, Runners
 from finback.runners.plan import Plan
@@ -22,47 +23,43 @@ from finback.tokenizer.tokenizer import Tokenizer
 
 
 def load_runners(
-    plan: Plan, weights_of: Callable[[Plan], Weights], tokenizer: Tokenizer, rank: int = 0
+    planned: Planned, weights_of: Callable[[Planned], Weights], tokenizer: Tokenizer, rank: int = 0
 ) -> tuple[Runners, Assemble]:
-    """The runners by name, and what makes an engine of them. That can be pickled, for a process
-    that drives these runners from afar."""
-    runners = dict[str, Runner]()
+    """Loads the runners, and returns them with a function that builds an engine around them.
+    That function can be pickled, for a process that drives remote runners."""
+    plan, runners = planned.plan, dict[str, Runner]()
+    backend = backend_of(plan.runner)
     drafter: Callable[..., Drafter] | None = None
     if plan.method == "ngram":
         from finback.engine.speculation.ngram import NgramDrafter
         from finback.loading.drafting import corpus_for
 
         corpus, learns = corpus_for(tokenizer, plan.vocabulary), plan.options.enable_prefix_caching
-        drafter = partial(NgramDrafter, corpus, branches=plan.runner == "native", learns=learns)
-    if own := plan.draft:  # first, since the other model takes the rest of a GPU
-        draft = backend_of(own.runner).load(own, weights_of(own), rank)
+        drafter = partial(NgramDrafter, corpus, branches=backend.verifies_trees, learns=learns)
+    if small := planned.draft:  # first, since the main model takes the rest of a GPU
+        own = small.plan
+        draft = backend_of(own.runner).load(own, small.checkpoint, weights_of(small), rank)
         runners["drafter"], vocabulary = draft.runner, min(own.vocabulary, plan.vocabulary)
         drafter = partial(
             ModelDrafter, pages=_pages(own, draft), vocabulary=vocabulary, context=own.context
         )
-    weights = weights_of(plan)
-    loaded, source = backend_of(plan.runner).load(plan, weights, rank), weights.fingerprint
+    weights = weights_of(planned)
+    loaded, source = backend.load(plan, planned.checkpoint, weights, rank), weights.fingerprint
     del weights
     machine.release_free_memory()
     runners["model"], pages = loaded.runner, _pages(plan, loaded)
     if loaded.mtp:
         runners["drafter"], drafter = loaded.mtp, MtpDrafter
     scheduler = Scheduler(pages, loaded.runner.max_rows, loaded.max_sequences)
-    store = _prompt_cache(plan, source, pages)
+    store = _prompt_cache(planned, source, pages)
     return runners, partial(_engine, scheduler, drafter, plan.most_drafts, store)
 
 
-def start_engine(plan: Plan, weights_of: Callable[[Plan], Weights], tokenizer: Tokenizer) -> Engine:
-    runners, assemble = load_runners(plan, weights_of, tokenizer)
+def start_engine(
+    planned: Planned, weights_of: Callable[[Planned], Weights], tokenizer: Tokenizer
+) -> Engine:
+    runners, assemble = load_runners(planned, weights_of, tokenizer)
     return assemble(runners)
-
-
-def stored_weights(plan: Plan) -> Weights:
-    """Downloads them if need be."""
-    checkpoint = plan.checkpoint
-    if plan.graph is None:  # ONNX Runtime reads its own
-        return Weights({}, "")
-    return checkpoint.opened or checkpoint.weights(plan.whole_graph.shapes, plan.config.mtp_modules)
 
 
 def _pages(plan: Plan, loaded: Loaded) -> PagePool:
@@ -71,13 +68,16 @@ def _pages(plan: Plan, loaded: Loaded) -> PagePool:
     return PagePool(*sizes, loaded.cache_specs, reuse=reuse, mtp=loaded.mtp is not None)
 
 
-def _prompt_cache(plan: Plan, weights: str, pages: PagePool) -> Callable[..., PromptCache] | None:
+def _prompt_cache(
+    planned: Planned, weights: str, pages: PagePool
+) -> Callable[..., PromptCache] | None:
+    plan, checkpoint = planned.plan, planned.checkpoint
     if not (folder := plan.options.prompt_cache):
         return None
     from finback import _core
 
     # All that the bits of a key or a value depend on.
-    core, checkpoint = fingerprint([Path(_core.__file__)]), plan.checkpoint
+    core = fingerprint([Path(_core.__file__)])
     parts = (
         checkpoint.name,
         weights,

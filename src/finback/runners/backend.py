@@ -42,18 +42,22 @@ class Backend(ABC):
 
     devices: Collection[Device] = get_args(Device)
     default_method: Method = "none"
+    drives_gpu = False  # through PyTorch
+    needs_onnx = False  # it runs an ONNX graph as it is, and not Finback's own
+    verifies_trees = False  # of draft tokens, and not only chains
+    has_prompt_cache = False  # its KV cache can be saved to disk
 
     @abstractmethod
-    def sized(self, plan: Plan) -> Plan:
+    def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
         """With its device, precision, graphs, size, memory and page size. It raises for what the
         runner does not support."""
 
     @abstractmethod
-    def advice(self, plan: Plan) -> str:
+    def advice(self, plan: Plan, checkpoint: Checkpoint) -> str:
         """For a plan that does not fit."""
 
     @abstractmethod
-    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded: ...
+    def load(self, plan: Plan, checkpoint: Checkpoint, weights: Weights, rank: int) -> Loaded: ...
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         """A quantised source loses as little more as can be."""
@@ -75,7 +79,7 @@ class GraphBackend(Backend):
 
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
-    has_lookup = has_records = has_integer_cache = False
+    has_lookup = has_records = has_integer_cache = rotates = False
 
     @abstractmethod
     def device(self, plan: Plan) -> str: ...
@@ -90,17 +94,20 @@ class GraphBackend(Backend):
     def adapted(self, graph: Graph, plan: Plan) -> Graph:
         return graph
 
-    def sized(self, plan: Plan) -> Plan:
+    def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
         graph = plan.config.graph()
-        plan = replace(plan, recipe=plan.recipe and self._feasible(plan.recipe, graph, plan))
-        graph, mtp = self._encoded(graph, plan), None
+        plan = replace(
+            plan, recipe=plan.recipe and self._feasible(plan.recipe, graph, plan, checkpoint)
+        )
+        plan = replace(plan, rotates=bool(self.rotates and plan.recipe and plan.recipe.calibrates))
+        graph, mtp = self._encoded(graph, plan, checkpoint), None
         if plan.method == "mtp":
             graph = graph.with_states()
-            mtp = self._encoded(plan.config.mtp_graph(), plan).with_states()
+            mtp = self._encoded(plan.config.mtp_graph(), plan, checkpoint).with_states()
         split = Parallelism.of(plan.options)
         size = self.footprint(shard(graph, 0, split).joined(mtp and shard(mtp, 0, split)), plan)
         main = plan.recipe or precision.main_encoding(graph)
-        label = plan.checkpoint.label if self.has_records and not plan.recipe else None
+        label = checkpoint.label if self.has_records and not plan.recipe else None
         return replace(
             plan,
             device=self.device(plan),
@@ -139,23 +146,23 @@ class GraphBackend(Backend):
             pages = min(spec.page_count * context // spec.sequence_pages for spec in specs)
         return super().paged(replace(plan, cache_tokens=pages * page, cache_specs=tuple(specs)))
 
-    def advice(self, plan: Plan) -> str:
+    def advice(self, plan: Plan, checkpoint: Checkpoint) -> str:
         def fits(encoding: Encoding) -> bool:
             with suppress(InputError):  # the runner may lack it, or its blocks may not split
-                other = self.sized(replace(plan, recipe=Recipe.usual(encoding)))
+                other = self.sized(replace(plan, recipe=Recipe.usual(encoding)), checkpoint)
                 return other.size.fits(other.memory)
             return False
 
         # None that has as many bits as this one can fit, unless this one's options add bytes.
         most = plan.recipe.encoding.bits if plan.recipe else FP32.bits
         fewer = [each for each in ENCODINGS.values() if each.bits <= most]
-        if plan.checkpoint.label and plan.checkpoint.encoding_of and not plan.recipe:
+        if checkpoint.label and checkpoint.encoding_of and not plan.recipe:
             return "Free some memory, or pick a smaller quantisation or model."
         if best := next(filter(fits, reversed(fewer)), None):
             return f"It would fit with -p {best}."
         return "Free some memory, or pick a smaller model from `finback models list`."
 
-    def _feasible(self, recipe: Recipe, graph: Graph, plan: Plan) -> Recipe:
+    def _feasible(self, recipe: Recipe, graph: Graph, plan: Plan, checkpoint: Checkpoint) -> Recipe:
         """The default quantiser gives way where it cannot calibrate."""
         if recipe.encoding.quantized and recipe.encoding.bits not in self.widths:
             raise InputError(
@@ -166,7 +173,7 @@ class GraphBackend(Backend):
             raise InputError("Only the native runner has lookup. Use another --quantizer.")
         if not recipe.calibrates:
             return recipe
-        encoding_of = plan.checkpoint.encoding_of or (lambda _: None)
+        encoding_of = checkpoint.encoding_of or (lambda _: None)
         kept = (encoding_of(node.weight.name) == MXFP4 for node in graph.of_kind(Linear))
         if any(graph.of_kind(Experts)):
             obstacle = "routed experts"
@@ -183,8 +190,8 @@ class GraphBackend(Backend):
         is_usual = self.has_lookup and recipe.encoding == INT4
         return replace(recipe, quantizer="lookup" if is_usual else "search")
 
-    def _encoded(self, graph: Graph, plan: Plan) -> Graph:
-        stored = plan.checkpoint.encoding_of or (lambda _: None)
+    def _encoded(self, graph: Graph, plan: Plan, checkpoint: Checkpoint) -> Graph:
+        stored = checkpoint.encoding_of or (lambda _: None)
         if plan.recipe is None:
             graph = precision.as_stored(graph, stored)
             graph = graph if self.has_records else precision.without_records(graph)
@@ -198,7 +205,7 @@ class GraphBackend(Backend):
             raise InputError("Only the native runner has an int8 cache. Use --kv-cache-dtype fp8.")
         if dtype == "int8" and any(graph.of_kind(LatentAttention)):
             raise InputError("Latent attention has no int8 cache. Use --kv-cache-dtype fp8.")
-        return kv_cache.with_8_bit_cache(graph, dtype, plan.checkpoint.opened)
+        return kv_cache.with_8_bit_cache(graph, dtype, checkpoint.opened)
 
 
 def backend_of(runner: RunnerName) -> Backend:

@@ -1,6 +1,7 @@
 """How a checkpoint will run, and on what. Both are plain data; loading/plan.py decides them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 from finback.errors import FinbackError
 from finback.formats.base import Checkpoint
@@ -9,6 +10,7 @@ from finback.graph.graph import Graph
 from finback.graph.passes.precision import Recipe
 from finback.models.base import Config
 from finback.options.loading import LoadOptions, Method, RunnerName
+from finback.quant.encoding import Encoding
 from finback.runners.cache_specs import BoundedSpec
 
 UNLIMITED = 1 << 60  # bytes, where the memory is another machine's or a provider's
@@ -39,11 +41,26 @@ class Hardware:
     index: int = 0  # of a replica's device among this machine's
 
 
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a plan records of its checkpoint. The fields are those of `Checkpoint`."""
+
+    name: str
+    cache_name: str
+    format: str
+    label: str | None
+    floats: Encoding
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        return cls(*(getattr(checkpoint, field.name) for field in fields(cls)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """Sizes are those of one rank."""
 
-    checkpoint: Checkpoint
+    model: ModelInfo
     config: Config
     options: LoadOptions
     hardware: Hardware
@@ -57,6 +74,8 @@ class Plan:
     is_draft: bool = False
 
     # What the runner's backend adds.
+    gpu: Gpu | None = None  # the one that it runs on, if Finback drives that itself
+    rotates: bool = False  # whether weights and activations get a Hadamard rotation
     device: str = ""  # the instruction set, the GPU or the execution provider
     precision: str = ""  # with the quantiser and its options, unless they are the usual ones
     graph: Graph | None = None  # of all ranks; None for one that ONNX Runtime runs as it is
@@ -78,11 +97,6 @@ class Plan:
         return self
 
     @property
-    def gpu(self) -> Gpu | None:
-        """The one that it runs on, if Finback drives that itself."""
-        return self.hardware.gpu if self.runner == "torch" else None
-
-    @property
     def max_sequences(self) -> int:
         return self.options.max_num_seqs or self._usual_batch[0]
 
@@ -98,11 +112,6 @@ class Plan:
         # Under DP attention a rank's experts take the rows of all ranks.
         sharers = self.options.tensor_parallel_size if self.options.dp_attention else 1
         return sequences, max(rows // sharers, 2048)
-
-    @property
-    def rotates(self) -> bool:
-        """Whether its weights are rotated, which only the native runner can undo."""
-        return self.runner == "native" and self.recipe is not None and self.recipe.calibrates
 
     @property
     def experts_on_disk(self) -> bool:

@@ -20,7 +20,6 @@ from typing import Any
 from finback import machine
 from finback.errors import FinbackError, InputError
 from finback.hub.repo import no_downloads
-from finback.loading.runners import stored_weights
 from finback.options import ServeOptions
 from finback.server import limits
 from finback.server.errors import ApiError
@@ -173,7 +172,7 @@ class Manager:
     def _open(self, offer: Offer, stamp: str) -> Instance:
         with no_downloads():
             model = offer.open()
-            stored_weights(model.plan)  # which checks each tensor's name and shape
+            model.planned.stored_weights()  # which checks each tensor's name and shape
         metrics = self._metrics.of(offer.names[0])
         instance = Instance(offer, model, stamp, metrics, self._options.max_queue)
         self._set_keep_alive(instance, self._options.keep_alive)

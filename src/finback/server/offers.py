@@ -27,9 +27,10 @@ from finback.hub.repo import no_downloads
 from finback.hub.stores import stored_models
 from finback.loading.embedding import plan_any, plan_embedder
 from finback.loading.hardware import detect, with_providers
+from finback.loading.planned import Planned
 from finback.loading.prepare import open_for, prepare_checkpoint
 from finback.options import LoadOptions, SamplingParams
-from finback.runners.plan import Hardware, Plan
+from finback.runners.plan import Hardware
 from finback.server.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,8 @@ class Offer:
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def of(cls, preset: Preset, options: LoadOptions, chosen: Plan, defaults: Defaults) -> Self:
-        checkpoint = chosen.checkpoint
+    def of(cls, preset: Preset, options: LoadOptions, planned: Planned, defaults: Defaults) -> Self:
+        chosen, checkpoint = planned.plan, planned.checkpoint
         repo, location = checkpoint.name.removesuffix(SUFFIX), checkpoint.location or preset.model
         short = [name for name in _REPOS if _REPOS[name] == repo]
         ollamas = [theirs for theirs, ours in SHORT_NAMES.items() if ours in short]
@@ -110,8 +111,8 @@ def open_model(
     """Opens and plans a model of either kind, without loading it."""
     checkpoint = open_for(location, options, hardware)
     if checkpoint.pooling:
-        return Embedder.planned(plan_embedder(checkpoint, options, hardware))
-    return LLM.planned(name, *prepare_checkpoint(checkpoint, options, hardware))
+        return Embedder.from_plan(plan_embedder(checkpoint, options, hardware))
+    return LLM.from_plan(name, *prepare_checkpoint(checkpoint, options, hardware))
 
 
 class OfferMaker:
@@ -126,8 +127,9 @@ class OfferMaker:
         options = self._load.updated(**{**preset.load, "max_memory": self.budget})
         hardware = self._hardware(options)
         checkpoint = checkpoint or open_for(preset.model, options, hardware)
-        chosen = plan_any(checkpoint, options, with_providers(hardware, checkpoint)).fitting()
-        return replace(Offer.of(preset, options, chosen, self._defaults), hardware=hardware)
+        planned = plan_any(checkpoint, options, with_providers(hardware, checkpoint))
+        planned.plan.fitting()
+        return replace(Offer.of(preset, options, planned, self._defaults), hardware=hardware)
 
     def _hardware(self, options: LoadOptions) -> Hardware:
         """Detects each kind once, since a loaded model would change what seems to be free."""

@@ -13,7 +13,6 @@ from finback.api.presets import Preset, preset_for
 from finback.errors import FinbackError, InputError
 from finback.generation.defaults import Defaults
 from finback.generation.generation import Generation
-from finback.loading.runners import stored_weights
 from finback.options import LoadOptions, ServeOptions
 from finback.server.errors import ApiError
 from finback.server.instance import Instance, still_loading
@@ -46,7 +45,7 @@ class Service:
         defaults: Defaults,
     ) -> Self:
         """Returns a service whose one model is loaded at the start and stays loaded."""
-        offer = Offer.of(preset, load, model.plan, defaults)
+        offer = Offer.of(preset, load, model.planned, defaults)
         if options.served_model_name:
             offer.names, offer.aliases = options.served_model_name, []
         service = cls(Offers([offer]), offer.hardware.memory, options, has_one_model=True)
@@ -139,9 +138,9 @@ class Service:
 
 def _download(offer: Offer) -> bool:
     try:
-        plan = offer.open().plan
-        for each in filter(None, (plan, plan.draft)):
-            stored_weights(each)
+        planned = offer.open().planned
+        for each in filter(None, (planned, planned.draft)):
+            each.stored_weights()
     except FinbackError as error:
         log.error("%s is not offered. %s", offer.names[0], error)
         return False

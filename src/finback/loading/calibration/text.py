@@ -11,8 +11,9 @@ from finback.loading.corpus import WINDOW
 from finback.loading.hardware import detect
 from finback.loading.model import Model
 from finback.loading.plan import plan
+from finback.loading.planned import Planned
 from finback.loading.prepare import fitted
-from finback.loading.runners import start_engine, stored_weights
+from finback.loading.runners import start_engine
 from finback.options.loading import LoadOptions
 from finback.options.sampling import SamplingParams
 
@@ -55,7 +56,7 @@ def own_text(model: Model, threads: int) -> list[list[int]]:
         chosen = fitted(model, partial(plan, options=options, hardware=detect(options)))
     except FinbackError as error:
         raise InputError(f"{error} With --calibration FILE it need not be loaded whole.") from None
-    engine = start_engine(chosen, stored_weights, model.tokenizer)
+    engine = start_engine(chosen, Planned.stored_weights, model.tokenizer)
     builder = model.request_builder(window)
     questions, text, left = enumerate(itertools.cycle(_QUESTIONS)), [], wanted
     try:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from finback import machine, progress
-from finback.formats.base import Weights
+from finback.formats.base import Checkpoint, Weights
 from finback.formats.cache import CacheFile
 from finback.graph.footprint import Footprint, footprint, kv_bytes
 from finback.graph.graph import Graph
@@ -28,7 +28,8 @@ class NativeBackend(GraphBackend):
     devices = ("auto", "cpu")
     default_method = "ngram"
     widths = INTEGER_BITS
-    has_lookup = has_records = has_integer_cache = True
+    has_lookup = has_records = has_integer_cache = rotates = True
+    verifies_trees = has_prompt_cache = True
 
     def device(self, plan: Plan) -> str:
         return plan.hardware.instruction_set
@@ -54,7 +55,7 @@ class NativeBackend(GraphBackend):
         vectors = {param for node in linears for param in (node.bias, node.factors) if param}
         return replace(size, weights=size.weights + sum(FP32.size(v.shape) for v in vectors))
 
-    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
+    def load(self, plan: Plan, checkpoint: Checkpoint, weights: Weights, rank: int) -> Loaded:
         from finback.runners.native.packed import open_packed, pack_in_memory
         from finback.runners.native.runner import NativeRunner
         from finback.runners.native.tuning import UNTUNED, tuned_patterns
@@ -66,7 +67,7 @@ class NativeBackend(GraphBackend):
             embedding = weights[embed.params[0].name]
             graph = graph.with_nodes([Input(embed.out, ()), *rest])
         name, variant = (
-            plan.checkpoint.cache_name,
+            plan.model.cache_name,
             plan.precision + ("" if plan.recipe else "-stored"),
         )
         streamed = plan.size.weights > _CACHED_BYTES
@@ -107,7 +108,7 @@ def _expert_cache_bytes(plan: Plan) -> int:
 
 
 def _keeps_records(plan: Plan) -> bool:
-    return plan.checkpoint.format == "gguf" and plan.recipe is None
+    return plan.model.format == "gguf" and plan.recipe is None
 
 
 BACKEND = NativeBackend()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from finback.errors import InputError
-from finback.formats.base import Weights
+from finback.formats.base import Checkpoint, Weights
 from finback.formats.onnx.model import onnx_model
 from finback.formats.onnx.settings import Stage
 from finback.graph.footprint import Footprint
@@ -19,8 +19,10 @@ _ON_DEVICE = ("cuda", "dml")  # providers whose memory the cache can stay in
 
 
 class OnnxRuntimeBackend(Backend):
-    def sized(self, plan: Plan) -> Plan:
-        onnx, options, name = onnx_model(plan.checkpoint), plan.options, plan.checkpoint.name
+    needs_onnx = True
+
+    def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
+        onnx, options, name = onnx_model(checkpoint), plan.options, checkpoint.name
         if plan.method != "none":
             flag = "--draft-model" if options.draft_model else "--method"
             raise InputError(f"ONNX Runtime's runner cannot check drafts. Drop {flag}.")
@@ -35,7 +37,7 @@ class OnnxRuntimeBackend(Backend):
             )
         size = Footprint(onnx.size, 2 * math.prod(onnx.cache) * onnx.cache_type.itemsize)
         own_threads = onnx.settings.stages[0].session.options.get("intra_op_num_threads")
-        provider = _main_provider(plan)
+        provider = _main_provider(plan, checkpoint)
         return replace(
             plan,
             device=f"onnxruntime on {provider}",
@@ -45,7 +47,7 @@ class OnnxRuntimeBackend(Backend):
             memory=memory_for(size, plan) if provider == "cpu" else UNLIMITED,
         )
 
-    def advice(self, plan: Plan) -> str:
+    def advice(self, plan: Plan, checkpoint: Checkpoint) -> str:
         return "Free some, or pick a smaller variant."
 
     def paged(self, plan: Plan) -> Plan:
@@ -53,18 +55,25 @@ class OnnxRuntimeBackend(Backend):
         context = min(plan.context, plan.cache_tokens)
         return replace(plan, context=context, page_size=plan.config.context, page_count=_PAGES)
 
-    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
+    def load(self, plan: Plan, checkpoint: Checkpoint, weights: Weights, rank: int) -> Loaded:
         from finback.runners.onnxruntime.cache import HOST
         from finback.runners.onnxruntime.pipeline import Pipeline
         from finback.runners.onnxruntime.runner import OnnxRuntimeRunner
 
-        onnx, options, provider = onnx_model(plan.checkpoint), plan.options, _main_provider(plan)
+        onnx, options, provider = (
+            onnx_model(checkpoint),
+            plan.options,
+            _main_provider(plan, checkpoint),
+        )
 
         def session(stage: Stage) -> Any:
-            graph, providers = onnx.graphs[stage.filename], _providers(plan)[stage.name]
+            graph, providers = onnx.graphs[stage.filename], _providers(plan, checkpoint)[stage.name]
             return open_session(stage, graph, providers, options.threads, plan.hardware.threads)
 
-        own = next((each[provider] for each in _providers(plan).values() if provider in each), {})
+        own = next(
+            (each[provider] for each in _providers(plan, checkpoint).values() if provider in each),
+            {},
+        )
         place = (provider, int(own.get("device_id", 0))) if provider in _ON_DEVICE else HOST
         runner = OnnxRuntimeRunner(
             Pipeline(onnx, plan.config, place, session),
@@ -77,10 +86,10 @@ class OnnxRuntimeBackend(Backend):
         return Loaded(runner, 1, min(plan.max_sequences, _SEQUENCES))
 
 
-def _providers(plan: Plan) -> dict[str, Providers]:
+def _providers(plan: Plan, checkpoint: Checkpoint) -> dict[str, Providers]:
     """By stage."""
     onnx, device, available = (
-        onnx_model(plan.checkpoint),
+        onnx_model(checkpoint),
         plan.options.device,
         plan.hardware.providers,
     )
@@ -94,8 +103,8 @@ def _providers(plan: Plan) -> dict[str, Providers]:
     }
 
 
-def _main_provider(plan: Plan) -> str:
-    return next((name for each in _providers(plan).values() for name in each), "cpu")
+def _main_provider(plan: Plan, checkpoint: Checkpoint) -> str:
+    return next((name for each in _providers(plan, checkpoint).values() for name in each), "cpu")
 
 
 BACKEND = OnnxRuntimeBackend()

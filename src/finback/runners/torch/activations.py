@@ -10,5 +10,5 @@ def activations(plan: Plan, graph: Graph) -> Encoding:
     """Integer weights leave a model in bf16 if it was trained so: R1 overflows fp16."""
     floats, asked = precision.float_encoding(graph), plan.options.precision
     is_open = asked != "fp16" and precision.main_encoding(graph).quantized
-    keeps_range = plan.gpu and is_open and plan.checkpoint.floats == BF16
+    keeps_range = plan.gpu and is_open and plan.model.floats == BF16
     return BF16 if floats == FP16 and keeps_range else floats

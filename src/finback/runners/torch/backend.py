@@ -18,19 +18,21 @@ _FEWEST_ROWS = 512
 
 class TorchBackend(GraphBackend):
     devices = ("auto", "cpu", "cuda", "rocm")
+    drives_gpu = True
     default_method = "none"  # steps that verify drafts do not overlap
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
         has_small_floats = checkpoint.encoding_of and not checkpoint.precision
         return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe.usual()
 
-    def sized(self, plan: Plan) -> Plan:
+    def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
         """A model that nearly fills its card takes smaller steps, unless their size was given."""
-        usual = super().sized(plan)
+        plan = replace(plan, gpu=plan.hardware.gpu)
+        usual = super().sized(plan, checkpoint)
         if usual.size.fits(usual.memory) or not plan.gpu or plan.options.max_num_batched_tokens:
             return usual
         options = replace(plan.options, max_num_batched_tokens=_FEWEST_ROWS)
-        tight = super().sized(replace(plan, options=options))
+        tight = super().sized(replace(plan, options=options), checkpoint)
         return tight if tight.size.fits(tight.memory) else usual
 
     def device(self, plan: Plan) -> str:
@@ -47,14 +49,14 @@ class TorchBackend(GraphBackend):
         floats = activations(plan, graph) if plan.gpu else FP32
         return precision.with_float_latents(graph, floats)
 
-    def advice(self, plan: Plan) -> str:
-        advice = super().advice(plan)
+    def advice(self, plan: Plan, checkpoint: Checkpoint) -> str:
+        advice = super().advice(plan, checkpoint)
         if plan.gpu and plan.size.fits(plan.gpu.free_memory):
             return f"{advice} A higher --gpu-memory-utilization would hold it as it is."
         more = " -e cpu runs it on the CPU, and more devices (-tp) share it."
         return advice + more if plan.gpu else advice
 
-    def load(self, plan: Plan, weights: Weights, rank: int) -> Loaded:
+    def load(self, plan: Plan, checkpoint: Checkpoint, weights: Weights, rank: int) -> Loaded:
         from finback.runners.torch.startup import load
 
         return load(plan, weights, rank)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
-    options, split, name = plan.options, Parallelism.of(plan.options), plan.checkpoint.name
+    options, split, name = plan.options, Parallelism.of(plan.options), plan.model.name
     graphs = [shard(graph, rank, split) for graph in (plan.graph, plan.mtp) if graph]
     joined = graphs[0].joined(graphs[-1])
     weights = sliced(weights, joined)  # only now: they are checked and calibrated as a whole
@@ -38,7 +38,7 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
     ):
         wanted = {(param.name, param.encoding) for node in joined.nodes for param in node.params}
         variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
-        file = CacheFile(plan.checkpoint.cache_name, variant)
+        file = CacheFile(plan.model.cache_name, variant)
         weights = quantized_once(file, weights, wanted, plan.threads)
     try:
         (runner, *mtp), specs = _runners(plan, weights, graphs)

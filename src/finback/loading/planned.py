@@ -1,0 +1,21 @@
+"""A plan together with the checkpoint that it is carried out from."""
+
+from dataclasses import dataclass
+
+from finback.formats.base import Checkpoint, Weights
+from finback.runners.plan import Plan
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    checkpoint: Checkpoint
+    draft: "Planned | None" = None
+
+    def stored_weights(self) -> Weights:
+        """Opens the weights, downloading them if need be, and checks their names and shapes."""
+        plan, checkpoint = self.plan, self.checkpoint
+        if plan.graph is None:  # ONNX Runtime reads its own
+            return Weights({}, "")
+        wanted = plan.whole_graph.shapes
+        return checkpoint.opened or checkpoint.weights(wanted, plan.config.mtp_modules)

@@ -1,0 +1,47 @@
+"""Chooses the runner for a checkpoint. No other code outside a backend goes by a runner's name."""
+
+from finback.errors import FinbackError, InputError
+from finback.formats.base import Checkpoint
+from finback.options.loading import LoadOptions, RunnerName
+from finback.runners.backend import backend_of
+from finback.runners.plan import Hardware
+
+
+def choose_runner(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> RunnerName:
+    is_onnx, name, asked = checkpoint.format == "onnx", checkpoint.name, options.runner
+    needs_onnx = needed_format(options, hardware)
+    if options.ray_address and (is_onnx or needs_onnx):
+        raise InputError("ONNX models and ONNX Runtime keep to one machine. Drop --ray-address.")
+    if needs_onnx and not is_onnx:
+        if hardware.no_gpu and not asked:
+            raise FinbackError(hardware.no_gpu)
+        raise InputError(
+            f"{name} cannot run on {asked or options.device}, which needs an ONNX folder. "
+            "`finback build` makes one; -e cpu runs it as it is."
+        )
+    if checkpoint.onnx_only_reason:
+        if asked not in (None, "onnxruntime"):
+            raise InputError(
+                f"The {asked} runner cannot take {name}, since {checkpoint.onnx_only_reason}."
+            )
+        return "onnxruntime"
+    if asked or hardware.gpu:
+        return asked or "torch"
+    if checkpoint.provider and options.device == "auto":
+        from finback.runners.onnxruntime.providers import is_among
+
+        return "onnxruntime" if is_among(checkpoint.provider, hardware.providers) else "native"
+    return "native"
+
+
+def needed_format(options: LoadOptions, hardware: Hardware) -> str | None:
+    """Returns "onnx" if ONNX Runtime was asked for, or is the only way to the device."""
+    if options.runner:
+        if options.device not in backend_of(options.runner).devices:
+            raise InputError(
+                f"The {options.runner} runner cannot run on -e {options.device}. Drop --runner."
+            )
+        if options.runner == "torch" and hardware.no_gpu:
+            raise FinbackError(hardware.no_gpu)
+        return "onnx" if options.runner == "onnxruntime" else None
+    return None if hardware.gpu or options.device in ("auto", "cpu") else "onnx"
