@@ -86,7 +86,7 @@ def test_a_window_that_spans_the_context_is_no_obstacle(tiny_model, tmp_path):
 def test_a_width_of_rope_that_onnx_runtime_cannot_turn_is_refused(tiny_model, tmp_path):
     folder = tiny.copy(tiny_model("phi4-even"), tmp_path / "source")
     tiny.edit_json(folder / "config.json", partial_rotary_factor=0.5, rope_parameters=None)
-    with pytest.raises(InputError, match="width of rope that is a multiple of 16"):
+    with pytest.raises(InputError, match="RoPE dimension that is a multiple of 16"):
         build(folder, tmp_path / "out")
 
 

@@ -1,1 +1,1 @@
-"""Lowering a graph to an ONNX Runtime GenAI folder."""
+"""Writes a model as an ONNX Runtime GenAI folder, for `finback build`."""

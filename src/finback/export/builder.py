@@ -1,4 +1,4 @@
-"""An ONNX graph under construction."""
+"""A thin builder of ONNX graphs, on top of onnx_ir."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ class OnnxBuilder:
     def multiple(
         self, scope: str, kind: str, wanted: Sequence[bool], *inputs: Operand, **attributes: Any
     ) -> Sequence[ir.Value]:
-        """A node with several outputs, of which those that are not wanted stay unnamed."""
+        """Adds a node with several outputs, leaving unnamed each one that is not `wanted`."""
         name = f"{scope}/{kind}"
         outputs = [ir.val(f"{name}/output_{i}" if used else "") for i, used in enumerate(wanted)]
         domain = MICROSOFT if kind in _CONTRIBUTED else ""

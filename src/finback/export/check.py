@@ -1,6 +1,6 @@
-"""Running a written folder in ONNX Runtime, a few nodes at a time.
+"""The build's self-check, which runs the written graph in ONNX Runtime a few nodes at a time.
 
-A whole session would take more memory than the build did, and grow with the model.
+One session for the whole graph would take more memory than the build itself.
 """
 
 import math
@@ -23,7 +23,7 @@ _PIECE_BYTES = 48 << 20
 
 
 def next_logits(folder: Path, decoder: Mapping[str, Any], tokens: Sequence[int]) -> Floats:
-    """What the folder's graphs predict after a few tokens. `decoder` is that of genai_config."""
+    """Returns the logits that follow `tokens`. `decoder` is that section of genai_config.json."""
     stages = decoder["pipeline"][0].values() if "pipeline" in decoder else [decoder]
     length = decoder.get("sliding_window", {}).get("window_size", len(tokens))
     tensors: Tensors = {
@@ -99,7 +99,7 @@ def _run_piece(
 def _in_parts(
     node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]
 ) -> Iterator[onnx.NodeProto]:
-    """A large quantised matmul, such as the output layer, as several over ranges of its rows."""
+    """Splits a large MatMulNBits, such as the output layer, into several by ranges of rows."""
     if node.op_type != "MatMulNBits" or _bytes(codes := weights[node.input[1]]) < 2 * _PIECE_BYTES:
         yield node
         return

@@ -1,4 +1,4 @@
-"""The external data file: laid out first, then filled a slab at a time."""
+"""Writes ONNX's external data file: all offsets are reserved first, then filled piece by piece."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from finback import progress
 from finback.parallel import ordered_map
 
-Piece: TypeAlias = tuple[int, NDArray[Any]]  # where in the file, and what
+Piece: TypeAlias = tuple[int, NDArray[Any]]  # an offset in the file, and the array to write there
 Job: TypeAlias = Callable[[], Iterable[Piece]]
 
 _ALIGNMENT = 64
@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Slot:
-    """Room for one tensor."""
+    """The place that is reserved for one tensor in the data file."""
 
     file: str
     name: str
@@ -42,7 +42,7 @@ class Slot:
         return self.offset + start * (self.size // self.shape[0]), self._cast(values)
 
     def columns(self, start: int, values: NDArray[Any]) -> list[Piece]:
-        """`values` become columns, so each row of the tensor gets a stretch of them."""
+        """Returns the pieces that write `values` transposed, as the columns from `start` on."""
         first, step = self.offset + start * self.dtype.itemsize, self.size // self.shape[0]
         return [(first + i * step, stretch) for i, stretch in enumerate(self._cast(values.T))]
 

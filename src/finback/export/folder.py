@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all, and never replaces anything but an earlier build."""
+"""Publishes a build's folder atomically, replacing nothing but an earlier build."""
 
 import os
 import shutil
@@ -28,7 +28,7 @@ def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
 
 
 def check_replaceable(folder: Path) -> list[Path]:
-    """The files of an earlier build, which are all that the folder may hold."""
+    """Returns the files of an earlier build in `folder`, and refuses if it holds any other."""
     if not folder.exists():
         return []
     if not folder.is_dir():
@@ -48,7 +48,7 @@ def check_replaceable(folder: Path) -> list[Path]:
 
 @contextmanager
 def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Path]:
-    """Gives a hidden folder to write into, whose files then become `folder`."""
+    """Yields a hidden staging folder, and moves its files to `folder` if no error occurs."""
     # A mount point or the working directory cannot be swapped for another folder.
     fixed = folder.is_dir() and (
         os.path.ismount(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
@@ -59,7 +59,7 @@ def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Pat
         staging.parent.mkdir(parents=True, exist_ok=True)
         with storage.sole_writer(staging, busy):
             try:
-                shutil.rmtree(staging, ignore_errors=True)  # what a build that was killed left
+                shutil.rmtree(staging, ignore_errors=True)  # left over from a killed build
                 storage.require_space(staging.parent, size, "Free some, or give -o another folder.")
                 staging.mkdir()
                 yield staging
@@ -76,7 +76,7 @@ def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Pat
 
 
 def _publish(staging: Path, folder: Path, fixed: bool) -> None:
-    """At no moment does the folder hold a config or a graph whose other files are missing."""
+    """Moves the staged files in, so that no config or graph ever appears without its data."""
     for path in sorted(check_replaceable(folder), key=_rank, reverse=True):
         path.unlink()
     if fixed:

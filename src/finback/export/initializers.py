@@ -1,4 +1,4 @@
-"""A graph's weights, in the layouts that ONNX Runtime's operators read."""
+"""Lays out a graph's weights as the initializers that ONNX Runtime's operators read."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ _Place = Callable[[int, Rows], list[Piece]]
 
 
 class Initializers:
-    """Gives each tensor a slot and the jobs that fill it, once, however many graphs use it."""
+    """Reserves each tensor's slot and queues its writes, once however many graphs use it."""
 
     def __init__(self, data: DataFile, weights: Weights, floats: Encoding, context: int) -> None:
         self._data, self._weights, self._floats, self._context = data, weights, floats, context
@@ -26,7 +26,7 @@ class Initializers:
         self._made: dict[object, list[Slot]] = {}
 
     def plain(self, name: str, params: Sequence[Param]) -> Slot:
-        """Float tensors, one after the other along their first axis."""
+        """Adds float tensors, concatenated along their first axis."""
         if (key := ("plain", name)) not in self._made:
             slot = self._data.reserve(name, self._dtype, (_rows(params), *params[0].shape[1:]))
             self._fill(params, self._floats, lambda at, rows: [slot.rows(at, to_floats(rows))])
@@ -34,16 +34,16 @@ class Initializers:
         return self._made[key][0]
 
     def transposed(self, name: str, params: Sequence[Param]) -> Slot:
-        """For MatMul: [in, out]."""
+        """Adds float matrices, concatenated and transposed to the [in, out] that MatMul takes."""
         if (key := ("transposed", name)) not in self._made:
             slot = self._data.reserve(name, self._dtype, (params[0].shape[1], _rows(params)))
-            # Slabs of many rows, since each row of a slab adds only one number to each write.
+            # Many rows are read at once, since each write holds only one number from each row.
             self._fill(params, self._floats, lambda at, r: slot.columns(at, to_floats(r)), 512)
             self._made[key] = [slot]
         return self._made[key][0]
 
     def blocks(self, name: str, params: Sequence[Param]) -> list[Slot]:
-        """For MatMulNBits: codes, scales and perhaps zero points."""
+        """Adds quantised matrices as MatMulNBits' codes, scales and optional zero points."""
         encoding, key = params[0].encoding, tuple(params)
         if key in self._made:
             return self._made[key]
@@ -66,7 +66,7 @@ class Initializers:
         return slots
 
     def table(self, param: Param) -> list[Slot]:
-        """For GatherBlockQuantized. An output layer that is tied to it lies on the same bytes."""
+        """Adds an embedding for GatherBlockQuantized. A tied output layer shares its bytes."""
         codes, *others = self.blocks(param.name, [param])
         flat = replace(
             codes, name=f"{codes.name}_rows", shape=(codes.shape[0], codes.size // codes.shape[0])
@@ -74,7 +74,7 @@ class Initializers:
         return [flat, *others]
 
     def rope(self, rope: Rope) -> list[Slot]:
-        """Cosines and sines, as [position, pair]."""
+        """Adds RoPE's cosine and sine tables, each of the shape [position, frequency]."""
         if rope in self._made:
             return self._made[rope]
         shape = (self._context, len(rope.frequencies))

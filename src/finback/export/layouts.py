@@ -1,4 +1,4 @@
-"""The two layouts of a folder: one decoder, or a pipeline of four stages."""
+"""Builds the ONNX graphs of a folder's two layouts: one decoder, or a pipeline of four stages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,11 +33,11 @@ _PIPELINE_CACHE = ("past_keys_%d", "past_values_%d", "present_keys_%d", "present
 @dataclass(frozen=True)
 class Layout:
     models: dict[str, ir.Model]  # by file name
-    decoder: dict[str, Any]  # what genai_config.json says of them
+    decoder: dict[str, Any]  # the decoder section of genai_config.json
 
 
 class _Stage:
-    """One file's graph."""
+    """Builds the graph of one .onnx file."""
 
     def __init__(self, graph: Graph, initializers: Initializers, target: Target) -> None:
         self.onnx = OnnxBuilder()
@@ -118,7 +118,7 @@ def decoder(
 def pipeline(
     graph: Graph, initializers: Initializers, target: Target, options: BuildOptions
 ) -> Layout:
-    """The prompt processor and the token generator are the same layers, on the same bytes."""
+    """Builds the embedding, prefill, decode and head stages. The middle two share their weights."""
     into, out_of = "input_hidden_states", "output_hidden_states"
     stages = {}
 

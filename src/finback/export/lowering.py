@@ -1,4 +1,4 @@
-"""From the graph's operations to ONNX Runtime's, in the form that GenAI's own builder writes."""
+"""Lowers the graph's operations to ONNX Runtime's, in the form that GenAI's own builder writes."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,16 +15,16 @@ from finback.graph.ops import Add, Attention, Embed, Linear, Node, Norm, SwiGLU,
 
 @dataclass(frozen=True)
 class Positions:
-    """The positions of a call's tokens, in the forms that attention takes."""
+    """The inputs that tell an attention node its tokens' positions and its KV cache."""
 
     last: ir.Value  # the index of each sequence's last token
     total: ir.Value
-    ids: ir.Value | None  # only where rope is a node of its own
+    ids: ir.Value | None  # position ids, only if RoPE is a separate node
     cache: Callable[[int, Attention], tuple[ir.Value, ir.Value]]  # a layer's past keys and values
 
 
 def scope_of(value: Value) -> str:
-    """The stock builder's name: model.layers.0.self_attn is /model/layers.0/attn."""
+    """Names a value as GenAI's builder does: model.layers.0.self_attn is /model/layers.0/attn."""
     name = value.name.replace("self_attn", "attn")
     return "/" + name.replace(".", "/").replace("layers/", "layers.")
 
@@ -76,7 +76,7 @@ class Lowering:
         self.values[node.out] = rows
 
     def _fusible(self, graph: Graph) -> dict[Value, list[Linear]]:
-        """Each attention's three projections, where one matrix can hold them."""
+        """Finds the Q, K and V projections that share an encoding, and so can be one matmul."""
         fused: dict[Value, list[Linear]] = {}
         for attention in graph.of_kind(Attention):
             nodes = [self._producers[value] for value in attention.inputs]
@@ -88,7 +88,7 @@ class Lowering:
 
     def _product(self, scope: str, linears: Sequence[Linear]) -> ir.Value:
         name, x = scope[1:].replace("/", "."), self.values[linears[0].inputs[0]]
-        # ONNX Runtime cannot score twice, so an output layer is written in its finer form.
+        # ONNX Runtime cannot rescore the best tokens, so an output layer uses its 8-bit copy.
         weights = [linear.finer or linear.weight for linear in linears]
         if (encoding := weights[0].encoding).quantized:
             slots = self._initializers.blocks(f"{name}.MatMul.weight", weights)
@@ -143,11 +143,11 @@ class Lowering:
         if qkv[0] is None:
             qkv = [self.values[value] for value in node.inputs]
         if tables and positions.ids is not None:
-            turned = 2 * len(node.rope.frequencies)
-            is_partial = turned < node.head_size  # or else the tables tell it a head's size
+            rotary_dim = 2 * len(node.rope.frequencies)
+            is_partial = rotary_dim < node.head_size  # otherwise the tables imply the head size
             for i, (which, heads) in enumerate([("q", node.heads), ("k", node.kv_heads)]):
                 form = {"interleaved": 0, "num_heads": heads * is_partial}
-                form["rotary_embedding_dim"] = turned * is_partial
+                form["rotary_embedding_dim"] = rotary_dim * is_partial
                 operands = (qkv[i], positions.ids, *tables)
                 qkv[i] = self._onnx.op(
                     f"{scope}/{which}_rotary", "RotaryEmbedding", *operands, **form

@@ -1,4 +1,4 @@
-"""genai_config.json and the tokenizer's files, in forms that old and new GenAI releases read.
+"""Builds genai_config.json and the tokenizer's files, in forms that all GenAI releases read.
 
 GenAI refuses an unknown key, a null and a \\u escape, so none is ever written.
 """
@@ -19,7 +19,7 @@ _SHORTEST = 1024
 
 @dataclass(frozen=True)
 class TextSettings:
-    """What the folder says about text."""
+    """The tokenizer, chat template and sampling defaults that go into the folder."""
 
     definition: str  # tokenizer.json
     special_tokens: Mapping[str, str]
@@ -70,7 +70,7 @@ def genai_config(
         "temperature": float(sampling.temperature or 1),
         "top_k": max(sampling.top_k or 0, 0),
         "top_p": float(sampling.top_p or 1),
-        # GenAI has no window, and a penalty that is meant for one would be too harsh without it.
+        # GenAI penalises the whole sequence, which is too harsh for a penalty meant for a window.
         "repetition_penalty": 1.0
         if sampling.penalty_window
         else float(sampling.repetition_penalty or 1),
@@ -89,7 +89,7 @@ def tokenizer_files(text: TextSettings, context: int) -> dict[str, Any]:
         for token in definition.get("added_tokens") or []
     }
     config = {
-        # R1's files claim to be Llama's, which makes some readers drop their byte-level rules.
+        # R1's configs name Llama's tokenizer class, which makes some readers skip byte-level BPE.
         "tokenizer_class": "GPT2Tokenizer" if _is_byte_level(definition) else "LlamaTokenizer",
         **text.special_tokens,
         "add_bos_token": text.adds_bos,

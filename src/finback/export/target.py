@@ -1,4 +1,4 @@
-"""What each execution provider can run."""
+"""The precisions and operations that each ONNX Runtime execution provider supports."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,7 @@ from finback.options import BuildOptions
 from finback.options.loading import Device, Precision
 from finback.quant.encoding import FP16, FP32, Encoding
 
-# A pair for which ONNX Runtime has no attention or no matmul, and the nearest that it has.
+# For each device and precision without ONNX Runtime kernels, the nearest supported precision.
 _NEAREST: dict[tuple[Device, str], Precision] = {
     ("cpu", "bf16"): "fp32",
     ("cuda", "fp32"): "bf16",
@@ -24,7 +24,7 @@ _AS_IT_IS = "`finback run` takes it as it is."
 @dataclass(frozen=True)
 class Target:
     device: Device
-    floats: Encoding  # of activations, the cache, scales, and weights that are not quantised
+    floats: Encoding  # the type of activations, KV cache, scales and unquantised weights
     accuracy_level: int  # MatMulNBits' attribute: 4 rounds activations to int8, 0 leaves them
 
     @classmethod
@@ -54,7 +54,7 @@ class Target:
 
     @property
     def is_directml(self) -> bool:
-        """It takes no packed QKV, no rope inside attention and no quantised embedding."""
+        """Whether the target is DirectML, which lacks packed QKV, fused RoPE and int embeddings."""
         return self.device == "dml"
 
     def check(self, graph: Graph, model: str) -> None:
@@ -68,8 +68,8 @@ class Target:
                 f"`finback build` writes no {needed}, which {model} needs. {_AS_IT_IS}"
             )
         for node in graph.of_kind(Attention):
-            turned = 2 * len(node.rope.frequencies)
-            for what, size in (("head size", node.head_size), ("width of rope", turned)):
+            rotary_dim = 2 * len(node.rope.frequencies)
+            for what, size in (("head size", node.head_size), ("RoPE dimension", rotary_dim)):
                 if size % 16:
                     raise InputError(
                         f"ONNX Runtime's attention needs a {what} that is a multiple of 16, and "

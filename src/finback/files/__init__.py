@@ -1,1 +1,1 @@
-"""Files as people save them: text, JSON, tables and records. And where Finback keeps its own."""
+"""Reads users' text, JSON and CSV files tolerantly, and writes Finback's own files safely."""

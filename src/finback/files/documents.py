@@ -1,4 +1,4 @@
-"""JSON files as pydantic models, with errors that name the file and the field."""
+"""Parses JSON files into pydantic models, with errors that name the file and the field."""
 
 import json
 from collections.abc import Mapping
@@ -10,16 +10,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from finback.errors import InputError, first_problem
 from finback.files.text import read_json
 
-# Far beyond any model, and within what the arithmetic on them can take.
+# These bounds are far beyond any model, yet keep arithmetic on the values from overflowing.
 Count = Annotated[int, Field(gt=0, le=1 << 40)]
 Positive = Annotated[float, Field(ge=1e-20, le=1e20)]
 TokenIds = Annotated[list[int], BeforeValidator(lambda ids: ids if type(ids) is list else [ids])]
 
 
 class Document(BaseModel):
-    """A JSON object. A field that is null counts as absent."""
+    """The base class of strictly typed JSON objects. A null field counts as absent."""
 
-    # With a bound on its length, a string is also checked to be valid Unicode.
+    # Setting str_max_length also makes pydantic check that each string is valid Unicode.
     model_config = ConfigDict(
         strict=True,
         frozen=True,
@@ -53,7 +53,7 @@ class Document(BaseModel):
 
 
 def read_object(path: Path | None) -> dict[str, Any]:
-    """The object in a file, or an empty one where there is no file."""
+    """Returns the JSON object in a file, or an empty one if `path` is None."""
     data = read_json(path) if path else {}
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold a JSON object. Mend or replace it.")

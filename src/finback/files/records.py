@@ -1,4 +1,4 @@
-"""Files that hold one thing after another: a JSON list, JSON Lines, a table, or plain lines."""
+"""Reads a file as a sequence of records: a JSON list, JSON Lines, a table or plain lines."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +22,7 @@ class Record:
     kind: Literal["entry", "line", "row", "text"]  # of a list, JSON Lines, a table, or plain lines
     number: int
     value: Any
-    fault: str | None = None  # why a line, which is then the value, cannot be read
+    fault: str | None = None  # why the line cannot be parsed; `value` is then its text
 
     @property
     def place(self) -> str:
@@ -30,12 +30,12 @@ class Record:
 
 
 def read_records(path: Path, *, plain: bool = True, lenient: bool = False) -> Iterator[Record]:
-    """Lines are read only as far as they are asked for. Without `plain`, all must be JSON."""
+    """Yields a file's records lazily. Plain lines of text are accepted only if `plain` is set."""
     return _records(path, _lines(path, lenient), plain=plain)
 
 
 def _lines(path: Path, lenient: bool) -> Iterator[str]:
-    # Files that were joined have a byte-order mark at each seam.
+    # Concatenated files have a byte-order mark at the start of each part.
     return (line.lstrip("\ufeff") for line in read_lines(path, lenient=lenient))
 
 
@@ -49,7 +49,9 @@ def _records(path: Path, text: Iterable[str], *, plain: bool) -> Iterator[Record
     is_json = not plain or path.suffix.lower() in _JSON_SUFFIXES
 
     goes_on = filled[0][0] in "[{" and _line(0, filled[0]).fault
-    if goes_on or (filled[0][0] == "[" and len(filled) == 1):  # it may be one document
+    if goes_on or (
+        filled[0][0] == "[" and len(filled) == 1
+    ):  # the whole file may be one JSON value
         lines = iter(everything := list(lines))
         try:
             yield from _entries(json.loads("\n" * (head[0][0] - 1) + _joined(everything)))
@@ -67,7 +69,7 @@ def _records(path: Path, text: Iterable[str], *, plain: bool) -> Iterator[Record
 def read_rows(
     path: Path, columns: Sequence[str], *, plain: bool = True, lenient: bool = False
 ) -> Iterator[Record]:
-    """The same, for a file that may also be a table whose header names one of the columns."""
+    """Yields records like `read_records`, or the rows of a table that has one of the `columns`."""
     suffix = path.suffix.lower()
     if suffix in _SPREADSHEETS:
         raise InputError(f"{path} is not text. Save it as CSV in UTF-8.")
@@ -86,7 +88,7 @@ def read_rows(
 
 
 def _is_table(lines: Sequence[str], header: table.Header) -> bool:
-    """In a file of any other name, a prompt may happen to hold a comma and a column's name."""
+    """Whether a file without a table's suffix is a table, or a prompt only resembles a header."""
     is_first = not any(line.strip() for line in lines[: header.line])
     are_names = all(len(name.split()) <= 2 for name in header.names)
     return len(header.names) > 1 and (header.separator == "\t" or (is_first and are_names))
@@ -107,7 +109,7 @@ def _table_rows(path: Path, lines: Sequence[str], header: table.Header) -> Itera
 
 
 def _first_two(lines: Iterable[_Line]) -> list[_Line]:
-    """With the blank ones between them."""
+    """Consumes and returns the first two non-blank lines, with any blank lines between them."""
     head: list[_Line] = []
     for line in lines:
         head.append(line)
@@ -121,7 +123,7 @@ def _joined(lines: Iterable[_Line]) -> str:
 
 
 def _entries(document: Any) -> list[Record]:
-    """An object is one entry, and so is a list of messages."""
+    """Splits a JSON list into records. Any other value, or a list of messages, is one record."""
     is_list = isinstance(document, list)
     is_chat = is_list and document and isinstance(document[0], dict) and "role" in document[0]
     values = document if is_list and not is_chat else [document]

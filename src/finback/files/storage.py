@@ -1,4 +1,4 @@
-"""Where Finback keeps files, and how it writes them."""
+"""Finback's home folder, and helpers that write files atomically."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from finback.errors import FinbackError
 def home() -> Path:
     if chosen := os.environ.get("FINBACK_HOME"):
         return Path(chosen).expanduser()
-    import platformdirs  # which a machine that only runs the GPU check may lack
+    import platformdirs  # imported here, since the GPU check must run without it
 
     return platformdirs.user_cache_path("finback", False)
 
@@ -25,8 +25,11 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def write_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` complete and on disk, or not at all. It keeps the mode of the
-    one that it replaces, and any link to that. A device or a pipe is only written to."""
+    """Opens a file that atomically replaces `path` once it is complete and synced to disk.
+
+    The replaced file's permissions, and any symlink to it, are kept. A device or a pipe is written
+    to directly.
+    """
     if path.exists() and not path.is_file():
         with path.open("wb") as file:
             yield file
@@ -49,8 +52,8 @@ def write_whole(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def sole_writer(path: Path, refusal: FinbackError) -> Iterator[None]:
-    """Raises `refusal` if another run holds `path`. The lock is a hidden file beside it."""
-    from filelock import FileLock, Timeout  # which `finback --help` should not wait for
+    """Locks `path` against other processes, and raises `refusal` if one holds it already."""
+    from filelock import FileLock, Timeout  # imported here to keep `finback --help` fast
 
     lock_file = path.with_name(f".{path.name.lstrip('.')}.lock")
     try:
@@ -66,7 +69,7 @@ def sole_writer(path: Path, refusal: FinbackError) -> Iterator[None]:
 
 
 def json_line(document: Any, indent: int | None = None) -> bytes:
-    """In UTF-8, with a newline. What a name has that is not text becomes JSON's escapes."""
+    """Encodes JSON as UTF-8 with a final newline, escaping the lone surrogates of file names."""
     text = json.dumps(document, ensure_ascii=False, indent=indent)
     return text.encode(errors="backslashreplace") + b"\n"
 

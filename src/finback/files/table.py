@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Reads and writes CSV and TSV files, with the quirks that spreadsheets give them."""
 
 import csv
 import io
@@ -12,8 +12,8 @@ from finback.errors import InputError
 SUFFIXES = (".csv", ".tsv", ".tab")
 
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 30  # that may stand above the header
-_FENCE = "```"  # of a table that was copied from a chat
+_TITLE_LINES = 30  # how many lines may precede the header
+_FENCE = "```"  # surrounds a table that was copied from a chat
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 csv.field_size_limit(1 << 30)
@@ -21,7 +21,7 @@ csv.field_size_limit(1 << 30)
 
 @dataclass(frozen=True)
 class Header:
-    line: int  # from 0
+    line: int  # counted from 0
     separator: str
     names: list[str]
 
@@ -31,7 +31,10 @@ def plain_name(name: str) -> str:
 
 
 def find_header(lines: Sequence[str], wanted: Collection[str]) -> Header | None:
-    """The first line that names a wanted column beside others, since a title may name one too."""
+    """Finds the header line and the separator of a table that has one of the `wanted` columns.
+
+    A line with several names is preferred, since a title above the header may be one of the names.
+    """
     found = []
     for number, line in enumerate(islice(lines, _TITLE_LINES)):
         if line.lower().startswith("sep="):  # Excel's hint
@@ -43,18 +46,18 @@ def find_header(lines: Sequence[str], wanted: Collection[str]) -> Header | None:
     if not found:
         return None
     wide = (header for header in found if sum(map(bool, header.names)) > 1)
-    # A row whose cell is a column's name is no header, so only a lone name gives way.
+    # If no line has several names, the table has one column, and its first match is the header.
     return next(wide, max(found, key=lambda header: (-header.line, len(header.names))))
 
 
 def read_rows(path: Path, lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the number of its first line."""
+    """Yields each non-empty row's first line number and its cells."""
     start = header.line + 1
     reader = csv.reader(lines[start:], delimiter=header.separator, strict=True)
     number, names = start + 1, list(map(plain_name, header.names))
     try:
         for cells in reader:
-            if len(names) == 1:  # with one column, a spreadsheet need not quote our separator
+            if len(names) == 1:  # a spreadsheet does not quote separators in a single column
                 cells = [header.separator.join(cells)]
             if "".join(cells).strip() not in ("", _FENCE) and list(map(plain_name, cells)) != names:
                 yield number, cells
@@ -73,13 +76,13 @@ def write_row(cells: Iterable[str], separator: str) -> str:
 
 
 def _as_text(cell: str) -> str:
-    """After an apostrophe, no spreadsheet runs it as a formula."""
+    """Puts an apostrophe before a cell that a spreadsheet would otherwise run as a formula."""
     cell = cell.replace("\0", "\N{REPLACEMENT CHARACTER}")
     return f"'{cell}" if _is_guarded(cell) else cell
 
 
 def as_written(cell: str) -> str:
-    """A cell of `write_row`, without the apostrophe that it added."""
+    """Removes the protective apostrophe that `write_row` may have added to a cell."""
     return cell[1:] if cell.startswith("'") and _is_guarded(cell[1:]) else cell
 
 

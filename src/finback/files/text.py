@@ -1,5 +1,8 @@
-"""The one way from bytes to text: UTF-8, -16 or -32, with a byte-order mark or without, and with
-any line ends, which all become a newline."""
+"""Decodes users' text files.
+
+UTF-8, UTF-16 and UTF-32 are read, with or without a byte-order mark. Every kind of line ending
+becomes a newline.
+"""
 
 import io
 import json
@@ -20,8 +23,11 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path, *, lenient: bool = False) -> Iterator[str]:
-    """With their ends, as they are asked for. `lenient` keeps bytes that are not UTF-8, as lone
-    surrogates, for a reader that can go on past a bad line."""
+    """Yields a file's lines lazily, with their newlines.
+
+    With `lenient`, bytes that are not UTF-8 become lone surrogates, so that the caller can report a
+    bad line and go on.
+    """
     with _opened(path) as file:
         yield from decode_lines(file, str(path), lenient=lenient)
 
@@ -29,7 +35,7 @@ def read_lines(path: Path, *, lenient: bool = False) -> Iterator[str]:
 def decode_lines(
     stream: "io.BufferedReader[Any]", origin: str, *, lenient: bool = False
 ) -> Iterator[str]:
-    """The same for a stream, such as standard input, which is left open."""
+    """Yields the lines of a stream, such as standard input, and leaves the stream open."""
     with _decoded(stream, origin, "surrogateescape" if lenient else "strict") as text:
         yield from (_checked(line, origin) for line in text)
 
@@ -43,7 +49,7 @@ def read_json(path: Path) -> Any:
 
 
 def not_json(path: Path, error: Exception) -> InputError:
-    """Quotes the place, which shows a comment, a fence or a stray comma for what it is."""
+    """Returns the error for invalid JSON, quoting the text around the fault."""
     cause = str(error)
     if isinstance(error, json.JSONDecodeError):
         near = " ".join(error.doc[max(0, error.pos - 24) : error.pos + 24].split())

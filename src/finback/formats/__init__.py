@@ -1,1 +1,1 @@
-"""File formats. Each gives a Checkpoint: a config, tokenizer files and lazy weights."""
+"""Readers of model files. Each returns a Checkpoint: a config, a tokenizer and lazy weights."""

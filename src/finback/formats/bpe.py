@@ -1,4 +1,4 @@
-"""BPE as a tokenizer.json spells it, for files that hold only a vocabulary."""
+"""Builds the tokenizer.json of a BPE tokenizer, for file formats that store only a vocabulary."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
-# A printable byte is spelt as itself, and the others in order from U+0100 on.
+# GPT-2's byte alphabet: a printable byte is itself, and the others count up from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 SPELLING = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + i) for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-_LONGEST = 256  # characters of a token's first half, so that one huge token takes no long time
+_LONGEST = 256  # limit on a merge's left part, so that one huge token cannot stall loading
 _BYTE_LEVEL = {
     "type": "ByteLevel",
     "add_prefix_space": False,
@@ -22,7 +22,10 @@ _BYTE_LEVEL = {
 
 
 def _cased_words(letters: str, after_signs: str) -> str:
-    """A capital begins a new word. `letters` narrows both classes of them."""
+    """Returns an o200k-style regex, which starts a new word at each capital letter.
+
+    `letters` restricts the character classes of both upper and lower case.
+    """
     lead = r"[^\r\n\p{L}\p{N}]?"
     upper, lower = (
         rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{letters}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
@@ -38,8 +41,11 @@ KIMI_WORDS = r"\p{Han}+|" + _cased_words(r"&&[^\p{Han}]", r"\r\n")
 
 
 def merges_of(ranked: Iterable[str], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """tiktoken and SentencePiece merge the pair that makes the best token, and list no merges.
-    Every way to make each token, best first, has BPE do the same."""
+    """Derives BPE merges from a vocabulary whose tokens are `ranked` from best to worst.
+
+    tiktoken and SentencePiece list no merges: they merge whichever pair makes the best token.
+    Listing every way to make each token, best token first, makes BPE do the same.
+    """
     return [
         (token[:cut], token[cut:])
         for token in ranked
@@ -51,7 +57,10 @@ def merges_of(ranked: Iterable[str], vocabulary: Mapping[str, int]) -> list[tupl
 def byte_level(
     patterns: Sequence[str], merges: Sequence[Any], *, whole_words: bool
 ) -> dict[str, Any]:
-    """With `whole_words`, a word that is a token is not merged from its bytes."""
+    """Returns the parts of a tokenizer.json for byte-level BPE that splits words by `patterns`.
+
+    With `whole_words`, a word that is itself a token is used without merging its bytes.
+    """
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in patterns

@@ -1,6 +1,6 @@
-"""Files made from a model's weights, kept so that the work is done once.
+"""Cache files derived from a model's weights, such as its packed copy and its imatrix.
 
-They are only a cache. One that is stale, damaged or of another format version is made again.
+A file that is stale, damaged or of another format version is simply made again.
 """
 
 import hashlib
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = "1"
 
-# A finished file gets this modification time. Any other means that something wrote to it or
-# copied it, and only then is its checksum worth reading it all.
+# A finished file is given this modification time. Any other time means that something wrote to it
+# or copied it, and only then is the whole file read to verify its checksum.
 _SEALED = 1_700_000_000
 _CHECKSUM_BYTES = 4
 _HUGE_PAGE = 2 << 20
@@ -51,7 +51,10 @@ class CacheFile:
     def ensure(
         self, source: str, shapes: Shapes, make: Callable[[], Iterable[Bytes]], verb: str
     ) -> Path:
-        """Writes the bytes that `make` gives, unless the file is intact and from this `source`."""
+        """Returns the file's path, after writing what `make` yields if no valid copy exists.
+
+        `source` is the fingerprint of the inputs, and `verb` titles the progress bar.
+        """
         metadata = {"format": "finback-packed", "version": FORMAT_VERSION, "source": source}
         texts = {key: _as_unicode(text) for key, text in (metadata | vars(self)).items()}
         header = byte_header({**shapes, "crc32": (_CHECKSUM_BYTES,)}, texts)
@@ -98,7 +101,7 @@ class CacheFile:
         for old in (self.path, storage.partial_path(self.path)):
             old.unlink(missing_ok=True)
         storage.require_space(self.path.parent, size, _ADVICE)
-        parts = make()  # which may show progress of its own
+        parts = make()  # before the progress bar starts, as it may show its own
         title = f"{verb} {Path(self.model).name} as {self.variant}"
         with progress.track(title, size) as advance, storage.write_whole(self.path) as file:
             for piece in _in_huge_pages(chain([header], _with_checksum(parts))):
@@ -115,8 +118,11 @@ def _with_checksum(parts: Iterable[Bytes]) -> Iterator[bytes | memoryview]:
 
 
 def _in_huge_pages(parts: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
-    """The same bytes, a huge page at a time. Linux caches a file in pieces as large as its writes,
-    and a model that it can map in huge pages decodes about 5% faster."""
+    """Regroups a stream of bytes into writes of one huge page (2 MiB) each.
+
+    Linux caches a file in pieces as large as its writes, and a model that it can map with huge
+    pages decodes about 5% faster.
+    """
     page, filled = memoryview(mmap.mmap(-1, _HUGE_PAGE)), 0
     for part in parts:
         rest = memoryview(part).cast("B")
@@ -137,7 +143,7 @@ def list_files() -> list[CacheFile]:
 
 
 def paths_of(model: str) -> list[Path]:
-    """All that was written for a model or its variants, damaged and unfinished files too."""
+    """Lists the cache files of a model, its subfolders and its adapters, even unfinished ones."""
     models = {model, *(f.model for f in list_files() if f.model.startswith(f"{model}/"))}
     return sorted(path for each in models for path in _folder().glob(f"*{_stem(each)}.*"))
 
@@ -147,7 +153,7 @@ def _folder() -> Path:
 
 
 def _as_unicode(name: str) -> str:
-    """A path holds lone surrogates for the bytes that the locale cannot read."""
+    """Replaces the lone surrogates that stand for undecodable bytes in a path."""
     return name.encode(errors="surrogateescape").decode(errors="replace")
 
 

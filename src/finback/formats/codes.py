@@ -1,4 +1,4 @@
-"""Quantised weights in a cache file, from which they read like any others."""
+"""Caches quantised integer weights on disk, so that a slow quantiser runs only once."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,7 +16,7 @@ from finback.quant.integer import Blocks, Integer
 
 @dataclass(frozen=True)
 class StoredCodes:
-    """A stored row holds, for each block, its packed codes, an fp16 scale and a zero point."""
+    """A cached matrix. Each block is stored as its packed codes, an fp16 scale and a zero point."""
 
     stored: StoredTensor
     shape: tuple[int, ...]
@@ -37,7 +37,10 @@ def with_codes(
     make: Callable[[], Iterable[Rows]],
     verb: str,
 ) -> Weights:
-    """`weights`, with the file's in place of those named. `make` gives their rows, in order."""
+    """Returns `weights` with the tensors named in `encodings` read from the cache file instead.
+
+    If the file must be written first, `make` yields those tensors' quantised rows in order.
+    """
     shapes = {name: _stored_shape(weights[name].shape, e) for name, e in encodings.items()}
     stored = read_header(file.ensure(source, shapes, lambda: map(_stored, make()), verb))[0]
     kept = {
@@ -49,7 +52,7 @@ def with_codes(
 def quantized_once(
     file: CacheFile, weights: Weights, wanted: Collection[tuple[str, Encoding]], threads: int
 ) -> Weights:
-    """Keeps the codes of each tensor that is wanted quantised, and in no other encoding."""
+    """Caches each tensor that `wanted` lists in an integer encoding and in no second one."""
     uses = Counter(name for name, _ in wanted)
     integers = [(name, e) for name, e in wanted if isinstance(e, Integer)]
     encodings = dict(sorted((name, e) for name, e in integers if uses[name] == 1))

@@ -1,4 +1,4 @@
-"""The small files that transformers saves beside a model's weights."""
+"""Reads the tokenizer files, chat template and generation_config.json that transformers saves."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -58,7 +58,7 @@ def read_generation(source: Source) -> GenerationConfig:
 
 
 def tokenizer_file(source: Source) -> str:
-    """The name of the one that it has, or else of the one that it should have."""
+    """Returns the name of the vocabulary file: tokenizer.json, unless only tiktoken's exists."""
     has_only_ranks = "tokenizer.json" not in source.files and tiktoken.FILE in source.files
     return tiktoken.FILE if has_only_ranks else "tokenizer.json"
 

@@ -1,4 +1,4 @@
-"""Where a model's files are: the interface, and a local folder."""
+"""The Source interface, through which a file format reads a local folder or a Hub repository."""
 
 import itertools
 import os
@@ -9,7 +9,7 @@ from typing import Protocol
 
 from finback.errors import InputError
 
-_MOST_FOLDERS = 200
+_MAX_FOLDERS = 200
 
 
 class Source(Protocol):
@@ -18,16 +18,16 @@ class Source(Protocol):
 
     @property
     def files(self) -> Collection[str]:
-        """Relative paths, with forward slashes."""
+        """The relative path of every file, with forward slashes."""
 
     def fetch(self, names: Sequence[str], /) -> list[Path]:
-        """Local paths of these files, downloaded if need be."""
+        """Returns the local paths of these files, downloading them if necessary."""
 
     def place(self, name: str, /) -> Path:
-        """Where a file is, or will be."""
+        """Returns the local path that a file has, or will have once it is downloaded."""
 
     def peek(self, name: str, start: int, count: int, /) -> tuple[bytes, int]:
-        """Up to so many of a file's bytes, and its size, without downloading it."""
+        """Returns up to `count` bytes from `start` and the file's size, without a full download."""
 
 
 def peek_file(path: Path, start: int, count: int) -> tuple[bytes, int]:
@@ -70,9 +70,9 @@ class Folder:
 
     @cached_property
     def files(self) -> Collection[str]:
-        # Only so far, in case this is someone's home and no model at all.
+        # The walk is limited, in case the user named a huge folder that is no model at all.
         found: set[str] = set()
-        for folder, inner, names in itertools.islice(os.walk(self.root), _MOST_FOLDERS):
+        for folder, inner, names in itertools.islice(os.walk(self.root), _MAX_FOLDERS):
             inner[:] = sorted(name for name in inner if not name.startswith("."))
             paths = (Path(folder, name) for name in names)
             found |= {path.relative_to(self.root).as_posix() for path in paths if path.is_file()}
@@ -85,7 +85,7 @@ class Folder:
         return peek_file(self.place(name), start, count)
 
     def place(self, name: str) -> Path:
-        """A model folder is data: nothing in it may lead to a file elsewhere."""
+        """Returns a file's path, refusing a link or a name that leads outside the folder."""
         path = self.root / name
         # A snapshot in the Hub's cache links to blobs that are kept further up in that cache.
         caches = [
@@ -107,7 +107,7 @@ class Folder:
 
 
 class NamedFiles(Folder):
-    """Only the files that the user has named, who may link them to wherever they like."""
+    """A source of only those files that the user named, which may be links to anywhere."""
 
     def __init__(self, root: Path, names: Sequence[str], name: str | None = None) -> None:
         super().__init__(root, name)

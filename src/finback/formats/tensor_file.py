@@ -1,7 +1,7 @@
-"""Safetensors files, read and written a few rows at a time.
+"""Reads and writes safetensors files a few rows at a time.
 
-The safetensors library checks a file. It does not read it here, since it maps the whole file,
-which counts as memory, nor write it, since it wants every tensor at once.
+The safetensors library only validates a file here. To read one it would map the whole file, which
+counts as used memory, and to write one it would need every tensor at once.
 """
 
 import json
@@ -31,7 +31,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int  # in bytes, from the beginning of the file
     stop: int
-    window: slice | None = None  # of each stored row's bytes, if this is only some columns
+    window: slice | None = None  # the byte range within each row, if only some columns are wanted
 
     @property
     def encoding(self) -> Encoding:
@@ -47,7 +47,7 @@ class StoredTensor:
         return self.bytes(start, stop).view(dtype).reshape(stop - start, *self.shape[1:])
 
     def bytes(self, start: int, stop: int) -> Bytes:
-        """Those of some rows."""
+        """Returns the raw bytes of the rows from `start` to `stop`."""
         size = (self.stop - self.start) // (self.shape[0] if self.shape else 1)
         offset = self.start + start * size
         if self.window is None:
@@ -70,7 +70,7 @@ class StoredTensor:
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors and the metadata of a file that is whole."""
+    """Returns a safetensors file's tensors and metadata, after checking that it is complete."""
     refuse_lfs_pointer(path)
     try:
         with safetensors.safe_open(path, "numpy"):
@@ -91,7 +91,7 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
 
 
 def byte_header(shapes: Mapping[str, tuple[int, ...]], metadata: Mapping[str, str]) -> bytes:
-    """The start of a file of uint8 tensors, whose bytes are to follow in this order."""
+    """Returns the safetensors header for uint8 tensors whose bytes follow in this order."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
     for name, shape in shapes.items():

@@ -1,7 +1,8 @@
-"""From Kimi's tiktoken.model to a tokenizer.json.
+"""Converts Kimi's tiktoken.model into a tokenizer.json.
 
-The file has only ranks. Its markers are in tokenizer_config.json, and its rule for splitting words
-is in code that comes with the model and is never run, so only a known rule can be used.
+The file holds only the tokens' ranks. The special tokens are in tokenizer_config.json. The regex
+that splits words is in the model's remote code, which Finback never runs, so only a model whose
+regex is known here can be read.
 """
 
 from base64 import b64decode
@@ -20,7 +21,7 @@ from finback.formats import bpe
 FILE = "tiktoken.model"
 
 _KIMI_MARKER = "<|im_middle|>"
-_RESERVED = 256  # ids after the ranks, named or not
+_RESERVED = 256  # special-token ids that follow the ranks, whether the config names them or not
 
 
 class _Added(Document):
@@ -43,7 +44,7 @@ def reader(path: Path, config: Mapping[str, Any], origin: Path | None) -> Callab
 
 
 def read_ranks(path: Path) -> dict[str, int]:
-    """In their order, and spelt as byte-level BPE spells them."""
+    """Returns each token of a tiktoken file, in GPT-2's byte alphabet, with its rank."""
     lines, damaged = read_text(path).splitlines(), f"{path} is damaged. Fetch it again."
     try:
         ranks = {

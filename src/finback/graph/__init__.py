@@ -1,1 +1,1 @@
-"""The operations that models are made of, and passes over them that know no family."""
+"""The graph of operations that describes a model, and the passes that rewrite it."""

@@ -1,4 +1,4 @@
-"""What a family writes its graph with."""
+"""The builder with which a model family writes its graph."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ from finback.graph.ops import (
 
 
 class Builder:
-    """Collects nodes. One that has weights is named after their module in the checkpoint."""
+    """Appends nodes to a graph. A node with weights is named after its module in the checkpoint."""
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
@@ -79,8 +79,12 @@ class Builder:
         biased: bool = False,
         clamp: Clamp | None = None,
     ) -> Value:
-        """`modules` names an expert's gate, up and down. `bias` names the tensor that sways the
-        choice. If `biased`, the router and each of those modules has a bias of its own."""
+        """Adds a mixture-of-experts (MoE) layer whose experts are `width` wide.
+
+        `modules` returns the names of an expert's gate, up and down projections. `bias` names the
+        score correction that affects only which experts are chosen. If `biased`, the router and
+        every projection also have an ordinary bias.
+        """
 
         def expert(index: int) -> Expert:
             named = zip(modules(index), [(width, x.width)] * 2 + [(x.width, width)], strict=True)

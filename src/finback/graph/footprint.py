@@ -1,4 +1,4 @@
-"""How much memory a graph takes, and how much context fits beside it."""
+"""Estimates the memory that a graph's weights and KV cache take, and the context that fits."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -16,30 +16,32 @@ from finback.graph.ops import (
 )
 from finback.quant.small_floats import SmallFloat
 
-_WORKSPACE = 128_000_000  # activations, logits and the conversion's slabs
-_LEAST_CONTEXT = 512
-_CACHE_SHARE = 0.8  # of what the weights leave
-_CONTESTED_SHARE = 0.1  # of what the cache could take from mapped experts
+_WORKSPACE = 128_000_000  # bytes for activations, logits and weight conversion
+_MIN_CONTEXT = 512
+_CACHE_SHARE = 0.8  # the KV cache's share of the memory that the weights leave
+_CONTESTED_SHARE = 0.1  # its share of memory that could otherwise cache mapped experts
 
 
 @dataclass(frozen=True)
 class Footprint:
-    weights: int  # bytes, but for tables that are touched by row and so stay on disk
+    """A model's memory needs, in bytes."""
+
+    weights: int  # without embedding tables, which are read by row and can stay on disk
     kv_per_token: int
-    beside: int = _WORKSPACE  # all else that is held
-    tables: int = 0  # of that, those tables, where they are held
-    experts: int = 0  # of the weights, those of routed experts
-    routed_share: float = 0.0  # of these, what one token reads
-    mapped: bool = False  # whether experts that are not being read may stay on disk
-    window: int = 0  # the widest of its sliding layers
-    sliding_per_token: int = 0  # of kv_per_token, that of those layers
+    beside: int = _WORKSPACE  # everything but the weights and the KV cache
+    tables: int = 0  # the part of `beside` that is embedding tables held in memory
+    experts: int = 0  # the part of `weights` that is routed experts
+    routed_share: float = 0.0  # the fraction of those experts that one token reads
+    mapped: bool = False  # whether idle experts may stay on disk
+    window: int = 0  # the largest sliding window, in tokens
+    sliding_per_token: int = 0  # the part of `kv_per_token` in sliding-window layers
 
     def kv_read(self, depth: int) -> int:
-        """Bytes of cache that one token reads."""
+        """Returns the bytes of KV cache that decoding one token reads after `depth` tokens."""
         return depth * self.kv_per_token - max(depth - self.window, 0) * self.sliding_per_token
 
     def read_per_step(self, streams: int, depth: int) -> int:
-        """With evenly spread routing."""
+        """Returns the bytes that one decode step reads, assuming uniform routing to experts."""
         unread = self.experts * (1 - self.routed_share) ** streams
         return self.weights - int(unread) + streams * self.kv_read(depth)
 
@@ -48,7 +50,7 @@ class Footprint:
 
     @property
     def resident(self) -> int:
-        """Of the weights, the bytes that must be in memory."""
+        """The bytes of weights that must stay in memory."""
         return self.read_per_token(0) if self.mapped else self.weights
 
     def tokens_within(self, memory: int) -> int:
@@ -58,14 +60,14 @@ class Footprint:
 
     @property
     def least_memory(self) -> int:
-        return self.resident + _LEAST_CONTEXT * self.kv_per_token + self.beside
+        return self.resident + _MIN_CONTEXT * self.kv_per_token + self.beside
 
     def fits(self, memory: int) -> bool:
         return memory >= self.least_memory
 
 
 def kv_bytes(graph: Graph) -> int:
-    """Bytes per cached float outside FP8: 16 bits, unless the model is run in fp32."""
+    """Returns the bytes of a float in the KV cache: 4 if the model runs in fp32, otherwise 2."""
     encodings = {node.weight.encoding for node in graph.of_kind(Linear)}
     return (
         4
@@ -75,7 +77,7 @@ def kv_bytes(graph: Graph) -> int:
 
 
 def footprint(graph: Graph) -> Footprint:
-    """With the weights mapped from disk."""
+    """Returns the footprint of a graph whose weights are memory-mapped from disk."""
     wide, mixtures = kv_bytes(graph), list(graph.of_kind(Experts))
     routing = mixtures[0].routing if mixtures else None
     sliding = [node for node in graph.of_kind(Attention) if node.window]
@@ -97,7 +99,7 @@ def footprint(graph: Graph) -> Footprint:
 
 
 def held_whole(graph: Graph, rows: int) -> Footprint:
-    """With every weight in memory. The activations of `rows` rows are an estimate."""
+    """Returns the footprint with every weight in memory, plus activations for `rows` tokens."""
     matrices = {node.weight for node in graph.of_kind(Linear)}
     tables = {node.table for node in graph.of_kind(Embed)} - matrices
     logits = graph.outputs["logits"]

@@ -1,4 +1,4 @@
-"""A graph names its weights and holds none, so it costs little to build, measure or rewrite."""
+"""A model's graph. It names its weights but holds none, so it is cheap to build and rewrite."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ N = TypeVar("N", bound=Node)
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: tuple[Node, ...]  # in an order in which they can run
+    nodes: tuple[Node, ...]  # in topological order
     outputs: Mapping[str, Value]
 
     def of_kind(self, kind: type[N]) -> Iterator[N]:
@@ -20,12 +20,12 @@ class Graph:
 
     @property
     def head(self) -> Node:
-        """What gives the logits."""
+        """The node that outputs the logits."""
         return next(node for node in self.nodes if self.outputs["logits"] in node.outputs)
 
     @property
     def readers(self) -> Counter[Value]:
-        """How often each value is read. Being an output counts as once."""
+        """The number of uses of each value. Being an output of the graph counts as one use."""
         read = Counter(value for node in self.nodes for value in node.inputs)
         return read + Counter(self.outputs.values())
 
@@ -45,17 +45,17 @@ class Graph:
         return self.with_nodes(map(change, self.nodes))
 
     def with_states(self) -> "Graph":
-        """Also outputs what the output layer reads, for every row, which an MTP layer goes by."""
+        """Returns a graph that also outputs each token's final hidden state, for an MTP layer."""
         return Graph(self.nodes, {**self.outputs, "states": self.head.inputs[0]})
 
     def joined(self, other: "Graph | None") -> "Graph":
-        """With the nodes that only the other has: for counting and fetching, not for running."""
+        """Returns the union of two graphs' nodes, to list their weights. It cannot be run."""
         own = {node.out for node in self.nodes}
         more = (node for node in (other.nodes if other else ()) if node.out not in own)
         return self.with_nodes((*self.nodes, *more))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors that the graph asks of a checkpoint."""
+        """The name and shape of every tensor that the graph needs from a checkpoint."""
         params = (param for node in self.nodes for param in node.params)
         return {param.name: param.part.whole if param.part else param.shape for param in params}

@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple, Self
 
 from finback.quant.encoding import FP32, Encoding
 
-# FP8 is e4m3, clamped and not scaled. Integers have a scale for each head's key or value.
+# The KV cache's types. FP8 is e4m3, clamped and unscaled. Integers have one scale for each head's
+# key and one for its value.
 CacheDtype = Literal["fp8", "int8", "int16"]
 
 
 class Part(NamedTuple):
-    """Where one rank's share lies in its tensor."""
+    """The position of one rank's shard within the whole tensor."""
 
     whole: tuple[int, ...]
     axis: int
@@ -39,37 +40,45 @@ class Value:
 
 @dataclass(frozen=True)
 class Rope:
-    """Of n frequencies, the ith turns a head's columns i and i + n. Those from 2n on stay."""
+    """Rotary position embedding (RoPE), in the half-split layout of transformers.
+
+    With n frequencies, frequency i rotates columns i and i + n of each head. Columns from 2n on are
+    left as they are.
+    """
 
     frequencies: tuple[float, ...]  # radians per position
-    gain: float = 1.0  # on the cosines and sines
+    gain: float = 1.0  # multiplies the cosines and sines, as YaRN's mscale does
 
     @property
     def turns(self) -> bool:
         return any(self.frequencies)
 
     def switched_off(self) -> "Rope":
-        """Every angle is zero, so a runner's usual kernels leave queries and keys as they are."""
+        """Returns RoPE with all frequencies zero, so that a NoPE layer can use the same kernels."""
         return Rope((0.0,) * len(self.frequencies))
 
 
 @dataclass(frozen=True)
 class Latent:
-    """The shapes of multi-head latent attention."""
+    """The dimensions of multi-head latent attention (MLA)."""
 
     rank: int
-    nope_dim: int  # of a head's query and key, the part without rope
+    nope_dim: int  # the part of a query or key head without RoPE
     rope_dim: int
     value_dim: int
     scale: float
-    interleaved: bool  # rope turns the pairs (2i, 2i + 1)
+    interleaved: bool  # RoPE rotates the pairs (2i, 2i + 1)
 
 
 @dataclass(frozen=True)
 class Routing:
-    """A token takes the `chosen` experts whose sigmoid plus bias is highest, within the
-    `kept_groups` whose two best add up to most. Their weights come from the sigmoid alone.
-    With `softmax`, that of all experts' scores stands in for the sigmoid."""
+    """The top-k routing of a MoE layer, in DeepSeek-V3's group-limited form.
+
+    An expert's score is the sigmoid of its logit, or with `softmax` the softmax over all experts. A
+    token keeps the `kept_groups` groups whose two best biased scores add up to the most, and picks
+    the `chosen` experts with the highest biased score in them. Their weights are the unbiased
+    scores, made to sum to 1 if `normalize`, times `gain`.
+    """
 
     experts: int
     chosen: int
@@ -87,12 +96,12 @@ class Node:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        """A fused node may have several."""
+        """The values that the node computes. Only a fused node has more than one."""
         return (self.out,)
 
     @property
     def needs_all_rows(self) -> bool:
-        """Whether it must also run on rows whose logits are not wanted."""
+        """Whether the node must also run for tokens whose logits are not needed."""
         return False
 
     @property
@@ -101,7 +110,7 @@ class Node:
 
     @property
     def matrices(self) -> list[Param]:
-        """Those of its params that a precision is about."""
+        """The node's parameters that -p quantises, which leaves out norms, biases and routers."""
         return []
 
     def with_params(self, change: Callable[[Param], Param]) -> Self:
@@ -111,19 +120,19 @@ class Node:
 
 @dataclass(frozen=True)
 class Input(Node):
-    """Rows that the caller gives, where a graph is a section of a model."""
+    """An input that the caller supplies, such as the hidden states of an MTP layer."""
 
 
 @dataclass(frozen=True)
 class Embed(Node):
-    """The table's rows for the batch's tokens. Part of a table gives zeros for the others."""
+    """The embedding lookup. A rank's shard of the table gives zeros for tokens outside it."""
 
     table: Param
 
 
 @dataclass(frozen=True)
 class Norm(Node):
-    """RMS norm, over each run of as many columns as the weight has."""
+    """RMSNorm over groups of columns as long as the weight: the whole row, or each head."""
 
     weight: Param
     epsilon: float
@@ -133,9 +142,9 @@ class Norm(Node):
 class Linear(Node):
     weight: Param  # [out, in]
     bias: Param | None
-    # An output layer may come twice: a runner scores with `weight`, and its best rows with this.
+    # An output layer's second copy with more bits, which rescores the best tokens of `weight`.
     finer: Param | None = None
-    sensitive: bool = False  # 4 bits would cost it too much quality
+    sensitive: bool = False  # it loses too much quality at 4 bits, so it gets more
 
     @property
     def matrices(self) -> list[Param]:
@@ -144,7 +153,7 @@ class Linear(Node):
 
 @dataclass(frozen=True)
 class Concat(Node):
-    """Side by side."""
+    """Concatenates its inputs' columns."""
 
 
 @dataclass(frozen=True)
@@ -154,12 +163,12 @@ class Add(Node):
 
 @dataclass(frozen=True)
 class SwiGLU(Node):
-    """silu(gate) * up."""
+    """Computes silu(gate) * up from its two inputs."""
 
 
 @dataclass(frozen=True)
 class Cached(Node):
-    """A node that keeps something of every token, in pages."""
+    """A node that stores an entry for every token in the paged KV cache."""
 
     dtype: CacheDtype | None = field(default=None, kw_only=True)  # None is the model's float type
 
@@ -167,18 +176,18 @@ class Cached(Node):
 
     @property
     def cached(self) -> int:
-        """Numbers for each token."""
+        """The number of elements that the node caches for each token."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Attention(Cached):
-    """Rope on the queries and keys, then causal attention over this node's cache."""
+    """Applies RoPE to queries and keys, then causal MHA or GQA over this layer's KV cache."""
 
     head_size: int
     rope: Rope
-    window: int = 0  # if not 0, a token sees only so many positions, its own included
-    sinks: Param | None = None  # for each head, one more score in its softmax, with no value
+    window: int = 0  # the sliding window, counting the token itself; 0 for full attention
+    sinks: Param | None = None  # attention sinks: an extra softmax logit for each head
 
     @property
     def heads(self) -> int:
@@ -199,10 +208,10 @@ class Attention(Cached):
 
 @dataclass(frozen=True)
 class LatentAttention(Cached):
-    """Attention whose keys and values, for all heads, are `up` times one normalised latent.
+    """Multi-head latent attention (MLA): all heads' keys and values are `up` times one latent.
 
-    The inputs are the queries and the latent. Each head of the first, and the second, ends in a
-    part that takes rope. Only the latent is cached, after its norm and rope.
+    The inputs are the queries and the latent. Each query head, and the latent, ends in a part that
+    RoPE rotates. Only the latent is cached, after its norm and RoPE.
     """
 
     norm: Param
@@ -210,7 +219,7 @@ class LatentAttention(Cached):
     latent: Latent
     rope: Rope
     epsilon: float
-    # Where a checkpoint also has the keys' or the values' part of `up` by itself, its encoding.
+    # The encodings of the key half and the value half of `up`, if they are stored separately.
     halves: tuple[Encoding | None, Encoding | None] = (None, None)
 
     @property
@@ -233,15 +242,17 @@ class Expert(NamedTuple):
 
 
 class Clamp(NamedTuple):
-    """In place of SwiGLU: g * sigmoid(slope * g) * (u + 1), where the gate g is at most `limit`
-    and the up u is within it on both sides."""
+    """gpt-oss's clamped SwiGLU: g * sigmoid(slope * g) * (u + 1).
+
+    The gate g is clamped to at most `limit`, and the up projection u to within ±`limit`.
+    """
 
     limit: float
     slope: float
 
 
 class AllToAll(NamedTuple):
-    """The encodings in which rows go to other ranks' experts and come back, if not their own."""
+    """Whether expert parallelism quantises tokens for its all-to-all dispatch and combine."""
 
     fp4_dispatch: bool = False
     fp8_combine: bool = False
@@ -249,24 +260,27 @@ class AllToAll(NamedTuple):
 
 @dataclass(frozen=True)
 class Experts(Node):
-    """The weighted outputs of the MLPs that each row of the first input is routed to. A second
-    input, such as a shared expert's output, is added to them."""
+    """A mixture-of-experts (MoE) layer: the weighted sum of the MLPs that a token is routed to.
 
-    router: Param  # always in fp32, since near ties decide
+    An optional second input, such as a shared expert's output, is added to that sum.
+    """
+
+    router: Param  # always in fp32, since rounding would flip near ties
     bias: Param | None
     routing: Routing
     experts: tuple[Expert, ...] = field(repr=False, hash=False)
-    # A rank may have only the experts from `first` on. It then gives only their part of the sum,
-    # unless it has rows of its own, which it sends to the other ranks' experts.
+    # Under expert parallelism a rank holds the experts from `first` on. It computes their part of
+    # the sum for all tokens or, with `all_to_all`, sends its own tokens to the other ranks'
+    # experts.
     first: int = 0
     all_to_all: AllToAll | None = None
-    router_bias: Param | None = None  # added to the scores, where `bias` only sways the choice
-    biases: tuple[Expert, ...] = field(default=(), repr=False, hash=False)  # of each matrix
+    router_bias: Param | None = None  # added to the logits; `bias` affects only the choice
+    biases: tuple[Expert, ...] = field(default=(), repr=False, hash=False)  # of each projection
     clamp: Clamp | None = None
 
     @property
     def needs_all_rows(self) -> bool:
-        """Other ranks count on this one in an all-to-all, even if it wants no row itself."""
+        """True with an all-to-all, which every rank must join even if it needs no logits."""
         return self.all_to_all is not None
 
     @property
@@ -286,9 +300,9 @@ class Experts(Node):
 
 @dataclass(frozen=True)
 class AllReduce(Node):
-    """The sum over all ranks."""
+    """Sums its input over all tensor-parallel ranks."""
 
 
 @dataclass(frozen=True)
 class AllGather(Node):
-    """All ranks' columns, side by side."""
+    """Concatenates the columns of its input from all tensor-parallel ranks."""

@@ -1,1 +1,1 @@
-"""Where a model is: short names, folders, and downloads from the Hub."""
+"""Finds and opens models: short names, folders, Hub downloads and other tools' stores."""

@@ -1,4 +1,4 @@
-"""The models that have short names, with the shapes that `--load-format dummy` runs."""
+"""The models that have short names, with their configs for planning and `--load-format dummy`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Markers:
-    """Token ids."""
+    """The ids that a dummy model's tokenizer gives to its special tokens."""
 
     bos: int
     eos: int

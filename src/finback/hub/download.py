@@ -1,7 +1,7 @@
-"""A large file from the Hub, fetched so that it resumes after a kill and is checked at the end.
+"""Downloads a large file from the Hub in parallel, resumably, and verifies its SHA-256.
 
-The Hub's client does neither, with Xet or without. So it is given ranges of the file, on several
-connections, and each range goes to a part of its own that grows from its start.
+huggingface_hub neither resumes after a kill nor verifies hashes, with or without Xet. So it is
+asked for byte ranges on several connections, and each range is appended to a part file of its own.
 """
 
 import hashlib
@@ -50,7 +50,7 @@ class Download:
 
     @property
     def partial(self) -> Path:
-        """The file's beginning, to which the other parts are added in the end."""
+        """The part file that holds the start of the download. The others are appended to it."""
         return self.blob.with_name(f"{self.blob.name}.finback.incomplete")
 
     @property
@@ -76,7 +76,7 @@ class Download:
         self.partial.replace(self.blob)
 
     def _parts(self) -> list[_Part]:
-        """The first reaches to the end of the range that it has got to."""
+        """Cuts the file into parts. The first is longer if others were already appended to it."""
         first = _Part(self.partial, 0, self.size)
         stop = min(max(1, -(-first.received // PART_BYTES)) * PART_BYTES, self.size)
         return [first._replace(stop=stop)] + [
@@ -103,7 +103,7 @@ class Download:
         try:
             for done in as_completed([pool.submit(with_retries, each, pause) for each in fetches]):
                 done.result()
-        finally:  # after Ctrl-C or a failure, the other connections end with their next bytes
+        finally:  # after Ctrl-C or a failure, the other connections stop at their next chunk
             given_up.set()
             pool.shutdown(cancel_futures=True)
 
@@ -125,7 +125,7 @@ class Download:
                 )
 
     def _takes_ranges(self) -> bool:
-        """Some mirrors send the whole file, whatever is asked."""
+        """Whether the server honours range requests. Some mirrors always send the whole file."""
         from huggingface_hub import constants
         from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
 
@@ -165,7 +165,7 @@ def _requested_pause(headers: Mapping[str, str], default: int) -> int:
 
 
 def read_range(url: str, start: int, count: int) -> tuple[bytes, int]:
-    """With the whole file's size."""
+    """Returns `count` bytes of a remote file from `start`, and the size of the whole file."""
     from huggingface_hub import constants
     from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
@@ -196,7 +196,7 @@ def _headers() -> dict[str, str]:
 
 
 def reporter(advance: Callable[[int], None]) -> Any:
-    """A stand-in for the tqdm class, through which the Hub's client reports bytes."""
+    """Returns a silent tqdm class that passes huggingface_hub's byte counts to `advance`."""
     from tqdm import tqdm
 
     class Reporter(tqdm):  # type: ignore[misc]

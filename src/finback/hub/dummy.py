@@ -1,4 +1,4 @@
-"""A model's true shapes with random weights, for measuring speed and memory."""
+"""Dummy checkpoints: a model's real shapes with random weights, to measure speed and memory."""
 
 import itertools
 import math
@@ -40,8 +40,8 @@ SUFFIX = " (dummy)"
 
 @cache
 def _noise() -> Floats:
-    # Drawing billions of numbers would take longer than packing them; a prime count of them
-    # repeats without any two rows being alike.
+    # Drawing billions of random numbers would take longer than packing them. This pool repeats
+    # instead, and its prime length keeps any two rows from being equal.
     return np.random.default_rng(0).standard_normal(4_000_037, np.float32) * np.float32(0.02)
 
 
@@ -94,7 +94,7 @@ def dummy_checkpoint(entry: Entry) -> Checkpoint:
 
 
 def byte_tokenizer(markers: Markers, size: int) -> str:
-    """A tokenizer.json of bytes and short made-up words, with R1's markers at their real ids."""
+    """Builds a tokenizer.json of bytes and made-up words, with R1's special tokens at `markers`."""
     merges = (
         ("Ġ" + "".join(letters[:-1]), letters[-1])
         for length in itertools.count(1)

@@ -1,4 +1,4 @@
-"""The models in LM Studio's folder, which is only read. They lie as PUBLISHER/REPO/*.gguf."""
+"""Finds the models in LM Studio's folder, PUBLISHER/REPO/*.gguf, without ever writing to it."""
 
 from pathlib import Path
 
@@ -9,13 +9,13 @@ from finback.formats.source import Folder
 
 
 def repositories() -> dict[str, Path]:
-    """By their Hub ids."""
+    """Returns the folder of each of LM Studio's repositories, by its Hub id."""
     folders = sorted(path for path in _models_folder().glob("*/*") if path.is_dir())
     return {"/".join(folder.parts[-2:]): folder for folder in folders}
 
 
 def find(repo: str, tag: str) -> Path | None:
-    """The file of that quantisation, if it is here."""
+    """Returns LM Studio's file for a repository and a quantisation, if it has one."""
     for name, folder in repositories().items():
         if name.lower() == repo.lower():
             models = shards.models_in(Folder(folder).files)

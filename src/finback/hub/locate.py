@@ -9,16 +9,14 @@ from pathlib import Path
 
 from finback.errors import FinbackError, InputError
 from finback.files.documents import read_object
-from finback.formats import lora, safetensors
+from finback.formats import safetensors
 from finback.formats.base import Checkpoint, Selection, fingerprint
-from finback.formats.gguf import model as gguf
 from finback.formats.gguf import shards
-from finback.formats.gguf.container import MAGIC
-from finback.formats.source import Folder, NamedFiles, Source, Subfolder, fetch_optional, peek_file
+from finback.formats.source import Folder, NamedFiles, Source, Subfolder, fetch_optional
 from finback.hub import dummy, lm_studio
 from finback.hub.catalog import CATALOG, ENCODERS, Entry
 from finback.hub.formats import FORMATS, is_whole, read_checkpoint
-from finback.hub.lora import with_adapter
+from finback.hub.lora import with_lora
 from finback.hub.ollama import OllamaModel, short_name_for
 from finback.hub.repo import HubId, HubRepo
 from finback.options import ModelOptions
@@ -42,7 +40,7 @@ def open_checkpoint(
     options = options or ModelOptions()
     entry = CATALOG.get(model.lower()) if isinstance(model, str) else None
     if entry and options.load_format == "dummy":
-        return _with_lora(replace(dummy.dummy_checkpoint(entry), location=str(model)), options)
+        return with_lora(replace(dummy.dummy_checkpoint(entry), location=str(model)), options)
     place, overlay = resolve(model), getattr(options, "genai_overlay", None)
     selection = Selection("", options.device, options.precision, format, overlay)
     if isinstance(place, HubId) and not (options.revision or refresh):
@@ -61,13 +59,13 @@ def open_checkpoint(
     checkpoint = replace(checkpoint, location=place if isinstance(place, Path) else str(model))
     if options.load_format == "dummy":
         checkpoint = dummy.with_random_weights(checkpoint)
-    return _with_lora(checkpoint, options)
+    return with_lora(checkpoint, options)
 
 
 def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpoint:
     """Opens only a model's config, for planning. `model` may also be the path of a config.json."""
     if isinstance(model, str) and (entry := CATALOG.get(model.lower())) and not options.revision:
-        return _with_lora(replace(dummy.dummy_checkpoint(entry), name=entry.repo), options)
+        return with_lora(replace(dummy.dummy_checkpoint(entry), name=entry.repo), options)
     is_config = os.fspath(model).endswith(".json") and Path(model).is_file()
     place = Path(model) if is_config else resolve(model)
     file: Path | None
@@ -80,7 +78,7 @@ def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpo
         if not (file := fetch_optional(source, "config.json")):
             raise InputError(f"{model} has no config.json, which a plan is made from.")
     checkpoint = dummy.dummy_checkpoint(Entry(str(file), read_object(file)))
-    return _with_lora(replace(checkpoint, name=os.fspath(model)), options)
+    return with_lora(replace(checkpoint, name=os.fspath(model)), options)
 
 
 def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
@@ -95,7 +93,7 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
     is_folder, is_file = os.path.isdir, os.path.isfile
     if text and is_folder(path):
         return path.resolve()
-    if is_file(path) and (path.suffix.lower() in _SUFFIXES or _is_gguf_file(path)):
+    if is_file(path) and (path.suffix.lower() in _SUFFIXES or shards.is_gguf_file(path)):
         return path.parent.resolve() / path.name
     safetensors.refuse_pickle(text)
     if is_file(path):
@@ -110,39 +108,6 @@ def resolve(model: str | os.PathLike[str]) -> HubId | Path | OllamaModel:
     if isinstance(model, str) and (found := OllamaModel.find(text) or HubId.parse(text)):
         return found
     raise _unknown(text)
-
-
-def _with_lora(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
-    if options.lora is None:
-        return checkpoint
-    return with_adapter(checkpoint, _open_adapter(os.fspath(options.lora)))
-
-
-def _open_adapter(name: str) -> lora.Adapter:
-    """Reads a LoRA adapter from a GGUF file, PEFT's folder or a file in it, or the Hub."""
-    path = Path(name).expanduser()
-    if os.path.isfile(path) and _is_gguf_file(path):  # noqa: PTH113 - Path's raises on a long name
-        return _read_adapter(NamedFiles(path.parent, [path.name]), Selection(path.name))
-    if name and os.path.exists(path):  # noqa: PTH110
-        if path.is_file() and path.name not in (lora.PEFT_CONFIG, lora.PEFT_WEIGHTS):
-            raise InputError(f"{name} is not a GGUF file. Give --lora the adapter's PEFT folder.")
-        return _read_adapter(Folder(path if path.is_dir() else path.parent), Selection())
-    if not (place := HubId.parse(name)):
-        raise InputError(f"--lora {name!r:.200} is not a folder, a file or a Hub id. Check it.")
-    selection = Selection(place.subfolder, tag=place.tag)
-    if cached := place.cached(None):
-        with suppress(InputError):
-            return _read_adapter(cached, selection)
-    return _read_adapter(HubRepo(place, None), selection)
-
-
-def _read_adapter(source: Source, selection: Selection) -> lora.Adapter:
-    folder = Subfolder(source, selection.within)
-    if (selection.tag or lora.PEFT_WEIGHTS not in folder.files) and (
-        selection.within in source.files or gguf.holds(source, selection)
-    ):
-        return lora.read_gguf(gguf.GgufModel(source, selection))
-    return lora.read_peft(folder)
 
 
 def watch_files(model: str | os.PathLike[str], options: ModelOptions) -> Callable[[], str]:
@@ -195,7 +160,7 @@ def _copy_here(place: HubId) -> Path | OllamaModel | None:
 def _source_of(place: HubId | Path | OllamaModel, revision: str | None) -> Source | None:
     """Returns the folder that should hold config.json, or None if the model must be GGUF."""
     if isinstance(place, Path):
-        return None if _is_gguf_file(place) else Folder(place)
+        return None if shards.is_gguf_file(place) else Folder(place)
     if (
         isinstance(place, OllamaModel)
         or place.tag
@@ -206,12 +171,8 @@ def _source_of(place: HubId | Path | OllamaModel, revision: str | None) -> Sourc
     return Subfolder(place.cached(revision) or HubRepo(place, revision), place.subfolder)
 
 
-def _is_gguf_file(path: Path) -> bool:
-    return path.is_file() and (shards.is_named_gguf(path.name) or peek_file(path, 0, 4)[0] == MAGIC)
-
-
 def _open_local(path: Path, selection: Selection) -> Checkpoint:
-    if _is_gguf_file(path):
+    if shards.is_gguf_file(path):
         files = NamedFiles(path.parent, shards.shard_names(path.name))
         return FORMATS["gguf"].read(files, replace(selection, within=path.name))
     root = path if path.is_dir() else path.parent

@@ -1,20 +1,29 @@
-"""Merges a LoRA adapter into a checkpoint's weights as they are read.
+"""Finds a LoRA adapter, and merges it into a checkpoint's weights as they are read.
 
 The adapter's tensors pass through the same family hooks as a checkpoint's, which gives them the
 graph's names and row order. So a PEFT adapter fits a GGUF model, and a GGUF adapter safetensors.
 """
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from finback.errors import InputError
-from finback.formats.base import Checkpoint, Shapes, Weight, Weights, fingerprint
+from finback.formats import lora
+from finback.formats.base import Checkpoint, Selection, Shapes, Weight, Weights, fingerprint
+from finback.formats.gguf import model as gguf
+from finback.formats.gguf import shards
 from finback.formats.lora import Adapter
+from finback.formats.source import Folder, NamedFiles, Source, Subfolder
+from finback.hub.repo import HubId, HubRepo
 from finback.models.base import Config
 from finback.models.llama import EMBEDDING
 from finback.models.registry import read_config
+from finback.options import ModelOptions
 from finback.quant.encoding import FP32, Encoding, Floats, to_floats
 from finback.quant.integer import INT8
 
@@ -40,6 +49,40 @@ class _Merged:
             norms = np.linalg.norm(rows, axis=1, keepdims=True)
             rows *= to_floats(self.magnitudes.rows(start, stop)) / norms
         return rows
+
+
+def with_lora(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
+    """Merges in the adapter that the `lora` option names, if it is set."""
+    if options.lora is None:
+        return checkpoint
+    return with_adapter(checkpoint, _open_adapter(os.fspath(options.lora)))
+
+
+def _open_adapter(name: str) -> Adapter:
+    """Reads a LoRA adapter from a GGUF file, PEFT's folder or a file in it, or the Hub."""
+    path = Path(name).expanduser()
+    if os.path.isfile(path) and shards.is_gguf_file(path):  # noqa: PTH113 - Path's raises on a long name
+        return _read_adapter(NamedFiles(path.parent, [path.name]), Selection(path.name))
+    if name and os.path.exists(path):  # noqa: PTH110
+        if path.is_file() and path.name not in (lora.PEFT_CONFIG, lora.PEFT_WEIGHTS):
+            raise InputError(f"{name} is not a GGUF file. Give --lora the adapter's PEFT folder.")
+        return _read_adapter(Folder(path if path.is_dir() else path.parent), Selection())
+    if not (place := HubId.parse(name)):
+        raise InputError(f"--lora {name!r:.200} is not a folder, a file or a Hub id. Check it.")
+    selection = Selection(place.subfolder, tag=place.tag)
+    if cached := place.cached(None):
+        with suppress(InputError):
+            return _read_adapter(cached, selection)
+    return _read_adapter(HubRepo(place, None), selection)
+
+
+def _read_adapter(source: Source, selection: Selection) -> Adapter:
+    folder = Subfolder(source, selection.within)
+    if (selection.tag or lora.PEFT_WEIGHTS not in folder.files) and (
+        selection.within in source.files or gguf.holds(source, selection)
+    ):
+        return lora.read_gguf(gguf.GgufModel(source, selection))
+    return lora.read_peft(folder)
 
 
 def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:

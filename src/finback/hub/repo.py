@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub, kept in its usual cache."""
+"""Lists, downloads and removes Hugging Face Hub repositories, in the standard cache."""
 
 import re
 import shutil
@@ -28,9 +28,11 @@ _SMALL_SUFFIXES = (".json", ".jinja", "tiktoken.model")
 
 @dataclass(frozen=True)
 class HubId:
+    """A model's name on the Hub: OWNER/REPO, optionally with a subfolder or file and a tag."""
+
     repo: str
     subfolder: str = ""
-    tag: str = ""  # a quantisation, among GGUF files
+    tag: str = ""  # the quantisation of a GGUF file, such as Q4_K_M
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
@@ -51,7 +53,7 @@ class HubId:
         return Path(constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
 
     def cached(self, revision: str | None) -> Folder | None:
-        """What the cache holds of that revision, without asking the Hub."""
+        """Returns the cached snapshot of a revision, if there is one, without asking the Hub."""
         commit = revision or "main"
         if (ref := self.cache / "refs" / commit).is_file():
             commit = ref.read_text(encoding="utf-8").strip()
@@ -62,7 +64,7 @@ class HubId:
         return _bytes(self._links() if self.is_part else self._everything())
 
     def remove_download(self) -> int:
-        """Removes from the cache what this names and nothing else. Returns the bytes freed."""
+        """Removes this repository, subfolder or tag from the cache. Returns the bytes freed."""
         if not self.is_part:
             return self._remove_repository()
         before, links = _bytes(self._everything()), self._links()
@@ -79,7 +81,7 @@ class HubId:
         return bool(self._links()) if self.is_part else self.cache.exists()
 
     def gguf_files(self) -> Iterator[tuple[Path, str]]:
-        """In every revision: the snapshot and the name of each shard that this names."""
+        """Yields the snapshot folder and name of each cached GGUF shard that this id selects."""
         for root in self.cache.glob("snapshots/*"):
             files = Folder(root).files
             firsts = (
@@ -97,7 +99,7 @@ class HubId:
         return [*self.cache.glob("blobs/*"), *self.cache.glob("snapshots/**/*")]
 
     def _links(self) -> list[Path]:
-        """In every revision: the subfolder's files, or a graph with the data beside it."""
+        """Lists the cached files of this subfolder, tag or ONNX graph, in every revision."""
         if self.tag or shards.is_named_gguf(self.subfolder):
             return [root / name for root, name in self.gguf_files()]
         ends = ("", "/**/*", *("_data*", ".data*") * self.subfolder.endswith(".onnx"))
@@ -135,7 +137,7 @@ def no_downloads() -> Iterator[None]:
 
 
 class HubRepo:
-    """One commit of a repository, whose files come as they are asked for."""
+    """A Source for one commit of a Hub repository, which downloads files on demand."""
 
     def __init__(self, model: HubId, revision: str | None) -> None:
         from huggingface_hub import HfApi
@@ -175,10 +177,7 @@ class HubRepo:
             return with_retries(partial(read_range, url, start, count))
 
     def _download_blobs(self, paths: Sequence[str]) -> None:
-        """Puts large files where the Hub's client looks for them.
-
-        That client would neither resume them after a kill nor check their hashes.
-        """
+        """Downloads large files into the cache's blobs, where huggingface_hub then finds them."""
         from filelock import FileLock
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
         from huggingface_hub.file_download import are_symlinks_supported
@@ -186,7 +185,7 @@ class HubRepo:
         blobs = self._model.cache / "blobs"
         blobs.mkdir(parents=True, exist_ok=True)
         with FileLock(self._model.cache / "finback.lock"):
-            wanted: dict[Path, Download] = {}  # by the place of each in the snapshot
+            wanted: dict[Path, Download] = {}  # by each file's path in the snapshot
             for path in paths:
                 if not (place := self.place(path)).exists():
                     url = hf_hub_url(self._model.repo, path, revision=self._commit)
@@ -212,7 +211,7 @@ class HubRepo:
                 download.complete(advance)
 
     def _remember_commit(self) -> None:
-        """Only now that the weights are here does the revision's name move to this commit."""
+        """Points the revision's ref at this commit. Called only once the weights are downloaded."""
         if self._revision != self._commit:
             ref = self._model.cache / "refs" / self._revision
             ref.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The models that are on this machine already, in the Hub's cache or in other tools' stores."""
+"""Lists the models on this machine: in the Hub's cache, Ollama's store and LM Studio's folder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,10 +20,10 @@ from finback.hub.repo import HubId
 
 @dataclass(frozen=True)
 class Stored:
-    name: str  # that opens it
+    name: str  # the name that opens it
     store: str
     size: int  # bytes
-    open: Callable[[], Checkpoint]  # without the network
+    open: Callable[[], Checkpoint]  # never uses the network
 
 
 def stored_models() -> Iterator[Stored]:
@@ -36,7 +36,7 @@ def stored_models() -> Iterator[Stored]:
                 yield Stored(place.repo, "Hub", place.downloaded_bytes(), whole)
     for model in OllamaModel.all():
         size = 0
-        with suppress(InputError, OSError):  # opening it says why
+        with suppress(InputError, OSError):  # the fault is reported when it is opened
             size = sum(blob.stat().st_size for _, blob in model.blobs())
         yield Stored(str(model), "Ollama", size, model.checkpoint)
     for repo, root in lm_studio.repositories().items():

@@ -1,4 +1,4 @@
-"""Choosing between an Ollama model's two templates: the GGUF file's and the Modelfile's."""
+"""Chooses between an Ollama model's two chat templates: the GGUF file's and the Modelfile's."""
 
 import re
 
@@ -9,14 +9,17 @@ from finback.formats.base import Checkpoint
 from finback.hub.ollama import short_name_for
 from finback.tokenizer.tokenizer import Tokenizer
 
-_NO_TEMPLATE = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")  # as Ollama stores it
+_NO_TEMPLATE = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")  # Ollama's placeholder
 _ROLES = ("system", "user", "assistant", "user")
 _PROBE = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(_ROLES)]
 
 
 def modelfile_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
-    """The Modelfile's TEMPLATE as Jinja. None where it only says again what the model's own does,
-    since that one also knows its makers' way with thoughts and tools."""
+    """Returns the Modelfile's TEMPLATE as Jinja, or None if the GGUF file's should be used.
+
+    When both lay out a chat the same way, the file's is better, since it also handles reasoning and
+    tools as the model's makers intended.
+    """
     own, source = checkpoint.tokenizer.chat_template, checkpoint.tokenizer.go_template
     if source is None or (own and _NO_TEMPLATE.fullmatch(source)):
         return None
@@ -25,7 +28,7 @@ def modelfile_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | No
         translated = to_jinja(source, bos)
         theirs = _skeleton(JinjaTemplate(translated, tokenizer, "It"), tokenizer)
     except InputError as error:
-        if own and short_name_for(checkpoint.name):  # one of Ollama's library, and not custom
+        if own and short_name_for(checkpoint.name):  # a library model, whose template is not custom
             return None
         raise InputError(
             f"The TEMPLATE of Ollama's {checkpoint.name} cannot be used. {error} Change it, or "
@@ -39,6 +42,6 @@ def modelfile_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | No
 
 
 def _skeleton(template: JinjaTemplate, tokenizer: Tokenizer) -> str:
-    """A short chat, without the details in which Ollama's copies of a template stray."""
+    """Renders a probe chat, without the white space and think tags that Ollama's ports alter."""
     text = template.render(_PROBE).removeprefix(tokenizer.special_tokens.get("bos_token", ""))
     return re.sub(r"</?think>|\s", "", text)

@@ -1,4 +1,4 @@
-"""A model's weights, ready to be read in the encodings that its graph gives them."""
+"""Attaches the chosen quantiser (imatrix, GPTQ, search or RTN) to a model's lazy weights."""
 
 import hashlib
 import logging
@@ -32,7 +32,10 @@ def with_quantizer(
     *,
     rotates: bool = False,
 ) -> Weights:
-    """With `rotates`, they are those of `rotated(graph)`."""
+    """Returns the `stored` weights, set up to be quantised by the recipe as they are read.
+
+    With `rotates`, the result also holds the tensors of `rotated(graph)`.
+    """
     if recipe.calibrates:
         graph = _with_default_rope(graph, checkpoint)
 
@@ -68,8 +71,8 @@ def with_quantizer(
 
 
 def _with_default_rope(graph: Graph, checkpoint: Checkpoint) -> Graph:
-    """Loads of any context share the result, so it must not depend on which came first."""
-    if (config := read_config(checkpoint)).default_context == config.context:  # it has one rope
+    """Restores the default RoPE, since loads with any context length share one calibration."""
+    if (config := read_config(checkpoint)).default_context == config.context:  # no LongRoPE
         return graph
     ropes = {node.out: node.rope for node in config.graph().of_kind(Attention)}
     return graph.rewritten(
@@ -80,7 +83,7 @@ def _with_default_rope(graph: Graph, checkpoint: Checkpoint) -> Graph:
 def _calibrated(
     codes: CacheFile, stored: Callable[[], Weights], model: Model, graph: Graph, threads: int
 ) -> Weights:
-    """By GPTQ, unless that has been done. A bad file of text is refused before any download."""
+    """Returns GPTQ's weights. The text is read first, so a bad file fails before any download."""
     from finback.loading.calibration.gptq import calibrated_weights
     from finback.loading.calibration.text import own_text
 

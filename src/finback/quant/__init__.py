@@ -1,1 +1,1 @@
-"""Weight encodings and quantisers, as functions of arrays."""
+"""Weight encodings, such as int4, FP8 and GGUF's types, and the quantisers that produce them."""

@@ -1,7 +1,7 @@
-"""GGUF's IQ1 to IQ3, whose records name entries of a codebook, and signs for them.
+"""GGUF's codebook types IQ1, IQ2 and IQ3, whose blocks hold codebook indices and signs.
 
-No kernel reads those. Each weight is one of a few values, though, so it is widened to a code of 3
-or 4 bits, and nothing is rounded. The codebooks come from the gguf package.
+No kernel reads these directly. Each weight has one of only a few values, so it is losslessly
+widened to a code of 3 or 4 bits. The codebooks come from the gguf package.
 """
 
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from finback.quant.encoding import Bytes
 from finback.quant.gguf import half
 from finback.quant.records import Field, Part, Records, RecordType, at
 
-_U, _V = np.arange(32), np.arange(64)  # a block's entries of 8 weights, or of 4
-_G, _H = np.arange(8), np.arange(16)  # its groups of 32, or of 16
+_U, _V = np.arange(32), np.arange(64)  # indices of a block's entries of 8 or 4 weights
+_G, _H = np.arange(8), np.arange(16)  # indices of a block's groups of 32 or 16 weights
 
-# The magnitudes in each codebook, in order, and then the same with their signs set.
+# The value of each widened code: a codebook's magnitudes in order, then their negatives.
 _IQ1 = (-7, 1, 9, 0, -9, -1, 7, 0)  # eighths: -1, 0 or 1, plus or minus one eighth
 _IQ2 = (8, 25, 43, 0, -8, -25, -43, 0)
 _IQ3_XXS = tuple(sign * size for sign in (1, -1) for size in (4, 12, 20, 28, 36, 44, 52, 62))
@@ -30,15 +30,15 @@ class Codebook:
     name: str
     record: int  # bytes
     entries: Field
-    signs: Field  # of 8 weights: 8 bits; 7, with an even count of all 8; or one for all
-    steps: Field  # stored as s, for 2s + 1
+    signs: Field  # for each 8 weights: 8 bits, 7 bits plus implied parity, or 1 shared bit
+    steps: Field  # sub-block scales: a stored s means 2s + 1
     factor: Field
     values: tuple[int, ...]
     gain: float
 
     @cached_property
     def widened(self) -> RecordType:
-        """Its record has a byte for each code, then 16 for the steps, then the factor."""
+        """The widened type: a byte for each code, 16 bytes of steps, and the fp16 factor."""
         bits = len(self.values).bit_length() - 1
         return RecordType(
             precision=self.name,
@@ -63,7 +63,7 @@ class Codebook:
 
     @cached_property
     def _magnitudes(self) -> NDArray[Any]:
-        """An entry's codes, as the bytes of one number."""
+        """The codes of each codebook entry, packed as the bytes of one integer."""
         from gguf import quants
 
         theirs = getattr(quants, self.name)
@@ -83,13 +83,13 @@ class Codebook:
 
 
 def _sevens(first_bit: int, stride: int) -> Field:
-    """Four signs of 7 bits for each group."""
+    """Describes the four 7-bit sign fields in each group of 32 weights."""
     return at(first_bit + _U // 4 * stride + _U % 4 * 7, 7)
 
 
 _IQ1_M_FACTOR = at(396, 4, *(Part(np.array([396 + 16 * i]), 4) for i in (1, 2, 3)))
 
-# By their ids. Positions count bits.
+# By GGML type id. Positions within a block are in bits.
 CODEBOOKS = {
     16: Codebook(
         "IQ2_XXS",

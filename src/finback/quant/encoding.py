@@ -1,4 +1,4 @@
-"""What an encoding is, and the plain floats. Quantised encodings have a file each."""
+"""The Encoding interface and the float encodings. Each quantised encoding has its own file."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 
 class Quantized(ABC):
-    """Some rows of a matrix, as codes and scales."""
+    """A range of a matrix's rows in a quantised encoding: codes and scales."""
 
     encoding: "Encoding"
     codes: Bytes
@@ -34,7 +34,7 @@ class Quantized(ABC):
     def decode(self) -> Floats: ...
 
     def exactly(self, encoding: "Encoding") -> "Rows | None":
-        """The same rows in that encoding, if it can take their codes."""
+        """Converts the rows losslessly to `encoding`, or returns None if that is not possible."""
         return self if encoding == self.encoding else None
 
 
@@ -43,40 +43,40 @@ Quantize: TypeAlias = Callable[[Floats, "Encoding"], Quantized]
 
 
 class Encoding(ABC):
-    """A way to store weights. native/formats.h has the traits of those that the CPU runs."""
+    """A way to store weights, such as bf16 or int4. native/formats.h has the CPU's layouts."""
 
-    precision: str  # its name
-    bits: int  # of one weight, without its share of the scales
-    block: int = 0  # columns that share a scale; 0 where a whole row does, or there is none
-    symmetric: bool = True  # whether it does without zero points
-    table: NDArray[np.int8] | None = None  # what each code is worth, if not its own number
+    precision: str  # the encoding's name
+    bits: int  # per weight, not counting scales
+    block: int = 0  # how many columns share a scale; 0 for a whole row or for no scales
+    symmetric: bool = True  # False if it has zero points
+    table: NDArray[np.int8] | None = None  # the value of each code, if they are not evenly spaced
     quantized: ClassVar[bool] = True
 
     @property
     @abstractmethod
     def scale_bits(self) -> int:
-        """Of one block's scale, with its zero point."""
+        """The bits of one block's scale and zero point."""
 
     @property
     def block_rows(self) -> int:
-        """Rows that share their scales."""
+        """How many rows share a scale."""
         return 1
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of its floats, or of its codes when each has a byte."""
+        """The NumPy type of the floats, or of the codes when they are unpacked to bytes."""
         return np.dtype(np.uint8)
 
     @abstractmethod
     def encode(self, weights: Floats, quantize: Quantize) -> Rows:
-        """`quantize` does the rounding, where the encoding leaves a choice."""
+        """Converts fp32 rows to this encoding. `quantize` picks the scales of integer encodings."""
 
     def size(self, shape: tuple[int, ...]) -> int:
-        """Bytes for a tensor of this shape, with its scales and zero points."""
+        """Returns the bytes of a tensor of this shape, including scales and zero points."""
         return math.ceil(math.prod(shape) * (self.bits + self.scale_bits / (self.block or 1)) / 8)
 
     def pack(self, codes: Bytes) -> Bytes:
-        """Along the last axis, with the first code in the lowest bits."""
+        """Packs one-byte codes densely along the last axis, the first code in the lowest bits."""
         if self.bits == 8:
             return codes
         if self.bits != 4:
@@ -115,7 +115,7 @@ class Float(Encoding):
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.precision == "bf16":
-            # It teaches NumPy the name. That takes most of a second, which a packed copy is spared.
+            # This import registers bfloat16 with NumPy. It is slow, and a packed copy needs none.
             import_module("ml_dtypes")
         return np.dtype(self.numpy_name)
 

@@ -1,12 +1,12 @@
-"""The tensor types of GGUF that the native runner reads as they are. Positions count bits."""
+"""The bit layouts of the GGUF tensor types that the native runner uses without requantising."""
 
 import numpy as np
 
 from finback.quant.records import Field, Part, RecordType, at
 
-_J, _I = np.arange(32), np.arange(256)  # the weights of a block
-_G, _H = np.arange(8), np.arange(16)  # its groups of 32, or of 16
-_SIGN = 0x8000  # a minimum is stored as what is taken off
+_J, _I = np.arange(32), np.arange(256)  # indices of a block's 32 or 256 weights
+_G, _H = np.arange(8), np.arange(16)  # indices of a block's groups of 32 or 16 weights
+_SIGN = 0x8000  # fp16's sign bit: K-quants store the negative of each minimum
 
 _IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)  # doubled
@@ -17,14 +17,14 @@ def half(byte: int, flip: int = 0) -> Field:
 
 
 def _nibbles(byte: int, weights: np.ndarray = _J, run: int = 16) -> np.ndarray:
-    """Each `run` of bytes holds so many weights in its low nibbles, then in its high ones."""
+    """Returns the bit positions of 4-bit codes: each `run` bytes' low nibbles, then the high."""
     return np.asarray(
         8 * (byte + weights // (2 * run) * run + weights % run) + weights // run % 2 * 4
     )
 
 
 def _pairs(byte: int) -> np.ndarray:
-    """Each 32 bytes hold two bits of 128 weights."""
+    """Returns bit positions of 2-bit fields, where each 32 bytes serve 128 weights."""
     return np.asarray(8 * (byte + _I // 128 * 32 + _I % 32) + _I // 32 % 4 * 2)
 
 
@@ -33,13 +33,16 @@ def _singles(byte: int) -> Part:
 
 
 def _six_bits(byte: int, nibble: int) -> Field:
-    """Q4_K's and Q5_K's: four whole, and four in a nibble and the spare bits of the first four."""
+    """Describes the eight 6-bit scales or minimums of Q4_K and Q5_K.
+
+    Four have a byte each. Each of the others is a nibble plus the two spare bits of such a byte.
+    """
     low = np.where(_G < 4, 8 * (byte + _G), 8 * (8 + _G) + 4 * nibble)
     return at(low, 4, Part(8 * (byte + _G % 4) + np.where(_G < 4, 4, 6), 2))
 
 
 def _less_32(low: np.ndarray, high: np.ndarray) -> Field:
-    """Six bits, less 32, as a signed byte: the top one is inverted and repeated."""
+    """Describes a 6-bit field minus 32 as a signed byte, by inverting and extending its top bit."""
     return at(low, 4, Part(high, 2), Part(high + 1, 1), Part(high + 1, 1), flip=0xE0)
 
 

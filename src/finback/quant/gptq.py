@@ -1,6 +1,6 @@
-"""GPTQ: each column's rounding error is made up for by the columns that are rounded after it.
+"""GPTQ, which compensates each column's rounding error in the columns that are rounded later.
 
-This is its LDL form (Chee et al., QuIP), which needs one Cholesky factor and no inverse.
+This is the LDL form (Chee et al., QuIP), which needs one Cholesky factorisation and no inverse.
 """
 
 from dataclasses import dataclass, replace
@@ -13,23 +13,26 @@ from finback.quant.encoding import Encoding, Floats
 from finback.quant.integer import Blocks
 from finback.quant.quantize import search
 
-_DAMPING = 0.01  # of the mean square input, added to each, so that none is zero
-_COLUMNS = 64  # rounded one by one between two matmuls
+_DAMPING = 0.01  # added to the Hessian's diagonal, relative to its mean
+_COLUMNS = 64  # how many columns are rounded between two batched updates
 _TILE = 512
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a layer's inputs say about the cost of errors in its weights."""
+    """The factorised Hessian of a layer's inputs, which gives the cost of each weight error."""
 
-    importance: Floats  # each column's mean square, relative to all
+    importance: Floats  # each column's mean square input, relative to the average
     order: NDArray[np.intp]  # the columns, least important first
     feedback: Floats  # in that order, L of H = L D L^T; only what is below the diagonal counts
 
     @classmethod
     def of(cls, inputs: Floats, shrinkage: float = 0) -> Self:
-        """With few samples, much of how columns vary together is chance. `shrinkage` counts so many
-        more samples for each column in which they do not."""
+        """Computes the statistics of `inputs`, which has one row for each token.
+
+        With few tokens, much of the correlation between columns is noise. `shrinkage` pulls the
+        Hessian towards its diagonal, as if that many uncorrelated tokens per column had been added.
+        """
         hessian = inputs.T @ inputs
         hessian /= hessian.diagonal().mean() or 1
         importance = hessian.diagonal() + np.float32(_DAMPING)
@@ -42,7 +45,8 @@ class Statistics:
 
 
 def gptq(weights: Floats, encoding: Encoding, statistics: Statistics) -> Blocks:
-    # Scales are fixed beforehand, so that columns can go by importance and blocks stay contiguous.
+    # Scales are fixed first (static groups), so columns can be rounded in order of importance while
+    # blocks stay contiguous.
     grid = search(weights, encoding, statistics.importance)
     scales, zeros = grid.scales.T.copy(), grid.zeros.T.astype(np.float32, order="C")
     inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
@@ -63,7 +67,7 @@ def gptq(weights: Floats, encoding: Encoding, statistics: Statistics) -> Blocks:
 
 
 def _cholesky(matrix: Floats) -> Floats:
-    """In place and in fp32. NumPy's own would take three copies in fp64, gigabytes for an MLP."""
+    """Computes the Cholesky factor in place in fp32, as NumPy's makes three copies in fp64."""
     for start in range(0, len(matrix), _TILE):
         tile, size = slice(start, start + _TILE), min(_TILE, len(matrix) - start)
         panel = matrix[start:, tile] - matrix[start:, :start] @ matrix[tile, :start].T

@@ -1,8 +1,8 @@
-"""Quantising by what a layer's inputs are like: the importance matrix, or imatrix.
+"""Activation-aware quantisation with an importance matrix (imatrix).
 
-A few input channels are far larger than the rest, so errors in their columns cost most. Scaling
-those columns up, and the inputs down, moves the error elsewhere, as AWQ does. A Hadamard matrix
-then spreads the scaled columns over their block, so that none of them sets its step size alone.
+A few input channels are far larger than the rest, so errors in their columns cost the most. Scaling
+those columns up and the inputs down moves the error elsewhere, as in AWQ. A Hadamard rotation then
+spreads the scaled columns over their block, so that no outlier sets its scale alone.
 """
 
 from typing import NamedTuple, Self
@@ -14,35 +14,35 @@ from finback.quant.encoding import Floats, pad
 from finback.quant.integer import Blocks
 
 ROTATED_BLOCK = 32  # columns that are rotated together
-_DAMPING = 0.01  # of the median: a channel that was idle in the sample may not always be
-_POWER = 0.25  # of a channel's variance; with a rotation, this gives the least expected error
+_DAMPING = 0.01  # relative to the median; a channel idle in the sample may matter elsewhere
+_POWER = 0.25  # the exponent of the variance that minimises expected error after rotation
 
 
 class Moments(NamedTuple):
-    """Of each input channel."""
+    """The mean and variance of each input channel of a linear layer."""
 
     mean: Floats
     variance: Floats
 
     @classmethod
     def of(cls, inputs: Floats) -> Self:
-        # The first token is an attention sink, whose huge activations would sway the mean.
+        # The first token is an attention sink, whose huge activations would skew the mean.
         mean = inputs[1:].mean(0)
         return cls(mean, np.square(inputs - mean).mean(0))
 
     @property
     def importance(self) -> Floats:
-        """The mean square, relative to the median channel's."""
+        """Each channel's mean square, relative to that of the median channel."""
         return _relative(self.variance + np.square(self.mean))
 
     @property
     def scales(self) -> Floats:
-        """For columns that are not rotated, where half the power does best."""
+        """The column scales to use without a rotation, where half the exponent works best."""
         return np.asarray(self.importance ** np.float32(_POWER / 2))
 
 
 class Rotation:
-    """For weights W and inputs x, `weights(W) @ inputs(x)` equals `W @ x`."""
+    """A column scaling and Hadamard rotation such that `weights(W) @ inputs(x)` equals `W @ x`."""
 
     def __init__(self, moments: Moments) -> None:
         scales = _relative(moments.variance) ** np.float32(_POWER)
@@ -58,7 +58,7 @@ class Rotation:
         return _rotated(rows, self.factors)
 
     def mean_error(self, exact: Floats, rounded: Blocks) -> Floats:
-        """What rounding these rotated rows takes off their mean output. A bias can give it back."""
+        """Returns how much rounding lowers each row's mean output, for a bias to add back."""
         mean = pad(self.mean, rounded.encoding.block).reshape(rounded.codes.shape[1:])
         sums = np.einsum("rbc,bc->rb", rounded.codes, mean) - rounded.zeros * mean.sum(1)
         return np.asarray(np.einsum("rc,c->r", exact, self.mean) - (sums * rounded.scales).sum(1))
@@ -70,7 +70,7 @@ def _relative(values: Floats) -> Floats:
 
 
 def _rotated(rows: Floats, factors: Floats) -> Floats:
-    """Padded to whole blocks."""
+    """Pads rows to whole blocks, multiplies by `factors` and Hadamard-transforms each block."""
     from finback import _core
 
     out = np.array(pad(rows, 1, ROTATED_BLOCK), np.float32, order="C")

@@ -1,4 +1,4 @@
-"""Integers of 3 to 8 bits, as in ONNX's MatMulNBits: weight = (code - zero) * scale."""
+"""Block-wise integer encodings of 3 to 8 bits, in which weight = (code - zero) * scale."""
 
 from dataclasses import dataclass
 from typing import Any

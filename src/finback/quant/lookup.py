@@ -1,4 +1,4 @@
-"""Four bits whose steps grow away from zero, as weights thin out there. It needs no data."""
+"""A non-uniform 4-bit encoding, like NF4, whose levels are densest near zero."""
 
 from dataclasses import dataclass
 

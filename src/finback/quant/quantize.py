@@ -1,4 +1,4 @@
-"""Turning rows of weights into another encoding."""
+"""Converts rows of weights between encodings, and holds the default scale search."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from finback.quant.lookup import BEND, LOOKUP
 
 
 def search(weights: Floats, encoding: Encoding, importance: Floats | None = None) -> Blocks:
-    """Gives each block the fp16 scale with the least squared error, weighted by column."""
+    """Quantises each block with the fp16 scale of least squared error, weighted by `importance`."""
     from finback import _core
 
     rows, columns = weights.shape
@@ -33,7 +33,7 @@ def search(weights: Floats, encoding: Encoding, importance: Floats | None = None
 
 
 def convert(rows: Rows, encoding: Encoding, quantize: Quantize = search) -> Rows:
-    """The rows in `encoding`. Rows that have it already are not rounded again."""
+    """Returns the rows in `encoding`, without requantising rows that convert to it exactly."""
     if isinstance(rows, np.ndarray):
         if not encoding.quantized and rows.dtype is encoding.dtype:
             return rows

@@ -1,6 +1,7 @@
-"""Encodings that keep each block of a row in one record of bytes, as GGUF's do.
+"""Describes GGUF-style encodings, in which each block of a row is one fixed-size record of bytes.
 
-A record is described once, bit by bit. Decoding and the native runner's packing both go by that.
+A record's layout is declared once, bit by bit. Both the decoder here and the native runner's
+packing follow that declaration.
 """
 
 from dataclasses import dataclass, field
@@ -15,20 +16,20 @@ from finback.quant.small_floats import E8M0, MXFP4, SmallFloats
 
 
 class Part(NamedTuple):
-    first: NDArray[np.intp]  # for each number, a bit of the record; all lie within two bytes
+    first: NDArray[np.intp]  # each value's first bit in the record; a part spans at most 2 bytes
     width: int
 
 
 @dataclass(frozen=True)
 class Field:
-    """Some numbers of a record, each made of the parts in order, from the low bits up."""
+    """An array of values in a record. Each value joins the bits of `parts`, lowest bits first."""
 
     parts: tuple[Part, ...]
-    flip: int = 0  # bits that are then inverted
+    flip: int = 0  # a mask of the bits to invert afterwards
 
     @property
     def bits(self) -> NDArray[np.intp]:
-        """[number, bit]"""
+        """The position in the record of each bit of each value, as [value, bit]."""
         return np.hstack([first[:, None] + np.arange(width) for first, width in self.parts])
 
     def __len__(self) -> int:
@@ -53,17 +54,18 @@ def at(first: Any, width: int, *higher: Part, flip: int = 0) -> Field:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RecordType(Encoding):
-    """weight = gain * factor * step * value(code) + minimum factor * minimum step
+    """A GGUF tensor type: weight = gain * factor * step * value + minimum factor * minimum step.
 
-    Steps are signed bytes, one for each group of a block; without them, they are 1. A code's value
-    is its entry in the table; else itself if there is a minimum; else that less the middle code.
+    Steps are the signed 8-bit scales of a block's groups, and are 1 if absent. A code's value is
+    its entry in `table` if there is one, the code itself if the type has a minimum, and otherwise
+    the code minus the middle code.
     """
 
     precision: str
     record: int  # bytes
-    tiles: str  # the native runner's format
+    tiles: str  # the name of the native runner's layout for this type
     codes: Field
-    factor: Field  # fp16; of 8 bits, it is MXFP4's exponent
+    factor: Field  # an fp16 scale, or MXFP4's 8-bit exponent
     steps: Field | None = None
     minimum_factor: Field | None = None
     minimum_steps: Field | None = None
@@ -78,14 +80,17 @@ class RecordType(Encoding):
 
     @property
     def scale_bits(self) -> int:
-        """In tiles, where a step has a byte, which at 2 bits it shares with its minimum's."""
+        """The bits of a block's scales in the native runner's tiles, where each step takes a byte.
+
+        In Q2_K, a step and its minimum step share one byte.
+        """
         steps = (self.steps, self.minimum_steps if self.bits > 2 else None)
         factors = (self.factor, self.minimum_factor)
         return sum(8 * len(f) for f in steps if f) + sum(f.bits.size for f in factors if f)
 
     @property
     def plain(self) -> Encoding | None:
-        """One that every runner has, and that holds the same weights exactly."""
+        """An encoding that every runner supports and that holds this type exactly, if any."""
         return {"int4": Integer(4), "int5": INT8, "int8": INT8, "mxfp4": MXFP4}.get(self.tiles)
 
     def encode(self, weights: Floats, quantize: Quantize) -> Rows:
@@ -99,12 +104,12 @@ class Records(Quantized):
     encoding: RecordType
 
     def __init__(self, encoding: RecordType, records: Bytes) -> None:
-        """`records` is [row, block, byte]."""
+        """Wraps `records`, an array of the shape [row, block, byte]."""
         self.encoding, self.codes = encoding, records
 
     @property
     def finite(self) -> bool:
-        """By the factors' exponents, which lie in their last bytes."""
+        """Whether all weights are finite, judged by the exponent bits of the blocks' factors."""
         for factor in filter(None, (self.encoding.factor, self.encoding.minimum_factor)):
             ((first, width),) = factor.parts
             ones = 0x7C if width == 16 else 0xFF

@@ -1,4 +1,4 @@
-"""Round to nearest, bit for bit as ONNX Runtime's quantiser does it."""
+"""Round-to-nearest (RTN) quantisation, bit for bit the same as ONNX Runtime's."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,7 +8,7 @@ from finback.quant.integer import Blocks
 
 
 def rtn(weights: Floats, encoding: Encoding, float_type: DTypeLike = np.float32) -> Blocks:
-    """`float_type` is that of the graph, in which weights and scales are held before rounding."""
+    """Quantises by RTN. Weights and scales are first rounded to the ONNX graph's `float_type`."""
 
     def held(values: Floats) -> Floats:
         return values.astype(float_type, copy=False).astype(np.float32, copy=False)
@@ -31,5 +31,8 @@ def rtn(weights: Floats, encoding: Encoding, float_type: DTypeLike = np.float32)
 
 
 def _nearest(values: Floats, top: np.float32) -> Floats:
-    """Halves go up, as in C. Adding just under a half keeps the sum itself from rounding up."""
+    """Clips to [0, top] and rounds halves up, as C's roundf does.
+
+    Adding just under a half keeps the fp32 sum itself from rounding up.
+    """
     return np.asarray(np.floor(np.clip(values, 0, top) + np.float32(0.5 - 2**-25)))

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4: weights as small floats, times a scale for each block."""
+"""The FP8 and MXFP4 encodings, in which a weight is a small float times its block's scale."""
 
 import math
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from finback.quant.encoding import Bytes, Encoding, Floats, Quantize, Quantized
 
 
 def _values(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
-    """By code, for a signed float with subnormals and no infinity."""
+    """Returns the value of each code of a signed float type with subnormals and no infinity."""
     steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
     exponent, mantissa = np.divmod(np.arange(2**exponent_bits * steps), steps)
     magnitudes = np.ldexp((exponent > 0) + mantissa / steps, np.maximum(exponent, 1) - bias)
@@ -25,30 +25,30 @@ E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
 
 
 class SmallFloat(Encoding):
-    """Rounded as DeepSeek and Quark do."""
+    """The base class of FP8 and MXFP4. Encoding rounds as DeepSeek's and AMD Quark's code do."""
 
     values: ClassVar[Floats]  # by code
     numpy_name: ClassVar[str]
 
     def encode(self, weights: Floats, quantize: Quantize | None = None) -> "SmallFloats":
-        """The rows must begin a block."""
+        """Quantises a range of rows, which must start at a block boundary."""
         import ml_dtypes
 
-        columns, most = weights.shape[1], np.nanmax(self.values)
+        columns, largest = weights.shape[1], np.nanmax(self.values)
         width = self.block or columns
         scales = self._scales(np.maximum.reduceat(abs(weights), range(0, columns, width), axis=1))
-        scaled = np.clip(weights / scales.repeat(width, 1)[:, :columns], -most, most)
+        scaled = np.clip(weights / scales.repeat(width, 1)[:, :columns], -largest, largest)
         codes = scaled.astype(getattr(ml_dtypes, self.numpy_name)).view(np.uint8)
         return SmallFloats(self, codes, scales)
 
     @abstractmethod
     def _scales(self, peaks: Floats) -> Floats:
-        """From the largest magnitude in each row's part of each block."""
+        """Returns the scales, given the largest magnitude in each row of each block."""
 
 
 @dataclass(frozen=True)
 class Fp8(SmallFloat):
-    """e4m3, with an fp32 scale for each square block, or with a block of 0 for each row."""
+    """FP8 e4m3 with an fp32 scale for each square block, or for each row if `block` is 0."""
 
     block: int
 
@@ -71,7 +71,7 @@ class Fp8(SmallFloat):
 
 @dataclass(frozen=True)
 class Mxfp4(SmallFloat):
-    """e2m1, with a power of two for each 32 columns."""
+    """MXFP4: FP4 e2m1 with a power-of-two scale for every 32 columns."""
 
     precision, bits, block, scale_bits = "mxfp4", 4, 32, 8
     values, numpy_name = E2M1, "float4_e2m1fn"
@@ -86,7 +86,7 @@ FP8, FP8_ROWS, MXFP4 = Fp8(128), Fp8(0), Mxfp4()
 
 @dataclass(frozen=True)
 class SmallFloats(Quantized):
-    """Each row has its own scales here, even where a square block shares them."""
+    """Rows in FP8 or MXFP4. The scale of a square block is repeated for each of its rows."""
 
     encoding: SmallFloat
     codes: Bytes  # [row, column], one to a byte
@@ -94,7 +94,7 @@ class SmallFloats(Quantized):
 
     @property
     def exponents(self) -> Bytes:
-        """MXFP4's scales, as it stores them."""
+        """The scales as the e8m0 bytes that MXFP4 stores."""
         return (self.scales.view(np.uint32) >> 23).astype(np.uint8)
 
     @property
@@ -108,5 +108,5 @@ class SmallFloats(Quantized):
         return values
 
     def as_fnuz(self) -> Self:
-        """For MI300, whose e4m3fnuz reads the same bits as half as much, and -0 as NaN."""
+        """Converts to MI300's e4m3fnuz, where the same bits mean half the value and -0 is NaN."""
         return replace(self, codes=self.codes * (self.codes != 0x80), scales=self.scales * 2)

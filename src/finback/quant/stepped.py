@@ -1,8 +1,8 @@
-"""Four bits with a whole step and base for each 32 columns, under one fp16 factor for each 256.
+"""Stepped int4: an integer scale and offset per 32 columns, under one fp16 factor per 256.
 
-A weight is factor * (code * step + base), and the bracket fits a byte, so a matmul adds up 256
-columns in integers. Blocks need not be centred on zero, which is why this loses less than plain
-int4 in fewer bits. native/formats.h has the layout.
+A weight is factor * (code * step + base). The bracket fits in a byte, so a matmul can sum 256
+columns in integers. Blocks need not be centred on zero, so this loses less quality than plain int4
+although it takes fewer bits. native/formats.h has the layout.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class SteppedBlocks(Blocks):
 
 @dataclass(frozen=True)
 class Stepped(Integer):
-    """For matrices whose rows are whole superblocks."""
+    """The stepped int4 encoding, for matrices whose rows are a multiple of 256 columns."""
 
     @property
     def precision(self) -> str:  # type: ignore[override]

@@ -142,7 +142,7 @@ CHANGES = {
     "more than one epsilon": with_attribute("SkipSimplifiedLayerNormalization", epsilon=0.5),
     "Tanh .* stands where": insert_tanh,
     "comes from no|stands where": lambda graph: setattr(first(graph, "Sigmoid"), "op_type", "Relu"),
-    "rope's tables": bend_the_table,
+    "RoPE tables": bend_the_table,
 }
 
 

@@ -25,7 +25,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 # Limits on a header, each several times what any model needs.
-_MOST_HEADER_BYTES, _MOST_ENTRIES, _MOST_STRINGS, _MOST_VALUES = 64 << 20, 1 << 16, 1 << 21, 1 << 40
+_MAX_HEADER_BYTES, _MAX_ENTRIES, _MAX_STRINGS, _MAX_VALUES = 64 << 20, 1 << 16, 1 << 21, 1 << 40
 _FIRST_READ = 1 << 20
 
 # Takes an offset and a byte count, and returns those bytes of the file and the file's size.
@@ -121,7 +121,7 @@ def _as_json(value: Any) -> Any:
 
 def read_header(origin: str, peek: Peek) -> Header:
     reader = _Reader(origin, peek)
-    tensor_count, key_count = reader.count(_MOST_ENTRIES, 24), reader.count(_MOST_ENTRIES, 13)
+    tensor_count, key_count = reader.count(_MAX_ENTRIES, 24), reader.count(_MAX_ENTRIES, 13)
     keys = {reader.string(): reader.value() for _ in range(key_count)}
     listed = [reader.tensor() for _ in range(tensor_count)]
     alignment = keys.get("general.alignment", 32)
@@ -154,15 +154,15 @@ class _Reader:
     def damaged(self, cause: str) -> InputError:
         return InputError(f"{self._origin} is truncated or damaged: {cause}. Fetch it again.")
 
-    def count(self, most: int, least_bytes: int) -> int:
-        if (count := self._number("Q")) > min(most, (self.size - self.position) // least_bytes):
+    def count(self, limit: int, item_bytes: int) -> int:
+        if (count := self._number("Q")) > min(limit, (self.size - self.position) // item_bytes):
             raise self.damaged(
-                f"its header counts {count:,} things where there is no room for them"
+                f"its header has a count of {count:,}, more than the file has room for"
             )
         return int(count)
 
     def string(self) -> str:
-        return self._take(self.count(_MOST_HEADER_BYTES, 1)).decode(errors="replace")
+        return self._take(self.count(_MAX_HEADER_BYTES, 1)).decode(errors="replace")
 
     def value(self) -> Any:
         if (kind := self._number("I")) == _STRING:
@@ -172,14 +172,14 @@ class _Reader:
             # The shortest decimal form restores 0.6, which fp32 stores as 0.60000002.
             return float(str(np.float32(number))) if self._code(kind) == "f" else number
         if (kind := self._number("I")) == _STRING:
-            return self._strings(self.count(_MOST_STRINGS, 8))
+            return self._strings(self.count(_MAX_STRINGS, 8))
         dtype = np.dtype("<" + self._code(kind))
-        return np.frombuffer(self._take(self.count(_MOST_STRINGS, 1) * dtype.itemsize), dtype)
+        return np.frombuffer(self._take(self.count(_MAX_STRINGS, 1) * dtype.itemsize), dtype)
 
     def tensor(self) -> TensorInfo:
         name, rank = self.string(), self._number("I")
         shape = tuple(self._number("Q") for _ in range(min(rank, 5)))[::-1]
-        if not (1 <= rank <= 4 and 0 < math.prod(shape) <= _MOST_VALUES):
+        if not (1 <= rank <= 4 and 0 < math.prod(shape) <= _MAX_VALUES):
             raise self.damaged(f"{name!r:.80} has no possible shape")
         tensor = TensorInfo(name, shape, self._number("I"), self._number("Q"))
         if tensor.type not in _FLOATS.keys() | RECORD_TYPES.keys() | CODEBOOKS.keys():
@@ -215,9 +215,9 @@ class _Reader:
         return self._reach(self.position)[self.position - count : self.position]
 
     def _reach(self, end: int) -> bytes:
-        if len(self._data) < end <= min(self.size, _MOST_HEADER_BYTES):
+        if len(self._data) < end <= min(self.size, _MAX_HEADER_BYTES):
             have = len(self._data)
-            self._data += self._peek(have, min(max(end, 4 * have), _MOST_HEADER_BYTES) - have)[0]
+            self._data += self._peek(have, min(max(end, 4 * have), _MAX_HEADER_BYTES) - have)[0]
         if len(self._data) < end:
             raise self.damaged("its header does not end")
         return self._data

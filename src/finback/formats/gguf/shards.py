@@ -1,13 +1,14 @@
-"""Which files of a folder are GGUF models, and the shards of each."""
+"""Picks a GGUF model from a folder by its quantisation, and finds the shards of a split one."""
 
 import logging
 import re
 from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 
 from finback.errors import InputError
-from finback.formats.gguf.container import Header, read_header
-from finback.formats.source import Source
+from finback.formats.gguf.container import MAGIC, Header, read_header
+from finback.formats.source import Source, peek_file
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +24,20 @@ def is_named_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_gguf_file(path: Path) -> bool:
+    """Whether a path is a GGUF file by its suffix or, like Ollama's blobs, by its first bytes."""
+    return path.is_file() and (is_named_gguf(path.name) or peek_file(path, 0, 4)[0] == MAGIC)
+
+
 def shard_names(name: str) -> list[str]:
-    """Of the model that this file belongs to."""
+    """Returns the names of all shards of the model that the file `name` belongs to."""
     if not (match := _SHARD.fullmatch(name)):
         return [name]
     return [f"{match[1]}{i + 1:05}{match[3]}" for i in range(max(1, int(match[4])))]
 
 
 def models_in(files: Collection[str]) -> list[str]:
-    """The first shard of each, whether it is there or not."""
+    """Lists the GGUF models among `files`, each by the name of its first shard."""
     named = (name for name in files if is_named_gguf(name))
     firsts = sorted({shard_names(name)[0] for name in named})
     # "imatrix" is also part of the names of models that were quantised with one.
@@ -74,7 +80,7 @@ def choose(source: Source, within: str, tag: str, *, quietly: bool = False) -> s
             + (f"It has {held}." if held else "Name it without a colon and a tag.")
         )
     if len(found if tag else models) > 1 and not quietly:
-        log.info("Of the GGUF files in %s, this is %s.", source.name, found[0])
+        log.info("%s has several GGUF files. Using %s.", source.name, found[0])
     return found[0]
 
 

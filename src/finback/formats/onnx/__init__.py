@@ -1,1 +1,1 @@
-"""ONNX folders: finding the right one, reading its settings, and lifting its weights."""
+"""Reads ONNX models: picks a variant, parses its settings, and lifts its weights (see lift.py)."""

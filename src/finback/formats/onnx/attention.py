@@ -1,4 +1,4 @@
-"""Recognising attention, in the builder's grouped-query and multi-head forms."""
+"""Recognises the GroupQueryAttention and MultiHeadAttention subgraphs of GenAI's builder."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any
 
 from finback.formats.onnx import operators
 from finback.formats.onnx.operators import Norm, Projection
-from finback.formats.onnx.plumbing import Plumbing
-from finback.formats.onnx.tables import TableReader, Tables
+from finback.formats.onnx.prober import Prober
+from finback.formats.onnx.rope_tables import RopeTables, TableReader
 from finback.formats.onnx.walker import ANY, Walker, require
 
 # The attributes that each operator may have, with the values that they may take.
@@ -18,7 +18,7 @@ _GROUPED: dict[str, Any] = {
     "do_rotary": [0, 1],
     "rotary_interleaved": [0],
     "local_window_size": ANY,
-    "sliding_window_cache": [0, 1],  # only how ONNX Runtime lays its own cache out
+    "sliding_window_cache": [0, 1],  # affects only the layout of ONNX Runtime's KV cache
     "softcap": [0],
     "smooth_softmax": [-1, 0],
 }
@@ -34,26 +34,26 @@ _ROTARY: dict[str, Any] = {
 @dataclass(frozen=True)
 class Attention:
     projections: list[Projection]  # Q, K and V
-    head_norms: list[Norm]  # of Q and K, or none
-    tables: Tables | None  # unless the layer has no rope
+    head_norms: list[Norm]  # QK-norm's two norms, if the layer has them
+    tables: RopeTables | None  # None if the layer has no RoPE
     cache: tuple[str, str, str, str]  # past keys and values, then present ones
     heads: int
-    lengths: tuple[str, ...] = ()  # the values that tell it how much of the cache is in use
+    lengths: tuple[str, ...] = ()  # the inputs that give the used length of the KV cache
     window: int = 0
 
 
 class AttentionReader:
-    def __init__(self, walker: Walker, plumbing: Plumbing) -> None:
-        self._walker, self._plumbing = walker, plumbing
-        self._tables = TableReader(walker, plumbing)
+    def __init__(self, walker: Walker, prober: Prober) -> None:
+        self._walker, self._prober = walker, prober
+        self._tables = TableReader(walker, prober)
 
     def read(self, value: str, width: int) -> Attention:
-        """`width` is that of all its heads together."""
+        """Recognises the attention that outputs `value`, which is `width` columns wide."""
         multi_head = self._walker.kind(value) == "MultiHeadAttention"
         found, scale = (self._multi_head if multi_head else self._grouped)(value, width)
         size = width / found.heads
         require(found.projections[0].weight.shape[0] == width, f"{value} has other heads")
-        require(not found.tables or found.tables.turned <= size, "rope turns more than a head")
+        require(not found.tables or found.tables.rotary_dim <= size, "RoPE is wider than a head")
         usual = not scale or math.isclose(scale, size**-0.5, rel_tol=1e-6)
         require(usual, f"{value} has the scale {scale}")
         return found
@@ -67,7 +67,7 @@ class AttentionReader:
         if not tables and walker.kind(q) == "RotaryEmbedding":
             q, k, tables = self._rotated(q, k, size, (heads, kv_heads))
         if tables:
-            self._plumbing.check_lengths(last, total, tables.context)
+            self._prober.check_lengths(last, total, tables.context)
 
         if k:
             projections, norms = _projections(walker, q, k, v, size)
@@ -82,7 +82,7 @@ class AttentionReader:
         return found, form.get("scale", 0)
 
     def _multi_head(self, value: str, width: int) -> tuple[Attention, float]:
-        walker, plumbing = self._walker, self._plumbing
+        walker, prober = self._walker, self._prober
         inputs, form, outputs = walker.take(value, "MultiHeadAttention", 8, **_MULTI_HEAD)
         q, k, v, bias, padding, mask, past_keys, past_values = inputs
         is_plain = mask and not bias and not padding
@@ -90,28 +90,31 @@ class AttentionReader:
         heads, cache = form["num_heads"], (past_keys, past_values, outputs[1], outputs[2])
         size = width // heads
         if not past_keys:
-            k, past_keys, present_keys = plumbing.trace_repeat(k, heads, size)
-            v, past_values, present_values = plumbing.trace_repeat(v, heads, size)
+            k, past_keys, present_keys = prober.trace_repeat(k, heads, size)
+            v, past_values, present_values = prober.trace_repeat(v, heads, size)
             cache = (past_keys, past_values, present_keys, present_values)
         kv_heads = operators.projection(walker, v).weight.shape[0] // size
         q, k, tables = self._rotated(q, k, size, (heads, kv_heads))
-        plumbing.check_causal(mask, tables.context)
+        prober.check_causal(mask, tables.context)
         projections, norms = _projections(walker, q, k, v, size)
         return Attention(projections, norms, tables, cache, heads), form.get("scale", 0)
 
     def _rotated(
         self, q: str, k: str, size: int, heads: tuple[int, int]
-    ) -> tuple[str, str, Tables]:
+    ) -> tuple[str, str, RopeTables]:
         found = []
         for value, count in zip((q, k), heads, strict=True):
             (x, ids, cos, sin), form, _ = self._walker.take(value, "RotaryEmbedding", 4, **_ROTARY)
             found.append((x, tables := self._tables.read(cos, sin, ids)))
-            # Unless it is told both, it takes a head to be as wide as its tables turn.
+            # Without both attributes, RotaryEmbedding assumes that its tables span a whole head.
             told = form.get("num_heads", 0), form.get("rotary_embedding_dim", 0)
-            is_whole = told in ((0, 0), (count, 0)) and tables.turned == size
-            require(is_whole or told == (count, tables.turned), f"{value} turns other heads")
+            is_whole = told in ((0, 0), (count, 0)) and tables.rotary_dim == size
+            require(
+                is_whole or told == (count, tables.rotary_dim),
+                f"{value} rotates heads of another size",
+            )
         (q, tables), (k, others) = found
-        require(tables is others, "queries and keys have different ropes")
+        require(tables is others, "queries and keys have different RoPE tables")
         return q, k, tables
 
 

@@ -1,4 +1,4 @@
-"""From a chosen variant to a checkpoint."""
+"""Reads one variant of an ONNX folder into a checkpoint."""
 
 import logging
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class _Hints(Document):
-    """What a config.json can add to a graph that leaves its sizes open."""
+    """The fields of config.json that supply the sizes which a graph leaves dynamic."""
 
     vocab_size: Count | None = None
     max_position_embeddings: Count = 4096
@@ -60,7 +60,7 @@ def read_folder(
         )
     except NotLiftable as reason:
         hints = _Hints.read(fetch_optional(text, "config.json"))
-        (config, cache), not_lifted = _outline(name, settings, graphs, hints), str(reason)
+        (config, cache), not_lifted = _minimal_config(name, settings, graphs, hints), str(reason)
         log.debug("%s is not lifted: %s.", name, not_lifted)
     size = sum(path.stat().st_size for path in paths)
     weights = Weights(tensors, fingerprint(paths))
@@ -100,7 +100,7 @@ def _settings(here: Source, variant: Variant, overlay: Mapping[str, Any] | None)
 
 
 def _graphs(here: Source, settings: Settings) -> tuple[dict[str, GraphFile], list[Path]]:
-    """The graphs, and every file of theirs, once each is known to be there and whole."""
+    """Fetches and parses the graphs. Also returns all their files, checked for completeness."""
 
     def fetched(names: list[str], user: str) -> list[Path]:
         for name in names:
@@ -136,10 +136,10 @@ def _generation(settings: Settings, name: str) -> GenerationConfig:
     return GenerationConfig(sampling, frozenset(settings.eos), search.get("max_length") or None)
 
 
-def _outline(
+def _minimal_config(
     name: str, settings: Settings, graphs: Mapping[str, GraphFile], hints: _Hints
 ) -> tuple[dict[str, Any], CacheShape]:
-    """The little that must be known of a graph that runs as it is."""
+    """Returns the minimal config and the KV cache's shape for a graph that is not lifted."""
     inputs = {n: port for graph in graphs.values() for n, port in graph.inputs.items()}
     outputs = {n: port for graph in graphs.values() for n, port in graph.outputs.items()}
     pattern, logits = settings.names["past_key_names"], outputs.get(settings.names["logits"])
@@ -168,8 +168,11 @@ def _outline(
 
 
 def _short_context(file: GraphFile) -> int | None:
-    """The length past which a graph with LongRoPE changes its frequencies, while the keys in its
-    cache keep the old ones. Only a lifted graph can use the new ones from the start."""
+    """Returns the sequence length at which a LongRoPE graph switches to its long factors.
+
+    The keys in its KV cache would keep the short factors, so the context is limited to this length.
+    A lifted graph has no such limit, since it can use the long factors from the start.
+    """
     constants = {n.output[0]: attributes(n).get("value") for n in file.graph.node if not n.input}
     for node in file.graph.node:
         limit = constants.get(node.input[-1]) if node.op_type.startswith("Greater") else None

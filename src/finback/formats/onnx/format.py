@@ -1,4 +1,4 @@
-"""ONNX folders, GenAI's among them. The onnx package is imported only once one is read."""
+"""The entry points of the ONNX format. They import the onnx package only to read a model."""
 
 from finback.formats.base import Checkpoint, Selection
 from finback.formats.onnx import variants
@@ -10,7 +10,7 @@ def holds(source: Source, selection: Selection) -> bool:
 
 
 def is_whole(source: Source, selection: Selection) -> bool:
-    """A cache knows nothing of the variants that it lacks, so one of its own must plainly suit."""
+    """Whether a cached variant suits the selection well enough not to ask the Hub for others."""
     found = variants.find_variants(source.files, selection.within)
     return any(variant.suits(selection.device, selection.precision) for variant in found)
 

@@ -1,4 +1,4 @@
-"""Reading genai_config.json."""
+"""Parses and validates the genai_config.json of ONNX Runtime GenAI."""
 
 import logging
 import re
@@ -22,23 +22,23 @@ from finback.options.foreign.genai import SEARCH_TYPES
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS = 1 << 16  # in one call
+_MAX_ROWS = 1 << 16  # tokens in one call of a graph
 
 
 def _inside(path: str) -> str:
-    """Options can name libraries to load and files to write, so none may be a path elsewhere."""
+    """Refuses a path outside the folder, since options can name libraries and files to write."""
     if leaves_folder(path):
         raise ValueError(f"is {path!r}, which leads outside the model's folder")
     return path
 
 
 _Inside = Annotated[str, AfterValidator(_inside)]
-_Size = Annotated[int, Field(ge=0, le=1 << 40)]  # 0 is GenAI's way to say none
+_Size = Annotated[int, Field(ge=0, le=1 << 40)]  # GenAI writes 0 for a size that is not set
 _LISTED = BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
 
 
 class _Section(Document, extra="allow"):
-    """A key that it does not know gets a warning."""
+    """An object in genai_config.json. Its unknown keys are kept, to be warned about."""
 
 
 class _Entries(Document, extra="allow"):
@@ -116,12 +116,12 @@ class _Stage(_HasSession):
 
 
 class _Window(_Section):
-    window_size: int | None = Field(default=None, gt=0, le=_MOST_ROWS)
+    window_size: int | None = Field(default=None, gt=0, le=_MAX_ROWS)
     alignment: Literal["left", "right"] = "right"
     slide_inputs: bool = True
     slide_key_value_cache: bool = True
     pad_value: Any = None
-    # These let GenAI keep less cache. Finback's holds every position.
+    # These two let GenAI shrink its KV cache. They are ignored, as Finback keeps every position.
     layers: Any = None
     cache_slack: Any = None
 
@@ -144,7 +144,7 @@ def _section(name: str, types: Mapping[str, Any]) -> Any:
 
 
 _Ports = _section("Ports", dict.fromkeys(PORTS, str))
-_Rows = Annotated[int, Field(ge=0, le=_MOST_ROWS)]
+_Rows = Annotated[int, Field(ge=0, le=_MAX_ROWS)]
 _Search = _section("Search", SEARCH_TYPES | {"max_length": _Size, "chunk_size": _Rows})
 
 

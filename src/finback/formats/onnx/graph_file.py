@@ -1,4 +1,4 @@
-"""An .onnx file, read without its weights, wherever they lie."""
+"""Parses an .onnx file without loading its weights, whether they are inline or external."""
 
 import math
 import mmap
@@ -28,15 +28,15 @@ _LARGE = 1024
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output."""
+    """The type and shape of one of a graph's inputs or outputs."""
 
     dtype: np.dtype[Any]
-    dims: tuple[int | None, ...]  # None where it varies
+    dims: tuple[int | None, ...]  # None for a dynamic dimension
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """An initializer, read when asked. Those of 4 bits come as the bytes that hold them."""
+    """An ONNX initializer that is read lazily. 4-bit values are returned packed in bytes."""
 
     proto: onnx.TensorProto
     folder: Path
@@ -52,7 +52,7 @@ class Tensor:
 
     @property
     def floats(self) -> Precision | None:
-        """Which of the float types it holds, if any."""
+        """The tensor's precision if it holds floats, and otherwise None."""
         return next(
             (e.precision for e in (FP32, FP16, BF16) if e.numpy_name == self.dtype.name), None
         )
@@ -64,14 +64,14 @@ class Tensor:
 
     @property
     def place(self) -> tuple[str, int] | None:
-        """The file and the offset, unless the values are in the proto itself."""
+        """The file and offset of the tensor's external data, or None if the values are inline."""
         entries = {entry.key: entry.value for entry in self.proto.external_data}
         if self.proto.data_location != onnx.TensorProto.EXTERNAL:
             return None
         return entries.get("location", ""), int(entries.get("offset", 0))
 
     def is_sound(self) -> bool:
-        """Whether its type, shape and place make sense, so that it can be read."""
+        """Whether the tensor's type, shape and offset are valid, so that it can be read."""
         try:
             if self.place is None:
                 numpy_helper.to_array(self.proto)
@@ -80,7 +80,7 @@ class Tensor:
             return False
 
     def flat(self) -> NDArray[Any]:
-        """Mapped, for as long as the result lives."""
+        """Returns the values as a flat array, which is memory-mapped if they are external."""
         if self.place is None:
             if self.proto.HasField("raw_data"):
                 return np.frombuffer(self.proto.raw_data, self.dtype)
@@ -115,7 +115,7 @@ class GraphFile:
         return any(node.op_type == "EPContext" for node in self.graph.node)
 
     def data_files(self) -> dict[str, int]:
-        """The other files that it needs, each with the least size that it can have."""
+        """Returns the graph's external data files, each with the minimum size that it must have."""
         sizes: dict[str, int] = {}
         for node in _all_nodes(self.graph):
             form = attributes(node) if node.op_type == "EPContext" else {}
@@ -143,7 +143,7 @@ class GraphFile:
 
 
 def runtime_path(path: Path) -> str:
-    """ONNX Runtime takes a path only as UTF-8, whatever the locale."""
+    """Returns a path as ONNX Runtime needs it: decoded as UTF-8, whatever the locale."""
     try:
         return os.fsencode(path).decode()
     except UnicodeError:
@@ -175,13 +175,16 @@ def _all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
-    """Protobuf would copy gigabytes of inline weights; here they become external data in place."""
+    """Parses a model, recording each large inline tensor as external data in this same file.
+
+    Protobuf's own parser would copy gigabytes of inline weights into memory.
+    """
     model = onnx.ModelProto()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for start, stop in _merge_but(model, data, 0, len(data), _GRAPH):
-            for first, last in _merge_but(model.graph, data, start, stop, _INITIALIZER):
+        for start, stop in _merge_except(model, data, 0, len(data), _GRAPH):
+            for first, last in _merge_except(model.graph, data, start, stop, _INITIALIZER):
                 tensor = model.graph.initializer.add()
-                for begin, end in _merge_but(tensor, data, first, last, _RAW_DATA):
+                for begin, end in _merge_except(tensor, data, first, last, _RAW_DATA):
                     if end - begin < _LARGE:
                         tensor.raw_data = data[begin:end]
                         continue
@@ -193,10 +196,10 @@ def _parse(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _merge_but(
+def _merge_except(
     message: Any, data: mmap.mmap, at: int, stop: int, held: int
 ) -> list[tuple[int, int]]:
-    """Parses a stretch of bytes into the message, but for one field, whose stretches it returns."""
+    """Parses data[at:stop] into `message`, except the field `held`, whose ranges it returns."""
     parts, kept = [], []
     while at < stop:
         start = at

@@ -1,7 +1,8 @@
-"""Lifting: reading a known decoder's graph back into a config and weights.
+"""Lifting: recovers a config and weights from the ONNX graph of a Llama-like decoder.
 
-The walk goes from the logits to the tokens, by edges and never by names. Anything that it does
-not account for stops it, and the graph then runs in ONNX Runtime as it is.
+A lifted model runs on Finback's own runners. The graph is walked from the logits back to the
+tokens, by its edges and never by node names. Any node that is not recognised stops the walk, and
+the graph then runs in ONNX Runtime instead.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from finback.formats.onnx import operators
 from finback.formats.onnx.attention import Attention, AttentionReader
 from finback.formats.onnx.graph_file import GraphFile
 from finback.formats.onnx.operators import Norm, Projection
-from finback.formats.onnx.plumbing import Plumbing
+from finback.formats.onnx.prober import Prober
 from finback.formats.onnx.walker import NotLiftable, Walker, require
 
 T = TypeVar("T")
@@ -35,8 +36,8 @@ def lift(file: GraphFile, names: Mapping[str, str]) -> tuple[dict[str, Any], dic
 
 
 def _lift(walker: Walker, names: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Weight]]:
-    plumbing = Plumbing(walker, names["input_ids"], names["attention_mask"], names["position_ids"])
-    attention = AttentionReader(walker, plumbing)
+    prober = Prober(walker, names["input_ids"], names["attention_mask"], names["position_ids"])
+    attention = AttentionReader(walker, prober)
     head, final = _head(walker, names["logits"])
     layers: list[_Layer] = []
     norm = final
@@ -78,7 +79,7 @@ def _head(walker: Walker, logits: str) -> tuple[Projection, Norm]:
 
 
 def _layer(walker: Walker, attention: AttentionReader, following: Norm) -> tuple[_Layer, Norm]:
-    """The layer whose result a norm reads, and the layer's own first norm."""
+    """Recognises the decoder layer before the norm `following`. Also returns its input norm."""
     residual, branch = following.terms
     down = operators.projection(walker, branch)
     silu, up_value = _factors(walker, down.x, "Mul")
@@ -106,7 +107,7 @@ def _layer(walker: Walker, attention: AttentionReader, following: Norm) -> tuple
 
 
 def _factors(walker: Walker, value: str, kind: str) -> list[str]:
-    """Those of a product, with the one that this kind of operator makes first."""
+    """Returns the two inputs of a Mul, starting with the one that a `kind` node outputs."""
     return sorted(walker.take(value, "Mul", 2)[0], key=lambda name: walker.kind(name) != kind)
 
 
@@ -121,9 +122,9 @@ def _config(layers: list[_Layer], table: Weight, epsilon: float) -> dict[str, An
     _same([outline(layer) for layer in layers], "shape of a layer")
     parts, attended = layers[0].parts, layers[0].attention
     with_rope = [layer.attention for layer in layers if layer.attention.tables]
-    tables = _same([each.tables for each in with_rope], "rope")
+    tables = _same([each.tables for each in with_rope], "RoPE")
     assert tables
-    # Lengths are checked up to the rope tables' end, so a layer without rope must share them.
+    # Length inputs are verified only in layers with RoPE, so the others must use the same inputs.
     checked = {each.lengths for each in with_rope}
     require(all(layer.attention.lengths in checked for layer in layers), "layers differ in length")
     has_rope = [int(bool(layer.attention.tables)) for layer in layers]
@@ -133,7 +134,7 @@ def _config(layers: list[_Layer], table: Weight, epsilon: float) -> dict[str, An
     family = _family(biased, bool(attended.head_norms), all(has_rope))
     windows = [layer.attention.window for layer in layers]
     windows = [window if window < tables.context else 0 for window in windows]
-    share = min((tables.turned + 0.5) / size, 1.0)  # its product with the size is rounded down
+    share = min((tables.rotary_dim + 0.5) / size, 1.0)  # so that int(share * size) is exact
     return _extended(family, share, windows) | {
         **tables.config(),
         "vocab_size": table.shape[0],
@@ -151,7 +152,7 @@ def _config(layers: list[_Layer], table: Weight, epsilon: float) -> dict[str, An
 
 
 def _family(biased: set[str], head_norms: bool, all_have_rope: bool) -> dict[str, Any]:
-    """The one whose layers have these parts."""
+    """Returns the model_type, and its bias settings, whose layers have these features."""
     qkv, mlp = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj", "down_proj"}
     if biased == qkv and all_have_rope and not head_norms:
         return {"model_type": "qwen2"}
@@ -162,17 +163,17 @@ def _family(biased: set[str], head_norms: bool, all_have_rope: bool) -> dict[str
     return {"model_type": family, "attention_bias": qkv <= biased, "mlp_bias": mlp <= biased}
 
 
-def _extended(family: dict[str, Any], turned: float, windows: list[int]) -> dict[str, Any]:
-    """With rope on only a share of each head, or with windows, which few families have."""
-    if turned == 1 and not any(windows):
+def _extended(family: dict[str, Any], rotary_share: float, windows: list[int]) -> dict[str, Any]:
+    """Adds partial RoPE or sliding windows to a config, changing its model_type if necessary."""
+    if rotary_share == 1 and not any(windows):
         return family
     window = _same(list(filter(None, windows)) or [0], "window")
-    if turned == 1 and family["model_type"] in ("qwen2", "qwen3"):
+    if rotary_share == 1 and family["model_type"] in ("qwen2", "qwen3"):
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
         return family | {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
     is_phi = family == {"model_type": "llama", "attention_bias": False, "mlp_bias": False}
-    require(is_phi and len(set(windows)) == 1, "its rope or windows are those of no known family")
-    return {"model_type": "phi3", "partial_rotary_factor": turned, "sliding_window": window}
+    require(is_phi and len(set(windows)) == 1, "no known family has its RoPE and windows")
+    return {"model_type": "phi3", "partial_rotary_factor": rotary_share, "sliding_window": window}
 
 
 def _same(values: list[T], what: str) -> T:

@@ -1,4 +1,4 @@
-"""What ONNX Runtime needs to run a folder as it is."""
+"""The graphs and settings with which ONNX Runtime runs an ONNX folder."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class CacheShape(NamedTuple):
 class OnnxModel:
     settings: Settings
     graphs: Mapping[str, GraphFile]  # by file name
-    size: int  # of all its files
+    size: int  # bytes of all its files
     variant: Variant
     cache: CacheShape
 
@@ -37,7 +37,7 @@ class OnnxModel:
 
     @cached_property
     def precision(self) -> Precision:
-        """That in which most of the weights' bytes are stored."""
+        """The precision in which most of the matmul weights' bytes are stored."""
         sizes = Counter[Precision]()
         for graph in self.graphs.values():
             for node in graph.graph.node:

@@ -1,4 +1,4 @@
-"""How GenAI runs a folder: its stages, their sessions, and the names of their ports."""
+"""The parsed genai_config.json: a folder's stages, session options and input and output names."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,18 +33,18 @@ class Stage:
     name: str
     filename: str
     session: Session = field(default_factory=Session)
-    inputs: Sequence[str] | None = None  # None binds all that the graph has
+    inputs: Sequence[str] | None = None  # None means all of the graph's
     outputs: Sequence[str] | None = None
     run_on_prompt: bool = True
     run_on_token_gen: bool = True
     is_lm_head: bool = False
-    forwarded: Mapping[str, str] = field(default_factory=dict)  # outputs kept under other names
+    forwarded: Mapping[str, str] = field(default_factory=dict)  # new names for some outputs
     reset_session: int = -1
 
 
 @dataclass(frozen=True)
 class Window:
-    """Prompts go through in calls of exactly this many tokens."""
+    """The fixed number of tokens that each prefill call of a pipeline takes."""
 
     size: int
     pads_last: bool
@@ -66,7 +66,7 @@ class Settings:
 
 
 def overlaid(document: Any, overlay: Any) -> Any:
-    """Objects merge, key by key; anything else replaces."""
+    """Merges `overlay` into a JSON document: objects key by key, other values by replacement."""
     if not (isinstance(document, dict) and isinstance(overlay, dict)):
         return overlay
     return document | {key: overlaid(document.get(key), value) for key, value in overlay.items()}

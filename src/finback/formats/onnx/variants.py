@@ -1,4 +1,4 @@
-"""Choosing among the ONNX models of a folder or a repository, by their names alone."""
+"""Chooses one of the ONNX variants in a folder or repository, by their paths alone."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS = "genai_config.json"
 
-# Words in a path, best first, and the precision that each stands for.
+# The precision that each word in a path stands for, in order of preference.
 _PRECISIONS: dict[str, Precision] = {
     "int4": "int4",
     "q4": "int4",
@@ -37,12 +37,12 @@ _DEVICES = {
 
 
 class _Fit(IntEnum):
-    """Which device a variant's name says that it is for, from the best to the worst."""
+    """How well the device in a variant's path matches the wanted device, from best to worst."""
 
     OWN = auto()
     UNNAMED = auto()
     OTHER = auto()
-    NPU = auto()  # which no other device can run
+    NPU = auto()  # compiled for an NPU, so no other device can run it
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Variant:
 
     @property
     def name(self) -> str:
-        """Relative to the source; empty for its root."""
+        """The variant's path within the source, which is empty for the source's root."""
         return "/".join((self.path.parent if self.path.name == SETTINGS else self.path).parts)
 
     @property
@@ -64,7 +64,7 @@ class Variant:
         return for_device and precision in (None, self.precision)
 
     def rank(self, device: Device) -> tuple[object, ...]:
-        """For the device, then smallest, then fastest."""
+        """Returns a sort key: the right device first, then the smallest model, then fewest bits."""
         named = self._words & set().union(*_DEVICES.values())
         if named & _DEVICES.get(device, {"cpu"}):
             fit = _Fit.OWN
@@ -88,7 +88,7 @@ class Variant:
 
 
 def find_variants(files: Collection[str], within: str) -> list[Variant]:
-    """`within` is a subfolder, a graph's file or nothing."""
+    """Lists the variants under `within`, which is a subfolder, an .onnx file or empty."""
     paths = [PurePosixPath(name) for name in files]
     if within.endswith(".onnx"):
         return [Variant(path) for path in paths if path == PurePosixPath(within)]

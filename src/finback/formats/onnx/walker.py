@@ -1,4 +1,4 @@
-"""Following a graph's edges backwards, with an account of every node that was understood."""
+"""Walks an ONNX graph backwards along its edges, recording each node that is recognised."""
 
 from collections.abc import Mapping
 from graphlib import TopologicalSorter
@@ -24,7 +24,7 @@ _CONTRIBUTED = {
 
 
 class NotLiftable(Exception):
-    """Why the graph is not a decoder that Finback knows."""
+    """Raised with the reason why a graph is not a decoder that Finback can lift."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -46,15 +46,16 @@ class Walker:
         self._understood: set[int] = set()
 
     def kind(self, value: str) -> str | None:
-        """The operator that makes a value."""
+        """Returns the op_type of the node that outputs `value`, or None if no node does."""
         return self._nodes[self._makers[value]].op_type if value in self._makers else None
 
     def take(
         self, value: str, kind: str, inputs: int, /, *, output: int | None = 0, **allowed: Any
     ) -> tuple[list[str], dict[str, Any], list[str]]:
-        """The inputs, attributes and outputs of the node that makes `value`.
+        """Recognises the `kind` node that outputs `value`: returns its inputs, attributes, outputs.
 
-        It may have so many inputs, and only the attributes named, each with one of its values.
+        The node may have at most `inputs` inputs. `allowed` maps each permitted attribute to its
+        permitted values.
         """
         require(value in self._makers, f"{value or 'an input'} comes from no {kind}")
         node = self._nodes[self._makers[value]]
@@ -92,7 +93,7 @@ class Walker:
         return tensor.flat().reshape(tensor.shape)
 
     def ancestors(self, value: str, through: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-        """The nodes of these kinds that lead to a value, in order, and what feeds them."""
+        """Returns the subgraph of `through` operators that computes `value`, and its inputs."""
         found, sources, pending = set[int](), set[str](), [value]
         while pending:
             name = pending.pop()

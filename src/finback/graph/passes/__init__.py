@@ -1,1 +1,1 @@
-"""Rewrites of a finished graph. They ask the graph, never the family."""
+"""Passes that rewrite a finished graph, the same way for every model family."""

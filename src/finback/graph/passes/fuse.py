@@ -1,6 +1,6 @@
-"""Merging neighbouring nodes, so that a pass has fewer barriers or kernel launches.
+"""Operator fusion, which saves thread barriers on a CPU and kernel launches on a GPU.
 
-A runner applies the fusions that it has kernels for. Whatever none of them takes runs as it is.
+A runner applies the fusions that it has kernels for. Nodes that none of them matches run unfused.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,17 +15,17 @@ Joinable: TypeAlias = Callable[[Sequence[Linear]], bool]
 
 @dataclass(frozen=True)
 class Projection:
-    """A linear, with what is done to its result before that leaves the kernel."""
+    """A linear layer with its fused epilogue: an optional residual add and an optional norm."""
 
     linear: Linear
     out: Value
     residual: Value | None = None
-    norm: Norm | None = None  # of `out`; the matmul that reads the norm finishes it
+    norm: Norm | None = None  # applied to `out`; the next matmul divides by the RMS
 
 
 @dataclass(frozen=True)
 class Matmul(Node):
-    """Linears of one input."""
+    """One fused matmul for linear layers that read the same input, such as Q, K and V."""
 
     projections: tuple[Projection, ...]
 
@@ -46,14 +46,16 @@ class Matmul(Node):
 
 @dataclass(frozen=True)
 class GatedMatmul(Node):
-    """The SwiGLU of two linears of one input."""
+    """The gate and up projections of an MLP, fused with their SwiGLU."""
 
     linears: tuple[Linear, Linear]  # gate, up
 
 
 @dataclass(frozen=True)
 class AddNorm(Node):
-    norm: Norm  # of the sum
+    """A residual add fused with the RMSNorm of its sum."""
+
+    norm: Norm
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -62,7 +64,7 @@ class AddNorm(Node):
 
 @dataclass(frozen=True)
 class SelectRows(Node):
-    """Writes its inputs anew with only the rows whose logits are wanted."""
+    """Compacts its inputs to the rows of the tokens whose logits are needed."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -79,7 +81,7 @@ def fuse_gates(graph: Graph, joinable: Joinable = lambda _: True) -> Graph:
 
 
 def fuse_residuals(graph: Graph) -> Graph:
-    """An addition becomes part of the linear that gives its second term."""
+    """Fuses each residual add into the linear layer that computes its second term."""
     linears = _read_once(graph)
     fused: dict[Value, Node] = {
         node.out: Matmul.of(Projection(linear, node.out, node.inputs[0]))
@@ -90,7 +92,7 @@ def fuse_residuals(graph: Graph) -> Graph:
 
 
 def group_linears(graph: Graph, joinable: Joinable = lambda _: True) -> Graph:
-    """Every linear that is left becomes a Matmul, which neighbours with one input share."""
+    """Turns the remaining linear layers into Matmuls, merging neighbours with the same input."""
     nodes: list[Node] = []
     for node in graph.nodes:
         if isinstance(node, Linear):
@@ -115,7 +117,7 @@ def fuse_add_norms(graph: Graph) -> Graph:
 
 
 def split_norms(graph: Graph) -> Graph:
-    """A norm between two matmuls becomes part of both, and is no longer one thread's work."""
+    """Folds each norm between two matmuls into them, so that no single thread has to compute it."""
     readers, nodes = graph.readers, [graph.nodes[0]]
     for node, following in zip(graph.nodes[1:], [*graph.nodes[2:], None], strict=True):
         match nodes[-1], node, following:
@@ -135,8 +137,11 @@ def split_norms(graph: Graph) -> Graph:
 
 
 def select_rows(graph: Graph) -> Graph:
-    """Past the last attention no row needs another, so a prompt skips that layer's matmuls. An MTP
-    layer reads the states of all rows."""
+    """Drops the tokens whose logits are not needed once the last attention has run.
+
+    Prefill then skips most of the last layer's matmuls. No token is dropped before the hidden
+    states that an MTP layer reads.
+    """
     nodes, states = graph.nodes, graph.outputs.get("states")
     whole = (i for i, node in enumerate(nodes) if node.needs_all_rows or states in node.outputs)
     cut = 1 + max(whole, default=0)
@@ -147,13 +152,13 @@ def select_rows(graph: Graph) -> Graph:
 
 
 def _read_once(graph: Graph) -> dict[Value, Linear]:
-    """The linears whose result need never be written, if their one reader takes them in."""
+    """Returns the linear layers whose output has only one use, and so can be fused into it."""
     readers = graph.readers
     return {node.out: node for node in graph.of_kind(Linear) if readers[node.out] == 1}
 
 
 def _with_fused(graph: Graph, fused: Mapping[Value, Node]) -> Graph:
-    """Each stands where the node with its output stood, and its linears go."""
+    """Replaces nodes by the `fused` nodes with the same outputs, and removes absorbed linears."""
     inside = (node for node in fused.values() if isinstance(node, Matmul | GatedMatmul))
     gone = {linear.out for node in inside for linear in node.linears}
     return graph.with_nodes(fused.get(n.out, n) for n in graph.nodes if n.out not in gone)

@@ -1,8 +1,8 @@
-"""Choosing each layer's type of KV cache.
+"""Chooses the dtype of each layer's KV cache.
 
-Eight bits are too few for a key channel in the hundreds, as Qwen2's biases and Qwen3's norms make
-some. Such layers stay at 16 bits. That is decided from the weights alone, and a token's scale is
-its own, so no request can affect another.
+Qwen2's biases and Qwen3's QK-norm create outlier key channels in the hundreds, for which 8 bits are
+too few, so such layers stay at 16 bits. That is decided from the weights alone, and each token has
+its own scale, so no request can affect another.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,22 +17,22 @@ from finback.graph.ops import Attention, Cached, Linear, Node, Norm, Param, Valu
 from finback.quant.encoding import Floats
 
 _FP8_ROUNDING = 0.027  # e4m3's relative error, as a root mean square
-_INT8_ROUNDING = 1 / 127 / 12**0.5  # the same, relative to the largest channel
-_TYPICAL = 2.0  # the size of a query's or key's channel, before its bias
-_TOLERATED = 0.25  # error in a score
+_INT8_ROUNDING = 1 / 127 / 12**0.5  # int8's RMS error, relative to the largest channel
+_TYPICAL = 2.0  # the assumed magnitude of a query or key channel before its bias
+_TOLERATED = 0.25  # the largest acceptable error in an attention logit
 
 ReadVector = Callable[[Param], Floats]
 
 
 def with_int16_cache(graph: Graph) -> Graph:
-    """Latent attention keeps its floats, since one cached row is both its key and its value."""
+    """Gives attention layers an int16 KV cache. MLA keeps floats: its latent is key and value."""
     return graph.rewritten(
         lambda node: replace(node, dtype="int16") if isinstance(node, Attention) else node
     )
 
 
 def with_8_bit_cache(graph: Graph, dtype: Literal["fp8", "int8"], weights: Weights | None) -> Graph:
-    """Without weights, as if every layer could have it."""
+    """Gives an 8-bit KV cache to each layer that tolerates it, or to all if `weights` is None."""
     makers = {node.out: node for node in graph.nodes}
 
     def read(param: Param) -> Floats:
@@ -50,10 +50,11 @@ def with_8_bit_cache(graph: Graph, dtype: Literal["fp8", "int8"], weights: Weigh
 
 
 def key_factors(node: Attention, makers: Mapping[Value, Node], read: ReadVector) -> Floats:
-    """What an integer cache multiplies each channel of its keys by, and divides its queries by.
+    """Returns the factors by which an integer KV cache multiplies keys and divides queries.
 
-    A huge channel would otherwise set the scale of its whole key. These powers of two make keys
-    and queries equally large in each channel, which gives their product the least rounding error.
+    An outlier channel would otherwise set the scale of its whole key. As in SmoothQuant, these
+    powers of two make keys and queries equally large in each channel, which minimises the rounding
+    error of their product.
     """
     factors, pairs = _balancing(*_sizes(node, makers, read)), len(node.rope.frequencies)
     return np.concatenate([factors[:, :pairs], factors], axis=1).ravel()
@@ -89,18 +90,20 @@ def _balancing(q: Floats, k: Floats) -> Floats:
 def _sizes(
     node: Attention, makers: Mapping[Value, Node], read: ReadVector
 ) -> tuple[Floats, Floats]:
-    """Those of the queries, as [KV head, head, pair], and of the keys, as [KV head, pair]."""
+    """Returns expected magnitudes: of queries [KV head, head, pair] and keys [KV head, pair]."""
     q, k = (_pair_sizes(makers[x], node, read) for x in node.inputs[:2])
     return q.reshape(node.kv_heads, -1, q.shape[1]), k
 
 
 def _pair_sizes(maker: Node, attention: Attention, read: ReadVector) -> Floats:
-    """For each head, the expected length of each pair of channels that rope turns together.
-    A channel that it leaves is scaled to add as much error by itself."""
+    """Returns, for each head, the expected norm of each pair of channels that RoPE rotates.
+
+    A channel that RoPE leaves alone is scaled so that it counts for the right share of the error.
+    """
     sizes = np.full(maker.out.width, _TYPICAL, np.float32)
     if param := _sizing_param(maker):
         values = np.resize(np.abs(read(param)), len(sizes))
         sizes = values if isinstance(maker, Norm) else sizes + values
     heads, pairs = sizes.reshape(-1, attention.head_size), len(attention.rope.frequencies)
-    turned = np.hypot(heads[:, :pairs], heads[:, pairs : 2 * pairs])
-    return np.concatenate([turned, heads[:, 2 * pairs :] * 2**0.25], axis=1)
+    rotated = np.hypot(heads[:, :pairs], heads[:, pairs : 2 * pairs])
+    return np.concatenate([rotated, heads[:, 2 * pairs :] * 2**0.25], axis=1)

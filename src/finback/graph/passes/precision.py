@@ -1,4 +1,4 @@
-"""Choosing an encoding for each weight of a finished graph."""
+"""Assigns an encoding, such as int4, FP8 or bf16, to each weight of a graph."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -19,12 +19,12 @@ from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import SmallFloat
 from finback.quant.stepped import STEPPED, SUPERBLOCK
 
-PORTABLE_BITS = (4, 8)  # what MatMulNBits and the GPU kernels hold
+PORTABLE_BITS = (4, 8)  # the integer widths of MatMulNBits and of the GPU kernels
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What -p and the quantiser's options ask for."""
+    """The weight encoding and the quantiser that -p and its related options select."""
 
     encoding: Encoding = INT4
     quantizer: Quantizer = "search"
@@ -54,7 +54,7 @@ class Recipe:
 
     @classmethod
     def chosen(cls, options: ModelOptions) -> Self | None:
-        """None where the user has left it all to the runner."""
+        """Returns the recipe that the options ask for, or None if they leave it to the runner."""
         recipe = cls.of(options)
         return recipe if options.precision or options.quantizer or recipe != cls.usual() else None
 
@@ -67,8 +67,11 @@ class Recipe:
 
 
 def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTABLE_BITS) -> Graph:
-    """rtn treats all matrices alike, as published folders do. The others give some more bits, of
-    the `widths` that the runner has."""
+    """Assigns the recipe's encoding to the weights, with more bits for the sensitive ones.
+
+    `widths` are the integer widths that the runner supports. The rtn quantiser gives all matrices
+    the same width, as published ONNX folders do.
+    """
     encoding = table = sensitive = finer = outgoing = recipe.encoding
     if recipe.quantizer == "lookup":
         encoding = outgoing = LOOKUP
@@ -80,7 +83,7 @@ def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTA
             finer, least = INT8, 4 if encoding.bits < 4 else 6
             wider = min(bits for bits in widths if bits >= least)
             sensitive = Integer(wider) if recipe.calibrates else INT8
-            # What goes into the residual stream or the logits is worth a fourth bit.
+            # Matrices that write to the residual stream or the logits get at least 4 bits.
             outgoing = INT4 if encoding.bits < 4 else encoding
     logits = graph.outputs.get("logits")
     outputs = {logits, *(value for node in graph.of_kind(Add) for value in node.inputs)}
@@ -100,9 +103,9 @@ def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTA
 def with_small_floats(
     graph: Graph, stored: Callable[[str], Encoding | None], kept: type[SmallFloat]
 ) -> Graph:
-    """Matrices that are stored in a `kept` encoding stay so.
+    """Keeps the FP8 or MXFP4 matrices whose stored encoding is a `kept` in that encoding.
 
-    Not latent attention's, half of which is used transposed, across its blocks.
+    MLA's up-projection is excluded, since its key half is used transposed, across its blocks.
     """
 
     def keep(param: Param) -> Encoding:
@@ -118,7 +121,7 @@ def with_small_floats(
 
 
 def with_stepped_int4(graph: Graph) -> Graph:
-    """Each int4 linear whose rows are whole superblocks takes the stepped encoding."""
+    """Uses stepped int4 for each int4 linear layer whose rows are a multiple of 256 columns."""
 
     def choose(node: Node) -> Node:
         if not isinstance(node, Linear) or node.weight.encoding != INT4:
@@ -138,7 +141,7 @@ def small_floats_in(graph: Graph) -> list[str]:
 
 
 def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
-    """Each matrix keeps its encoding, so nothing is rounded again."""
+    """Gives each matrix the encoding that it is stored in, so that nothing is requantised."""
 
     def choose(node: Node) -> Node:
         if isinstance(node, LatentAttention):
@@ -146,7 +149,7 @@ def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
             node = replace(node, halves=(keys, values))
         if not isinstance(node, Embed):
             return _with_matrices(node, lambda param: stored(param.name) or FP32)
-        # A table is floats, records or plain int8, and fp32 holds any other form exactly.
+        # Embedding lookups support floats, GGUF types and plain int8. fp32 holds any other exactly.
         own = stored(node.table.name) or FP32
         fits = own == INT8 or not own.quantized or isinstance(own, RecordType)
         return replace(node, table=_encoded(node.table, own if fits else FP32))
@@ -155,7 +158,7 @@ def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
 
 
 def without_records(graph: Graph) -> Graph:
-    """For a runner with no kernels for them: the same codes where it can hold those, else int8."""
+    """Replaces GGUF types, for a runner that lacks them, by an exact equivalent or else int8."""
 
     def plain(param: Param) -> Param:
         if not isinstance(param.encoding, RecordType):
@@ -168,7 +171,7 @@ def without_records(graph: Graph) -> Graph:
 
 
 def with_one_output_layer(graph: Graph) -> Graph:
-    """Only its finer copy. On a GPU, finding the best rows costs as much as the bytes it saves."""
+    """Keeps only the output layer's 8-bit copy. On a GPU, rescoring costs what it saves."""
 
     def choose(node: Node) -> Node:
         if isinstance(node, Linear) and node.finer:
@@ -179,7 +182,7 @@ def with_one_output_layer(graph: Graph) -> Graph:
 
 
 def with_float_latents(graph: Graph, floats: Encoding) -> Graph:
-    """For a runner that holds latent attention's matrix in floats, where rounding saves nothing."""
+    """Leaves MLA's up-projection unquantised, for a runner that holds it in floats anyway."""
 
     def choose(node: Node) -> Node:
         if isinstance(node, LatentAttention):
@@ -190,8 +193,10 @@ def with_float_latents(graph: Graph, floats: Encoding) -> Graph:
 
 
 def float_encoding(graph: Graph) -> Encoding:
-    """That of activations and the cache. FP8 and MXFP4 matrices have no say: they keep their
-    encoding at any precision."""
+    """Returns the float type of the activations and the KV cache.
+
+    FP8 and MXFP4 matrices do not count, since they keep their encoding at any precision.
+    """
     if kv_bytes(graph) == 4:
         return FP32
     matrices = (node.weight.encoding for node in graph.of_kind(Linear))
@@ -201,7 +206,7 @@ def float_encoding(graph: Graph) -> Encoding:
 
 
 def main_encoding(graph: Graph) -> Encoding:
-    """The commonest among the linears."""
+    """Returns the most common encoding among the graph's linear layers."""
     return Counter(node.weight.encoding for node in graph.of_kind(Linear)).most_common(1)[0][0]
 
 

@@ -1,6 +1,6 @@
-"""Linears whose columns are scaled and rotated before they are rounded; quant/imatrix.py says why.
+"""Rewrites linear layers to use scaled, Hadamard-rotated weights. quant/imatrix.py explains why.
 
-Their tensors are derived from the checkpoint's, and loading/calibration/weighting.py provides them.
+loading/calibration/weighting.py derives their tensors from the checkpoint's.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from finback.quant.integer import Integer
 
 @dataclass(frozen=True)
 class RotatedLinear(Linear):
-    factors: Param = field(kw_only=True)  # for its input, and so the same for all that read that
+    factors: Param = field(kw_only=True)  # scales the input, so layers with one input share it
 
 
 def rotated_linear(node: Linear) -> RotatedLinear:
@@ -29,6 +29,6 @@ def integer_linears(graph: Graph) -> list[Linear]:
 
 
 def rotated(graph: Graph) -> Graph:
-    """Every linear that is quantised must have integer weights."""
+    """Replaces each linear layer that has integer weights by its rotated form."""
     changed = {node.out: rotated_linear(node) for node in integer_linears(graph)}
     return graph.rewritten(lambda node: changed.get(node.out, node))

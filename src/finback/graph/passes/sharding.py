@@ -1,9 +1,9 @@
-"""One rank's share of a graph.
+"""Shards a graph for one rank, under tensor parallelism or expert parallelism.
 
-Under tensor parallelism heads and the MLPs' columns are split, so each block of a layer ends in a
-partial sum and one all-reduce, and the embedding and the output layer are split by token. Under
-expert parallelism a rank has some whole experts instead of a part of each. With attention by data
-as well, it has all else whole. Experts with biases always stay whole, so that a bias is added once.
+Tensor parallelism splits attention heads and MLP columns, so each attention and MLP ends in an all-
+reduce. The embedding and the output layer are split by vocabulary. Under expert parallelism a rank
+holds some whole experts instead of a slice of each. With data-parallel attention it holds
+everything else whole too. Experts with biases are never sliced, so that each bias is added once.
 """
 
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Parallelism:
 
     ranks: int = 1
     whole_experts: bool = False
-    all_to_all: ops.AllToAll | None = None  # if each rank has its own rows
+    all_to_all: ops.AllToAll | None = None  # set if each rank has its own requests (DP attention)
 
     @classmethod
     def of(cls, options: LoadOptions) -> Self:
@@ -39,7 +39,7 @@ class Parallelism:
         )
 
     def name(self, rank: int) -> str:
-        """For the files that are made of a rank's share."""
+        """Returns the suffix that names the cache files of one rank's shard."""
         kind = "dp" if self.all_to_all else "ep" if self.whole_experts else "tp"
         return f"-{kind}{rank}of{self.ranks}" if self.ranks > 1 else ""
 
@@ -98,8 +98,10 @@ class _Shard:
         )
 
     def _split_values(self, graph: Graph) -> dict[Value, range]:
-        """The columns that this rank has of each value that is split. Found backwards, from the
-        operations that work column by column or head by head."""
+        """Returns this rank's range of columns for each value that is split.
+
+        The ranges are propagated backwards from operations that work per head or per column.
+        """
         columns: dict[Value, range] = {}
         for node in reversed(graph.nodes):
             if isinstance(node, ops.Attention):
@@ -112,7 +114,7 @@ class _Shard:
             elif isinstance(node, ops.SwiGLU):
                 for value in (*node.inputs, node.out):
                     columns[value] = self._share(value, value.width)
-            elif node.out in columns and not isinstance(node, ops.Linear):  # a norm of each head
+            elif node.out in columns and not isinstance(node, ops.Linear):  # QK-norm
                 columns[node.inputs[0]] = columns[node.out]
         return columns
 
@@ -123,7 +125,7 @@ class _Shard:
         return range(first * size, (first + max(1, units // self._ranks)) * size)
 
     def _tokens(self, count: int) -> range:
-        """The last rank may have fewer."""
+        """Returns this rank's range of the vocabulary. The last rank's may be shorter."""
         size = -(-count // self._ranks)
         if size * (self._ranks - 1) >= count:
             raise _UnevenError(f"its {count} tokens")

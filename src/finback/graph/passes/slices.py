@@ -1,4 +1,4 @@
-"""A rank's share of each tensor, as weights of their own."""
+"""Cuts a rank's shard out of each weight of a sharded graph."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from finback.quant.integer import Blocks
 
 
 def sliced(weights: Weights, graph: Graph) -> Weights:
-    """Under the same names, so that a runner need not know that it has only a share."""
+    """Replaces each sharded tensor by this rank's shard, under the same name."""
     params = (param for node in graph.nodes for param in node.params)
     shares = {param.name: _share(weights[param.name], param) for param in params if param.part}
     return replace(weights, tensors={**weights.tensors, **shares})
@@ -34,7 +34,7 @@ def _share(weight: Weight, param: Param) -> Weight:
 
 @dataclass(frozen=True)
 class _Columns:
-    """Of a weight that can be read only in whole rows."""
+    """A range of columns of a weight that can be read only in whole rows."""
 
     whole: Weight
     shape: tuple[int, ...]

@@ -1,1 +1,1 @@
-"""Running a model a block at a time, to gather what a quantiser needs to know of its inputs."""
+"""Calibration: runs a model one block at a time to collect activation statistics."""

@@ -1,4 +1,4 @@
-"""Weights quantised by GPTQ. They take minutes to make, so they are kept on disk."""
+"""Runs GPTQ over a whole model. That takes minutes, so the result is cached on disk."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -20,11 +20,11 @@ from finback.quant.integer import Blocks
 
 Sequences = Sequence[Sequence[int]]
 
-_SHRINKAGE = 2  # with 1,024 tokens, SmolLM2-135M loses half as much as without
+_SHRINKAGE = 2  # halves SmolLM2-135M's quality loss when it calibrates on 1,024 tokens
 
 
 def targets_of(graph: Graph, encoding: Encoding) -> dict[Value, Linear]:
-    """The layers' linears that are below 8 bits or in `encoding`."""
+    """Returns the linear layers that GPTQ quantises: those below 8 bits or in `encoding`."""
     linears = (node for each in sections.sections(graph) for node in integer_linears(each))
     return {
         n.out: n for n in linears if n.weight.encoding.bits < 8 or n.weight.encoding == encoding
@@ -40,7 +40,7 @@ def calibrated_weights(
     text_identity: str,
     threads: int,
 ) -> Weights:
-    """`weights`, with GPTQ's for the targets. Where those have rotated forms, it is for those."""
+    """Returns `weights` with each target, or its rotated form, replaced by GPTQ's result."""
     targets: dict[Value, Param] = {}
     for out, node in targets_of(graph, encoding).items():
         own = rotated_linear(node).weight
@@ -58,7 +58,7 @@ def calibrated_weights(
 def _quantize(
     graph: Graph, targets: Mapping[Value, Param], weights: Weights, text: Sequences, threads: int
 ) -> Iterator[Blocks]:
-    """Only one block's weights and inputs are in memory at a time."""
+    """Yields each target's GPTQ result, holding only one block's weights and inputs in memory."""
     lengths = [len(sequence) for sequence in text]
     x = sections.embed(graph, weights, [token for sequence in text for token in sequence])
     with threadpool_limits(threads):

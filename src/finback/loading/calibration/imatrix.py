@@ -1,4 +1,4 @@
-"""The moments of each linear's input, from one pass over a built-in text. They are kept on disk."""
+"""Measures and caches the imatrix: the mean and variance of each linear layer's input channels."""
 
 import hashlib
 import threading
@@ -25,7 +25,7 @@ from finback.quant.imatrix import Moments
 from finback.tokenizer.tokenizer import Tokenizer
 
 _SAMPLE = Path(__file__).with_name("sample.txt")  # model-written: a question, a thought, an answer
-_MOST_TOKENS = 640
+_MAX_TOKENS = 640
 
 Imatrix: TypeAlias = Callable[[Value], Moments]
 
@@ -35,7 +35,10 @@ def identity() -> str:
 
 
 def lazy_imatrix(checkpoint: Checkpoint, graph: Graph, weights: Weights, threads: int) -> Imatrix:
-    """Nothing is computed or read until the first call, which a packed copy never makes."""
+    """Returns the imatrix as a function that calibrates on its first call.
+
+    A model that loads from its packed copy never calls it, and so skips calibration.
+    """
     lock = threading.Lock()
 
     @cache
@@ -63,7 +66,7 @@ def _inputs(block: Graph) -> list[Value]:
 def _measure(
     checkpoint: Checkpoint, graph: Graph, blocks: Sequence[Graph], weights: Weights, threads: int
 ) -> Iterator[Bytes]:
-    """Only one block's weights are in memory at a time."""
+    """Yields the moments of each block's inputs, holding only one block's weights in memory."""
     tokens, floats = _tokens(checkpoint), weights.widest_float
     x = sections.embed(graph, weights, tokens)
     for block in blocks:
@@ -81,7 +84,7 @@ def _measure(
 
 
 def _tokens(checkpoint: Checkpoint) -> list[int]:
-    """Not through the chat template, which may hold today's date and so change the result."""
+    """Tokenises the built-in sample without the chat template, which may insert today's date."""
     tokenizer, config = Tokenizer(checkpoint.tokenizer), read_config(checkpoint)
     question, thought, answer = read_text(_SAMPLE).split("\n---\n")
     end = [] if tokenizer.eos is None else [tokenizer.eos]
@@ -89,5 +92,5 @@ def _tokens(checkpoint: Checkpoint) -> list[int]:
     opening = tokenizer.encode_prompt("") or end
     tokens = [*opening, *tokenizer.encode(question), *end, *tokenizer.encode(reply), *end]
     return [token for token in tokens if token < config.vocab_size][
-        : min(_MOST_TOKENS, config.context)
+        : min(_MAX_TOKENS, config.context)
     ]

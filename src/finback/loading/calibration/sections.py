@@ -1,4 +1,4 @@
-"""A graph's residual blocks, each run alone over all the calibration text."""
+"""Splits a graph into its attention and MLP blocks, and runs one block over calibration text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from finback.runners.native.packed import pack_in_memory
 
 
 def sections(graph: Graph) -> Iterator[Graph]:
-    """Attention and MLP blocks in turn. Each outputs its result and what its linears read."""
+    """Yields each attention or MLP block as a graph that also outputs its linear layers' inputs."""
     x, nodes, live = graph.nodes[0].out, list[Node](), {graph.nodes[0].out}
     for node, dead in zip(graph.nodes[1:], graph.last_reads()[1:], strict=True):
         nodes.append(node)
@@ -30,7 +30,7 @@ def sections(graph: Graph) -> Iterator[Graph]:
 
 
 def last_section(graph: Graph) -> Graph:
-    """From the last block's result to what the output layer reads."""
+    """Returns the graph from the last block's output to the output layer's input."""
     cut = max(index for index, node in enumerate(graph.nodes) if isinstance(node, Add))
     [read] = graph.head.inputs
     nodes = (Input(graph.nodes[cut].out, ()), *graph.nodes[cut + 1 : -1])
@@ -51,8 +51,10 @@ def run(
     threads: int,
     floats: Encoding = FP32,
 ) -> dict[Value, Floats]:
-    """The section's outputs in fp32, for sequences of these lengths whose rows are in `x`.
-    Its matrices and its KV cache are held in floats, the matrices as `floats`."""
+    """Runs a section unquantised, with its matrices in `floats`, and returns its fp32 outputs.
+
+    `x` holds the input rows of consecutive sequences with these `lengths`.
+    """
     exact = with_precision(section, Recipe(floats)).rewritten(
         lambda node: replace(node, dtype=None) if isinstance(node, Cached) else node
     )

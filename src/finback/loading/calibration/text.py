@@ -1,4 +1,4 @@
-"""Text for GPTQ to calibrate on, written by the model itself."""
+"""Has a model generate its own calibration text for GPTQ."""
 
 import itertools
 from functools import partial
@@ -17,7 +17,7 @@ from finback.loading.runners import start_engine
 from finback.options.loading import LoadOptions
 from finback.options.sampling import SamplingParams
 
-# A little of everything.
+# The topics and languages vary, so that calibration favours none.
 _QUESTIONS = (
     "A tank fills in 6 hours and drains in 9. How long does it take to fill with the drain open?",
     "Write a Python function that merges overlapping intervals, and explain it.",
@@ -40,7 +40,7 @@ _STREAMS = 16
 
 
 def own_text(model: Model, threads: int) -> list[list[int]]:
-    """Questions and the model's replies, sampled at temperature 1 from its plain int4 form."""
+    """Returns token sequences of questions and the int4 model's replies at temperature 1."""
     wanted, window = model.options.calibration_tokens, min(WINDOW, model.context)
     options = LoadOptions(
         precision="int4",

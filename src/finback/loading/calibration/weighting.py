@@ -1,4 +1,4 @@
-"""Weights that are quantised by an imatrix as they are read."""
+"""Lazy weights that are quantised with an imatrix as they are read."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -21,8 +21,11 @@ from finback.quant.quantize import search
 def with_rotations(
     weights: Weights, graph: Graph, imatrix: Imatrix, replaced: Collection[Value] = ()
 ) -> Weights:
-    """Adds the tensors of `rotated(graph)`. A bias takes off its matrix's mean error, except in
-    the linears whose matrices will be `replaced` by another quantiser's."""
+    """Adds the rotated matrices, biases and input factors that `rotated(graph)` names.
+
+    Each bias also corrects its matrix's mean rounding error, except in the `replaced` layers, whose
+    matrices another quantiser will produce.
+    """
     rotation_of = cache(lambda value: Rotation(imatrix(value)))
     tensors: dict[str, Weight] = {}
     for node in integer_linears(graph):
@@ -37,8 +40,11 @@ def with_rotations(
 
 
 def with_importance(weights: Weights, graph: Graph, imatrix: Imatrix) -> Weights:
-    """What a runner with no rotation can have: each block's scale is chosen by its columns'
-    importance, and columns that read a norm are scaled, with the inverse folded into that norm."""
+    """Applies the imatrix for a runner that cannot rotate its activations.
+
+    Each block's scale minimises the error weighted by its columns' importance. As in AWQ, the
+    columns of a matrix that follows a norm are scaled, and the inverse is folded into that norm.
+    """
     linears = [node for node in integer_linears(graph) if node is not graph.head]
     read = Counter(node.inputs[0] for node in linears)
     readers, tensors = graph.readers, dict[str, Weight]()
@@ -73,7 +79,7 @@ class RotatedMatrix:
         return rounded
 
     def mean_errors(self) -> Floats:
-        """Noted as the rows were read, so that they need not be rounded twice."""
+        """Returns each row's mean output error, quantising only the rows that were not yet read."""
         for start, stop in slabs(self.shape):
             if np.isnan(self._errors[start:stop]).any():
                 self.rows(start, stop)

@@ -1,7 +1,7 @@
-"""The nodes that only move data: lengths, masks and repeated heads.
+"""Verifies the subgraphs that compute lengths, positions, the mask and GQA's repeated heads.
 
-Each builder spells these differently, so they are not matched node by node. They may use only a
-few operators, and must give what a causal decoder needs when tried, up to the longest context.
+Each exporter writes these differently, so they are not matched node by node. Instead they may use
+only a few operators, and are evaluated on probe inputs up to the longest context.
 """
 
 from collections.abc import Iterator
@@ -18,40 +18,40 @@ _MASKS = _MOVES | _SHAPES | {"Add", "Cast", "Less", "Range", "ReduceSum", "Sub",
 _MASKS |= {"Greater", "GreaterOrEqual", "ReduceMax"}
 
 
-class Plumbing:
+class Prober:
     def __init__(self, walker: Walker, tokens: str, mask: str, positions: str) -> None:
         self._walker, self._names = walker, (tokens, mask, positions)
         self._checked: set[str] = set()
 
     def check_lengths(self, last: str, total: str, context: int) -> None:
         for name, less in ((last, 1), (total, 0)):
-            for _, length, got in self._tried(name, context):
+            for _, length, got in self._probe(name, context):
                 require(got.size == 1 and got.item() == length - less, f"{name} is not the length")
 
     def shift(self, positions: str, length: int) -> int:
-        """What is added to the positions of so long a sequence."""
+        """Returns the offset that the graph adds to positions in a sequence of `length` tokens."""
         return int(self._value(positions, 1, length).item()) - (length - 1)
 
     def check_positions(self, name: str, context: int, shift: int) -> None:
-        """They are shifted in a sequence of more than `shift` tokens."""
-        for rows, length, got in self._tried(name, context, shift):
+        """Checks that `name` holds positions, offset by `shift` once a sequence exceeds that."""
+        for rows, length, got in self._probe(name, context, shift):
             wanted = np.arange(length - rows, length)[None] + shift * (length > shift)
             require(np.array_equal(got, wanted), f"{name} is not the positions")
 
     def check_longer(self, name: str, than: int, context: int) -> None:
-        for _, length, got in self._tried(name, context, than):
+        for _, length, got in self._probe(name, context, than):
             is_right = got.size == 1 and got.item() == (length > than)
             require(is_right, f"{name} does not tell long sequences from short ones")
 
     def check_causal(self, name: str, context: int) -> None:
-        for rows, length, got in self._tried(name, context):
+        for rows, length, got in self._probe(name, context):
             visible = np.tri(rows, length, length - rows, dtype=bool)
             fits = got.shape[-2:] == visible.shape
             is_causal = fits and np.where(visible, got == 0, got < -1e4).all()
             require(is_causal, f"{name} is not a causal mask")
 
     def trace_repeat(self, name: str, heads: int, size: int) -> tuple[str, str, str]:
-        """From repeated heads back to the new keys or values, the past ones and the present."""
+        """Verifies GQA's repetition of KV heads, and returns its new, past and present tensors."""
         nodes, sources = self._walker.ancestors(name, _MOVES | _SHAPES)
         inputs, outputs = self._walker.file.inputs, self._walker.file.outputs
         sources -= self._walker.file.initializers.keys()
@@ -72,15 +72,17 @@ class Plumbing:
             require(same, otherwise)
         return new, past, present
 
-    def _tried(
+    def _probe(
         self, name: str, context: int, edge: int = 0
     ) -> Iterator[tuple[int, int, NDArray[Any]]]:
-        """What a value is for some numbers of new tokens and of all, also on both sides of an
-        `edge`; nothing if it is known."""
+        """Yields (new tokens, total length, value of `name`) for each probe input.
+
+        Lengths on both sides of `edge` are included. A value that was probed before yields nothing.
+        """
         if name in self._checked:
             return
         self._checked.add(name)
-        # Never several tokens after a past: the builder's own mask fails on that.
+        # No probe has several new tokens after cached ones: GenAI's own mask is wrong for that.
         sizes = [(5, 5), (67, 67), (1, 7), (1, context)] + [(1, edge), (1, edge + 1)] * bool(edge)
         for rows, length in sizes:
             yield rows, length, self._value(name, rows, length)

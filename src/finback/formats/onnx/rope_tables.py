@@ -1,7 +1,7 @@
-"""Recovering rope's frequencies from its tables.
+"""Recovers RoPE's frequencies from the cosine and sine tables of an ONNX graph.
 
-LongRoPE has two pairs of them, for short sequences and for long ones. An If picks one, or else they
-lie end to end and a long sequence's positions are shifted into the second.
+LongRoPE has one pair of tables for short sequences and one for long ones. Either an If node picks a
+pair, or the pairs are concatenated and a long sequence's positions are offset into the second.
 """
 
 import math
@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from finback.formats.base import slabs
 from finback.formats.onnx.graph_file import Tensor, attributes
-from finback.formats.onnx.plumbing import Plumbing
+from finback.formats.onnx.operators import float_encoding
+from finback.formats.onnx.prober import Prober
 from finback.formats.onnx.walker import ANY, Walker, require
-from finback.formats.onnx.weights import float_encoding
 
-_STEPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}  # between numbers near 1
-_THETA = 1e4  # any would do, since LongRoPE has a factor for each frequency
+_STEPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}  # machine epsilon
+_THETA = 1e4  # any base works, since LongRoPE has a factor for each frequency
 
 
 class _Pair(NamedTuple):
@@ -28,8 +28,8 @@ class _Pair(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tables:
-    short: _Pair | None  # for sequences that it has enough rows for
+class RopeTables:
+    short: _Pair | None  # LongRoPE's tables for short sequences
     long: _Pair
 
     @property
@@ -37,18 +37,18 @@ class Tables:
         return len(self.long.rows)
 
     @property
-    def turned(self) -> int:
+    def rotary_dim(self) -> int:
         return 2 * self.long.cos.shape[1]
 
     def config(self) -> dict[str, Any]:
-        """The settings that give these tables, every entry of which is checked."""
+        """Returns the config fields that reproduce these tables, after checking every entry."""
         long, gain = _fit(self.long)
         if self.short is None:
             rope = {"rope_type": "explicit", "frequencies": long.tolist()}
             return {"rope_parameters": rope | {"attention_factor": gain}}
         short, short_gain = _fit(self.short)
         is_longrope = short_gain == gain and min(*short, *long) > 0
-        require(is_longrope, "rope's two pairs of tables are not LongRoPE's")
+        require(is_longrope, "the two pairs of RoPE tables are not LongRoPE's")
         plain = _THETA ** -(np.arange(len(long)) / len(long))
         factors = {"short_factor": (plain / short).tolist(), "long_factor": (plain / long).tolist()}
         return {
@@ -59,62 +59,64 @@ class Tables:
 
 
 class TableReader:
-    """Layers that share their tables get the same object."""
+    """Reads each layer's RoPE tables, returning one object for layers that share them."""
 
-    def __init__(self, walker: Walker, plumbing: Plumbing) -> None:
-        self._walker, self._plumbing = walker, plumbing
-        self._found: dict[tuple[str, str, str], Tables] = {}
+    def __init__(self, walker: Walker, prober: Prober) -> None:
+        self._walker, self._prober = walker, prober
+        self._found: dict[tuple[str, str, str], RopeTables] = {}
 
-    def read(self, cos: str, sin: str, positions: str = "") -> Tables:
-        """Without `positions`, attention counts them itself."""
+    def read(self, cos: str, sin: str, positions: str = "") -> RopeTables:
+        """Reads a pair of tables. `positions` is empty if the attention node computes them."""
         if (key := (cos, sin, positions)) not in self._found:
             is_picked = self._walker.kind(cos) == "If"
             tables = self._picked(cos, sin) if is_picked else self._stored(cos, sin, positions)
             if positions:
-                self._plumbing.check_positions(positions, tables.context, tables.long.rows.start)
+                self._prober.check_positions(positions, tables.context, tables.long.rows.start)
             self._found[key] = tables
         return self._found[key]
 
-    def _stored(self, cos: str, sin: str, positions: str) -> Tables:
+    def _stored(self, cos: str, sin: str, positions: str) -> RopeTables:
         whole = _pair(self._walker.tensor(cos), self._walker.tensor(sin))
-        if not (shift := positions and self._plumbing.shift(positions, len(whole.rows))):
-            return Tables(None, whole)
+        if not (shift := positions and self._prober.shift(positions, len(whole.rows))):
+            return RopeTables(None, whole)
         require(1 < shift < len(whole.rows) - 1, f"{positions} is not the positions")
         short, long = whole.rows[:shift], whole.rows[shift:]
-        return Tables(whole._replace(rows=short), whole._replace(rows=long))
+        return RopeTables(whole._replace(rows=short), whole._replace(rows=long))
 
-    def _picked(self, cos: str, sin: str) -> Tables:
+    def _picked(self, cos: str, sin: str) -> RopeTables:
         walker = self._walker
         [is_long], form, outputs = walker.take(cos, "If", 1, then_branch=ANY, else_branch=ANY)
-        require(outputs[1] == sin, "rope's tables are picked apart")
+        require(outputs[1] == sin, "the RoPE tables are picked apart")
 
         def constants(branch: Any) -> _Pair:
-            require(all(n.op_type == "Constant" for n in branch.node), "rope's tables are computed")
+            require(
+                all(n.op_type == "Constant" for n in branch.node), "the RoPE tables are computed"
+            )
             values = {node.output[0]: attributes(node)["value"] for node in branch.node}
             values |= {tensor.name: tensor for tensor in branch.initializer}
             return _pair(*(Tensor(values[o.name], walker.file.path.parent) for o in branch.output))
 
         short, long = constants(form["else_branch"]), constants(form["then_branch"])
-        require(short.cos.shape[1] == long.cos.shape[1], "rope's tables are odd")
-        self._plumbing.check_longer(is_long, len(short.rows), len(long.rows))
-        return Tables(short, long)
+        require(short.cos.shape[1] == long.cos.shape[1], "the RoPE tables are odd")
+        self._prober.check_longer(is_long, len(short.rows), len(long.rows))
+        return RopeTables(short, long)
 
 
 def _pair(cos: Tensor, sin: Tensor) -> _Pair:
-    require(float_encoding(cos) == float_encoding(sin), "rope's tables have two types")
+    require(float_encoding(cos) == float_encoding(sin), "the RoPE tables have two types")
     is_table = cos.shape == sin.shape and len(cos.shape) == 2 and cos.shape[0] > 1
-    require(is_table, "rope's tables are odd")
+    require(is_table, "the RoPE tables are odd")
     return _Pair(cos, sin, range(cos.shape[0]))
 
 
 def _fit(pair: _Pair) -> tuple[NDArray[np.float32], float]:
-    """The frequencies and the gain."""
+    """Returns the frequencies and the gain that generate a pair of tables."""
     rows = slice(pair.rows.start, pair.rows.stop)
     tables = [tensor.flat().reshape(tensor.shape)[rows] for tensor in (pair.cos, pair.sin)]
-    require(all(np.isfinite(table).all() for table in tables), "rope's tables are not finite")
+    require(all(np.isfinite(table).all() for table in tables), "the RoPE tables are not finite")
     gain, (length, count) = float(tables[0][0, 0]), tables[0].shape
 
-    # Each position pins the frequencies down enough to count the whole turns of one twice as far.
+    # The estimate from each position is exact enough to unwrap the angle at twice that position.
     frequencies = np.zeros(count)
     for position in [*(1 << i for i in range((length - 1).bit_length())), length - 1]:
         angles = np.arctan2(*(table[position].astype(np.float64) for table in reversed(tables)))
@@ -127,5 +129,7 @@ def _fit(pair: _Pair) -> tuple[NDArray[np.float32], float]:
         tolerance = gain * (4 * step + np.abs(angles32) * 2**-21)  # angles are rounded too
         for table, function in zip(tables, (np.cos, np.sin), strict=True):
             error = np.abs(table[start:stop].astype(np.float32) - gain * function(angles32))
-            require((error <= tolerance).all(), "rope's tables are not those of fixed frequencies")
+            require(
+                (error <= tolerance).all(), "the RoPE tables are not those of fixed frequencies"
+            )
     return rounded, gain
