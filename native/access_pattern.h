@@ -11,10 +11,10 @@ constexpr int kMaxPrefetchDistance = 16384;
 constexpr int kTileRows = 32;  // the most rows that one call of a matmul kernel takes
 
 struct AccessPattern {
-  // Distant runs of memory that a thread reads in turns. Some cores keep more requests in flight
-  // so.
+  // How many distant runs of memory a thread reads alternately. With several, some cores keep more
+  // memory requests in flight.
   int streams = kMaxStreams;
-  // Bytes ahead in each stream. Hardware prefetchers stop at page ends, and fall short without it.
+  // How many bytes ahead each stream is prefetched. Hardware prefetchers stop at page boundaries.
   int prefetch_distance = 1024;
 };
 
@@ -29,13 +29,13 @@ struct AccessPatterns {
   AccessPattern few_rows, many_rows, kv_cache;
 
   constexpr AccessPattern for_rows(int rows) const {
-    // A prefill waits for its activations, which the panels of a group share, and not for weights.
+    // A prefill is bound by reading activations, which a group's panels share, and not by weights.
     if (rows > kTileRows) return {kMaxStreams, many_rows.prefetch_distance};
     return rows > kFewRows ? many_rows : few_rows;
   }
 };
 
-// A group of panels that a matmul reads in turns, one for each stream.
+// A group of panels that a matmul reads alternately, one for each stream.
 struct Panels {
   int first, stride = 1, count = 1, prefetch_distance = 0;
 
@@ -46,8 +46,8 @@ static constexpr int panel_groups(int panels, AccessPattern pattern) {
   return ceil_div(panels, pattern.streams);
 }
 
-// Each panel of a group follows its like in the group before, so a thread that takes the groups in
-// order reads each stream sequentially.
+// Each panel of a group comes right after its counterpart in the previous group, so a thread that
+// takes the groups in order reads each stream sequentially.
 static constexpr Panels panel_group(int first, int panels, int index, AccessPattern pattern) {
   const int groups = panel_groups(panels, pattern);
   return {first + index, groups, ceil_div(panels - index, groups), pattern.prefetch_distance};

@@ -15,7 +15,7 @@ int group_of(const Cache& shape) {
               shape.heads / shape.kv_heads <= kTileQueries && shape.head_size > 0 &&
               shape.head_size <= kMaxHeadSize && shape.rotary >= 0 && shape.rotary <= kMaxHeadSize,
           "attention takes up to 64 heads per KV head, of up to 512 values");
-  require(shape.rotary % 2 == 0, "rope turns values in pairs");
+  require(shape.rotary % 2 == 0, "RoPE rotates values in pairs");
   require(shape.window >= 0, "a window is negative");
   return shape.heads / shape.kv_heads;
 }
@@ -88,8 +88,8 @@ void Attention::prepare(const Batch& batch, AccessPattern pattern) {
   for (int s = 0; s < batch.sequences(); ++s) {
     const int begin = batch.row_starts[s], end = batch.row_starts[s + 1];
     const int tiles = ceil_div(end - begin, size.rows), root = batch.positions[begin];
-    const int32_t* pages = batch.table(shape_.window).data() + batch.page_starts[s];
-    // A branch that crosses into the next span is read by the tasks of both.
+    const int32_t* pages = batch.page_tables[shape_.group].data() + batch.page_starts[s];
+    // A draft tree that crosses into the next span is read by the tasks of both spans.
     const bool tree = batch.branches(s),
                crosses = spans_in(root + 1) < spans_in(root + end - begin);
     const bool alone = tiles == 1 && size.heads == group_ && !(tree && crosses);
@@ -116,7 +116,7 @@ void Attention::add_tile(const QueryTile& tile, bool split, bool alone) {
     units_.push_back({tile, head, first, end, alone, split_floats_});
     if (split && end - first > 1 && split_floats_ + floats <= split_room_) {
       split_floats_ += floats;
-      // The long spans first, so that short ones even out the end.
+      // The long spans go first, so that the short ones balance the threads at the end.
       for (int span = end - 1; span >= first; --span) tasks_.push_back({unit, span});
       for (int query = 0; query < tile.rows * tile.heads; ++query) merges_.push_back({unit, query});
     } else {
@@ -130,8 +130,8 @@ void Attention::run(const Cache& cache, const Heads& in, const Activation& angle
   const int size = cache.head_size;
   const auto head = [&](const Activation& x, int row, int h) { return row_of(x, row) + h * size; };
   const auto rotate = [&](const float* x, int row, float factor, float* result) {
-    kernels_.rotate(x, row_of(angles, row), in.turned, factor, result);
-    for (int c = in.turned; c < size; ++c) result[c] = x[c] * factor;
+    kernels_.rope(x, row_of(angles, row), in.rotary_dim, factor, result);
+    for (int c = in.rotary_dim; c < size; ++c) result[c] = x[c] * factor;
   };
   const auto append = [&](int row, int h) {
     float key[kMaxHeadSize];
@@ -160,10 +160,10 @@ void Attention::run(const Cache& cache, const Latents& in, const Activation& ang
                     const Activation& out) {
   const int rank = cache.head_size, rotary = cache.rotary;
   scale *= gain(cache);
-  const auto rotate = [&](const float* x, int row, float factor, float* turned) {
+  const auto rotate = [&](const float* x, int row, float factor, float* result) {
     float halves[kMaxHeadSize];
     for (int i = 0; i < rotary; ++i) halves[in.interleaved ? i / 2 + i % 2 * rotary / 2 : i] = x[i];
-    kernels_.rotate(halves, row_of(angles, row), rotary, factor, turned);
+    kernels_.rope(halves, row_of(angles, row), rotary, factor, result);
   };
   pool_.run(rows_, [&](int row, int) {
     float latent[2 * kMaxHeadSize] = {};
@@ -183,7 +183,7 @@ void Attention::run(const Cache& cache, const Latents& in, const Activation& ang
   });
 }
 
-// Each task turns its own copy of the queries, which costs less than a loop and its barrier.
+// Each task applies RoPE to its own copy of the queries, which costs less than another barrier.
 template <class Queries>
 void Attention::attend_all(const Cache& cache, const float* sinks, const Activation& result,
                            const Queries& write_queries) {
@@ -236,7 +236,7 @@ void Attention::attend_whole(const Cache& cache, const Unit& unit, const float* 
 void Attention::merge(const Unit& unit, int query, int span, const float* partial,
                       float* total) const {
   const int position = positions_[unit.tile.row + query / unit.tile.heads];
-  // A total that has seen nothing yet has a mass of zero, and so becomes exactly this span's.
+  // An empty total has a softmax sum of zero, so it becomes exactly this span's result.
   if (position >= start_of(span) && window_start(shape_, position) < start_of(span + 1)) {
     kernels_.merge(partial, shape_.padded_size, total);
   }
@@ -248,8 +248,8 @@ void Attention::finish(const Cache& cache, const Unit& unit, int query, const fl
   std::memcpy(&softmax, total + cache.padded_size, sizeof softmax);
   const int row = unit.tile.row + query / unit.tile.heads,
             head = unit.head + query % unit.tile.heads;
-  if (sinks) softmax.mass += std::exp(sinks[head] - softmax.peak);
-  const float inverse = gain(cache) / softmax.mass;
+  if (sinks) softmax.sum += std::exp(sinks[head] - softmax.max);
+  const float inverse = gain(cache) / softmax.sum;
   float* values = out.of(row, head);
   for (int c = 0; c < out.size; ++c) values[c] = total[c] * inverse;
   out.written(row, head);

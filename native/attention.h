@@ -1,4 +1,4 @@
-// Dividing a batch's attention among threads.
+// Divides a batch's paged attention (MHA, GQA or MLA) among threads.
 #pragma once
 
 #include <vector>
@@ -13,35 +13,36 @@ namespace finback {
 
 struct Heads {
   Activation q, k, v;
-  int turned;                    // of each head, the first so many values take rope
-  const float* sinks = nullptr;  // for each head, one more score in its softmax, with no value
+  int rotary_dim;                // RoPE applies to this many leading values of each head
+  const float* sinks = nullptr;  // attention sinks: one more softmax logit for each head
   // For each KV head's channels: its keys are multiplied by these, and its queries divided.
   const float* key_factors = nullptr;
 };
 
-// What latent attention reads. Each head of `q` ends in its rotary part, and so does `latent`.
+// The inputs of MLA. Each head of `q` ends in its rotary part, and so does `latent`.
 struct Latents {
   Activation q, absorbed, latent;
   int query_size;
   const float* norm;
   float epsilon;
-  bool interleaved;  // rope turns the pairs (2i, 2i + 1)
+  bool interleaved;  // whether RoPE rotates the pairs (2i, 2i + 1)
 };
 
-// Two KV heads cannot feed many threads, so a sequence with few rows is split into its spans, and
-// a second loop merges them, query by query. A prefill has tiles enough, and each task merges its
-// spans as it goes. Both make the same merges in the same order.
+// Two KV heads cannot keep many threads busy. So, as in flash-decoding, a sequence with few rows is
+// split into spans of positions, and a second loop merges their partial results. A prefill has
+// enough tiles, so each task merges its own spans. Both ways make the same merges in the same
+// order.
 class Attention {
  public:
   Attention(Pool& pool, const Kernels& kernels, const Cache& shape, int max_rows);
 
-  int window() const { return shape_.window; }
+  const Cache& shape() const { return shape_; }
   bool fits(const Cache& cache) const;
 
-  // Lists the tasks, once for all layers of its window.
+  // Lists a batch's tasks, once for all the layers that share this window and cache group.
   void prepare(const Batch& batch, AccessPattern pattern);
 
-  // Applies rope, writes the new keys and values, and attends.
+  // Applies RoPE, writes the new keys and values to the KV cache, and attends.
   void run(const Cache& cache, const Heads& in, const Activation& angles, float scale,
            const Activation& out);
   void run(const Cache& cache, const Latents& in, const Activation& angles, float scale,
@@ -50,7 +51,7 @@ class Attention {
  private:
   static constexpr int kWhole = -1;
 
-  struct Unit {  // one tile under one KV head
+  struct Unit {  // one tile of queries with one KV head
     QueryTile tile;
     int head;        // its first query head
     int first, end;  // the spans that it reads
@@ -83,10 +84,10 @@ class Attention {
   std::vector<Slot> slots_;
   std::vector<uint64_t> paths_;
   std::span<const int32_t> positions_;
-  std::vector<int> shared_rows_;  // those that several tiles read
+  std::vector<int> shared_rows_;  // rows that several tiles read
   std::vector<Unit> units_;
   std::vector<Task> tasks_, merges_;
-  const size_t split_room_;  // tiles that find it full stay whole
+  const size_t split_room_;  // floats in `split_`; when it is full, tiles are not split
   size_t split_floats_ = 0;
   int rows_ = 0;
   AccessPattern pattern_;

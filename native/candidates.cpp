@@ -7,7 +7,7 @@
 namespace finback {
 namespace {
 
-constexpr int kLongest = 16;  // tokens that are compared; a longer match is no surer
+constexpr int kLongest = 16;  // tokens that are compared; a longer match says no more
 
 // Within 0.03 of log2(1 + x) / 4, at a fraction of its cost.
 float squash(float x) {

@@ -1,4 +1,4 @@
-// The tokens that may come next, found by what followed the same ones before, and their features.
+// Finds candidate next tokens by n-gram lookup, and computes the features that score them.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +10,11 @@
 
 namespace finback {
 
-// One way to look the last tokens up: a run of them that ends `gap` tokens back. What came `skip`
-// tokens after that run is a candidate. So a copy is followed past a changed or an added word.
+// One n-gram lookup: the n-gram ends `gap` tokens back, and the candidate is what came `skip`
+// tokens after it. A gap lets a copied passage be followed past a changed or inserted word.
 struct Probe {
   int chain, gap, skip;
-  int reach;     // the most occurrences that are read
+  int reach;     // the maximum number of occurrences to read
   float weight;  // in the rough score that picks which candidates get features
 };
 constexpr Probe kProbes[] = {
@@ -23,7 +23,7 @@ constexpr Probe kProbes[] = {
 };
 constexpr int kProbeCount = std::size(kProbes);
 
-// The request's own text, and all other texts together.
+// Evidence is kept apart for the request's own text and for all other texts together.
 constexpr int kSources = 2;
 constexpr int kCandidates = 12;
 constexpr int kFeatures = kSources * (2 * kProbeCount + 9);
@@ -44,10 +44,10 @@ class Candidates {
   void features(int index, const Texts& texts, float* out) const;
 
  private:
-  // Over the places where a token followed.
+  // Statistics over the matches that a candidate followed.
   struct Evidence {
     float counts[kProbeCount], votes;
-    int exact, loose, agreeing, shared, latest;  // the best of each
+    int exact, loose, agreeing, shared, latest;  // each is the maximum over the matches
   };
   struct Tally {
     History::Entry entry;
@@ -60,8 +60,8 @@ class Candidates {
 
   std::vector<Tally> tallies_;
   std::vector<int> order_;
-  std::array<int16_t, 2048> slots_;   // of the tallies, by a hash of their tokens
-  std::array<uint8_t, 1024> nearby_;  // whether a token with this hash is among the last
+  std::array<int16_t, 2048> slots_;   // a hash table of indices into `tallies_`
+  std::array<uint8_t, 1024> nearby_;  // by token hash: whether it occurred recently
   float totals_[kSources][kProbeCount], votes_[kSources];
 };
 

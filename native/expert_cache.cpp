@@ -14,7 +14,7 @@ namespace finback {
 namespace {
 
 constexpr int kReaders = 8;
-constexpr double kHalfLife = 0.5;  // of a use, in holds for each slot
+constexpr double kHalfLife = 0.5;  // the half-life of a use, in calls of `hold` for each slot
 
 size_t aligned_up(size_t bytes) {
   return (bytes + ExpertCache::kAlignment - 1) / ExpertCache::kAlignment * ExpertCache::kAlignment;
@@ -59,7 +59,7 @@ ExpertCache::Copy ExpertCache::hold(std::span<const uint8_t> expert) {
   Entry& entry = entries_.at(expert.data());
   const bool ready = entry.slot >= 0;
   const double now = static_cast<double>(++holds_) / (kHalfLife * slots());
-  entry.worth = now + std::log2(1 + std::exp2(entry.worth - now));
+  entry.priority = now + std::log2(1 + std::exp2(entry.priority - now));
   if (!ready) {
     Slot& slot = slots_[entry.slot = victim()];
     if (slot.owner) slot.owner->slot = -1;
@@ -77,16 +77,16 @@ void ExpertCache::wait(int slot) {
   arrived_.wait(lock, [&] { return slots_[slot].ready; });
 }
 
-// The slot that is worth least, of those that are not held.
+// Returns the slot with the lowest priority among those that are not held.
 int ExpertCache::victim() const {
   const auto rank = [&](const Slot& slot) {
-    return std::pair(slot.held_in == round_, slot.owner ? slot.owner->worth : -INFINITY);
+    return std::pair(slot.held_in == round_, slot.owner ? slot.owner->priority : -INFINITY);
   };
   const auto before = [&](const Slot& a, const Slot& b) { return rank(a) < rank(b); };
   return static_cast<int>(std::min_element(slots_.begin(), slots_.end(), before) - slots_.begin());
 }
 
-// An expert lies as far past an aligned address in its slot as it does in the file.
+// An expert has the same alignment in its slot as in the file.
 uint8_t* ExpertCache::data_of(int slot) const {
   return memory_ + slot * slot_bytes_ + (slots_[slot].source.data() - file_.data()) % kAlignment;
 }

@@ -1,4 +1,4 @@
-// The experts that are in memory, of a model whose experts do not all fit.
+// An in-memory cache of MoE experts, for a model whose experts do not all fit.
 #pragma once
 
 #include <cmath>
@@ -14,13 +14,13 @@
 namespace finback {
 
 // Page faults would read one piece at a time, along with its neighbours, and leave the system to
-// guess what to evict. This reads exactly the chosen experts, several at once and while the pool
-// computes with the others. It keeps those that were chosen most often of late.
+// guess what to evict. This cache reads exactly the chosen experts, several at once, while the pool
+// computes with the others. It keeps the experts that were chosen most often recently.
 //
-// An expert is known by its bytes in the mapped file. One thread at a time calls all but `wait`.
+// An expert is identified by its bytes in the mapped file. Only `wait` is thread-safe.
 class ExpertCache {
  public:
-  static constexpr size_t kAlignment = 4096;  // of an unbuffered read
+  static constexpr size_t kAlignment = 4096;  // what unbuffered reads require
 
   // `descriptor` is the file, opened for unbuffered reads. Where that is not possible it is -1, and
   // experts are copied from the mapping.
@@ -33,9 +33,9 @@ class ExpertCache {
   struct Copy {
     const uint8_t* data;
     int slot;
-    bool ready;  // or else it is being read
+    bool ready;  // false while it is being read
   };
-  // Releases all that `hold` gave. Each must have been waited for.
+  // Releases every expert that `hold` returned. Each must have been waited for.
   void release();
   // Up to `slots()` experts can be held at once.
   Copy hold(std::span<const uint8_t> expert);
@@ -44,14 +44,14 @@ class ExpertCache {
  private:
   struct Entry {
     int slot = -1;
-    // log2 of the sum over its uses of 2^time, with time in half-lives. As all entries fade alike,
-    // their order stays right with no updates.
-    double worth = -INFINITY;
+    // log2 of the sum over its uses of 2^time, with time in half-lives. All entries decay at the
+    // same rate, so their order stays right without updates.
+    double priority = -INFINITY;
   };
   struct Slot {
     Entry* owner = nullptr;
     std::span<const uint8_t> source;
-    uint64_t held_in = 0;  // the round of `hold`s
+    uint64_t held_in = 0;  // the last round in which it was held
     bool ready = true;     // under the mutex
   };
 

@@ -14,7 +14,7 @@ const Expert& first_of(std::span<const Expert> experts) {
   return experts[0];
 }
 
-// Takes the highest out of the running, and returns its index: of equal ones, the lowest.
+// Returns the index of the highest score (the first, in a tie), and sets that score to -inf.
 int take_best(float* scores, int count) {
   float* best = std::max_element(scores, scores + count);
   *best = -INFINITY;
@@ -154,7 +154,7 @@ void ExpertsStep::run(const Activation& x, const Activation& scores, const Routi
   const AccessPattern pattern =
       patterns.for_rows(rows > kTileRows ? rows : rows * chosen_ / active);
 
-  // All at once, unless a prompt chooses more experts than the cache holds.
+  // One round takes all groups, unless a prefill chooses more experts than the cache holds.
   for (int first = 0, most = cache ? cache->slots() : active; first < active; first += most) {
     const std::span<Group> groups =
         std::span(groups_).subspan(first, std::min(most, active - first));
@@ -196,7 +196,7 @@ void ExpertsStep::gather_inputs(const Activation& x, int rows) {
   });
 }
 
-// Of the groups whose experts are in memory, or of those whose experts are `arriving` from disk.
+// Computes gate and up for the experts that are in memory, or for those `arriving` from disk.
 void ExpertsStep::gate_and_up(std::span<const Group> groups, bool arriving, ExpertCache* cache,
                               std::optional<Clamp> clamp, AccessPattern pattern) {
   const int panels = middles_.width / kPanel, tasks = panel_groups(panels, pattern);

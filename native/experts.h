@@ -1,4 +1,4 @@
-// Routed experts. A step's rows are grouped by expert, so that each weight is read once.
+// The routed experts of an MoE layer. Rows are grouped by expert, so that each weight is read once.
 #pragma once
 
 #include <optional>
@@ -14,10 +14,10 @@ namespace finback {
 
 struct Expert {
   Matrix gate, up, down;
-  // Each is empty, or padded to its matrix's panels.
+  // Each bias is empty, or padded to its matrix's panels.
   std::span<const float> gate_bias = {}, up_bias = {}, down_bias = {};
 
-  // Where the matrices lie side by side, as they do in a packed copy.
+  // Returns the bytes of all three matrices, which must be contiguous, as in a packed copy.
   std::span<const uint8_t> bytes() const {
     return {gate.tiles, down.tiles + down.panels * panel_bytes(down)};
   }
@@ -27,9 +27,9 @@ struct Expert {
   }
 };
 
-// A row takes the `chosen` experts whose sigmoid plus bias is highest, within the `kept_groups`
-// whose two best add up to most. Their weights come from the sigmoid alone. With `softmax`, that of
-// all experts' scores stands in for the sigmoid.
+// Grouped top-k routing. A row takes the `chosen` experts with the highest sigmoid plus bias,
+// within the `kept_groups` whose two best experts add up highest. The experts' weights come from
+// the sigmoid alone. With `softmax`, a softmax over all experts replaces the sigmoid.
 struct Routing {
   std::span<const float> bias;
   int groups, kept_groups, chosen;
@@ -37,7 +37,7 @@ struct Routing {
   bool normalize, softmax;
 };
 
-// The working memory, which all layers share.
+// Runs an MoE layer. All layers share one, for its working memory.
 class ExpertsStep {
  public:
   ExpertsStep(Pool& pool, const Kernels& kernels, std::span<const Expert> experts,
@@ -54,12 +54,12 @@ class ExpertsStep {
     int expert, row;
     float weight;
   };
-  struct Group {  // the choices of one expert, which lie together once they are sorted
+  struct Group {  // the choices of one expert, which are adjacent once sorted
     int first, count;
     Expert expert;
-    int slot = -1;  // in the cache, while it is being read from disk
+    int slot = -1;  // its slot in the expert cache while it is being read from disk
   };
-  // One row for each choice, and each group's rows an activation of their own.
+  // A buffer with one row for each choice. Each group's rows form an activation of their own.
   struct Rows {
     Rows(size_t count, int width);
     Activation of(const Group& group, bool floats, bool quantized) const;

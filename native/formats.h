@@ -1,4 +1,4 @@
-// How weights, activations and the KV cache lie in memory. Every instruction set reads the same
+// The memory layout of weights, activations and the KV cache. Every instruction set reads the same
 // bytes, so one packed copy serves them all. runners/native/packing.py writes the weights.
 #pragma once
 
@@ -15,8 +15,8 @@ static_assert(kPanel == kBlock, "a panel's outputs are quantised as one block");
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Exponent : uint8_t {};  // a power of two, biased by 127
-enum class Fp8 : uint8_t {};       // FP8 e4m3. Its bits are read as fp16's, and so...
-constexpr float kFp8Gain = 256;    // ...come out smaller by this
+enum class Fp8 : uint8_t {};       // FP8 e4m3, which is widened by reading its bits as fp16
+constexpr float kFp8Gain = 256;    // that widening makes values too small by this factor
 
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -29,7 +29,7 @@ struct Pair {
   Integer first, second;
 };
 
-// `layout_of` describes each.
+// The weight formats, which `layout_of` describes.
 enum class Format {
   kFp32,
   kFp16,
@@ -59,16 +59,16 @@ constexpr int kFormats = static_cast<int>(Format::kInt4Steps) + 1;
 
 constexpr int kSuperblock = 8;  // blocks whose two-level scales share an fp16 factor
 
-enum class Scale { kNone, kHalf, kExponent, kTwoLevel };  // the last is a signed byte times that
+enum class Scale { kNone, kHalf, kExponent, kTwoLevel };  // kTwoLevel: int8 times that factor
 
-// From a code to the number that its scale multiplies.
+// How a stored code becomes the number that its scale multiplies.
 enum class Code {
-  kCentred,    // less the middle code
-  kZeroPoint,  // less a zero point of the block's own
+  kCentred,    // minus the middle code
+  kZeroPoint,  // minus the block's zero point
   kMinimum,    // as it is; a minimum, stored like the scale, is added to the product
   kLookup,     // through the matrix's table
   kE2m1,
-  kStepped,  // times its block's whole step, plus its block's whole base: see `step_of`
+  kStepped,  // times its block's integer step, plus its integer base: see `step_of`
 };
 
 struct Layout {
@@ -76,7 +76,7 @@ struct Layout {
   Scale scale = Scale::kNone;
   Code code = Code::kCentred;
   int groups = 1;      // parts of a block that have scales of their own
-  int table_bits = 8;  // what a lookup's values fit in; AVX2 is faster with fewer
+  int table_bits = 8;  // the bits that a lookup table's values need; AVX2 is faster with fewer
 };
 
 static constexpr Layout layout_of(Format format) {
@@ -148,9 +148,9 @@ struct Matrix {
   const uint8_t* tiles;
   Format format;
   int panels, blocks;
-  int parts = 1;  // tiles for each block, which add up: how a block can have two fp16 scales
+  int parts = 1;                  // tiles that add up to one block; 2 gives a block two fp16 scales
   const int8_t* table = nullptr;  // 16 values, for `Code::kLookup`
-  float gain = 1;  // on all weights: a power of two, which small fp16 scales could not take up
+  float gain = 1;  // multiplies all weights: a power of two that fp16 scales could not hold
 };
 
 static constexpr size_t panel_bytes(const Matrix& w) {
@@ -165,7 +165,7 @@ struct Table {
   int rows, blocks;
 };
 
-// 32 activations at 8 bits.
+// 32 activations quantised to int8.
 struct Block {
   int8_t codes[kBlock];
   float scale;
@@ -174,12 +174,12 @@ struct Block {
   float superblock_offset;  // in the first of 8 that share a scale: -128 * scale * sum(codes)
 };
 
-// A value of the graph, in the forms that its readers need; a form that none needs is null.
+// A value of the graph, as floats, int8 blocks or both. A form that no step reads is null.
 struct Activation {
   float* values;  // [row][width]
   Block* blocks;  // [block][row], over the rows of the current pass
   int width;      // a multiple of kBlock
-  int room = 0;   // in rows, where a caller gave the memory
+  int room = 0;   // the rows that it has memory for, if the caller owns that
   // For rotated weights: a block is multiplied by these and by a Hadamard matrix before rounding.
   const float* factors = nullptr;
 };
@@ -197,21 +197,22 @@ enum class CacheType { kFp8, kFp16, kFp32, kInt8, kInt16 };
 // An integer cache holds `Pair`s: of two channels in its keys, and of two positions in its values.
 // Its values are followed by a float scale for each position's key, and one for each value.
 //
-// A latent cache is [page][values], once for all heads. Its channels go on past padded_size with
-// the rotary ones, and all of them together are the key.
+// An MLA cache is [page][values], stored once for all heads. Its rotary channels follow the first
+// padded_size ones, and all of them together are the key.
 struct Cache {
   uint8_t* data;
   CacheType type;
   int heads, kv_heads, head_size, padded_size;
-  int rotary = 0;  // of a latent cache, whose `kv_heads` only divide the heads into groups
-  int window = 0;  // if not 0, a row sees only so many positions, its own included
+  int rotary = 0;  // MLA's rotary channels; `kv_heads` then only groups the heads
+  int window = 0;  // the sliding window, with a row's own position; 0 is full attention
+  int group = 0;   // the cache group, whose page table it uses
 };
 
 struct Slot {
   int page, index;
 };
 
-// The first position that a row sees.
+// Returns the first position that a row attends to.
 static constexpr int window_start(const Cache& cache, int position) {
   return cache.window && position >= cache.window ? position - cache.window + 1 : 0;
 }
@@ -224,12 +225,12 @@ static constexpr bool is_integer(CacheType type) {
   return type == CacheType::kInt8 || type == CacheType::kInt16;
 }
 
-// The floats from one query to the next, as attention takes them.
+// Returns the stride between queries in floats, as the attention kernel takes them.
 static constexpr int query_size(const Cache& cache) {
   return cache.rotary ? key_size(cache) : cache.padded_size;
 }
 
-// Of one KV head in one page. A latent cache has only one.
+// Returns the bytes of one KV head in one page. An MLA cache has only one head.
 static constexpr size_t head_bytes(const Cache& cache) {
   using enum CacheType;
   const size_t size = cache.type == kFp32 ? 4 : cache.type == kFp16 || cache.type == kInt16 ? 2 : 1;

@@ -1,4 +1,4 @@
-// Tokens, with an index of where each short run of them occurs.
+// A sequence of tokens, with an index of its n-grams.
 #pragma once
 
 #include <array>
@@ -8,13 +8,13 @@
 
 namespace finback {
 
-// Hash chains, as in LZ77: each position links to the last one that may have followed the same run.
+// Hash chains, as in LZ77: each position links to the last one whose n-gram had the same hash.
 class History {
  public:
-  static constexpr std::array kOrders{1, 2, 3, 5};  // the lengths of the runs
+  static constexpr std::array kOrders{1, 2, 3, 5};  // the n of each chain's n-grams
   static constexpr int kMargin = 32;  // entries before the first, so that looking back is safe
 
-  // A token and its kind, which it shares with those that play the same part, as numbers do.
+  // A token and its kind. Tokens of one kind, such as all numbers, match each other.
   struct Entry {
     int32_t token, kind;
   };
@@ -24,14 +24,14 @@ class History {
   void append(Entry entry);
   int end() const { return static_cast<int>(entries_.size()); }
   const Entry* at(int position) const { return entries_.data() + position; }
-  const Entry* last() const { return at(end()); }  // just past it
+  const Entry* last() const { return at(end()); }  // one past the last entry
 
-  // The last position that may follow the same kinds as `next` does, and the one before a given
-  // position. Both are 0 if there is none.
+  // `latest` returns the last position whose n-gram may match the one before `next`, and `earlier`
+  // the previous position in the same chain. Both return 0 if there is none.
   int latest(int chain, const Entry* next) const { return heads_[bucket(chain, next)]; }
   int earlier(int chain, int position) const { return links_[position][chain]; }
 
-  // Of a token, with a few others that share its bucket.
+  // How often and where a token last occurred, merged with the few others in its hash bucket.
   struct Use {
     int32_t count = 0, last = 0;
   };

@@ -34,7 +34,7 @@ Leaf cpuid(unsigned leaf, unsigned subleaf = 0) {
   return result;
 }
 
-// Which registers the operating system saves; the CPU's having them is not enough.
+// Returns which registers the operating system saves. That the CPU has them is not enough.
 unsigned saved_state() {
 #if defined(_MSC_VER) && !defined(__clang__)
   return static_cast<unsigned>(_xgetbv(0));

@@ -1,4 +1,4 @@
-// Choosing kernels at run time.
+// Chooses kernels for the CPU at run time.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace finback {
 
-// The kernels that this CPU can run, fastest first.
+// Returns the kernels that this CPU can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace finback

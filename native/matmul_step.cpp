@@ -22,7 +22,7 @@ void require_shapes(const Activation& x, const SplitNorm& norm) {
           "a norm does not fit its activations");
 }
 
-// These lie apart from the weights, so each panel would else wait for memory once it is computed.
+// These vectors lie apart from the weights, so each panel would otherwise wait for them at its end.
 void prefetch_vectors(const Projection& p, Panels panels) {
   const float* vectors[] = {p.bias, p.out.factors, p.begins ? p.begins->weight.data() : nullptr,
                             p.begins ? p.begins->out.factors : nullptr};
@@ -80,8 +80,8 @@ void MatmulStep::partition() {
   }
 }
 
-// A task is a group of panels times a tile of rows. The pool's shares are equal in number, so a
-// thread with fewer groups than another ends in empty tasks.
+// A task is a group of panels times a tile of rows. The pool gives every thread the same number of
+// tasks, so a thread with fewer groups than another ends with empty ones.
 void MatmulStep::run(int rows, AccessPattern pattern, float* row_factors) const {
   prepare_input(rows, row_factors);
   int groups = 0;
@@ -104,8 +104,8 @@ void MatmulStep::run(int rows, AccessPattern pattern, float* row_factors) const 
   });
 }
 
-// What needs more of a row than the one panel that each of its writers saw. For one short row this
-// is a single task, which takes no barrier.
+// Does the work that needs a whole row of the input, whose writers each saw only one panel: the
+// norm's factor and the superblock scales. One short row is a single task, which needs no barrier.
 void MatmulStep::prepare_input(int rows, float* row_factors) const {
   const int superblocks = stepped_ ? x_.width / kBlock / kSuperblock : 0;
   const int tasks =
@@ -116,7 +116,7 @@ void MatmulStep::prepare_input(int rows, float* row_factors) const {
       const float squares = kernels_.dot(lengths, lengths, x_.width / kPanel);
       row_factors[row] = 1 / std::sqrt(squares / static_cast<float>(ends_->size) + ends_->epsilon);
     }
-    // In the order in which the blocks lie: a superblock's rows, and then the next one's.
+    // This follows the blocks' order in memory: all rows of a superblock, and then the next one.
     const int64_t all = int64_t{superblocks} * rows, end = all * (task + 1) / tasks;
     for (int64_t next = all * task / tasks; next < end;) {
       const int row = static_cast<int>(next % rows),

@@ -1,4 +1,4 @@
-// Dividing matmuls among threads, with the operations that are fused into them.
+// Divides matmuls among threads, with the operations that are fused into them.
 #pragma once
 
 #include <optional>
@@ -11,9 +11,10 @@
 
 namespace finback {
 
-// An RMS norm between two matmuls takes no step of its own, which one thread would have to run
-// alone. The first writes each panel times the norm's weight, and notes the panel's length. The
-// second divides by the root mean square afterwards, as that is one number for a whole row.
+// An RMS norm between two matmuls is fused into both, since one thread would have to run it alone.
+// The first matmul writes each panel times the norm's weight, and records the panel's Euclidean
+// norm in `lengths`. The second divides its output by the root mean square, which is one number for
+// a row.
 struct SplitNorm {
   std::span<const float> weight;  // padded to whole panels
   int size;
@@ -30,14 +31,14 @@ struct Projection {
   std::optional<SplitNorm> begins = {};
 };
 
-// Matmuls of one input, as one loop.
+// Several matmuls of the same input, run as one parallel loop.
 class MatmulStep {
  public:
   // `ends` is the norm whose `out` is x. With a `gate`, an output is multiplied by silu(gate).
   MatmulStep(Pool& pool, const Kernels& kernels, Activation x, std::optional<SplitNorm> ends,
              std::vector<Projection> projections, std::optional<Projection> gate);
 
-  // `row_factors` is room for a float for each row.
+  // `row_factors` is scratch memory with one float for each row.
   void run(int rows, AccessPattern pattern, float* row_factors) const;
   const std::vector<Share>& shares() const { return shares_; }
 
@@ -58,8 +59,8 @@ class MatmulStep {
   const std::optional<SplitNorm> ends_;
   const std::vector<Projection> projections_;
   const std::optional<Projection> gate_;
-  bool stepped_ = false;                // whether any of its matrices is
-  std::vector<std::vector<Run>> runs_;  // of each thread
+  bool stepped_ = false;                // whether any matrix is stepped int4
+  std::vector<std::vector<Run>> runs_;  // for each thread
   std::vector<Share> shares_;
 };
 

@@ -1,4 +1,4 @@
-// Keeping a thread and the weights that it reads on one NUMA node. Only Linux has this.
+// Keeps a thread and the weights that it reads on one NUMA node. It works only on Linux.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,14 @@
 
 namespace finback {
 
-// Weights that one thread reads, unless another has time to spare.
+// The weights that one thread reads, unless another steals its work.
 struct Share {
   const uint8_t* data;
   size_t bytes;
   int thread;
 };
 
-// Both are hints, which a system may refuse.
+// Pinning and moving are hints, which the system may refuse.
 void pin(std::thread& thread, std::span<const int> cpus);
 // Returns the bytes that are on that node afterwards.
 size_t move_to_node(const Share& share, int node);

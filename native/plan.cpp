@@ -8,7 +8,7 @@
 namespace finback {
 namespace {
 
-constexpr int kMaxRows = 65536;
+constexpr int kMaxRows = 65536, kMaxGroups = 16;
 
 // Sizes come from a model's files, so multiplying them must not wrap.
 bool fits(int64_t count, int64_t size, int width) {
@@ -125,10 +125,10 @@ void Plan::attention(Cache cache, int pages, Heads in, Activation angles, float 
                      Activation out) {
   Attention* const attention = &use_cache(cache, pages);
   require_floats({in.q, in.k, in.v, angles, out});
-  require(in.turned > 0 && in.turned % 2 == 0, "rope turns values in pairs");
+  require(in.rotary_dim > 0 && in.rotary_dim % 2 == 0, "RoPE rotates values in pairs");
   require(fits(cache.heads, cache.head_size, std::min(in.q.width, out.width)) &&
               fits(cache.kv_heads, cache.head_size, std::min(in.k.width, in.v.width)) &&
-              in.turned <= std::min(angles.width, cache.head_size),
+              in.rotary_dim <= std::min(angles.width, cache.head_size),
           "attention does not fit its activations");
   steps_.push_back([=] { attention->run(cache, in, angles, scale, out); });
 }
@@ -136,7 +136,7 @@ void Plan::attention(Cache cache, int pages, Heads in, Activation angles, float 
 void Plan::latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
                             Activation out) {
   Attention* const attention = &use_cache(cache, pages);
-  require(!is_integer(cache.type), "a latent cache holds floats");
+  require(!is_integer(cache.type), "an MLA cache holds floats");
   require_floats({in.q, in.absorbed, in.latent, angles, out});
   require(fits(cache.heads, cache.head_size, std::min(in.absorbed.width, out.width)) &&
               fits(cache.heads, in.query_size, in.q.width) && in.query_size >= cache.rotary &&
@@ -157,14 +157,16 @@ void Plan::require_floats(std::initializer_list<Activation> activations) const {
 }
 
 Attention& Plan::use_cache(const Cache& cache, int pages) {
-  const auto found = std::find_if(attentions_.begin(), attentions_.end(),
-                                  [&](const Attention& a) { return a.window() == cache.window; });
+  require(cache.group >= 0 && cache.group < kMaxGroups, "there may be up to 16 cache groups");
+  const auto found = std::find_if(attentions_.begin(), attentions_.end(), [&](const Attention& a) {
+    return a.shape().window == cache.window && a.shape().group == cache.group;
+  });
   Attention& attention = found != attentions_.end()
                              ? *found
                              : attentions_.emplace_back(pool_, kernels_, cache, max_rows_);
   require(attention.fits(cache), "all layers must have the same heads");
-  int& limit = cache.window ? window_pages_ : pages_;
-  limit = std::min(limit, pages);
+  if (cache.group >= std::ssize(page_counts_)) page_counts_.resize(cache.group + 1, kAny);
+  page_counts_[cache.group] = std::min(page_counts_[cache.group], pages);
   caches_.push_back(cache);
   return attention;
 }
@@ -264,17 +266,17 @@ void Plan::run(const Batch& batch) {
   for (size_t i = 0; i < steps_.size() && rows_ > 0; ++i) steps_[i]();
 }
 
-void Plan::move(std::span<const std::pair<int64_t, int64_t>> moves, bool slides) {
+void Plan::move(int group, std::span<const std::pair<int64_t, int64_t>> moves) {
+  require(group >= 0 && group < std::ssize(page_counts_), "there is no such cache group");
   const auto slot = [&](int64_t index) {
     return Slot{static_cast<int>(index / kPanel), static_cast<int>(index % kPanel)};
   };
   for (const auto& [from, to] : moves) {
-    require(
-        std::min(from, to) >= 0 && std::max(from, to) / kPanel < (slides ? window_pages_ : pages_),
-        "a slot is outside the cache");
+    require(std::min(from, to) >= 0 && std::max(from, to) / kPanel < page_counts_[group],
+            "a slot is outside the cache");
   }
   pool_.run(static_cast<int>(caches_.size()), [&](int layer, int) {
-    if ((caches_[layer].window > 0) != slides) return;
+    if (caches_[layer].group != group) return;
     for (const auto& [from, to] : moves) kernels_.copy_slot(caches_[layer], slot(from), slot(to));
   });
 }
@@ -284,14 +286,16 @@ void Plan::check(const Batch& batch) const {
   require(batch.rows() <= max_rows_ && std::ssize(batch.wanted) <= max_rows_, "too many rows");
   require(batch.positions.size() == batch.tokens.size() &&
               (batch.parents.empty() || batch.parents.size() == batch.tokens.size()) &&
-              batch.table(true).size() == batch.pages.size() && batch.sequences() >= 0 &&
+              batch.page_tables.size() >= page_counts_.size() && batch.sequences() >= 0 &&
               batch.page_starts.size() == batch.row_starts.size() && batch.row_starts[0] == 0 &&
               batch.row_starts.back() == batch.rows() &&
-              all_below(batch.row_starts, batch.rows() + 1) &&
-              all_below(batch.page_starts, static_cast<int>(batch.pages.size()) + 1),
+              all_below(batch.row_starts, batch.rows() + 1),
           "the batch's arrays disagree");
+  for (const std::span<const int32_t> table : batch.page_tables) {
+    require(all_below(batch.page_starts, static_cast<int>(table.size()) + 1),
+            "the batch's arrays disagree");
+  }
   require(all_below(batch.tokens, vocabulary_), "a token is outside the vocabulary");
-  require(all_below(batch.pages, pages_), "a page is outside the cache");
   require(all_below(batch.wanted, batch.rows()), "a wanted row is outside the batch");
   for (int s = 0; s < batch.sequences(); ++s) {
     const int begin = batch.row_starts[s], rows = batch.row_starts[s + 1] - begin;
@@ -299,7 +303,7 @@ void Plan::check(const Batch& batch) const {
     require(rows > 0, "a sequence has no rows");
     const int64_t first = batch.positions[begin];
     require(first >= 0 && first + rows <= room, "a position has no page");
-    check_windows(batch, s);
+    check_pages(batch, s);
     require(rows <= kTreeRows || !batch.branches(s), "a tree has too many rows");
     for (int row = begin + 1; row < begin + rows; ++row) {
       const int parent = batch.parent(row);
@@ -310,15 +314,16 @@ void Plan::check(const Batch& batch) const {
   }
 }
 
-void Plan::check_windows(const Batch& batch, int s) const {
+void Plan::check_pages(const Batch& batch, int s) const {
   const int begin = batch.row_starts[s], root = batch.positions[begin];
   const int end = ceil_div(root + batch.row_starts[s + 1] - begin, kPanel);
   for (const Attention& attention : attentions_) {
-    if (!attention.window()) continue;
-    const int first = std::max(0, root - attention.window() + 1) / kPanel;
-    require(all_below(batch.table(true).subspan(batch.page_starts[s] + first, end - first),
-                      window_pages_),
-            "a page is outside the cache");
+    const Cache& cache = attention.shape();
+    const int first = window_start(cache, root) / kPanel;
+    require(
+        all_below(batch.page_tables[cache.group].subspan(batch.page_starts[s] + first, end - first),
+                  page_counts_[cache.group]),
+        "a page is outside the cache");
   }
 }
 

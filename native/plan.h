@@ -20,40 +20,40 @@ class Plan {
   Plan(Pool& pool, const Kernels& kernels, int max_rows);
 
   void embed(Table table, Activation out);
-  // Cosines, then sines, of each row's position times each frequency.
+  // RoPE's cosines and then sines, of each row's position times each frequency.
   void angles(std::span<const float> frequencies, float gain, Activation out);
   // Normalises each of the first `groups` runs of weight.size() columns.
   void norm(Activation x, std::span<const float> weight, int groups, float epsilon, Activation out);
-  // So many columns of `a`, then so many of `b`.
+  // Joins the first `a_width` columns of `a` and the first `b_width` of `b`.
   void concat(Activation a, int a_width, Activation b, int b_width, Activation out);
-  // For when no matmul can take them in.
+  // An addition and a SwiGLU that could not be fused into a matmul.
   void add(Activation a, Activation b, Activation out);
   void swiglu(Activation gate, Activation up, Activation out);
   // See `MatmulStep`.
   void matmul(Activation x, std::optional<SplitNorm> ends, std::vector<Projection> projections,
               std::optional<Projection> gate);
   void attention(Cache cache, int pages, Heads in, Activation angles, float scale, Activation out);
-  // Leaves each head's weighted sum of latents.
+  // Absorbed MLA. The output is each head's weighted sum of latents.
   void latent_attention(Cache cache, int pages, Latents in, Activation angles, float scale,
                         Activation out);
-  // Each head's own matrix, of whole panels, takes the first `depth` of its `stride` columns of x
-  // to its `size` columns of out.
+  // Multiplies each head by its own matrix of whole panels. A head reads the first `depth` of its
+  // `stride` columns of x, and writes `size` columns of out.
   void per_head(Activation x, int stride, int depth, Matrix weight, int heads, int size,
                 Activation out);
   // out = residual + the weighted outputs of the experts that each row's scores choose.
   void experts(Activation x, Activation scores, Routing routing, std::vector<Expert> experts,
                std::optional<Clamp> clamp, Activation residual, Activation out);
-  // Copies each first to its second, keeping only the wanted rows, on which later steps then run.
+  // Copies the wanted rows of each (source, target) pair. Later steps run on only those rows.
   void select_rows(std::vector<std::pair<Activation, Activation>> copies);
 
   void set_access_patterns(const AccessPatterns& patterns) { patterns_ = patterns; }
-  // Has the experts of all steps so far read from their file into `memory`. See `ExpertCache`.
+  // Makes all MoE steps so far read their experts from `file` into `memory`. See `ExpertCache`.
   void cache_experts(std::span<const uint8_t> file, int descriptor, std::span<uint8_t> memory);
 
   void run(const Batch& batch);
-  // Copies keys and values from slot to slot, in order: in the layers that have a window, or in the
-  // others. A slot is kPanel * page + index.
-  void move(std::span<const std::pair<int64_t, int64_t>> moves, bool slides = false);
+  // Copies keys and values from slot to slot, in order, in the layers of one cache group. A slot is
+  // kPanel * page + index.
+  void move(int group, std::span<const std::pair<int64_t, int64_t>> moves);
   const std::vector<Share>& shares() const { return shares_; }
 
  private:
@@ -64,15 +64,16 @@ class Plan {
   void require_floats(std::initializer_list<Activation> activations) const;
   Attention& use_cache(const Cache& cache, int pages);
   void check(const Batch& batch) const;
-  void check_windows(const Batch& batch, int sequence) const;
+  void check_pages(const Batch& batch, int sequence) const;
   void quantize_row(const Activation& x, int row) const;
 
   Pool& pool_;
   const Kernels& kernels_;
   const int max_rows_;
   static constexpr int kAny = std::numeric_limits<int>::max();
-  int vocabulary_ = kAny, pages_ = kAny, window_pages_ = kAny;
-  std::deque<Attention> attentions_;  // one for each window
+  int vocabulary_ = kAny;
+  std::vector<int> page_counts_;      // of each cache group
+  std::deque<Attention> attentions_;  // one for each window and cache group
   std::optional<ExpertsStep> experts_step_;
   std::vector<Expert> experts_;  // of all layers
   std::optional<ExpertCache> expert_cache_;

@@ -12,7 +12,7 @@ namespace finback {
 namespace {
 
 // Long enough to bridge the Python between two steps, short enough that an idle engine is asleep.
-constexpr auto kPatience = std::chrono::milliseconds(2);
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
 constexpr uint64_t kNextLoop = uint64_t{1} << 32;
 
@@ -86,7 +86,7 @@ int Pool::drain(Stamp loop, int owner, int thread) {
   std::atomic<Stamp>& share = shares_[owner].taken;
   for (int done = 0;;) {
     Stamp seen = share.load(std::memory_order_relaxed);
-    // As a difference, so that serial numbers may wrap. A later loop's stamp exceeds any size.
+    // Stamps are subtracted, so serial numbers may wrap. A later loop's stamp exceeds any size.
     const int64_t taken = std::max<int64_t>(0, static_cast<int64_t>(seen - none));
     if (taken >= size) return done;
     if (share.compare_exchange_weak(seen, none + taken + 1, std::memory_order_relaxed)) {
@@ -102,7 +102,7 @@ void Pool::serve(int thread) {
   while (!stopping_) {
     work(loop = loop_, thread);
     if (spin(ready)) continue;
-    auto deadline = std::chrono::steady_clock::now() + kPatience;
+    auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin(ready)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(mutex_);
@@ -110,7 +110,7 @@ void Pool::serve(int thread) {
       if (!ready()) wake_.wait(lock);
       --sleeping_;
       // The loop that woke this thread may be over already, but more are on their way.
-      deadline = std::chrono::steady_clock::now() + kPatience;
+      deadline = std::chrono::steady_clock::now() + kSpinTime;
     }
   }
 }

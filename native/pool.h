@@ -11,11 +11,12 @@
 
 namespace finback {
 
-// Each thread works through its own share of a loop, which keeps its reads in long runs and its
-// claims off the others' cache lines, and then takes what is left of the other shares.
+// A work-stealing pool. Each thread first works through its own share of a loop, which keeps its
+// reads sequential and its atomics off the others' cache lines, and then steals from the other
+// shares.
 //
-// A loop ends when its tasks are done, not when every thread has shown up. So a thread that is
-// asleep, slow or without a core holds up nothing but the one task that it has taken.
+// A loop ends when its tasks are done, not when every thread has arrived. So a thread that is
+// asleep, slow or without a core delays only the one task that it has taken.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -25,7 +26,7 @@ class Pool {
   std::thread& worker(int thread) { return workers_.at(thread - 1); }
   int sleeping() const { return sleeping_; }
 
-  // Where a thread's share of so many tasks begins.
+  // Returns the first task of a thread's share, in a loop of `count` tasks.
   int first_of(int thread, int count) const {
     return static_cast<int>((int64_t{count} * thread + threads_ - 1) / threads_);
   }
@@ -33,7 +34,7 @@ class Pool {
   // Calls task(index, thread) for each index below `count`. One caller at a time; it is thread 0.
   template <class Task>
   void run(int count, const Task& task) {
-    if (rehearsal) return rehearsal(count, task);
+    if (dry_run) return dry_run(count, task);
     if (count <= 1 || threads_ == 1) {
       for (int i = 0; i < count; ++i) task(i, 0);
       return;
@@ -43,15 +44,15 @@ class Pool {
     });
   }
 
-  // Runs the loops in place of the threads, to count what each of any number would be given.
-  std::function<void(int count, std::function<void(int, int)> task)> rehearsal;
+  // For tests: if set, it runs each loop instead of the threads, to count what each would be given.
+  std::function<void(int count, std::function<void(int, int)> task)> dry_run;
 
  private:
   using Call = void (*)(const void* task, int index, int thread);
   // A loop's serial number in the high half, and a number of its tasks in the low one.
   using Stamp = uint64_t;
   struct alignas(64) Share {
-    std::atomic<Stamp> taken{0};  // one from an earlier loop means none, so nobody resets it
+    std::atomic<Stamp> taken{0};  // a stamp from an earlier loop means 0, so it needs no reset
   };
 
   void share(int count, const void* task, Call call);

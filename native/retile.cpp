@@ -5,7 +5,7 @@
 namespace finback {
 namespace {
 
-constexpr int kMostWords = 128;
+constexpr int kMaxWords = 128;
 using Lanes = uint32_t[kPanel];
 
 void gather(const Records& in, int first_row, int record, Lanes* words) {
@@ -46,14 +46,14 @@ void scatter(const Lanes* words, std::span<const BitMove> moves, uint8_t* tile) 
 }  // namespace
 
 void retile(const Records& in, std::span<const BitMove> moves, int tile_bytes, uint8_t* out) {
-  require(in.bytes > 0 && in.bytes < 4 * kMostWords, "a record is too long");
+  require(in.bytes > 0 && in.bytes < 4 * kMaxWords, "a record is too long");
   for (const BitMove& m : moves) {
     require((m.size == 1 || m.size == 2 || m.size == 4) && m.offset >= 0 &&
                 m.offset <= tile_bytes - kPanel * m.size && m.word >= 0 && m.word <= in.bytes / 4 &&
                 m.shift > -32 && m.shift < 32,
             "a move leaves its record or its tile");
   }
-  alignas(64) Lanes words[kMostWords];
+  alignas(64) Lanes words[kMaxWords];
   for (int row = 0; row < in.rows; row += kPanel) {
     for (int record = 0; record < in.count; ++record, out += tile_bytes) {
       gather(in, row, record, words);

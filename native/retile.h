@@ -1,4 +1,4 @@
-// Turning rows of fixed-size records into tiles, by moving bits as the caller describes.
+// Converts rows of fixed-size records, such as GGUF's blocks, into tiles by a list of bit moves.
 #pragma once
 
 #include <cstdint>

@@ -85,11 +85,11 @@ Choice Sampler::choose(const SamplerInput& input, int row, Workspace& work) cons
   const Settings& s = *input.settings;
   Scores& scores = work.scores;
   float* logits = row_of(logits_, row);
-  if (!scores.survey(logits)) return {{kNotFinite, 0}, {}};
+  if (!scores.scan(logits)) return {{kNotFinite, 0}, {}};
   if (adjusts(input)) adjust(input, logits, work);
   if (refinement_) {
     refine(row, logits, work);
-    adjusts(input) ? adjust(input, logits, work) : void(scores.survey(logits));
+    adjusts(input) ? adjust(input, logits, work) : void(scores.scan(logits));
   }
 
   Choice choice{{scores.highest().token, 0}, {}};
@@ -103,7 +103,7 @@ Choice Sampler::choose(const SamplerInput& input, int row, Workspace& work) cons
   if (s.logprobs < 0) return choice;
 
   const bool adjusted = adjusts(input) && s.logprobs_after_penalties;
-  if (adjusts(input) && !adjusted) scores.survey(logits);
+  if (adjusts(input) && !adjusted) scores.scan(logits);
   const float peak = scores.highest().score;
   const float log_mass = std::log(static_cast<float>(scores.weigh(1)));
   choice.picked.score = (adjusted ? work.adjusted.get() : logits)[token] - peak - log_mass;
@@ -113,7 +113,7 @@ Choice Sampler::choose(const SamplerInput& input, int row, Workspace& work) cons
   return choice;
 }
 
-// Mask, penalties and bias. What comes of them is surveyed.
+// Applies the mask, the penalties and the bias to a copy of the logits, and scans the result.
 void Sampler::adjust(const SamplerInput& input, const float* logits, Workspace& work) const {
   const Settings& s = *input.settings;
   float* scores = work.adjusted.get();
@@ -127,7 +127,7 @@ void Sampler::adjust(const SamplerInput& input, const float* logits, Workspace& 
       for (int t = word; t < word + 32; ++t) scores[t] = allowed(t) ? scores[t] : -INFINITY;
     }
   });
-  // These two start from the logit, so a token that occurs twice is still penalised once.
+  // The first two loops start from the logit, so a token that occurs twice is penalised once.
   const auto repeated = [&](int32_t token) {
     const float logit = allowed(token) ? logits[token] : -INFINITY;
     return logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
@@ -139,7 +139,7 @@ void Sampler::adjust(const SamplerInput& input, const float* logits, Workspace& 
   for (const int32_t token : reply) scores[token] -= s.frequency_penalty;
   for (const auto& [token, bias] : s.bias) scores[token] += allowed(token) ? bias : 0;
   for (const int32_t token : input.banned) scores[token] = -INFINITY;
-  work.scores.survey(scores);
+  work.scores.scan(scores);
 }
 
 void Sampler::refine(int row, float* logits, Workspace& work) const {

@@ -1,4 +1,4 @@
-// From logits to tokens.
+// The sampler: applies masks, penalties and bias to logits, and draws tokens.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,7 @@ struct Settings {
   float repetition_penalty, presence_penalty, frequency_penalty;
   std::vector<std::pair<int32_t, float>> bias;
   uint64_t seed;
-  int logprobs;  // how many of the best to report; -1 for no logprobs at all
+  int logprobs;  // how many top tokens to report; -1 for no logprobs at all
   bool logprobs_after_penalties;
 };
 
@@ -27,7 +27,8 @@ struct SamplerInput {
   int prompt_length;
   std::span<const int32_t> banned;
   std::span<const int32_t> mask;  // a bit for each allowed token; empty allows all
-  // For a draft's row: the earlier input that must pick this token, or the row is of no use.
+  // For the row of a draft token: the earlier input that must sample `draft`, or the row is
+  // skipped.
   int parent = -1;
   int32_t draft = 0;
 };
@@ -39,7 +40,8 @@ struct Choice {
   std::vector<Scored> best;
 };
 
-// A finer copy of the output layer, and that layer's input.
+// A copy of the output layer with more bits, and that layer's input. The best logits are recomputed
+// with it.
 struct Refinement {
   Table table;
   Activation input;
@@ -74,7 +76,7 @@ class Sampler {
   const Activation logits_;
   const int vocabulary_;
   const std::optional<Refinement> refinement_;
-  // With many rows, each thread samples whole ones in its workspace. Few use all, and the last.
+  // Each thread has a workspace for sampling whole rows. In the last one, all threads share a row.
   std::vector<Workspace> workspaces_;
 };
 

@@ -34,7 +34,7 @@ Scores::Scores(Pool* pool, const Kernels& kernels, int vocabulary)
       weights_(groups_ * kGroup),
       candidates_(vocabulary) {}
 
-bool Scores::survey(const float* scores) {
+bool Scores::scan(const float* scores) {
   scores_ = scores;
   each_slice([&](int first, int count) {
     Slice& slice = slice_at(first);
@@ -43,7 +43,7 @@ bool Scores::survey(const float* scores) {
     const float* top = std::max_element(peaks, peaks + ceil_div(count, kGroup));
     slice.winner = {first + static_cast<int>(top - peaks) * kGroup, *top};
   });
-  highest_ = leader();
+  highest_ = best_winner();
   if (int32_t& token = highest_.token; token >= 0) {
     while (token + 1 < vocabulary_ && scores[token] != highest_.score) ++token;
   }
@@ -56,7 +56,7 @@ std::span<Scored> Scores::best(int count) {
   count = std::min(count, vocabulary_);
   Scored *const first = candidates_.get(), *last = first;
   if (count < 1) return {};
-  // So many groups reach the count-th highest peak, so no lower score can be among the best.
+  // At least `count` groups reach the count-th highest maximum, so no lower score is in the top.
   float least = -FLT_MAX;
   if (count <= groups_) {
     float* peaks = ranked_peaks_.get();
@@ -107,10 +107,11 @@ int32_t Scores::sample(uint64_t key, int top_k, float top_p, float min_p) {
     });
   }
 
-  // Top-p without a sort: a winner that lies in the nucleus has won there too. One that does not
-  // leaves, with all that are no likelier, and Gumbel-max is run again on the same noise.
+  // Top-p without a sort. If the Gumbel-max winner lies in the nucleus, it is the nucleus's winner
+  // too. Otherwise it is dropped with every token that is no likelier, and Gumbel-max runs again on
+  // the same noise.
   while (true) {
-    const int32_t winner = leader().token;
+    const int32_t winner = best_winner().token;
     if (winner < 0 || top_p >= 1 || weights[winner] == 1) return winner;
     each_slice([&](int first, int) {
       Slice& slice = slice_at(first);
@@ -127,7 +128,8 @@ int32_t Scores::sample(uint64_t key, int top_k, float top_p, float min_p) {
   }
 }
 
-// A slice's candidates become its tokens whose value reaches `least`, in groups whose peak could.
+// Sets a slice's candidates to its tokens whose value reaches `least`. It skips the groups whose
+// maximum is below `least_score`.
 void Scores::gather(int first, int count, float least_score, const float* values, float least) {
   Scored *const begin = candidates_.get() + first, *end = begin;
   for (int group = first; group < first + count; group += kGroup) {
@@ -140,7 +142,7 @@ void Scores::gather(int first, int count, float least_score, const float* values
   slice_at(first).candidates = {begin, end};
 }
 
-Scored Scores::leader() const {
+Scored Scores::best_winner() const {
   Scored top = kNoToken;
   for (const Slice& slice : slices_) {
     if (slice.winner.score > top.score) top = slice.winner;

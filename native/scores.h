@@ -15,8 +15,8 @@ struct Scored {
   float score;
 };
 
-// The vocabulary is cut into slices at fixed places, so no result depends on the threads. After
-// `survey`, a pass skips each group of tokens whose peak is too low to matter: nearly all of them.
+// The vocabulary is cut into slices at fixed places, so no result depends on the threads. `scan`
+// finds the maximum of each group of tokens, so later passes can skip nearly all groups.
 class Scores {
  public:
   // Without a pool, the caller does all the work.
@@ -36,15 +36,16 @@ class Scores {
          [&](int i, int) { task(i * kSlice, lesser(kSlice, vocabulary_ - i * kSlice)); });
   }
 
-  // Makes these the scores that the methods below read. Returns whether all are finite.
-  bool survey(const float* scores);
+  // Sets the scores that the methods below read, and finds their maxima. Returns whether all are
+  // finite.
+  bool scan(const float* scores);
   Scored highest() const;
-  // The highest scores, in no order; of equal ones, the lowest tokens.
+  // Returns the top `count` scores, unsorted. Ties go to the lowest tokens.
   std::span<Scored> best(int count);
-  // Weighs each token by exp((score - highest) * scale), and returns the total.
+  // Gives each token the weight exp((score - highest) * scale), and returns the total.
   double weigh(float scale);
 
-  // Samples by the weights from `weigh`. Returns -1 if none has a weight that is a number.
+  // Samples by the weights from `weigh`. Returns -1 if all are NaN.
   int32_t sample(uint64_t key, int top_k, float top_p, float min_p);
 
  private:
@@ -52,14 +53,14 @@ class Scores {
 
   struct alignas(64) Slice {
     std::span<Scored> candidates;
-    Scored winner;  // its highest score, and later the winner of its race, with the pace
+    Scored winner;  // its highest score, and later its Gumbel-max winner
     double mass;
     bool finite;
   };
 
   Slice& slice_at(int token) { return slices_[token / kSlice]; }
   void gather(int first, int count, float least_score, const float* values, float least);
-  Scored leader() const;
+  Scored best_winner() const;
   double mass() const;
 
   Pool* const pool_;

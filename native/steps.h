@@ -1,4 +1,4 @@
-// What a plan's steps have in common. `total` is the number of rows that an activation holds.
+// Helpers for a plan's steps. `total` is always the number of rows that an activation holds.
 #pragma once
 
 #include <algorithm>
@@ -14,14 +14,14 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// Rounds the block that begins at `column`, of some rows whose values lie one after the other.
+// Quantises the block that begins at `column`, for `rows` rows whose values are contiguous.
 inline void quantize_blocks(const Kernels& kernels, const Activation& x, int total, int row,
                             int rows, int column, const float* values) {
   kernels.quantize(values, rows, x.factors ? x.factors + column : nullptr,
                    x.blocks + column / kBlock * total + row);
 }
 
-// So many columns of one row, from the start of a block on.
+// Quantises `columns` columns of one row, from column `first`, which begins a block.
 inline void quantize(const Kernels& kernels, const Activation& x, int total, int row, int first,
                      int columns) {
   for (int c = first; c < first + columns && x.blocks; c += kBlock) {
@@ -50,7 +50,7 @@ struct HeadOutput {
   }
 };
 
-// Some rows times a group of panels, as `Kernels::matmul` leaves them.
+// The product of some rows and a group of panels, laid out as `Kernels::matmul` writes it.
 struct Outputs {
   Outputs(const Kernels& kernels, const Matrix& w, Panels panels, const Activation& x, int total,
           int row)

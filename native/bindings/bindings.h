@@ -1,4 +1,5 @@
-// finback._core. Arrays are borrowed, never copied: whoever builds a plan keeps them alive.
+// Helpers for the Python module finback._core. Arrays are borrowed, never copied: whoever builds a
+// plan keeps them alive.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -52,7 +53,7 @@ inline const Kernels& kernels_named(const std::string& name) {
 void bind_data(nb::module_& m);
 void bind_plan(nb::module_& m);
 void bind_sampler(nb::module_& m);
-void bind_guesser(nb::module_& m);
+void bind_ngram_proposer(nb::module_& m);
 void bind_weights(nb::module_& m);
 
 }  // namespace finback

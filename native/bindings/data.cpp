@@ -1,4 +1,4 @@
-// Matrices and activations.
+// Python bindings for matrices and activations.
 #include "bindings/bindings.h"
 #include "matmul_step.h"
 

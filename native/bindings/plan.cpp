@@ -9,8 +9,8 @@ using Pages = Array<uint8_t, 2>;
 
 Cache cache_in(const Pages& pages, CacheType type, int heads, int kv_heads, int head_size,
                int rotary) {
-  constexpr int kMost = 1 << 10;  // so that the sizes below cannot wrap
-  require(std::max({kv_heads, head_size, rotary}) <= kMost && std::min(kv_heads, head_size) > 0,
+  constexpr int kMaxSize = 1 << 10;  // so that the sizes below cannot wrap
+  require(std::max({kv_heads, head_size, rotary}) <= kMaxSize && std::min(kv_heads, head_size) > 0,
           "a cache's pages have another size");
   Cache cache{pages.data(), type, heads, kv_heads, head_size, round_up(head_size, kPanel), rotary};
   require(pages.shape(1) == page_bytes(cache), "a cache's pages have another size");
@@ -60,29 +60,30 @@ void bind_plan(nb::module_& m) {
           "attention",
           [](Plan& self, Pages pages, CacheType type, int heads, int kv_heads, int head_size,
              Activation q, Activation k, Activation v, Activation angles, float scale,
-             Activation out, int turned, int window, std::optional<Vector> sinks,
+             Activation out, int rotary_dim, int window, int group, std::optional<Vector> sinks,
              std::optional<Vector> key_factors) {
             Cache cache = cache_in(pages, type, heads, kv_heads, head_size, 0);
             cache.window = window;
+            cache.group = group;
             require(!sinks || extent(*sinks, 0) == heads, "each head has one sink");
             require(!key_factors || extent(*key_factors, 0) == kv_heads * head_size,
                     "each channel of a key has one factor");
             const Heads in{q,
                            k,
                            v,
-                           turned,
+                           rotary_dim,
                            sinks ? sinks->data() : nullptr,
                            key_factors ? key_factors->data() : nullptr};
             self.attention(cache, extent(pages, 0), in, angles, scale, out);
           },
           "pages"_a.noconvert(), "type"_a, "heads"_a, "kv_heads"_a, "head_size"_a, "q"_a, "k"_a,
-          "v"_a, "angles"_a, "scale"_a, "out"_a, "turned"_a, "window"_a = 0, "sinks"_a = nb::none(),
-          "key_factors"_a.noconvert() = nb::none())
+          "v"_a, "angles"_a, "scale"_a, "out"_a, "rotary_dim"_a, "window"_a = 0, "group"_a = 0,
+          "sinks"_a = nb::none(), "key_factors"_a.noconvert() = nb::none())
       .def("latent_attention",
            [](Plan& self, Pages pages, CacheType type, int heads, int query_size, int rotary,
               bool interleaved, Activation q, Activation absorbed, Activation latent, Vector norm,
               float epsilon, Activation angles, float scale, Activation out) {
-             require(heads > 0 && rotary > 0, "latent attention needs heads and a rotary part");
+             require(heads > 0 && rotary > 0, "MLA needs heads and a rotary part");
              int groups = ceil_div(heads, kPanel);
              while (heads % groups) ++groups;
              const Cache cache = cache_in(pages, type, heads, groups, extent(norm, 0), rotary);
@@ -129,22 +130,23 @@ void bind_plan(nb::module_& m) {
           "file"_a.noconvert(), "descriptor"_a, "memory"_a.noconvert())
       .def(
           "run",
-          [](Plan& self, Ints tokens, Ints positions, Ints row_starts, Ints pages, Ints page_starts,
-             Ints wanted, std::optional<Ints> parents, std::optional<Ints> window_pages) {
+          [](Plan& self, Ints tokens, Ints positions, Ints row_starts,
+             const std::vector<Ints>& page_tables, Ints page_starts, Ints wanted,
+             std::optional<Ints> parents) {
+            std::vector<std::span<const int32_t>> tables;
+            for (const Ints& table : page_tables) tables.push_back(span(table));
             const nb::gil_scoped_release unlocked;
-            self.run({span(tokens), span(positions), span(row_starts), span(pages),
-                      span(page_starts), span(wanted),
-                      parents ? span(*parents) : std::span<const int32_t>(),
-                      window_pages ? span(*window_pages) : std::span<const int32_t>()});
+            self.run({span(tokens), span(positions), span(row_starts), tables, span(page_starts),
+                      span(wanted), parents ? span(*parents) : std::span<const int32_t>()});
           },
-          "tokens"_a, "positions"_a, "row_starts"_a, "pages"_a, "page_starts"_a, "wanted"_a,
-          "parents"_a = nb::none(), "window_pages"_a = nb::none())
+          "tokens"_a, "positions"_a, "row_starts"_a, "page_tables"_a, "page_starts"_a, "wanted"_a,
+          "parents"_a = nb::none())
       .def(
           "move",
-          [](Plan& self, const std::vector<std::pair<int64_t, int64_t>>& moves, bool slides) {
-            self.move(moves, slides);
+          [](Plan& self, int group, const std::vector<std::pair<int64_t, int64_t>>& moves) {
+            self.move(group, moves);
           },
-          "moves"_a, "slides"_a = false)
+          "group"_a, "moves"_a)
       .def("place", [](Plan& self, const std::vector<int>& nodes) {
         const nb::gil_scoped_release unlocked;
         size_t bytes = 0;

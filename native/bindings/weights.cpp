@@ -1,4 +1,4 @@
-// Preparing weights.
+// Python bindings for quantising and repacking weights.
 #include "bindings/bindings.h"
 #include "retile.h"
 
@@ -24,7 +24,7 @@ void search_scales(const std::string& isa, Array<const float, 2> weights, Vector
 
 void search_steps(const std::string& isa, Array<const float, 2> weights, Array<uint8_t, 3> codes,
                   Array<uint8_t, 2> steps, Array<float, 2> factors) {
-  constexpr size_t kColumns = kSuperblock * kBlock, kAtOnce = 8;  // so many stay in the first cache
+  constexpr size_t kColumns = kSuperblock * kBlock, kAtOnce = 8;  // 8 superblocks fit in L1
   const size_t count = factors.size();
   require(weights.size() == count * kColumns && codes.size() == weights.size() &&
               steps.size() == count * kSuperblock,

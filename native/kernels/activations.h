@@ -1,4 +1,4 @@
-// Rotating activations and rounding them to 8 bits, for the integer matmuls.
+// Rotates activations and quantises them to int8, for the integer matmuls.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -64,8 +64,8 @@ FINBACK_INLINE void round_block(const BlockValues& values, float gain, float sca
   out.offset = -8 * scale * sum(total);
 }
 
-// The same block of up to kTileRows rows, which lie one after the other. `factors` are for
-// `load_block`. Each stage has a loop of its own, so that rows overlap while they wait for results.
+// Quantises the same block of up to kTileRows rows, which are contiguous. `factors` are as in
+// `load_block`. Each stage has its own loop, so that the rows hide each other's latency.
 void quantize(const float* x, int rows, const float* factors, Block* out) {
   BlockValues values[kTileRows];
   float scales[kTileRows], inverses[kTileRows];
@@ -87,8 +87,8 @@ void quantize(const float* x, int rows, const float* factors, Block* out) {
   for (int r = 0; r < rows; ++r) round_block(values[r], inverses[r], scales[r], out[r]);
 }
 
-// Rounds a superblock of some rows again, to the largest scale of its blocks. The threads that
-// wrote those blocks could not know it. Rounding twice adds about 1% to the error of 4-bit weights.
+// Requantises a superblock of some rows to the largest scale of its blocks, which the threads that
+// wrote them could not know. Rounding twice adds about 1% to the error of 4-bit weights.
 void share_scale(Block* blocks, int stride, int rows) {
   for (Block* first = blocks; first < blocks + rows; ++first) {
     float scale = 0, faults = 0, offset = 0;

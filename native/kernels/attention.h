@@ -7,8 +7,8 @@
 namespace finback {
 namespace {
 
-// Turns the pairs (i, i + size / 2). `angles` holds their cosines, then their sines.
-void rotate(const float* x, const float* angles, int size, float scale, float* __restrict out) {
+// RoPE: rotates the pairs (i, i + size / 2). `angles` holds their cosines, then their sines.
+void rope(const float* x, const float* angles, int size, float scale, float* __restrict out) {
   const int half = size / 2;
   for (int i = 0; i < half; ++i) {
     const float cos = angles[i], sin = angles[half + i];
@@ -17,8 +17,8 @@ void rotate(const float* x, const float* angles, int size, float scale, float* _
   }
 }
 
-// A latent is cached once, in the order that suits it as a value. As a key it therefore changes
-// places with the queries: up to 32 of them make the panel, and the positions are the rows.
+// Computes MLA's scores. A latent is cached once, laid out as a value. So as a key it swaps roles
+// with the queries: up to 32 queries form the panel, and the positions are the rows.
 template <class T>
 void score_latents(const Cache& cache, const int32_t* page_ids, int length, const float* queries,
                    int count, float* scores) {
@@ -49,14 +49,14 @@ void score_latents(const Cache& cache, const int32_t* page_ids, int length, cons
   }
 }
 
-// For an integer cache, a query becomes int16 in place, and its last float takes their scale.
+// Quantises a query to int16 in place, for an integer cache. Its last float receives the scale.
 void round_query(const Cache& cache, float* query) {
   int16_t* codes = reinterpret_cast<int16_t*>(query);
   query[query_size(cache) - 1] =
       round_to_integers(query, cache.head_size, 32767, kIntegerLength, codes);
 }
 
-// The tiles of the cache that a span reads, in that order. A few pages take turns, tile by tile.
+// The tiles of the cache that a span reads, in order. A few pages are interleaved, tile by tile.
 template <class T>
 class TileOrder {
  public:
@@ -78,20 +78,20 @@ class TileOrder {
     return first;
   }
 
-  // So that a prefetch this far past the end has somewhere to go.
+  // Repeats the last tile, so that a prefetch this far past the end has a valid address.
   void pad(int ahead) {
     for (int i = 0; i < ahead; ++i) tiles_[count_ + i] = tiles_[count_ - 1];
   }
 
  private:
-  static constexpr int kMostAhead = kMaxStreams * kMaxPrefetchDistance / (kPanel * kPanel);
+  static constexpr int kMaxAhead = kMaxStreams * kMaxPrefetchDistance / (kPanel * kPanel);
 
   const int page_tiles_;
   int count_ = 0;
-  const T* tiles_[3 * (kLongestSpan / kPanel) * (kMaxHeadSize / kPanel) + kMostAhead];
+  const T* tiles_[3 * (kLongestSpan / kPanel) * (kMaxHeadSize / kPanel) + kMaxAhead];
 };
 
-// One span of one KV head. All heads and rows of the tile share one read of it.
+// Attention over one span of one KV head. All heads and rows of the tile share one read of it.
 template <class T>
 class SpanAttention {
  public:
@@ -105,7 +105,7 @@ class SpanAttention {
         length_((branches_ ? end() : lesser(stop_, end())) - start_),
         pages_(ceil_div(length_, kPanel)),
         page_ids_(tile.pages + start_ / kPanel),
-        // Many queries wait for arithmetic, and do best with their sums in registers for longest.
+        // Many queries are bound by compute, and do best by keeping their sums in registers.
         key_pages_(count_ > Matmul::kRows ? 1 : read.pattern.streams),
         value_pages_(count_ > Matmul::kRows ? pages_ : read.pattern.streams),
         ahead_(key_pages_ * ceil_div(read.pattern.prefetch_distance, kTileElements<T> * sizeof(T))),
@@ -218,7 +218,7 @@ class SpanAttention {
     }
   }
 
-  // From int32 to floats, in place.
+  // Converts int32 sums to floats in place, and scales them.
   void scale_sums(float* sums, float scale) const {
     for (int c = 0, end = cache_.padded_size; c < end; c += kLanes) {
       store(sums + c,
@@ -228,11 +228,11 @@ class SpanAttention {
 
   const Cache& cache_;
   const QueryTile& tile_;
-  const int count_, start_, stop_;  // of queries; then the span's slots
+  const int count_, start_, stop_;  // the number of queries, and the span's slots
   const bool branches_;
   const int length_, pages_;
   const int32_t* const page_ids_;
-  const int key_pages_, value_pages_;  // that take turns
+  const int key_pages_, value_pages_;  // how many pages are interleaved
   const int ahead_;                    // in tiles
   TileOrder<T> order_;
   const T *const *keys_, *const *values_;
@@ -246,16 +246,16 @@ void attend(const Cache& cache, const QueryTile& tile, int kv_head, const SpanRe
           [&]<class T>(T) { SpanAttention<T>(cache, tile, kv_head, read).run(queries, partial); });
 }
 
-// Folds one query's later span into the spans before it. Spans must come in order.
+// Online softmax: folds one query's later span into its earlier ones. Spans must come in order.
 void merge(const float* partial, int size, float* total) {
   const auto a = read<Softmax>(total + size), b = read<Softmax>(partial + size);
-  const float peak = a.peak > b.peak ? a.peak : b.peak;
-  const float keep = a.peak == peak ? 1 : expf(a.peak - peak);
-  const float take = b.peak == peak ? 1 : expf(b.peak - peak);
+  const float peak = a.max > b.max ? a.max : b.max;
+  const float keep = a.max == peak ? 1 : expf(a.max - peak);
+  const float take = b.max == peak ? 1 : expf(b.max - peak);
   for (int c = 0; c < size; c += kLanes) {
     store(total + c, fma(load(partial + c), splat(take), mul(load(total + c), splat(keep))));
   }
-  const Softmax merged{peak, a.mass * keep + b.mass * take};
+  const Softmax merged{peak, a.sum * keep + b.sum * take};
   std::memcpy(total + size, &merged, sizeof merged);
 }
 

@@ -13,7 +13,8 @@ constexpr int vectors_for(int rows) {
   return lesser(kPanelVectors, rows * 8 <= kSums ? 8 : rows * 4 <= kSums ? 4 : 2);
 }
 
-// For an instruction that takes two rows and eight columns at once.
+// `add_dots` for a matrix instruction that takes two rows and eight columns at once, as i8mm's
+// does.
 template <int Columns, class Weights, class Sums, int Rows, int Vectors>
 FINBACK_INLINE void dot_pairs(Sums (&sums)[Rows][Vectors], const Weights& w, const Block* x,
                               int lane, int start) {
@@ -30,15 +31,15 @@ FINBACK_INLINE void dot_pairs(Sums (&sums)[Rows][Vectors], const Weights& w, con
   }
 }
 
-// Adds so many columns from `start` on, for the outputs from `lane` on. Codes have `Bits` bits once
-// they are looked up. The sums can be read only after `end_dots`.
+// Adds the products of `Columns` columns from `start` on, for the outputs from `lane` on. Codes
+// have `Bits` bits after any lookup. The sums can be read only after `end_dots`.
 template <int Bits, int Columns, class Weights, class Sums, int Rows, int Vectors>
 FINBACK_INLINE void add_dots(Sums (&sums)[Rows][Vectors], const Weights& w, const Block* x,
                              int lane, int start = 0) {
   if constexpr (kMatrixUnits && Rows % 2 == 0) return dot_pairs<Columns>(sums, w, x, lane, start);
-  // The columns that dot4 can sum.
+  // How many columns dot4 can sum without overflow.
   constexpr int kRun = kShortSums && Bits < 8 ? lesser(Columns, 512 >> Bits) : Columns;
-  constexpr int kSteps = kRun == 8 ? 2 : 1;  // so short a run is best summed at once
+  constexpr int kSteps = kRun == 8 ? 2 : 1;  // a run this short is fastest in one step
   [[maybe_unused]] Sums4 runs[Rows][Vectors];
   FINBACK_UNROLL for (int i = 0; i < Columns; i += 4 * kSteps) {
     Codes codes[kSteps][Vectors];
@@ -71,7 +72,7 @@ template <class Sums, int Rows, int Vectors>
 FINBACK_INLINE void end_dots([[maybe_unused]] Sums (&sums)[Rows][Vectors]) {
   if constexpr (kMatrixUnits && Rows % 2 == 0) {
     FINBACK_UNROLL for (int r = 0; r < Rows; r += 2) {
-      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) part_rows(sums[r][v], sums[r + 1][v]);
+      FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) split_rows(sums[r][v], sums[r + 1][v]);
     }
   }
 }

@@ -19,15 +19,15 @@ struct IntegerMatmul {
   static constexpr Layout kLayout = Weights::kLayout;
   static constexpr Code kCode = kLayout.code;
   static constexpr int kColumns = kBlock / kLayout.groups;
-  // Of a code once it is looked up.
+  // The bits of a code after any lookup.
   static constexpr int kBits = kCode == Code::kLookup ? kLayout.table_bits
                                : kCode == Code::kE2m1 ? 5
                                                       : kLayout.bits;
-  // Of the middle code, what unpacking leaves in the codes and what it takes off.
+  // The middle code is split into the part that unpacking leaves in and the part that it subtracts.
   static constexpr float kLeft = kBits < 8 ? 1 << (kBits - 1) : kCentredBytes ? 0 : 128;
   static constexpr float kTaken = kBits < 8 ? 0 : 128 - kLeft;
 
-  // So many rows at a time, and the rest in the sizes that `kThrees` allows.
+  // Takes `Rows` rows at a time, and the rest in smaller groups: of 3 too, if `kThrees`.
   template <bool kThrees, int Rows = kRegisterRows>
   FINBACK_INLINE void run(int rows, int row = 0) const {
     for (; row + Rows <= rows; row += Rows) across_panel<Rows>(row);
@@ -54,7 +54,7 @@ struct IntegerMatmul {
   template <int Rows, int Vectors>
   FINBACK_INLINE void scale(const Sums8 (&sums)[Rows][Vectors], int row, int first,
                             int group) const {
-    // Read once, since for all that the compiler knows, a store to `out` may change them.
+    // These are read once, since the compiler must assume that a store to `out` changes them.
     Floats scales[Vectors], shifts[Vectors] = {};
     FINBACK_UNROLL for (int v = 0; v < Vectors; ++v) {
       scales[v] = w.scales(group, first + v * kLanes);
@@ -80,7 +80,7 @@ struct IntegerMatmul {
     return group ? sub(splat(block.offset), splat(block.low_offset)) : splat(block.low_offset);
   }
 
-  // The sums in the activations' scale, with the weights' zero points taken off.
+  // Returns the sums times the activations' scale, with the weights' zero points subtracted.
   FINBACK_INLINE static Floats centred(Floats sums, Floats step, Floats offset, Floats eighths) {
     if constexpr (kCode == Code::kE2m1) {
       return fma(sums, mul(step, splat(0.5f)), mul(offset, splat(0.75f)));
@@ -130,7 +130,7 @@ template <Format F>
 void integer_matmul(const GroupTiles& tiles, const Matrix& w, const Block* x, int total_rows,
                     int rows, float* out) {
   constexpr Layout kLayout = layout_of(F);
-  Unpacked kept;  // were it the loop's own, a compiler would try to hold it in registers
+  Unpacked kept;  // declared here, or the compiler would try to keep it in registers
   int8_t table[16] = {};
   for (int i = 0; i < 16 && kLayout.code == Code::kLookup; ++i) {
     table[i] = static_cast<int8_t>(w.table[i] + static_cast<int>(IntegerMatmul<Tile<F>>::kLeft));

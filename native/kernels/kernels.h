@@ -1,7 +1,7 @@
 // The kernels: single-threaded pieces of work, compiled once for each instruction set.
 //
-// A row's float operations run in one order whatever rows stand beside it. That is what makes a
-// reply independent of the batch, the chunking, the cache and the thread count.
+// The kernels are batch-invariant: a row's float operations run in one order, whatever other rows
+// there are. That makes a reply independent of the batch, chunking, cache hits and thread count.
 #pragma once
 
 #include "access_pattern.h"
@@ -9,12 +9,12 @@
 
 namespace finback {
 
-constexpr int kTileFloats = kMaxStreams * kTileRows * kPanel;  // the most that `matmul` writes
+constexpr int kTileFloats = kMaxStreams * kTileRows * kPanel;  // the maximum output of `matmul`
 constexpr int kMaxHeadSize = 512;
-constexpr int kTileQueries = 64;  // the most query heads, over all its rows, that `attend` takes
+constexpr int kTileQueries = 64;  // the maximum of rows times heads that `attend` takes
 
-// Attention is cut into spans at fixed positions, whatever the batch or the threads. The first are
-// short, so that a brief context too has work for many threads.
+// Attention is cut into spans at fixed positions, whatever the batch or the threads. The first
+// spans are short, so that a short context also has work for many threads.
 constexpr int kSpan = 256, kShortSpan = 64, kShortSpans = 16;
 
 static constexpr int start_of(int span) {
@@ -25,12 +25,12 @@ static constexpr int spans_in(int length) {
   return beyond > 0 ? kShortSpans + ceil_div(beyond, kSpan) : ceil_div(length, kShortSpan);
 }
 
-// Attention over part of a sequence leaves, for each query, `padded_size` weighted sums of values
-// and then these.
+// The state of an online softmax. Attention over a span writes it after each query's `padded_size`
+// weighted sums of values.
 struct Softmax {
-  float peak, mass;
+  float max, sum;  // of the scores, and of exp(score - max)
 };
-constexpr int kSoftmaxFloats = 16;  // the room for them, which keeps the next query aligned
+constexpr int kSoftmaxFloats = 16;  // the room for it, which keeps the next query aligned
 
 constexpr int kTreeRows = 64;
 
@@ -39,7 +39,7 @@ constexpr int kTreeRows = 64;
 struct QueryTile {
   const int32_t* pages;
   int row, rows, slot;
-  int heads;              // of each row
+  int heads;              // query heads of each row
   const uint64_t* paths;  // for each row of a tree, a bit for each slot from the root on
   int root;
 };
@@ -50,25 +50,25 @@ struct SpanRead {
   AccessPattern pattern;
 };
 
-// No row of the tile sees a position before this one.
+// Returns the first position that any row of the tile attends to.
 static constexpr int window_start(const Cache& cache, const QueryTile& tile) {
   return window_start(cache, tile.paths ? tile.root : tile.slot);
 }
 
-// In place of SwiGLU: g * sigmoid(slope * g) * (u + 1), where the gate g is at most `limit` and
-// the up u is within it on both sides.
+// A clamped SwiGLU, as in gpt-oss: g * sigmoid(slope * g) * (u + 1), where the gate g is at most
+// `limit` and the up projection u is within ±limit.
 struct Clamp {
   float limit, slope;
 };
 
 constexpr float kBentGain = 4;
 
-// How one block of weights may be rounded.
+// The quantisation grid for one block of weights.
 struct Grid {
   int bits, block;
   bool symmetric;
-  // If not 0, steps grow away from zero. Step k of 4 bits is then worth kBentGain times
-  // k * (1 - 8 * bend) / (1 - bend * |k|), to the nearest whole number.
+  // If not 0, the grid is non-linear, with steps that grow away from zero. Code k of 4 bits is then
+  // worth kBentGain * k * (1 - 8 * bend) / (1 - bend * |k|), rounded to an integer.
   float bend = 0;
 };
 
@@ -106,7 +106,7 @@ struct Kernels {
   float (*stream)(const float* x, Panels runs, int size);
 
   // attention.h
-  void (*rotate)(const float* x, const float* angles, int size, float scale, float* out);
+  void (*rope)(const float* x, const float* angles, int size, float scale, float* out);
   void (*append)(const Cache& cache, Slot slot, int kv_head, const float* key, const float* value);
   void (*copy_slot)(const Cache& cache, Slot from, Slot to);
   void (*round_query)(const Cache& cache, float* query);

@@ -1,4 +1,4 @@
-// Writing to the KV cache, and finding its parts. formats.h has the layout.
+// Writes to the KV cache, and finds its parts. formats.h has the layout.
 #pragma once
 
 #include "kernels/panel_matmul.h"
@@ -7,7 +7,7 @@
 namespace finback {
 namespace {
 
-// The numbers that one element of the cache holds.
+// How many numbers one element of the cache holds.
 template <class T>
 constexpr int kNumbers = kIsPair<T> ? 2 : 1;
 
@@ -17,7 +17,7 @@ constexpr int kTileDepth = kPanel / kNumbers<T>;
 template <class T>
 constexpr int kTileElements = kTileDepth<T> * kPanel;
 
-// No int32 sum may wrap. A query and a key are scaled to this length, which bounds their product.
+// No int32 sum may overflow. Queries and keys are scaled to this norm, which bounds their product.
 constexpr float kIntegerLength = 46000;
 // The largest value, and the largest attention weight, of which a span adds up kSpan products.
 template <class Integer>
@@ -36,7 +36,7 @@ T* values_of(const Cache& cache, int page, int kv_head) {
   return keys_of<T>(cache, page, kv_head) + (cache.rotary ? 0 : kTileDepth<T> * cache.padded_size);
 }
 
-// Those of an integer cache's keys, and then those of its values.
+// Returns the scales of an integer cache's keys, which those of its values follow.
 float* scales_of(const Cache& cache, int page, int kv_head) {
   return keys_of<float>(cache, page, kv_head) + head_bytes(cache) / sizeof(float) - 2 * kPanel;
 }
@@ -59,7 +59,7 @@ void by_type(const Cache& cache, const Kernel& kernel) {
 }
 
 // Rounds x to integers up to `top`, padded with zeros to a whole vector, and returns their scale.
-// Their Euclidean norm is within `length`. A NaN goes on in the scale.
+// Their Euclidean norm is at most `length`. A NaN in x makes the scale NaN.
 template <class Integer>
 float round_to_integers(const float* x, int size, float top, float length, Integer* out) {
   Floats peak = splat(0), squares = splat(0);
@@ -87,7 +87,7 @@ struct CachedToken {
         values(values_of<T>(cache, slot.page, kv_head) + slot.index / kNumbers<T> * kPanel),
         half(slot.index % kNumbers<T>) {}
 
-  // The first of 32 channels. The others follow it, kNumbers apart.
+  // Returns the first of 32 channels. The others follow it, kNumbers apart.
   auto* value_at(int channel) const {
     T* first = values + channel / kPanel * kTileElements<T>;
     if constexpr (kIsPair<T>) {
@@ -126,7 +126,7 @@ void append_integers(const Cache& cache, const CachedToken<Pair<Integer>>& token
   }
 }
 
-// A latent cache takes no `key`: its `value` is all of it.
+// Writes one position to the cache. For MLA, `key` is null and `value` is the whole latent.
 void append(const Cache& cache, Slot slot, int kv_head, const float* key, const float* value) {
   by_type(cache, [&]<class T>(T) {
     const CachedToken<T> token(cache, slot, kv_head);

@@ -35,7 +35,7 @@ void matmul(const Matrix& w, const Panels& panels, const Activation& x, int tota
   floats(tiles, x.width, row_of(x, row), rows, out);
 }
 
-// The bandwidth probe: adds up some runs of so many floats each, and does no other work.
+// Measures memory bandwidth: adds up some runs of `size` floats each, and does nothing else.
 float stream(const float* x, Panels runs, int size) {
   constexpr int kTurn = 4 * kPanel;  // about a tile's bytes
   Floats totals[kPanelVectors] = {};

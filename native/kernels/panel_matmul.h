@@ -27,7 +27,7 @@ struct PanelMatmul {
   size_t x_stride;
   Sum* out;
   size_t out_stride;
-  bool from_zero = false;  // and not from what `out` holds
+  bool from_zero = false;  // whether to overwrite `out` instead of adding to it
 
   // Three quarters of the registers hold sums, but Clang spills unless it has some to spare.
 #if defined(__clang__)
@@ -86,7 +86,7 @@ struct PanelMatmul {
 
 template <class T>
 void float_matmul(const GroupTiles& tiles, int width, const float* x, int rows, float* out) {
-  // Few rows wait for memory, and change panels often. For many, a piece stays in the first cache.
+  // Few rows are bound by memory, and switch panels often. For many rows, a piece stays in L1.
   const int depth = rows <= PanelMatmul<T>::kRows ? 16 : 128;
   for (int k = 0; k < width; k += depth) {
     for (int s = 0; s < tiles.count; ++s) {

@@ -63,7 +63,8 @@ void finish_panel(float* x, int rows, const Epilogue& epilogue) {
   }
 }
 
-// For some rows of one panel: notes each row's length, and multiplies the row by a norm's weight.
+// For some rows of one panel: records each row's Euclidean norm, and multiplies the row by an RMS
+// norm's weight.
 void begin_norm(float* x, int rows, const float* weight, float* lengths, size_t stride) {
   for (int r = 0; r < rows; ++r, x += kPanel) {
     Floats squares = splat(0);
@@ -98,7 +99,7 @@ float largest(const float* x, int size) {
   return largest(peak);
 }
 
-// The largest of each `group` values, a multiple of kLanes. Returns whether all are finite.
+// Writes the maximum of each `group` values, a multiple of kLanes. Returns whether all are finite.
 bool peaks(const float* x, int size, int group, float* out) {
   Floats faults = splat(0);
   for (int first = 0; first < size; first += group) {

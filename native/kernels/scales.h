@@ -1,4 +1,4 @@
-// Rounding weights with the scales that lose least.
+// Quantises weights, searching for the scales with the least error.
 #pragma once
 
 #include <initializer_list>
@@ -66,7 +66,8 @@ void search_scale(const float* w, const float* importance, Grid grid, uint8_t* c
   *zero = static_cast<uint8_t>(best_origin);
 }
 
-// A block in each lane, so that a trial needs no sum across lanes.
+// Searches the steps of stepped int4. Each lane has one block, so a trial needs no sum across
+// lanes.
 struct StepSearch {
   alignas(64) float w[kBlock][kLanes];  // in units of their superblock's factor
   Floats best_error = splat(INFINITY), best_byte = splat(0);
@@ -125,7 +126,7 @@ void search_steps(const float* w, int superblocks, uint8_t* codes, uint8_t* step
       peak = max(peak, magnitude(load(w + i * kColumns + c)));
       faults = fma(load(w + i * kColumns + c), splat(0), faults);
     }
-    // Rounded up where fp16 is coarse, or the largest weights would be cut.
+    // This rounds up where fp16 is subnormal, or the largest weights would be clipped.
     factors[i] = to_float(to_half(largest(peak) / 127 + 0x1p-25f)) + sum(faults);
   }
   for (int first = 0, blocks = superblocks * kSuperblock; first < blocks; first += kLanes) {

@@ -1,5 +1,5 @@
-// Attention's softmax over one span. A row of a tree gets the very weights that it would in a
-// chain.
+// Attention's softmax over one span. A row of a draft tree gets exactly the weights that it would
+// get in a chain.
 #pragma once
 
 #include <bit>
@@ -9,10 +9,10 @@
 namespace finback {
 namespace {
 
-constexpr int kLongestSpan = kSpan + kTreeRows;     // with all of a tree that begins in it
+constexpr int kLongestSpan = kSpan + kTreeRows;     // a span, and a whole tree that begins in it
 constexpr size_t kScoreStride = kLongestSpan + 16;  // off a power of two, to spread over cache sets
 
-// The slots that one row sees. All count from the span's start.
+// The slots that one row attends to, counted from the span's start.
 struct Visible {
   int first, end;  // in a tree, `end` is where the span's positions end
   uint64_t path;   // if not 0, the row sees only these of the slots from `root` on
@@ -39,8 +39,8 @@ Softmax weigh_range(float* scores, int first, int end, int length) {
   return softmax;
 }
 
-// For a float cache. A path's scores are weighed at their positions and then put back, so every sum
-// has the terms and the order that it would have in a chain.
+// The softmax for a float cache. The scores of a tree's path are moved to their positions and then
+// back, so every sum has the terms and the order that it would have in a chain.
 Softmax weigh(float* scores, const Visible& visible, int length) {
   if (!visible.path) return weigh_range(scores, visible.first, visible.end, length);
   const int trunk = greater(visible.root, 0);
@@ -67,7 +67,7 @@ FINBACK_INLINE Floats rough_exp2(Floats x) {
   return mul(series, pow2(n));
 }
 
-// For an integer cache. Every sum is of whole numbers and so exact, wherever a row's slots lie.
+// The softmax for an integer cache. Every sum is of integers, and so is exact in any order.
 class IntegerSoftmax {
  public:
   // Takes each page's scales. A slot past the end may hold any, even a NaN, so those become zero.
@@ -82,7 +82,7 @@ class IntegerSoftmax {
     faults_ = 0 * sum(total);
   }
 
-  // For the queries of the next row.
+  // Sets the attention mask for the queries of the next row.
   void see(const Visible& visible) {
     const int first = greater(visible.first, 0), end = visible.path ? visible.root : visible.end;
     for (int i = 0; i < size_; ++i) mask_[i] = i >= first && i < end ? 0 : -INFINITY;
@@ -90,8 +90,8 @@ class IntegerSoftmax {
         [&](int slot, int position) { mask_[slot] = position >= first ? 0 : -INFINITY; });
   }
 
-  // Turns a query's int32 scores into int16 weights up to `top`, in place. Each has taken its
-  // value's scale, and `weight_scale` gets the one that they then share.
+  // Turns a query's int32 scores into int16 weights up to `top`, in place. Each weight includes its
+  // value's scale, and `weight_scale` receives the scale that they share.
   Softmax weigh(float* scores, float query_scale, float top, float& weight_scale) const {
     constexpr float kLog2E = 1.44269504f,
                     kMassUnits = 0x1p16f;  // kSpan of those fit a float exactly
@@ -125,7 +125,7 @@ class IntegerSoftmax {
 
  private:
   const int size_;
-  float faults_;  // NaN if a value is not finite, since integers cannot carry that on
+  float faults_;  // NaN if a value is not finite, which integers could not propagate
   alignas(64) float key_scales_[kLongestSpan], value_scales_[kLongestSpan], mask_[kLongestSpan];
 };
 

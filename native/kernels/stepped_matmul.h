@@ -13,13 +13,13 @@ constexpr size_t kSteppedTileBytes = tile_bytes(Format::kInt4Steps);
 constexpr size_t kSteppedFactorBytes = factor_bytes(Format::kInt4Steps);
 constexpr int kSteppedBytes = kSteppedFactorBytes + kSuperblock * kSteppedTileBytes;
 
-// A full byte times a byte is slow where sums are short. There the codes stay nibbles, a step joins
-// as its block's sum is widened, and the bases join at the end. Elsewhere both are folded into the
-// codes as those are unpacked.
+// Where sums have 16 bits (AVX2), byte-by-byte products are slow. There the codes stay nibbles, a
+// block's step is applied as its sum is widened, and the bases are added at the end. Elsewhere
+// steps and bases are folded into the codes as those are unpacked.
 constexpr bool kFoldsSteps = !kShortSums;
 constexpr int kFoldedZero = kCentredBytes ? 0 : 128;  // the byte that stands for a weight of zero
 
-// By a nibble of a block's byte: its step, and the two parts of its base.
+// Lookup tables from a nibble of a block's byte to its step, and to the two parts of its base.
 struct StepTables {
   int8_t steps[16], low_bases[16], high_bases[16];
 
@@ -40,7 +40,7 @@ struct UnpackedSteps {
 // Which pass over a tile this is. The first of several keeps what it unpacks for the later ones.
 enum class Pass { kOnly, kFirst, kLater };
 
-// So many vectors of a tile's rows, from `first` on.
+// `Vectors` vectors of a tile's rows, from row `first` on.
 template <Pass kPass, int Vectors>
 struct SteppedTile {
   static constexpr Layout kLayout = layout_of(Format::kInt4Steps);
@@ -131,7 +131,8 @@ struct SteppedMatmul {
     }
   }
 
-  // Each block's base times the sum of its activations, where the codes did not hold the bases.
+  // Adds each block's base times the sum of its activations, if the codes did not include the
+  // bases.
   FINBACK_INLINE void add_bases(int rows) const {
     using Stored = Tile<Format::kInt4Steps>;
     FINBACK_ROLLED for (int lane = 0; lane < kPanel; lane += kLanes) {
@@ -155,7 +156,7 @@ struct SteppedMatmul {
 void stepped_matmul(const GroupTiles& tiles, const Matrix& w, const Block* x, int total_rows,
                     int rows, float* out) {
   UnpackedSteps kept[kSuperblock];
-  // Passes of equal size, since one of few rows would wait for each sum in turn.
+  // The passes are of equal size, since a pass of few rows would be bound by latency.
   const int passes = ceil_div(rows, kRegisterRows), size = ceil_div(rows, passes);
   const int steps = passes * kSuperblock * (kPanelVectors / vectors_for(size));
   for (int i = 0; i < w.blocks / kSuperblock; ++i, x += kSuperblock * total_rows) {

@@ -1,4 +1,4 @@
-// Reading weights from memory, a few panels at a time.
+// Prefetching, for reading a few panels of weights at a time.
 #pragma once
 
 #include "kernels/kernels.h"

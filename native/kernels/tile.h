@@ -1,4 +1,4 @@
-// Unpacking one tile of quantised weights, as formats.h lays it out.
+// Unpacks one tile of quantised weights, as formats.h lays it out.
 #pragma once
 
 #include <type_traits>
@@ -8,15 +8,15 @@
 namespace finback {
 namespace {
 
-// Twice each e2m1 value, plus 12: whole numbers without a sign, as nibbles are.
+// Twice each e2m1 value, plus 12, which makes them unsigned integers like nibbles.
 constexpr int8_t kE2m1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-// Each method gives a vector of rows, from `lane` on.
+// One tile. Each method returns a vector of its rows, from row `lane` on.
 template <Format F>
 struct Tile {
   const uint8_t* data;
   const Half* factors;  // of its superblock
-  const int8_t* table;  // with as much added as the dot product needs
+  const int8_t* table;  // the lookup table, with the offset that the dot product needs
 
   static constexpr Layout kLayout = layout_of(F);
   static constexpr int kBits = kLayout.bits, kLowBits = kBits < 4 ? 2 : 4;
@@ -43,7 +43,7 @@ struct Tile {
     }
   }
 
-  // Zero points or minimums.
+  // Returns the zero points or the minimums.
   FINBACK_INLINE Floats shifts(int group, int lane) const {
     if constexpr (kLayout.scale != Scale::kTwoLevel) {
       return after_codes<Half>(1, lane);
@@ -54,7 +54,7 @@ struct Tile {
     }
   }
 
-  // Of stepped weights.
+  // Returns the bases of stepped weights.
   FINBACK_INLINE Floats bases(int lane) const {
     constexpr float kLow = base_of(1, 0) - base_of(0, 0), kHigh = base_of(0, 1) - base_of(0, 0);
     const Floats byte = after_codes<int8_t>(0, lane);
@@ -71,12 +71,12 @@ struct Tile {
     } else if constexpr (kBits == 2) {
       return plane<0, 2>(column, lane);
     } else {
-      return either(plane<0, kLowBits>(column, lane),
+      return bit_or(plane<0, kLowBits>(column, lane),
                     plane<kLowBits, kBits - kLowBits>(column, lane));
     }
   }
 
-  // So many bits of each code, from bit `First` on, in their place.
+  // Returns `Bits` bits of each code from bit `First` on, left at their position in the code.
   template <int First, int Bits>
   FINBACK_INLINE Codes plane(int column, int lane) const {
     const int bit = column / 4 * Bits;
@@ -100,8 +100,8 @@ struct Unpacked {
   Floats scales[2][kPanelVectors], shifts[2][kPanelVectors];
 };
 
-// A tile that is unpacked once. The first rows keep what they unpack, so that the stores hide among
-// their arithmetic, and the other rows read that.
+// A tile that is unpacked only once. The first rows store what they unpack, which their arithmetic
+// hides, and the other rows read it.
 template <Format F, bool kFirst>
 struct KeptTile {
   const Tile<F> tile;

@@ -12,7 +12,7 @@ FINBACK_INLINE Codes bytes(const uint8_t* p) {
   return _mm256_xor_si256(load_bytes(p), _mm256_set1_epi8(-128));
 }
 
-// Keeps the compiler from regrouping a chain of adds, which takes registers that are not there.
+// Keeps the compiler from reassociating a chain of adds, which would spill registers.
 FINBACK_INLINE __m256i pin(__m256i x) {
 #if defined(__GNUC__) || defined(__clang__)
   __asm__("" : "+x"(x));

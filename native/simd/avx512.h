@@ -72,7 +72,7 @@ FINBACK_INLINE Floats swapped(Floats x) {
   return _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(Distance)), x);
 }
 
-// GCC copies the sum of each of these instructions from register to register, unless it is told.
+// With the intrinsics, GCC copies each accumulator between registers. Inline assembly avoids that.
 #if defined(__GNUC__) && !defined(__clang__) && !defined(FINBACK_EMULATE_X86)
 #define FINBACK_DOT(name, sums, a, b) \
   __asm__("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
@@ -120,7 +120,7 @@ FINBACK_INLINE Codes add_bytes(Codes a, Codes b) { return _mm512_add_epi8(a, b);
 FINBACK_INLINE Codes multiply_bytes(Codes a, Codes b) {
   return _mm512_mullo_epi16(a, _mm512_srli_epi16(b, 8));
 }
-FINBACK_INLINE Codes either(Codes a, Codes b) { return _mm512_or_si512(a, b); }
+FINBACK_INLINE Codes bit_or(Codes a, Codes b) { return _mm512_or_si512(a, b); }
 FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), nibbles);
 }

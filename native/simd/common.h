@@ -13,7 +13,7 @@
 //     low_nibbles, high_nibbles, bytes
 //     bit_field               the bits of `mask`, once each byte is shifted right (or left)
 //     lane_nibbles            a nibble of one byte for each lane, in all four of its columns
-//   either                    the bits of two such, together
+//   bit_or                    the bitwise OR of two Codes
 //   broadcast                 four columns of a block's activations, for every lane of a dot
 //   lookup                    replaces each nibble by its entry in a table of 16 bytes
 //   kCentredBytes             whether `bytes` takes 128 off; nibbles always stay unsigned
@@ -24,7 +24,7 @@
 //                             times each lane's step if it is given one
 //   add_bytes, multiply_bytes where it has no short sums. A product must fit a byte, and its
 //                             second factor must be the same in all four columns
-//   kMatrixUnits              whether it has `dot_pair` and `part_rows`, as i8mm.h does
+//   kMatrixUnits              whether it has `dot_pair` and `split_rows`, as i8mm.h does
 //
 // min and max return their second argument if it is NaN, so that clamping hides no fault.
 // All is in an unnamed namespace: the linker must never swap one set's code for another's.

@@ -29,7 +29,7 @@ FINBACK_INLINE Half to_half(float x) {
   return static_cast<Half>(sign | bits);
 }
 
-// To the nearest, ties to even; what is beyond 448 stays there.
+// Rounds to nearest, ties to even, and saturates at 448.
 FINBACK_INLINE Fp8 to_fp8(float x) {
   const uint32_t sign = to_bits(x) >> 24 & 0x80, magnitude = to_bits(x) & 0x7fffffff;
   uint32_t bits;

@@ -16,8 +16,8 @@ FINBACK_INLINE void dot_pair(Sums8& low, Sums8& high, const Codes (&w)[2], const
   high = vmmlaq_s32(high, inputs, vreinterpretq_s8_s32(vzip2q_s32(left, right)));
 }
 
-// Turns those two into the sums of the first row of activations, and of the second.
-FINBACK_INLINE void part_rows(Sums8& low, Sums8& high) {
+// Rearranges `dot_pair`'s results into the sums of the first row of activations and of the second.
+FINBACK_INLINE void split_rows(Sums8& low, Sums8& high) {
   const Sums8 first = vcombine_s32(vget_low_s32(low), vget_low_s32(high));
   high = vcombine_s32(vget_high_s32(low), vget_high_s32(high));
   low = first;

@@ -112,7 +112,7 @@ FINBACK_INLINE Codes add_bytes(Codes a, Codes b) {
 FINBACK_INLINE Codes multiply_bytes(Codes a, Codes b) {
   return vreinterpretq_s8_u8(vmulq_u8(vreinterpretq_u8_s8(a), vreinterpretq_u8_s8(b)));
 }
-FINBACK_INLINE Codes either(Codes a, Codes b) { return vorrq_s8(a, b); }
+FINBACK_INLINE Codes bit_or(Codes a, Codes b) { return vorrq_s8(a, b); }
 FINBACK_INLINE Codes lookup(const int8_t* table, Codes nibbles) {
   return vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s8(nibbles));
 }

@@ -120,7 +120,7 @@ FINBACK_INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
   return sums;
 }
 
-// The four columns of a lane are kept apart until the end, so all else goes element by element.
+// A lane's four columns are summed only at the end, so every other operation is elementwise.
 template <class T>
 struct Columns {
   T at[4 * kLanes];
@@ -151,7 +151,7 @@ FINBACK_INLINE Codes bit_field(const uint8_t* p, int shift, int mask) {
 FINBACK_INLINE Codes lane_nibbles(const uint8_t* p, int shift) {
   return columns<int16_t>([&](int i) { return p[i / 4] >> shift & 15; });
 }
-FINBACK_INLINE Codes either(const Codes& a, const Codes& b) {
+FINBACK_INLINE Codes bit_or(const Codes& a, const Codes& b) {
   return columns<int16_t>([&](int i) { return a.at[i] | b.at[i]; });
 }
 FINBACK_INLINE Codes lookup(const int8_t* table, const Codes& nibbles) {

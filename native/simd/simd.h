@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
 
-// The next kLanes values, with `fill` in place of those past `count`.
+// Loads kLanes values, with `fill` in place of those past `count`.
 FINBACK_INLINE Floats load(const float* p, int count, float fill) {
   if (count >= kLanes) return load(p);
   float padded[kLanes];
@@ -29,10 +29,10 @@ FINBACK_INLINE Floats clamp(Floats x, float low, float high) {
   return min(splat(high), max(splat(low), x));
 }
 
-// Of a scale, which is zero where all that it stands for is.
+// Returns 1 / scale, or 0 for the scale of a block of zeros.
 FINBACK_INLINE float inverse_of(float scale) { return scale > 1e-30f ? 1 / scale : 0; }
 
-// Within 2 ulp, and exactly zero from -88 down, so that masked scores weigh nothing.
+// e^x within 2 ulp. It is exactly zero from -88 down, so that masked scores weigh nothing.
 FINBACK_INLINE Floats exp(Floats x) {
   x = clamp(x, -88, 88);
   const Floats n = nearest(mul(x, splat(1.44269504f)));

@@ -13,7 +13,7 @@ from finback.runners.torch.all_to_all import dispatch_and_combine
 def sent(tmp_path, monkeypatch):
     """Gains the bytes of each collective."""
     sizes = []
-    for name in ("gather_rows", "swap_rows"):
+    for name in ("gather_rows", "all_to_all_rows"):
         real = getattr(collectives, name)
         monkeypatch.setattr(collectives, name, lambda x, f=real: sizes.append(x.nbytes) or f(x))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -11,7 +11,7 @@ import pytest
 from support import tiny
 from support.server import serve, until
 
-from finback.cluster.affinity import Affinity
+from finback.cluster.affinity import PrefixAffinity
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 30_000, "stream": True}
 SHORT = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
@@ -49,7 +49,7 @@ def long_winded(tiny_model, tmp_path):
 
 
 def test_a_request_follows_its_prefix_unless_that_replica_is_much_busier():
-    affinity, first, second = Affinity(), array("i", range(100)), array("i", range(1, 101))
+    affinity, first, second = PrefixAffinity(), array("i", range(100)), array("i", range(1, 101))
     home = affinity.choose(first, {"a": 0, "b": 0})
     other = affinity.choose(second, {"a": 0, "b": 0})
     assert {home, other} == {"a", "b"}
@@ -82,7 +82,7 @@ def test_a_replica_that_is_killed_fails_its_own_requests_only_and_comes_back(lon
     ("blow", "flags", "message"),
     [
         (signal.SIGKILL, [], "Rank 1 of replica 0 was killed by signal 9."),
-        pytest.param(signal.SIGSTOP, [], "no sign of life", marks=pytest.mark.slow),
+        pytest.param(signal.SIGSTOP, [], "no heartbeat", marks=pytest.mark.slow),
         pytest.param(
             signal.SIGSTOP, ["--rank-timeout", 3], "over 3 s for a step", marks=pytest.mark.slow
         ),

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.token_runner import Rig, jobs, next_token, run_and_check
 
@@ -148,14 +148,19 @@ class Editing(Guide):
         return False
 
 
-@settings(max_examples=100)
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     schedule=st.lists(jobs, min_size=1, max_size=6),
     pages=st.integers(6, 20),
     rows=st.integers(1, 12),
+    speculates=st.booleans(),
 )
-def test_a_step_that_went_on_from_a_replaced_token_is_made_again(schedule, pages, rows):
-    rig = Rig(pages, rows)
+def test_a_step_that_went_on_from_a_replaced_token_is_made_again(
+    drafts_at_times, schedule, pages, rows, speculates
+):
+    rig = Rig(
+        pages, rows, speculator=Speculator(NgramDrafter(branches=True), 4) if speculates else None
+    )
     rig.runner.overlaps = True
     requests = [rig.request(*job, guide=Editing()) for job in schedule]
     rig.run(*requests)

@@ -18,8 +18,8 @@ from finback.runners.plan import Hardware
 long_jobs = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=30), st.integers(1, 50))
 
 
-@pytest.mark.parametrize("mode", ["plain", "overlapped", "trees"])
-def test_every_row_finds_its_window(eager_drafts, mode):
+@pytest.mark.parametrize("mode", ["plain", "overlapped", "trees", "overlapped trees"])
+def test_every_row_finds_its_window(drafts_at_times, mode):
     seen = []
 
     @settings(max_examples=100)
@@ -32,9 +32,9 @@ def test_every_row_finds_its_window(eager_drafts, mode):
         extra=st.integers(0, 20),
     )
     def check(waves, pages, rows, keep, window, extra):
-        drafts = Speculator(NgramDrafter(branches=True), 9) if mode == "trees" else None
+        drafts = Speculator(NgramDrafter(branches=True), 9) if "trees" in mode else None
         rig = Rig(pages, rows, keep=keep, speculator=drafts, window=window, extra=extra)
-        rig.runner.overlaps, earlier, spare = mode == "overlapped", [], rig.pages.groups[1].spare
+        rig.runner.overlaps, earlier, spare = "overlapped" in mode, [], rig.pages.groups[1].spare
         for wave in waves:  # later waves go on from earlier replies, or from a part of them
             wave = [*wave, *((tokens[:end], 4) for tokens in earlier for end in (9, 18, 70))]
             requests = run_and_check(rig, wave)
@@ -46,7 +46,7 @@ def test_every_row_finds_its_window(eager_drafts, mode):
 
     check()
     hits, preemptions, moves = np.sum(seen, 0)
-    assert hits > 20 and preemptions > 20 and (moves > 100) == (mode == "trees")
+    assert hits > 20 and preemptions > 20 and (moves > 100) == ("trees" in mode)
 
 
 def test_a_long_reply_keeps_its_window_and_its_prompts():

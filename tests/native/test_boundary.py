@@ -52,9 +52,11 @@ def experts(plan, groups=1, chosen=1, biases=()):
     )
 
 
-def tree(plan, positions, parents):
-    arrays = [0] * 3, positions, [0, 3], [0], [0, 1], [], parents
-    plan.run(*(np.array(each, np.int32) for each in arrays))
+def tree(plan, positions=(0, 1, 2), parents=(0, 0, 1), tables=((0,),)):
+    def ints(*lists):
+        return [np.array(each, np.int32) for each in lists]
+
+    plan.run(*ints([0] * 3, positions, [0, 3]), ints(*tables), *ints([0, 1], [1], parents))
 
 
 def sampler(logits=None, vocabulary=64):
@@ -89,9 +91,10 @@ def test_these_steps_run_where_all_fits(plan):
     experts(plan)
     plan.norm(act(), ones(32), 2, 1e-6, act())
     plan.per_head(act(), 32, 32, matrix(2, 1), 2, 32, act())
-    plan.run(*(np.array(ints, np.int32) for ints in ([0, 0], [0, 1], [0, 2], [0], [0, 1], [1])))
-    tree(plan, [0, 1, 1], [0, 0, 0])
-    plan.move([(2, 1)])
+    tree(plan)
+    attention(plan, window=4, group=1)
+    tree(plan, [0, 1, 1], [0, 0, 0], tables=([0], [0]))
+    plan.move(0, [(2, 1)])
     assert sampler().sample([draw()])[0][0] == 0
 
 
@@ -122,9 +125,14 @@ FAULTS = {
     "a negative stride": lambda plan: plan.per_head(act(), -32, -32, matrix(2, 1), 2, 32, act()),
     "too few sinks": lambda plan: attention(plan, sinks=ones(1)),
     "a negative window": lambda plan: attention(plan, window=-1),
-    "a slot outside a window's pages": lambda plan: (
-        attention(plan, window=4),
-        plan.move([(0, 32)], slides=True),
+    "a negative group": lambda plan: attention(plan, group=-1),
+    "a slot outside group 1": lambda plan: (attention(plan, group=1), plan.move(1, [(0, 32)])),
+    "a move in no group": lambda plan: (attention(plan), plan.move(1, [(0, 1)])),
+    "a group without a page table": lambda plan: (attention(plan, group=1), tree(plan)),
+    "a short page table": lambda plan: (attention(plan, group=1), tree(plan, tables=([0], []))),
+    "a page outside group 1": lambda plan: (
+        attention(plan, group=1),
+        tree(plan, tables=([0], [1])),
     ),
     "short biases": lambda plan: experts(plan, biases=[(ones(1),) * 3] * 2),
     "one expert's biases": lambda plan: experts(plan, biases=[(ones(32),) * 3]),
@@ -136,7 +144,7 @@ FAULTS = {
     "a history outside": lambda _: sampler().sample([draw([64])]),
     "a bias outside": lambda _: sampler().sample([draw(logit_bias=((-1, 1.0),))]),
     "a draft of itself": lambda _: sampler().sample([draw(parent=0)]),
-    "a slot outside": lambda plan: (attention(plan), plan.move([(0, 32)])),
+    "a slot outside": lambda plan: (attention(plan), plan.move(0, [(0, 32)])),
     "a later parent": lambda plan: tree(plan, [0, 2, 1], [0, 2, 0]),
     "a position off its parent's": lambda plan: tree(plan, [0, 1, 2], [0, 0, 0]),
     "a short mask": lambda _: sampler().sample([draw(mask=np.ones(1, np.int32))]),

@@ -324,10 +324,10 @@ struct AttentionCase {
   int heads, kv_heads, size, length;
   CacheType type;
   int rotary = 0;  // with a rotary part, k holds the latent and v the absorbed queries
-  int window = 0, unturned = 0;
+  int window = 0, unrotated = 0;
   Vector sinks = {}, key_factors = {};
   Vector q = normal(length * 256), k = normal(length * 256), v = normal(length * 256);
-  Vector frequencies = normal((rotary ? rotary : size - unturned) / 2, 0.1f), norm = normal(size);
+  Vector frequencies = normal((rotary ? rotary : size - unrotated) / 2, 0.1f), norm = normal(size);
 
   // Through a plan, in chunks, over pages in reverse order. With `decoys`, each chunk is a tree in
   // which so many wrong rows, which follow any earlier ones, are mixed with the right ones.
@@ -349,7 +349,8 @@ struct AttentionCase {
                       size,
                       padded,
                       rotary,
-                      window};
+                      window,
+                      window > 0};
     if (rotary) {
       const Latents in{buffer(0), buffer(2), buffer(1), rotary, norm.data(), 0.5f, false};
       plan.latent_attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
@@ -357,7 +358,7 @@ struct AttentionCase {
       const Heads in{buffer(0),
                      buffer(1),
                      buffer(2),
-                     size - unturned,
+                     size - unrotated,
                      sinks.empty() ? nullptr : sinks.data(),
                      key_factors.empty() ? nullptr : key_factors.data()};
       plan.attention(shape, page_count, in, buffer(3), 0.3f, buffer(4));
@@ -387,20 +388,21 @@ struct AttentionCase {
         std::fill_n(shape.data + pages[i] * page_bytes(shape), page_bytes(shape), 0xFF);
         within[i] = -1;
       }
-      plan.run({positions, positions, row_starts, pages, page_starts, {}, parents, within});
+      const std::span<const int32_t> tables[] = {pages, within};
+      plan.run({positions, positions, row_starts, tables, page_starts, {}, parents});
       std::vector<std::pair<int64_t, int64_t>> moves;
       for (int i = 0; i < count; ++i) {
         std::copy_n(&buffers[4][right[i] * 256], 256, &result[(start + i) * 256]);
         moves.emplace_back(slot(start + right[i]), slot(start + i));
       }
-      plan.move(moves, window > 0);
+      plan.move(shape.group, moves);
     }
     return result;
   }
 
-  Vector turned(const float* x, int position) const {
+  Vector with_rope(const float* x, int position) const {
     const int half = static_cast<int>(frequencies.size());
-    Vector result(x, x + 2 * half + unturned);
+    Vector result(x, x + 2 * half + unrotated);
     for (int c = 0; c < 2 * half; ++c) {
       const float angle = static_cast<float>(position) * frequencies[c % half];
       result[c] =
@@ -416,12 +418,12 @@ struct AttentionCase {
              : type == CacheType::kFp16 ? rounded_to_half(x)
                                         : x;
     };
-    Vector query = turned(&q[position * 256 + head * (rotary ? rotary : size)], position);
+    Vector query = with_rope(&q[position * 256 + head * (rotary ? rotary : size)], position);
     if (rotary) std::copy_n(&v[position * 256 + head * size], size, std::back_inserter(query));
     std::vector<double> sums(size);
     double mass = sinks.empty() ? 0 : std::exp(sinks[head]);
     for (int p = window ? std::max(0, position - window + 1) : 0; p <= position; ++p) {
-      Vector key = turned(&k[p * 256 + (rotary ? size : kv_head * size)], p);
+      Vector key = with_rope(&k[p * 256 + (rotary ? size : kv_head * size)], p);
       Vector value(&v[p * 256 + kv_head * size], &v[p * 256 + kv_head * size] + size);
       if (rotary) {
         kernels.rms_norm(&k[p * 256], norm.data(), size, 0.5f, value.data());

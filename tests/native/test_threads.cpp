@@ -99,7 +99,8 @@ class Decoder {
     std::iota(pages.begin(), pages.end(), 0);
     std::iota(last.begin(), last.end(), rows - wanted);
     const int32_t row_starts[] = {0, rows}, page_starts[] = {0, pages_};
-    plan_.run({positions, positions, row_starts, pages, page_starts, last});
+    const std::span<const int32_t> tables[] = {pages};
+    plan_.run({positions, positions, row_starts, tables, page_starts, last});
     const Settings settings{0.6f, 0.95f, 0, 0, 1, 0, 0, {}, 7, random_ ? 1 : -1, false};
     std::vector<SamplerInput> inputs;
     for (const int row : last) inputs.push_back({&settings, position + row, {}, 0, {}, {}});
@@ -187,7 +188,7 @@ Kernels counting() {
   COUNT(dot, 20 + n / 8, (const float* a, const float* b, int n), a, b, n);
   COUNT(peaks, n / 2, (const float* x, int n, int group, float* out), x, n, group, out);
   COUNT(exponentiate, n, (const float* x, int n, float a, float b, float* y), x, n, a, b, y);
-  COUNT(rotate, n, (const float* x, const float* a, int n, float s, float* y), x, a, n, s, y);
+  COUNT(rope, n, (const float* x, const float* a, int n, float s, float* y), x, a, n, s, y);
   COUNT(merge, n, (const float* partial, int n, float* total), partial, n, total);
   COUNT(append, 4 * c.head_size, (const Cache& c, Slot s, int h, const float* key, const float* v),
         c, s, h, key, v);
@@ -198,7 +199,7 @@ Kernels counting() {
 double evenness(Shapes shapes, int threads, int depth, int rows) {
   Pool pool(threads);
   double elapsed = 0, shared = 0;
-  pool.rehearsal = [&](int count, const auto& task) {
+  pool.dry_run = [&](int count, const auto& task) {
     std::vector<double> clocks(threads);
     std::vector<int> next(threads);
     for (int t = 0; t < threads; ++t) next[t] = pool.first_of(t, count);

@@ -83,7 +83,7 @@ def passes(device, name, precision, shapes, more=None):
     floats, weights = activations(chosen, graph), random_weights(graph.shapes)
     device = device if floats == BF16 else replace(device, units=frozenset())
     program = Program(graph, floats, Loader(sliced(weights, graph), device), device)
-    program.cache.allocate(100, 0)
+    program.cache.allocate([100])
     latent, width = any(graph.of_kind(LatentAttention)), graph.outputs["states"].width
     longest = 1 + options.most_drafts
     staging = Staging(device, 4096, 4096, longest=longest, latent=latent, state_size=width)

@@ -25,16 +25,16 @@ def fill(matrix, encoding, seed=0):
     """With random weights, each turn rounded by itself. Returns them as NumPy decodes them."""
     shape = len(matrix), matrix.columns
     weights = np.random.default_rng(seed).normal(0.01, 0.05, shape).astype(np.float32)
-    for turn in range(matrix.turns):
-        own = weights[turn :: matrix.turns]
+    for turn in range(matrix.ways):
+        own = weights[turn :: matrix.ways]
         stored = convert(own.copy(), encoding, lambda *given: rtn(*given, np.float16))
         matrix.fill(matrix.pack(stored), turn)
         own[:] = to_floats(stored)
     return torch.tensor(weights, device=matrix.data.device)
 
 
-def matrix_of(encoding, rows, columns, device, held=None, turns=1):
-    matrix = Matrix.empty(held or encoding, (rows, columns), device, turns)
+def matrix_of(encoding, rows, columns, device, held=None, ways=1):
+    matrix = Matrix.empty(held or encoding, (rows, columns), device, ways)
     return matrix, fill(matrix, encoding)
 
 

@@ -1,1 +1,1 @@
-"""Ranks and replicas: runners in processes of their own, driven by engines in this one."""
+"""Tensor, expert and data parallelism: engines in this process drive runners in other processes."""

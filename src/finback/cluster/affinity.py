@@ -1,4 +1,5 @@
-"""Choosing the engine for a request: the one that has its prefix, unless that is much busier."""
+"""Prefix affinity: routes a request to the engine that has its prefix, unless that is much
+busier."""
 
 from array import array
 from collections import OrderedDict
@@ -8,13 +9,14 @@ from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 
-_RUN = 32  # tokens
-_REMEMBERED = 1 << 16  # runs, for each engine
-_SLACK, _RATIO = 2, 1.25  # how much busier than the idlest it may be
+_BLOCK = 32  # tokens
+_REMEMBERED = 1 << 16  # blocks, for each engine
+_SLACK, _RATIO = 2, 1.25  # how much busier than the idlest engine the chosen one may be
 
 
-class Affinity(Generic[Key]):
-    """It goes by what it has sent where. A wrong guess costs only a prefill."""
+class PrefixAffinity(Generic[Key]):
+    """Guesses each engine's prefix cache from the prompts sent to it. A wrong guess costs a
+    prefill."""
 
     def __init__(self) -> None:
         self._sent: dict[Key, OrderedDict[int, None]] = {}
@@ -24,16 +26,16 @@ class Affinity(Generic[Key]):
         if len(loads) == 1:
             return next(iter(loads))
         prefixes = [hash(salt)]
-        for end in range(_RUN, len(tokens) + 1, _RUN):
-            prefixes.append(hash((prefixes[-1], tokens[end - _RUN : end].tobytes())))
+        for end in range(_BLOCK, len(tokens) + 1, _BLOCK):
+            prefixes.append(hash((prefixes[-1], tokens[end - _BLOCK : end].tobytes())))
         del prefixes[0]
 
-        def merit(key: Key) -> tuple[int, int, int]:
+        def preference(key: Key) -> tuple[int, int, int]:
             sent = self._sent[key]
             return sum(1 for _ in takewhile(sent.__contains__, prefixes)), -loads[key], -len(sent)
 
-        most = min(loads.values()) * _RATIO + _SLACK
-        chosen = max((key for key, load in loads.items() if load <= most), key=merit)
+        max_load = min(loads.values()) * _RATIO + _SLACK
+        chosen = max((key for key, load in loads.items() if load <= max_load), key=preference)
         sent = self._sent[chosen]
         for prefix in reversed(prefixes):  # so that the beginning is forgotten last
             sent[prefix] = None

@@ -13,7 +13,7 @@ from finback.runners.base import Batch, Runners, SamplerInput, SamplerOutput
 
 _POLL_SECONDS = 0.2
 
-Calls = dict[Future[Any], int]  # each with its rank
+Calls = dict[Future[Any], int]  # pending calls, each with its rank
 
 
 class Group:
@@ -44,7 +44,7 @@ class Group:
             failed = next((call for call in done if call.exception()), None)
             if not (late or failed):
                 return [call.result() for call in calls]
-            if failed:  # perhaps only because another has died, which is then the news
+            if failed:  # the cause may be that another rank has died
                 time.sleep(_POLL_SECONDS)
             if self.check():
                 break
@@ -59,7 +59,7 @@ class Group:
         raise self.failure
 
     def check(self) -> FinbackError | None:
-        """Looks at the processes, and returns why the group has failed, if it has."""
+        """Checks the ranks' processes, and returns why the group has failed, if it has."""
         for rank, worker in enumerate(self._workers):
             if not self.failure and (fault := worker.fault()):
                 self.stop(self._about(rank, f"{fault}."))
@@ -78,7 +78,7 @@ class Group:
 
 
 class RemoteRunner:
-    """Stands for the runner of one name in each of some ranks, which all compute every batch."""
+    """A proxy for the runner of one name on several ranks, which all compute every batch."""
 
     def __init__(self, group: Group, ranks: Sequence[int], name: str, info: RunnerInfo) -> None:
         self.page_size, self.page_count, self.max_rows, self.overlaps = info
@@ -99,4 +99,4 @@ class RemoteRunner:
         return sampled
 
     def close(self) -> None:
-        """It ends with its group."""
+        """Does nothing, since the ranks are stopped with their group."""

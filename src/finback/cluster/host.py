@@ -1,4 +1,4 @@
-"""What runs in a rank's process, wherever that was started."""
+"""The code that runs in a rank's process, on this machine or on Ray."""
 
 import pickle
 from collections import defaultdict, deque
@@ -15,8 +15,8 @@ from finback.runners.extent import Extent
 class RankInfo(NamedTuple):
     rank: int
     rendezvous: str  # for torch.distributed
-    interface: str | None  # of the network, for its sockets
-    gpu: int  # among those that the process can see
+    interface: str | None  # the network interface for its sockets
+    gpu: int  # its index among the GPUs that the process can see
 
 
 class RunnerInfo(NamedTuple):
@@ -32,24 +32,24 @@ class Worker(Protocol):
     def call(self, message: bytes) -> Future[Any]: ...
 
     def fault(self) -> str | None:
-        """What is wrong with its process, as far as can be told without asking it."""
+        """Returns what is wrong with the worker's process, if anything, without waiting for it."""
 
     def kill(self) -> None: ...
 
 
 class Launcher(Protocol):
-    """What starts workers: this machine, or Ray."""
+    """Starts workers, on this machine or on Ray."""
 
     def launch(self, replica: int, ranks: int) -> list[tuple[Worker, RankInfo]]: ...
 
     def release(self, replica: int) -> None:
-        """Once its workers have been killed."""
+        """Frees a replica's resources, after its workers have been killed."""
 
     def close(self) -> None: ...
 
 
 def message(method: str, *arguments: Any) -> bytes:
-    """A call of a `Host`'s method, pickled once for however many ranks get it."""
+    """Pickles a call of a `Host`'s method, once for all the ranks that get it."""
     return pickle.dumps((method, arguments))
 
 
@@ -59,7 +59,7 @@ class Host:
         self._handles: defaultdict[str, deque[Any]] = defaultdict(deque)
 
     def run(self, message: bytes) -> tuple[Any, FinbackError | None]:
-        """The result, or an error that is sure to be picklable."""
+        """Runs a pickled call, and returns its result or an error that is sure to be picklable."""
         try:
             method, arguments = pickle.loads(message)
             return getattr(self, method)(*arguments), None
@@ -90,7 +90,7 @@ class Host:
         return outputs if wanted else []
 
     def assist(self, name: str, peers: Extent) -> None:
-        """Lends this rank's experts to a pass in which it has no rows."""
+        """Runs this rank's experts for the other ranks, in a pass in which it has no rows."""
         self._runners[name].assist(peers)  # type: ignore[attr-defined]
 
 

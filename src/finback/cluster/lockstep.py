@@ -1,7 +1,8 @@
-"""Keeping ranks in step that have their own requests, but share their experts.
+"""Data-parallel attention: keeps ranks in step that have their own requests but share experts.
 
-Each has an engine of its own. A round takes the passes that are ready, and has all other ranks
-assist. It waits a moment for the ranks of the last round, which are likely to have more.
+Each rank has its own engine. A round runs the passes that are ready, and every other rank runs its
+experts for them. A round first waits briefly for the ranks of the last round, which are likely to
+have another pass.
 """
 
 import math
@@ -21,16 +22,17 @@ class Lockstep:
         self.group, self._changed = group, threading.Condition()
         self._ready: dict[int, tuple[str, Batch]] = {}
         self._sent: dict[int, Calls] = {}
-        self._expected: dict[int, float] = {}  # until when a rank is waited for
+        # For each rank, until when the next round waits for it.
+        self._expected: dict[int, float] = {}
 
     def submit(self, rank: int, name: str, batch: Batch) -> Calls:
         with self._changed:
             self._ready[rank] = name, batch
             self._expected.pop(rank, None)
             while rank not in self._sent:
-                patience = max(self._expected.values(), default=0) - time.monotonic()
-                if patience > 0 and not self.group.failure:
-                    self._changed.wait(min(patience, 1))
+                wait = max(self._expected.values(), default=0) - time.monotonic()
+                if wait > 0 and not self.group.failure:
+                    self._changed.wait(min(wait, 1))
                 else:
                     self._round()
             return self._sent.pop(rank)

@@ -71,7 +71,8 @@ class RayCluster:
 
 class _Actor(Host):
     def address(self) -> tuple[str, str | None, int]:
-        """A free port on this node, the interface by which the cluster knows it, and its GPU."""
+        """Returns a free address on this node, the network interface that has it, and this actor's
+        GPU."""
         import ray
 
         ip = ray.util.get_node_ip_address()
@@ -83,7 +84,8 @@ class _Actor(Host):
 
 
 def visible_index(assigned: Sequence[int | str]) -> int:
-    """Ray usually hides all other GPUs from an actor, but can be told to leave them."""
+    """Returns the index of an actor's GPU among the visible ones. Ray usually hides the others, but
+    can be told not to."""
     own = str(assigned[0]) if assigned else "0"
     for kind in ("HIP", "CUDA", "ROCR"):
         if own in (visible := os.environ.get(f"{kind}_VISIBLE_DEVICES", "").split(",")):

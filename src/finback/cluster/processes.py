@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from finback.cluster.host import Host, RankInfo, Worker, settle
 
-_PULSE_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 _SILENT_SECONDS = 8
 _LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
 
@@ -30,7 +30,7 @@ class ThisMachine:
         self._folders: dict[int, tempfile.TemporaryDirectory[str]] = {}
 
     def launch(self, replica: int, ranks: int) -> list[tuple[Worker, RankInfo]]:
-        """They meet through a file, and then on loopback only."""
+        """Starts a replica's ranks. They rendezvous through a file, and then use only loopback."""
         folder = self._folders[replica] = tempfile.TemporaryDirectory(prefix="finback-")
         rendezvous = f"file://{Path(folder.name, 'ranks').as_posix()}"
         places = (
@@ -56,7 +56,8 @@ class _Child:
         )
         self._calls: deque[Future[Any]] = deque()
         self._lock = threading.Lock()
-        self._heard: float | None = None  # not before it has loaded, which may starve its pulse
+        # None until it has loaded, as loading may stall heartbeats.
+        self._heard: float | None = None
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
 
     def call(self, message: bytes) -> Future[Any]:
@@ -73,7 +74,7 @@ class _Child:
                 f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             )
         if self._heard and time.monotonic() - self._heard > _SILENT_SECONDS:
-            return f"has shown no sign of life for {_SILENT_SECONDS} seconds"
+            return f"has sent no heartbeat for {_SILENT_SECONDS} seconds"
         return None
 
     def kill(self) -> None:
@@ -99,11 +100,11 @@ def _send(message: Any, pipe: IO[bytes]) -> None:
 
 
 def _serve() -> None:
-    # Signals that reach the whole group are the parent's to act on: it drains first.
+    # The parent handles signals sent to the whole process group, since it drains requests first.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     answers, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
-    os.dup2(2, 1)  # whatever a library prints must not get among them
+    os.dup2(2, 1)  # what a library prints must not mix with the answers
     calls: SimpleQueue[bytes] = SimpleQueue()
 
     def listen() -> None:
@@ -113,14 +114,14 @@ def _serve() -> None:
         finally:
             os._exit(0)
 
-    def pulse() -> None:
+    def heartbeat() -> None:
         with suppress(OSError):
             while True:
-                time.sleep(_PULSE_SECONDS)
+                time.sleep(_HEARTBEAT_SECONDS)
                 with lock:
                     _send(None, answers)
 
-    for work in (listen, pulse):
+    for work in (listen, heartbeat):
         threading.Thread(target=work, daemon=True).start()
     host = Host()
     with suppress(OSError):

@@ -1,4 +1,5 @@
-"""Replicas behind one engine's methods. One that fails is restarted while the others serve."""
+"""Data parallelism: several replicas behind one engine's interface. One that fails is restarted
+while the others serve."""
 
 import logging
 import threading
@@ -7,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakSet
 
-from finback.cluster.affinity import Affinity
+from finback.cluster.affinity import PrefixAffinity
 from finback.cluster.group import Group, RemoteRunner
 from finback.cluster.host import Launcher, RankInfo, RunnerInfo
 from finback.cluster.lockstep import Lockstep, SteppingRunner
@@ -26,13 +27,13 @@ _LONGEST_PAUSE = 60  # seconds between two tries to start a replica
 @dataclass(frozen=True)
 class Topology:
     replicas: int
-    ranks: int  # of each
-    own_requests: bool  # whether each rank has an engine, or all follow one
+    ranks: int  # in each replica
+    own_requests: bool  # whether each rank has its own engine (data-parallel attention)
     step_seconds: float
 
 
 class Replicas:
-    """Its methods may be called from any thread."""
+    """Routes requests to replicas and supervises them. Its public methods are thread-safe."""
 
     def __init__(
         self,
@@ -46,17 +47,19 @@ class Replicas:
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._groups: dict[int, Group] = {}
         self._engines: dict[int, Engine] = {}  # by their number; some may have failed
-        self._affinity = Affinity[Engine]()
+        self._affinity = PrefixAffinity[Engine]()
         self._owners = WeakKeyDictionary[Request, Engine]()
         self._cancelled = WeakSet[Request]()
         starts: list[Future[None]] = [Future() for _ in range(shape.replicas)]
-        self._keepers = [
-            threading.Thread(target=self._keep, args=entry, name="finback-replica", daemon=True)
+        self._supervisors = [
+            threading.Thread(
+                target=self._supervise, args=entry, name="finback-replica", daemon=True
+            )
             for entry in enumerate(starts)
         ]
         try:
-            for keeper in self._keepers:
-                keeper.start()
+            for supervisor in self._supervisors:
+                supervisor.start()
             for start in starts:
                 start.result()
             self._has_started = True
@@ -66,7 +69,7 @@ class Replicas:
 
     @property
     def failure(self) -> FinbackError | None:
-        """Why no engine can take work just now, if none can."""
+        """Why no engine can take requests now, or None if one can."""
         failures = [engine.failure for _, engine in self._numbered()]
         return failures[0] if all(failures) else None
 
@@ -82,7 +85,7 @@ class Replicas:
             for request in requests:
                 leader = request.leader
                 if leader and leader.scores_prompt and self._owners.get(leader) in loads:
-                    engine = self._owners[leader]  # whose scores it needs before it can begin
+                    engine = self._owners[leader]  # it needs the leader's prompt logprobs
                 else:
                     engine = self._affinity.choose(request.tokens, loads, request.salt)
                 self._owners[request] = engine
@@ -97,13 +100,13 @@ class Replicas:
     def cancel(self, request: Request) -> None:
         with self._lock:
             self._cancelled.add(request)
-            self._tell(Engine.cancel, request)
+            self._forward(Engine.cancel, request)
 
     def park(self, request: Request) -> None:
-        self._tell(Engine.park, request)
+        self._forward(Engine.park, request)
 
     def resume(self, request: Request) -> None:
-        self._tell(Engine.resume, request)
+        self._forward(Engine.resume, request)
 
     def close(self) -> None:
         with self._lock:
@@ -112,21 +115,22 @@ class Replicas:
         if not was_closing:
             for group in groups:
                 group.stop(ClosedError())
-            for keeper in self._keepers:
-                if keeper.is_alive() and keeper is not threading.current_thread():
-                    keeper.join()
+            for supervisor in self._supervisors:
+                if supervisor.is_alive() and supervisor is not threading.current_thread():
+                    supervisor.join()
             self._launcher.close()
 
     def _numbered(self) -> list[tuple[int, Engine]]:
         with self._lock:
             return sorted(self._engines.items())
 
-    def _tell(self, order: Callable[[Engine, Request], None], request: Request) -> None:
+    def _forward(self, order: Callable[[Engine, Request], None], request: Request) -> None:
         if engine := self._owners.get(request):
             order(engine, request)
 
-    def _adopt(self, request: Request) -> bool:
-        """Gives another engine a request that was still waiting when its own failed."""
+    def _resubmit(self, request: Request) -> bool:
+        """Resubmits a request that was still waiting when its engine failed. Returns whether it
+        could."""
         with self._lock:
             if self._closing.is_set() or request in self._cancelled or request not in self._owners:
                 return False
@@ -136,7 +140,7 @@ class Replicas:
                 return False
             return True
 
-    def _keep(self, replica: int, first_start: Future[None]) -> None:
+    def _supervise(self, replica: int, first_start: Future[None]) -> None:
         pause = 0.0
         while not self._closing.wait(pause):
             try:
@@ -173,7 +177,7 @@ class Replicas:
                 for name, own in info.items()
             }
             engines.append(engine := assemble(runners))
-            engine.hand_over = self._adopt
+            engine.hand_over = self._resubmit
         with self._lock:
             self._engines.update(enumerate(engines, replica * len(engines)))
         return group, engines
@@ -188,13 +192,13 @@ class Replicas:
             self.context = min(self.context, room)
 
     def _watch(self, group: Group, engines: list[Engine]) -> FinbackError:
-        """Until the replica fails or is closed. Then it ends all of it."""
+        """Waits until a replica fails or is closed, stops all of it, and returns the reason."""
         while not (
             failure := group.check() or next(filter(None, (e.failure for e in engines)), None)
         ):
             self._closing.wait(_WATCH_SECONDS)
         group.stop(failure)
-        for engine in engines:  # all first, so that none is handed another's requests
+        for engine in engines:  # stop all first, so that none is handed another's requests
             engine.stop(failure)
         for engine in engines:
             engine.close()

@@ -26,7 +26,7 @@ __all__ = [
 
 
 class _Media:
-    """Scripts name these even when they send only text."""
+    """A placeholder for Images and Audios, which scripts refer to even when they send only text."""
 
     @classmethod
     def open(cls, *paths: str) -> NoReturn:
@@ -58,5 +58,5 @@ def is_qnn_available() -> bool:
 
 
 def set_log_options(*, enabled: bool = False, **_: object) -> None:
-    """Finback has no finer switches than its logger's level."""
+    """Turns Finback's debug log on or off. GenAI's finer switches are ignored."""
     logging.getLogger("finback").setLevel(logging.DEBUG if enabled else logging.NOTSET)

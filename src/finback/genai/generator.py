@@ -1,4 +1,5 @@
-"""GeneratorParams and Generator. A step is a request for one token, made cheap by the cache."""
+"""onnxruntime_genai's GeneratorParams and Generator. Each step is an engine request for one token,
+which the prefix cache makes cheap."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -52,7 +53,7 @@ class GeneratorParams:
 
     @runtime_errors()
     def set_guidance(self, type: str, data: str, enable_ff_tokens: bool = False) -> None:
-        """Forced tokens are never skipped over, so enable_ff_tokens changes nothing."""
+        """Sets a grammar. `enable_ff_tokens` is ignored, since forced tokens are never skipped."""
         if type not in _GUIDANCE:
             raise InputError(f"Guidance is one of {', '.join(_GUIDANCE)}, not {type}.")
         from finback.chat.schemas import MOST_BYTES
@@ -178,7 +179,8 @@ class Generator:
             row.grammar = Grammar(self._llm.requests.steering.vocabulary(), *self._guidance)
 
     def _requests(self) -> dict[int, Request]:
-        """One for each row that goes on, or for all if none does."""
+        """Returns a one-token request for each unfinished row, or for every row if all are
+        finished."""
         requests = {}
         params = replace(self._params, max_tokens=1, num_beams=1, num_return_sequences=1)
         for index, row in enumerate(self._rows):
@@ -196,7 +198,8 @@ class Generator:
         return self._sampled
 
     def _search(self) -> None:
-        """The whole search at once: the sequences are not known until it is over."""
+        """Runs the whole beam search at once, since its sequences are not known until it is
+        over."""
         prompts, eos = [row.tokens for row in self._rows], self._model.settings.eos
         self._rows = []
         for prompt, reply in zip(prompts, self._llm.generate(prompts, self._params), strict=True):

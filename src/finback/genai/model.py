@@ -1,4 +1,4 @@
-"""Config and Model."""
+"""onnxruntime_genai's Config and Model."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from finback.formats.onnx.variants import SETTINGS
 
 @contextmanager
 def runtime_errors() -> Iterator[None]:
-    """GenAI raises nothing else, and scripts catch that."""
+    """Turns Finback's errors into RuntimeError, which is what GenAI raises and scripts catch."""
     try:
         yield
     except (FinbackError, OSError, json.JSONDecodeError) as error:
@@ -61,13 +61,13 @@ class Config:
 
 
 class Model:
-    """`options` are Finback's own, such as runner="onnxruntime"."""
+    """A model loaded from a GenAI folder. `options` are Finback's, such as runner="onnxruntime"."""
 
     @runtime_errors()
     def __init__(self, config: Config | str | os.PathLike[str], **options: Any) -> None:
         config = config if isinstance(config, Config) else Config(config)
         if config.providers().keys() - {"cpu"}:
-            options.setdefault("runner", "onnxruntime")  # which insists on those providers
+            options.setdefault("runner", "onnxruntime")  # only it honours those providers
         decoder = config.document.get("model", {}).get("decoder", {})
         threads = decoder.get("session_options", {}).get("intra_op_num_threads")
         options.setdefault("threads", threads or None)

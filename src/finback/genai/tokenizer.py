@@ -1,4 +1,4 @@
-"""Tokenizer and TokenizerStream."""
+"""onnxruntime_genai's Tokenizer and TokenizerStream."""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -34,7 +34,7 @@ class Tokenizer:
         for key, value in options.items():
             if key not in self._options:
                 raise InputError(
-                    f"{key} is no option of a tokenizer: {', '.join(self._options)} are."
+                    f"A tokenizer has no option {key}. It has {' and '.join(self._options)}."
                 )
             self._options[key] = str(value).lower() in ("true", "1")
 
@@ -76,7 +76,7 @@ class Tokenizer:
         tools: str | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        """`messages` and `tools` are JSON text."""
+        """Renders the chat template. `messages` and `tools` are JSON text."""
         if not (source := template_str or self._template):
             raise InputError("The model has no chat template. Give one as template_str.")
         return JinjaTemplate(source, self._inner).run(

@@ -1,1 +1,1 @@
-"""A reply as it is written: its parser and events, thinking control, stops, grammars, votes."""
+"""Turns tokens into a reply: parsing, events, limits on thinking, stop strings, grammars, votes."""

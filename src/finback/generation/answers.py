@@ -1,4 +1,5 @@
-"""What an answer comes down to. Two that differ must never come down to the same."""
+"""Extracts and normalises a final answer, for voting and scoring. Different answers must never
+normalise to the same string."""
 
 import re
 from decimal import Decimal
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 _BOX = r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
 _BOXES = re.compile(rf"{_BOX}(?:(?:[\s,$]|\\[(),;]|\\quad|and|or|\\text\{{[ a-z]*\}})*{_BOX})*")
-# As GSM8K marks it: alone on its line, where a heading has words after its number.
+# GSM8K's marker. The number ends its line, whereas a Markdown heading has words after it.
 _AFTER_HASHES = re.compile(r"#### *(-?\$?[\d.,/]*\d)\.? *$", re.MULTILINE)
 _STATED = re.compile(
     r"answer(?: is|\**:)[\s:*]*(.+?)(?:[.!]\s|[.!]?$)", re.IGNORECASE | re.MULTILINE
@@ -39,14 +40,15 @@ class Quantity(NamedTuple):
 
 
 def marked(answer: str) -> str | None:
-    """What is in the last box, with those right beside it; or else after ####."""
+    """Returns the content of the last LaTeX box and the boxes next to it, or else what follows
+    ####."""
     if boxes := list(_BOXES.finditer(answer)):
         return ", ".join(dict.fromkeys(re.findall(_BOX, boxes[-1][0])))
     return next(iter(_AFTER_HASHES.findall(answer)[-1:]), None)
 
 
 def quantity(text: str) -> Quantity | None:
-    """If the text is one number, with at most a unit."""
+    """Parses a text that is one number with at most a unit. Returns None for any other text."""
     plain = _FRACTION.sub(lambda m: f" {m[1] or m[2]}/{m[3] or m[4]}", _bare(text))
     found = _QUANTITY.fullmatch(re.sub(r"\A(-?) ", r"\1", plain))
     if not found or not Decimal(found[2] or 1) or _NO_UNIT.search((found[3] or "").lower()):
@@ -61,14 +63,17 @@ def last_number(text: str) -> Quantity | None:
 
 
 def final_answer(answer: str) -> str:
-    """What is marked, what is said to be the answer, a yes or no with its reason, or else the
-    whole text. A number in a sentence is not enough: "221 is prime" and its opposite share one."""
+    """Returns the normalised final answer: a boxed one, else a stated one, else a leading yes or
+    no, else the whole text.
+
+    A number in a sentence is not enough: "221 is prime" and its opposite have the same number.
+    """
     if (final := marked(answer)) is None:
         stated, opening = _STATED.findall(answer), _YES_OR_NO.match(answer)
         final = (stated[-1] if stated else opening[1] if opening else answer).lower().strip(" .\n")
         return _canonical(final) or _bare(final)
     if final_word := re.fullmatch(r"[A-Z][a-z]+(?: [A-Za-z]+)*", _bare(final)):
-        return final_word[0].lower()  # but a capital alone may be a variable
+        return final_word[0].lower()  # a single capital keeps its case, as it may be a variable
     return _canonical(final) or re.sub(r"(?<![\w.]) | (?![\w.])", "", _bare(final))
 
 

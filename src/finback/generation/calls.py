@@ -1,4 +1,4 @@
-"""Finding tool calls in an answer that arrives in arbitrary pieces."""
+"""Finds tool calls in an answer that arrives in arbitrary pieces."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,8 +9,12 @@ from finback.chat.references import Schema
 
 
 class CallParser:
-    """A grammar sees to it that what follows an opening is well formed. Marked calls end the
-    reply, while text or more calls may follow a bare one."""
+    """A streaming parser of tool calls. A grammar ensures that a call is well formed once it has
+    opened.
+
+    Calls in the model's own markup end the reply. A bare JSON call may be followed by text or by
+    more calls.
+    """
 
     def __init__(
         self,
@@ -20,19 +24,21 @@ class CallParser:
         leading: bool = False,
         several: bool = True,
     ) -> None:
-        """With `leading`, calls are the whole answer or none of it: JSON may quote an opening."""
+        """`leading` accepts calls only at the start of the answer, since a JSON answer may quote
+        one."""
         self.calling = False
         self.opened: str | None = None  # if a call began in the last piece: its text so far
         self._openings, self._leading, self._several = openings, leading, several
         self._held, self._count, self._listening = "", 0, True
         self._parameters = parameters or {}
         self._arguments: ArgumentReader | None = None
-        self._before_name: str | None = None  # the markup that is due next; None for bare calls
+        self._before_name: str | None = None  # the markup expected next; None for bare calls
         self._closing = self._fenced = self._spoke = False
 
     @property
     def done(self) -> bool:
-        """Whether the only bare call that is allowed is whole, or prose follows marked ones."""
+        """Whether the reply should end: its one allowed call is complete, or prose follows its
+        calls."""
         if self._closing or self._arguments or not (self.calling and self._count):
             return self._closing and not self._several
         markup = self._openings.markup
@@ -41,7 +47,8 @@ class CallParser:
         return not markup.first.startswith(after[: len(markup.first)])
 
     def feed(self, text: str) -> tuple[str, list[CallDelta]]:
-        """What is now certain to be plain answer, and the pieces of calls."""
+        """Takes more text, and returns the plain answer and the pieces of calls that are now
+        certain."""
         self._held, self.opened = self._held + self._openings.read(text, self.calling), None
         plain: list[str] = []
         deltas: list[CallDelta] = []

@@ -1,4 +1,4 @@
-"""What happens to a reply, in order. The shell, Python and every protocol read these."""
+"""The events of a reply. The command line, the Python API and every protocol read these."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from finback.runners.base import Logprobs
 
 @dataclass(frozen=True)
 class Start:
-    """Comes before all that the reply says."""
+    """The first event of a reply, which comes before any of its content."""
 
     prompt_logprobs: list[Logprobs] | None
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """A piece of a streamed reply. It holds only one of these."""
+    """A piece of a streamed reply: some reasoning, some answer text, or part of a tool call."""
 
     reasoning: str = ""
     text: str = ""
@@ -29,7 +29,7 @@ class Delta:
 @dataclass(frozen=True)
 class End:
     reply: Reply
-    is_whole: bool  # it is an answer that the model itself ended
+    is_whole: bool  # whether the model itself ended the answer
     stop: str = ""  # the stop string that ended it
 
 
@@ -40,13 +40,13 @@ class Failed:
 
 @dataclass(slots=True)
 class Token:
-    """One more has been generated. Under a vote it may be any voter's, and so precede Start."""
+    """A token has been generated. In a vote it may be any voter's, and so may come before Start."""
 
     request: Request
     time: float  # by time.perf_counter
-    previous: float | None  # when the request's last one came
+    previous: float | None  # when the request's previous token came
 
 
-# Logprobs are those of one token, and left out for a thought that is hidden.
+# A Logprobs event is for one token. None is sent for the tokens of a hidden thought.
 Event: TypeAlias = Start | Delta | Logprobs | End | Failed | Token
 Listener: TypeAlias = Callable[[Sequence[Event]], None]

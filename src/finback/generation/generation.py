@@ -1,4 +1,4 @@
-"""One reply while it is generated: from the engine's updates to its events."""
+"""Turns the engine's updates for a request into the events of its reply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,25 +16,27 @@ from finback.runners.base import Logprobs
 
 
 class Generation(ABC):
-    """Call `listen`, and then submit its `requests`."""
+    """A reply that is being generated. Call `listen`, and then submit its `requests` to the
+    engine."""
 
-    prompt: Prompt  # as far as it was kept
+    prompt: Prompt  # after any truncation
     params: SamplingParams
     requests: Sequence[Request]
     reply: Reply | None = None  # once it has ended
 
     @abstractmethod
     def listen(self, listener: Listener) -> None:
-        """It is called on the engine's thread with each step's events, so it must be quick."""
+        """Sets the function that gets each step's events. It runs on the engine's thread, so it
+        must be quick."""
 
     @abstractmethod
     def answer_now(self) -> None:
-        """From any thread."""
+        """Ends the thought, so that the model answers. Thread-safe."""
 
     @property
     @abstractmethod
     def usage(self) -> Usage:
-        """So far."""
+        """The token counts so far."""
 
 
 class SingleGeneration(Generation):
@@ -53,7 +55,7 @@ class SingleGeneration(Generation):
         self._guide = request.guide = new_guide(self._parser)
         self._logprobs: list[Logprobs] = []
         self._sent_logprobs = 0
-        self._first: float | None = None  # when the first token came, and the last
+        self._first: float | None = None  # the times of the first token and of the last
         self._last: float | None = None
 
     @property
@@ -67,7 +69,7 @@ class SingleGeneration(Generation):
             except Exception as error:  # one reply's fault must not stop the engine
                 events = [Failed(error)]
             if update.finish_reason:
-                self._request.listener = ignore  # or a cycle would keep all this alive
+                self._request.listener = ignore  # or a reference cycle would keep this alive
             if events:
                 listener(events)
 

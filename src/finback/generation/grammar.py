@@ -1,4 +1,5 @@
-"""Holding a reply to a JSON schema, a regular expression or a Lark grammar, by llguidance."""
+"""Structured output: constrains a reply to a JSON schema, a regex or a Lark grammar, with
+llguidance."""
 
 import json
 from copy import copy
@@ -20,16 +21,17 @@ from finback.options import SamplingParams
 from finback.runners.base import Mask
 from finback.tokenizer.tokenizer import Tokenizer, valid_text
 
-# Of a grammar's source. Rules for arguments in any order are longer than their schemas.
-_MOST_BYTES = 4 * MAX_TOOL_BYTES
-# With room for an object of the most properties, all of them optional.
+# The size limit of a grammar's source. Rules for arguments in any order outgrow their schemas.
+_MAX_SOURCE_BYTES = 4 * MAX_TOOL_BYTES
+# These limits leave room for an object of the most properties allowed, all of them optional.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=16 * MOST_PROPERTIES, step_max_items=1_000_000, verbose_errors=False
 )
 
 
 class Vocabulary:
-    """Slow to make, and good for any number of grammars. No text can spell a marker's token."""
+    """llguidance's view of a tokenizer. It is slow to make, and is shared by all grammars. Ordinary
+    text can never produce a special token."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos: int) -> None:
         self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
@@ -39,15 +41,15 @@ class Vocabulary:
         self.inner = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:
-        """With the attributes above, what llguidance asks of a tokenizer."""
+        """Tokenises text. llguidance needs this and the attributes above."""
         return self._tokenizer.encode(text.decode(errors="ignore"))
 
 
 class Grammar:
     def __init__(self, vocabulary: Vocabulary, kind: str, source: str, what: str = "") -> None:
-        """It is compiled here, on the caller's thread."""
+        """Compiles the grammar on the caller's thread. `what` names it in error messages."""
         what = what or kind
-        if len(source) > _MOST_BYTES:
+        if len(source) > _MAX_SOURCE_BYTES:
             raise InputError(f"The {what} is too large. Simplify it.")
         try:
             grammar = llguidance.grammar_from(kind, valid_text(source))  # type: ignore[arg-type]
@@ -55,19 +57,20 @@ class Grammar:
             raise InputError(f"The {what} is not valid: {error}") from None
         self._eos, self._tokenize = vocabulary.inner.eos_token, vocabulary.inner.greedy_tokenize
         self._matcher = llguidance.LLMatcher(vocabulary.inner, grammar, log_level=0, limits=_LIMITS)
-        self._matcher.compute_bitmask()  # which finds one that allows nothing
+        self._matcher.compute_bitmask()  # this finds a grammar that allows nothing
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
             raise InputError(f"The {what} is not valid: {cause:.300}")
 
     def copy(self) -> "Grammar":
-        """For another reply, which then need not compile it."""
+        """Returns a copy for another reply, which then need not compile the grammar."""
         twin = copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
 
     def masks(self, drafts: DraftTree, after: int = ROOT) -> dict[int, Mask]:
-        """For the token that follows the root, and each draft that is allowed."""
+        """Returns the mask of the token that follows `after`, and of those that follow each allowed
+        draft below it."""
         masks = {after: self._mask()}
         for token, draft in drafts.children(after).items():
             if token != self._eos and masks[after][token // 32] >> token % 32 & 1:
@@ -77,13 +80,15 @@ class Grammar:
         return masks
 
     def restart(self, text: str) -> bool:
-        """Goes back to its start and takes the text. Returns whether all of that is allowed."""
+        """Resets the grammar and consumes the text. Returns whether the grammar allows all of
+        it."""
         self._matcher.reset()
         tokens = self._tokenize(text)
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def advance(self, token: int) -> bool:
-        """Whether this is the end token, which the mask allows once the text is whole."""
+        """Consumes a token, and returns whether it is the end token, which is allowed once the text
+        is complete."""
         self._matcher.consume_token(token)
         return token == self._eos
 
@@ -96,7 +101,7 @@ class Grammar:
 
 
 def lark_format(params: SamplingParams, *, compact: bool = False) -> tuple[str, str] | None:
-    """The form that the answer must have, if any: its option, and a Lark expression."""
+    """Returns the option that asks for structured output, if any, and its Lark expression."""
     check_size([params.regex, params.choice, params.grammar])
     if params.json_schema is not None:
         return "json_schema", lark_json(answer_schema(params.json_schema), compact=compact)

@@ -1,5 +1,4 @@
-"""All that the engine must know of a reply's text: where it stops, when its thought ends, and what
-its answer may say."""
+"""Steers a reply by its text: stop strings, the end of its thought, and its grammar."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -20,15 +19,17 @@ from finback.runners.base import Mask
 if TYPE_CHECKING:
     from finback.generation.grammar import Grammar
 
-# For a thought that is cut in mid-sentence. benchmarks/closing.py compares it with others.
+# Ends a thought that is cut in mid-sentence. benchmarks/closing.py compares it with others.
 CLOSING_PHRASE = "\n\nTime is up. I will give my best answer now, briefly."
 
-_MOST_WAITED = 8  # tokens, for a character or a tag to be whole
+_MAX_WAITED = 8  # tokens that a cut may wait for a character or a tag to be complete
 
 
 class ReplyGuide(Guide):
-    """It feeds the reply's one parser. The `grammar` applies from the answer's start; or, with
-    `openings`, during calls."""
+    """The engine's guide for one reply, which also feeds the reply's parser.
+
+    The `grammar` applies from the start of the answer or, with `openings`, only inside tool calls.
+    """
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class ReplyGuide(Guide):
         answer_loops: AnswerLoopDetector | None = None,
     ) -> None:
         self.thought = thought
-        self.cut: Ending | None = None  # why the thought was closed for the model
+        self.cut: Ending | None = None  # why the thought was cut short, if it was
         self.looped = False  # whether the answer was ended for repeating itself
         self._max_tokens, self._answer_loops = max_tokens, answer_loops
         self._tokenizer, self._format = prompter.tokenizer, prompter.format
@@ -60,7 +61,7 @@ class ReplyGuide(Guide):
         self._waited = 0
         if prompt.must_think or (prompt.may_think and self._constrains_answer):
             self._force(self._format.open_thought())
-        # Where it is not known whether the model thinks, a grammar lets it open a thought first.
+        # If it is not known whether the model thinks, a grammar lets it open a thought first.
         opening = self._tokenizer.marker_ids.get(self._format.think)
         self._opening = opening if prompt.thinking_unknown and self._constrains_answer else None
         if prompt.phase is Phase.CLOSED:
@@ -69,7 +70,8 @@ class ReplyGuide(Guide):
 
     @cached_property
     def _grammar(self) -> "Grammar | None":
-        """Copied only once the reply runs, so that those in the queue take no memory for it."""
+        """A private copy of the grammar, made on first use so that queued replies take no
+        memory."""
         return self._compiled and self._compiled.copy()
 
     def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
@@ -102,7 +104,7 @@ class ReplyGuide(Guide):
         if self._parser.thinking:
             self.thought.note(token)
         elif was_thinking and (self._constrains_answer or self._format.answer) and not self._forced:
-            self._force(self._after_thought)  # as the model is used to, and no part of the answer
+            self._force(self._after_thought)  # the padding that the model expects here
         elif self._answer_loops:
             self.looped = self._answer_loops.feed(token)
         if self._compiled:
@@ -124,7 +126,7 @@ class ReplyGuide(Guide):
         has_no_answer = sampled in self._ends and self._needs_answer
         if has_no_answer or sampled in self._ends_thought:
             why = why or "model"
-        elif why and not parser.at_boundary and self._waited < _MOST_WAITED:
+        elif why and not parser.at_boundary and self._waited < _MAX_WAITED:
             self._waited, why = self._waited + 1, None
         if why:
             self.cut = why
@@ -134,7 +136,8 @@ class ReplyGuide(Guide):
             self._ban_tags()
 
     def _phrase(self, following: str) -> str:
-        """Left out where it would take much of the room that the answer has."""
+        """Returns the closing phrase, or nothing if the sentence is complete or few tokens are
+        left."""
         room = self._max_tokens - self._parser.reasoning_tokens
         has_room = room >= 4 * len(self._tokenizer.encode(CLOSING_PHRASE))
         tail = self._parser.tail
@@ -142,7 +145,8 @@ class ReplyGuide(Guide):
         return CLOSING_PHRASE if has_room and is_cut else ""
 
     def _stop_at_opening(self, sampled: int, grammar: "Grammar", openings: Openings) -> None:
-        """Cuts short a token that would run on past a call's opening, against the grammar."""
+        """Forces only the first part of a token that would run past a call's opening and break the
+        grammar."""
         before = self._parser.tail
         text = before + self._tokenizer.decode([sampled])
         for found in openings.pattern.finditer(text):
@@ -156,7 +160,8 @@ class ReplyGuide(Guide):
         self._forced.extend(self._tokenizer.encode(text))
 
     def _ban_tags(self) -> None:
-        """A model whose thought was closed for it tends to close it once more."""
+        """Bans the thought's tags, since a model whose thought was closed for it tends to close it
+        again."""
         tags = (self._tokenizer.encode(tag) for tag in (self._format.think, self._format.end_think))
         single = (tokens[0] for tokens in tags if len(tokens) == 1)
         self.banned = np.array([t for t in single if t not in self._ends_answer], np.int32)

@@ -1,4 +1,4 @@
-"""Waiting, on another thread, for what the engine reports."""
+"""Queues that carry the engine's reports to a caller who waits on another thread."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,8 @@ class Inbox(Generic[T]):
 
 
 class EventInbox:
-    """A reader who waits for the end sleeps until then: each waking takes the engine's GIL."""
+    """A queue of a reply's events. A reader who waits for the end is not woken before it, since
+    each wake-up takes the GIL from the engine."""
 
     def __init__(self) -> None:
         self._events, self._wakes, self._until_end = deque[Event](), Inbox[None](), False
@@ -38,7 +39,8 @@ class EventInbox:
             self._wakes.put(None)
 
     def take(self, *, until_end: bool) -> Iterator[Event]:
-        """Waits if none has come. It may still give none."""
+        """Yields the events that have come, waiting first if there are none. It may still yield
+        none."""
         self._until_end = until_end
         if not self._events:
             self._wakes.get()

@@ -1,4 +1,4 @@
-"""From a reply's tokens to its reasoning, its answer and its calls."""
+"""Parses a reply's tokens into its reasoning, its answer and its tool calls."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,12 @@ from finback.generation.split import TagReader
 from finback.generation.stops import StopMatcher
 from finback.tokenizer.tokenizer import partial_match
 
-_TAIL = 256  # characters, which is room for any opening of a call
+_TAIL = 256  # characters, which is enough for any opening of a tool call
 
 
 class ReplyParser:
-    """Decodes, splits, and cuts the answer at a stop string, in constant time per token."""
+    """Detokenises a reply, splits it into parts and applies stop strings, in constant time a
+    token."""
 
     def __init__(
         self,
@@ -25,7 +26,7 @@ class ReplyParser:
         *,
         formatted: bool = False,
     ) -> None:
-        """A `formatted` answer has no text before its calls."""
+        """`formatted` means structured output, in which no text may come before a tool call."""
         continues = prompt.phase in (Phase.THOUGHT, Phase.ANSWER)
         self._decoder = prompter.tokenizer.decoder(
             prompt.tokens[-1] if continues else None, prompter.hidden
@@ -38,7 +39,7 @@ class ReplyParser:
         # The whole reply so far, as strings, which the garbage collector need not visit.
         self.reasoning, self.answer, self.call_deltas = list[str](), list[str](), list[CallDelta]()
         own = format.reader(prompt.phase, has_tools=bool(tools)) if prompt.is_chat else None
-        self.calls: CallParser | None = None  # if they must be found within the answer
+        self.calls: CallParser | None = None  # set if calls are found within the answer's text
         if tools and not own:
             self.calls = CallParser(
                 tools.openings, tools.parameters, leading=formatted, several=tools.several
@@ -48,8 +49,8 @@ class ReplyParser:
         )
         self._stops = StopMatcher(stops) if stops else None
         self._tokens = 0
-        self.reasoning_tokens = 0  # its tags included
-        # The last of the text, tags and all.
+        self.reasoning_tokens = 0  # the thought's tags included
+        # The last characters of the reply, with any tags.
         self.tail = format.padding if prompt.phase is Phase.OPENED else ""
         self.stop = ""  # the stop string that it has met, if any
         self._note_phase()
@@ -60,7 +61,7 @@ class ReplyParser:
 
     @property
     def at_boundary(self) -> bool:
-        """Whether it is in the middle of neither a character nor a closing tag."""
+        """Whether the reply is in the middle of neither a character nor a closing tag."""
         in_tag = self._end_token is None and partial_match(self.tail, [self._end_think])
         return not (self._decoder.holding or in_tag)
 

@@ -1,4 +1,4 @@
-"""A reply, whole and in pieces."""
+"""A finished reply, with its usage and timings."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -11,8 +11,8 @@ from finback.runners.base import Logprobs
 
 @dataclass(frozen=True)
 class Vote:
-    answer: str | None  # what the winners' answers come down to; None if no reply had one
-    share: float  # of all the replies
+    answer: str | None  # the winning answer, normalised; None if no reply had one
+    share: float  # the share of the replies that gave it
     counts: Mapping[str, int]
 
 
@@ -30,7 +30,7 @@ class Timings:
     time_to_first_token: float | None  # seconds
     tokens_per_second: float | None  # from the first token to the last
     total_time: float
-    # How many tokens are drafted follows the measured cost of a step, so these vary as times do.
+    # The number of drafts depends on measured step times, so these two vary from run to run.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -45,7 +45,7 @@ class Reply:
     timings: Timings
     logprobs: list[Logprobs] | None = field(repr=False)
     alternatives: "list[Reply] | None" = None  # the other beams that were asked for, best first
-    # For each token but the first, which nothing predicts.
+    # One for each prompt token but the first, which nothing predicts.
     prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
     thinking_ended: Ending | None = None  # None if there was no thought, or it never closed
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """To add to the messages, before the next turn or the results of its calls."""
+        """The assistant message to append to a chat before its next turn or its tool results."""
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in self.tool_calls
@@ -66,7 +66,7 @@ class Reply:
         return {**message, **thought, "tool_calls": calls} if calls else message
 
     def as_json(self) -> dict[str, Any]:
-        """Without what does not apply."""
+        """Returns the reply as JSON data, without the fields that do not apply."""
         fields = asdict(replace(self, parsed=None, alternatives=None))
         if self.alternatives:
             fields["alternatives"] = [other.as_json() for other in self.alternatives]

@@ -1,4 +1,4 @@
-"""Telling the thought from the answer, in text that arrives in arbitrary pieces."""
+"""Splits streamed text into the thought and the answer."""
 
 from collections.abc import Collection
 
@@ -10,10 +10,11 @@ _THOUGHT, _ANSWER = Phase.THOUGHT, Phase.ANSWER  # an enum's attributes are slow
 
 
 class ThoughtSplitter:
-    """Works on text, so a tag may be one token or several. The newlines around tags are dropped."""
+    """Splits text at the thought's tags, which may be one token or several. It drops the newlines
+    around them."""
 
     def __init__(self, phase: Phase, format: ChatFormat, real: Collection[str] = ()) -> None:
-        """A tag that is among the `real` markers counts only with REAL before it."""
+        """`real` are the tags that have their own token. Those count only with REAL before them."""
         self.phase = phase
         self._open, self._close = (REAL * (t in real) + t for t in (format.think, format.end_think))
         self._held = ""
@@ -27,10 +28,10 @@ class ThoughtSplitter:
         return not (self._held or "\n" in text or self._close[0] in text)
 
     def feed(self, text: str) -> tuple[str, str]:
-        """What is now certain to be reasoning, and what to be answer."""
+        """Takes more text, and returns the reasoning and the answer that are now certain."""
         text, self._held, reasoning = self._held + text, "", ""
         if self.phase <= Phase.OPENED:
-            # Also after a prompt that opened the thought: some models write the tag once more.
+            # This also applies after a prompt that opened the thought: some models repeat the tag.
             while text.lstrip().startswith(self._open):
                 text, self.phase = text.lstrip().removeprefix(self._open), Phase.OPENED
             if self._open.startswith(text.lstrip()):
@@ -57,7 +58,7 @@ class ThoughtSplitter:
         return reasoning, text
 
     def flush(self) -> tuple[str, str]:
-        """What was held as the possible start of a tag."""
+        """Returns the text that was held back as the possible start of a tag."""
         held, self._held = self._held, ""
         if self.phase is Phase.THOUGHT:
             return held.rstrip("\n"), ""
@@ -65,9 +66,10 @@ class ThoughtSplitter:
 
 
 class TagReader:
-    """For the formats in which a thought lies between tags, and calls lie in the answer.
+    """Reads the chat formats in which the thought lies between tags, and tool calls lie in the
+    answer.
 
-    Where the model has a token of its own for a tag, the same letters in other tokens are text.
+    If the model has a special token for a tag, the same letters in other tokens are plain text.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From the controls that a user sets to a request's parser and guide."""
+"""Builds a request's parser, grammar and guide from the user's parameters."""
 
 import threading
 from collections.abc import Sequence
@@ -19,22 +19,22 @@ from finback.options import SamplingParams
 if TYPE_CHECKING:
     from finback.generation.grammar import Grammar, Vocabulary
 
-_ANSWER_TOKENS = 1024  # the most that is kept free for the answer
-_CONTEXT_SHARE = 0.25  # of what the prompt leaves of the context, if that is less
+_ANSWER_TOKENS = 1024  # the most tokens that are reserved for the answer
+_CONTEXT_SHARE = 0.25  # or this share of the remaining context, if that is less
 _USUAL_ANSWER = 256  # tokens
-_LEAST_TOKENS = 8  # in which a thought can be opened and closed, and an answer begun
+_MIN_TOKENS = 8  # the fewest in which a thought can open and close, and an answer begin
 # The model picks its own tokens even for text that is fixed, so no mask calls our tokenizer.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}'
 
 
 class Rules(NamedTuple):
     grammar: "Grammar | None"
-    openings: Openings | None  # what it waits for, where a call may come anywhere or not at all
+    openings: Openings | None  # if a tool call is optional, the openings that switch the grammar on
 
 
 class Steering:
     def __init__(self, prompter: PromptBuilder, vocab_size: int, ends: Sequence[int]) -> None:
-        """The first of the `ends` is the one that a grammar ends with."""
+        """`ends` are the model's end tokens. A grammar ends with the first."""
         self._prompter, self._tokenizer = prompter, prompter.tokenizer
         self._vocab_size, self._ends = vocab_size, ends
         self._vocabulary: Vocabulary | None = None
@@ -62,11 +62,11 @@ class Steering:
         room: int,
         rules: Rules,
     ) -> ReplyGuide | None:
-        """`room` is what the prompt leaves of the context."""
+        """Returns the guide of one reply. `room` is the number of tokens left in the context."""
         if params.offers_tools and not prompt.tools:
             raise InputError("tools need a chat, in whose prompt they are described.", "tools")
         constrains, budget = params.formats or prompt.tools, self._prompter.format.budget(params)
-        if request.beams:  # they are cut at a stop string afterwards
+        if request.beams:  # beams are cut at a stop string afterwards
             if constrains or params.think_seconds or budget is not None:
                 raise InputError("Beam search takes no format, tools or limit on thinking.")
             return None
@@ -87,7 +87,8 @@ class Steering:
         )
 
     def rules(self, prompt: Prompt, params: SamplingParams) -> Rules:
-        """Compiled once, for any number of replies."""
+        """Compiles the grammar of a request's structured output and tools, once for all its
+        replies."""
         if not (params.formats or prompt.tools):
             return Rules(None, None)
         from finback.generation.grammar import Grammar, lark_format
@@ -113,7 +114,7 @@ class Steering:
 def _token_limits(
     params: SamplingParams, budget: int | None, max_tokens: int, room: int
 ) -> dict[Ending, int]:
-    """The most tokens of thought, by what sets them."""
+    """Returns each limit on the thought's tokens, keyed by its reason."""
     limits: dict[Ending, int] = {}
     # A model may open a thought that its template has no switch for.
     if params.think == "off":
@@ -125,7 +126,7 @@ def _token_limits(
     has_own_limit = params.think_budget is not None and params.think_budget < max_tokens
     if max_tokens == room:
         limits["context"] = room - min(_ANSWER_TOKENS, int(room * _CONTEXT_SHARE))
-    elif params.reserve_answer and max_tokens >= _LEAST_TOKENS and not has_own_limit:
+    elif params.reserve_answer and max_tokens >= _MIN_TOKENS and not has_own_limit:
         limits["max_tokens"] = max_tokens - kept_for_answer(max_tokens)
     return limits
 

@@ -7,12 +7,13 @@ from finback.tokenizer.tokenizer import partial_match
 
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = ""  # by which one
+        self.stopped = ""  # the stop string that matched, if any
         self._stops = stops
         self._held = ""
 
     def feed(self, text: str) -> str:
-        """What is now certain to come before any stop string."""
+        """Takes more text, and returns the text that is now certain to come before any stop
+        string."""
         if self.stopped:
             return ""
         text = self._held + text

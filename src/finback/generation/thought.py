@@ -1,4 +1,4 @@
-"""When a thought has to end."""
+"""The limits that end a thought: tokens, time, loops and the user's request."""
 
 import math
 import re
@@ -10,8 +10,8 @@ from finback.generation.loops import LoopDetector
 
 Ending = Literal["model", "budget", "time", "user", "loop", "context", "max_tokens"]
 
-_NEAR = 0.8  # of a limit, from which on the end of a sentence is taken
-_NEAR_TOKENS, _NEAR_SECONDS = 64, 2.0  # but no earlier than this before it
+_NEAR = 0.8  # from this share of a limit on, a thought ends with its sentence
+_NEAR_TOKENS, _NEAR_SECONDS = 64, 2.0  # but no earlier than this before the limit
 _FULL_STOP = re.compile(r"[.!?][\"')*$]*\Z")
 _PLAIN_END = re.compile(r"[\n。！？]\Z")  # noqa: RUF001
 
@@ -52,5 +52,6 @@ class ThinkingLimits:
 
 
 def ends_sentence(before: str, after: str) -> bool:
-    """A full stop counts only once a space follows it, since it may be a decimal point."""
+    """Returns whether a sentence ends between the two texts. A full stop counts only if a space
+    follows it, since it may be a decimal point."""
     return bool(_PLAIN_END.search(before) or (_FULL_STOP.search(before) and after[:1].isspace()))

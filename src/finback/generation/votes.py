@@ -1,4 +1,4 @@
-"""Several replies to one prompt, of which the commonest answer wins."""
+"""Majority voting (self-consistency): samples several replies, and the commonest answer wins."""
 
 import json
 import threading
@@ -14,7 +14,8 @@ from finback.generation.reply import Reply, Usage, Vote
 
 
 class MajorityVote(Generation):
-    """It says nothing until all have voted, and then all that the first of the winners said."""
+    """A reply chosen by vote. It sends no content until all voters have finished, and then sends
+    the content of the first voter with the winning answer."""
 
     def __init__(self, voters: Sequence[Generation]) -> None:
         self.prompt, self.params = voters[0].prompt, voters[0].params
@@ -71,8 +72,8 @@ class MajorityVote(Generation):
         return [*self._said[winner], End(self.reply, self._ends[winner].is_whole)]
 
     def _answer(self, reply: Reply) -> str | None:
-        """One that was cut short, or is empty, has no vote. Answers of a set form agree only if all
-        their text does."""
+        """Returns a reply's vote, or None if it is empty or was cut short. Structured answers agree
+        only if all their text does."""
         if reply.finish_reason == "tool_calls":
             return " ".join(call.name + _in_order(call.arguments) for call in reply.tool_calls)
         if reply.finish_reason != "stop" or not reply.text.strip():

@@ -1,1 +1,1 @@
-"""What computes a graph. Each runner lowers the same graph, and takes the same batches."""
+"""The runners, which compute a model. Each lowers the same graph, and takes the same batches."""

@@ -1,4 +1,4 @@
-"""Rows of activations, in the memory that the C++ core reads and writes."""
+"""Buffers of activations, which the C++ core reads and writes."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from finback.runners.memory import reserve
 
 
 class Form(NamedTuple):
-    """Whether a buffer holds its rows as floats, as int8 blocks, or as both."""
+    """A buffer's width, and whether it holds its rows as floats, as int8 blocks, or as both."""
 
     width: int
     floats: bool
@@ -29,6 +29,6 @@ class Buffer:
 
     @property
     def rows(self) -> Floats:
-        """Without their padding."""
+        """The buffer's rows as floats, without their padding."""
         assert self._floats is not None
         return self._floats[:, : self.form.width]

@@ -1,4 +1,4 @@
-"""How large a pass is, which decides the graph that runs it."""
+"""The size of a forward pass, which decides the CUDA graph that runs it."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -17,5 +17,6 @@ class Extent(NamedTuple):
 
     @classmethod
     def around(cls, batches: Iterable[Batch]) -> Self:
-        """Ranks that exchange rows all go by this, so that they all do the same."""
+        """Returns the smallest extent that holds each batch. Ranks that exchange rows all pad to
+        it."""
         return cls(*map(max, zip(*map(cls.of, batches), strict=True)))

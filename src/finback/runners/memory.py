@@ -1,4 +1,4 @@
-"""Address space that becomes memory only where it is written."""
+"""Reserves address space that takes physical memory only where it is written."""
 
 import math
 import mmap
@@ -23,8 +23,11 @@ _SMALL_BYTES = 1 << 20
 def reserve(
     shape: tuple[int, ...], dtype: DTypeLike, *, huge_pages: bool = False, grows: bool = False
 ) -> NDArray[Any]:
-    """An array of zeros. Of one that `grows`, only rows given to `commit` may be touched, and its
-    beginning has no huge pages, so that it takes little memory while it is small."""
+    """Returns an array of zeros that takes memory only where it is written.
+
+    If it `grows`, only rows given to `commit` may be touched, and its start has no huge pages, so
+    that it takes little memory while it is small.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     with _explained(size):
         if sys.platform == "win32":
@@ -32,13 +35,14 @@ def reserve(
         else:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     if huge_pages and sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError, ValueError):  # the second, if it is too small to have any
+        with suppress(OSError, ValueError):  # ValueError, if it is too small for huge pages
             memory.madvise(mmap.MADV_HUGEPAGE, _SMALL_BYTES if grows else 0)
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def commit(rows: NDArray[Any]) -> None:
-    """Windows charges for memory when it is promised, where other systems wait until it is used."""
+    """Makes reserved rows usable on Windows. Other systems commit memory when it is first
+    touched."""
     if sys.platform == "win32":
         with _explained(rows.nbytes):
             windows.commit(rows.ctypes.data, rows.nbytes)

@@ -13,7 +13,7 @@ _FAULTS = {_core.NOT_FINITE: base.NOT_FINITE, _core.NOTHING_ALLOWED: base.NOTHIN
 
 
 class CpuSampler:
-    """Token i is sampled from row i of `logits`."""
+    """Samples on the CPU. Input i is sampled from row i of `logits`."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class CpuSampler:
 
     @classmethod
     def alone(cls, pool: _core.Pool, rows: int, width: int, vocabulary: int) -> Self:
-        """With logits of its own, for the caller to fill."""
+        """Returns a sampler with its own buffer of logits, for the caller to fill."""
         return cls(pool, Buffer(Form(width, floats=True, blocks=False), rows), vocabulary)
 
     def sample(self, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
@@ -52,13 +52,13 @@ class CpuSampler:
             if token >= 0 and inputs[i].sampling.logprobs is not None:
                 sampled.logprobs = Logprobs(token, logprob, dict(top))
             if (given := inputs[i].given) is not None and not sampled.fault:
-                sampled = self._instead(given, sampled, i)
+                sampled = self._score_given(given, sampled, i)
             if inputs[i].keep_logits:
                 sampled.logits = self.logits[i].copy()
             results.append(sampled)
         return results
 
-    def _instead(self, token: int, sampled: SamplerOutput, row: int) -> SamplerOutput:
+    def _score_given(self, token: int, sampled: SamplerOutput, row: int) -> SamplerOutput:
         if sampled.logprobs is None:
             return SamplerOutput(token)
         top, logits = sampled.logprobs.top, self.logits[row]

@@ -5,11 +5,12 @@ from collections.abc import Collection
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-_MOST_HELD = 16  # tokens that wait for a character to be whole
+_MAX_HELD = 16  # tokens that may be held back for an unfinished character
 
 
 class Decoder:
-    """Text token by token. A character that spans tokens is held until it is whole."""
+    """Decodes a reply token by token. A character that spans tokens is held back until it is
+    whole."""
 
     def __init__(
         self, inner: tokenizers.Tokenizer, hidden: Collection[int], after: int | None
@@ -32,15 +33,15 @@ class Decoder:
             self._held.clear()
             return text
         self._held.append(token)
-        return self._restart() if len(self._held) > _MOST_HELD else ""
+        return self._restart() if len(self._held) > _MAX_HELD else ""
 
     def flush(self) -> str:
         held, self._held = self._held, []
         return self._decode(held)
 
     def _restart(self) -> str:
-        """The stream decodes all that it holds at each step, and would hold for ever a run of
-        bytes that make no character. So it starts again, where that changes nothing."""
+        """Restarts the stream at a point where that changes no text. The stream decodes all that it
+        holds at each step, and would hold a run of invalid bytes for ever."""
         held, whole = self._held, self._decode(self._held)
         for cut in range(len(held) - 1, len(held) - 5, -1):
             if (text := self._decode(held[:cut])) + self._decode(held[cut:]) == whole:

@@ -39,7 +39,7 @@ OTHER_FAMILIES = [
     ("phi-4-mini", "bf16", FEW),
     ("glm-4.7-flash:floats", "bf16", FEW),
 ]
-DEEPSEEKS_OWN = ("latent", "mixture", "routing", "rounding")
+DEEPSEEKS_OWN = ("mla", "moe", "routing", "rounding")
 FP8_UNITS = {"sm_89": "e4m3.e4m3", "sm_90": "e4m3.e4m3", "gfx942": "fp8_fp8", "gfx950": "f8f6f4"}
 
 

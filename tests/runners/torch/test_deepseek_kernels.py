@@ -10,7 +10,7 @@ from finback.quant.registry import ENCODINGS
 from finback.quant.small_floats import FP8, FP8_ROWS, MXFP4
 from finback.runners.torch import plain
 from finback.runners.torch.queries import PAGE
-from finback.runners.torch.weights import Matrix, Mixture
+from finback.runners.torch.weights import Matrix, MoeWeights
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -108,9 +108,9 @@ def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routi
 @pytest.mark.parametrize("rows", [1, 40])
 def test_experts(device, floats, dtype, normal, monkeypatch, encoding, clamp, rows):
     """Of 40 rows, one expert has several tiles, one has none, and the last rows are padding."""
-    monkeypatch.setattr("finback.runners.torch.kernels.mixture._CHUNK", 64)
+    monkeypatch.setattr("finback.runners.torch.kernels.moe._CHUNK", 64)
     encoding, (width, size) = encoding or ENCODINGS[floats], (140, 70) if rows > 1 else (44, 18)
-    gate_up = Matrix.empty(encoding, (5, 2 * size, width), device, turns=2)
+    gate_up = Matrix.empty(encoding, (5, 2 * size, width), device, ways=2)
     down = Matrix.empty(encoding, (5, width, size), device)
     for expert in range(5):
         fill(gate_up.of_expert(expert), encoding, seed=expert)
@@ -119,7 +119,7 @@ def test_experts(device, floats, dtype, normal, monkeypatch, encoding, clamp, ro
     chosen = torch.tensor(choices, dtype=torch.int32, device=device.place)
     x, shared = normal(rows, width, dtype=dtype), normal(rows, width, dtype=dtype) / 20
     biases = (normal(5, 2 * size), normal(5, width)) if clamp else (None, None)
-    routed = chosen, normal(rows, 2), Mixture(gate_up, down, 10, biases, clamp)
+    routed = chosen, normal(rows, 2), MoeWeights(gate_up, down, 10, biases, clamp)
     got = device.ops.experts(x, *routed, shared)
     check(got, plain.experts(x.float(), *routed, shared.float()), dtype)
     assert torch.equal(got[37:], shared[37:])
@@ -131,19 +131,19 @@ def test_a_batch_of_nothing_but_padding_reads_no_expert(device, normal, rows):
     gate_up, down = (Matrix.empty(MXFP4, (2, height, 32), device) for height in (64, 32))
     x, chosen = normal(rows, 32), torch.full((rows, 2), -1, dtype=torch.int32, device=device.place)
     assert torch.equal(
-        device.ops.experts(x, chosen, normal(rows, 2), Mixture(gate_up, down, 2), x), x
+        device.ops.experts(x, chosen, normal(rows, 2), MoeWeights(gate_up, down, 2), x), x
     )
 
 
 def test_experts_past_two_billion_bytes(device, normal):
     """On a CPU the experts between are never touched, and so take no memory."""
-    near = Matrix.empty(FP8, (3, 32, 16), device, turns=2), Matrix.empty(FP8, (3, 16, 16), device)
+    near = Matrix.empty(FP8, (3, 32, 16), device, ways=2), Matrix.empty(FP8, (3, 16, 16), device)
     room, far = torch.empty((3, 2**30 + 16), dtype=torch.uint8, device=device.place), []
     for matrix, start in zip(near, (0, 512), strict=True):
         data = room[:, start : start + matrix.data[0].numel()].view(device.fp8)
-        far.append(Matrix(FP8, 16, matrix.turns, data.view(matrix.data.shape), matrix.scales))
+        far.append(Matrix(FP8, 16, matrix.ways, data.view(matrix.data.shape), matrix.scales))
         fill(far[-1].of_expert(2), FP8)
     for rows in (1, 2):
         chosen = torch.full((rows, 1), 2, dtype=torch.int32, device=device.place)
-        arguments = normal(rows, 16), chosen, normal(rows, 1), Mixture(*far, 3), None
+        arguments = normal(rows, 16), chosen, normal(rows, 1), MoeWeights(*far, 3), None
         check(device.ops.experts(*arguments), plain.experts(*arguments), torch.float32)

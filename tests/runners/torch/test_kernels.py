@@ -156,7 +156,7 @@ def test_one_long_stream_among_short_ones_is_shared_evenly(device, monkeypatch):
         pytest.skip("only the interpreter can count")
     from triton.runtime.interpreter import interpreter_builder
 
-    from finback.runners.torch.kernels import launch, shares
+    from finback.runners.torch.kernels import launch, split_kv
 
     keys = Counter()
 
@@ -164,8 +164,8 @@ def test_one_long_stream_among_short_ones_is_shared_evenly(device, monkeypatch):
         keys[interpreter_builder.grid_idx] += int(seen.handle.data[0].sum())
         return state
 
-    monkeypatch.setattr(shares, "take_in", count)
-    monkeypatch.setattr(shares, "merge_parts", MagicMock())
+    monkeypatch.setattr(split_kv, "online_softmax_update", count)
+    monkeypatch.setattr(split_kv, "merge_parts", MagicMock())
     lengths = [32768, *np.random.default_rng(0).integers(1, 100, 255).tolist()]
     inputs = staged(device, *(([0], n - 1, [0] * -(-n // PAGE)) for n in lengths))
     device.ops.attention(torch.zeros(256, 16), torch.zeros(1, 2, 1, PAGE, 16), 1.0, inputs)

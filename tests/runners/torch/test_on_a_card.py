@@ -62,7 +62,7 @@ def test_starting_kernels_early_changes_no_bit(wide, deepseek, monkeypatch, expe
         return [reply.logprobs for reply in replies]
 
     early = logprobs()
-    monkeypatch.setattr("finback.runners.torch.kernels.launch.starts_early", lambda: False)
+    monkeypatch.setattr("finback.runners.torch.kernels.launch.supports_pdl", lambda: False)
     assert logprobs() == early
 
 

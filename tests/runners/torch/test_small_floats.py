@@ -16,7 +16,7 @@ from finback.runners.torch.fusion import Stack
 from finback.runners.torch.loader import Loader
 from finback.runners.torch.plain.small_floats import to_fp8
 from finback.runners.torch.queries import PAGE
-from finback.runners.torch.weights import Matrix, Mixture
+from finback.runners.torch.weights import Matrix, MoeWeights
 
 E4M3 = torch.float8_e4m3fn
 ENCODINGS = [FP8, Fp8(32), Fp8(256), FP8_ROWS, MXFP4]
@@ -88,7 +88,7 @@ def test_every_e2m1_code_is_exact_at_any_scale(device):
     [(1, 70, 2100, True), (5, 300, 530, True), (131, 270, 72, False)],
 )
 def test_products(device, dtype, normal, encoding, count, rows, columns, gated):
-    matrix, weights = matrix_of(encoding, rows, columns, device, turns=1 + gated)
+    matrix, weights = matrix_of(encoding, rows, columns, device, ways=1 + gated)
     assert torch.equal(plain.decode(matrix), weights)
     x = normal(count, columns, dtype=dtype)
     got = device.ops.linear(x, matrix, None, dtype, gated)
@@ -109,7 +109,7 @@ def on_the_units(request, device):
 def test_products_on_the_matrix_units(on_the_units, normal, count, rows, columns, gated):
     """A few rows lose no more than in bf16, and many are rounded as the plain form rounds them."""
     encoding, device = on_the_units
-    matrix, _ = matrix_of(encoding, rows, columns, device, turns=1 + gated)
+    matrix, _ = matrix_of(encoding, rows, columns, device, ways=1 + gated)
     x = normal(count, columns) * 10 ** torch.linspace(-2, 2, count, device=device.place)[:, None]
     got = device.ops.linear(x, matrix, None, torch.float32, gated)
     wanted = plain.linear(as_the_units_take(x, matrix), matrix, None, torch.float32, gated)
@@ -118,13 +118,13 @@ def test_products_on_the_matrix_units(on_the_units, normal, count, rows, columns
 
 def test_experts_on_the_matrix_units(on_the_units, normal):
     encoding, device = on_the_units
-    gate_up = Matrix.empty(encoding, (3, 128, 160), device, turns=2)
+    gate_up = Matrix.empty(encoding, (3, 128, 160), device, ways=2)
     down = Matrix.empty(encoding, (3, 160, 64), device)
     for expert in range(3):
         fill(gate_up.of_expert(expert), encoding, seed=expert)
         fill(down.of_expert(expert), encoding, seed=3 + expert)
     chosen = torch.tensor([[2, 0], [0, 1], [-1, -1]] * 3, dtype=torch.int32, device=device.place)
-    arguments = normal(9, 160), chosen, normal(9, 2), Mixture(gate_up, down, 3), None
+    arguments = normal(9, 160), chosen, normal(9, 2), MoeWeights(gate_up, down, 3), None
     check(device.ops.experts(*arguments), plain.experts(*arguments), torch.bfloat16)
 
 

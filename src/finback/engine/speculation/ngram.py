@@ -1,7 +1,7 @@
 """N-gram drafting, which needs no model: it proposes what followed the same tokens before.
 
 It searches the request's own tokens, a built-in corpus, and earlier replies with the same cache
-salt. native/guesser.h finds and scores the drafts.
+salt. native/ngram_proposer.h finds and scores the drafts.
 """
 
 from collections import OrderedDict
@@ -18,7 +18,9 @@ from finback.engine.speculation.base import Drafter, DraftToken
 from finback.quant.encoding import Floats
 from finback.runners.base import NO_INTS, Ints
 
-NETWORK = Path(__file__).with_name("network.txt")  # benchmarks/guesser.py fits it to the corpus
+NETWORK = Path(__file__).with_name(
+    "network.txt"
+)  # benchmarks/ngram_network.py fits it to the corpus
 
 _SALTS = 16  # cache salts whose replies are remembered
 _GENERATION = 60_000  # tokens of replies; a salt keeps its current generation and the last
@@ -55,7 +57,7 @@ class NgramDrafter(Drafter):
             return []
         if (text := self._texts.get(request)) is None:
             text = self._texts[request] = _Text(request.prompt_length)
-        text.extend(np.asarray(request.tokens[len(text.guesser.text) :]), self._kinds)
+        text.extend(np.asarray(request.tokens[len(text.proposer.text) :]), self._kinds)
         others = [*self._replies.get(request.salt, ()), self._corpus]
         return text.propose(others, break_even, self._branches)
 
@@ -79,7 +81,7 @@ class _Text:
     are right less often than the network expects, and its probabilities are lowered to match."""
 
     def __init__(self, prompt_length: int) -> None:
-        self.guesser = _core.Guesser(network(), prompt_length)
+        self.proposer = _core.NgramProposer(network(), prompt_length)
         self._guesses: dict[int, float] = {}  # for the next token, with the network's probabilities
         self._right = self._expected = 0.0
 
@@ -87,12 +89,12 @@ class _Text:
         if len(tokens):
             self._right = self._right * _DECAY + (tokens[0] in self._guesses)
             self._expected = self._expected * _DECAY + sum(self._guesses.values())
-            self.guesser.text.extend(tokens, kinds)
+            self.proposer.text.extend(tokens, kinds)
 
     def propose(
         self, others: Sequence[_core.History], break_even: Sequence[float], branches: bool
     ) -> list[DraftToken]:
         trust = min(1, (self._right + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT))
-        drafts = self.guesser.propose(others, break_even, trust, branches)
+        drafts = self.proposer.propose(others, break_even, trust, branches)
         self._guesses = {token: p / trust for p, token, parent in drafts if parent == ROOT}
         return [DraftToken(*draft) for draft in drafts]

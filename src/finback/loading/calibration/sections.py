@@ -71,7 +71,7 @@ def run(
         program.inputs[exact.nodes[0].out][:length] = x[start : start + length]
         every = np.arange(length, dtype=np.int32)
         row_starts, page_starts = (np.array([0, end], np.int32) for end in (length, len(pages)))
-        plan.run(every, every, row_starts, pages, page_starts, every)
+        plan.run(every, every, row_starts, [pages], page_starts, every)
         for value, output in outputs.items():
             output[start : start + length] = program.buffers[value].rows[:length]
         start += length

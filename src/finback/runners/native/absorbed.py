@@ -1,6 +1,7 @@
-"""Latent attention's up-projection as two matrices for each head, so that only latents are cached.
+"""Weight absorption for MLA: splits the up-projection into two matrices for each head, so that only
+latents are cached.
 
-One takes a query into the latent's space, and the other takes a sum of latents to a value.
+One matrix projects a query into the latent space. The other turns a sum of latents into a value.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from finback.quant.encoding import FP32, Encoding, Floats, pad, to_floats
 
 
 def absorbed(node: LatentAttention) -> tuple[Param, Param]:
-    """The keys' matrices and the values', each head's padded to whole panels."""
+    """Returns the absorbed matrices for keys and for values, each head's padded to whole panels."""
 
     def stacked(half: str, rows: int, columns: int, own: Encoding | None) -> Param:
         shape = (node.heads * -(-rows // PANEL) * PANEL, columns)

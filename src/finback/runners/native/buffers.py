@@ -1,4 +1,4 @@
-"""Memory for activations and the cache."""
+"""Assigns buffers to the activations of a graph."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ Buffers = dict[Value, Buffer]
 
 
 def allocate(graph: Graph, rows: int) -> Iterator[tuple[Buffers, Buffers]]:
-    """For each step, the buffers that it reads and those that it writes.
+    """Yields, for each step, the buffers that it reads and those that it writes.
 
-    A buffer is used again once its value is dead, so all layers share a handful that stay in the
-    CPU's caches. Those of the graph's outputs hold floats and outlast the pass.
+    A buffer is reused once its value is dead, so all layers share a few that stay in the CPU's
+    caches. The buffers of the graph's outputs hold floats, and stay valid after the pass.
     """
     live: Buffers = {}
     free: defaultdict[Form, list[Buffer]] = defaultdict(list)
@@ -30,7 +30,8 @@ def allocate(graph: Graph, rows: int) -> Iterator[tuple[Buffers, Buffers]]:
 
 
 def _forms(graph: Graph) -> list[dict[Value, Form]]:
-    """Of each step's outputs, by how they will be read. Only a matmul can skip the floats."""
+    """Returns the form of each step's outputs, by how they are read. Only a matmul can skip
+    floats."""
     as_blocks: dict[Value, set[bool]] = {value: {False} for value in graph.outputs.values()}
     found: list[dict[Value, Form]] = []
     for node in reversed(graph.nodes):

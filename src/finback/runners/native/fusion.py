@@ -1,4 +1,4 @@
-"""A graph as the steps that the C++ plan has. Each step costs a barrier."""
+"""Fuses a graph's operations into the steps of the C++ plan, each of which costs a barrier."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from finback.runners.native.absorbed import absorbed
 
 @dataclass(frozen=True)
 class PerHead(Node):
-    """Each head's own matrix, on the first of that head's columns."""
+    """Multiplies the leading columns of each head by that head's own matrix."""
 
     weight: Param
     heads: int
@@ -19,7 +19,8 @@ class PerHead(Node):
 
 @dataclass(frozen=True)
 class AbsorbedAttention(Node):
-    """Each head's weighted sum of latents, from the queries, the same absorbed, and the latent."""
+    """Absorbed MLA. It takes the queries, the absorbed queries and the latent, and gives each
+    head's weighted sum of latents."""
 
     whole: LatentAttention
 
@@ -28,7 +29,8 @@ class AbsorbedAttention(Node):
 
 @dataclass(frozen=True)
 class RoutedExperts(Node):
-    """From x, the router's scores, and perhaps a value to add the experts' outputs to."""
+    """The routed experts of an MoE layer. It takes x, the router's scores, and perhaps a
+    residual."""
 
     whole: Experts
 
@@ -40,7 +42,7 @@ def fused(graph: Graph) -> Graph:
 
 
 def reads(node: Node) -> list[tuple[Value, bool]]:
-    """Each value that a step reads, and whether it reads it as int8 blocks."""
+    """Returns each value that a step reads, with whether it reads the value as int8 blocks."""
     if isinstance(node, Matmul | GatedMatmul):
         weights = [linear.weight for linear in node.linears]
     elif isinstance(node, RoutedExperts):
@@ -52,7 +54,8 @@ def reads(node: Node) -> list[tuple[Value, bool]]:
 
 
 def _absorbed(node: Node) -> list[Node]:
-    """For prefill too, though it costs more there: a row must not depend on how it was reached."""
+    """Rewrites MLA in its absorbed form. Prefill uses it too, though it costs more there, so that a
+    row's result never depends on how the prompt was chunked."""
     if not isinstance(node, LatentAttention):
         return [node]
     (q, latent), (keys, values) = node.inputs, absorbed(node)
@@ -67,11 +70,11 @@ def _absorbed(node: Node) -> list[Node]:
 
 
 def _with_routers(graph: Graph) -> Graph:
-    """A router becomes a linear. A residual that follows the experts is added before them, since
-    their kernel starts from a given value anyway."""
+    """Makes each MoE router a linear node, and folds a following residual into the experts' step,
+    whose kernel starts from a given value anyway."""
     readers, nodes = graph.readers, list[Node]()
     for node, following in zip(graph.nodes, [*graph.nodes[1:], None], strict=True):
-        if nodes and node.out == nodes[-1].out:  # that addition
+        if nodes and node.out == nodes[-1].out:  # the addition that was just folded in
             continue
         if not isinstance(node, Experts):
             nodes.append(node)

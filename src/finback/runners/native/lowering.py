@@ -1,4 +1,4 @@
-"""From a graph to a C++ plan."""
+"""Lowers a graph to a C++ plan."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,7 +24,7 @@ from finback.runners.native.packing import Packed
 
 
 class Program:
-    """A plan, with all the memory that it borrows."""
+    """A C++ plan, with all the arrays that it borrows."""
 
     def __init__(
         self,
@@ -104,8 +104,9 @@ class Program:
                 rest = source[q], source[k], source[v], self._angles_of(rope), step.scale
                 self.plan.attention(
                     *(*cache, step.heads, step.kv_heads, size, *rest, target[out]),
-                    turned=2 * len(rope.frequencies),
+                    rotary_dim=2 * len(rope.frequencies),
                     window=step.window,
+                    group=group_of(step, self._cache_specs),
                     sinks=self._vector(step.sinks, exact=True) if step.sinks else None,
                     key_factors=self._key_factors(step),
                 )
@@ -166,7 +167,7 @@ class Program:
         return zeros
 
     def _vector(self, param: Param, *, exact: bool = False) -> Floats:
-        """Padded to whole blocks, unless `exact`."""
+        """Returns a vector of weights, padded to whole blocks unless `exact`."""
         values = self._weights[Packed(param, "vector")].view(np.float32)
         return values[: param.shape[0]] if exact else values
 
@@ -213,7 +214,8 @@ class Program:
         return self._begun[out]
 
     def _angles_of(self, rope: ops.Rope) -> _core.Activation:
-        """Computed once a pass for all layers, and for its positions only: there is no table."""
+        """Returns the buffer of RoPE's cosines and sines. Each pass computes them once, for all
+        layers."""
         if rope not in self._angles:
             frequencies = np.array(rope.frequencies, np.float32)
             self._angles[rope] = Buffer(Form(2 * len(frequencies), True, False), self._max_rows)

@@ -1,5 +1,5 @@
-"""A model's weights in the kernels' order: converted once and then mapped from disk, or, where
-that is only a matter of moving bits, in memory at each start."""
+"""A model's weights in the kernels' layout. They are converted once and then mapped from disk or,
+if conversion only moves bits, converted in memory at each start."""
 
 import math
 import mmap
@@ -48,8 +48,8 @@ class PackedCopy:
             self._advise("MADV_RANDOM", self._tables, tables[1].start - self._tables)
 
     def open_unbuffered(self) -> int:
-        """Returns a descriptor whose reads pass by the system's page cache, or -1 where there is
-        no such thing. It is closed when this copy is dropped."""
+        """Returns a descriptor whose reads bypass the page cache, or -1 if the system has none. It
+        is closed when this copy is dropped."""
         if sys.platform == "win32":
             return -1
         import fcntl
@@ -63,7 +63,8 @@ class PackedCopy:
         return -1
 
     def release_tables(self) -> None:
-        """The kernel maps far more than the row that was touched, so in time it would map all."""
+        """Unmaps the tables' pages. The system maps far more than the row that is read, and would
+        in time keep whole tables in memory."""
         self._advise("MADV_DONTNEED", self._tables)
 
     def _advise(self, advice: str, *span: int) -> None:
@@ -107,7 +108,8 @@ def pack_in_memory(
 def open_packed(
     file: CacheFile, graph: Graph, weights: Weights, threads: int, beside: PackedCopy | None = None
 ) -> PackedCopy:
-    """What a copy `beside` it holds is shared, and not packed again."""
+    """Opens the packed copy of a graph's weights, and writes it first if need be. Weights that
+    `beside` already holds are shared."""
     shared, weights = beside.arrays if beside else {}, with_absorbed(weights, graph)
     contents = [packed for packed in packed_weights(graph) if packed not in shared]
 

@@ -44,12 +44,13 @@ class Packed:
 
     @property
     def parts(self) -> int:
-        """Tiles for each 32 columns: a tile has one scale, so blocks of 16 need two."""
+        """The number of tiles for each 32 columns. A tile has one scale, so blocks of 16 need
+        two."""
         return max(1, BLOCK // (self.param.encoding.block or BLOCK))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In bytes."""
+        """The shape of the packed array of bytes."""
         encoding, shape = self.param.encoding, self.param.shape
         block = encoding.block if isinstance(encoding, RecordType) else BLOCK
         block_bytes = (block * encoding.bits + encoding.scale_bits) // 8
@@ -69,7 +70,7 @@ class Packed:
         return _core.Matrix(tiles, self.format, self.parts, encoding.table, gain)
 
     def pack(self, rows: Rows) -> Bytes:
-        """The bytes of some rows, which for a matrix must begin a panel."""
+        """Packs some rows into bytes. A matrix's rows must begin at a panel boundary."""
         if isinstance(rows, Records):
             return record_tiles(rows)
         if isinstance(rows, SmallFloats):
@@ -86,8 +87,11 @@ class Packed:
 
 
 def packed_weights(graph: Graph) -> list[Packed]:
-    """Everything that the graph reads. Biases may depend on how their matrices were rounded, so
-    vectors follow those. Tables go last: only their rows may end off a cache line."""
+    """Lists every weight that the graph reads, in the order of packing.
+
+    Biases may depend on how their matrices were quantised, so vectors follow matrices. Tables go
+    last, since only their rows may end off a cache line.
+    """
     found: list[Packed] = []
     for node in graph.nodes:
         found += [Packed(param, "vector") for param in node.params if len(param.shape) == 1]
@@ -104,8 +108,8 @@ def packed_weights(graph: Graph) -> list[Packed]:
 
 
 def _in_32s(rows: Blocks) -> Blocks:
-    """The same weights in runs of 32 codes. A larger block repeats its scale; a block of 16 takes
-    a run of its own, in which the other half is zero."""
+    """Regroups quantised weights into blocks of 32. A larger block repeats its scale, and a block
+    of 16 is padded with zero weights."""
     count, block = -(-rows.columns // BLOCK), rows.encoding.block
     if block >= BLOCK:
         codes = rows.codes.reshape(len(rows), -1, BLOCK)[:, :count]
@@ -140,7 +144,7 @@ def _tiles(codes: Bytes, bits: int, extras: list[NDArray[Any]]) -> Bytes:
 
 
 def _planes(lanes: NDArray[Any], bits: int) -> Iterator[NDArray[Any]]:
-    """The low bits of the codes, and then any others, each with as many to a byte as fit."""
+    """Yields the bit planes of the codes, low bits first, each packed as densely as bytes allow."""
     low = max(width for width in (2, 4, 8) if width <= bits)
     for first, width in [(0, low), (low, bits - low)][: 1 + (bits > low)]:
         own = lanes if width == bits else lanes >> first & np.uint32(0x01010101 * (2**width - 1))

@@ -1,4 +1,5 @@
-"""From records to tiles. The core moves the bits; native/formats.h says where they belong."""
+"""Converts GGUF records and float rows to tiles. The core moves the bits, and native/formats.h
+describes the layout."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,10 +16,10 @@ from finback.quant.records import Field, Records, RecordType, at
 
 
 class _Element(NamedTuple):
-    """What one row has at some place in a tile. The other rows' follow it."""
+    """One row's field in a tile. The same field of the other 31 rows follows it."""
 
     size: int
-    bits: NDArray[np.intp]  # of the record, from the low one up
+    bits: NDArray[np.intp]  # the record's bits that it is made of, lowest first
     flip: int
 
 
@@ -27,7 +28,7 @@ def record_tiles(rows: Records) -> Bytes:
 
 
 def float_tiles(rows: NDArray[Any]) -> Bytes:
-    """Of rows that are whole blocks."""
+    """Converts rows of floats, whose length is a whole number of blocks, to tiles."""
     records = (
         np.ascontiguousarray(rows).view(np.uint8).reshape(len(rows), -1, BLOCK * rows.itemsize)
     )
@@ -75,7 +76,8 @@ def _codes(kind: RecordType, block: int) -> Iterator[_Element]:
 
 
 def _moves(elements: list[_Element]) -> tuple[NDArray[np.int32], int]:
-    """With the bytes of the tiles that they fill. Bits that shift alike move together."""
+    """Returns the bit moves that fill the elements, and the tile's size in bytes. Bits with the
+    same shift share a move."""
     moves, offset = [], 0
     for size, bits, flip in elements:
         masks: defaultdict[tuple[int, int], int] = defaultdict(int)

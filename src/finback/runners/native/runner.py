@@ -1,4 +1,4 @@
-"""The native runner."""
+"""The native runner, which computes a model on the CPU with the C++ core."""
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -19,7 +19,7 @@ from finback.runners.native.threads import shared_threads
 from finback.runners.native.tuning import UNTUNED, AccessPatterns
 from finback.runners.sampler import CpuSampler
 
-# Counted in steps: many streams would map most of a table again in every one.
+# Tables are unmapped by steps and not by tokens, as a large batch would remap them in each step.
 _STEPS_PER_RELEASE = 32
 _KEPT_ROWS = 512
 
@@ -43,9 +43,11 @@ class NativeRunner:
         drafts_for: "NativeRunner | None" = None,
         embedding: Weight | None = None,
     ) -> None:
-        """An MTP layer `drafts_for` the model whose hidden states it reads. A graph that begins
-        with an input in place of its embedding gets those rows from `embedding`. With
-        `expert_cache_bytes`, only so many bytes of experts are in memory at a time."""
+        """`drafts_for` is set for an MTP layer, and is the model whose hidden states it reads.
+
+        `embedding` gives the input rows of a graph that has no embedding of its own.
+        `expert_cache_bytes` limits the memory for experts, which are then read from disk as needed.
+        """
         self.max_rows, self.page_count = max_rows, page_count
         self._weights, self._steps = weights, 0
         self._committed = [0] * (1 + len(cache_specs))  # the pages of each cache group
@@ -89,11 +91,10 @@ class NativeRunner:
             [given] = self._program.inputs.values()
             for row, token in enumerate(batch.tokens.tolist()):
                 given[row] = self._embed(token)
-        pages, *others = batch.page_tables
-        sequences = batch.row_starts, pages, batch.page_starts
+        sequences = batch.row_starts, batch.page_tables, batch.page_starts
         with self._threads:
             self._program.plan.run(
-                batch.tokens, batch.positions, *sequences, batch.logit_rows, batch.parents, *others
+                batch.tokens, batch.positions, *sequences, batch.logit_rows, batch.parents
             )
 
     def sample(self, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
@@ -104,11 +105,9 @@ class NativeRunner:
         return handle
 
     def rearrange(self, moves: Sequence[Copy], copies: Sequence[Copy]) -> None:
-        if moves:
-            last = len(self._program.caches) - 1
+        for group in {move[0] for move in moves}:
             with self._threads:
-                for slides, group in enumerate((0, last)):
-                    self._program.plan.move([m[1:] for m in moves if m[0] == group], bool(slides))
+                self._program.plan.move(group, [move[1:] for move in moves if move[0] == group])
         for group, source, target in copies:
             for old, new in zip(self.page(group, source), self.page(group, target), strict=True):
                 new[:] = old
@@ -123,8 +122,8 @@ class NativeRunner:
         return [cache[page] for cache in caches]
 
     def place(self, nodes: Mapping[int, Collection[int]]) -> int:
-        """Spreads the threads over these NUMA nodes, by their CPUs, and moves each thread's weights
-        to its node. Returns the bytes that are then in place."""
+        """Spreads the threads over NUMA nodes, given with their CPUs, and moves each thread's
+        weights to its node. Returns the bytes that are then on the right node."""
         of_cpu = [node for node, cpus in nodes.items() for _ in cpus]
         count = self._threads.count
         homes = [of_cpu[thread * len(of_cpu) // count] for thread in range(count)]

@@ -7,14 +7,14 @@ from finback import _core
 
 
 class Threads:
-    """A pool takes one caller at a time, so engines enter this for each pass, in turns."""
+    """A thread pool and its lock. Engines take turns, holding the lock for one pass each."""
 
     def __init__(self, count: int) -> None:
         self.count, self.pool = count, _core.Pool(count)
         self._busy, self._next = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> None:
-        with self._next:  # so that one which has just left cannot get back in before one that waits
+        with self._next:  # so that the last holder cannot get back in before a waiter
             self._busy.acquire()
 
     def __exit__(self, *_: object) -> None:

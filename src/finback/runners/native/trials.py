@@ -1,4 +1,4 @@
-"""Short runs of the real kernels over memory that no cache holds, for tuning.py to time."""
+"""Short runs of the real kernels over uncached memory, for tuning.py to time."""
 
 import itertools
 import time
@@ -16,14 +16,14 @@ from finback.runners.memory import reserve
 from finback.runners.native.packing import Packed
 
 _TRIAL_BYTES = 1 << 22  # for each thread: about its share of a layer's matmul
-_LEAST_BYTES, _MOST_BYTES = 1 << 28, 1 << 30  # of all the trials' memory, which they read in turn
-_LEAST_SLICES = 4
+_MIN_BYTES, _MAX_BYTES = 1 << 28, 1 << 30  # bytes that all the trials read in turn
+_MIN_SLICES = 4
 _WIDTH, _MANY_ROWS = 2048, 8
 _HEADS, _KV_HEADS, _HEAD_SIZE = 16, 4, 128
 
 
 class AccessPattern(NamedTuple):
-    """native/access_pattern.h explains both."""
+    """How a thread reads memory. native/access_pattern.h explains both fields."""
 
     streams: int
     prefetch_distance: int
@@ -34,14 +34,15 @@ class AccessPattern(NamedTuple):
 
 
 class Trials:
-    """Each public method reads the next slice of memory in a pattern, and returns the seconds."""
+    """Timed runs. Each public method reads the next slice of memory, and returns the seconds
+    taken."""
 
     def __init__(self, pool: _core.Pool, threads: int) -> None:
-        size = min(max(_LEAST_BYTES, 16 * threads * _TRIAL_BYTES), _MOST_BYTES)
-        size = max(min(size, machine.available_memory() // 4), _LEAST_SLICES * _TRIAL_BYTES)
-        slice_bytes = min(threads * _TRIAL_BYTES, size // _LEAST_SLICES)
+        size = min(max(_MIN_BYTES, 16 * threads * _TRIAL_BYTES), _MAX_BYTES)
+        size = max(min(size, machine.available_memory() // 4), _MIN_SLICES * _TRIAL_BYTES)
+        slice_bytes = min(threads * _TRIAL_BYTES, size // _MIN_SLICES)
         memory = reserve((size // slice_bytes, slice_bytes), np.uint8, huge_pages=True)
-        memory[:, ::4096] = 0  # a page that was never written takes no memory to read
+        memory[:, ::4096] = 0  # reading a page that was never written touches no memory
         self._pool, self._borrowed = pool, list[object]([memory])
         self._turns = itertools.cycle([(self._matmul(x), *self._attention(x)) for x in memory])
 
@@ -82,11 +83,11 @@ def _rows_of(memory: Bytes, *shape: int) -> Bytes:
 
 
 def _timed(plan: _core.Plan, pattern: AccessPattern, rows: int, pages: int) -> float:
-    """One pass over the last rows of a sequence that fills its pages."""
+    """Returns the seconds of one pass over the last rows of a sequence that fills its pages."""
     positions = np.arange(pages * PANEL - rows, pages * PANEL, dtype=np.int32)
     row_starts, page_starts = np.array([0, rows], np.int32), np.array([0, pages], np.int32)
     table, wanted = np.arange(pages, dtype=np.int32), np.empty(0, np.int32)
     plan.set_access_patterns(pattern, pattern, pattern)
     began = time.perf_counter()
-    plan.run(positions, positions, row_starts, table, page_starts, wanted)
+    plan.run(positions, positions, row_starts, [table], page_starts, wanted)
     return time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""Finding how this machine reads memory fastest, by timing the real kernels.
+"""Finds the fastest memory access pattern on this machine, by timing the real kernels.
 
 An access pattern changes no sum, so it may be chosen by the clock. The choice is saved, unless the
 measurement was too noisy to trust; then the next start measures again.
@@ -37,9 +37,9 @@ CANDIDATES = [AccessPattern(streams, 1024 * kb) for streams in (4, 2, 1) for kb 
 UNTUNED = AccessPatterns(*[CANDIDATES[0]] * 3)
 
 _SECONDS = 0.6
-_LEAST_ROUNDS = 6
+_MIN_ROUNDS = 6
 _TOLERANCE = 0.04  # a candidate this close to the fastest is as good
-_LEAST_CPU_SHARE = 0.8  # of its cores' time, below which another program was using them
+_MIN_CPU_SHARE = 0.8  # of its cores' time, below which another program was using them
 _SAVED = TypeAdapter(AccessPatterns)
 
 
@@ -55,7 +55,7 @@ def saved_patterns(threads: int) -> AccessPatterns | None:
 
 
 def tune(threads: int) -> Measurement:
-    """Measures anew, and saves the result if it is steady."""
+    """Measures the access patterns again, and saves the result if it is steady."""
     measured, path = _measure(threads), _path(threads)
     if measured.steady:
         with suppress(OSError):  # it is only a cache
@@ -66,16 +66,17 @@ def tune(threads: int) -> Measurement:
 
 
 def fastest(seconds: NDArray[np.float64]) -> tuple[int, bool]:
-    """From times by [round, candidate]: the fastest candidate, and whether that can be trusted.
+    """Takes times as [round, candidate]. Returns the fastest candidate, and whether that is
+    reliable.
 
-    It can if the medians are known well enough, and both halves of the rounds agree on the winner.
+    It is reliable if the medians are precise enough, and both halves of the rounds agree on it.
     """
     # The machine's speed drifts, so a time counts only against the others of its round.
     relative = seconds / np.median(seconds, axis=1, keepdims=True)
     medians = np.median(relative, axis=0)
     winner = int(medians.argmin())
     standard_error = 1.86 * np.median(np.abs(relative / medians - 1)) / np.sqrt(len(seconds))
-    if len(seconds) < _LEAST_ROUNDS or standard_error > _TOLERANCE / 2:
+    if len(seconds) < _MIN_ROUNDS or standard_error > _TOLERANCE / 2:
         return winner, False
     halves = [np.median(half, axis=0) for half in np.array_split(relative, 2)]
     return winner, all(half[winner] <= (1 + _TOLERANCE) * half.min() for half in halves)
@@ -91,7 +92,7 @@ def _measure(threads: int) -> Measurement:
             if (elapsed := time.perf_counter() - began) * (number + 2) / (number + 1) > _SECONDS:
                 break
         cpu_share = (time.process_time() - cpu_began) / elapsed
-    undisturbed = cpu_share >= _LEAST_CPU_SHARE * min(threads, len(machine.allowed_cpus()))
+    undisturbed = cpu_share >= _MIN_CPU_SHARE * min(threads, len(machine.allowed_cpus()))
     winners, agreed = zip(*map(fastest, np.swapaxes(rounds, 0, 1)), strict=True)
     return Measurement(
         AccessPatterns(*(CANDIDATES[i] for i in winners)), undisturbed and all(agreed)
@@ -99,7 +100,7 @@ def _measure(threads: int) -> Measurement:
 
 
 def _round(trial: Callable[[AccessPattern], float], number: int) -> NDArray[np.float64]:
-    """Each candidate's seconds. Their order is shuffled, so that none always follows another."""
+    """Times each candidate once, in a shuffled order so that none always follows another."""
     seconds = np.empty(len(CANDIDATES))
     for index in np.random.default_rng(number).permutation(len(CANDIDATES)):
         seconds[index] = trial(CANDIDATES[index])
@@ -107,7 +108,8 @@ def _round(trial: Callable[[AccessPattern], float], number: int) -> NDArray[np.f
 
 
 def _path(threads: int) -> Path:
-    """A home folder may be shared among machines, and new kernels may favour other patterns."""
+    """Returns the file of the saved result. Its name depends on the CPU and the build, since
+    machines may share a home folder."""
     core = Path(_core.__file__).stat().st_size
     subject = f"{machine.cpu_name()} {machine.instruction_set()} {threads} {core}"
     return storage.home() / "tuning" / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json"

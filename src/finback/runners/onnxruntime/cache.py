@@ -1,4 +1,4 @@
-"""One sequence's keys and values, kept where the graph runs."""
+"""The KV cache of one sequence, kept on the device that runs the ONNX graph."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxruntime import OrtValue
 
-_LEAST = 256
+_MIN_LENGTH = 256
 
-Place = tuple[str, int]  # a kind of device, and which of them
+Place = tuple[str, int]  # a device's type and index
 HOST: Place = "cpu", 0
 
 
 @dataclass(frozen=True)
 class CacheForm:
-    presents: Mapping[str, str]  # the output that follows each input
+    presents: Mapping[str, str]  # for each past input, its present output
     dtype: np.dtype[Any]
     kv_heads: int
     head_size: int
@@ -37,17 +37,19 @@ class Cache:
     def copy(self) -> "Cache":
         twin = Cache(self.form)
         twin.tokens, twin.length, twin.values = list(self.tokens), self.length, dict(self.values)
-        if self.form.shared:  # the others are never written to
+        if self.form.shared:  # unshared buffers are never written to, so they need no copy
             twin._resize(self.length)
         return twin
 
     def prepare(self, position: int, rows: int) -> None:
-        """Makes the buffers fit for computing so many rows from this position on."""
+        """Resizes the buffers for computing `rows` rows from this position on."""
         form, end = self.form, position + rows
         if not form.shared and self.length != position:
             self._resize(position)
         elif form.shared and self.length < end:
-            self._resize(form.fixed or min(form.context, max(_LEAST, end, self.length * 3 // 2)))
+            self._resize(
+                form.fixed or min(form.context, max(_MIN_LENGTH, end, self.length * 3 // 2))
+            )
 
     def _resize(self, length: int) -> None:
         kept = min(length, self.length)

@@ -1,4 +1,4 @@
-"""One call of a folder's graphs: its stages in order, with tensors passed by name."""
+"""Runs the stages of an ONNX model in order, passing tensors between them by name."""
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,8 @@ class Pipeline:
         logits = self._settings.names["logits"]
         [dims, *_] = (g.outputs[logits].dims for g in model.graphs.values() if logits in g.outputs)
         self.last_row_only = len(dims) == 2 or dims[1:2] == (1,)
-        # The mask that GenAI's builder writes for it takes a past only with a single token.
+        # GenAI's builder gives MultiHeadAttention a mask that allows a past only with one new
+        # token.
         nodes = (node for graph in model.graphs.values() for node in graph.graph.node)
         self.extends_singly = any(node.op_type == "MultiHeadAttention" for node in nodes)
         self._sessions = {stage.name: open_session(stage) for stage in self._settings.stages}
@@ -103,7 +104,7 @@ class Pipeline:
     def _managed(
         self, cache: Cache | None, tokens: Sequence[int], position: int, logits: int
     ) -> dict[str, Any]:
-        """The inputs that say what and where the tokens are, as far as the graphs take them."""
+        """Returns the tokens, positions, masks and lengths that the graphs take as inputs."""
         names, window, end = self._settings.names, self._settings.window, position + len(tokens)
         mask = np.ones(end, np.bool_)
         port = self._ports.get(names["attention_mask"])

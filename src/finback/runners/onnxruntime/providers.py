@@ -1,4 +1,4 @@
-"""Which execution provider runs each stage, and with what options."""
+"""Chooses each stage's execution provider and options, and opens its session."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -12,7 +12,7 @@ from finback.options.loading import Device
 
 Providers = Mapping[str, Mapping[str, str]]  # options by GenAI's name; the CPU is implied
 
-# ONNX Runtime's name for each, and the package that has it.
+# ONNX Runtime's name for each provider, and the package that has it.
 _KNOWN = {
     "cuda": ("CUDAExecutionProvider", "onnxruntime-gpu"),
     "rocm": ("MIGraphXExecutionProvider", "onnxruntime-migraphx"),
@@ -40,7 +40,8 @@ def installed() -> list[str]:
 
 @cache
 def _qnn_devices() -> list[Any]:
-    """From 2.0 on, onnxruntime-qnn is a plug-in, which is registered and chosen by device."""
+    """Returns the NPUs of onnxruntime-qnn 2.0 or later, which is a plug-in that must be
+    registered."""
     if not util.find_spec("onnxruntime_qnn"):
         return []
     import onnxruntime
@@ -52,7 +53,8 @@ def _qnn_devices() -> list[Any]:
 
 
 def on_device(providers: Providers, index: int) -> Providers:
-    """For the replica of that number, counting from the device that the config names."""
+    """Returns the providers for replica `index`, whose device counts on from the config's
+    device_id."""
     return {
         name: {**own, "device_id": str(int(own.get("device_id", 0)) + index)}
         if index and name in _NUMBERED
@@ -62,7 +64,8 @@ def on_device(providers: Providers, index: int) -> Providers:
 
 
 def is_among(name: str, available: Collection[str]) -> bool:
-    """By GenAI's name for a provider, among ONNX Runtime's."""
+    """Returns whether a provider, by GenAI's name, is among those listed by ONNX Runtime's
+    names."""
     return name in _KNOWN and _KNOWN[name][0] in available
 
 
@@ -74,7 +77,8 @@ def _source(name: str) -> str:
 def providers_for(
     stage: Stage, graph: GraphFile, device: Device, is_pipeline: bool, available: Collection[str]
 ) -> Providers:
-    """The config's, or the device's. In a pipeline, a stage that names none stays on the CPU."""
+    """Returns a stage's providers: the config's, or those of the device that the user chose. In a
+    pipeline, a stage that names none stays on the CPU."""
     own = stage.session.providers
     if device == "cpu" or (is_pipeline and not own and device == "qnn"):
         chosen: Providers = {}
@@ -102,7 +106,7 @@ def providers_for(
 def open_session(
     stage: Stage, graph: GraphFile, providers: Providers, threads: int | None, default_threads: int
 ) -> Any:
-    """`threads` are the user's, which win over the config's."""
+    """Opens a stage's session. `threads` is the user's choice, which overrides the config's."""
     import onnxruntime
 
     given = {

@@ -62,7 +62,8 @@ class OnnxRuntimeRunner:
         del self._pipeline, self._caches, self._sampler
 
     def _compute(self, cache: Cache, first: int, to_sample: dict[int, int]) -> None:
-        """`to_sample` gives the sampler's row for each position whose logits are wanted."""
+        """Computes a sequence from position `first` on. `to_sample` maps each position whose logits
+        are wanted to its row in the sampler."""
         for start, stop, padding in self._calls(first, len(cache.tokens), sorted(to_sample)):
             rows = [position for position in range(start, stop) if position in to_sample]
             tokens = cache.tokens[start:stop] + [self._pad] * padding
@@ -74,12 +75,12 @@ class OnnxRuntimeRunner:
                 self._sampler.logits[to_sample.pop(position)] = row.astype(np.float32, copy=False)
 
     def _calls(self, start: int, end: int, wanted: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-        """Ranges of positions to compute, each with the number of pads that follow it."""
+        """Yields each graph call as (start, stop, the number of padding tokens that follow)."""
         last_only, window = self._pipeline.last_row_only, self._window
         for stop in sorted({*(position + 1 for position in wanted if last_only), end}):
             size = window.size if window else stop - start
             if self._pipeline.extends_singly and not window and start and size > 1:
-                # All again, or else token by token, whichever is quicker.
+                # Recompute the whole sequence, or go token by token, whichever is quicker.
                 start, size = (0, stop) if size * _PREFILL_GAIN > stop else (start, 1)
             while stop - start >= size > 0:
                 yield start, (start := start + size), 0

@@ -7,7 +7,8 @@ from finback.runners.plan import Plan
 
 
 def activations(plan: Plan, graph: Graph) -> Encoding:
-    """Integer weights leave a model in bf16 if it was trained so: R1 overflows fp16."""
+    """Returns the activations' type. With integer weights it stays bf16 if the model was trained in
+    bf16, since R1 overflows fp16."""
     floats, asked = precision.float_encoding(graph), plan.options.precision
     is_open = asked != "fp16" and precision.main_encoding(graph).quantized
     keeps_range = plan.gpu and is_open and plan.model.floats == BF16

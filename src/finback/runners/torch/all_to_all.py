@@ -1,7 +1,8 @@
-"""Taking rows to the ranks that have their experts, and bringing the results home.
+"""Expert parallelism: dispatches rows to the ranks that hold their experts, and combines the
+results.
 
-Every rank brings the same number of rows, padded if need be, and gets those of all. So no size
-depends on the routing, the host never waits, and a graph can be captured.
+Every rank sends the same number of rows, padded if need be, and receives the rows of all. So no
+size depends on the routing, the host never waits, and a CUDA graph can be captured.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ def dispatch_and_combine(
     all_to_all: AllToAll,
     wide: torch.dtype,
 ) -> Tensor:
-    """The weighted sum of each row's experts, in fp32."""
+    """Returns the weighted sum of each row's experts over all ranks, in fp32."""
     (count, width), dtype = x.shape, x.dtype
     if padding := capacity - count:
         x, weights = (functional.pad(each, (0, 0, 0, padding)) for each in (x, weights))
@@ -38,15 +39,15 @@ def dispatch_and_combine(
     rows = from_fp4(*parts)[:, :width] if all_to_all.fp4_dispatch else parts[0]
     results = local(rows.to(dtype), chosen, weights)
     if all_to_all.fp8_combine:
-        returned = from_fp8(*_together(collectives.swap_rows, *to_fp8(results, _FP8_BLOCK)))
+        returned = from_fp8(*_together(collectives.all_to_all_rows, *to_fp8(results, _FP8_BLOCK)))
     else:
-        returned = collectives.swap_rows(results.to(wide))
+        returned = collectives.all_to_all_rows(results.to(wide))
     by_rank = returned.unflatten(0, (-1, capacity))[:, :count, :width]
     return by_rank.sum(0, dtype=torch.float32)
 
 
 def _together(collective: Callable[[Tensor], Tensor], *parts: Tensor) -> list[Tensor]:
-    """All parts of a row travel as one run of bytes."""
+    """Runs one collective for several tensors, by packing each row's parts together as bytes."""
     packed = [part.contiguous().view(torch.uint8) for part in parts]
     arrived = collective(torch.cat(packed, 1)).split([each.shape[1] for each in packed], 1)
     return [

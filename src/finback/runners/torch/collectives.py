@@ -1,4 +1,4 @@
-"""What ranks say to one another, through torch.distributed: NCCL or RCCL on GPUs, else gloo."""
+"""Collectives between ranks, through torch.distributed: NCCL or RCCL on GPUs, and else gloo."""
 
 import os
 from datetime import timedelta
@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 # Ranks may finish loading hours apart. Whoever drives them notices a hang long before this.
-_PATIENCE = timedelta(hours=24)
+_TIMEOUT = timedelta(hours=24)
 # PyTorch renamed it after 2.11, and warns of the old name.
 _gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
@@ -23,7 +23,7 @@ def join(rendezvous: str, interface: str | None, rank: int, ranks: int, gpu: int
     distributed.init_process_group(
         "gloo" if gpu is None else "nccl",
         init_method=rendezvous,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         rank=rank,
         world_size=ranks,
         device_id=None if gpu is None else torch.device("cuda", gpu),
@@ -37,7 +37,7 @@ def all_reduce(x: Tensor) -> Tensor:
 
 
 def all_gather(x: Tensor, width: int) -> Tensor:
-    """Side by side. The last rank may have fewer columns than the others."""
+    """Gathers all ranks' columns side by side. The last rank may have fewer than the others."""
     ranks = distributed.get_world_size()
     own = functional.pad(x, (0, -(-width // ranks) - x.shape[1]))
     stacked = gather_rows(own).view(ranks, *own.shape)
@@ -45,27 +45,27 @@ def all_gather(x: Tensor, width: int) -> Tensor:
 
 
 def gather_rows(x: Tensor) -> Tensor:
-    """All ranks' rows, one rank below the other."""
+    """Gathers all ranks' rows, one rank below the other."""
     stacked = x.new_empty((distributed.get_world_size() * len(x), x.shape[1]))
     _gather(stacked, x.contiguous())
     return stacked
 
 
-def swap_rows(x: Tensor) -> Tensor:
-    """Each rank gets its equal share of every rank's rows."""
+def all_to_all_rows(x: Tensor) -> Tensor:
+    """Sends each rank its equal share of this rank's rows, and returns the shares that arrive."""
     distributed.all_to_all_single(arrived := torch.empty_like(x), x)
     return arrived
 
 
-def settle() -> None:
-    """Waits until the watchdog has seen every collective end. Before ROCm 7.2.1, its polling of one
+def wait_for_watchdog() -> None:
+    """Waits until NCCL's watchdog has seen every collective end. Before ROCm 7.2.1, its polling
     during a graph's capture kills the process."""
     if distributed.is_initialized() and distributed.get_backend() == "nccl":
         distributed.group.WORLD._wait_for_pending_works()
 
 
-def least(number: int, place: torch.device) -> int:
-    """Of all the ranks' numbers."""
+def all_reduce_min(number: int, place: torch.device) -> int:
+    """Returns the smallest of all the ranks' numbers."""
     if not distributed.is_initialized():
         return number
     numbers = torch.tensor([number], device=place)

@@ -1,4 +1,4 @@
-"""Where the torch runner computes, and how data gets there and back without waiting."""
+"""The torch runner's device, and asynchronous copies to and from it."""
 
 import time
 from collections.abc import Callable
@@ -19,9 +19,9 @@ _PROBE_BYTES = 1 << 30  # well past any GPU's caches
 @dataclass(frozen=True)
 class Device:
     place: torch.device
-    kernels: bool  # whether operations run as Triton kernels, or in their plain forms
-    fp8: torch.dtype = torch.float8_e4m3fn  # the e4m3 that it can widen itself, or else bytes
-    units: frozenset[str] = frozenset()  # the small floats that its matrix units are to multiply
+    kernels: bool  # whether operations run as Triton kernels, or in plain PyTorch
+    fp8: torch.dtype = torch.float8_e4m3fn  # its native e4m3 type, or else uint8
+    units: frozenset[str] = frozenset()  # the FP8 and FP4 formats that its matrix units multiply
 
     @property
     def is_gpu(self) -> bool:
@@ -33,15 +33,17 @@ class Device:
 
     @property
     def ops(self) -> ModuleType:
-        """The two modules have the same functions."""
+        """The module of operations: Triton kernels, or the same functions in plain PyTorch."""
         return import_module(f"{__package__}.{'kernels' if self.kernels else 'plain'}")
 
     def current(self) -> AbstractContextManager[Any]:
-        """Triton and CUDA graphs use the thread's current GPU, wherever their tensors are."""
+        """Makes this the thread's current GPU, which Triton and CUDA graphs use whatever their
+        tensors."""
         return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
 
     def send(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Queues a copy. Torch lends no pinned block again until the copy from it is done."""
+        """Queues a copy to the device. Torch does not reuse the pinned memory until the copy is
+        done."""
         staged = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_gpu:
             staged = staged.pin_memory()
@@ -62,17 +64,17 @@ class Device:
         return lambda: event.synchronize()
 
     def room(self, share: float) -> int:
-        """Bytes that can be taken before this share of the GPU's memory is full."""
+        """Returns the bytes that can be allocated before this share of the GPU's memory is full."""
         self.release()
         free, total = torch.cuda.mem_get_info(self.place)
         return max(0, int(free - (1 - share) * total))
 
     def total(self) -> int:
-        """Bytes of the GPU's memory. Unlike `room`, this opens no context on it."""
+        """Returns the GPU's memory in bytes. Unlike `room`, this creates no context on the GPU."""
         return int(torch.cuda.get_device_properties(self.place).total_memory)
 
     def peak_of(self, work: Callable[[], object]) -> int:
-        """The most bytes of the GPU's memory that some work takes while it runs."""
+        """Runs some work, and returns the peak of the GPU memory that it took."""
         self.release()
         torch.cuda.reset_peak_memory_stats(self.place)
         before = torch.cuda.memory_reserved(self.place)
@@ -80,12 +82,12 @@ class Device:
         return int(torch.cuda.max_memory_reserved(self.place) - before)
 
     def release(self) -> None:
-        """Gives the driver the memory that torch keeps for later."""
+        """Returns torch's cached memory to the driver."""
         if self.is_gpu:
             torch.cuda.empty_cache()
 
     def bandwidth(self) -> float:
-        """Bytes per second that a large copy reads and writes, at best."""
+        """Measures memory bandwidth, as the bytes a second that a large copy reads and writes."""
         size = min(_PROBE_BYTES, self.room(1) // 4) if self.is_gpu else _PROBE_BYTES // 16
         with self.current():
             source = torch.randint(256, (size,), dtype=torch.uint8, device=self.place)
@@ -112,7 +114,8 @@ def open_device(*, gpu: bool) -> Device:
 
 
 def small_floats(architecture: str | int) -> tuple[torch.dtype, frozenset[str]]:
-    """A card's `fp8` and `units`, by AMD's name for it, or by NVIDIA's capability as in sm_90."""
+    """Returns a GPU's `fp8` and `units`, by AMD's architecture name or NVIDIA's compute
+    capability."""
     match architecture.partition(":")[0] if isinstance(architecture, str) else architecture >= 89:
         case "gfx950":
             return torch.float8_e4m3fn, frozenset({"fp8", "mxfp4"})

@@ -1,4 +1,4 @@
-"""A graph as the torch runner's steps. A small model's speed is set by how few they are."""
+"""Fuses a graph's operations into few kernel launches, whose number sets a small model's speed."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from finback.graph.passes.fuse import GatedMatmul, Matmul
 from finback.quant.encoding import Encoding
 from finback.quant.integer import Integer
 
-# A launch costs about as long as reading 8 MB, which is what 4 more bits add to so many weights.
+# A launch takes about as long as reading 8 MB, which is what 4 more bits add to 16M weights.
 _WORTH_A_LAUNCH = 16_000_000
 
 
 @dataclass(frozen=True)
 class Stack:
-    """Weights that are held as one matrix: one above the other, or with their rows in turns."""
+    """Several weights that are held as one matrix: concatenated, or with their rows interleaved."""
 
     params: tuple[Param, ...]
     encoding: Encoding
@@ -28,7 +28,8 @@ class Stack:
         return sum(param.shape[0] for param in self.params), self.params[0].shape[1]
 
     @property
-    def turns(self) -> int:
+    def ways(self) -> int:
+        """How many weights have their rows interleaved."""
         return len(self.params) if self.interleaved else 1
 
 
@@ -47,7 +48,8 @@ def stack_of(node: Matmul | GatedMatmul) -> Stack:
 
 
 def _shared_encoding(linears: Sequence[Linear]) -> Encoding | None:
-    """8-bit codes hold 4-bit ones exactly, so int4 queries can join int8 keys and values."""
+    """Returns an encoding that holds all the weights exactly, if there is one. int8 holds int4, so
+    int4 queries can be fused with int8 keys and values."""
     wide = max((linear.weight.encoding for linear in linears), key=lambda each: each.bits)
     narrow = [linear.weight for linear in linears if linear.weight.encoding != wide]
     small = sum(math.prod(weight.shape) for weight in narrow) <= _WORTH_A_LAUNCH
@@ -56,7 +58,8 @@ def _shared_encoding(linears: Sequence[Linear]) -> Encoding | None:
 
 
 def _aligned(node: Node) -> list[Node]:
-    """Of matrices one above the other, only the lowest may end within a square block of scales."""
+    """Splits a fused matmul so that only its last matrix may end inside a square block of
+    scales."""
     if not isinstance(node, Matmul):
         return [node]
     ragged = [p for p in node.projections if p.out.width % p.linear.weight.encoding.block_rows]

@@ -1,4 +1,4 @@
-"""A batch on the device: views of one buffer that never moves, filled by one copy."""
+"""A batch on the device, as views of one persistent buffer that one copy fills."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +20,8 @@ NOTHING = Batch(NO_INTS, NO_INTS, _START, [NO_INTS], _START, NO_INTS)
 
 
 class Shape(NamedTuple):
-    """What a batch is padded to, which decides where each of its views lies. So a CUDA graph that
-    was captured on one batch can be replayed on any other of its shape."""
+    """The sizes that a batch is padded to, which fix the address of each input. A CUDA graph that
+    was captured on one batch can so be replayed on any other of its shape."""
 
     rows: int
     streams: int  # tiles of a token and its drafts
@@ -31,22 +31,23 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """A row of padding has the position and the slot -1, and is in no tile."""
+    """The tensors that a forward pass reads. A padding row has position and slot -1, and no
+    tile."""
 
     tokens: Tensor  # ~i stands for sampled[i]
     positions: Tensor
-    slots: Tensor  # where each row is cached: its page * PAGE + its place in that page
+    slots: Tensor  # the slot mapping: each row's page * PAGE + its index in that page
     wanted: Tensor
     streams: Tensor  # tiles, as in queries.py, of at most `longest` rows
     prompts: Tensor  # and of at most PROMPT_TILE
-    expansions: Sequence[tuple[Tensor, Tensor]]  # for latent attention, as in queries.py
+    expansions: Sequence[tuple[Tensor, Tensor]]  # for MLA's prefill, as in queries.py
     pages: Tensor
     other_groups: Sequence[tuple[Tensor, Tensor]]  # `slots` and `pages` of cache groups 1 and up
-    sampled: Tensor  # the tokens of the pass before
+    sampled: Tensor  # the tokens sampled from the previous pass
     given: Tensor  # for an MTP layer, each row's hidden state
-    states: Tensor  # where the pass is to leave its own
+    states: Tensor  # where the pass writes its own hidden states
     longest: int
-    capacity: int  # the rows that each rank brings to an exchange
+    capacity: int  # the rows that each rank sends in an all-to-all
 
     def of_group(self, group: int) -> "Inputs":
         """Returns these inputs with the slots and the page table of one cache group."""
@@ -56,7 +57,7 @@ class Inputs:
         return replace(self, slots=slots, pages=pages)
 
     def known_tokens(self) -> Tensor:
-        """With the last pass's draws in place of their stand-ins. One that failed is token 0."""
+        """Returns the tokens with their placeholders filled in. A failed sample becomes token 0."""
         earlier = self.sampled[(~self.tokens).clamp(min=0)].clamp(min=0)
         return torch.where(self.tokens < 0, earlier, self.tokens)
 
@@ -73,7 +74,7 @@ class Staging:
         groups: int = 1,
         state_size: int = 0,
     ) -> None:
-        """A sequence with more than `longest` rows is a prompt."""
+        """`longest` is the most rows of a decoding sequence. One with more counts as a prefill."""
         self._device, self._max_rows, self._latent = device, max_rows, latent
         self.longest = longest
         tiles = max_rows + 2 * (max_rows + max_rows // PROMPT_TILE)
@@ -112,8 +113,8 @@ class Staging:
         )
 
     def send(self, batch: Batch, shape: Shape | None) -> tuple[list[slice], Ints]:
-        """All that a replay needs. Returns where each field lies, and the prompts whose context is
-        to be expanded, which a graph has no room for."""
+        """Copies a batch to the device. Returns where each field lies in the buffer, and the MLA
+        prefills whose context must be expanded, which a CUDA graph cannot do."""
         streams = queries.sequences(batch)
         tables = batch.page_starts[:-1].repeat(streams[:, ROWS])
         places, within = tables + batch.positions // PAGE, batch.positions % PAGE
@@ -133,7 +134,7 @@ class Staging:
                 )
             prompts, own = queries.cut(prompts), queries.cut(own)
         shape = shape or Shape(len(slots), len(streams), len(prompts), len(batch.logit_rows))
-        fields = [  # the values, and how many they are with their padding
+        fields = [  # each field's values, and its padded size
             (batch.tokens, shape.rows),
             (batch.positions, shape.rows),
             (slots, shape.rows),
@@ -155,7 +156,8 @@ class Staging:
 
 
 def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_rows: int) -> None:
-    """A kernel that reads out of bounds would take the GPU's whole context with it."""
+    """Raises if a batch has a bad index, since one read out of bounds would ruin the CUDA
+    context."""
     counts, held = batch.row_counts, batch.page_starts[1:] - batch.page_starts[:-1]
     if not len(batch.tokens) == len(batch.positions) == counts.sum() or len(counts) != len(held):
         raise ValueError("the batch's arrays disagree")

@@ -1,4 +1,4 @@
-"""Streaming weights to the device, a slab at a time."""
+"""Streams weights to the device, a few rows at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,13 +16,13 @@ from finback.parallel import ordered_map
 from finback.quant.encoding import FP32
 from finback.runners.torch.device import Device
 from finback.runners.torch.fusion import Stack
-from finback.runners.torch.weights import Matrix, Mixture
+from finback.runners.torch.weights import Matrix, MoeWeights
 
 
 class Loader:
-    """Hands out empty matrices, and fills them all at the end.
+    """Allocates empty matrices while the graph is lowered, and fills them all at the end.
 
-    One that is asked for twice is held once: tied weights, and those that an MTP layer shares.
+    A matrix that is asked for twice is held once, as tied weights and those of an MTP layer are.
     """
 
     def __init__(self, weights: Weights, device: Device) -> None:
@@ -34,35 +34,37 @@ class Loader:
         return torch.tensor(values, device=self._device.place)
 
     def biases(self, stack: Stack, biases: Iterable[Param | None]) -> Tensor | None:
-        """In the order of the stack's rows."""
+        """Returns the biases of a stack as one vector in the order of its rows, or None if it has
+        none."""
         given = [(first, b) for (_, first), b in zip(_places(stack), biases, strict=True) if b]
         if not given:
             return None
         together = torch.zeros(stack.shape[0], dtype=torch.float32, device=self._device.place)
         for first, bias in given:
-            together[first :: stack.turns][: bias.shape[0]] = self.vector(bias)
+            together[first :: stack.ways][: bias.shape[0]] = self.vector(bias)
         return together
 
     def matrix(self, stack: Stack) -> Matrix:
         if stack not in self._matrices:
-            empty = Matrix.empty(stack.encoding, stack.shape, self._device, stack.turns)
+            empty = Matrix.empty(stack.encoding, stack.shape, self._device, stack.ways)
             self._matrices[stack] = empty
         return self._matrices[stack]
 
-    def mixture(self, node: Experts) -> Mixture:
+    def moe(self, node: Experts) -> MoeWeights:
         gate_up = self.experts([(expert.gate, expert.up) for expert in node.experts])
         down = self.experts([(expert.down,) for expert in node.experts])
-        mixture = Mixture(gate_up, down, node.routing.experts, clamp=node.clamp)
+        moe = MoeWeights(gate_up, down, node.routing.experts, clamp=node.clamp)
         if not node.biases:
-            return mixture
+            return moe
         gates, ups, downs = (
             torch.stack([self.vector(bias) for bias in kind])
             for kind in zip(*node.biases, strict=True)
         )
-        return replace(mixture, biases=(torch.stack([gates, ups], 2).flatten(1), downs))
+        return replace(moe, biases=(torch.stack([gates, ups], 2).flatten(1), downs))
 
     def experts(self, params: Sequence[tuple[Param, ...]]) -> Matrix:
-        """One matrix for each expert, from its params in turns. One kernel reads them all."""
+        """Returns one tensor with a matrix for each expert, in which its params' rows are
+        interleaved."""
         first = params[0][0]
         if odd := next((p for own in params for p in own if p.encoding != first.encoding), None):
             raise InputError(
@@ -70,8 +72,8 @@ class Loader:
                 "runner needs a layer's experts in one encoding; --runner native takes any."
             )
         stacks = [Stack(own, first.encoding, interleaved=True) for own in params]
-        shape, turns = (len(stacks), *stacks[0].shape), stacks[0].turns
-        together = Matrix.empty(first.encoding, shape, self._device, turns)
+        shape, ways = (len(stacks), *stacks[0].shape), stacks[0].ways
+        together = Matrix.empty(first.encoding, shape, self._device, ways)
         self._matrices |= {stack: together.of_expert(i) for i, stack in enumerate(stacks)}
         return together
 
@@ -81,7 +83,7 @@ class Loader:
         ) -> tuple[Matrix, int, list[NDArray[Any]]]:
             matrix, first, param, start, stop = job
             rows = self._weights.read(param.name, param.encoding, start, stop)
-            return matrix, first + start * matrix.turns, matrix.pack(rows)
+            return matrix, first + start * matrix.ways, matrix.pack(rows)
 
         jobs = (
             (matrix, first, param, start, stop)
@@ -97,7 +99,7 @@ class Loader:
 
 
 def _places(stack: Stack) -> Iterator[tuple[Param, int]]:
-    """Each param, with its first row."""
+    """Yields each param of a stack with the index of its first row."""
     first = 0
     for param in stack.params:
         yield param, first

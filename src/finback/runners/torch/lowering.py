@@ -1,4 +1,4 @@
-"""From a graph's nodes to calls on tensors."""
+"""Lowers a graph's nodes to calls on tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ from finback.runners.torch.queries import PAGE
 from finback.runners.torch.weights import FLOAT_TYPES
 
 Values: TypeAlias = dict[Value, Tensor]
-Call: TypeAlias = Callable[..., Values]  # takes the inputs and what a step reads; gives its writes
+Call: TypeAlias = Callable[..., Values]  # from the batch and a node's inputs to its outputs
 
 
 class Lowering:
@@ -64,8 +64,8 @@ class Lowering:
         self._in_fp32 = {graph.outputs["logits"], *(n.inputs[0] for n in graph.of_kind(AllGather))}
         self._tensor = cache(partial(torch.tensor, dtype=torch.float32, device=device.place))
         self._loader, self.cache = loader, Cache(device.place)
-        self.ops: Any = device.ops  # the calls look here each time, so it can be replaced
-        # What a rank with no rows does in each exchange of so many, to serve the others.
+        self.ops: Any = device.ops  # looked up at each call, so it can be replaced
+        # Each MoE layer's all-to-all for a rank with no rows of its own. It takes the padded rows.
         self.assists: list[Callable[[int], object]] = []
 
     def call(self, step: Node) -> Call:
@@ -150,7 +150,7 @@ class Lowering:
     def _latent_attention(self, node: LatentAttention) -> Call:
         frequencies, latent = self._tensor(node.rope.frequencies), node.latent
         layer, weight = self._pages(node, PAGE, node.cached), self._loader.vector(node.norm)
-        # In floats, as its keys' half is used transposed, across any blocks.
+        # Held as floats, since the keys' half is used transposed, across any quantisation blocks.
         matrix = self._loader.matrix(Stack((node.up,), self._floats))
         up = matrix.data.view(node.heads, -1, latent.rank)
 
@@ -165,7 +165,7 @@ class Lowering:
     def _experts(self, node: Experts) -> Call:
         loader, routing, held = self._loader, node.routing, len(node.experts)
         bias = loader.vector(node.bias) if node.bias else self._tensor((0.0,) * routing.experts)
-        router, mixture = loader.matrix(Stack((node.router,), FP32)), loader.mixture(node)
+        router, moe = loader.matrix(Stack((node.router,), FP32)), loader.moe(node)
         router_bias = loader.vector(node.router_bias) if node.router_bias else None
 
         def local(
@@ -174,7 +174,7 @@ class Lowering:
             if held < routing.experts:
                 own = chosen - node.first
                 chosen = torch.where((own >= 0) & (own < held), own, -1)
-            return self.ops.experts(x, chosen, weights, mixture, shared)
+            return self.ops.experts(x, chosen, weights, moe, shared)
 
         exchange = node.all_to_all and partial(
             dispatch_and_combine, local=local, all_to_all=node.all_to_all, wide=self._wire

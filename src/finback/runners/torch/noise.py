@@ -8,12 +8,13 @@ INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9,
 
 
 def key(seed: int, position: int) -> int:
-    """Of one sampled token, as an int64."""
+    """Returns the int64 key that seeds the noise of one sampled token."""
     return _signed(_mix(_mix(seed) + position))
 
 
 def gumbel(key: Tensor, tokens: int) -> Tensor:
-    """Torch has no arithmetic on uint64, but int64 wraps around to the same bits."""
+    """Returns Gumbel noise for each token. It uses int64, which wraps to the same bits as
+    uint64."""
 
     def shifted(x: Tensor, bits: int) -> Tensor:
         return (x >> bits) & (2 ** (64 - bits) - 1)

@@ -1,4 +1,5 @@
-"""A forward pass as a list of calls. With kernels it never waits, so it can be captured."""
+"""A forward pass as a list of calls. With Triton kernels it never waits for the device, so a CUDA
+graph can capture it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +22,8 @@ _Step = tuple[Node, Call, set[Value]]  # with the values that it is the last to 
 
 
 class Program:
-    """Its body needs every row. Its head needs only those whose logits are wanted."""
+    """A lowered model. Its body runs on every row, and its head only on rows whose logits are
+    wanted."""
 
     def __init__(
         self,
@@ -44,13 +46,13 @@ class Program:
 
     def body(self, inputs: Inputs) -> Values:
         values = _run(self._body, inputs, {})
-        if self._states:  # for an MTP layer, which may not yet have read those under the padding
+        if self._states:  # padding rows keep the old states, which MTP may still read
             real = inputs.positions[:, None] >= 0
             inputs.states.copy_(torch.where(real, values[self._states], inputs.states))
         return values
 
     def head(self, inputs: Inputs, values: Values, rows: Tensor | None) -> Tensor:
-        """The logits of these rows or of all, in fp32."""
+        """Returns the logits of the given rows, or of all rows, in fp32."""
         if rows is not None:
             values = {value: x.index_select(0, rows) for value, x in values.items()}
             inputs = replace(inputs, positions=inputs.positions.index_select(0, rows))

@@ -1,4 +1,4 @@
-"""A batch's rows in tiles, each of which attends with one read of its sequence's cache."""
+"""Cuts a batch's rows into query tiles, each of which reads its sequence's KV cache once."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,19 +13,20 @@ PROMPT_TILE = 64  # rows
 # how many keys it reads. A tile of padding is all zeros.
 ROW, ROWS, TABLE, POSITION, KEYS = FIELDS = range(5)
 
-# Expanding one of R1's latents costs what 170 rows then save by it.
+# Expanding one of R1's MLA latents costs as much as it then saves for 170 query rows.
 _WORTH_EXPANDING = 256
 
 
 class Expansion(NamedTuple):
-    """Latents that become keys and values. Its tiles count TABLE and POSITION within these."""
+    """MLA latents to expand into keys and values. The tiles' TABLE and POSITION index into
+    `slots`."""
 
     slots: Ints
     tiles: Ints
 
 
 def sequences(batch: Batch) -> Ints:
-    """Each as one tile."""
+    """Returns one tile for each sequence of the batch."""
     tiles = np.empty((len(batch.row_starts) - 1, len(FIELDS)), np.int32)
     tiles[:, ROW] = firsts = batch.row_starts[:-1]
     tiles[:, ROWS] = counts = batch.row_counts
@@ -36,7 +37,8 @@ def sequences(batch: Batch) -> Ints:
 
 
 def cut(prompts: Ints) -> Ints:
-    """Into tiles of at most PROMPT_TILE rows, none of which reads past its own last position."""
+    """Cuts prefills into tiles of at most PROMPT_TILE rows, each reading only up to its last
+    position."""
     counts = -(-prompts[:, ROWS] // PROMPT_TILE)
     tiles = np.repeat(prompts, counts, 0)
     offsets = (np.arange(len(tiles)) - np.repeat(counts.cumsum() - counts, counts)) * PROMPT_TILE
@@ -48,8 +50,8 @@ def cut(prompts: Ints) -> Ints:
 
 
 def split_latent(prompts: Ints, *, expands_context: bool) -> tuple[Ints, Ints, Ints]:
-    """Latent attention's prompts: what they read in the cache as it is, what they read among the
-    step's own rows, and those whose earlier context is to be expanded too."""
+    """Divides MLA's prefills into three sets of tiles: absorbed attention over the cache, expanded
+    attention among the step's own rows, and prefills whose cached context is expanded too."""
     large = (prompts[:, ROWS] >= _WORTH_EXPANDING) & expands_context
     absorbed, own = prompts.copy(), prompts.copy()
     absorbed[:, KEYS] = np.where(large, 0, prompts[:, POSITION])
@@ -57,10 +59,11 @@ def split_latent(prompts: Ints, *, expands_context: bool) -> tuple[Ints, Ints, I
     return absorbed, own, prompts[large]
 
 
-def contexts(prompts: Ints, pages: Ints, most: int) -> Iterator[Expansion]:
-    """What these prompts had cached before this step, `most` latents at a time."""
+def contexts(prompts: Ints, pages: Ints, chunk: int) -> Iterator[Expansion]:
+    """Yields the context that these prefills had cached before this step, `chunk` latents at a
+    time."""
     for row, rows, table, position, _ in prompts.tolist():
-        for start in range(0, position, most):
-            at = np.arange(start, min(start + most, position), dtype=np.int32)
+        for start in range(0, position, chunk):
+            at = np.arange(start, min(start + chunk, position), dtype=np.int32)
             whole = np.array([[row, rows, 0, position - start, len(at)]], np.int32)
             yield Expansion(pages[table + at // PAGE] * PAGE + at % PAGE, cut(whole))

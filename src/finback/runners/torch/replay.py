@@ -1,6 +1,6 @@
 """CUDA graphs: one launch for a whole pass, at a few padded sizes.
 
-Attention finds its work in a table, so one graph serves any mix of lengths, drafts and prompts.
+Attention reads its tiles from a table, so one graph serves any mix of decoding, drafts and prefill.
 """
 
 from bisect import bisect_left
@@ -19,7 +19,7 @@ from finback.runners.torch.inputs import NOTHING, Inputs, Shape, Staging
 from finback.runners.torch.program import Program
 from finback.runners.torch.queries import PROMPT_TILE
 
-# Past these, the card takes longer over a pass than the host over its launches.
+# Above these sizes, the GPU takes longer for a pass than the host does to launch its kernels.
 _SIZES = (
     *(1, 2, 4, 8),
     *range(16, 128, 16),
@@ -35,7 +35,7 @@ def padded_sizes(max_rows: int) -> list[int]:
 
 
 class Shapes:
-    """Those for which graphs are kept."""
+    """The padded batch shapes for which CUDA graphs are captured."""
 
     def __init__(self, max_rows: int, sequences: int, longest: int) -> None:
         self._longest, most = longest, min(sequences * longest, max_rows)
@@ -45,22 +45,22 @@ class Shapes:
             for n in padded_sizes(max_rows)
             if n > longest and n >= min(16, max_rows)
         ]
-        self.most_rows = max(shape.rows for shape in self.decoding + self.mixed)
-        self.most_wanted = self.decoding[-1].rows
+        self.max_rows = max(shape.rows for shape in self.decoding + self.mixed)
+        self.max_wanted = self.decoding[-1].rows
 
     def find(self, extent: Extent) -> Shape | None:
         shapes = self.mixed if extent.longest > self._longest else self.decoding
         index = bisect_left(shapes, (extent.rows,))
-        return shapes[index] if index < len(shapes) and extent.wanted <= self.most_wanted else None
+        return shapes[index] if index < len(shapes) and extent.wanted <= self.max_wanted else None
 
 
 class Replays:
-    """Where nothing can be captured, a replay is the same call on the same buffers."""
+    """A CUDA graph for each shape. Without a GPU, a replay is a plain call on the same buffers."""
 
     def __init__(self, program: Program, staging: Staging, device: Device, shapes: Shapes) -> None:
         self._program, self._staging, self._device, self.shapes = program, staging, device, shapes
         self._logits = torch.empty(
-            (shapes.most_wanted, program.logits.width), dtype=torch.float32, device=device.place
+            (shapes.max_wanted, program.logits.width), dtype=torch.float32, device=device.place
         )
         # Largest first, so that the others fit in the memory that it took.
         self._replays: Mapping[Shape, Callable[[], None]] = {
@@ -71,7 +71,8 @@ class Replays:
             self._replays = self._captured()
 
     def run(self, batch: Batch, shape: Shape) -> Tensor:
-        """The logits of the wanted rows, which the next replay overwrites."""
+        """Replays a batch, and returns the logits of its wanted rows. The next replay overwrites
+        them."""
         self._staging.send(batch, shape)
         self._replays[shape]()
         wanted = batch.logit_rows
@@ -88,7 +89,7 @@ class Replays:
         self._logits[: len(logits)] = logits
 
     def _captured(self) -> dict[Shape, Callable[[], None]]:
-        """The graphs share their memory, as no two run at once and none leaves a result there."""
+        """Captures a graph for each shape. They share one memory pool, since no two run at once."""
         pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), {}
         # Triton compiles and the BLAS takes its stream's workspace now: neither may in a capture.
         # All rows are padding, so the cache is not touched.
@@ -98,7 +99,7 @@ class Replays:
                 self._staging.send(NOTHING, shape)
                 work()
         torch.cuda.synchronize()
-        collectives.settle()
+        collectives.wait_for_watchdog()
         self._device.release()
         with torch.cuda.stream(stream):
             for shape, work in self._replays.items():

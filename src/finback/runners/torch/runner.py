@@ -1,4 +1,4 @@
-"""The torch runner."""
+"""The torch runner, which computes a model on a GPU or in plain PyTorch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from finback.quant.encoding import Encoding
 from finback.runners.base import Batch, SamplerInput, SamplerOutput, States
 from finback.runners.cache_specs import BoundedSpec
 from finback.runners.extent import Extent
-from finback.runners.torch import rehearsal
+from finback.runners.torch import dummy_batches
 from finback.runners.torch.device import Device
 from finback.runners.torch.inputs import NOTHING, Staging, check
 from finback.runners.torch.loader import Loader
@@ -24,9 +24,9 @@ from finback.runners.torch.self_check import SelfCheck
 
 
 class TorchRunner:
-    """Work is only queued on the device, in order; `collect` alone waits.
+    """An asynchronous runner: it queues work on the device in order, and only `collect` waits.
 
-    It has no cache until `allocate` gives it one, so that `profile` can say how large it may be.
+    It has no KV cache until `allocate` is called, so that `profile` can first measure what fits.
     """
 
     page_size = PAGE
@@ -47,8 +47,9 @@ class TorchRunner:
         drafts: int = 0,
         drafts_for: "TorchRunner | None" = None,
     ) -> None:
-        """The loader must be filled before any pass. A step may have so many `drafts` for each
-        sequence. An MTP layer `drafts_for` the model whose hidden states it reads."""
+        """The loader must be filled before any pass. `drafts` is the most draft tokens of a
+        sequence in a step. `drafts_for` is set for an MTP layer, and is the model whose states it
+        reads."""
         self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
         self._sequences, self._vocabulary = min(max_sequences, max_rows), vocabulary
         self._shapes = Shapes(max_rows, self._sequences, 1 + drafts)
@@ -60,7 +61,7 @@ class TorchRunner:
         self._staging = Staging(
             device,
             max_rows,
-            max(self._sequences * (context // PAGE + 1), max_rows, rehearsal.MOST_PAGES),
+            max(self._sequences * (context // PAGE + 1), max_rows, dummy_batches.MAX_PAGES),
             longest=1 + drafts,
             latent=any(graph.of_kind(LatentAttention)),
             groups=self._groups,
@@ -73,46 +74,48 @@ class TorchRunner:
         self.replays: Replays | None = None
 
     def kernel_fault(self) -> str | None:
-        """Runs a few small passes in both forms, and says how the kernels differ, if they do."""
+        """Compares the kernels with plain PyTorch on a few small passes. Returns any fault
+        found."""
         sizes = self.max_rows, self._sequences, self._staging.longest
-        batches, ops = rehearsal.varied(self._vocabulary, *sizes), SelfCheck(self.device)
+        batches, ops = dummy_batches.varied(self._vocabulary, *sizes), SelfCheck(self.device)
         self._use(ops)
         with self._scratch(1 + max(int(batch.page_tables[0].max()) for batch in batches)):
             for pool in self.program.cache.pools.values():
                 pool.view(torch.uint8).zero_()  # as it is compared whole
-            self._rehearse(*batches)
+            self._run_dummy(*batches)
         self._use(self.device.ops)
         return ops.fault
 
-    def use_plain_forms(self) -> None:
+    def use_plain_pytorch(self) -> None:
         self.device = replace(self.device, kernels=False)
         self._use(self.device.ops)
 
     def profile(self) -> int:
         """Runs the largest pass on a small cache. Returns the bytes to leave free for passes."""
-        largest = rehearsal.largest(self._vocabulary, self.max_rows)
+        largest = dummy_batches.largest(self._vocabulary, self.max_rows)
         with self._scratch(len(largest.page_tables[0])):
-            peak = self.device.peak_of(lambda: self._rehearse(largest))
+            peak = self.device.peak_of(lambda: self._run_dummy(largest))
         if not self.overlaps:
             return peak
-        # Graphs have their logits twice, and activations that no other pass can use.
-        logits = 2 * 4 * self.program.logits.width * self._shapes.most_wanted
-        return peak + logits + peak * self._shapes.most_rows // self.max_rows
+        # CUDA graphs hold their logits twice, and activations that no other pass can use.
+        logits = 2 * 4 * self.program.logits.width * self._shapes.max_wanted
+        return peak + logits + peak * self._shapes.max_rows // self.max_rows
 
     def allocate(self, *page_counts: int) -> None:
-        """Makes the cache, and then the graphs, which hold its address."""
+        """Allocates each cache group's pages, and then captures the graphs, which hold their
+        address."""
         self.program.cache.allocate(page_counts)
         self.page_count = page_counts[0]
         if self.device.is_gpu and self.device.kernels:
             # On AMD's cards Triton compiles anew for memory past 2 GB, as this cache may be.
             rows = min(self.max_rows, min(page_counts) * PAGE)
-            self._rehearse(rehearsal.largest(self._vocabulary, rows))
+            self._run_dummy(dummy_batches.largest(self._vocabulary, rows))
         if self.overlaps:
             with self.device.current():
                 self.replays = Replays(self.program, self._staging, self.device, self._shapes)
 
     def submit(self, batch: Batch, peers: Extent | None = None) -> None:
-        """Ranks that have their own rows all give the extent around their batches."""
+        """Queues a forward pass. Under DP attention, `peers` is the extent of all ranks."""
         extent = peers or Extent.of(batch)
         check(batch, self._embedded_tokens, self.page_count, self._last_sampled, self.max_rows)
         with self.device.current():
@@ -134,7 +137,8 @@ class TorchRunner:
         return handle()
 
     def assist(self, peers: Extent) -> None:
-        """A pass with no rows of this rank's own, in which its experts serve the others."""
+        """Runs a pass with no rows of this rank's own, in which its experts serve the other
+        ranks."""
         with self.device.current():
             if self.replays and (shape := self._shapes.find(peers)):
                 self.replays.run(NOTHING, shape)
@@ -153,13 +157,15 @@ class TorchRunner:
         self.device.release()
 
     def _launch(self, batch: Batch, extent: Extent) -> Logits:
-        """Kernel by kernel. The head runs as the sampler asks, so its logits are never many."""
+        """Runs a pass eagerly. The output layer runs later, a few rows at a time, to bound its
+        memory."""
         inputs = self._staging.put(batch, capacity=extent.rows)
         values = self.program.body(inputs)
         return lambda rows: self.program.head(inputs, values, inputs.wanted[rows])
 
     def _gather(self, states: States) -> None:
-        """Both runners queue on one stream, so the pass that leaves these comes first."""
+        """Gathers an MTP layer's input states. Both runners use one stream, so they are ready in
+        time."""
         source = self._staging.states if states.own else self._model_states
         if source is None:
             raise ValueError("only an MTP layer takes hidden states")
@@ -176,8 +182,8 @@ class TorchRunner:
         yield
         self.program.cache.allocate([0] * self._groups)
 
-    def _rehearse(self, *batches: Batch) -> None:
+    def _run_dummy(self, *batches: Batch) -> None:
         for batch in batches:
             self.submit(batch)
-            self.collect(self.sample(rehearsal.sampler_inputs(batch)))
+            self.collect(self.sample(dummy_batches.sampler_inputs(batch)))
         self._last_sampled = 0

@@ -1,4 +1,4 @@
-"""Drawing tokens on the device, by the rules and the noise of the C++ sampler."""
+"""Samples tokens on the device, with the same rules and noise as the C++ sampler."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,16 +19,16 @@ _FAULTS = {plain.NOT_FINITE: base.NOT_FINITE, plain.NOTHING_ALLOWED: base.NOTHIN
 _COLDEST = 1e-5  # a temperature below this is 0
 ROWS_AT_ONCE = 128  # bounds the logits of a scored prompt, and the copies that penalties make
 
-Logits = Callable[[slice], Tensor]  # of some of the wanted rows
+Logits = Callable[[slice], Tensor]  # computes the logits of some of the wanted rows
 
 
 @dataclass
 class _Part:
-    """Sampled tokens, on their way to the host."""
+    """The results of sampling some rows, while they are copied to the host."""
 
     inputs: Sequence[SamplerInput]
     tokens: Tensor
-    logprobs: Sequence[Tensor]  # the token's, the likeliest ones', and which those are
+    logprobs: Sequence[Tensor]  # the sampled token's, the top tokens', and the top tokens' ids
     logits: Tensor | None
 
     def read(self) -> list[SamplerOutput]:
@@ -44,19 +44,21 @@ class _Part:
 
 
 class TorchSampler:
-    """Leaves each pass's tokens in `sampled`, where the next pass finds them."""
+    """Samples on the device, and leaves the tokens in `sampled` for the next pass's
+    placeholders."""
 
     def __init__(self, device: Device, vocabulary: int, sampled: Tensor) -> None:
         self._device = device
         self.ops: Any = device.ops
         self._vocabulary, self._sampled = vocabulary, sampled
-        # They change only as requests come and go.
+        # The settings change only as requests come and go, so their copy on the device is reused.
         self._send_settings = lru_cache(2)(lambda rows: device.send(np.array(rows, np.float32)))
 
     def start(
         self, logits: Logits, inputs: Sequence[SamplerInput]
     ) -> Callable[[], list[SamplerOutput]]:
-        """Queues token i from row i of the logits. Returns a function that waits for them all."""
+        """Queues the sampling of input i from row i of the logits. Returns a function that waits
+        for it."""
         parts = []
         for start in range(0, len(inputs), ROWS_AT_ONCE):
             rows = slice(start, min(start + ROWS_AT_ONCE, len(inputs)))

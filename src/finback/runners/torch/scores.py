@@ -1,4 +1,4 @@
-"""From logits to the scores that tokens are sampled by: penalties, bias, masks and top-k."""
+"""Logits processing: penalties, bias, bans, grammar masks and top-k."""
 
 import math
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def adjusted(logits: Tensor, inputs: Sequence[SamplerInput], device: Device) -> 
 
 
 def within_top_k(scores: Tensor, inputs: Sequence[SamplerInput], device: Device) -> Tensor:
-    """Of equal scores, the lowest tokens stay."""
+    """Returns the scores with -inf outside each row's top-k. Ties go to the lowest tokens."""
     limits = {
         row: each.sampling.top_k
         for row, each in enumerate(inputs)

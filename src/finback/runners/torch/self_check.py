@@ -1,4 +1,4 @@
-"""Holding the kernels against their plain forms, on this card and with this model's weights."""
+"""Checks the Triton kernels against plain PyTorch, on this GPU and with this model's weights."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -10,17 +10,17 @@ from torch import Tensor
 from finback.runners.torch import plain
 from finback.runners.torch.device import Device
 from finback.runners.torch.inputs import Inputs
-from finback.runners.torch.weights import Matrix, Mixture
+from finback.runners.torch.weights import Matrix, MoeWeights
 
-# Of the result's norm, or of its choices. bf16 alone costs under 1%, and FP8 inputs up to 5%.
+# The relative error that is allowed. bf16 alone costs under 1%, and FP8 inputs up to 5%.
 _BOUND, _ROUNDED_BOUND = 0.05, 0.12
-_WRITES = {"rope_and_cache": 5, "latent_rope_and_cache": 5, "sample": 4}  # which argument
+_WRITES = {"rope_and_cache": 5, "latent_rope_and_cache": 5, "sample": 4}  # the argument written to
 
 
 class SelfCheck:
-    """Stands in for the kernels. A call of a kind that it has not met runs in both forms.
+    """Replaces the module of kernels. The first call of each kind runs both ways and is compared.
 
-    After a fault it goes on in the plain forms, so that the ranks stay in step.
+    After a fault it goes on in plain PyTorch, so that the ranks stay in step.
     """
 
     def __init__(self, device: Device) -> None:
@@ -55,13 +55,13 @@ class SelfCheck:
 
 
 def _kind(argument: Any) -> Hashable:
-    """What a kernel's code may depend on."""
+    """Returns the properties of an argument that a kernel may be specialised on."""
     match argument:
         case Tensor():
             return argument.shape, argument.dtype
         case Matrix():
             return argument.encoding, argument.data.shape
-        case Mixture():
+        case MoeWeights():
             return _kind(argument.gate_up), _kind(argument.down)
         case Inputs():
             return len(argument.streams), len(argument.prompts)
@@ -78,5 +78,5 @@ def _is_close(got: Tensor, wanted: Tensor, bound: float) -> bool:
     if not wanted.is_floating_point():  # a near tie may fall either way
         return bool((got != wanted).sum() <= max(bound * wanted.numel(), 2 * (len(wanted) > 2)))
     got, wanted = got.double(), wanted.double()
-    # Where the plain form overflows too, the fault is the model's, and the sampler reports it.
+    # If plain PyTorch overflows too, the fault is the model's, and the sampler reports it.
     return bool(not wanted.isfinite().all() or (got - wanted).norm() <= bound * wanted.norm())

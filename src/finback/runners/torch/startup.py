@@ -1,4 +1,4 @@
-"""Loading one rank's share of a plan onto its device."""
+"""Loads one rank's shard of a model onto its device."""
 
 import logging
 from dataclasses import replace
@@ -30,7 +30,7 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
     options, split, name = plan.options, Parallelism.of(plan.options), plan.model.name
     graphs = [shard(graph, rank, split) for graph in (plan.graph, plan.mtp) if graph]
     joined = graphs[0].joined(graphs[-1])
-    weights = sliced(weights, joined)  # only now: they are checked and calibrated as a whole
+    weights = sliced(weights, joined)  # only now, as they are checked and calibrated whole
     if (
         plan.recipe
         and plan.recipe.quantizer in ("imatrix", "search")
@@ -85,9 +85,9 @@ def _runners(
         count = _page_count(device.room(options.gpu_share) - for_passes, plan)
         log.debug("Passes take %d bytes, and the cache has %d pages.", for_passes, count)
     # One page table serves all ranks.
-    count = collectives.least(count, device.place)
+    count = collectives.all_reduce_min(count, device.place)
     specs = [
-        replace(spec, page_count=collectives.least(spec.page_count, device.place))
+        replace(spec, page_count=collectives.all_reduce_min(spec.page_count, device.place))
         for spec in plan.cache_specs
     ]
     for runner in runners:
@@ -96,7 +96,7 @@ def _runners(
 
 
 def check_kernels(runners: list[TorchRunner]) -> None:
-    """If any fails on any rank, all take the plain forms."""
+    """Checks the kernels. If one fails on any rank, all ranks fall back to plain PyTorch."""
     faults, device = [runner.kernel_fault() for runner in runners], runners[0].device
     if fault := next(filter(None, faults), None):
         log.warning(
@@ -105,13 +105,13 @@ def check_kernels(runners: list[TorchRunner]) -> None:
             device.name,
             fault,
         )
-    if not collectives.least(int(not fault), device.place):
+    if not collectives.all_reduce_min(int(not fault), device.place):
         for runner in runners:
-            runner.use_plain_forms()
+            runner.use_plain_pytorch()
 
 
 def _page_count(memory: int, plan: Plan) -> int:
-    """In that much of a GPU's memory, and never too few for the promised context."""
+    """Returns how many pages fit in `memory` bytes, but never too few for the promised context."""
     options, bounded = plan.options, plan.cache_bytes(0)
     page, memory = plan.cache_bytes(plan.page_size) - bounded, memory - bounded
     if options.kv_cache_memory or not page:

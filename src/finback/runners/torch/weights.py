@@ -1,4 +1,4 @@
-"""How a matrix of weights lies on the device."""
+"""The layout of weights on the device."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -22,7 +22,7 @@ _NATIVE_BLOCKS = (0, 32, 64, 128)  # a tile of the matrix units must lie within 
 
 @dataclass(frozen=True)
 class Matrix:
-    """[out, in], as floats or as codes times scales. A layer's experts share one more axis.
+    """A weight matrix of [out, in], as floats or as codes times scales. Experts add a first axis.
 
     | Codes | Scales |
     |---|---|
@@ -33,15 +33,15 @@ class Matrix:
 
     encoding: Encoding
     columns: int
-    turns: int  # how many matrices have their rows here in turns
+    ways: int  # how many matrices have their rows interleaved in it
     data: Tensor  # of 4-bit codes, the low nibble is first
     scales: Tensor | None = None  # [band, block]
     zeros: Tensor | None = None  # bytes, [row, block]; absent if all are the middle code
-    native: bool = False  # whether the matrix units take its codes, with the input rounded to FP8
+    native: bool = False  # whether the matrix units multiply its codes by an FP8 input
 
     @classmethod
     def empty(
-        cls, encoding: Encoding, shape: tuple[int, ...], device: Device, turns: int = 1
+        cls, encoding: Encoding, shape: tuple[int, ...], device: Device, ways: int = 1
     ) -> Self:
         *experts, rows, columns = shape
 
@@ -50,20 +50,20 @@ class Matrix:
 
         if not encoding.quantized:
             floats = part(rows, columns, FLOAT_TYPES[encoding.precision])
-            return cls(encoding, columns, turns, floats)
+            return cls(encoding, columns, ways, floats)
         blocks = -(-columns // (encoding.block or columns))
         native = encoding.precision in device.units and encoding.block in _NATIVE_BLOCKS
         if isinstance(encoding, Fp8):
             codes = part(rows, columns + -columns % _FP8_ALIGNMENT, device.fp8)
-            bands = -(-rows // (encoding.block_rows * turns)) * turns
+            bands = -(-rows // (encoding.block_rows * ways)) * ways
             scales = part(bands, blocks, torch.float32)
-            return cls(encoding, columns, turns, codes, scales, native=native)
+            return cls(encoding, columns, ways, codes, scales, native=native)
         codes = part(rows, blocks * encoding.block * encoding.bits // 8, torch.uint8)
         scales = part(
             rows, blocks, torch.uint8 if isinstance(encoding, SmallFloat) else torch.float16
         )
         zeros = None if encoding.symmetric else part(rows, blocks, torch.uint8)
-        return cls(encoding, columns, turns, codes, scales, zeros, native)
+        return cls(encoding, columns, ways, codes, scales, zeros, native)
 
     def __len__(self) -> int:
         return int(self.data.shape[-2])
@@ -77,11 +77,13 @@ class Matrix:
         return replace(self, **{name: part[index] for name, part in parts})
 
     def band_of(self, rows: Any) -> Any:
-        """Which row of the scales a row has, or each of a tensor of rows."""
-        return rows // (self.encoding.block_rows * self.turns) * self.turns + rows % self.turns
+        """Returns the row of `scales` that belongs to a row of weights, or to each in a tensor of
+        rows."""
+        return rows // (self.encoding.block_rows * self.ways) * self.ways + rows % self.ways
 
     def pack(self, rows: Rows) -> list[NDArray[Any]]:
-        """The parts for some rows that begin a band. Their codes may be narrower than these."""
+        """Packs rows, which must begin a block of scales, into codes, scales and zero points. Codes
+        with fewer bits than this matrix's are widened."""
         encoding = self.encoding
         if not encoding.quantized:
             return [np.asarray(convert(rows, encoding))]
@@ -97,18 +99,19 @@ class Matrix:
         return [pad(rows.codes, 1, _FP8_ALIGNMENT), rows.scales[:: encoding.block_rows]]
 
     def fill(self, packed: list[NDArray[Any]], first: int = 0) -> None:
-        """From the row `first` on, in its turn."""
+        """Copies packed rows to the device, from row `first` on, stepping over any interleaved
+        rows."""
         starts = first, self.band_of(first), first
         for part, array, start in zip(self.parts, packed, starts, strict=False):
             # As bytes, since torch knows neither NumPy's bf16 nor its FP8.
             data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-            target = part.view(torch.uint8)[start :: self.turns][: len(array)]
+            target = part.view(torch.uint8)[start :: self.ways][: len(array)]
             target.copy_(torch.from_numpy(data).view(target.shape))
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """The experts of a layer that this rank has."""
+class MoeWeights:
+    """The experts of an MoE layer that this rank holds."""
 
     gate_up: Matrix
     down: Matrix

@@ -4,9 +4,9 @@ Every sum is in fp32, in an order that the shapes alone decide: there are no ato
 is chosen by timing. So a run repeats.
 """
 
-from finback.runners.torch.kernels.latent import latent_attention, latent_rope_and_cache
 from finback.runners.torch.kernels.matmul import linear
-from finback.runners.torch.kernels.mixture import experts
+from finback.runners.torch.kernels.mla import latent_attention, latent_rope_and_cache
+from finback.runners.torch.kernels.moe import experts
 from finback.runners.torch.kernels.paged_attention import attention
 from finback.runners.torch.kernels.routing import route
 from finback.runners.torch.kernels.rows import embed, norm, rope_and_cache, swiglu

@@ -1,4 +1,4 @@
-"""What the kernels' launches have in common."""
+"""Helpers for launching kernels, and for asking what the GPU supports."""
 
 import os
 from collections.abc import Callable
@@ -11,28 +11,29 @@ import triton.language as tl
 # Fused multiply-adds are Triton's default up to 3.9, which warns that they will not stay so.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
-# Two for each of an H100's 132 multiprocessors. It is the same on every card, as sums are then.
+# Two for each of an H100's 132 SMs. It is the same on every GPU, so the order of sums is too.
 ENOUGH_PROGRAMS = 264
 
 
 class Kernel:
-    """From Hopper on, one starts while the one before it still runs, so it must call `follow`."""
+    """A Triton kernel with programmatic dependent launch (PDL). From Hopper on it starts while the
+    previous kernel still runs, so it must call `pdl_wait`."""
 
     def __init__(self, function: Callable[..., None], unspecialized: tuple[str, ...]) -> None:
         self._jit = triton.jit(function, do_not_specialize=unspecialized)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        return partial(self._jit[grid], launch_pdl=True) if starts_early() else self._jit[grid]
+        return partial(self._jit[grid], launch_pdl=True) if supports_pdl() else self._jit[grid]
 
 
 def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
-    """The integers that it names may change without a new compilation."""
+    """Decorates a Triton kernel. The named integer arguments may change without recompilation."""
     return partial(Kernel, unspecialized=unspecialized)
 
 
 @triton.jit
-def follow():
-    """Waits for the kernel before. Until then, only read, and only weights and the batch."""
+def pdl_wait():
+    """Waits for the previous kernel. Until then, a kernel may only read weights and the batch."""
     if tl.target_info.cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()  # first, so a matmul can fetch across a short kernel
         tl.extra.cuda.gdc_wait()
@@ -40,7 +41,8 @@ def follow():
 
 @cache
 def architecture() -> int | str | None:
-    """NVIDIA's compute capability as in sm_90, or AMD's name. The interpreter has none."""
+    """Returns NVIDIA's compute capability (90 for sm_90), AMD's name, or None in the
+    interpreter."""
     found: int | str | None = getattr(tl.target_info.current_target(), "arch", None)
     return found
 
@@ -49,23 +51,23 @@ def is_amd() -> bool:
     return isinstance(architecture(), str)
 
 
-def starts_early() -> bool:
+def supports_pdl() -> bool:
     return isinstance(found := architecture(), int) and found >= 90
 
 
-def is_roomy() -> bool:
-    """Whether a program may have over 200 kB of shared memory, and not 64 or 99."""
+def has_large_smem() -> bool:
+    """Returns whether a program may have over 200 kB of shared memory, and not just 64 or 99."""
     return architecture() in (90, 100, 103)
 
 
 def stages() -> int:
-    """How many tiles a loop has in flight."""
+    """Returns the number of pipeline stages for a kernel's main loop."""
     return 2 if is_amd() else 3
 
 
 def warps(threads: int) -> int:
-    """For a kernel that needs all the registers it can get. An AMD warp has 64 threads, and past
-    four warps each gets half the registers."""
+    """Returns the warps for a kernel that needs many registers. An AMD warp has 64 threads, and
+    with more than four warps each gets half the registers."""
     return 4 if is_amd() else max(4, threads // 32)
 
 

@@ -1,4 +1,4 @@
-"""Matmuls with weights of any encoding: for one row, for a few, and for a prompt."""
+"""Matmuls with weights of any encoding: GEMV for one row, and tiled GEMM for more."""
 
 from typing import Any
 
@@ -8,14 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.kernels import launch, rounding
-from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, kernel, pdl_wait, power_of_two
 from finback.runners.torch.kernels.rows import silu_times
-from finback.runners.torch.kernels.tiles import described, read_codes, read_runs, read_tile, run_of
+from finback.runners.torch.kernels.tiles import (
+    matrix_args,
+    read_codes,
+    read_runs,
+    read_tile,
+    run_of,
+)
 from finback.runners.torch.weights import Matrix
 
-_MOST_SPLITS = 16
-_IN_FLIGHT = 3_000_000  # bytes that must be on their way at once to keep an H100's memory busy
-_WORTH_WIDENING = 512  # rows, for which the BLAS makes up for a copy of the weights in floats
+_MAX_SPLITS = 16
+_IN_FLIGHT = 3_000_000  # bytes that must be in flight to saturate an H100's memory
+_WORTH_WIDENING = 512  # rows from which dequantising the weights for the BLAS pays
 
 
 def linear(
@@ -41,13 +47,14 @@ def _by_blas(x: Tensor, weights: Tensor, bias: Tensor | None, gated: bool) -> Te
 def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     out = matrix.data.new_empty((len(matrix), matrix.columns), dtype=dtype)
     _widen[cdiv(len(matrix), 8), cdiv(matrix.columns, 512)](
-        out, len(matrix), **described(matrix), HEIGHT=8, COLUMNS=512
+        out, len(matrix), **matrix_args(matrix), HEIGHT=8, COLUMNS=512
     )
     return out
 
 
 def one_row_shape(matrix: Matrix, at_once: int = 1) -> dict[str, int]:
-    """Programs are a few rows high, so that even a small matrix is read by the whole card."""
+    """Returns the GEMV's launch shape. A program takes few rows, so a small matrix fills the GPU
+    too."""
     run, rows = run_of(matrix), len(matrix) * at_once
     if not matrix.encoding.quantized:
         return {"HEIGHT": 4, "RUN": run, "RUNS": 256, "num_warps": 8}
@@ -59,7 +66,9 @@ def one_row_shape(matrix: Matrix, at_once: int = 1) -> dict[str, int]:
 
 def tile_shape(x: Tensor, matrix: Matrix, tokens: int) -> dict[str, int]:
     count = power_of_two(tokens, 16, 128)
-    row_bytes = 256 if count <= 32 or (matrix.encoding.bits == 4 and launch.is_roomy()) else 128
+    row_bytes = (
+        256 if count <= 32 or (matrix.encoding.bits == 4 and launch.has_large_smem()) else 128
+    )
     columns = row_bytes // max(x.itemsize, matrix.data.itemsize)
     if matrix.native:
         columns = rounding.block_for(matrix)
@@ -67,7 +76,8 @@ def tile_shape(x: Tensor, matrix: Matrix, tokens: int) -> dict[str, int]:
 
 
 def tile_inputs(x: Tensor, matrix: Matrix, rows_each: int) -> dict[str, Any]:
-    """The arguments by which `tile_sums` takes its input."""
+    """Returns the kernel arguments that pass the input to `tile_sums`, quantised to FP8 if need
+    be."""
     if not matrix.native:
         return {"x": x, "stride": x.stride(0), "x_scales": None, "TERMS": 1}
     codes, scales = rounding.rounded(x, matrix, rows_each)
@@ -79,22 +89,22 @@ def _launch_one_row(
 ) -> None:
     shape = one_row_shape(matrix)
     _one_row[(cdiv(len(matrix), shape["HEIGHT"]),)](
-        x, bias, out, len(matrix), **described(matrix), **shape, GATED=gated
+        x, bias, out, len(matrix), **matrix_args(matrix), **shape, GATED=gated
     )
 
 
 def _launch_tiles(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, gated: bool) -> None:
-    """Where the tiles are too few to fill the card, the columns are split among several."""
+    """Launches the tiled GEMM, with split-K if the tiles are too few to fill the GPU."""
     shape = tile_shape(x, matrix, len(x))
     grid = cdiv(len(x), shape["COUNT"]), cdiv(len(matrix), shape["HEIGHT"])
     tiles = cdiv(matrix.columns, shape["COLUMNS"])
     wanted = launch.ENOUGH_PROGRAMS * (2 if shape["COUNT"] <= 32 else 1) // (grid[0] * grid[1])
-    span = cdiv(tiles, max(1, min(wanted, tiles // 2, _MOST_SPLITS)))
+    span = cdiv(tiles, max(1, min(wanted, tiles // 2, _MAX_SPLITS)))
     splits = cdiv(tiles, span)
     parts = x.new_empty((splits, len(x), len(matrix)), dtype=torch.float32) if splits > 1 else None
     _tiles[(*grid, splits)](
         len(x), bias, out, parts, span, len(matrix), **tile_inputs(x, matrix, len(x)),
-        **described(matrix), **shape, GATED=gated,
+        **matrix_args(matrix), **shape, GATED=gated,
     )  # fmt: skip
     if parts is not None:
         _finish_parts(parts, bias, out, gated)
@@ -111,14 +121,14 @@ def _finish_parts(parts: Tensor, bias: Tensor | None, out: Tensor, gated: bool) 
 @kernel()
 def _widen(
     out, height, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, tile = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1)
     last = tl.minimum(rows, height - 1)
-    weights = read_tile(data, scales, zeros, width, last, tile, BITS, BLOCK, BAND, TURNS, COLUMNS)
+    weights = read_tile(data, scales, zeros, width, last, tile, BITS, BLOCK, BAND, WAYS, COLUMNS)
     rows, at = rows.to(tl.int64)[:, None], tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    follow()
+    pdl_wait()
     tl.store(out + rows * columns + at, weights, (rows < height) & (at < columns))
 
 
@@ -127,13 +137,13 @@ def _widen(
 @kernel("width")
 def _one_row(
     x, bias, out, height, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     GATED: tl.constexpr, HEIGHT: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
     strip = tl.program_id(0)
     sums = row_sums(
         x, strip, height, data, scales, zeros, width, columns,
-        BITS, BLOCK, BAND, TURNS, HEIGHT, RUN, RUNS,
+        BITS, BLOCK, BAND, WAYS, HEIGHT, RUN, RUNS,
     )  # fmt: skip
     finish(sums, tl.arange(0, 1), 1, strip, bias, out, height, GATED)
 
@@ -141,18 +151,19 @@ def _one_row(
 @triton.jit
 def row_sums(
     x, strip, height, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     HEIGHT: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """A thread takes one run of each row of the strip, so nothing crosses threads until the end."""
+    """GEMV over a strip of rows. Each thread takes a run of each row, and threads sum only at the
+    end."""
     rows = tl.minimum(strip * HEIGHT + tl.arange(0, HEIGHT), height - 1)
     sums = tl.zeros((HEIGHT, RUNS), tl.float32)
     for tile in range(tl.cdiv(columns, RUNS * RUN)):
         at = tile * (RUNS * RUN) + tl.arange(0, RUNS * RUN)
         values, scale = read_runs(
-            data, scales, zeros, width, columns, rows, tile, BITS, BLOCK, BAND, TURNS, RUN, RUNS
+            data, scales, zeros, width, columns, rows, tile, BITS, BLOCK, BAND, WAYS, RUN, RUNS
         )
-        follow()  # the first weights are on their way meanwhile
+        pdl_wait()  # the first weights are on their way meanwhile
         inputs = tl.reshape(tl.load(x + at, at < columns, 0), (1, RUNS, RUN))
         sums += tl.sum(values * inputs.to(tl.float32), 2) * scale
     return tl.sum(sums, 1)[None, :]
@@ -161,18 +172,18 @@ def row_sums(
 @kernel("count", "span")
 def _tiles(
     count, bias, out, parts, span, height, x, stride, x_scales, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     TERMS: tl.constexpr, GATED: tl.constexpr,
     COUNT: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """COUNT tokens by a strip of HEIGHT rows of weights, over `span` tiles of columns."""
-    follow()
+    """GEMM of COUNT tokens by a strip of HEIGHT rows of weights, over `span` tiles of columns."""
+    pdl_wait()
     strip, split = tl.program_id(1), tl.program_id(2)
     tokens = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
     stop = tl.minimum((split + 1) * span, tl.cdiv(columns, COLUMNS))
     sums = tile_sums(
         x, stride, x_scales, tl.minimum(tokens, count - 1), strip, split * span, stop, height,
-        data, scales, zeros, width, columns, BITS, BLOCK, BAND, TURNS, TERMS, HEIGHT, COLUMNS,
+        data, scales, zeros, width, columns, BITS, BLOCK, BAND, WAYS, TERMS, HEIGHT, COLUMNS,
     )  # fmt: skip
     if parts is None:
         finish(sums, tokens, count, strip, bias, out, height, GATED)
@@ -183,11 +194,14 @@ def _tiles(
 @triton.jit
 def tile_sums(
     x, stride, x_scales, tokens, strip, start, stop, height, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     TERMS: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The weights are the left operand, which may stay in registers and leaves the tokens free to
-    be few. Past an edge the last row or token is read again, which keeps masks out of the loop."""
+    """Returns one output tile of a GEMM.
+
+    The weights are the left operand, which may stay in registers and lets the tokens be few. Past
+    an edge the last row or token is read again, which keeps masks out of the loop.
+    """
     x += tokens.to(tl.int64)[:, None] * stride
     rows = tl.minimum(strip * HEIGHT + tl.arange(0, HEIGHT), height - 1)
     sums = tl.zeros((HEIGHT, tokens.shape[0]), tl.float32)
@@ -196,12 +210,12 @@ def tile_sums(
         if x_scales is None:
             inputs = tl.load(x + at, at < columns, 0)
             weights = read_tile(
-                data, scales, zeros, width, rows, tile, BITS, BLOCK, BAND, TURNS, COLUMNS
+                data, scales, zeros, width, rows, tile, BITS, BLOCK, BAND, WAYS, COLUMNS
             )
             sums = tl.dot(weights.to(inputs.dtype), tl.trans(inputs), sums, input_precision="ieee")
         else:
             codes, scale = read_codes(
-                data, scales, width, rows, tile, BITS, BLOCK, BAND, TURNS, COLUMNS
+                data, scales, width, rows, tile, BITS, BLOCK, BAND, WAYS, COLUMNS
             )
             blocks, product = tl.cdiv(columns, COLUMNS), tl.zeros_like(sums)
             for term in tl.static_range(TERMS):
@@ -220,7 +234,7 @@ def _sum_parts(
     parts, splits, count, bias, out, height,
     GATED: tl.constexpr, SPLITS: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
-    follow()
+    pdl_wait()
     token, strip = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split, rows = tl.arange(0, SPLITS)[:, None], strip * HEIGHT + tl.arange(0, HEIGHT)[None, :]
     places = (split * count + token) * height + rows

@@ -1,7 +1,7 @@
-"""Causal attention over the paged cache, of keys and values or of latents.
+"""Causal paged attention, over keys and values (MHA and GQA) or over MLA latents.
 
-A program's queries are some tokens of one sequence, each with all the heads of a group. So the
-group, and a token's drafts, share one read of the cache.
+A program's queries are some tokens of one sequence, each with all the heads of a GQA group. So the
+group, and a token's drafts, share one read of the KV cache.
 """
 
 import math
@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.inputs import Inputs
-from finback.runners.torch.kernels import launch, shares
-from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
-from finback.runners.torch.kernels.shares import FLOOR
+from finback.runners.torch.kernels import launch, split_kv
+from finback.runners.torch.kernels.launch import cdiv, kernel, pdl_wait, power_of_two
 from finback.runners.torch.kernels.small_floats import read_cache
+from finback.runners.torch.kernels.split_kv import FLOOR
 from finback.runners.torch.queries import PAGE, PROMPT_TILE
 
 LOG2_E = math.log2(math.e)
@@ -42,12 +42,12 @@ def attend(
     inputs: Inputs,
     window: int = 0,
     sinks: Tensor | None = None,
-    masses: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> Tensor:
-    """Queries are [row, head, column]. With a `rotary` part, the cache has latents, which are both
-    keys and values. `masses` gets the logarithm of each softmax's denominator."""
+    """Attends with queries of [row, head, column]. With a `rotary` part, the cache holds MLA
+    latents, which are both keys and values. `lse` receives each softmax's log-sum-exp."""
     out, (_, heads, size) = torch.empty_like(q), q.shape
-    kv_heads, turned = (cache.shape[2], 0) if rotary is None else (1, rotary.shape[2])
+    kv_heads, rope_dims = (cache.shape[2], 0) if rotary is None else (1, rotary.shape[2])
     group, columns = heads // kv_heads, power_of_two(size, 16)
     for tiles, longest in ((inputs.streams, inputs.longest), (inputs.prompts, PROMPT_TILE)):
         if not len(tiles):
@@ -55,29 +55,30 @@ def attend(
         shape, enough = tile_shape(longest * group, columns, q.itemsize)
         blocks = cdiv(longest * group, shape["QUERIES"])
         programs, width = max(1, enough // (blocks * kv_heads)), blocks * shape["QUERIES"]
-        part_masses = q.new_empty(2 * programs * kv_heads * width, dtype=torch.float32)
-        parts = part_masses.new_empty((len(part_masses), size))
-        work = parts, part_masses, out, masses, tiles, len(tiles)
+        part_lse = q.new_empty(2 * programs * kv_heads * width, dtype=torch.float32)
+        parts = part_lse.new_empty((len(part_lse), size))
+        work = parts, part_lse, out, lse, tiles, len(tiles)
         common = {"GROUP": group, "SIZE": size, "WINDOW": window, "WIDTH": width}
         common |= {"TILES": power_of_two(len(tiles), 128), "COLUMNS": columns}
         _attend[programs, blocks, kv_heads](
             *work, q, rotary, cache, inputs.pages, sinks, scale * LOG2_E, **common, **shape,
-            ROTARY=turned, TURNED=power_of_two(turned, 16), PAGE=PAGE,
+            ROTARY=rope_dims, ROPE_TILE=power_of_two(rope_dims, 16), PAGE=PAGE,
         )  # fmt: skip
         if programs > 1:
             at_once = 2 if longest == PROMPT_TILE else 16
             queries = power_of_two(longest * group, 1, _MERGED_AT_ONCE // (at_once * columns))
-            most_split = min(programs - 1, len(tiles))
-            shares.merge_parts[most_split, cdiv(longest * group, queries), kv_heads](
+            max_split = min(programs - 1, len(tiles))
+            split_kv.merge_parts[max_split, cdiv(longest * group, queries), kv_heads](
                 *work, programs, **common, KEYS=shape["KEYS"], QUERIES=queries, PARTS=at_once
             )
     return out
 
 
 def tile_shape(queries: int, columns: int, itemsize: int) -> tuple[dict[str, int], int]:
-    """For so many queries that could share a read, and how many programs fill the card."""
-    if (row_bytes := columns * itemsize) > 512:  # a latent
-        most = 64 if row_bytes <= 1024 and (launch.is_roomy() or launch.is_amd()) else 16
+    """Returns the tile shape for `queries` that share a read, and how many programs fill the
+    GPU."""
+    if (row_bytes := columns * itemsize) > 512:  # an MLA latent
+        most = 64 if row_bytes <= 1024 and (launch.has_large_smem() or launch.is_amd()) else 16
         count, keys = power_of_two(queries, 16, most), 32 if row_bytes <= 1024 else 16
         shape = {"QUERIES": count, "KEYS": 16 if launch.is_amd() else keys}
         shape |= {"num_warps": launch.warps(4 * count), "num_stages": launch.stages() - 1}
@@ -90,37 +91,43 @@ def tile_shape(queries: int, columns: int, itemsize: int) -> tuple[dict[str, int
 
 @kernel("count")
 def _attend(
-    parts, part_masses, out, masses, tiles, count, q, rotary, cache, pages, sinks, scale,
+    parts, part_lse, out, lse, tiles, count, q, rotary, cache, pages, sinks, scale,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
     KEYS: tl.constexpr, TILES: tl.constexpr, COLUMNS: tl.constexpr, QUERIES: tl.constexpr,
-    ROTARY: tl.constexpr, TURNED: tl.constexpr, PAGE: tl.constexpr,
+    ROTARY: tl.constexpr, ROPE_TILE: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     program, kv_head, kv_heads = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    starts, ends, span = shares.lay_out(tiles, count, tl.num_programs(0), WINDOW, KEYS, TILES)
+    starts, ends, span = split_kv.lay_out(tiles, count, tl.num_programs(0), WINDOW, KEYS, TILES)
     begun = ends <= program * span
     first_tile, step = tl.sum(begun.to(tl.int32)), program * span - tl.max(tl.where(begun, ends, 0))
     last_tile = tl.sum((starts < tl.minimum((program + 1) * span, tl.max(ends))).to(tl.int32))
     lanes = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
-    columns, turned = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TURNED)[None, :]
-    follow()
+    columns, rope_dims = tl.arange(0, COLUMNS)[None, :], tl.arange(0, ROPE_TILE)[None, :]
+    pdl_wait()
 
     for tile in range(first_tile, last_tile):
-        row, rows, table, position, length = shares.fields(tiles, tile)
-        lowest = shares.first_seen(position, WINDOW)
+        row, rows, table, position, length = split_kv.fields(tiles, tile)
+        lowest = split_kv.first_seen(position, WINDOW)
         start = (lowest // KEYS + step) * KEYS
         stop = tl.minimum(start + span * KEYS, length)
         if start < stop and tl.program_id(1) * QUERIES < rows * GROUP:
-            heads, real = shares.heads_of(row, kv_head, lanes, GROUP), lanes < rows * GROUP
+            heads, real = split_kv.heads_of(row, kv_head, lanes, GROUP), lanes < rows * GROUP
             own = (position + lanes // GROUP)[:, None]
             wide = tl.load(q + heads[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0)
             if ROTARY:
-                within = real[:, None] & (turned < ROTARY)
-                rest = tl.load(rotary + heads[:, None] * ROTARY + turned, within, 0)
-            peak, mass = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+                within = real[:, None] & (rope_dims < ROTARY)
+                rest = tl.load(rotary + heads[:, None] * ROTARY + rope_dims, within, 0)
+            row_max, row_sum = (
+                tl.full((QUERIES,), FLOOR, tl.float32),
+                tl.zeros((QUERIES,), tl.float32),
+            )
             sums = tl.zeros((QUERIES, COLUMNS), tl.float32)
             if sinks is not None:  # counted by the program that starts the tile
                 sink = tl.load(sinks + kv_head * GROUP + lanes % GROUP) * _LOG2_E
-                peak, mass = tl.where(step == 0, sink, peak), tl.where(step == 0, 1, mass)
+                row_max, row_sum = (
+                    tl.where(step == 0, sink, row_max),
+                    tl.where(step == 0, 1, row_sum),
+                )
 
             for first in range(start, stop, KEYS):
                 at = first + tl.arange(0, KEYS)
@@ -134,8 +141,11 @@ def _attend(
                 keys = read_cache(places + columns, within_size, wide.dtype)
                 scores = tl.dot(wide, tl.trans(keys), input_precision="ieee")
                 if ROTARY:
-                    within_rest = written[:, None] & (turned < ROTARY)
-                    values, keys = keys, read_cache(places + SIZE + turned, within_rest, wide.dtype)
+                    within_rest = written[:, None] & (rope_dims < ROTARY)
+                    values, keys = (
+                        keys,
+                        read_cache(places + SIZE + rope_dims, within_rest, wide.dtype),
+                    )
                     scores = tl.dot(rest, tl.trans(keys), scores, input_precision="ieee")
                 else:
                     places += kv_heads * (PAGE * SIZE)
@@ -143,12 +153,14 @@ def _attend(
                 seen = at[None, :] <= tl.minimum(own, length - 1)
                 if WINDOW:
                     seen &= at[None, :] > own - WINDOW
-                peak, mass, sums = shares.take_in(scores * scale, seen, values, peak, mass, sums)
+                row_max, row_sum, sums = split_kv.online_softmax_update(
+                    scores * scale, seen, values, row_max, row_sum, sums
+                )
 
             if step == 0 and stop == length:
-                shares.write_found(peak, mass, sums, out, masses, heads, real, SIZE)
+                split_kv.store_output(row_max, row_sum, sums, out, lse, heads, real, SIZE)
             else:
-                part = shares.part_of(program, step == 0, kv_head, lanes, WIDTH)
-                shares.write_found(peak, mass, sums, parts, part_masses, part, real, SIZE)
+                part = split_kv.part_of(program, step == 0, kv_head, lanes, WIDTH)
+                split_kv.store_output(row_max, row_sum, sums, parts, part_lse, part, real, SIZE)
         span -= tl.cdiv(stop - start, KEYS)
         step = 0

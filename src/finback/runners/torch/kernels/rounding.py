@@ -1,7 +1,7 @@
-"""Rounding a matmul's input to FP8, so that the matrix units can take the weights as they are.
+"""Quantises a matmul's input to FP8, so that the matrix units can take FP8 or MXFP4 weights.
 
-Each row has a scale for each tile of columns, as DeepSeek trained R1. With few rows the units have
-time to spare, so what the rounding leaves goes through them too, and next to nothing is lost.
+Each row has a scale for each tile of columns, as DeepSeek trained R1. Small batches leave the units
+idle, so they also multiply the FP8 rounding residual, and lose almost nothing.
 """
 
 import torch
@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.quant.small_floats import Fp8
-from finback.runners.torch.kernels.launch import cdiv, follow, kernel
+from finback.runners.torch.kernels.launch import cdiv, kernel, pdl_wait
 from finback.runners.torch.kernels.small_floats import from_e4m3, to_e4m3
 from finback.runners.torch.weights import Matrix
 
-FEW_ROWS = 64  # for each matrix
+FEW_ROWS = 64  # up to this many rows for a matrix, the residual is multiplied too
 _AT_ONCE = 1024  # columns
 
 
@@ -22,7 +22,8 @@ def block_for(matrix: Matrix) -> int:
 
 
 def rounded(x: Tensor, matrix: Matrix, rows_each: int) -> tuple[Tensor, Tensor]:
-    """Codes as [row, term, column], and scales as [row, block]."""
+    """Returns FP8 codes as [row, term, column] and scales as [row, block]. Term 1 is the
+    residual."""
     block, terms = block_for(matrix), 2 if rows_each <= FEW_ROWS else 1
     blocks = cdiv(x.shape[1], block)
     kind = matrix.data.dtype if matrix.encoding.bits == 8 else torch.float8_e4m3fn
@@ -40,7 +41,7 @@ def _round(
     x, stride, columns, codes, scales, count,
     TERMS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    follow()
+    pdl_wait()
     row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     at = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * stride + at, at < columns, 0).to(tl.float32)

@@ -1,11 +1,11 @@
-"""Choosing each row's experts."""
+"""MoE routing: grouped top-k over each row's router scores."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from finback.graph.ops import Routing
-from finback.runners.torch.kernels.launch import follow, kernel, power_of_two
+from finback.runners.torch.kernels.launch import kernel, pdl_wait, power_of_two
 
 
 def route(
@@ -29,13 +29,13 @@ def _route(
     NORMALIZE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RANKS: tl.constexpr,
     SOFTMAX: tl.constexpr,
 ):  # fmt: skip
-    """One row, with its experts laid out as [group, member]."""
+    """Routes one row, with its experts laid out as [group, member]."""
     NONE: tl.constexpr = GROUPS * SIZE
     row = tl.program_id(0).to(tl.int64)
     groups, members = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
     real = (groups[:, None] < GROUPS) & (members < SIZE)
     experts = tl.where(real, groups[:, None] * SIZE + members, NONE)
-    follow()
+    pdl_wait()
     logits = tl.load(scores + row * (GROUPS * SIZE) + experts, real, 0)
     if SOFTMAX:
         powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, float("-inf")))), 0)
@@ -45,12 +45,12 @@ def _route(
     # The choice becomes an address, so even a row of NaN must name distinct experts.
     biased = tl.where(gates >= 0, gates, 0) + tl.load(bias + experts, real, float("-inf"))
 
-    merits = tl.max(biased, 1)
+    group_scores = tl.max(biased, 1)
     if SIZE > 1:
-        best = tl.min(tl.where(biased == merits[:, None], experts, NONE), 1)
-        merits += tl.max(tl.where(experts == best[:, None], float("-inf"), biased), 1)
-    level = (merits[None, :] == merits[:, None]) & (groups[None, :] < groups[:, None])
-    ahead = tl.sum(((merits[None, :] > merits[:, None]) | level).to(tl.int32), 1)
+        best = tl.min(tl.where(biased == group_scores[:, None], experts, NONE), 1)
+        group_scores += tl.max(tl.where(experts == best[:, None], float("-inf"), biased), 1)
+    level = (group_scores[None, :] == group_scores[:, None]) & (groups[None, :] < groups[:, None])
+    ahead = tl.sum(((group_scores[None, :] > group_scores[:, None]) | level).to(tl.int32), 1)
     biased = tl.where(ahead[:, None] < KEPT, biased, float("-inf"))
 
     ranks = tl.arange(0, RANKS)

@@ -1,4 +1,4 @@
-"""The kernels in which no row needs another."""
+"""Row-wise kernels: embedding, RMS norm, SwiGLU, and RoPE with the KV cache write."""
 
 import torch
 import triton
@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.runners.torch.inputs import Inputs
-from finback.runners.torch.kernels.launch import cdiv, follow, kernel, power_of_two
+from finback.runners.torch.kernels.launch import cdiv, kernel, pdl_wait, power_of_two
 from finback.runners.torch.kernels.small_floats import write_cache
-from finback.runners.torch.kernels.tiles import described, read_tile
+from finback.runners.torch.kernels.tiles import matrix_args, read_tile
 from finback.runners.torch.queries import PAGE
 from finback.runners.torch.weights import Matrix
 
@@ -18,21 +18,21 @@ _COLUMNS = 1024  # of a row, for each program
 def embed(table: Matrix, inputs: Inputs) -> Tensor:
     out = inputs.tokens.new_empty((len(inputs.tokens), table.columns), dtype=torch.float32)
     grid = len(out), cdiv(table.columns, _COLUMNS)
-    _embed[grid](inputs.tokens, inputs.sampled, out, **described(table), COLUMNS=_COLUMNS)
+    _embed[grid](inputs.tokens, inputs.sampled, out, **matrix_args(table), COLUMNS=_COLUMNS)
     return out
 
 
 @kernel()
 def _embed(
     tokens, sampled, out, data, scales, zeros, width, columns,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    follow()
+    pdl_wait()
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(tokens + row + tl.arange(0, 1))
     token = tl.maximum(tl.load(sampled + (-1 - token), token < 0, token), 0)
-    values = read_tile(data, scales, zeros, width, token, tile, BITS, BLOCK, BAND, TURNS, COLUMNS)
+    values = read_tile(data, scales, zeros, width, token, tile, BITS, BLOCK, BAND, WAYS, COLUMNS)
     at = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + row * columns + at, values.to(tl.float32), at < columns)
 
@@ -56,7 +56,7 @@ def _norm(
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     at, real = tl.program_id(1) * size + within, within < size
     gains = tl.load(weight + within, real, 0)
-    follow()
+    pdl_wait()
     values = tl.load(x + row * stride + at, real, 0).to(tl.float32)
     if branch is not None:
         values += tl.load(branch + row * branch_stride + at, real, 0).to(tl.float32)
@@ -77,7 +77,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def _swiglu(
     gate, gate_stride, gate_step, up, up_stride, up_step, out, width, COLUMNS: tl.constexpr
 ):
-    follow()
+    pdl_wait()
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     gates = tl.load(gate + row * gate_stride + at * gate_step, at < width, 0).to(tl.float32)
     ups = tl.load(up + row * up_stride + at * up_step, at < width, 0).to(tl.float32)
@@ -109,19 +109,20 @@ def _rope_and_cache(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     PAGE: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """One row's key and value head, and the group of query heads that shares them."""
+    """Applies RoPE to one row's KV head and its group of query heads, and caches the key and
+    value."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pairs, heads = tl.arange(0, PAIRS)[None, :], tl.arange(0, HEADS)[:, None]
     real, grouped = pairs < SIZE // 2, (pairs < SIZE // 2) & (heads < GROUP)
     slot = tl.load(slots + row).to(tl.int64)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, pairs < HALF, 0)
     cos, sin, gap = tl.cos(angles) * gain, tl.sin(angles) * gain, HALF
-    if 2 * HALF < SIZE:  # the columns without rope are paired too, and turned by nothing
-        turns = pairs < HALF
-        cos, gap = tl.where(turns, cos, 1), tl.where(turns, HALF, SIZE // 2 - HALF)
-        pairs = tl.where(turns, pairs, pairs + HALF)
+    if 2 * HALF < SIZE:  # the columns without RoPE are paired too, with an angle of 0
+        rotates = pairs < HALF
+        cos, gap = tl.where(rotates, cos, 1), tl.where(rotates, HALF, SIZE // 2 - HALF)
+        pairs = tl.where(rotates, pairs, pairs + HALF)
     own, query = kv_head * SIZE + pairs, (kv_head * GROUP + heads) * SIZE + pairs
-    follow()
+    pdl_wait()
     q1, q2 = halves(q + row * q_stride + query, gap, grouped)
     k1, k2 = halves(k + row * k_stride + own, gap, real)
     v1, v2 = halves(v + row * v_stride + own, gap, real)

@@ -1,7 +1,7 @@
-"""Widening e4m3 and e2m1 codes, and the reads and writes of a cache that may hold e4m3.
+"""Converts FP8 (e4m3) and FP4 (e2m1) codes, and reads and writes a KV cache that may be FP8.
 
-A code's bits, moved to their places in an fp16, make a float that is a fixed power of two too
-small. That holds for subnormal codes too, and needs nothing of the card.
+Moving a code's bits to their places in an fp16 gives its value times a fixed power of two. That
+holds for subnormal codes too, and needs no hardware support.
 """
 
 import triton
@@ -10,7 +10,8 @@ import triton.language as tl
 
 @triton.jit
 def from_e4m3(codes):
-    """In fp32: by the card's own conversion, unless the codes come as plain bytes."""
+    """Converts e4m3 to fp32: with the GPU's own conversion, unless the codes come as plain
+    bytes."""
     if codes.dtype == tl.uint8:
         halves = (codes.to(tl.int32) << 24 >> 17 & 0xBF80).to(tl.uint16)
         values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8
@@ -21,20 +22,20 @@ def from_e4m3(codes):
 
 @triton.jit
 def from_e2m1(words):
-    """The code in the top four bits of each int32, in fp32, and 2**14 times too small."""
+    """Converts the e2m1 code in the top four bits of each int32 to fp32, divided by 2**14."""
     return (words >> 19 & 0x8E00).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def from_e8m0(exponents):
-    """The scales for what `from_e2m1` gives."""
+    """Converts MXFP4's exponents to scales, times the 2**14 that `from_e2m1` leaves out."""
     return (tl.minimum(exponents.to(tl.int32) + 14, 255) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def to_e4m3(values):
-    """The nearest e4m3fn codes, ties to even, clamped, and with 0 for -0. It is done by hand, as
-    cards differ in their e4m3 and in what they do past its range."""
+    """Returns the nearest e4m3fn codes, with ties to even, saturation, and 0 for -0. It uses bit
+    operations, since GPUs differ in their e4m3 and in what they do past its range."""
     size = tl.minimum(tl.abs(values), 448.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (127 - 7 << 3)

@@ -1,10 +1,10 @@
-"""Reading part of a matrix. This is all that the kernels know of encodings.
+"""Reads and dequantises part of a weight matrix. No other kernel code knows about encodings.
 
-There are two ways, as the compiler keeps weights out of shared memory only if they are read in the
-order in which they are used: by words for one row, and by bytes for the matrix units.
+There are two readers, since the compiler keeps weights out of shared memory only if they are read
+in the order in which they are used: by words for GEMV, and by bytes for the matrix units.
 
-Converting integers is slow. So both leave a code among the low bits of a float, and give that the
-exponent which makes it a power of two plus the code. Integers are known by their fp16 scales.
+Converting integers to floats is slow. So both put a code in the low bits of a float whose exponent
+makes it a power of two plus the code. Integer weights are recognised by fp16 scales.
 """
 
 from typing import Any
@@ -19,12 +19,13 @@ _WHOLE_ROW = 1 << 20  # a block that no row outgrows
 
 
 def run_of(matrix: Matrix) -> int:
-    """The columns that a thread reads at once: a word of eight codes, or 16 bytes of floats."""
+    """Returns how many columns a thread reads at once: a word of eight codes, or 16 bytes of
+    floats."""
     return min(8, 128 // matrix.encoding.bits)
 
 
-def described(matrix: Matrix) -> dict[str, Any]:
-    """The arguments by which a kernel takes a matrix."""
+def matrix_args(matrix: Matrix) -> dict[str, Any]:
+    """Returns the kernel arguments that describe a matrix."""
     return {
         "data": matrix.data,
         "scales": matrix.scales,
@@ -34,23 +35,24 @@ def described(matrix: Matrix) -> dict[str, Any]:
         "BITS": matrix.encoding.bits,
         "BLOCK": matrix.encoding.block or _WHOLE_ROW,
         "BAND": matrix.encoding.block_rows,
-        "TURNS": matrix.turns if matrix.encoding.block_rows > 1 else 1,
+        "WAYS": matrix.ways if matrix.encoding.block_rows > 1 else 1,
     }
 
 
 @triton.jit
 def read_runs(
     data, scales, zeros, width, columns, rows, tile,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """The `tile`th RUNS of some rows, as [row, run, column] in fp32, and each run's scale."""
+    """Reads one tile of RUNS runs of some rows. Returns [row, run, column] in fp32, and the
+    scales."""
     if scales is None:
         values = read_tile(data, None, None, columns, rows, tile, BITS, BLOCK, 1, 1, RUNS * RUN)
         values, scale = tl.reshape(values.to(tl.float32), (rows.shape[0], RUNS, RUN)), 1.0
     else:
         WORD: tl.constexpr = tl.int32 if RUN * BITS == 32 else tl.int64
-        bands, rows = _bands(rows, BAND, TURNS), rows.to(tl.int64)[:, None]
+        bands, rows = _bands(rows, BAND, WAYS), rows.to(tl.int64)[:, None]
         at, words = tile * RUNS + tl.arange(0, RUNS)[None, :], width // (RUN * BITS // 8)
         word = tl.load(data.to(tl.pointer_type(WORD)) + rows * words + at, at < words, 0)
         blocks = bands * tl.cdiv(words, BLOCK // RUN) + at // (BLOCK // RUN)
@@ -74,10 +76,11 @@ def read_runs(
 @triton.jit
 def read_tile(
     data, scales, zeros, width, rows, tile,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The `tile`th COLUMNS of some rows: floats as they are stored, and codes scaled in fp32."""
+    """Reads one tile of COLUMNS columns of some rows: floats as stored, or codes dequantised to
+    fp32."""
     PER_ITEM: tl.constexpr = 2 if BITS == 4 else 1
     at = tile * (COLUMNS // PER_ITEM) + tl.arange(0, COLUMNS // PER_ITEM)[None, :]
     weights = tl.load(data + rows.to(tl.int64)[:, None] * width + at, at < width, 0.0)
@@ -85,7 +88,7 @@ def read_tile(
         SHARING: tl.constexpr = BLOCK if BLOCK < COLUMNS else COLUMNS
         count = tl.cdiv(width * PER_ITEM, BLOCK)
         blocks = tile * COLUMNS // BLOCK + tl.arange(0, COLUMNS // SHARING)[None, :]
-        own = _bands(rows, BAND, TURNS) * count + blocks
+        own = _bands(rows, BAND, WAYS) * count + blocks
         scale, zero = _of_blocks(scales, zeros, own, blocks < count, BITS)
         if scales.dtype.element_ty == tl.float16:
             codes = weights.to(tl.int32)
@@ -106,29 +109,29 @@ def read_tile(
 @triton.jit
 def read_codes(
     data, scales, width, rows, tile,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, TURNS: tl.constexpr,
+    BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The `tile`th COLUMNS of some rows as they are stored, and the scales of their blocks."""
+    """Reads one tile of COLUMNS columns of some rows as stored, with the scales of their blocks."""
     PER_ITEM: tl.constexpr = 2 if BITS == 4 else 1
     at = tile * (COLUMNS // PER_ITEM) + tl.arange(0, COLUMNS // PER_ITEM)[None, :]
     codes = tl.load(data + rows.to(tl.int64)[:, None] * width + at, at < width, 0.0)
     count = tl.cdiv(width * PER_ITEM, BLOCK)
     blocks = tile * COLUMNS // BLOCK + tl.arange(0, (COLUMNS + BLOCK - 1) // BLOCK)[None, :]
-    return codes, tl.load(scales + _bands(rows, BAND, TURNS) * count + blocks, blocks < count, 0)
+    return codes, tl.load(scales + _bands(rows, BAND, WAYS) * count + blocks, blocks < count, 0)
 
 
 @triton.jit
-def _bands(rows, BAND: tl.constexpr, TURNS: tl.constexpr):
-    """`Matrix.band_of`, as a column."""
+def _bands(rows, BAND: tl.constexpr, WAYS: tl.constexpr):
+    """Returns each row's row of scales, as `Matrix.band_of` does, in a column vector."""
     if BAND > 1:
-        rows = rows // (BAND * TURNS) * TURNS + rows % TURNS
+        rows = rows // (BAND * WAYS) * WAYS + rows % WAYS
     return rows.to(tl.int64)[:, None]
 
 
 @triton.jit
 def _of_blocks(scales, zeros, blocks, real, BITS: tl.constexpr):
-    """Their scales, and their zero points with an axis for the columns."""
+    """Returns the scales of some blocks, and their zero points with an axis for the columns."""
     if zeros is None:
         zero = 2.0 ** (BITS - 1)
     else:

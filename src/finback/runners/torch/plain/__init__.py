@@ -1,8 +1,8 @@
-"""Each operation in plain torch: what a CPU runs, and what defines the kernel of the same name."""
+"""Each operation in plain PyTorch. A CPU runs these, and they are the kernels' reference."""
 
-from finback.runners.torch.plain.latent import latent_attention, latent_rope_and_cache
 from finback.runners.torch.plain.matmul import linear
-from finback.runners.torch.plain.mixture import experts, route
+from finback.runners.torch.plain.mla import latent_attention, latent_rope_and_cache
+from finback.runners.torch.plain.moe import experts, route
 from finback.runners.torch.plain.paged_attention import attention, rope_and_cache
 from finback.runners.torch.plain.rows import embed, norm, swiglu
 from finback.runners.torch.plain.sampling import NOT_FINITE, NOTHING_ALLOWED, sample

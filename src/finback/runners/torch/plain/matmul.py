@@ -13,7 +13,8 @@ _DECODED_AT_ONCE = 1 << 22  # weights
 def linear(
     x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
 ) -> Tensor:
-    """With `gated`, the matrix has a gate's rows and an up's in turns, and this is their SwiGLU."""
+    """Multiplies x by a matrix. With `gated`, its rows alternate gate and up, and SwiGLU is
+    applied."""
     if matrix.data.dtype == x.dtype == dtype:
         y = x @ matrix.data.T
     else:

@@ -15,10 +15,13 @@ _E4M3 = torch.float8_e4m3fn
 def rope_and_cache(
     q: Tensor, k: Tensor, v: Tensor, frequencies: Tensor, gain: float, cache: Tensor, inputs: Inputs
 ) -> Tensor:
-    """Returns the turned queries. The cache is [page, keys or values, head, position, column]."""
+    """Applies RoPE, caches the keys and values, and returns the rotated queries.
+
+    The cache is [page, keys or values, head, position, column].
+    """
     q, k, v = (x.unflatten(1, (-1, cache.shape[-1])) for x in (q, k, v))
-    write(cache, torch.stack([turned(k, frequencies, gain, inputs), v], 1), inputs)
-    return turned(q, frequencies, gain, inputs).flatten(1).to(q.dtype)
+    write(cache, torch.stack([apply_rope(k, frequencies, gain, inputs), v], 1), inputs)
+    return apply_rope(q, frequencies, gain, inputs).flatten(1).to(q.dtype)
 
 
 def attention(
@@ -29,7 +32,7 @@ def attention(
     window: int = 0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Rows of padding get no defined result."""
+    """Computes attention for every tile of the batch. The result of a padding row is undefined."""
     out, heads = torch.zeros_like(q), (cache.shape[2], -1, cache.shape[-1])
     sinks = None if sinks is None else sinks.view(cache.shape[2], -1, 1, 1)
     for rows, (keys, values), hidden in tiles(cache, inputs, window):
@@ -39,8 +42,8 @@ def attention(
     return out
 
 
-def turned(x: Tensor, frequencies: Tensor, gain: float, inputs: Inputs) -> Tensor:
-    """Rope on [row, head, column], in fp32. Of n frequencies, the ith turns columns i and i + n."""
+def apply_rope(x: Tensor, frequencies: Tensor, gain: float, inputs: Inputs) -> Tensor:
+    """Applies RoPE to [row, head, column] in fp32. Frequency i of n rotates columns i and i + n."""
     angles, pairs = (inputs.positions[:, None] * frequencies)[:, None], len(frequencies)
     cos, sin = angles.cos() * gain, angles.sin() * gain
     first, second, rest = x.tensor_split([pairs, 2 * pairs], -1)
@@ -48,7 +51,8 @@ def turned(x: Tensor, frequencies: Tensor, gain: float, inputs: Inputs) -> Tenso
 
 
 def write(cache: Tensor, entries: Tensor, inputs: Inputs) -> None:
-    """Each row's entries, into pages whose last two axes are position and column."""
+    """Writes each row's entries to its slot, in pages whose last two axes are position and
+    column."""
     if cache.itemsize == 1:
         most = torch.finfo(_E4M3).max
         codes = entries.clamp(-most, most).to(_E4M3).view(torch.uint8)
@@ -59,8 +63,8 @@ def write(cache: Tensor, entries: Tensor, inputs: Inputs) -> None:
 
 
 def tiles(cache: Tensor, inputs: Inputs, window: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """The rows of each, the cache that they read as one page in fp32, and which of its positions
-    each row does not see."""
+    """Yields, for each query tile: its rows, the cache that it reads as one fp32 page, and a mask
+    of the positions that each row must not see."""
     for row, rows, table, position, _ in torch.cat([inputs.streams, inputs.prompts]).tolist():
         if rows:
             start = max(0, position + 1 - window) if window else 0

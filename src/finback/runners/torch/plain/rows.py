@@ -1,4 +1,4 @@
-"""The operations in which no row needs another."""
+"""Row-wise operations: embedding, RMS norm and SwiGLU."""
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ from finback.runners.torch.weights import Matrix
 
 
 def embed(table: Matrix, inputs: Inputs) -> Tensor:
-    """In fp32, as the residual stream is throughout."""
+    """Returns the tokens' embeddings in fp32, which is the type of the residual stream."""
     return decode(table, inputs.known_tokens())
 
 
 def norm(
     x: Tensor, branch: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """x + branch, and its RMS norm over each run of as many columns as the weight has."""
+    """Returns x + branch, and its RMS norm over each group of len(weight) columns."""
     total = x if branch is None else x.float() + branch
     runs = total.float().unflatten(1, (-1, len(weight)))
     return total, functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(1).to(dtype)

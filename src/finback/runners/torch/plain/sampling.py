@@ -1,4 +1,4 @@
-"""Drawing a token from each row."""
+"""Samples a token from each row of scores."""
 
 import math
 
@@ -10,7 +10,7 @@ NOT_FINITE, NOTHING_ALLOWED = -1, -2  # what `sample` gives in place of a token
 
 
 def sample(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: Tensor) -> None:
-    """Gumbel-max over the scores that top-p and min-p leave. The logits are only checked.
+    """Samples by Gumbel-max within top-p and min-p. The logits are only checked for being finite.
 
     A row of settings is a temperature, a top-p and a min-p; `keys` seed each row's noise.
     """
@@ -25,8 +25,8 @@ def sample(logits: Tensor, scores: Tensor, settings: Tensor, keys: Tensor, out: 
             ranked = weights.sort(descending=True).values
             reached = ranked.double().cumsum(0)
             allowed &= weights >= ranked[(reached[:-1] < top_p * reached[-1]).sum()]
-        paces = scaled + gumbel(keys[row], len(scaled))
-        tokens[row] = paces.masked_fill(~allowed, -math.inf).argmax()
+        perturbed = scaled + gumbel(keys[row], len(scaled))
+        tokens[row] = perturbed.masked_fill(~allowed, -math.inf).argmax()
     tokens[scores.amax(1) == -math.inf] = NOTHING_ALLOWED
     tokens[~logits.isfinite().all(1)] = NOT_FINITE
     out.copy_(tokens)

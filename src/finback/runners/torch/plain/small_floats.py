@@ -1,4 +1,4 @@
-"""Rounding activations to FP8 and MXFP4, in blocks along each row, with no table to send."""
+"""Quantises activations to FP8 and MXFP4 in blocks along each row, without lookup tables."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _MOST = torch.finfo(torch.float8_e4m3fn).max
 
 
 def to_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """e4m3 codes, and a scale for each block."""
+    """Returns e4m3 codes, and a scale for each block."""
     blocks = _blocks(x, block)
     scales = blocks.abs().amax(2).clamp(min=1e-12) / _MOST
     codes = (blocks / scales[..., None]).clamp(-_MOST, _MOST).flatten(1).to(torch.float8_e4m3fn)
@@ -21,7 +21,8 @@ def from_fp8(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def to_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Two e2m1 codes to a byte, and an exponent for each block. The scale is Quark's."""
+    """Returns e2m1 codes, two to a byte, and an exponent for each block, chosen as AMD's Quark
+    does."""
     blocks = _blocks(x, _FP4_BLOCK)
     exponents = ((blocks.abs().amax(2).view(torch.int32) + (1 << 21) >> 23) - 2).clamp(1, 254)
     size = blocks.abs() / torch.exp2(exponents - 127.0)[..., None]

@@ -1,4 +1,4 @@
-"""Reading part of a matrix."""
+"""Dequantises weights."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from finback.runners.torch.weights import Matrix
 
 
 def decode(matrix: Matrix, rows: slice | Tensor = slice(None)) -> Tensor:
-    """The weights in fp32."""
+    """Returns some rows of a matrix in fp32."""
     if matrix.scales is None:
         return matrix.data[rows].float()
     encoding, place = matrix.encoding, matrix.data.device

@@ -1,4 +1,4 @@
-#include "../guesser.h"
+#include "../ngram_proposer.h"
 
 #include "bindings/bindings.h"
 
@@ -21,27 +21,29 @@ const Others& checked(const Others& others) {
 
 }  // namespace
 
-void bind_guesser(nb::module_& m) {
-  m.attr("GUESSER_SHAPE") = std::tuple(kCandidates, kFeatures, kHidden);
+void bind_ngram_proposer(nb::module_& m) {
+  m.attr("NGRAM_NETWORK_SHAPE") = std::tuple(kCandidates, kFeatures, kHidden);
 
   nb::class_<History>(m, "History")
       .def(nb::init<>())
       .def("__len__", [](const History& self) { return self.end() - History::kMargin; })
       .def("extend", extend, "tokens"_a, "kinds"_a);
 
-  nb::class_<Guesser>(m, "Guesser")
-      .def("__init__", [](Guesser* self, Vector network,
-                          int prompt_length) { new (self) Guesser(span(network), prompt_length); })
-      .def_prop_ro("text", &Guesser::text)
+  nb::class_<NgramProposer>(m, "NgramProposer")
+      .def("__init__",
+           [](NgramProposer* self, Vector network, int prompt_length) {
+             new (self) NgramProposer(span(network), prompt_length);
+           })
+      .def_prop_ro("text", &NgramProposer::text)
       .def("propose",
-           [](Guesser& self, const Others& others, const std::vector<float>& floors, float trust,
-              bool branches) {
+           [](NgramProposer& self, const Others& others, const std::vector<float>& break_even,
+              float trust, bool branches) {
              std::vector<std::tuple<float, int32_t, int>> drafts;
-             for (const Draft& d : self.propose(checked(others), floors, trust, branches))
-               drafts.emplace_back(d.chance, d.token, d.parent);
+             for (const Draft& d : self.propose(checked(others), break_even, trust, branches))
+               drafts.emplace_back(d.probability, d.token, d.parent);
              return drafts;
            })
-      .def("describe", [](Guesser& self, const Others& others, Array<int32_t, 1> tokens,
+      .def("describe", [](NgramProposer& self, const Others& others, Array<int32_t, 1> tokens,
                           Array<float, 2> features) {
         require(tokens.size() == kCandidates && features.size() == kCandidates * kFeatures,
                 "the arrays have another size");

@@ -13,7 +13,7 @@ from finback import LLM, _core
 from finback.engine.speculation.ngram import NETWORK
 from finback.loading.drafting import exchanges, kinds
 
-CANDIDATES, FEATURES, HIDDEN = _core.GUESSER_SHAPE
+CANDIDATES, FEATURES, HIDDEN = _core.NGRAM_NETWORK_SHAPE
 _BATCH, _EPOCHS = 128, 6
 
 
@@ -32,12 +32,12 @@ def examples(model: str) -> tuple[torch.Tensor, ...]:
     candidates = np.empty((len(tokens), CANDIDATES), np.int32)
     features, row = np.zeros((*candidates.shape, FEATURES), np.float32), 0
     for index, question in enumerate(questions):
-        others, guesser = _core.History(), _core.Guesser(untrained, len(question))
+        others, proposer = _core.History(), _core.NgramProposer(untrained, len(question))
         others.extend(np.concatenate(replies[:index] + replies[index + 1 :]), kind)
-        guesser.text.extend(question, kind)
+        proposer.text.extend(question, kind)
         for _ in replies[index]:
-            guesser.describe([others], candidates[row], features[row])
-            guesser.text.extend(tokens[row : row + 1], kind)
+            proposer.describe([others], candidates[row], features[row])
+            proposer.text.extend(tokens[row : row + 1], kind)
             row += 1
     hits = candidates == tokens[:, None]
     right = np.where(hits.any(1), hits.argmax(1), CANDIDATES)

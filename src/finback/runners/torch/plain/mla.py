@@ -1,4 +1,4 @@
-"""Latent attention, absorbed: one head of keys, whose first columns are also the values."""
+"""Absorbed multi-head latent attention (MLA): one KV head, whose keys begin with its values."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from finback.graph.ops import Latent, LatentAttention
 from finback.runners.torch.inputs import Inputs
-from finback.runners.torch.plain.paged_attention import attend, tiles, turned, write
+from finback.runners.torch.plain.paged_attention import apply_rope, attend, tiles, write
 
 
 def latent_rope_and_cache(
@@ -18,15 +18,15 @@ def latent_rope_and_cache(
     cache: Tensor,
     inputs: Inputs,
 ) -> Tensor:
-    """Returns `q`, the queries' rotary parts as [row, head, column], turned.
+    """Caches each row's latent, and returns the queries' rotary parts `q` with RoPE applied.
 
-    The cache is [page, position, the normalised latent | the turned key].
+    `q` is [row, head, column]. The cache is [page, position, normalised latent | rotated key].
     """
 
     def rope(x: Tensor) -> Tensor:
         if node.latent.interleaved:  # queries and keys are reordered alike, so no score changes
             x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
-        return turned(x, frequencies, node.rope.gain, inputs)
+        return apply_rope(x, frequencies, node.rope.gain, inputs)
 
     rank = node.latent.rank
     latent = functional.rms_norm(kv[:, :rank].float(), (rank,), weight, node.epsilon)
@@ -37,9 +37,10 @@ def latent_rope_and_cache(
 def latent_attention(
     q: Tensor, rotary: Tensor, up: Tensor, cache: Tensor, latent: Latent, inputs: Inputs
 ) -> Tensor:
-    """The two parts of the queries are [row, head, column], and `up` is [head, key | value, rank].
+    """Computes MLA. `q` and `rotary` are [row, head, column], and `up` is [head, key | value,
+    rank].
 
-    Each head's query goes into the latents' space, and what it finds comes back out.
+    Each head's query is projected into the latent space, and its result is projected back.
     """
     keys, values = up.split([latent.nope_dim, latent.value_dim], 1)
     absorbed = by_head(q, keys)
@@ -51,7 +52,8 @@ def latent_attention(
 
 
 def by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[row, head, in] times [head, in, out]. The BLAS takes the strides, so nothing is copied."""
+    """Multiplies [row, head, in] by [head, in, out]. The BLAS takes strides, so nothing is
+    copied."""
     out = x.new_empty((*x.shape[:2], matrices.shape[2]))
     torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
     return out

@@ -1,4 +1,4 @@
-"""Made-up batches, by which a runner checks its kernels and measures its memory."""
+"""Dummy batches, with which a runner checks its kernels and profiles its memory at start-up."""
 
 from itertools import accumulate
 
@@ -8,7 +8,7 @@ from finback.runners.base import Batch, SamplerInput, Sampling
 from finback.runners.torch.queries import PAGE
 from finback.runners.torch.sampler import ROWS_AT_ONCE
 
-MOST_PAGES = 1024  # in the tables of one of the varied batches
+MAX_PAGES = 1024  # in the tables of one of the varied batches
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, logit_bias=((0, 1),), logprobs=1)
 
 
@@ -19,14 +19,14 @@ def sampler_inputs(batch: Batch) -> list[SamplerInput]:
 
 
 def largest(vocabulary: int, rows: int) -> Batch:
-    """One prompt, with as many logits as are ever held at once."""
+    """Returns the batch that takes the most memory: one prefill, with the most logits held at
+    once."""
     pages = list(range(-(-rows // PAGE)))
     return _batch(vocabulary, [(0, rows, pages)], list(range(min(rows, ROWS_AT_ONCE))))
 
 
 def varied(vocabulary: int, max_rows: int, max_sequences: int, longest: int) -> list[Batch]:
-    """A prompt in two steps, and then streams that go on from parts of it: a pass for each kind
-    of tile."""
+    """Returns batches that cover every kind of tile: a prefill in two chunks, and then decoding."""
     first, second = min(max_rows, 520), min(max_rows, 100)
     pages = list(range(-(-(first + second) // PAGE)))
     steps = [[(0, first, pages)], [(first, second, pages)]]
@@ -43,7 +43,7 @@ def varied(vocabulary: int, max_rows: int, max_sequences: int, longest: int) -> 
 def _batch(
     vocabulary: int, sequences: list[tuple[int, int, list[int]]], wanted: list[int]
 ) -> Batch:
-    """A sequence is its first position, its rows and its pages."""
+    """Builds a batch of random tokens. Each sequence is (first position, rows, pages)."""
     starts, counts, tables = zip(*sequences, strict=True)
     spans = zip(starts, counts, strict=True)
     return Batch(

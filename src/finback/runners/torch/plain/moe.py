@@ -1,4 +1,4 @@
-"""Routed experts."""
+"""MoE routing and routed experts."""
 
 import math
 
@@ -8,21 +8,21 @@ from torch import Tensor
 from finback.graph.ops import Routing
 from finback.runners.torch.plain.matmul import linear
 from finback.runners.torch.plain.rows import swiglu
-from finback.runners.torch.weights import Mixture
+from finback.runners.torch.weights import MoeWeights
 
 
 def route(
     scores: Tensor, bias: Tensor, routing: Routing, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each row's experts, best first, and their weights. A row of padding has only expert -1."""
+    """Returns each row's experts, best first, and their weights. A padding row gets expert -1."""
 
     def ranked(x: Tensor) -> Tensor:
         return x.argsort(dim=1, descending=True, stable=True)  # of equals, the lowest first
 
     gates = scores.softmax(1) if routing.softmax else scores.sigmoid()
     groups = (gates.nan_to_num(0) + bias).unflatten(1, (routing.groups, -1))
-    merits = groups.topk(min(2, groups.shape[2])).values.sum(2)
-    closed = ranked(merits)[:, routing.kept_groups :, None].expand(-1, -1, groups.shape[2])
+    group_scores = groups.topk(min(2, groups.shape[2])).values.sum(2)
+    closed = ranked(group_scores)[:, routing.kept_groups :, None].expand(-1, -1, groups.shape[2])
     chosen = ranked(groups.scatter(1, closed, -math.inf).flatten(1))[:, : routing.chosen]
     weights = gates.gather(1, chosen)
     if routing.normalize:
@@ -32,15 +32,15 @@ def route(
 
 
 def experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, shared: Tensor | None
+    x: Tensor, chosen: Tensor, weights: Tensor, moe: MoeWeights, shared: Tensor | None
 ) -> Tensor:
-    """`shared`, plus the weighted outputs of each row's experts."""
+    """Returns the weighted sum of each row's experts, plus the shared expert's output."""
     total = torch.zeros_like(x, dtype=torch.float32) + (0 if shared is None else shared)
     for expert in chosen[chosen >= 0].unique().tolist():
         rows, ranks = (chosen == expert).nonzero(as_tuple=True)
-        first, second = (None if each is None else each[expert] for each in mixture.biases)
-        both = linear(x[rows], mixture.gate_up.of_expert(expert), first, x.dtype)
-        hidden = swiglu(both[:, 0::2], both[:, 1::2], mixture.clamp)
-        y = linear(hidden, mixture.down.of_expert(expert), second, x.dtype)
+        first, second = (None if each is None else each[expert] for each in moe.biases)
+        both = linear(x[rows], moe.gate_up.of_expert(expert), first, x.dtype)
+        hidden = swiglu(both[:, 0::2], both[:, 1::2], moe.clamp)
+        y = linear(hidden, moe.down.of_expert(expert), second, x.dtype)
         total[rows] += y * weights[rows, ranks, None]
     return total.to(x.dtype)
