@@ -29,7 +29,7 @@ class ClosedError(FinbackError):
 
 
 def first_problem(errors: Sequence[Mapping[str, Any]]) -> tuple[tuple[str | int, ...], str]:
-    """From pydantic's errors: the path of the first bad field, and what it "should be"."""
+    """Returns the path of the first bad field in pydantic's errors, and what is wrong with it."""
     # Of the types that a field may have, the one that matched furthest says most.
     own = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
     best = max(own, key=lambda error: (len(error["loc"]), not error["type"].endswith("_type")))

@@ -1,4 +1,4 @@
-"""What this process may use of the machine: cores, memory, instruction sets and a GPU."""
+"""Detects the cores, memory, instruction sets and GPU that this process may use."""
 
 import ctypes
 import os
@@ -22,12 +22,12 @@ _GPU_DRIVERS = ("dev/nvidiactl", "dev/kfd", "dev/dxg")  # NVIDIA's, AMD's, and t
 
 
 def has_core() -> bool:
-    """Whether the C++ core is built. In a plain checkout it is not, and only torch can run."""
+    """Returns whether the C++ core is built. Without it, only the torch runner works."""
     return util.find_spec("finback._core") is not None
 
 
 def gpu(root: Path = ROOT) -> Literal["cuda", "rocm"] | None:
-    """The kind that torch can use. Importing it takes seconds, so a driver is looked for first."""
+    """Returns the kind of GPU that torch can use, looking for a driver before that slow import."""
     driver = any((root / name).exists() for name in _GPU_DRIVERS) or shutil.which("nvidia-smi")
     if not driver or os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not util.find_spec("torch"):
         return None
@@ -58,7 +58,7 @@ def instruction_set() -> str:
 
 
 def default_threads(root: Path = ROOT) -> int:
-    """The fast physical cores that affinity allows, within the container's quota."""
+    """Counts the fast physical cores that CPU affinity and the container's quota allow."""
     quotas = [int(quota) for quota in _cpu_quotas(root)]
     return max(1, min([_fast_cores(root, allowed_cpus()), *quotas]))
 
@@ -71,7 +71,7 @@ def allowed_cpus() -> set[int]:
 
 
 def numa_nodes(root: Path = ROOT) -> dict[int, set[int]]:
-    """Those that have allowed CPUs, with these. Only Linux tells."""
+    """Returns the allowed CPUs of each NUMA node. The result is empty except on Linux."""
     folders, allowed = sorted(root.glob("sys/devices/system/node/node[0-9]*")), allowed_cpus()
     nodes = {int(f.name[4:]): _cpu_list(_read(f / "cpulist")) & allowed for f in folders}
     return {node: cpus for node, cpus in nodes.items() if cpus}
@@ -97,7 +97,7 @@ def available_memory(root: Path = ROOT) -> int:
 
 
 def peak_memory() -> int:
-    """The most that this process has had resident, mapped weights included."""
+    """Returns this process's peak resident memory in bytes, mapped weights included."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     # getrusage would also count the parent's memory at the time of the fork.
@@ -109,7 +109,7 @@ def peak_memory() -> int:
 
 
 def release_free_memory() -> None:
-    """glibc holds on to what parsing a tokenizer and packing freed, some 100 MB, unless asked."""
+    """Makes glibc return freed memory to the system: about 100 MB after loading a model."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -132,7 +132,7 @@ def _fast_cores(root: Path, cpus: set[int]) -> int:
 
 
 def _apple_cores() -> int:
-    """All but the efficiency cores: an M5 Pro has two levels, and both are fast."""
+    """Counts an Apple CPU's cores other than efficiency cores. An M5 Pro has two fast kinds."""
     levels = (f"hw.perflevel{level}" for level in range(int(_sysctl("hw.nperflevels") or 0)))
     fast = (level for level in levels if _sysctl(f"{level}.name") != "Efficiency")
     return sum(int(_sysctl(f"{level}.physicalcpu") or 0) for level in fast)
@@ -147,7 +147,7 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of all above it, in version 1 or 2."""
+    """Yields the folders of this process's cgroup and its ancestors, in cgroup v1 or v2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

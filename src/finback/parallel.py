@@ -1,4 +1,4 @@
-"""Running a stream of jobs on threads, in bounded memory."""
+"""Runs a stream of jobs on threads, in bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ _MOST_THREADS = 16  # a disk keeps up with no more, and each holds a slab
 def ordered_map(
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int
 ) -> Iterator[Result]:
-    """Like `Executor.map`, but it runs only a few jobs ahead of the reader."""
+    """Works like `Executor.map`, but runs only a few jobs ahead of the reader."""
     threads = min(threads, _MOST_THREADS)
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as executor:

@@ -1,4 +1,4 @@
-"""Progress of long work, on stderr."""
+"""Shows the progress of long work on stderr."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ listener: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("liste
 
 @contextmanager
 def track(description: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the amount just done. A terminal gets a bar, a log one line."""
+    """Shows a progress bar, or one line in a log, and yields a function that advances it."""
     if listen := listener.get():
         yield lambda done: listen(description, done, total)
         return

@@ -1,4 +1,4 @@
-"""What only the Windows API can tell or do."""
+"""Calls the Windows API, for CPU cores and virtual memory."""
 
 import ctypes
 import struct
@@ -18,7 +18,7 @@ if sys.platform == "win32":
 
 
 def fast_cores() -> int:
-    """The physical cores of the fastest class, or 0 on another system."""
+    """Counts the physical cores of the fastest class on Windows, and returns 0 elsewhere."""
     if not _KERNEL:
         return 0
     ask, size = _KERNEL.GetLogicalProcessorInformationEx, ctypes.c_ulong(0)
@@ -28,7 +28,7 @@ def fast_cores() -> int:
 
 
 def count_fastest(records: bytes) -> int:
-    """Each core's record begins with its kind, its size, flags and its efficiency class."""
+    """Counts the cores of the highest efficiency class in Windows' processor records."""
     classes, start = [], 0
     while start < len(records):
         _, size, _, efficiency = struct.unpack_from("<IIBB", records, start)
@@ -38,7 +38,7 @@ def count_fastest(records: bytes) -> int:
 
 
 def reserve(size: int) -> "ctypes.Array[ctypes.c_ubyte]":
-    """Addresses, none of which may be touched before `commit`. They are freed with the array."""
+    """Reserves address space, which `commit` must make usable. It is freed with the array."""
     if not (address := _KERNEL.VirtualAlloc(None, size, _RESERVE, _READ_AND_WRITE)):
         raise OSError("there is not enough address space")
     array = (ctypes.c_ubyte * size).from_address(address)

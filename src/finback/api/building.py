@@ -1,4 +1,4 @@
-"""`build`: from a model to an ONNX Runtime GenAI folder."""
+"""Builds an ONNX Runtime GenAI folder from a model."""
 
 import logging
 import os
@@ -110,7 +110,7 @@ def _graph(checkpoint: Checkpoint, options: ModelOptions, layers: int | None) ->
 
 
 def _with_exceptions(graph: Graph, options: BuildOptions) -> Graph:
-    """Applies nodes_to_exclude, which go by the stock builder's names, and quantize_embedding."""
+    """Applies the options nodes_to_exclude, in GenAI's node names, and quantize_embedding."""
     excluded = {name.rsplit("/MatMul", 1)[0] for name in options.nodes_to_exclude or ()}
 
     def names(node: Linear) -> set[str]:
@@ -150,7 +150,7 @@ def _text_settings(model: Model) -> settings.TextSettings:
 
 
 def _unused_token(model: Model, eos: list[int]) -> int:
-    """GenAI takes a prompt to end at its first pad, so the usual choice, EOS, would cut chats."""
+    """Picks a pad token other than EOS, since GenAI ends a prompt at its first pad token."""
     tokenizer, last = model.tokenizer, model.config.vocab_size - 1
     if last >= tokenizer.size:
         return last

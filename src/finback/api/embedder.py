@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tokenizers
@@ -22,8 +22,10 @@ from finback.loading.prepare import open_for
 from finback.options import LoadOptions
 from finback.quant.encoding import Floats
 from finback.runners.base import Sampling
-from finback.runners.onnxruntime.encoder import Encoder
 from finback.tokenizer.tokenizer import Tokenizer, valid_text
+
+if TYPE_CHECKING:
+    from finback.runners.onnxruntime.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,8 @@ class Embedder:
         """Loads the weights, and returns the engine if the model runs on one."""
         pooling = self._pooling
         if pooling.encoder and pooling.kind:
+            from finback.runners.onnxruntime.encoder import Encoder
+
             self._encoder = Encoder(pooling.encoder, pooling.kind, self.plan.threads)
         else:
             self._engine, _ = load(self.planned, self._checked_tokenizer)

@@ -1,4 +1,4 @@
-"""Telling whether stored answers came from the model as it is now."""
+"""Identifies a model and its settings, so that stored answers can be matched to them."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ _FILES = ("*.safetensors", "*.onnx*", "*config.json", "tokenizer.json", "tiktoke
 
 
 def identity(model: Model) -> str:
-    """A hash of its files, its template and how it is run. It needs no weights to be fetched."""
+    """Hashes a model's files, chat template and load options, without fetching its weights."""
     options = model.options
     chosen = {name: value for name, value in options.given().items() if name in _OPTIONS}
     cache = getattr(options, "eight_bit_cache", None)
@@ -35,7 +35,7 @@ def identity(model: Model) -> str:
 
 
 def _files(model: Model) -> str:
-    """A Hub model's commit, or the sizes and times of a folder's files."""
+    """Returns a Hub model's commit, or the sizes and times of a local model's files."""
     origin = Path(model.checkpoint.tokenizer.origin)
     if model.checkpoint.format == "gguf" and "snapshots" not in origin.parts:
         generation = model.checkpoint.generation  # which Ollama keeps apart from the file

@@ -1,4 +1,4 @@
-"""The models on this machine: listing, fetching and removing them."""
+"""Lists, downloads and removes the models on this machine."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,7 +34,7 @@ class LocalModel:
 
 
 def list_models() -> list[LocalModel]:
-    """Every short name, and every other model that is on this machine."""
+    """Lists every short name, and every other model that is on this machine."""
     found: dict[str, LocalModel] = {}
     needs: dict[int, int] = {}  # the 671B's graph is slow to build, and has two names
     for name, entry in CATALOG.items():
@@ -79,7 +79,7 @@ def pull_model(model: str, revision: str | None) -> str:
 
 
 def remove_model(model: str, *, packed_only: bool) -> int:
-    """Returns the bytes freed."""
+    """Removes a model's packed copies and its download, and returns the bytes freed."""
     try:
         place = resolve(model)
     except InputError:  # a folder may be gone and still have its copies

@@ -1,4 +1,4 @@
-"""A reply's events, for a caller who waits on a thread."""
+"""The `Stream` class, which gives a reply to a Python caller piece by piece."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from finback.generation.reply import Reply
 
 
 class Stream:
-    """A reply's deltas as they come. Leaving it, or dropping it, cancels the rest."""
+    """Iterates over a reply's deltas. Closing or dropping the stream cancels the reply."""
 
     def __init__(self, generation: Generation, cancel: Callable[[Request], None]) -> None:
         self._generation, self._cancel = generation, cancel
@@ -43,11 +43,11 @@ class Stream:
         return self._reply
 
     def answer_now(self) -> None:
-        """Closes the thought within a step, so that the model answers. From any thread."""
+        """Ends the thinking at the next step, so that the model answers. Thread-safe."""
         self._generation.answer_now()
 
     def cancel(self) -> None:
-        """Ends the reply within a step. What it has said so far remains its result."""
+        """Stops the reply at the next step. The text so far remains its result."""
         for request in self._generation.requests:
             self._cancel(request)
 

@@ -1,4 +1,4 @@
-"""Speed, load and estimates."""
+"""Measures speed, runs load tests, and estimates what hardware can do."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, as the measuring tools reach it."""
+"""A client for an OpenAI-compatible server, used by the load tests and evaluations."""
 
 import json
 import os
@@ -26,7 +26,7 @@ class RequestError(FinbackError):
 
 
 class Endpoint:
-    """Takes a server's root, its /v1, or the whole URL of a route, as lm_eval wants it."""
+    """A server's address, given as its root, its /v1, or the whole URL of a route."""
 
     def __init__(self, base_url: str, api_key: str | None, timeout: float) -> None:
         self._base = _checked(base_url).rstrip("/")
@@ -47,7 +47,7 @@ class Endpoint:
         await self._session.close()
 
     def url(self, route: str) -> str:
-        """Where a route that the user named is: under the base URL, but with /v1 only once."""
+        """Returns the URL of a route under the base URL, without repeating /v1."""
         route = "/" + route.lstrip("/")
         return (self.root if route.startswith("/v1/") else self._base) + route
 
@@ -55,7 +55,7 @@ class Endpoint:
     async def request(
         self, url: str, body: Any = None, timeout: float | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A POST if there is a body. All that goes wrong, in reading too, is a RequestError."""
+        """Sends a GET, or a POST if there is a body. Every failure raises a RequestError."""
         seconds, method = timeout or self._timeout, "GET" if body is None else "POST"
         try:
             async with self._session.request(
@@ -74,11 +74,11 @@ class Endpoint:
             return parse_reply(await response.read())
 
     async def ask(self, route: str, body: Any = None) -> Any:
-        """A quick route at the server's root."""
+        """Calls a route at the server's root, such as /tokenize, and returns its JSON."""
         return await self.json(self.root + route, body, _QUICK)
 
     async def only_model(self) -> str:
-        """The served name, for a user who gave none."""
+        """Asks the server for its model's name, for a user who gave none."""
         try:
             names = [str(model["id"]) for model in (await self.ask("/v1/models"))["data"]]
         except RequestError as error:
@@ -92,7 +92,7 @@ class Endpoint:
         return names[0]
 
     def explain(self, error: RequestError) -> FinbackError:
-        """A failure that ends the command, with the next step."""
+        """Turns a failed request into an error that tells the user what to do."""
         if error.status in (401, 403):
             return InputError(f"{self.root}: {error} Give --api-key.")
         if error.status in (400, 404, 405, 413, 422):
@@ -101,7 +101,7 @@ class Endpoint:
 
 
 def parse_reply(data: bytes) -> dict[str, Any]:
-    """A whole reply, or one event of a stream."""
+    """Parses the JSON of a whole reply, or of one event of a stream."""
     try:
         reply = json.loads(data)
     except (ValueError, RecursionError):
@@ -132,13 +132,13 @@ def _text(data: bytes) -> str:
 
 
 def _short(text: str) -> str:
-    """One printable line that ends in a full stop."""
+    """Shortens a server's message to one printable line that ends in a full stop."""
     line = "".join(filter(str.isprintable, " ".join(text.split())))
     return line[:300].rstrip(".") + "."
 
 
 def _inherited_key(url: str) -> str:
-    """OPENAI_API_KEY goes only where OpenAI's own client would send it."""
+    """Returns OPENAI_API_KEY, but only for a URL to which OpenAI's own client would send it."""
     home = urlsplit(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
     return os.environ.get("OPENAI_API_KEY", "") if urlsplit(url)[:2] == home[:2] else ""
 

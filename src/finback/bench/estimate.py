@@ -1,4 +1,4 @@
-"""Whether a model fits some hardware, and how fast its memory would let it be."""
+"""Estimates whether a model fits some hardware, and the speed that its bandwidth allows."""
 
 import os
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A plan, as `finback plan` prints it. Bytes are those of one device."""
+    """The figures that `finback plan` prints. Sizes are in bytes for one device."""
 
     model: str
     precision: str
@@ -46,7 +46,7 @@ class Estimate:
 def plan_for(
     model: str | os.PathLike[str], options: LoadOptions, sheet: Sheet | None
 ) -> tuple[Plan, str, float]:
-    """The plan that loading would make of this config, the hardware's name, and its bandwidth."""
+    """Plans a model from its config, and returns the plan, the hardware's name and bandwidth."""
     if sheet is None:
         if (hardware := detect(replace(options, ray_address=None))).no_gpu or options.device in (
             "dml",

@@ -1,4 +1,4 @@
-"""Machines that `finback plan` knows, by their makers' data sheets."""
+"""The memory and bandwidth of the machines that `finback plan` knows, from their data sheets."""
 
 from typing import NamedTuple
 
@@ -62,7 +62,7 @@ _MAKERS = ("nvidia", "geforce", "amd", "radeon", "instinct", "apple")
 
 
 def sheet_for(name: str | None, gigabytes: float | None, bandwidth: float | None) -> Sheet | None:
-    """None stands for this machine. The numbers replace those of the named hardware."""
+    """Returns the named hardware with any given numbers in place, or None for this machine."""
     if name is None:
         if gigabytes is None and bandwidth is None:
             return None

@@ -1,4 +1,4 @@
-"""Tokens per second on this machine, through the same calls that a user makes."""
+"""Measures tokens per second on this machine, through the same calls that a user makes."""
 
 import statistics
 import time
@@ -19,7 +19,7 @@ _PROBE_BYTES = 1 << 30  # well past any CPU's caches
 
 @dataclass(frozen=True)
 class Row:
-    """One kind of work, in tokens per second."""
+    """The measured speed of one workload, in tokens per second."""
 
     work: str
     median: float
@@ -56,7 +56,7 @@ class Workloads:
         return (length - reply.usage.cached_tokens) / reply.timings.total_time
 
     def decode(self, depth: int, count: int) -> float:
-        """All depths share one context, so the cache holds what was computed of it before."""
+        """Times decoding at a context depth. All depths share one prompt, whose prefill is cached."""
         self._context += self._tokens(max(0, depth + 1 - len(self._context)))
         # A last token of its own, or the drafter would know the reply from the time before.
         prompt = self._context[: max(depth - 1, 0)] + self._tokens(1)
@@ -64,7 +64,7 @@ class Workloads:
         return reply.timings.tokens_per_second or 0.0
 
     def streams(self, streams: int, count: int, prompt: int = 1) -> float:
-        """The time counts their prompts too."""
+        """Times concurrent streams, including their prefill."""
         prompts = [self._tokens(prompt) for _ in range(streams)]
         start = time.perf_counter()
         self._llm.generate(prompts, _exactly(count))
@@ -133,7 +133,7 @@ def plan_bandwidth(plan: Plan) -> float:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Bytes per second at which these threads read memory, at best, with nothing to compute."""
+    """Measures the highest memory bandwidth that these threads reach, in bytes per second."""
     from finback import _core
     from finback.runners.native.tuning import tuned_patterns
 

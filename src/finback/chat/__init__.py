@@ -1,1 +1,1 @@
-"""From messages and tools to a prompt, through the model's own template."""
+"""Builds a prompt from messages and tools, through the model's own chat template."""

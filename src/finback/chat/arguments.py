@@ -1,4 +1,4 @@
-"""A grammar for a function's arguments, in which an object's keys may come in any order.
+"""Builds the grammar of a tool call's arguments, in which keys may come in any order.
 
 llguidance holds keys to the schema's order, so a model that writes a later optional key first can
 no longer write an earlier one. Here objects, and what leads to them, get rules of their own, and
@@ -21,7 +21,7 @@ _KEY = r'/"[^"\\\x00-\x1f]*"/'
 
 class ArgumentRules:
     def __init__(self, *, compact: bool = False) -> None:
-        """With `compact`, the space after a comma or a colon may be left out."""
+        """Starts with no rules. With `compact`, the space after a comma or a colon is optional."""
         self.lines: list[str] = []
         self._compact = compact
         self._comma, self._colon = ("/, ?/", "/: ?/") if compact else ('", "', '": "')
@@ -35,8 +35,10 @@ class ArgumentRules:
         return self.rule(self.begin(parameters))
 
     def begin(self, parameters: Schema | None) -> Schema:
-        """Returns the schema that references lead into from now on. A function has no use for
-        arguments that it does not list."""
+        """Starts a new function, and returns its schema with unlisted arguments forbidden.
+
+        Later `$ref`s are resolved within that schema.
+        """
         parameters = parameters or {"properties": {}}
         closed = {"additionalProperties": False} if "properties" in parameters else {}
         self._root, self._references = {"type": "object", **closed, **parameters}, {}
@@ -49,7 +51,7 @@ class ArgumentRules:
             raise InputError("The schema of a tool is nested too deeply. Simplify it.") from None
 
     def lexeme(self, pattern: str, but: Collection[str]) -> str:
-        """What matches the pattern and none of the others."""
+        """Defines a terminal that matches `pattern` but nothing in `but`, and returns its name."""
         name = self._name().upper()
         self.lines.append(f"{name}: {pattern}" + f" & ~({' | '.join(but)})" * bool(but))
         return name
@@ -61,8 +63,11 @@ class ArgumentRules:
         other: str | None,
         separator: str = "",
     ) -> str:
-        """Each of the members at most once, and the `other` any number of times. Too many to keep
-        count of stay in order, which takes no `separator`."""
+        """Defines a rule that takes each member at most once, in any order, and returns its name.
+
+        The rule `other` may come any number of times. Beyond 63 members, the order is fixed and
+        there is no `separator`.
+        """
         if len(members) > _MOST_KEYS or not (members or other):
             each = (f"({rule}){'' if key in required else '?'}" for key, rule in members.items())
             return self._define(" ".join(each) + (f" ({other})*" if other else ' ""'))

@@ -1,4 +1,4 @@
-"""What a chat template can express, found by rendering short chats with it."""
+"""Finds out what a chat template supports, by rendering short test chats with it."""
 
 import json
 import re
@@ -32,7 +32,7 @@ class Calls(NamedTuple):
 
 
 class Conventions:
-    """Each is found when it is first needed."""
+    """The features of one chat template. Each is probed when it is first needed."""
 
     def __init__(self, template: Template, tokenizer: Tokenizer, format: ChatFormat) -> None:
         self._tokenizer, self._format = tokenizer, format
@@ -56,13 +56,13 @@ class Conventions:
 
     @cached_property
     def takes_repeats(self) -> bool:
-        """Two turns of one speaker in a row."""
+        """Whether the template accepts two consecutive turns of the same role."""
         in_order = self._in_order(_QUESTION, _NEXT)
         return in_order and self._is_jinja and self._format.takes_repeats
 
     @cached_property
     def lists_tools(self) -> bool:
-        """And asks for calls in a markup that can be parsed."""
+        """Whether the template lists the tools, and asks for calls in a markup that can be parsed."""
         listed = self._render(_QUESTION, tools=[{"type": "function", "function": _TOOL}])
         if "probe_listed" not in listed:
             return False
@@ -71,7 +71,7 @@ class Conventions:
 
     @cached_property
     def calls(self) -> Calls | None:
-        """None if Finback must write calls as text."""
+        """How the template writes tool calls, or None if Finback must write them as text."""
         return self._written if self.markup.template_writes_calls else None
 
     @cached_property
@@ -89,7 +89,7 @@ class Conventions:
 
     @cached_property
     def is_trained(self) -> bool:
-        """Whether the model's files vouch for the markup. If not, its tags may be untrained."""
+        """Whether the model's files show that it was trained on the markup of its tool calls."""
         return bool(self._written) or self.lists_tools or self.markup is not DEFAULT_FORMAT.calls
 
     @cached_property
@@ -99,7 +99,7 @@ class Conventions:
 
     @cached_property
     def asks_for_thought(self) -> bool:
-        """Whether a plain prompt opens a thought or speaks of one, or a switch can close it."""
+        """Whether the template opens or mentions a thought, or has a switch to turn it off."""
         prompts = self._render(_QUESTION), self._render(_QUESTION, enable_thinking=False)
         return any(tag in "".join(prompts) for tag in (self._format.think, self._format.end_think))
 
@@ -117,7 +117,7 @@ class Conventions:
         return None
 
     def always_writes(self, system: str) -> bool:
-        """Whether it writes this system prompt by itself, so that giving it would repeat it."""
+        """Returns whether the template already writes this system prompt by itself."""
         given = self._render({"role": "system", "content": system}, _QUESTION)
         return system.strip() in self._render(_QUESTION) and given.count(system.strip()) > 1
 
@@ -136,7 +136,7 @@ class Conventions:
         return self._render(_QUESTION, calling, *[_RESULT] * count, _ANSWER, _NEXT)
 
     def _around_calls(self, count: int, as_text: bool) -> tuple[str, str, str | None, str] | None:
-        """The fields of a `CallMarkup`, from what the template writes in place of an answer."""
+        """Renders `count` tool calls, and returns the text around them as `CallMarkup` fields."""
         arguments, text = json.dumps(_ARGUMENTS), self._with_calls(count, as_text)
         header = self._render(_QUESTION, _ANSWER, _NEXT).partition(_ANSWER["content"])[0]
         tags = map(re.escape, (self._format.think, self._format.end_think))
@@ -152,7 +152,7 @@ class Conventions:
         return pieces[0], pieces[1], pieces[2] if count > 1 else None, pieces[-1]
 
     def _is_parsable(self, markup: CallMarkup) -> bool:
-        """A reply must show where a call begins, and be decoded with none of its markers hidden."""
+        """Returns whether calls in this markup can be found in a decoded reply."""
         markers = any_of(self._tokenizer.markers).findall(markup.first + markup.middle)
         hidden, ids = self._format.hidden(self._tokenizer), self._tokenizer.marker_ids
         if not markup.middle or any(ids[marker] in hidden for marker in markers):
@@ -164,7 +164,7 @@ class Conventions:
         return bool(re.search(pattern, self._render(*turns), re.DOTALL))
 
     def _render(self, *turns: Turn, **variables: Any) -> str:
-        """Empty if the template refuses."""
+        """Renders a test chat, and returns an empty string if the template rejects it."""
         try:
             return self._template.render(turns, **variables)
         except InputError:

@@ -1,4 +1,4 @@
-"""Keeping a marker that someone typed from becoming the model's own token."""
+"""Stops text that looks like a special token from being tokenized as one."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from finback.tokenizer.tokenizer import TYPED, Tokenizer, any_of, valid_text
 
 
 class Escaper:
-    """Puts TYPED inside markers, which the tokenizer then spells in ordinary tokens."""
+    """Marks special tokens that a user typed with TYPED, so they are tokenized as plain text."""
 
     def __init__(self, tokenizer: Tokenizer, format: ChatFormat) -> None:
         # A tag that is made of markers is escaped by escaping each of those.
@@ -29,14 +29,14 @@ class Escaper:
         return self._tool_tags.sub(_escaped, text)
 
     def data(self, value: Any, what: str) -> Any:
-        """All the strings of a JSON value."""
+        """Escapes every string in a JSON value. `what` names the value in errors."""
         try:
             return json.loads(self.text(valid_text(json.dumps(value, ensure_ascii=False), what)))
         except (TypeError, RecursionError) as error:
             raise InputError(f"{what} must be plain JSON: {error}.") from None
 
     def rendered(self, prompt: str) -> str:
-        """A template that prints data in Python's notation writes TYPED out, as six characters."""
+        """Restores each TYPED mark that a template has printed as a Python escape sequence."""
         return self._quoted.sub(TYPED, prompt)
 
     @staticmethod

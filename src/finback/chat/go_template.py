@@ -115,7 +115,7 @@ def to_jinja(source: str, bos: str = "") -> str:
 
 
 def _pieces(source: str) -> Iterator[tuple[str, str]]:
-    """Each text, with the action that follows it."""
+    """Splits a Go template into pairs of literal text and the action that follows it."""
     end = 0
     for found in _ACTION.finditer(source):
         action = found[2].strip()
@@ -153,7 +153,7 @@ class _Block:
 
 
 class _Translator:
-    """A method that meets something unknown raises LookupError, TypeError or ValueError."""
+    """Translates Go template actions. Unknown syntax raises LookupError, TypeError or ValueError."""
 
     def __init__(self) -> None:
         self.blocks, self._count = [_Block("root", "", {"$": "root"})], 0

@@ -1,4 +1,4 @@
-"""A chat as text, through its template.
+"""Renders a chat as text, through its template.
 
 The template gets messages and tools as transformers would pass them. What it has no place for is
 written into a turn's text, so that none of it is lost.
@@ -53,8 +53,11 @@ class ChatWriter:
     def _turns(
         self, messages: Sequence[Message], instructions: str, *, inline_thoughts: bool
     ) -> list[Turn]:
-        """`instructions` are added to the system prompt. With `inline_thoughts`, a finished
-        thought in an assistant's content stays there, for the template to keep or drop."""
+        """Converts messages to the template's turns, adding `instructions` to the system prompt.
+
+        With `inline_thoughts`, a finished thought stays in the assistant's content, for the
+        template to keep or drop.
+        """
         escaped = [self._escaped(message, inline_thoughts) for message in messages]
         written = list(self._with_tools_written(escaped, inline_thoughts))
         return [self._turn(message) for message in self._arranged(written, instructions)]
@@ -102,7 +105,7 @@ class ChatWriter:
                 yield message
 
     def _escaped_tags(self, text: str) -> str:
-        """Tags that the model may never have been trained on are spelt in ordinary tokens."""
+        """Escapes tool call tags as plain text, unless the model was trained on their tokens."""
         return text if self.conventions.is_trained else self.escaper.tool_tags(text)
 
     def _as_text(self, results: Sequence[Message]) -> Message:
@@ -111,7 +114,10 @@ class ChatWriter:
         return Message("tool" if markup.turn_markers else "user", text)
 
     def _arranged(self, messages: list[Message], instructions: str) -> list[Message]:
-        """A late system message keeps its place, so that the turns before it stay cached."""
+        """Merges and relabels messages to suit what the template accepts.
+
+        A late system message keeps its place, so that the turns before it stay in the prefix cache.
+        """
         opening = list(takewhile(lambda message: message.role == "system", messages))
         rest = messages[len(opening) :]
         opening += [Message("system", instructions)] if instructions else []
@@ -151,7 +157,7 @@ class ChatWriter:
 
 
 def _joined(messages: Sequence[Message]) -> list[Message]:
-    """Turns of one speaker in a row become one. Each result stays a message of its own."""
+    """Merges consecutive messages of the same role. Tool results stay separate."""
     joined: list[Message] = []
     for role, each in groupby(messages, key=lambda message: message.role):
         run = list(each)

@@ -1,4 +1,4 @@
-"""What Finback adds to a question, so that the model knows what form its answer must have."""
+"""Adds an instruction to a question, so that the model knows what form its answer must have."""
 
 import json
 from dataclasses import replace

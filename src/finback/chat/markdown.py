@@ -1,4 +1,4 @@
-"""Markdown as models write it. What may not be markup is left as it stands."""
+"""A Markdown parser for what models write, which leaves doubtful markup as plain text."""
 
 import re
 from itertools import pairwise
@@ -43,7 +43,7 @@ def plugin(parser: MarkdownIt) -> None:
 
 
 def as_source(text: str, like: Token) -> list[Token]:
-    """A paragraph in place of the block that `like` opens."""
+    """Returns tokens for a plain paragraph of `text`, to replace the block that `like` opens."""
     return [
         Token("paragraph_open", "p", 1, map=like.map, level=like.level, block=True),
         Token("inline", "", 0, level=like.level + 1, children=[Token("text", "", 0, content=text)]),
@@ -52,12 +52,12 @@ def as_source(text: str, like: Token) -> list[Token]:
 
 
 def _quote(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """Not ">= 5", nor Python's ">>> "."""
+    """Parses a block quote, except in lines such as ">= 5" or Python's ">>> "."""
     return _line(state, first)[:2] in (">", "> ") and blockquote(state, first, end, silent)
 
 
 def _table(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """The usual rule drops the cells for which the header has no column."""
+    """Parses a table, unless that would drop cells for which the header has no column."""
     begun = len(state.tokens)
     if not table(state, first, end, silent):
         return False
@@ -92,7 +92,7 @@ def _line(state: StateBlock, line: int) -> str:
 
 
 def _indented(state: StateInline, silent: bool) -> bool:
-    """Code that has no fence keeps its indentation."""
+    """Keeps the indentation of code that has no fence."""
     if state.src[state.pos] != "\n":
         return False
     if not silent:
@@ -103,7 +103,7 @@ def _indented(state: StateInline, silent: bool) -> bool:
 
 
 def _escape(state: StateInline, silent: bool) -> bool:
-    """Other backslashes are a path's, a pattern's or LaTeX's."""
+    """Parses a backslash escape, but keeps the backslashes of paths, regexes and LaTeX."""
     if not (match := _ESCAPE.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
@@ -113,7 +113,7 @@ def _escape(state: StateInline, silent: bool) -> bool:
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
-    """Only asterisks at the edge of a word are emphasis: not those of 2*r*h, nor __init__."""
+    """Keeps asterisks and underscores as text where they are no emphasis, as in 2*r*h or __init__."""
     text, start, end = state.src, state.pos, state.posMax
     if not (run := _RUN.match(text, start, end)):
         return False
@@ -126,7 +126,7 @@ def _literal(state: StateInline, silent: bool) -> bool:
 
 
 def _as_written(state: StateCore) -> None:
-    """Gives back the indentation that the block rules took, and the bars of code in tables."""
+    """Restores the indentation that block parsing removed, and the | in code inside tables."""
     lines = state.src.split("\n")
     for index, token in enumerate(state.tokens):
         before = state.tokens[index - 1]

@@ -1,4 +1,4 @@
-"""Chat messages, from the forms that clients send to one form."""
+"""Parses chat messages from the many forms that clients send into one form."""
 
 import json
 import secrets

@@ -1,4 +1,4 @@
-"""Recognising where a tool call begins, in text that may end in the middle of that."""
+"""Detects the start of a tool call in streamed text."""
 
 import re
 from bisect import bisect_left
@@ -16,12 +16,13 @@ _BARE = (
 
 
 class Openings:
-    """What begins a call: the markup's trigger, or bare or fenced JSON with one of `names`."""
+    """The texts that start a tool call: the markup's trigger, or JSON that names a known tool."""
 
     def __init__(
         self, markup: CallMarkup, names: Sequence[str] = (), *, real: bool = False
     ) -> None:
-        """A `real` trigger must be its own token, so that a reply can quote it."""
+        """Builds the patterns. With `real`, a trigger counts only as its special token, not as
+        text."""
         self.markup, self._real = markup, real
         self._triggers = [REAL * real + markup.trigger] if markup.trigger else []
         listed = "|".join(map(re.escape, names)) or "(?!)"
@@ -31,24 +32,24 @@ class Openings:
         self._bare = sorted('{}{}{{"name":"{}","{}":'.format(*each) for each in parts)
 
     def read(self, text: str, calling: bool) -> str:
-        """A piece of a reply, in which REAL stays only before a trigger that must have it."""
+        """Strips the REAL mark from a piece of a reply, except before a trigger that needs it."""
         head, found, rest = text.rpartition(REAL)
         is_trigger = self._real and not calling and rest == self.markup.trigger
         return head + found * is_trigger + rest
 
     @staticmethod
     def bare(name: str) -> str:
-        """The one spelling that the grammar knows for all of a function's bare openings."""
+        """Returns the placeholder that the grammar uses for a plain JSON call of this function."""
         return f"={name}="
 
     def canonical(self, found: re.Match[str]) -> str:
-        """An opening and all that follows it, as the grammar reads them."""
+        """Returns the text from a call's start onwards, in the spelling that the grammar expects."""
         rest = found.string[found.end() :]
         opening = self.bare(found["name"]) if found["name"] else found[0].removeprefix(REAL)
         return opening + rest
 
     def partial_match(self, text: str) -> int:
-        """The length of the longest end of `text` that may become an opening."""
+        """Returns the length of the longest suffix of `text` that could begin a tool call."""
         longest = partial_match(text, self._triggers)
         for start in re.finditer(r"[`\[{]", text) if self._bare else ():
             squeezed = "".join(text[start.start() :].split())

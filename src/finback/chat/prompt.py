@@ -1,4 +1,4 @@
-"""Turning a chat's messages into the tokens of a prompt."""
+"""Turns a chat's messages into the tokens of a prompt."""
 
 import os
 from collections.abc import Sequence
@@ -45,9 +45,12 @@ class PromptBuilder:
         system: str | None = None,
         examples: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`.
+        """Sets up the model's `own` chat template, or the one that the user has `given`.
+
+        A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`.
         `system` is for a chat that has no system message. `examples` are the roles and texts of
-        turns that go before every chat."""
+        turns that go before every chat.
+        """
         self._examples = [Message(*example) for example in examples]
         self.tokenizer, self.most = tokenizer, most
         self._encode = partial(tokenizer.encode, most=most)
@@ -88,8 +91,10 @@ class PromptBuilder:
         return self.tokenizer.marker_ids.get(marker) if marker else None
 
     def end_tokens(self, named: Sequence[int]) -> list[int]:
-        """All that end a reply, given those that the model's files name. Not the end of a thought,
-        which in some formats is also that of any earlier message."""
+        """Returns every token that ends a reply, starting from those that the model's files name.
+
+        The token that ends a thought is left out, though some formats also end messages with it.
+        """
         ids = self.tokenizer.marker_ids
         ends = dict.fromkeys([*named, ids.get(self.format.calls.stop)])
         return [end for end in ends if end is not None and end != ids.get(self.format.end_think)]
@@ -155,7 +160,7 @@ class PromptBuilder:
         params: SamplingParams,
         tools: Tools | None,
     ) -> Prompt:
-        """Templates open the thought, close it or do neither, so that is taken off and decided."""
+        """Starts the assistant's turn, opening or closing its thought as the request asks."""
         closed, before = self.format.ends_closed(text), self.format.without_last_tags(text)
         text, start = before, text[len(before) :]
         if begun.content or begun.reasoning:

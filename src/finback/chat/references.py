@@ -1,4 +1,4 @@
-"""Seeing through the references and the notes of a JSON schema."""
+"""Resolves `$ref` in a JSON schema, and strips its annotations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,14 +11,14 @@ _NOTES |= {"$defs", "definitions"}
 
 
 def without_notes(schema: Any) -> dict[str, Any] | None:
-    """The keywords that bind a value. None unless the schema is an object."""
+    """Returns a schema without annotations such as its title, or None if it is not an object."""
     if not isinstance(schema, Mapping):
         return None
     return {key: value for key, value in schema.items() if key not in _NOTES}
 
 
 def resolved(schema: Any, root: Schema) -> Any:
-    """The target of a schema that says no more than a plain path within `root`; else itself."""
+    """Returns the target of a schema that is only a `$ref` into `root`, or else the schema."""
     own = without_notes(schema) or {}
     reference = own.pop("$ref", None)
     if not isinstance(reference, str) or reference.split("/")[0] != "#":

@@ -1,4 +1,4 @@
-"""Rewriting a JSON schema into what its writer meant."""
+"""Rewrites JSON schemas into the standard form that their authors meant."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -106,7 +106,7 @@ def with_only_listed_keys(root: Schema) -> Schema:
 
 
 def _combines(schema: Schema) -> bool:
-    """Whether more than one schema applies to its value at once."""
+    """Returns whether a schema applies several subschemas to the same value."""
     members = schema.get("allOf")
     count = len(members) if isinstance(members, list) else 0
     others = schema.keys() & {"properties", "required", "$ref", "anyOf", "oneOf"}
@@ -114,7 +114,7 @@ def _combines(schema: Schema) -> bool:
 
 
 def _parts(schema: dict[str, Any], root: Schema) -> list[dict[str, Any]]:
-    """A schema, and all that it combines or refers to."""
+    """Returns a schema, followed by all the schemas that it combines or refers to."""
     parts, seen = [schema], {id(schema)}
     for part in parts:
         members = [m for key in _COMBINATIONS if isinstance(part.get(key), list) for m in part[key]]

@@ -1,4 +1,4 @@
-"""JSON schemas as clients send them, and as much of one as a grammar can enforce."""
+"""Reads the JSON schemas that clients send, and reduces them to what a grammar can enforce."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Chat templates: the model's own, or one that the user gives."""
+"""Loads and renders chat templates: the model's own, or one that the user gives."""
 
 import json
 import logging
@@ -28,13 +28,13 @@ class Template(Protocol):
     source: str
 
     def render(self, turns: Sequence[Turn], /, **variables: Any) -> str:
-        """The conversation, by default up to where the assistant's next reply begins."""
+        """Renders a conversation, by default up to where the assistant's next reply begins."""
 
 
 def load_template(
     given: str | os.PathLike[str], tokenizer: Tokenizer, format: ChatFormat
 ) -> Template:
-    """A file's path, Jinja text, or one user turn around {input}."""
+    """Loads a template from a file's path, from Jinja text, or from a user turn around {input}."""
     source, name = os.fspath(given), "The chat template"
     if is_file := "{" not in source:
         source, name = _read(source), f"{name} in {source}"
@@ -61,7 +61,7 @@ def _read(name: str) -> str:
 
 
 def repair_markers(source: str, tokenizer: Tokenizer) -> str:
-    """R1's markers hold ｜ and ▁, which people type as | and _, and model cards print so."""
+    """Restores the ｜ and ▁ in R1's special tokens, which people and model cards type as | and _."""
     for marker in sorted(m for m in tokenizer.markers if "｜" in m or "▁" in m):
         lookalike = re.escape(marker).replace("｜", "[｜|]").replace("▁", "[▁_]")
         for typed in sorted(set(re.findall(lookalike, source)) - tokenizer.markers):
@@ -72,16 +72,16 @@ def repair_markers(source: str, tokenizer: Tokenizer) -> str:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Templates that were written for llama.cpp keep queues in lists."""
+        """Allows templates to change lists, as those written for llama.cpp do."""
         is_queue = type(obj) is list and attr in ("append", "pop")
         return is_queue or super().is_safe_attribute(obj, attr, value)
 
 
 class JinjaTemplate:
-    """Runs in Jinja's sandbox, with the settings and helpers that transformers gives templates."""
+    """A chat template that runs in Jinja's sandbox, with the same helpers as in transformers."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, name: str | None = None) -> None:
-        """`name` is what messages call it, unless it is the model's own."""
+        """Compiles the template. `name` is what error messages call it."""
         self.source = source
         self._name = name or f"The chat template of {tokenizer.template_origin}"
         environment = _Sandbox(
@@ -111,7 +111,7 @@ class JinjaTemplate:
 
 
 class AdaptedTemplate:
-    """A template that is given turns and tools as its chat format says that it needs them."""
+    """A template wrapper that first rewrites turns and tools as the chat format requires."""
 
     def __init__(self, template: Template, format: ChatFormat) -> None:
         self.source, self._template, self._format = template.source, template, format
@@ -123,7 +123,7 @@ class AdaptedTemplate:
 
 
 class TurnTemplate:
-    """One user turn around {input}. A BOS in front of it opens the conversation, not each turn."""
+    """A template given as one user turn around {input}. A leading BOS is written only once."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, format: ChatFormat) -> None:
         self.source, self._format = source, format

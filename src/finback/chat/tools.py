@@ -1,4 +1,4 @@
-"""The functions that a request offers: described for the prompt, and as a grammar."""
+"""Validates a request's tools, describes them for the prompt, and builds their grammar."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""finback run --prompts FILE --results FILE"""
+"""Answers a file of prompts, for `finback run --prompts FILE --results FILE`."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -76,7 +76,7 @@ def _answer(llm: LLM, row: Row, params: SamplingParams, system: str | None) -> R
 
 
 def _with_request(params: SamplingParams, row: Row) -> SamplingParams:
-    """A row's own fields are read as the server reads them, and win over the flags."""
+    """Lays a row's own request fields over the flags, reading them as the server would."""
     from pydantic import ValidationError
 
     from finback.server.errors import ApiError

@@ -1,4 +1,4 @@
-"""finback bench"""
+"""The `finback bench` command."""
 
 import json
 from dataclasses import asdict, replace
@@ -33,7 +33,7 @@ def speed(
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each row.")] = 3,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Tokens per second on this machine. With no rows named: prefill 512, depth 0, 16 streams."""
+    """Measure tokens per second here. By default: prefill 512, depth 0 and 16 streams."""
     from finback.bench.speed import measure_speed
     from finback.cli.display import note
     from finback.cli.tables import print_table

@@ -1,4 +1,4 @@
-"""finback bench serve"""
+"""The `finback bench serve` command."""
 
 import json
 from collections import Counter
@@ -57,7 +57,7 @@ def command(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", hidden=True)] = False,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Load against any OpenAI server, with benchmark_serving's flags and definitions."""
+    """Load-test any OpenAI server, with benchmark_serving's flags and metrics."""
     import asyncio
 
     from finback.bench.serving.bench import bench

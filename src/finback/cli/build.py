@@ -1,4 +1,4 @@
-"""finback build"""
+"""The `finback build` command."""
 
 from pathlib import Path
 from typing import Annotated, Any

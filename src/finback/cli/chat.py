@@ -1,4 +1,4 @@
-"""finback chat"""
+"""The `finback chat` command."""
 
 from pathlib import Path
 from typing import Annotated

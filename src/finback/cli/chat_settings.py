@@ -1,4 +1,4 @@
-"""/set and /think, in Finback's words and in Ollama's."""
+"""Parses the chat commands /set and /think, which also accept Ollama's names."""
 
 import json
 from dataclasses import fields

@@ -1,4 +1,4 @@
-"""What Tab completes at a chat's prompt."""
+"""Tab completion for the terminal chat."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from prompt_toolkit.document import Document
 
 
 class Commands(Completer):
-    """`words` has what may follow each word: more words, a function that gives some, or Path."""
+    """Completes slash commands. `words` maps each word to more words, a function, or Path."""
 
     def __init__(self, words: dict[str, Any]) -> None:
         self._words = words

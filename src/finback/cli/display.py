@@ -1,4 +1,4 @@
-"""Showing a reply as it comes: the answer on stdout, all else on stderr."""
+"""Prints a reply as it is generated: the answer on stdout, and all else on stderr."""
 
 import itertools
 import re
@@ -38,7 +38,7 @@ def harmless(text: str) -> str:
 
 
 def note(text: str, end: str = "\n") -> None:
-    """Dimmed, on stderr."""
+    """Prints a dimmed note on stderr."""
     console = Console(stderr=True)
     console.print(Text(harmless(text), style="dim"), end=end, soft_wrap=True)
 
@@ -59,8 +59,10 @@ class _PlainAnswer:
 def show_reply(
     llm: LLM, messages: Messages, params: SamplingParams, *, keys: bool = False
 ) -> Reply:
-    """Ctrl-C ends the reply, and what it has said so far is returned. With `keys`, Tab ends the
-    thought."""
+    """Prints a reply as it streams, and returns it.
+
+    Ctrl-C ends the reply early. With `keys`, Tab ends the thinking.
+    """
     with (
         llm.stream(messages, params) as stream,
         _on_interrupt(stream.cancel),
@@ -149,7 +151,7 @@ def _spinner(stream: Stream) -> Iterator[None]:
 
 @contextmanager
 def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
-    """A handler, not an exception, which could strike between a token's arrival and its record."""
+    """Runs `action` on Ctrl-C. A KeyboardInterrupt could lose a token that has just arrived."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""finback doctor"""
+"""The `finback doctor` command."""
 
 import json
 import os

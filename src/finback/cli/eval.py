@@ -1,4 +1,4 @@
-"""finback eval"""
+"""The `finback eval` command."""
 
 import json
 from dataclasses import asdict
@@ -30,7 +30,7 @@ def quality(
     ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """What a precision costs, beside the unquantised model."""
+    """Measure what a precision loses, beside the unquantised model."""
     from finback.cli.tables import print_table
     from finback.evals.quality import measure_quality
 

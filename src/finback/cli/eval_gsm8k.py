@@ -1,4 +1,4 @@
-"""finback eval gsm8k"""
+"""The `finback eval gsm8k` command."""
 
 import json
 from dataclasses import asdict
@@ -21,7 +21,7 @@ def command(
     model_flag: options.ModelFlag = None,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Accuracy on GSM8K, as lm_eval scores it: of MODEL here, or of a server."""
+    """Measure the GSM8K accuracy of MODEL or of a server, as lm_eval scores it."""
     import asyncio
 
     from finback.evals.gsm8k.prompts import set_exam

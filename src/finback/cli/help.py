@@ -1,4 +1,4 @@
-"""--help, with its many flags under headings."""
+"""Formats --help with its flags grouped under headings."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from typer.core import TyperCommand
 
 
 class Sectioned(TyperCommand):
-    """Typer has headings only in its Rich help, which is slow to import."""
+    """A command whose help has headings. Typer's own need Rich, which is slow to import."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}

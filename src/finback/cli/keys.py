@@ -1,4 +1,4 @@
-"""Keys that act while a model is replying."""
+"""Handles key presses while the model is replying."""
 
 import sys
 import threading
@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.03
 
 @contextmanager
 def answer_on_tab(stream: Stream) -> Iterator[None]:
-    """Whatever else is typed meanwhile is not echoed, and is kept for the next prompt."""
+    """Makes Tab end the stream's thinking. Other keys are kept, unechoed, for the next prompt."""
     if not (sys.stdin and sys.stdin.isatty()):
         yield
         return

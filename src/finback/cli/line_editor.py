@@ -1,4 +1,4 @@
-"""What the user types in a chat, with editing, history and completion."""
+"""Reads the user's lines in a chat, with editing, history and completion."""
 
 import io
 import sys
@@ -12,7 +12,7 @@ from finback.files.text import decode_lines
 
 
 def typed_lines(model: str, completions: dict[str, Any]) -> Iterator[str]:
-    """From a terminal, or else from a pipe."""
+    """Yields the lines that the user types on a terminal, or that come through a pipe."""
     if not sys.stdin.isatty():
         lines = decode_lines(
             cast(io.BufferedReader, sys.stdin.buffer), "Standard input", lenient=True

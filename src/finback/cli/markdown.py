@@ -1,4 +1,4 @@
-"""Markdown on a terminal, while it is still being written."""
+"""Renders Markdown on a terminal while it is still being generated."""
 
 import re
 from itertools import pairwise
@@ -29,8 +29,7 @@ def _render(text: str) -> Markdown:
 
 
 def _is_misnumbered(tokens: list[Token]) -> bool:
-    """Whether Rich, which counts on from a list's first number and skips an empty item, would
-    change one. Years on lines of their own are such a list."""
+    """Returns whether Rich would change a list's numbers, as it would for a list of years."""
     last: dict[int, int] = {}  # by the level of the items
     for token, following in pairwise(tokens):
         if token.type == "ordered_list_open":
@@ -44,7 +43,7 @@ def _is_misnumbered(tokens: list[Token]) -> bool:
 
 
 class MarkdownStream:
-    """Finished blocks are printed for good; only the last is redrawn, so length costs nothing."""
+    """Prints streamed Markdown. Only the last block is redrawn, so long replies stay fast."""
 
     def __init__(self, console: Console) -> None:
         self._console = console

@@ -1,4 +1,4 @@
-"""finback models"""
+"""The `finback models` command."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Flags that commands share, and their use. Most are made from finback.options' dataclasses."""
+"""The flags that commands share, most of them generated from the classes in finback.options."""
 
 import dataclasses
 import functools

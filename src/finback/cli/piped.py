@@ -1,4 +1,4 @@
-"""What is piped to a command."""
+"""Reads text that is piped to a command."""
 
 import io
 import logging
@@ -14,7 +14,7 @@ PATIENCE = 1.0  # seconds, after which the wait is announced
 
 
 def read_piped() -> str:
-    """All of standard input, however long its writer takes."""
+    """Reads all of standard input, however long its writer takes."""
     if not sys.stdin:
         return ""
     message = "Waiting for standard input to end. --no-stdin goes on without it."

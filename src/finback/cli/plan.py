@@ -1,4 +1,4 @@
-"""finback plan"""
+"""The `finback plan` command."""
 
 import json
 from dataclasses import asdict
@@ -28,7 +28,7 @@ def command(
     depth: Annotated[int, typer.Option(min=0, help="The context of each of them.")] = 1024,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Whether a model fits, and how fast it can be. Only its config is read."""
+    """Show whether a model fits and how fast it can be, from its config alone."""
     from finback.api.presets import preset_for
     from finback.bench.estimate import estimate
     from finback.bench.sheets import sheet_for

@@ -1,4 +1,4 @@
-"""A file of prompts: lines of text, a table, JSON Lines or a JSON list, as people save them."""
+"""Reads a file of prompts: lines of text, a table, JSON Lines or a JSON list."""
 
 import json
 import logging
@@ -33,9 +33,9 @@ class Row:
 
 
 def read_prompts(path: Path, column: str | None = None, *, keeps_last: bool = False) -> list[Row]:
-    """Only a file that cannot be read at all is an error: a bad row says so itself.
+    """Reads a file's prompts. A bad row gets its own error, and only an unreadable file raises.
 
-    A chat that ends with its reference answer is asked without that, unless it `keeps_last`.
+    A chat's final reference answer is dropped, unless `keeps_last` is set.
     """
     keys = [plain_name(column)] if column else [*_CHATS, *_TEXTS]
     try:
@@ -68,7 +68,7 @@ def _fields(record: Record) -> Fields:
 
 
 def _row(record: Record, fields: Fields, keys: list[str], keeps_last: bool) -> Row:
-    """Takes out of `fields` those that it uses."""
+    """Builds a row from a record, and removes the fields that it uses from `fields`."""
     if record.fault:
         return Row(record.number, record.value, error=f"It {record.fault}.")
     name, request = _take(fields, _IDS), None

@@ -26,7 +26,7 @@ _OUTCOME = {"error", *(field.name for field in fields(Reply))}  # the rest may b
 
 @dataclass(frozen=True)
 class Settings:
-    """What the answers depend on, beside the prompts."""
+    """The model and options that a results file's answers depend on."""
 
     model: str
     precision: str
@@ -59,7 +59,7 @@ class ResultsFile:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """A file that is refused is left as it was."""
+        """Opens the file for appending results. A file that is refused is left unchanged."""
         busy = InputError(f"Another run is writing to {self._path}. Wait, or {ADVICE}.")
         with storage.sole_writer(self._path, busy):
             self._results = {result["key"]: result for result in self._read()}
@@ -92,7 +92,7 @@ class ResultsFile:
             file.write(self._layout.line(result))
 
     def _in_order(self) -> list[Result]:
-        """Answers to prompts that have left their file are kept too, at the end."""
+        """Returns the results in the prompts' order, followed by those whose prompts are gone."""
         results, rows = self._results, self._rows
         current = [results[key] | _about(row) for key, row in rows.items() if key in results]
         return current + [

@@ -1,4 +1,4 @@
-"""How results are written down: as JSON Lines, or as a table for a spreadsheet."""
+"""Reads and writes results, as JSON Lines or as a table for a spreadsheet."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -39,7 +39,7 @@ class JsonLines:
 
 
 class Table:
-    """Columns that a user has added are kept."""
+    """A results file in CSV or TSV. Columns that a user has added are kept."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._columns = path, _SHOWN + _BOOKKEEPING
@@ -77,7 +77,7 @@ class Table:
 
 
 def format_of(path: Path) -> JsonLines | Table:
-    """A file that holds JSON Lines goes on that way, whatever its name."""
+    """Picks a results file's format. One that holds JSON Lines stays so, whatever its name."""
     first = next((line.strip() for line in _lines(path) if line.strip()), "")
     if path.suffix.lower() in _WORKBOOKS and not first.startswith("{"):
         raise InputError(f"Finback writes no {path.suffix} files. Name it .csv, which opens alike.")
@@ -111,6 +111,6 @@ def _parsed(line: str) -> Result | None:
 
 
 def _is_torn(line: str) -> bool:
-    """Whether it is the beginning of a result, which is what a kill leaves."""
+    """Returns whether a line is an unfinished result, as a killed run leaves."""
     opening = json.dumps({"format": FORMAT}).removesuffix("}")
     return not line.endswith("\n") and opening.startswith(line[: len(opening)])

@@ -1,4 +1,4 @@
-"""finback run"""
+"""The `finback run` command."""
 
 import json
 import os
@@ -77,7 +77,7 @@ def command(
 
 
 def _is_a_question(word: str) -> bool:
-    """No short name or Hub id has a space, though a folder may."""
+    """Returns whether MODEL is really a question: it has a space, and is no existing path."""
     return " " in word and not os.path.exists(os.path.expanduser(word))  # noqa: PTH110, PTH111
 
 

@@ -1,4 +1,4 @@
-"""finback serve"""
+"""The `finback serve` command."""
 
 from typing import Annotated, Any
 

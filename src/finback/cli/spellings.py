@@ -1,4 +1,4 @@
-"""Values that the shell spells differently from Python: lists, sizes and JSON."""
+"""Parses the option values that the shell writes as text: lists, JSON and files."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def _json_or_file(flag: str, text: str) -> Any:
 
 
 def _tools(text: str) -> Any:
-    """A list, one tool, or a request or an MCP listing that holds them."""
+    """Parses --tools: a list, one tool, or a request or MCP listing that holds tools."""
     given = _json_or_file("--tools", text)
     return given.get("tools", [given]) if isinstance(given, dict) else given
 
@@ -63,7 +63,7 @@ def _text_or_file(text: str) -> str:
 
 
 def _names(given: list[str]) -> list[str]:
-    """From a flag that is repeated, or holds commas, or a JSON list as vLLM's do."""
+    """Parses a list from a repeated flag, from commas, or from JSON as vLLM takes it."""
     names: list[Any] = []
     for text in given:
         try:

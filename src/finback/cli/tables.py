@@ -1,4 +1,4 @@
-"""Tables on stdout."""
+"""Prints tables on stdout."""
 
 import sys
 from collections.abc import Iterable, Sequence

@@ -1,1 +1,1 @@
-"""Quality and accuracy."""
+"""Measures quantisation loss and GSM8K accuracy."""

@@ -1,4 +1,4 @@
-"""What a precision costs: a model beside its unquantised self, on the same text."""
+"""Measures quantisation loss, by comparing a model with its unquantised self on one text."""
 
 import math
 import os
@@ -42,7 +42,7 @@ class Report:
 def measure_quality(
     llm: LLM, data: str | os.PathLike[str] | None, tokens: int, beside: str | None = None
 ) -> Report:
-    """`beside` names the reference, if that is not the model's own unquantised self."""
+    """Compares a model's logits with a reference's: `beside`, or else its unquantised self."""
     model = llm.model
     windows = model.read_windows(data or SAMPLE, tokens)
     if model.checkpoint.precision and not beside:
@@ -88,7 +88,7 @@ def measure_quality(
 
 
 def score(windows: Iterable[tuple[Sequence[int], Floats, Floats]]) -> Scores:
-    """From each window's tokens, exact logits and rough logits."""
+    """Computes the scores from each window's tokens, reference logits and quantised logits."""
     positions = predicted = agreed = 0
     divergence = exact_loss = rough_loss = 0.0
     for tokens, exact, rough in windows:

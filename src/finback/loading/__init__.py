@@ -1,1 +1,1 @@
-"""From a name and options to a running engine: `plan` decides, and `load` does it."""
+"""Turns a model's name and options into a running engine: `plan` decides, and `load` does it."""

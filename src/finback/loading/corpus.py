@@ -1,4 +1,4 @@
-"""Text to calibrate or to score on: a plain file, or JSON Lines."""
+"""Reads the text for calibration or for scoring, from a plain file or JSON Lines."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ def read_windows(
     tokens: int,
     context: int,
 ) -> list[list[int]]:
-    """Up to so many of the file's first tokens, in windows that each begin as a prompt does."""
+    """Reads up to `tokens` tokens of a file, split into windows that each begin like a prompt."""
     path, pieces, length = Path(file).expanduser(), [], 0
     for record in read_records(path):
         try:
@@ -39,7 +39,7 @@ def read_windows(
 
 
 def _text_of(record: Record, tokenizer: Tokenizer, prompter: PromptBuilder) -> str:
-    """A string; or an object's `text`, else its `messages` as a chat, else all its strings."""
+    """Returns a record's text: its `text`, else its `messages` as a chat, else all its strings."""
     if record.kind == "text":
         return str(record.value)
     if record.fault:

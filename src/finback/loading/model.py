@@ -1,4 +1,4 @@
-"""A model that is open but not loaded: what running it and building from it both start with."""
+"""The `Model` class: a checkpoint with its config and tokenizer, before any weight is loaded."""
 
 import os
 from dataclasses import replace
@@ -46,7 +46,8 @@ class Model:
 
     @property
     def end_tokens(self) -> list[int]:
-        """The template's comes first: a fine-tune's configs often name only its base model's."""
+        """The tokens that end a reply. The template's comes first, since a fine-tune's config often
+        names only its base model's."""
         named = sorted(self.checkpoint.generation.stop_tokens)
         stops = map(self.tokenizer.marker_ids.get, self.checkpoint.generation.stop)
         ends = (self.prompter.turn_end, self.tokenizer.eos, *named, *stops)

@@ -1,4 +1,4 @@
-"""How an option is declared. Pydantic checks its type and its bounds."""
+"""The base class of all option groups, whose types and bounds pydantic checks."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Which model is opened, and how it is run."""
+"""The options that choose a model and say how it is run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _USUAL_DRAFTS = {"ngram": 15, "mtp": 3, "draft": 4}
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
-    """Which model is meant, and in what form: for running it and for building from it."""
+    """The options that choose a model and its precision, both for running and for building."""
 
     precision: Precision | None = option(
         "How weights are stored. Default: int4 on a CPU; on a GPU, and for ONNX, the model's own.",
@@ -132,7 +132,7 @@ class LoadOptions(ModelOptions):
 
     @property
     def dp_attention(self) -> bool:
-        """Whether ranks have their own tokens, which travel to their experts."""
+        """Whether attention is data-parallel, with tokens sent to their experts' ranks (MoE)."""
         return self.enable_dp_attention and self.tensor_parallel_size > 1
 
     @property
@@ -147,7 +147,7 @@ class LoadOptions(ModelOptions):
 
     @property
     def most_drafts(self) -> int:
-        """For one sequence in one step, by the method that is set."""
+        """The most draft tokens for one sequence in one step of speculative decoding."""
         usual = _USUAL_DRAFTS.get(self.method or "none", 0)
         return usual and (self.num_speculative_tokens or usual)
 

@@ -1,1 +1,1 @@
-"""The HTTP door: OpenAI's API and a web chat."""
+"""The HTTP server: the APIs of OpenAI, Anthropic and Ollama, and a web chat."""

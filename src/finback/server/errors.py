@@ -1,4 +1,4 @@
-"""Every failure, with its status and in the shape of the protocol that it was asked in."""
+"""Turns every failure into an HTTP error, in the shape that the request's protocol uses."""
 
 import json
 import logging
@@ -48,7 +48,7 @@ class Failure(TypedDict):
 
 
 class Json(Response):
-    """In ASCII, so that not even a lone surrogate quoted from a request can fail to encode."""
+    """A JSON response in ASCII, so that even a lone surrogate from a request can be encoded."""
 
     media_type = "application/json"
 
@@ -110,7 +110,7 @@ async def handle(request: Request, error: Exception) -> Response:
 
 
 class Failures:
-    """Answers for whatever is raised inside it, be it by a guard or by a bug."""
+    """Middleware that turns any exception into an error response."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The bridge from the engine's thread to the event loop."""
+"""Passes a reply's events from the engine's thread to the event loop."""
 
 import asyncio
 from collections import deque
@@ -17,7 +17,7 @@ _BACKLOG = 1024  # steps that a client may lag behind, beside a few for each seq
 
 
 class Job:
-    """The replies of one HTTP request. Leaving it cancels what is left of them."""
+    """The replies of one HTTP request. Leaving the `with` block cancels any that are unfinished."""
 
     def __init__(
         self, engine: Dispatcher, generations: Sequence[Generation], metrics: ModelMetrics
@@ -43,7 +43,7 @@ class Job:
             self._metrics.ended(None)
 
     async def wait(self) -> None:
-        """Until there may be events."""
+        """Waits until new events may have arrived."""
         await self._ready.wait()
         self.rounds += 1
 
@@ -51,7 +51,7 @@ class Job:
         self._ready.set()
 
     def events(self) -> Iterator[tuple[int, list[Event]]]:
-        """What each step has added to a reply, with that reply's index."""
+        """Yields each step's new events, with the index of their reply."""
         self._ready.clear()
         self._woken = False
         for _ in range(len(self._queue)):
@@ -70,7 +70,8 @@ class Job:
             self._engine.resume(self._parked.popleft())
 
     def _on_events(self, index: int, events: Sequence[Event]) -> None:
-        """On the engine's thread."""
+        """Queues a step's events, and pauses a reply whose client lags. Runs on the engine's
+        thread."""
         for event in events if len(self._queue) > self._backlog else ():
             if isinstance(event, Token):
                 self._engine.park(event.request)

@@ -1,4 +1,4 @@
-"""What one request may ask for. Each is well above real use; docs/serving.md lists them."""
+"""The limits on one request. Each is well above real use, and docs/serving.md lists them."""
 
 BODY_BYTES = 16 << 20
 NESTING = 64

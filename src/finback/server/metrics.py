@@ -58,7 +58,7 @@ class Metrics(Collector):
         return self._families[name]
 
     def collect(self) -> Iterator[Metric]:
-        """What is read off the engines at each scrape, with each one's number."""
+        """Yields the metrics that are read from each engine when Prometheus scrapes."""
         statuses = [
             ([model, str(number)], status)
             for model, own in self._models.items()
@@ -125,7 +125,7 @@ class ModelMetrics:
         self._prefill.observe(now - started)
 
     def ended(self, reply: Reply | None) -> None:
-        """With no reply, it was cut short."""
+        """Records the end of a sequence. `reply` is None if it was aborted."""
         self._ended.labels(*self._labels, reply.finish_reason if reply else "abort").inc()
         if reply is None:
             return

@@ -1,4 +1,4 @@
-"""An id for each request, and one line in the log. Nothing that was asked or answered is in it."""
+"""Gives each request an id and one line in the log, which never holds its text."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ _CLIENT_LEFT = 499
 
 
 class RequestLog:
-    """Routes find the id in `request.state.id`, and may leave `request.state.summary`."""
+    """Middleware that logs each request. It sets `state.id`, and appends `state.summary`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

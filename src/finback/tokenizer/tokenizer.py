@@ -1,4 +1,4 @@
-"""A model's tokenizer. The rules are tokenizer.json's, whatever class its config declares."""
+"""Wraps a model's tokenizer.json, whatever tokenizer class its config declares."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -54,10 +54,10 @@ class Tokenizer:
         self.adds_bos = by_default if (asked := files.config.add_bos_token) is None else asked
 
     def encode(self, text: str, most: int | None = None) -> list[int]:
-        """Exactly the text: nothing is added. A marker with TYPED inside it stays plain text.
+        """Tokenizes text without adding BOS or EOS. A special token marked with TYPED stays text.
 
-        Of a text with more than `most` tokens, only an end that has more than that may be read,
-        since tokenizing takes over a hundred bytes for each character.
+        If the text has more than `most` tokens, its beginning may be skipped, since tokenizing
+        takes over a hundred bytes for each character. The result is then still longer than `most`.
         """
         if most is not None and len(text) > max(most, _PIECE):
             text = self._end(text, most)
@@ -71,16 +71,16 @@ class Tokenizer:
         return tokens
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        """Trusted texts, on all cores."""
+        """Tokenizes trusted texts in parallel."""
         with self._blamed():
             return [e.ids for e in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def ids_of(self, texts: Iterable[str]) -> list[int]:
-        """Of those that are a token by that very name."""
+        """Returns the ids of the texts that are single tokens of the vocabulary."""
         return [i for i in map(self._inner.token_to_id, texts) if i is not None]
 
     def encode_prompt(self, text: str, most: int | None = None) -> list[int]:
-        """A raw prompt, with one BOS if the model wants one."""
+        """Tokenizes a raw prompt, with one BOS if the model wants one."""
         return self.with_bos(self.encode(valid_text(text), most))
 
     def with_bos(self, tokens: list[int]) -> list[int]:
@@ -89,17 +89,17 @@ class Tokenizer:
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Markers included."""
+        """Decodes tokens to text, special tokens included."""
         return str(self._inner.decode(tokens, skip_special_tokens=False))
 
     def same_tokens(self, other: "Tokenizer") -> bool:
-        """Whether each id that both have is the same text."""
+        """Returns whether two tokenizers give the same text for every id that they share."""
         common = range(min(self.size, other.size))
         mine, theirs = self._inner.id_to_token, other._inner.id_to_token
         return abs(self.size - other.size) <= _PADDING and all(mine(i) == theirs(i) for i in common)
 
     def token_bytes(self, token: int) -> bytes:
-        """Exact even for a token that is part of a character."""
+        """Returns a token's exact bytes, even if they are only part of a character."""
         text, name = self.decode([token]), self._inner.id_to_token(token) or ""
         if "\ufffd" in text and (byte := re.fullmatch(r"<0x(..)>", name)):
             return bytes.fromhex(byte[1])
@@ -110,7 +110,10 @@ class Tokenizer:
         return text.encode()
 
     def decoder(self, after: int | None = None, hidden: Collection[int] = ()) -> Decoder:
-        """`after` is the token before the first, for tokenizers that drop a leading space."""
+        """Returns a streaming decoder that skips the `hidden` tokens.
+
+        `after` is the token before the first, for tokenizers that drop a leading space.
+        """
         if after is not None and "\ufffd" in self.decode([after]):
             after = None
         return Decoder(self._inner, hidden, after)
@@ -146,20 +149,20 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """The same vocabulary, shared and not copied, without the added tokens."""
+        """A tokenizer with the same vocabulary but no special tokens, for escaped text."""
         plain = tokenizers.Tokenizer(self._inner.model)
         plain.normalizer, plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
         return plain
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the texts, as group 1."""
+    """Returns a regex that matches the longest of the texts, as group 1."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
 
 def partial_match(text: str, targets: Iterable[str]) -> int:
-    """The length of the longest end of `text` that is the beginning of a target."""
+    """Returns the length of the longest suffix of `text` that is a prefix of a target."""
     longest = 0
     for target in targets:
         start = text.find(target[0], max(0, len(text) - len(target) + 1))

@@ -1,1 +1,1 @@
-"""Load against any OpenAI server, with benchmark_serving's definitions and result keys."""
+"""Load-tests any OpenAI-compatible server, with the metrics of vLLM's benchmark_serving."""

@@ -30,9 +30,9 @@ class Run:
 async def bench(
     model: str | None, served: str | None, target: Target, load: Load, reporting: Reporting
 ) -> AsyncIterator[Run]:
-    """Gives each run as it ends, so that a later failure loses none.
+    """Runs a load test, and yields each concurrency's result as soon as it ends.
 
-    `served` is the name in requests, where that is not the model's own.
+    `served` is the model's name in requests, where that differs from its own.
     """
     concurrencies = load.concurrencies()
     async with Endpoint(target.url, target.api_key, target.timeout) as endpoint:

@@ -13,7 +13,7 @@ from finback.bench.serving.workload import Job
 
 @dataclass
 class Record:
-    """What became of one request."""
+    """The timings and the outcome of one request."""
 
     input_tokens: int
     times: list[float] = field(default_factory=list)  # of chunks with a choice, from the send
@@ -35,7 +35,7 @@ class Client:
     async def run(
         self, jobs: Sequence[Job], concurrency: int | None, advance: Callable[[int], None]
     ) -> tuple[list[Record], float]:
-        """Each job's record, and the seconds that all took."""
+        """Sends the jobs, and returns each one's record and the total time in seconds."""
         slots, start = asyncio.Semaphore(concurrency or len(jobs)), time.perf_counter()
 
         async def in_turn(job: Job) -> Record:

@@ -1,4 +1,4 @@
-"""From recorded times to figures. Only requests that succeeded count towards them."""
+"""Computes latency and throughput from recorded times, counting only successful requests."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from finback.bench.serving.options import METRICS, Reporting
 
 
 def latencies(record: Record) -> dict[str, list[float]]:
-    """What one request adds to each metric, in seconds."""
+    """Returns one request's latencies in seconds, by metric."""
     if record.error:
         return {metric: [] for metric in METRICS}
     first, last, later_tokens = record.times[0], record.times[-1], (record.output_tokens or 0) - 1
@@ -25,7 +25,7 @@ def latencies(record: Record) -> dict[str, list[float]]:
 
 
 def pooled(records: Sequence[Record], metric: str) -> list[float]:
-    """In milliseconds."""
+    """Returns one metric's values from all requests, in milliseconds."""
     return [1000 * value for record in records for value in latencies(record)[metric]]
 
 
@@ -56,7 +56,7 @@ def summarize(records: Sequence[Record], duration: float, reporting: Reporting) 
 
 
 def details(records: Sequence[Record]) -> dict[str, Any]:
-    """One entry for each request, in the order in which they were made."""
+    """Returns the details of each request, in the order in which they were made."""
     return {
         "input_lens": [record.input_tokens for record in records],
         "output_lens": [0 if record.error else record.output_tokens for record in records],
@@ -68,7 +68,7 @@ def details(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def acceptance(before: dict[str, Any], after: dict[str, Any]) -> dict[str, float | None]:
-    """How drafts fared in one run, from ATOM's /debug/mtp_stats, which counts from its start."""
+    """Computes a run's draft acceptance from /debug/mtp_stats before and after it."""
     try:
         drafted, accepted, steps = (
             late - early for early, late in zip(_drafts(before), _drafts(after), strict=True)
@@ -88,7 +88,7 @@ def _meets(record: Record, limits: dict[str, float]) -> bool:
 
 
 def _statistics(values: list[float], percentiles: list[float]) -> dict[str, float | None]:
-    """With no values there are no figures: a zero would pass for a fast server."""
+    """Computes summary statistics. Without values they are None, as 0 would look fast."""
     names = ["mean", "median", "std", *(f"p{percentile:g}" for percentile in percentiles)]
     if not values:
         return dict.fromkeys(names)

@@ -16,7 +16,7 @@ METRICS = ("ttft", "tpot", "itl", "e2el")
 
 @dataclass(frozen=True, kw_only=True)
 class Target(Options):
-    """The server, and how to speak to it."""
+    """The options that say which server to test and how to call it."""
 
     backend: Backend = option("openai-chat sends chats; the others all send completions.", "vllm")
     base_url: str | None = option("The server's URL. It wins over --host and --port.")
@@ -40,7 +40,7 @@ class Target(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Load(Options):
-    """What is sent, and when."""
+    """The options that say what requests are sent and when."""
 
     dataset_name: Dataset = option("Prompts are random tokens.", "random")
     random_input_len: int = option("The most tokens in a prompt.", 1024, ge=1)
@@ -70,7 +70,7 @@ class Load(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting(Options):
-    """What is reported, and where."""
+    """The options that say which metrics are reported and where they are saved."""
 
     percentile_metrics: str = option("Some of ttft,tpot,itl,e2el.", "ttft,tpot,itl")
     metric_percentiles: str = option("Percentiles of those, such as 50,90,99.", "99")
@@ -105,7 +105,7 @@ class Reporting(Options):
         return [_number(word, 100, advice) for word in _words(self.metric_percentiles)]
 
     def limits(self) -> dict[str, float]:
-        """In milliseconds."""
+        """The latency limit of each metric for goodput, in milliseconds."""
         advice, limits = "--goodput takes ttft:MS, tpot:MS and e2el:MS", {}
         for word in _words(",".join(self.goodput or ())):
             name, _, value = word.lower().partition(":")

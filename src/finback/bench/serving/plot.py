@@ -1,4 +1,4 @@
-"""Throughput against latency, a point for each concurrency."""
+"""Plots throughput against latency, with a point for each concurrency."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _PANELS = {"ttft": "time to first token", "tpot": "time per output token", "e2el
 
 
 class Plot:
-    """Made before the runs, so that what would stop the drawing shows at once."""
+    """A plot that is created before the runs, so that a missing library or bad path fails early."""
 
     def __init__(self, file: str) -> None:
         self.path = Path(file).expanduser()

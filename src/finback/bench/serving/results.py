@@ -1,4 +1,4 @@
-"""Result files, under benchmark_serving's names."""
+"""Writes a load test's result files, named as vLLM's benchmark_serving names them."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from finback.files import storage
 
 
 def prepare_folder(file: Path) -> None:
-    """Called before the run, so that none is lost for want of a place."""
+    """Creates and checks the results folder before the run, so that no result is lost."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What random prompts are spelt with: the model's tokenizer, or else the server's."""
+"""Provides the tokens for random prompts, from the model's tokenizer or from the server."""
 
 import logging
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class LocalVocabulary:
 
 
 class ServerVocabulary:
-    """Through vLLM's routes. They do not tell how many ids there are, so a sample finds some."""
+    """A vocabulary read through /tokenize and /detokenize, whose ids come from a sample text."""
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.name, self._endpoint, self._model = endpoint.root, endpoint, model
@@ -105,7 +105,7 @@ async def find_vocabulary(
 
 
 def _tokenizer_files(name: str) -> TokenizerFiles:
-    """Without the model's config, since the server may run what Finback cannot."""
+    """Reads only a model's tokenizer files, since the server may run what Finback cannot."""
     place = resolve(name)
     source: Source
     if isinstance(place, OllamaModel) or (isinstance(place, Path) and is_named_gguf(place.name)):

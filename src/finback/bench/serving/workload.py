@@ -21,7 +21,7 @@ class Job:
 
 
 async def make_jobs(load: Load, vocabulary: Vocabulary, run: int = 0) -> list[Job]:
-    """Each `run` has the same lengths and arrivals but other prompts, which no cache holds."""
+    """Makes one run's requests. Each run has the same lengths but new prompts, to miss the cache."""
     sizes, words = np.random.default_rng(load.seed), np.random.default_rng([load.seed, 1 + run])
     inputs, outputs = (
         sizes.integers(max(1, int(most * load.random_range_ratio)), most + 1, load.num_prompts)
@@ -47,14 +47,14 @@ async def make_jobs(load: Load, vocabulary: Vocabulary, run: int = 0) -> list[Jo
 
 
 def arrival_times(load: Load, random: np.random.Generator) -> list[float]:
-    """The gaps are gamma distributed, with a mean of one over the rate."""
+    """Returns the requests' arrival times, with gamma-distributed gaps at the given rate."""
     count, mean, shape = load.num_prompts - 1, 1 / load.request_rate, load.burstiness
     gaps = np.full(count, mean) if math.isinf(shape) else random.gamma(shape, mean / shape, count)
     return [0.0, *gaps.cumsum().tolist()]
 
 
 async def _spell(tokens: list[int], vocabulary: Vocabulary, random: np.random.Generator) -> str:
-    """Text of as many tokens. Decoded tokens may merge or split when they are read again."""
+    """Returns text that tokenizes to as many tokens as `tokens`, though these may merge or split."""
     length = len(tokens)
     for _ in range(_ROUNDS):
         # A character cut in two would grow back to its whole length in every round.

@@ -1,4 +1,4 @@
-"""What a chat format is: how a family of models marks its thoughts, calls and results."""
+"""Defines a chat format: how a family of models marks thoughts, tool calls and results."""
 
 import re
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Phase(IntEnum):
 
 
 class Parts(NamedTuple):
-    """What a piece of a reply has made certain."""
+    """The reasoning, text and tool calls that have been parsed from one piece of a reply."""
 
     reasoning: str
     answer: str
@@ -31,7 +31,7 @@ class Parts(NamedTuple):
 
 
 class Reader(Protocol):
-    """Takes a reply apart as it arrives."""
+    """Splits a streamed reply into reasoning, text and tool calls."""
 
     @property
     def phase(self) -> Phase: ...
@@ -40,15 +40,18 @@ class Reader(Protocol):
     def calling(self) -> bool: ...
 
     def feed(self, text: str, marker: str = "") -> Parts:
-        """`marker` is the end of the text, if that was a marker's own token."""
+        """Parses more text. `marker` is the special token that the text ends with, if any."""
 
     def flush(self) -> Parts: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatFormat:
-    """formats/registry.py lists them. The parser, the grammar of a call and the limits on thinking
-    all go by these fields. A format that needs more overrides methods."""
+    """The tags and tool call markup of one family of models.
+
+    The parser, the tool call grammar and the thinking limits all follow these fields. A format that
+    needs more overrides methods. formats/registry.py lists the formats.
+    """
 
     marker: str | None  # a token that only its models have
     template: str = ""  # a pattern in their templates, if others have that token too
@@ -68,30 +71,33 @@ class ChatFormat:
     sampling: SamplingParams = field(default_factory=SamplingParams)  # unless the files have any
 
     def variables(self, params: SamplingParams) -> dict[str, Any]:
-        """What its templates call a request's options."""
+        """Returns a request's options under the variable names that this format's templates use."""
         return {}
 
     def budget(self, params: SamplingParams) -> int | None:
         return params.budget
 
     def template_turns(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        """A chat as its templates need it."""
+        """Rewrites a chat's turns into the shape that this format's templates expect."""
         return turns
 
     def template_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return tools
 
     def reader(self, phase: Phase, *, has_tools: bool) -> Reader | None:
-        """None if tags and the markup of calls say all."""
+        """Returns a custom reply parser, or None if the think tags and call markup are enough."""
         return None
 
     def reply_rule(self, phase: Phase, literals: Literals, answer: str | None) -> str | None:
-        """A grammar for all that follows the thought, if tools call for one: the rule `calls`, or
-        else the rule `answer`, which is empty for any text and None if a call must be made."""
+        """Returns a Lark rule for everything after the thought, if this format needs its own.
+
+        It combines the rule `calls` with the rule named by `answer`. An empty `answer` allows any
+        text, and None requires a call.
+        """
         return None
 
     def hidden(self, tokenizer: Tokenizer) -> set[int]:
-        """The special tokens that a reply's text leaves out: all that it is not parsed by."""
+        """Returns the special tokens to drop from a reply's text: all that the parser ignores."""
         read = re.compile(f"(?i){re.escape(self.think)}|{re.escape(self.end_think)}|tool")
         markup = self.calls.write_calls([ToolCall("", "", '{"": ""}')] * 2)
         special = tokenizer.special.items()
@@ -110,10 +116,11 @@ class ChatFormat:
         return self.open_thought(thought) + closing
 
     def split_thought(self, content: str) -> tuple[str | None, str | None]:
-        """An assistant's thought, if its content has one, and its answer, if the thought ended.
+        """Splits an assistant's message into its thought and its answer.
 
-        The opening tag is missing where the prompt wrote it. Tags further in are only quoted, and
-        so is one in the middle of a sentence.
+        The thought is None if there is none, and the answer is None if the thought never ended. The
+        opening tag may be missing, if the prompt had it. A tag in mid-sentence or later in the text
+        counts as a quotation.
         """
         opens = content.lstrip().startswith(self.think)
         text, tag = content.lstrip().removeprefix(self.think), re.escape(self.end_think)
@@ -127,7 +134,10 @@ class ChatFormat:
         return None, content
 
     def ends_closed(self, prompt: str) -> bool:
-        """No regex: its search of a long prompt would hold the GIL, and so stall every reply."""
+        """Returns whether a prompt ends with a closed thought.
+
+        A regex search of a long prompt would hold the GIL and stall every reply, so none is used.
+        """
         return prompt.rstrip().endswith(self.end_think)
 
     def without_last_tags(self, prompt: str) -> str:

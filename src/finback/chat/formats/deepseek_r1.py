@@ -1,4 +1,4 @@
-"""DeepSeek-R1 and its distills."""
+"""The chat format of DeepSeek-R1 and its distills."""
 
 from finback.chat.formats.base import CallMarkup, ChatFormat
 from finback.options.sampling import SamplingParams

@@ -1,4 +1,4 @@
-"""DeepSeek-V3.1, which has R1's markers, a switch for thinking, and plainer calls."""
+"""The chat format of DeepSeek-V3.1: R1's tokens, a thinking switch, and simpler tool calls."""
 
 from typing import Any
 

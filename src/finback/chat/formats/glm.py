@@ -1,4 +1,4 @@
-"""GLM-4.7."""
+"""The chat format of GLM-4.7."""
 
 from finback.chat.formats.tagged import TaggedCalls, TaggedFormat
 from finback.options.sampling import SamplingParams

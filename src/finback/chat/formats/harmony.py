@@ -28,7 +28,7 @@ _EFFORTS = dict.fromkeys(("none", "minimal"), "low") | dict.fromkeys(("xhigh", "
 
 
 class MessageReader:
-    """It goes by the markers' own tokens, so that a reply can quote them."""
+    """Parses a harmony reply. It follows only real special tokens, so a reply can quote them."""
 
     def __init__(self, phase: Phase, *, has_tools: bool) -> None:
         self.phase, self._has_tools = phase, has_tools
@@ -56,7 +56,7 @@ class MessageReader:
         return parts
 
     def flush(self) -> Parts:
-        """A reply that never had a header is all answer."""
+        """Returns the text that is still held back. A reply with no header is all answer."""
         header, self._header = self._header, ""
         is_text = self.phase is Phase.START and not re.match(r"<\|| to\b", header)
         return Parts("", header if is_text else "", [])
@@ -105,13 +105,17 @@ class _Harmony(ChatFormat):
         return {"reasoning_effort": _EFFORTS.get(effort, effort)} if effort else {}
 
     def budget(self, params: SamplingParams) -> int | None:
-        """The model was trained to keep to an effort, so only those below its lowest cut it."""
+        """Returns the thinking budget. An effort sets one only below "low", since gpt-oss was
+        trained to follow the others by itself."""
         is_below = params.reasoning_effort in ("none", "minimal")
         return params.budget if is_below else params.think_budget
 
     def template_turns(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        """The template writes only a turn's first call, and takes each result for the last call's.
-        It refuses a turn that has both a thought and words before its call."""
+        """Splits turns so that each has at most one tool call, followed by its own result.
+
+        gpt-oss's template writes only a turn's first call, and rejects a turn that has both a
+        thought and text before its call.
+        """
         written = []
         for turn, calls in with_results(turns):
             if not calls:
@@ -155,7 +159,8 @@ class _Harmony(ChatFormat):
 
 
 def _as_template_needs(function: dict[str, Any]) -> dict[str, Any]:
-    """It fails on a missing description, and on a choice whose default is not text."""
+    """Adapts a function for gpt-oss's template, which fails on a missing description and on an enum
+    whose default is not text."""
 
     def with_text_default(schema: Any) -> Any:
         is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))

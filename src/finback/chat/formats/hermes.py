@@ -1,4 +1,4 @@
-"""Qwen's and SmolLM3's, and that of any model which has no format of its own."""
+"""The Hermes chat format, used by Qwen, SmolLM3 and any model without a format of its own."""
 
 from dataclasses import replace
 

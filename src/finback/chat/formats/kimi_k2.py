@@ -1,4 +1,4 @@
-"""Kimi K2. A call begins with its id, which is `functions.NAME:N` for a chat's Nth call."""
+"""The chat format of Kimi K2, where a chat's Nth tool call has the id `functions.NAME:N`."""
 
 import json
 from dataclasses import replace
@@ -31,7 +31,7 @@ class _Kimi(ChatFormat):
         return {"thinking": params.think != "off"}
 
     def template_turns(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        """The template writes ids as they come, and the model would copy the form of a client's."""
+        """Rewrites tool call ids in Kimi's own form, since the model would imitate a client's."""
         written, numbers = [], count()
         for turn, calls in with_results(turns):
             renamed, answers = [], []
@@ -43,7 +43,7 @@ class _Kimi(ChatFormat):
         return written
 
     def template_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """With their keys in order, as the model's own tokenizer class passes them."""
+        """Sorts each tool's keys, as the model's own tokenizer class does."""
         return list(json.loads(json.dumps(tools, sort_keys=True)))
 
 

@@ -1,4 +1,4 @@
-"""How tool calls are marked: to write them, to read them, and as a grammar."""
+"""Writes and parses the markup of tool calls, and turns it into a grammar."""
 
 import json
 import re
@@ -19,20 +19,20 @@ _PROSE = r"/\s{1,4}|\s{0,4}[^\s<](?s:.*)/"
 
 
 class Literals:
-    """Fixed text, as expressions of a Lark grammar."""
+    """Turns fixed text into Lark expressions."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._markers, self._ids = any_of(tokenizer.markers), tokenizer.marker_ids
 
     def loose(self, text: str) -> str:
-        """A marker in it may be its own token, or be spelt out."""
+        """Returns an expression for `text` in which special tokens may also be spelt as text."""
         return " ".join(
             f"(<[{self._ids[piece]}]> | {quoted})" if piece in self._ids else quoted
             for piece, quoted in self._pieces(text)
         )
 
     def exact(self, text: str) -> str:
-        """A marker in it must be its own token."""
+        """Returns an expression for `text` in which special tokens must be the real tokens."""
         return " ".join(
             f"<[{self._ids[piece]}]>" if piece in self._ids else quoted
             for piece, quoted in self._pieces(text)
@@ -49,7 +49,7 @@ class ArgumentReader(Protocol):
     done: bool
 
     def feed(self, text: str) -> tuple[str, str]:
-        """The next piece of JSON, and the end of the text that it has not used."""
+        """Parses more text, and returns the JSON that it adds and any text left over."""
 
 
 class JsonStrings:
@@ -89,8 +89,11 @@ class JsonArguments:
 
 @dataclass(frozen=True)
 class CallMarkup:
-    """Calls are `first` NAME `middle` ARGUMENTS, then `between` and the same for each further
-    call, and then `last`. A format whose names or arguments are not that plain has a subclass."""
+    """The fixed text around tool calls.
+
+    Calls are `first` NAME `middle` ARGUMENTS, then `between` and the same for each further call,
+    and then `last`. A format with more complex names or arguments has a subclass.
+    """
 
     first: str
     middle: str
@@ -109,7 +112,7 @@ class CallMarkup:
 
     @property
     def trigger(self) -> str:
-        """Once this is said, a call has begun. It is empty where a call is bare JSON."""
+        """The text that signals the start of a tool call. It is empty if calls are bare JSON."""
         return re.split(r"(?<=>)|[{\n]", self.first, maxsplit=1)[0].rstrip()
 
     def write_call(self, call: ToolCall, index: int) -> str:
@@ -126,18 +129,18 @@ class CallMarkup:
         return "\n".join(text.join(self.result) for text in results).join(self.results)
 
     def without_turns(self, prompt: str) -> str:
-        """A prompt whose results were rendered as the user's turns, as the model expects it."""
+        """Removes the user-turn tokens around tool results, where the model expects none."""
         if self.turn_markers is None:
             return prompt
         (opening, closing), (before, after) = self.results, self.turn_markers
         return prompt.replace(before + opening, opening).replace(closing + after, closing)
 
     def continues_turn(self, prompt: str) -> bool:
-        """Whether it ends in results within the model's turn, which has had its thought."""
+        """Returns whether a prompt ends with tool results inside the assistant's own turn."""
         return self.turn_markers is not None and prompt.endswith(self.results[1])
 
     def read_name(self, text: str) -> tuple[str, str] | None:
-        """A call's name, once it is whole, and the text from its arguments on."""
+        """Returns a call's name and the text after it, or None while the name is incomplete."""
         name, found, rest = text.partition(self.middle)
         return (name, rest) if found else None
 
@@ -147,18 +150,21 @@ class CallMarkup:
     def argument_rule(
         self, rules: "ArgumentRules", parameters: Schema | None, literals: Literals
     ) -> str | None:
-        """None if they are a JSON object."""
+        """Returns the grammar rule for a call's arguments, or None if they are a JSON object."""
         return None
 
     def unenforced(self, parameters: Schema) -> str | None:
-        """A keyword that `argument_rule` leaves out, though JSON could be held to it."""
+        """Returns a schema keyword that this markup's grammar cannot enforce, if there is one."""
         return None
 
     def name_rule(self, name: str, literals: Literals) -> str:
         return literals.loose(name + self.middle)
 
     def lark(self, arguments: Mapping[str, str], literals: Literals, *, several: bool) -> list[str]:
-        """Rules, of which `calls` is all the calls of a reply. `arguments` are rules, by name."""
+        """Returns Lark rules, of which `calls` matches all the tool calls of a reply.
+
+        `arguments` maps each function's name to the rule for its arguments.
+        """
         literal = literals.loose
         each = (f"{self.name_rule(name, literals)} {rule}" for name, rule in arguments.items())
         # What both begin with is a literal of its own, since the lexer never goes back into one.

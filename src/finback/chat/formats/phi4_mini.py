@@ -1,4 +1,4 @@
-"""Phi-4-mini and its reasoning models. Their templates look for tools in the system message."""
+"""The chat format of Phi-4-mini, whose templates read tools from the system message."""
 
 import json
 from dataclasses import replace

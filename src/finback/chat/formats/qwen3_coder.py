@@ -1,4 +1,4 @@
-"""Qwen3-Coder, and the later Qwens that write their calls as it does."""
+"""The chat format of Qwen3-Coder, and of later Qwens that write tool calls the same way."""
 
 from finback.chat.formats.tagged import TaggedCalls, TaggedFormat
 

@@ -1,4 +1,4 @@
-"""The chat formats."""
+"""Lists the chat formats, and picks the one for a model."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Calls in which each argument is a key and a value between tags, as GLM's and Qwen3-Coder's are.
+"""Tool calls whose arguments are tagged keys and values, as in GLM and Qwen3-Coder.
 
 A value that is a string has no quotes, and any other is JSON, so only the function's schema can
 tell "7" from 7. A string that must match a pattern or a format is held to JSON, quotes and all.
@@ -28,7 +28,7 @@ _MOST_DEPTH = 8  # of choices within choices, which references can make endless
 
 @dataclass(frozen=True)
 class _Values:
-    """All that a schema allows, where that is whole types and a list of constants."""
+    """The values that a schema allows, as a set of JSON types and a list of constants."""
 
     types: frozenset[str] = frozenset()
     constants: tuple[Any, ...] = ()
@@ -73,13 +73,13 @@ def _values(schema: Any, root: Schema, depth: int = 0) -> _Values | None:
 
 
 def _unquoted(schema: Any, root: Schema) -> _Values | None:
-    """None for a value that is written as JSON."""
+    """Returns the values of an argument that is written unquoted, or None if it is JSON."""
     values = _values(schema, root)
     return values if values and "string" in values.kinds else None
 
 
 def _members(parameters: Schema | None) -> tuple[Schema, dict[str, Any], Any]:
-    """A function's schema, those of its keys, and that of any other key or False."""
+    """Returns a function's schema, each listed key's schema, and that of other keys or False."""
     own = resolved(parameters or {"properties": {}}, parameters or {})
     others = own.get("additionalProperties", "properties" not in own)
     unlisted = dict.fromkeys(own.get("required", ()), others or True)
@@ -133,7 +133,7 @@ class _Reader:
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedCalls(CallMarkup):
-    """An argument is `key` KEY `value` VALUE `end`."""
+    """Call markup in which each argument is written as `key` KEY `value` VALUE `end`."""
 
     key: str
     value: str
@@ -183,7 +183,7 @@ class TaggedCalls(CallMarkup):
 
 
 def _text_rule(values: _Values, rules: "ArgumentRules", end: str, closing: str) -> str:
-    """A value and its `end`, for which `closing` is the rule."""
+    """Returns a rule for an unquoted value and its closing tag `end`, whose rule is `closing`."""
     is_token = closing != _json(end)
     constants = [_written(constant) for constant in values.constants]
     choices = []

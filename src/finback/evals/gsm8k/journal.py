@@ -30,7 +30,7 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path, settings: dict[str, Any]) -> Iterator[Journal]:
-    """Begins the file, or goes on with it. One that is refused is left as it was."""
+    """Opens a run's journal, new or existing. A file that is refused is left unchanged."""
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Problems, from a user's file or from GSM8K's publisher."""
+"""Reads GSM8K problems from a user's file, or downloads them from their publisher."""
 
 import hashlib
 import http.client
@@ -39,7 +39,7 @@ class Problem:
 
 
 def download(split: Literal["test", "train"]) -> Path:
-    """The file in the cache, fetched unless it is there and sound."""
+    """Returns the cached file of a GSM8K split, downloading it if it is missing or damaged."""
     path, url = storage.home() / "gsm8k" / f"{split}.jsonl", f"{SOURCE}/{split}.jsonl"
     advice = "Get GSM8K's test.jsonl and train.jsonl another way, and pass --data test.jsonl."
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256[split]:
@@ -59,7 +59,7 @@ def download(split: Literal["test", "train"]) -> Path:
 
 
 def read_problems(path: Path) -> list[Problem]:
-    """JSON Lines, a JSON list or a table."""
+    """Reads problems from JSON Lines, a JSON list or a table."""
     records = read_rows(path, ["question"], plain=False)
     if problems := [_problem(record, f"{path}, {record.place}") for record in records]:
         return problems
@@ -89,7 +89,7 @@ def _problem(record: Record, where: str) -> Problem:
 
 
 def _from_cell(question: str, answer: str, where: str) -> str:
-    """A spreadsheet writes a number as its user's settings say."""
+    """Converts an answer cell to a plain number, whatever the spreadsheet's number format."""
     if question.lower().rstrip(":") in ("total", "sum"):
         raise InputError(f"{where} is a row of totals, not a question. Delete it.")
     number = "".join(unicodedata.normalize("NFKC", answer).split())

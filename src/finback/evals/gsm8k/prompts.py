@@ -1,4 +1,4 @@
-"""How the questions are put."""
+"""Builds the GSM8K prompts, with their few-shot examples."""
 
 import logging
 import random
@@ -27,7 +27,7 @@ class Exam:
 
 
 def set_exam(options: EvalOptions) -> Exam:
-    """All of the file's questions, whatever the limit, so that a longer run can go on from this."""
+    """Builds a prompt for every question, ignoring the limit so that a longer run can resume."""
     if options.chat and (options.examples or options.num_fewshot):
         raise InputError("--chat shows no examples. Drop --examples and --num-fewshot, or --chat.")
     if not options.chat and (options.votes or options.think_budget is not None):
@@ -64,7 +64,7 @@ def _examples_file(options: EvalOptions, data: Path) -> Path:
 def _draw(
     chooser: random.Random, pool: list[Problem], count: int, asked: Problem | None
 ) -> list[Problem]:
-    """Takes from the generator just what lm_eval's sampler takes, to get its very examples."""
+    """Draws few-shot examples with the same random calls as lm_eval, to get the same examples."""
     if asked is None:
         return chooser.sample(pool, count)
     drawn = [example for example in chooser.sample(pool, count + 1) if example != asked]

@@ -1,4 +1,4 @@
-"""A run: asks what is still unanswered, and scores all the replies."""
+"""Runs GSM8K: asks the questions that are still unanswered, and scores all the replies."""
 
 import asyncio
 import hashlib
@@ -75,8 +75,8 @@ async def evaluate(exam: Exam, solver: Solver, options: EvalOptions) -> Report:
 
 @contextmanager
 def _journal(chosen: str | None, settings: dict[str, Any]) -> Iterator[Journal]:
-    """Replies are always kept until the end, but reused only when asked: an old run must not
-    vouch for a new deployment."""
+    """Opens the journal of replies. Old replies are reused only on request, since they may come
+    from another deployment."""
     if chosen:
         with open_journal(Path(chosen).expanduser(), settings) as journal:
             yield journal

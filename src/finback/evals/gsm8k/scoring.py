@@ -1,4 +1,4 @@
-"""Whether a reply is right."""
+"""Decides whether a reply to a GSM8K problem is right."""
 
 import math
 import re
@@ -32,7 +32,7 @@ class Score:
 
 
 def mark_completion(reply: str, solution: str) -> Marks:
-    """As lm_eval does, which compares strings: 18.00 is not 18."""
+    """Scores a completion as lm_eval does, by comparing strings: 18.00 is not 18."""
     marked, numbers = _AFTER_HASHES.search(reply), _ANY_NUMBER.findall(reply)
     wanted = _bare(solution)
     return Marks(
@@ -42,8 +42,11 @@ def mark_completion(reply: str, solution: str) -> Marks:
 
 
 def mark_chat(answer: str, solution: str) -> Marks:
-    """Strictly, the one number in the last box or after ####. Flexibly, if there is neither, the
-    last number. Numbers are compared by value."""
+    """Scores a chat's answer, comparing numbers by value.
+
+    The strict score takes the number in the last box or after ####. The flexible score falls back
+    on the last number.
+    """
     wanted, final = answers.quantity(_bare(solution)), answers.marked(answer)
     given = answers.last_number(answer) if final is None else answers.quantity(final)
     right = given is not None and wanted is not None and given.value == wanted.value

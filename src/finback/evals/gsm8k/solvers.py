@@ -1,4 +1,4 @@
-"""Who answers: a model in this process, or a server."""
+"""The sources of GSM8K answers: a model in this process, or a server."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ class Solver(Protocol):
 
 
 def sampling(options: EvalOptions) -> dict[str, Any]:
-    """Under the names that SamplingParams and the API share."""
+    """Returns the run's sampling options, under the names that Python and HTTP share."""
     usual = {} if options.chat else {"max_tokens": 256, "temperature": 0.0, "stop": STOPS}
     names = ("max_tokens", "temperature", "seed", "think_budget", "votes")
     given = {name: getattr(options, name) for name in names}
@@ -44,7 +44,7 @@ def sampling(options: EvalOptions) -> dict[str, Any]:
 
 
 class LocalSolver:
-    """Closes the model when it is left."""
+    """Answers with a model in this process, and closes that model at the end."""
 
     def __init__(self, llm: "LLM", options: EvalOptions) -> None:
         self._llm, self._chat, self._params = llm, options.chat, SamplingParams(**sampling(options))
@@ -82,7 +82,7 @@ class LocalSolver:
 
 
 class ServerSolver:
-    """A request that keeps failing ends the run: it is never scored as a wrong answer."""
+    """Answers through a server. A request that keeps failing ends the run and is not scored."""
 
     def __init__(self, url: str, model: str | None, options: EvalOptions) -> None:
         self._endpoint = Endpoint(url, options.api_key, options.timeout)

@@ -18,7 +18,7 @@ SEARCH_TYPES: dict[str, type] = {
 
 
 def search_params(search: Mapping[str, Any]) -> SamplingParams:
-    """GenAI's search options as ours, all but max_length."""
+    """Converts GenAI's search options, except max_length, to SamplingParams."""
     shared = vars(SamplingParams()).keys() & SEARCH_TYPES.keys()
     same: dict[str, Any] = {key: search.get(key) for key in shared}
     same |= {"max_length": None, "top_p": search.get("top_p") or None}
@@ -32,7 +32,7 @@ def _flag(text: str) -> bool:
 
 
 def _always(value: bool) -> Callable[[str], dict[str, Any]]:
-    """An option that may only ask for what Finback does anyway."""
+    """Returns a parser for a flag that accepts only `value`, which is what Finback always does."""
 
     def read(text: str) -> dict[str, Any]:
         if _flag(text) != value:

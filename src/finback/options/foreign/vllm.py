@@ -39,7 +39,7 @@ _NEEDLESS = {
 
 
 def serve_arguments(arguments: Sequence[str]) -> list[str]:
-    """A command line without the needless flags, each of which gets a notice."""
+    """Drops the vLLM and ATOM flags that Finback does not need, and logs why for each."""
     kept, rest = [], iter(arguments)
     for argument in rest:
         typed, equals, _ = argument.partition("=")

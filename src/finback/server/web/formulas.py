@@ -28,7 +28,7 @@ def plugin(parser: MarkdownIt) -> None:
 
 
 def _block(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """A displayed formula on lines of its own, which may look like lists or headings."""
+    """Parses a display formula on lines of its own, which might look like a list or a heading."""
     start = state.bMarks[first] + state.tShift[first]
     if state.is_code_block(first) or state.src.startswith(r"\(", start):
         return False

@@ -1,4 +1,4 @@
-"""Untrusted Markdown to HTML, split where a growing text has stopped changing."""
+"""Converts untrusted Markdown to safe HTML, split into finished blocks and a growing tail."""
 
 import html
 import re
@@ -52,8 +52,10 @@ def plain(text: str) -> Rendered:
 
 
 def _last_break(tokens: list[Token], lines: list[str]) -> tuple[int, int]:
-    """The token and the line at which the last block starts that can join no earlier one: it
-    follows a blank line, and its first line is whole ("2" may yet become "2. item")."""
+    """Returns the token and line at which the last independent block starts.
+
+    Such a block follows a blank line, and its first line is whole ("2" may yet become "2. item").
+    """
     for index, token in reversed(list(enumerate(tokens))):
         line = token.map[0] if token.level == 0 and token.map else 0
         if line and not lines[line - 1].strip(" \t\r\n") and lines[line].endswith("\n"):
@@ -62,7 +64,7 @@ def _last_break(tokens: list[Token], lines: list[str]) -> tuple[int, int]:
 
 
 def _html(tokens: list[Token]) -> str:
-    """Every rule escapes its own output; the sanitiser is there for the one that fails to."""
+    """Renders tokens as HTML, and sanitises it in case a rule has failed to escape something."""
     return nh3.clean(
         _parser.renderer.render(tokens, _parser.options, {}),
         tags=_TAGS | mathml.TAGS,
@@ -85,15 +87,14 @@ def _code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
 
 
 def _image(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """A link in its place: loading an image would send its address, and what the model put
-    in it, to a stranger."""
+    """Renders an image as a link, since loading it would send text from the model to a stranger."""
     address = str(tokens[index].attrs["src"])
     label = html.escape(tokens[index].content or address)
     return f'<a href="{html.escape(address)}">{label}</a>{_title(tokens[index])}'
 
 
 def _item(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """The marker is text. A browser's own would count on from the first, and a year is too wide."""
+    """Renders a list item with its number as text, since a browser would renumber the list."""
     token, is_empty = tokens[index], tokens[index + 1].type == "list_item_close"
     is_bullet = token.markup in "-*" and not is_empty
     return (
@@ -111,7 +112,7 @@ def _title(token: Token) -> str:
 
 
 def _cell(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """The page's policy allows no inline style."""
+    """Renders a table cell without the inline style that the page's security policy forbids."""
     side = str(tokens[index].attrs.get("style", "left")).removeprefix("text-align:")
     return f'<{tokens[index].tag} align="{side}">'
 

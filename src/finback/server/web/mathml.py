@@ -1,4 +1,4 @@
-"""LaTeX to MathML Core, the part of MathML that every browser draws."""
+"""Converts LaTeX to MathML Core, the part of MathML that every browser draws."""
 
 import html
 import re
@@ -40,7 +40,7 @@ _LIMITS = {"lim", "max", "min", "sup", "inf"}
 
 
 def convert(latex: str, display: bool) -> str | None:
-    """None where the LaTeX is broken, defines macros, or would not be drawn whole."""
+    """Returns MathML, or None if the LaTeX is broken, defines macros, or would lose a part."""
     if _MACRO.search(latex):
         return None
     latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # a model means per cent, never a comment
@@ -72,7 +72,7 @@ def _known_environment(match: re.Match[str]) -> str:
 
 
 def _is_whole(root: Element, latex: str) -> bool:
-    """The converter passes over some of what it does not understand."""
+    """Returns whether the MathML has all of the LaTeX. The converter skips what it does not know."""
     drawn = "".join(root.itertext())
     if re.search(rf"\\[a-zA-Z]|[{_RULE}{_SLASH}]", drawn):
         return False

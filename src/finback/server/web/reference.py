@@ -1,4 +1,4 @@
-"""The OpenAPI document as a page that needs no script and no other host."""
+"""Renders the OpenAPI document as a page that needs no script and no other host."""
 
 import html
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Renders in a process of its own.
+"""Renders Markdown in a separate process.
 
 A thread would not do: it would take turns at the GIL with the engine, and a regular expression
 that a hostile text sends astray holds the GIL and cannot be stopped.
@@ -23,7 +23,7 @@ _COMMAND = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
 
 
 class Renderer:
-    """Starts its process on first use. A text that takes over `seconds` comes back plain."""
+    """Drives the rendering process. A text that takes longer than `seconds` comes back plain."""
 
     def __init__(self, seconds: float = 5.0) -> None:
         self.seconds = seconds
@@ -72,7 +72,7 @@ def _ask(process: subprocess.Popen[bytes], text: str) -> Rendered:
 
 
 def main() -> None:
-    """Ends when its input does. Ctrl-C is for the server alone, also where sessions are not."""
+    """Renders texts from standard input until it ends, ignoring the Ctrl-C meant for the server."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for line in sys.stdin:
         print(json.dumps(markdown.render(json.loads(line))), flush=True)

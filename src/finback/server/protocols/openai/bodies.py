@@ -1,4 +1,4 @@
-"""What clients send. The sampling fields are made from `SamplingParams`, which also checks them."""
+"""The bodies of OpenAI-style requests, whose sampling fields come from `SamplingParams`."""
 
 from collections.abc import Iterator
 from dataclasses import fields

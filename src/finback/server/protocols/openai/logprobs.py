@@ -28,7 +28,7 @@ def for_chat(tokenizer: Tokenizer, entries: Sequence[Logprobs]) -> ChatLogprobs:
 def for_text(
     tokenizer: Tokenizer, entries: Sequence[Logprobs | int], offsets: list[int]
 ) -> TextLogprobs:
-    """A bare token is a prompt's first, which nothing predicts."""
+    """Formats logprobs for a completion. A plain id stands for the prompt's unscored first token."""
     table = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=offsets)
     for entry in entries:
         top: dict[str, float] | None

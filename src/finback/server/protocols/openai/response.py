@@ -16,7 +16,7 @@ from finback.server.service import Service
 
 
 class Choice(Protocol):
-    """One reply, as a route spells it."""
+    """Formats one reply as an entry of `choices`."""
 
     generation: Generation
 

@@ -1,4 +1,4 @@
-"""What the server answers, for the type checker and the OpenAPI page alike."""
+"""The types of the server's responses, for both the type checker and the OpenAPI page."""
 
 from typing import Literal, NotRequired
 

@@ -1,4 +1,4 @@
-"""POST /v1/responses, and reading or removing one that is kept."""
+"""The routes that create, read and delete a response of OpenAI's Responses API."""
 
 import asyncio
 import itertools
@@ -35,7 +35,7 @@ _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
     "/responses", response_model=Json, responses={200: {"content": {"text/event-stream": {}}}}
 )
 async def create(body: ResponsesBody, request: Request, service: Current) -> Response:
-    """OpenAI's Responses."""
+    """Creates a response, as OpenAI's Responses API does."""
     return await asyncio.to_thread(
         _Response, service, body, request.app.state.responses, request.state.client
     )

@@ -20,7 +20,7 @@ class Stored:
 
 
 class ResponseStore:
-    """Each API key has its own, of which the least recently used go first."""
+    """Stores responses for each API key, and evicts the least recently used first."""
 
     def __init__(self) -> None:
         self._responses: defaultdict[str, OrderedDict[str, Stored]] = defaultdict(OrderedDict)
