@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from support import tiny
+from support import gguf_files, tiny
 
 from finback import LLM, SamplingParams
 from finback.chat.formats.registry import CHAT_FORMATS
+from finback.formats.base import Format
 from finback.hub.formats import FORMATS
 from finback.models.deepseek_v3 import DeepSeekV3
 from finback.models.llama import Llama
-from finback.models.registry import FAMILIES
+from finback.models.registry import FAMILIES, GGUF_FAMILIES, with_family
 
 PAGE = (Path(__file__).parents[1] / "docs/contributing.md").read_text(encoding="utf-8")
 TOKENS = list(range(3, 43))
@@ -36,7 +37,8 @@ def example(monkeypatch):
 def test_a_family(example, folder, runner, monkeypatch):
     from transformers import Olmo2Config, Olmo2ForCausalLM
 
-    monkeypatch.setitem(FAMILIES, "olmo2", example("Adding a family").Olmo2)
+    monkeypatch.setitem(FAMILIES, "olmo2", family := example("Adding a family").Olmo2)
+    monkeypatch.setitem(GGUF_FAMILIES, "olmo2", family)
     sizes = {"hidden_size": 80, "intermediate_size": 150, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 523}
     torch.manual_seed(0)
@@ -46,10 +48,14 @@ def test_a_family(example, folder, runner, monkeypatch):
     for precision, bound in (("fp32", 1e-4), ("int8", 0.2)):
         with LLM(folder, precision=precision, runner=runner) as llm:
             np.testing.assert_allclose(llm.logits(TOKENS), wanted, atol=bound)
+    file = gguf_files.write(folder, folder / "model.gguf", gguf_files.Type.F32)
+    np.testing.assert_allclose(LLM(file, runner=runner).logits(TOKENS), wanted, atol=1e-4)
 
 
 def test_a_file_format(example, folder, llm, monkeypatch):
-    monkeypatch.setitem(FORMATS, "npz", example("Adding a file format").FORMAT)
+    npz = example("Adding a file format")
+    entry = Format(npz.holds, npz.holds, lambda *given: with_family(npz.read(*given)))
+    monkeypatch.setitem(FORMATS, "npz", entry)
     np.savez(folder / "weights.npz", **load_file(folder / "model.safetensors"))
     (folder / "model.safetensors").unlink()
     assert np.array_equal(LLM(folder).logits(TOKENS), llm.logits(TOKENS))

@@ -209,7 +209,7 @@ def _layer_of(tensor: str) -> str | None:
 
 def _is_zero_bias(tensor: str, weights: Weights) -> bool:
     """Whether a tensor is a bias of zeros, such as AutoGPTQ writes for every matrix."""
-    return tensor.endswith(".bias") and not weights.floats(tensor).any()
+    return tensor.endswith("bias") and not weights.floats(tensor).any()
 
 
 @dataclass(frozen=True)
