@@ -73,7 +73,7 @@ def _settings(config: Llama) -> dict[str, object]:
         "value_length": config.head_size,
         "expert_feed_forward_length": mixture.experts[0].up.shape[0],
         "expert_count": mixture.routing.experts,
-        "expert_used_count": mixture.routing.chosen,
+        "expert_used_count": mixture.routing.top_k,
     }
     if window := config.window(0):
         settings["sliding_window"] = window
@@ -94,7 +94,7 @@ def _latent_settings(config: DeepSeekV3) -> dict[str, object]:
         "leading_dense_block_count": config.first_k_dense_replace,
         "expert_shared_count": config.n_shared_experts,
         "expert_group_count": routing.groups,
-        "expert_group_used_count": routing.kept_groups,
+        "expert_group_used_count": routing.top_k_groups,
         "expert_weights_scale": routing.gain,
         "expert_weights_norm": routing.normalize,
         "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,

@@ -1,4 +1,4 @@
-"""Graphs beside those of GenAI's own builder, node by node."""
+"""Compares built graphs with those of GenAI's own builder, node by node."""
 
 import numpy as np
 import onnx

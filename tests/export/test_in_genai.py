@@ -1,4 +1,4 @@
-"""Built folders in stock onnxruntime-genai."""
+"""Runs built folders in the unmodified onnxruntime-genai."""
 
 import json
 import subprocess

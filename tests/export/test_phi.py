@@ -15,7 +15,7 @@ SHORT, LONG = tiny.tokens(70), tiny.tokens(400)  # LongRoPE's original length li
 
 @pytest.fixture(scope="module")
 def source(tiny_model, tmp_path_factory):
-    """With the spelling of Phi's own configs, which GenAI's builder needs."""
+    """Copies a tiny Phi with the config keys of the published ones, which GenAI's builder needs."""
 
     @cache
     def folder(name):
@@ -117,7 +117,7 @@ def test_the_stock_builders_int4_folders_on_each_runner(source, tmp_path, name):
 
 @pytest.mark.slow
 def test_the_stock_builders_windows(tiny_model, tmp_path):
-    """It writes them only for layers that the config lists."""
+    """GenAI's builder writes a sliding window only for the layers that the config lists."""
     source = tiny.copy(tiny_model("phi3-even"), tmp_path / "source")
     tiny.edit_json(source / "config.json", layer_types=["sliding_attention"] * 2)
     folder = genai.stock_build(source, tmp_path / "out", "fp32")
@@ -138,7 +138,7 @@ def test_tables_that_change_at_another_length_are_not_lifted(source, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3-even", "phi4-mini-even"])
 def test_an_old_builders_folders(old_python, tiny_model, tmp_path, name):
-    """Most published folders are as old."""
+    """Most published folders come from a builder of this age."""
     source, folder = tiny.copy(tiny_model(name), tmp_path / "source"), tmp_path / "out"
     rope = json.loads((source / "config.json").read_bytes())["rope_parameters"]
     factors = {key: rope[key] for key in ("short_factor", "long_factor") if key in rope}

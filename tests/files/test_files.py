@@ -1,4 +1,4 @@
-"""Text files as people save them, and spoilt ones."""
+"""Reading text files in every common encoding, and refusing damaged ones."""
 
 import io
 import json

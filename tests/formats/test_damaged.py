@@ -1,4 +1,4 @@
-"""A model with one file spoilt either answers, or is refused by its name."""
+"""A model with one damaged file either still works, or is refused with that file's name."""
 
 import json
 
@@ -122,7 +122,7 @@ def test_any_one_file_missing_empty_or_a_folder(folders, model, tmp_path):
 
 @pytest.mark.parametrize("name", ["r1-8b", "r1-0528-8b", "r1-0528", "gpt-oss-20b", "phi-4-mini"])
 def test_every_value_in_every_field_of_a_config(name):
-    """None may reach arithmetic that overflows, or a loop that would not end."""
+    """No config value may cause an overflow or an endless loop."""
     sound = CATALOG[name].config | {"head_dim": 128, "use_sliding_window": True}
     sound |= {"sliding_window": 4096, "rope_theta": 1e4}
     for place in damage.places(sound):

@@ -39,7 +39,7 @@ FORMS = {
 
 
 def words(codes, order=range(8)):
-    """Eight of each row's codes to a word."""
+    """Packs each row's 4-bit codes into 32-bit words, eight to a word."""
     shifted = (codes[:, own::8].astype(np.uint32) << 4 * place for place, own in enumerate(order))
     return np.ascontiguousarray(sum(shifted).astype(np.uint32)).view(np.int32)
 
@@ -70,7 +70,7 @@ def stored(form, codes, scales, zeros, groups):
 
 
 def quantized(source, target, form, only="", **more):
-    """The checkpoint, and a copy with its values in floats."""
+    """Returns a quantised checkpoint, and a copy that holds the same values in floats."""
     random, (settings, has_zeros, reordered), packed = np.random.default_rng(0), FORMS[form], {}
 
     def round_all(tensors):

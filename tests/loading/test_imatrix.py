@@ -42,7 +42,7 @@ def test_codes_pack_into_their_bits(bits):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "llama-biased"])
 def test_at_8_bits_it_is_the_model_of_transformers(tiny_model, runner, name):
-    """So nothing but rounding is lost in the scales, the rotation and the folded norms."""
+    """The column scales, the rotation and the folded norms lose nothing beyond rounding."""
     llm = LLM(tiny_model(name), runner=runner, precision="int8", quantizer="imatrix")
     assert oracle.mean_kl(oracle.logits(tiny_model(name), TOKENS), llm.logits(TOKENS)) < 0.004
 

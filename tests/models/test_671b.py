@@ -21,7 +21,7 @@ CONFIG = "model-cards/DeepSeek-R1-0528/config.json"
 
 
 def stored_bytes(checkpoint, shapes):
-    """By tensor, as published: bf16 but for FP8's codes and scales, and the router's bias."""
+    """Returns each published tensor's bytes: bf16, except FP8, its scales and the router's bias."""
     sizes = {}
     for name, shape in shapes.items():
         if len(shape) == 2 and (encoding := checkpoint.encoding_of(name)):
@@ -95,7 +95,7 @@ def test_a_plan_for_this_machine_is_what_loading_decides(deepseek, monkeypatch):
 def test_a_model_whose_experts_outgrow_memory_still_starts(deepseek, monkeypatch, caplog):
     size = LLM(deepseek(), precision="fp32", lazy=True).plan.size
     monkeypatch.setattr(machine, "available_memory", lambda: size.least_memory)
-    assert size.least_memory < size.weights + size.beside
+    assert size.least_memory < size.weights + size.overhead
     with LLM(deepseek(), precision="fp32") as llm:
         assert llm.generate([[1, 2]], SamplingParams(max_tokens=2))[0].token_ids
     assert "read from disk" in caplog.text

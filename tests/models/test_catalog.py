@@ -1,4 +1,4 @@
-"""The short names' configs, beside the published ones and the tensors that transformers has."""
+"""Compares the short names' configs with the published ones, and with transformers' tensors."""
 
 from itertools import product
 
@@ -32,7 +32,7 @@ def test_a_short_name_has_the_published_model(name):
 
 
 def their_tensors(settings):
-    """As transformers saves them."""
+    """Returns the names and shapes of the tensors that transformers saves for a config."""
     import torch
     import transformers
 

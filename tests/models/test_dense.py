@@ -1,4 +1,4 @@
-"""Logits beside those of transformers."""
+"""Compares the logits of dense models with those of transformers."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ INT8_ACTIVATIONS = 2e-3  # of KL; both integer precisions round their activation
 
 @pytest.fixture(params=[*_core.instruction_sets(), "torch"])
 def runner(request, monkeypatch):
-    """The native one on each instruction set, and torch."""
+    """The native runner on each instruction set, and the torch runner."""
     if request.param == "torch":
         return "torch"
     monkeypatch.setenv("FINBACK_ISA", request.param)
@@ -33,7 +33,7 @@ def test_fp32(tiny_model, runner, name):
     [("fp16", 1e-5), ("bf16", 1e-5), ("int8", INT8_ACTIVATIONS), ("int4", INT8_ACTIVATIONS)],
 )
 def test_narrower_precisions(tiny_model, tmp_path, runner, name, precision, bound):
-    """Beside the same rounded weights, so that only activations and the cache can differ."""
+    """The reference has the same rounded weights, so only activations and the KV cache differ."""
     if runner == "torch":  # which rounds only the cache
         bound = min(bound, 1e-5)
     llm = LLM(tiny_model(name), runner=runner, precision=precision, quantizer="search")

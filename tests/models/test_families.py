@@ -1,4 +1,4 @@
-"""The families with windows, sinks, partial rope or another's architecture, beside transformers."""
+"""Compares gpt-oss, Phi, GLM and the sliding-window models with transformers."""
 
 import json
 from functools import cache

@@ -1,4 +1,4 @@
-"""What each type of KV cache costs."""
+"""Measures the quality that each dtype of KV cache loses."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ BOUND = 0.012
 
 
 def cost(folder, tokens, runner, divergence=oracle.mean_kl, dtype="fp8"):
-    """The KL that the cache adds, its share of 16 bits' bytes, and the graph."""
+    """Returns the KL divergence that a KV cache adds, its size relative to fp16, and the graph."""
     options = {"precision": "fp16", "runner": runner}
     with (
         LLM(folder, **options, kv_cache_dtype="fp16") as wide,
@@ -72,7 +72,7 @@ def test_layers_with_large_key_biases_stay_wide(biased, runner):
 
 @pytest.fixture
 def text(smollm, monkeypatch):
-    """On any CPU, `auto` is then int16."""
+    """Tokens of GSM8K. The fixture also makes the `auto` KV cache int16 on any CPU."""
     monkeypatch.setattr(backend, "_FAST_INT16", (machine.instruction_set(),))
     return LLM(smollm, lazy=True).tokenizer.encode(shared.gsm8k())[:512]
 

@@ -1,4 +1,4 @@
-"""Every type of GGUF beside the gguf package, as NumPy decodes it and as the kernels read it."""
+"""Checks the NumPy decoder and the kernels against the gguf package, for every GGUF type."""
 
 import gguf
 import numpy as np

@@ -43,7 +43,7 @@ def test_the_cache_is_used_only_where_memory_is_short_and_stays_within_it(deepse
     with LLM(deepseek(), precision="fp32") as whole:
         wanted, size = replies(whole), whole.plan.size
     assert not sizes
-    memory = size.weights + size.beside - size.experts // 8
+    memory = size.weights + size.overhead - size.experts // 8
     monkeypatch.setattr(machine, "available_memory", lambda: memory)
     with LLM(deepseek(), precision="fp32", kv_cache_memory=128 * size.kv_per_token) as llm:
         assert replies(llm) == wanted

@@ -1,4 +1,4 @@
-"""Strategies that spoil a sound file, and what a reader owes to one that is spoilt."""
+"""Hypothesis strategies that damage a valid file, and the check of how a reader responds."""
 
 import copy
 import json
@@ -21,7 +21,7 @@ _IN_A_GRAPH = {
 
 
 def places(document, within=(), most=60):
-    """The path to each value, but for those far down a long list or object."""
+    """Lists the path to each value of a JSON document, skipping the tail of a long container."""
     if isinstance(document, dict | list):
         for key in list(document if isinstance(document, dict) else range(len(document)))[:most]:
             yield (*within, key)
@@ -46,7 +46,7 @@ def one_value(document, most=60):
 
 
 def some_bytes(data):
-    """Cut short, or with a few bytes replaced, added or dropped."""
+    """A strategy for the file cut short, or with a few bytes replaced, added or dropped."""
 
     def edit(at, dropped, added):
         return data[:at] + added + data[at + dropped :]
@@ -60,7 +60,7 @@ def json_file(data, most=60):
 
 
 def graph_changes(message, within=()):
-    """For a protobuf message, each way to change one value or to drop one item: (path, value)."""
+    """Lists as (path, value) each way to change one value of a protobuf or drop one item."""
     for field, held in message.ListFields():
         if field.name == "raw_data":
             yield (*within, field.name), held[:-1]

@@ -15,7 +15,7 @@ _V3 |= {"topk_group": 1, "num_experts_per_tok": 2}
 
 @cache
 def save(root, name):
-    """Its folder, and the logits of TOKENS as transformers or ONNX Runtime computes them."""
+    """Returns a model's folder, and its logits for TOKENS from transformers or ONNX Runtime."""
     path = root / name.replace(" ", "-")
     if name == "ONNX":
         genai.stock_build(save(root, "Qwen2")[0], path)

@@ -1,4 +1,4 @@
-"""What stock onnxruntime and onnxruntime-genai do with a folder."""
+"""Runs ONNX folders in the unmodified onnxruntime and onnxruntime-genai, as references."""
 
 import contextlib
 import io
@@ -31,7 +31,7 @@ def stock_build(source, folder, precision="int4", provider="cpu", *extra):
 
 
 def generator(folder, **search):
-    """On the CPU, whatever the folder was built for."""
+    """Returns a GenAI generator on the CPU, whatever device the folder was built for."""
     import onnxruntime_genai as og
 
     config = og.Config(str(folder))
@@ -56,7 +56,7 @@ def greedy(folder, prompt, count):
 
 
 def outputs(graph, tokens):
-    """Of one pass of plain onnxruntime over a decoder graph, by name."""
+    """Runs a decoder graph once in plain onnxruntime, and returns its outputs by name."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])

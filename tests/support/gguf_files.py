@@ -17,7 +17,7 @@ V3_SIZES = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 
 
 def random_records(kind, rows, blocks, seed=0):
-    """Any bytes that mean finite weights."""
+    """Returns random blocks of a GGUF type that decode to finite weights."""
     random, size = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind][1]
     data = random.integers(0, 256, (2 * rows * blocks + 20, size), np.uint8)
     if kind == Type.MXFP4:
@@ -153,7 +153,7 @@ def their_name(name, architecture, layers):
 
 
 def permuted(values, name, config, architecture):
-    """For each of a file's rows, the original's."""
+    """Returns, for each row of a GGUF tensor, the index of that row in the original tensor."""
     if architecture not in ("llama", "smollm3") or not re.search(r"\.[qk]_proj", name):
         return np.arange(len(values))
     size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]

@@ -1,4 +1,4 @@
-"""What transformers says."""
+"""Reference results from transformers and PEFT, and measures of the distance from them."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ def model(folder):
 
 
 def logits(folder, tokens):
-    """`tokens` is one sequence, or several of one length."""
+    """Returns transformers' logits for one sequence, or for several of the same length."""
     import torch
 
     batch = torch.tensor(tokens).reshape(-1, np.shape(tokens)[-1])
@@ -61,7 +61,7 @@ def mean_kl(exact, rough):
 
 
 def median_kl(exact, rough):
-    """For random experts, where the few tokens whose routing flips would make all of the mean."""
+    """Suits random MoE models, where a few tokens whose routing flips would dominate the mean."""
     return np.median(divergences(exact, rough))
 
 

@@ -171,7 +171,7 @@ def edit_weights(folder, edit):
 
 
 def rtn16(weights, encoding):
-    """With the scales in fp16, as a runner holds them."""
+    """Quantises by RTN with the scales rounded to fp16, as a runner holds them."""
     blocks = rtn(weights, encoding)
     return replace(blocks, scales=blocks.scales.astype(np.float16).astype(np.float32))
 

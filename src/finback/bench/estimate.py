@@ -94,7 +94,7 @@ def estimate(
     # How many have requests and a cache of their own, and how many of those share experts.
     sharers = options.tensor_parallel_size if options.dp_attention else 1
     engines, advice = sharers * options.data_parallel_size, chosen.advice
-    if fits and size.weights + size.beside > chosen.memory:
+    if fits and size.weights + size.overhead > chosen.memory:
         advice = "Not all experts stay in memory, so the disk will set the speed, not these bounds."
     rows = 1 + (chosen.most_drafts if chosen.method == "mtp" else 0)  # were all drafts accepted
 

@@ -28,8 +28,8 @@ class Footprint:
 
     weights: int  # without embedding tables, which are read by row and can stay on disk
     kv_per_token: int
-    beside: int = _WORKSPACE  # everything but the weights and the KV cache
-    tables: int = 0  # the part of `beside` that is embedding tables held in memory
+    overhead: int = _WORKSPACE  # everything but the weights and the KV cache
+    tables: int = 0  # the part of `overhead` that is embedding tables held in memory
     experts: int = 0  # the part of `weights` that is routed experts
     routed_share: float = 0.0  # the fraction of those experts that one token reads
     mapped: bool = False  # whether idle experts may stay on disk
@@ -54,13 +54,13 @@ class Footprint:
         return self.read_per_token(0) if self.mapped else self.weights
 
     def tokens_within(self, memory: int) -> int:
-        free = (memory - self.weights - self.beside) * _CACHE_SHARE
-        contested = (memory - self.resident - self.beside) * _CONTESTED_SHARE
+        free = (memory - self.weights - self.overhead) * _CACHE_SHARE
+        contested = (memory - self.resident - self.overhead) * _CONTESTED_SHARE
         return int(max(free, contested)) // self.kv_per_token
 
     @property
     def least_memory(self) -> int:
-        return self.resident + _MIN_CONTEXT * self.kv_per_token + self.beside
+        return self.resident + _MIN_CONTEXT * self.kv_per_token + self.overhead
 
     def fits(self, memory: int) -> bool:
         return memory >= self.least_memory
@@ -91,7 +91,7 @@ def footprint(graph: Graph) -> Footprint:
         - sum(map(_saved_by_halves, graph.of_kind(LatentAttention))),
         kv_per_token=per_token(graph.of_kind(Cached)),
         experts=_bytes(param for node in mixtures for param in node.matrices),
-        routed_share=routing.chosen / routing.experts if routing else 0.0,
+        routed_share=routing.top_k / routing.experts if routing else 0.0,
         mapped=True,
         window=max((node.window for node in sliding), default=0),
         sliding_per_token=per_token(sliding),
@@ -107,7 +107,7 @@ def held_whole(graph: Graph, rows: int) -> Footprint:
     widest = max(node.out.width for node in graph.nodes if node.out not in as_wide)
     passes = rows * 12 * widest + (min(rows, 256) * 4 + min(rows, 128) * 24) * logits.width
     size, held = footprint(graph), _bytes(tables)
-    return replace(size, beside=size.beside + held + passes, tables=held, mapped=False)
+    return replace(size, overhead=size.overhead + held + passes, tables=held, mapped=False)
 
 
 def _cached_bytes(node: Cached, float_bytes: int) -> int:

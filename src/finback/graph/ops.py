@@ -75,15 +75,15 @@ class Routing:
     """The top-k routing of a MoE layer, in DeepSeek-V3's group-limited form.
 
     An expert's score is the sigmoid of its logit, or with `softmax` the softmax over all experts. A
-    token keeps the `kept_groups` groups whose two best biased scores add up to the most, and picks
-    the `chosen` experts with the highest biased score in them. Their weights are the unbiased
+    token keeps the `top_k_groups` groups whose two best biased scores add up to the most, and picks
+    the `top_k` experts with the highest biased score in them. Their weights are the unbiased
     scores, made to sum to 1 if `normalize`, times `gain`.
     """
 
     experts: int
-    chosen: int
+    top_k: int
     groups: int
-    kept_groups: int
+    top_k_groups: int
     gain: float
     normalize: bool
     softmax: bool = False

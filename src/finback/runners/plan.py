@@ -116,7 +116,7 @@ class Plan:
     @property
     def experts_on_disk(self) -> bool:
         """Whether memory is too small for all its experts, which are then read as needed."""
-        return self.size.weights + self.size.beside > self.memory
+        return self.size.weights + self.size.overhead > self.memory
 
     @property
     def whole_graph(self) -> Graph:
@@ -138,4 +138,4 @@ class Plan:
     def held_memory(self) -> int:
         """With its cache full."""
         cache = self.cache_bytes(self.page_count * self.page_size)
-        return self.size.weights + self.size.beside + cache
+        return self.size.weights + self.size.overhead + cache

@@ -1,4 +1,4 @@
-"""Folders that others' tools made, on each runner that takes them, beside ONNX Runtime."""
+"""Runs ONNX folders from other tools on each runner, and compares with ONNX Runtime."""
 
 import subprocess
 
@@ -83,7 +83,7 @@ def test_lifted_codes_and_scales_are_the_files_own(stock, tiny_model):
 
 
 def edited(folder, target, edit):
-    """A copy with its weights inline."""
+    """Returns an edited copy of an ONNX folder, with its weights inline."""
     model = onnx.load(tiny.copy(folder, target) / "model.onnx")
     edit(model.graph)
     (target / "model.onnx.data").unlink()
@@ -181,7 +181,7 @@ def test_a_float_graph_can_be_quantised_on_the_way(stock, tiny_model):
 
 @pytest.fixture(params=["qwen2-even", "smollm"])
 def source(request, tiny_model, tmp_path):
-    """With the spelling of rope that transformers 4 reads."""
+    """A tiny model whose RoPE settings use the keys that transformers 4 reads."""
     if request.param == "smollm":
         return request.getfixturevalue("smollm")
     folder = tiny.copy(tiny_model(request.param), tmp_path / "source")

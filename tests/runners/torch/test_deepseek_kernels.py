@@ -84,7 +84,7 @@ def test_attention(device, dtype, normal, monkeypatch, kind, heads, rank, rotary
         Routing(6, 6, 1, 1, 2.5, normalize=True),
         Routing(12, 3, 1, 1, 1.0, normalize=False, softmax=True),
     ],
-    ids=lambda routing: f"{routing.chosen} of {routing.experts}",
+    ids=lambda routing: f"{routing.top_k} of {routing.experts}",
 )
 def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routing):
     scores, positions = normal(8, routing.experts), torch.arange(8, device=device.place) - 1
@@ -93,7 +93,7 @@ def test_routing_with_negative_scores_ties_nan_and_padding(device, normal, routi
         chosen, weights = device.ops.route(scores, bias, routing, positions)
         wanted, wanted_weights = plain.route(scores, bias, routing, positions)
         assert torch.equal(chosen, wanted) and (chosen[0] == -1).all()
-        assert len(chosen[2].unique()) == routing.chosen
+        assert len(chosen[2].unique()) == routing.top_k
         assert torch.allclose(weights, wanted_weights, rtol=1e-5, equal_nan=True)
 
 

@@ -146,7 +146,7 @@ class Program:
             self._vector(node.bias, exact=True) if node.bias else self._zeros(rules.experts).rows[0]
         )
         matrices = [(self._matrix(g), self._matrix(u), self._matrix(d)) for g, u, d in node.experts]
-        counts = rules.groups, rules.kept_groups, rules.chosen
+        counts = rules.groups, rules.top_k_groups, rules.top_k
         self.plan.experts(
             x,
             scores,

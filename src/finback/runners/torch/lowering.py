@@ -190,7 +190,7 @@ class Lowering:
 
         if exchange:
             x = bias.new_empty((0, node.out.width), dtype=self._dtype)
-            weights = bias.new_empty((0, routing.chosen))
+            weights = bias.new_empty((0, routing.top_k))
             self.assists.append(partial(exchange, x, weights.int(), weights))
         return call
 

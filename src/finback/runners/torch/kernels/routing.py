@@ -11,13 +11,13 @@ from finback.runners.torch.kernels.launch import kernel, pdl_wait, power_of_two
 def route(
     scores: Tensor, bias: Tensor, routing: Routing, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    weights, size = scores.new_empty((len(scores), routing.chosen)), len(bias) // routing.groups
+    weights, size = scores.new_empty((len(scores), routing.top_k)), len(bias) // routing.groups
     chosen = torch.empty_like(weights, dtype=torch.int32)
     _route[(len(scores),)](
         scores, bias, positions, chosen, weights, routing.gain,
-        GROUPS=routing.groups, SIZE=size, KEPT=routing.kept_groups, CHOSEN=routing.chosen,
+        GROUPS=routing.groups, SIZE=size, KEPT=routing.top_k_groups, CHOSEN=routing.top_k,
         NORMALIZE=routing.normalize, HEIGHT=power_of_two(routing.groups), WIDTH=power_of_two(size),
-        RANKS=power_of_two(routing.chosen), SOFTMAX=routing.softmax, num_warps=1,
+        RANKS=power_of_two(routing.top_k), SOFTMAX=routing.softmax, num_warps=1,
     )  # fmt: skip
     return chosen, weights
 

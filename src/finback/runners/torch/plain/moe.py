@@ -22,8 +22,8 @@ def route(
     gates = scores.softmax(1) if routing.softmax else scores.sigmoid()
     groups = (gates.nan_to_num(0) + bias).unflatten(1, (routing.groups, -1))
     group_scores = groups.topk(min(2, groups.shape[2])).values.sum(2)
-    closed = ranked(group_scores)[:, routing.kept_groups :, None].expand(-1, -1, groups.shape[2])
-    chosen = ranked(groups.scatter(1, closed, -math.inf).flatten(1))[:, : routing.chosen]
+    closed = ranked(group_scores)[:, routing.top_k_groups :, None].expand(-1, -1, groups.shape[2])
+    chosen = ranked(groups.scatter(1, closed, -math.inf).flatten(1))[:, : routing.top_k]
     weights = gates.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
