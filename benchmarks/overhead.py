@@ -6,6 +6,7 @@ Only the model's tokenizer and config are read.
 """
 
 import argparse
+import gc
 import statistics
 import threading
 import time
@@ -69,6 +70,7 @@ def microseconds(llm: LLM, streams: int, depth: int, params: SamplingParams) -> 
     pages = streams * (len(prompt.tokens) + 4 * STEPS) // PAGE
     runner = IdleRunner(text, streams)
     engine = Engine(runner, Scheduler(PagePool(pages, PAGE, pages), 8192, streams))
+    gc.collect()  # the last round's garbage
     engine.submit(generation.requests[0] for generation in generations)
     assert runner.done.wait(60), engine.failure
     engine.close()

@@ -1,5 +1,4 @@
-"""Prefix affinity: routes a request to the engine that has its prefix, unless that is much
-busier."""
+"""Prefix affinity: routes a request to the engine with its prefix, unless that is much busier."""
 
 from array import array
 from collections import OrderedDict
@@ -15,8 +14,7 @@ _SLACK, _RATIO = 2, 1.25  # how much busier than the idlest engine the chosen on
 
 
 class PrefixAffinity(Generic[Key]):
-    """Guesses each engine's prefix cache from the prompts sent to it. A wrong guess costs a
-    prefill."""
+    """Guesses each engine's prefix cache from the prompts that were sent to it."""
 
     def __init__(self) -> None:
         self._sent: dict[Key, OrderedDict[int, None]] = {}

@@ -71,8 +71,7 @@ class RayCluster:
 
 class _Actor(Host):
     def address(self) -> tuple[str, str | None, int]:
-        """Returns a free address on this node, the network interface that has it, and this actor's
-        GPU."""
+        """Returns a free address on this node, its network interface, and this actor's GPU."""
         import ray
 
         ip = ray.util.get_node_ip_address()

@@ -129,8 +129,7 @@ class Replicas:
             order(engine, request)
 
     def _resubmit(self, request: Request) -> bool:
-        """Resubmits a request that was still waiting when its engine failed. Returns whether it
-        could."""
+        """Tries to resubmit a request that was still waiting when its engine failed."""
         with self._lock:
             if self._closing.is_set() or request in self._cancelled or request not in self._owners:
                 return False

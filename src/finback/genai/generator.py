@@ -179,8 +179,7 @@ class Generator:
             row.grammar = Grammar(self._llm.requests.steering.vocabulary(), *self._guidance)
 
     def _requests(self) -> dict[int, Request]:
-        """Returns a one-token request for each unfinished row, or for every row if all are
-        finished."""
+        """Returns a one-token request for each unfinished row, or for all if none is."""
         requests = {}
         params = replace(self._params, max_tokens=1, num_beams=1, num_return_sequences=1)
         for index, row in enumerate(self._rows):
@@ -198,8 +197,7 @@ class Generator:
         return self._sampled
 
     def _search(self) -> None:
-        """Runs the whole beam search at once, since its sequences are not known until it is
-        over."""
+        """Runs the whole beam search, since its sequences are not known until it is over."""
         prompts, eos = [row.tokens for row in self._rows], self._model.settings.eos
         self._rows = []
         for prompt, reply in zip(prompts, self._llm.generate(prompts, self._params), strict=True):

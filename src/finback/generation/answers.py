@@ -40,8 +40,7 @@ class Quantity(NamedTuple):
 
 
 def marked(answer: str) -> str | None:
-    """Returns the content of the last LaTeX box and the boxes next to it, or else what follows
-    ####."""
+    """Returns what is in the last LaTeX box and those next to it, or else what follows ####."""
     if boxes := list(_BOXES.finditer(answer)):
         return ", ".join(dict.fromkeys(re.findall(_BOX, boxes[-1][0])))
     return next(iter(_AFTER_HASHES.findall(answer)[-1:]), None)

@@ -24,8 +24,7 @@ class CallParser:
         leading: bool = False,
         several: bool = True,
     ) -> None:
-        """`leading` accepts calls only at the start of the answer, since a JSON answer may quote
-        one."""
+        """`leading` accepts calls only at the answer's start, as JSON may quote one."""
         self.calling = False
         self.opened: str | None = None  # if a call began in the last piece: its text so far
         self._openings, self._leading, self._several = openings, leading, several
@@ -37,8 +36,7 @@ class CallParser:
 
     @property
     def done(self) -> bool:
-        """Whether the reply should end: its one allowed call is complete, or prose follows its
-        calls."""
+        """Whether the one allowed call is complete, or prose follows the marked calls."""
         if self._closing or self._arguments or not (self.calling and self._count):
             return self._closing and not self._several
         markup = self._openings.markup
@@ -47,8 +45,7 @@ class CallParser:
         return not markup.first.startswith(after[: len(markup.first)])
 
     def feed(self, text: str) -> tuple[str, list[CallDelta]]:
-        """Takes more text, and returns the plain answer and the pieces of calls that are now
-        certain."""
+        """Takes more text, and returns the answer text and call pieces that are now certain."""
         self._held, self.opened = self._held + self._openings.read(text, self.calling), None
         plain: list[str] = []
         deltas: list[CallDelta] = []

@@ -16,8 +16,7 @@ from finback.runners.base import Logprobs
 
 
 class Generation(ABC):
-    """A reply that is being generated. Call `listen`, and then submit its `requests` to the
-    engine."""
+    """A reply in progress. Call `listen`, and then submit its `requests` to the engine."""
 
     prompt: Prompt  # after any truncation
     params: SamplingParams
@@ -26,8 +25,7 @@ class Generation(ABC):
 
     @abstractmethod
     def listen(self, listener: Listener) -> None:
-        """Sets the function that gets each step's events. It runs on the engine's thread, so it
-        must be quick."""
+        """Sets the function that gets each step's events. It must not hold up the engine."""
 
     @abstractmethod
     def answer_now(self) -> None:

@@ -1,5 +1,4 @@
-"""Structured output: constrains a reply to a JSON schema, a regex or a Lark grammar, with
-llguidance."""
+"""Structured output by llguidance: constrains a reply to a JSON schema, a regex or a grammar."""
 
 import json
 from copy import copy
@@ -69,8 +68,7 @@ class Grammar:
         return twin
 
     def masks(self, drafts: DraftTree, after: int = ROOT) -> dict[int, Mask]:
-        """Returns the mask of the token that follows `after`, and of those that follow each allowed
-        draft below it."""
+        """Returns the next token's mask after `after`, and after each allowed draft below it."""
         masks = {after: self._mask()}
         for token, draft in drafts.children(after).items():
             if token != self._eos and masks[after][token // 32] >> token % 32 & 1:
@@ -80,15 +78,13 @@ class Grammar:
         return masks
 
     def restart(self, text: str) -> bool:
-        """Resets the grammar and consumes the text. Returns whether the grammar allows all of
-        it."""
+        """Resets the grammar, consumes the text, and returns whether all of it is allowed."""
         self._matcher.reset()
         tokens = self._tokenize(text)
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def advance(self, token: int) -> bool:
-        """Consumes a token, and returns whether it is the end token, which is allowed once the text
-        is complete."""
+        """Consumes a token, and returns whether it is the end token."""
         self._matcher.consume_token(token)
         return token == self._eos
 

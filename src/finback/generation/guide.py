@@ -70,8 +70,7 @@ class ReplyGuide(Guide):
 
     @cached_property
     def _grammar(self) -> "Grammar | None":
-        """A private copy of the grammar, made on first use so that queued replies take no
-        memory."""
+        """A private copy of the grammar, made late so that queued replies take no memory."""
         return self._compiled and self._compiled.copy()
 
     def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
@@ -136,8 +135,7 @@ class ReplyGuide(Guide):
             self._ban_tags()
 
     def _phrase(self, following: str) -> str:
-        """Returns the closing phrase, or nothing if the sentence is complete or few tokens are
-        left."""
+        """Returns the closing phrase, unless the sentence is complete or few tokens are left."""
         room = self._max_tokens - self._parser.reasoning_tokens
         has_room = room >= 4 * len(self._tokenizer.encode(CLOSING_PHRASE))
         tail = self._parser.tail
@@ -145,8 +143,7 @@ class ReplyGuide(Guide):
         return CLOSING_PHRASE if has_room and is_cut else ""
 
     def _stop_at_opening(self, sampled: int, grammar: "Grammar", openings: Openings) -> None:
-        """Forces only the first part of a token that would run past a call's opening and break the
-        grammar."""
+        """Cuts short a token that would run past a call's opening and break the grammar."""
         before = self._parser.tail
         text = before + self._tokenizer.decode([sampled])
         for found in openings.pattern.finditer(text):
@@ -160,8 +157,7 @@ class ReplyGuide(Guide):
         self._forced.extend(self._tokenizer.encode(text))
 
     def _ban_tags(self) -> None:
-        """Bans the thought's tags, since a model whose thought was closed for it tends to close it
-        again."""
+        """Bans the thought's tags, since a model that was cut short tends to close it again."""
         tags = (self._tokenizer.encode(tag) for tag in (self._format.think, self._format.end_think))
         single = (tokens[0] for tokens in tags if len(tokens) == 1)
         self.banned = np.array([t for t in single if t not in self._ends_answer], np.int32)

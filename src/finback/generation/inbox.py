@@ -39,8 +39,7 @@ class EventInbox:
             self._wakes.put(None)
 
     def take(self, *, until_end: bool) -> Iterator[Event]:
-        """Yields the events that have come, waiting first if there are none. It may still yield
-        none."""
+        """Yields the events that have come, after waiting if there are none. It may yield none."""
         self._until_end = until_end
         if not self._events:
             self._wakes.get()

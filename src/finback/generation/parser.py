@@ -15,8 +15,7 @@ _TAIL = 256  # characters, which is enough for any opening of a tool call
 
 
 class ReplyParser:
-    """Detokenises a reply, splits it into parts and applies stop strings, in constant time a
-    token."""
+    """Detokenises and splits a reply and applies stop strings, in constant time a token."""
 
     def __init__(
         self,

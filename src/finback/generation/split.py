@@ -10,8 +10,7 @@ _THOUGHT, _ANSWER = Phase.THOUGHT, Phase.ANSWER  # an enum's attributes are slow
 
 
 class ThoughtSplitter:
-    """Splits text at the thought's tags, which may be one token or several. It drops the newlines
-    around them."""
+    """Splits text at the thought's tags, of one token or several, and drops their newlines."""
 
     def __init__(self, phase: Phase, format: ChatFormat, real: Collection[str] = ()) -> None:
         """`real` are the tags that have their own token. Those count only with REAL before them."""

@@ -87,8 +87,7 @@ class Steering:
         )
 
     def rules(self, prompt: Prompt, params: SamplingParams) -> Rules:
-        """Compiles the grammar of a request's structured output and tools, once for all its
-        replies."""
+        """Compiles the grammar for structured output and tools, once for all of the replies."""
         if not (params.formats or prompt.tools):
             return Rules(None, None)
         from finback.generation.grammar import Grammar, lark_format

@@ -12,8 +12,7 @@ class StopMatcher:
         self._held = ""
 
     def feed(self, text: str) -> str:
-        """Takes more text, and returns the text that is now certain to come before any stop
-        string."""
+        """Takes more text, and returns what is now certain to come before any stop string."""
         if self.stopped:
             return ""
         text = self._held + text

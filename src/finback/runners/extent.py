@@ -17,6 +17,5 @@ class Extent(NamedTuple):
 
     @classmethod
     def around(cls, batches: Iterable[Batch]) -> Self:
-        """Returns the smallest extent that holds each batch. Ranks that exchange rows all pad to
-        it."""
+        """Returns the smallest extent that holds each batch, which all ranks then pad to."""
         return cls(*map(max, zip(*map(cls.of, batches), strict=True)))

@@ -41,8 +41,7 @@ def reserve(
 
 
 def commit(rows: NDArray[Any]) -> None:
-    """Makes reserved rows usable on Windows. Other systems commit memory when it is first
-    touched."""
+    """Makes reserved rows usable on Windows. Other systems commit memory on first touch."""
     if sys.platform == "win32":
         with _explained(rows.nbytes):
             windows.commit(rows.ctypes.data, rows.nbytes)

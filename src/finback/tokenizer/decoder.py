@@ -9,8 +9,7 @@ _MAX_HELD = 16  # tokens that may be held back for an unfinished character
 
 
 class Decoder:
-    """Decodes a reply token by token. A character that spans tokens is held back until it is
-    whole."""
+    """Decodes token by token. A character that spans tokens is held back until it is whole."""
 
     def __init__(
         self, inner: tokenizers.Tokenizer, hidden: Collection[int], after: int | None

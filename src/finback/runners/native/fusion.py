@@ -29,8 +29,7 @@ class AbsorbedAttention(Node):
 
 @dataclass(frozen=True)
 class RoutedExperts(Node):
-    """The routed experts of an MoE layer. It takes x, the router's scores, and perhaps a
-    residual."""
+    """An MoE layer's routed experts. It takes x, the router's scores, and perhaps a residual."""
 
     whole: Experts
 

@@ -214,8 +214,7 @@ class Program:
         return self._begun[out]
 
     def _angles_of(self, rope: ops.Rope) -> _core.Activation:
-        """Returns the buffer of RoPE's cosines and sines. Each pass computes them once, for all
-        layers."""
+        """Returns the buffer of RoPE's cosines and sines, which all layers share."""
         if rope not in self._angles:
             frequencies = np.array(rope.frequencies, np.float32)
             self._angles[rope] = Buffer(Form(2 * len(frequencies), True, False), self._max_rows)

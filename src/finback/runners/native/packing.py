@@ -44,8 +44,7 @@ class Packed:
 
     @property
     def parts(self) -> int:
-        """The number of tiles for each 32 columns. A tile has one scale, so blocks of 16 need
-        two."""
+        """The tiles for each 32 columns. A tile has one scale, so blocks of 16 need two."""
         return max(1, BLOCK // (self.param.encoding.block or BLOCK))
 
     @property

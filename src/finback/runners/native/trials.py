@@ -34,8 +34,7 @@ class AccessPattern(NamedTuple):
 
 
 class Trials:
-    """Timed runs. Each public method reads the next slice of memory, and returns the seconds
-    taken."""
+    """Each public method times a kernel on the next slice of memory, and returns the seconds."""
 
     def __init__(self, pool: _core.Pool, threads: int) -> None:
         size = min(max(_MIN_BYTES, 16 * threads * _TRIAL_BYTES), _MAX_BYTES)

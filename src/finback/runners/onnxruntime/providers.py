@@ -40,8 +40,7 @@ def installed() -> list[str]:
 
 @cache
 def _qnn_devices() -> list[Any]:
-    """Returns the NPUs of onnxruntime-qnn 2.0 or later, which is a plug-in that must be
-    registered."""
+    """Registers the plug-in of onnxruntime-qnn 2.0 or later, and returns its NPUs."""
     if not util.find_spec("onnxruntime_qnn"):
         return []
     import onnxruntime
@@ -53,8 +52,7 @@ def _qnn_devices() -> list[Any]:
 
 
 def on_device(providers: Providers, index: int) -> Providers:
-    """Returns the providers for replica `index`, whose device counts on from the config's
-    device_id."""
+    """Returns the providers for replica `index`, which is added to the config's device_id."""
     return {
         name: {**own, "device_id": str(int(own.get("device_id", 0)) + index)}
         if index and name in _NUMBERED
@@ -64,8 +62,7 @@ def on_device(providers: Providers, index: int) -> Providers:
 
 
 def is_among(name: str, available: Collection[str]) -> bool:
-    """Returns whether a provider, by GenAI's name, is among those listed by ONNX Runtime's
-    names."""
+    """Returns whether the provider that GenAI calls `name` is available in ONNX Runtime."""
     return name in _KNOWN and _KNOWN[name][0] in available
 
 

@@ -37,13 +37,11 @@ class Device:
         return import_module(f"{__package__}.{'kernels' if self.kernels else 'plain'}")
 
     def current(self) -> AbstractContextManager[Any]:
-        """Makes this the thread's current GPU, which Triton and CUDA graphs use whatever their
-        tensors."""
+        """Makes this the thread's current GPU, which Triton and CUDA graphs always use."""
         return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
 
     def send(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Queues a copy to the device. Torch does not reuse the pinned memory until the copy is
-        done."""
+        """Queues a copy to the device, through pinned memory that torch keeps until it is done."""
         staged = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_gpu:
             staged = staged.pin_memory()
@@ -114,8 +112,7 @@ def open_device(*, gpu: bool) -> Device:
 
 
 def small_floats(architecture: str | int) -> tuple[torch.dtype, frozenset[str]]:
-    """Returns a GPU's `fp8` and `units`, by AMD's architecture name or NVIDIA's compute
-    capability."""
+    """Returns a GPU's `fp8` and `units`, by AMD's name or NVIDIA's compute capability."""
     match architecture.partition(":")[0] if isinstance(architecture, str) else architecture >= 89:
         case "gfx950":
             return torch.float8_e4m3fn, frozenset({"fp8", "mxfp4"})

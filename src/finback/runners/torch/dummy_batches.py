@@ -19,8 +19,7 @@ def sampler_inputs(batch: Batch) -> list[SamplerInput]:
 
 
 def largest(vocabulary: int, rows: int) -> Batch:
-    """Returns the batch that takes the most memory: one prefill, with the most logits held at
-    once."""
+    """Returns the batch that takes the most memory: one prefill with many rows of logits."""
     pages = list(range(-(-rows // PAGE)))
     return _batch(vocabulary, [(0, rows, pages)], list(range(min(rows, ROWS_AT_ONCE))))
 

@@ -58,8 +58,7 @@ def _shared_encoding(linears: Sequence[Linear]) -> Encoding | None:
 
 
 def _aligned(node: Node) -> list[Node]:
-    """Splits a fused matmul so that only its last matrix may end inside a square block of
-    scales."""
+    """Splits a fused matmul so that only its last matrix may end inside a block of scales."""
     if not isinstance(node, Matmul):
         return [node]
     ragged = [p for p in node.projections if p.out.width % p.linear.weight.encoding.block_rows]

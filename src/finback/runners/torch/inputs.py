@@ -31,8 +31,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """The tensors that a forward pass reads. A padding row has position and slot -1, and no
-    tile."""
+    """The inputs of a forward pass. A padding row has position and slot -1, and no tile."""
 
     tokens: Tensor  # ~i stands for sampled[i]
     positions: Tensor
@@ -156,8 +155,7 @@ class Staging:
 
 
 def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_rows: int) -> None:
-    """Raises if a batch has a bad index, since one read out of bounds would ruin the CUDA
-    context."""
+    """Raises on a bad index, since a read out of bounds would ruin the CUDA context."""
     counts, held = batch.row_counts, batch.page_starts[1:] - batch.page_starts[:-1]
     if not len(batch.tokens) == len(batch.positions) == counts.sum() or len(counts) != len(held):
         raise ValueError("the batch's arrays disagree")

@@ -34,8 +34,7 @@ class Loader:
         return torch.tensor(values, device=self._device.place)
 
     def biases(self, stack: Stack, biases: Iterable[Param | None]) -> Tensor | None:
-        """Returns the biases of a stack as one vector in the order of its rows, or None if it has
-        none."""
+        """Returns a stack's biases as one vector in the order of its rows, if it has any."""
         given = [(first, b) for (_, first), b in zip(_places(stack), biases, strict=True) if b]
         if not given:
             return None
@@ -63,8 +62,7 @@ class Loader:
         return replace(moe, biases=(torch.stack([gates, ups], 2).flatten(1), downs))
 
     def experts(self, params: Sequence[tuple[Param, ...]]) -> Matrix:
-        """Returns one tensor with a matrix for each expert, in which its params' rows are
-        interleaved."""
+        """Returns one tensor with a matrix for each expert, whose params are interleaved."""
         first = params[0][0]
         if odd := next((p for own in params for p in own if p.encoding != first.encoding), None):
             raise InputError(

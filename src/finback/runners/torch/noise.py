@@ -13,8 +13,7 @@ def key(seed: int, position: int) -> int:
 
 
 def gumbel(key: Tensor, tokens: int) -> Tensor:
-    """Returns Gumbel noise for each token. It uses int64, which wraps to the same bits as
-    uint64."""
+    """Returns Gumbel noise for each token. Torch's int64 wraps to the same bits as uint64."""
 
     def shifted(x: Tensor, bits: int) -> Tensor:
         return (x >> bits) & (2 ** (64 - bits) - 1)

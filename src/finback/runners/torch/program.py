@@ -22,8 +22,7 @@ _Step = tuple[Node, Call, set[Value]]  # with the values that it is the last to 
 
 
 class Program:
-    """A lowered model. Its body runs on every row, and its head only on rows whose logits are
-    wanted."""
+    """A lowered model. Its body runs on every row, and its head on those that need logits."""
 
     def __init__(
         self,

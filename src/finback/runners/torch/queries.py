@@ -18,8 +18,7 @@ _WORTH_EXPANDING = 256
 
 
 class Expansion(NamedTuple):
-    """MLA latents to expand into keys and values. The tiles' TABLE and POSITION index into
-    `slots`."""
+    """MLA latents to expand into keys and values. TABLE and POSITION index into `slots`."""
 
     slots: Ints
     tiles: Ints
@@ -37,8 +36,7 @@ def sequences(batch: Batch) -> Ints:
 
 
 def cut(prompts: Ints) -> Ints:
-    """Cuts prefills into tiles of at most PROMPT_TILE rows, each reading only up to its last
-    position."""
+    """Cuts prefills into causal tiles of at most PROMPT_TILE rows."""
     counts = -(-prompts[:, ROWS] // PROMPT_TILE)
     tiles = np.repeat(prompts, counts, 0)
     offsets = (np.arange(len(tiles)) - np.repeat(counts.cumsum() - counts, counts)) * PROMPT_TILE
@@ -60,8 +58,7 @@ def split_latent(prompts: Ints, *, expands_context: bool) -> tuple[Ints, Ints, I
 
 
 def contexts(prompts: Ints, pages: Ints, chunk: int) -> Iterator[Expansion]:
-    """Yields the context that these prefills had cached before this step, `chunk` latents at a
-    time."""
+    """Yields the context that these prefills had already cached, `chunk` latents at a time."""
     for row, rows, table, position, _ in prompts.tolist():
         for start in range(0, position, chunk):
             at = np.arange(start, min(start + chunk, position), dtype=np.int32)

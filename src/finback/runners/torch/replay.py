@@ -71,8 +71,7 @@ class Replays:
             self._replays = self._captured()
 
     def run(self, batch: Batch, shape: Shape) -> Tensor:
-        """Replays a batch, and returns the logits of its wanted rows. The next replay overwrites
-        them."""
+        """Replays a batch, and returns its logits, which the next replay overwrites."""
         self._staging.send(batch, shape)
         self._replays[shape]()
         wanted = batch.logit_rows

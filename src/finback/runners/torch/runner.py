@@ -74,8 +74,7 @@ class TorchRunner:
         self.replays: Replays | None = None
 
     def kernel_fault(self) -> str | None:
-        """Compares the kernels with plain PyTorch on a few small passes. Returns any fault
-        found."""
+        """Compares the kernels with plain PyTorch on a few passes, and returns any fault."""
         sizes = self.max_rows, self._sequences, self._staging.longest
         batches, ops = dummy_batches.varied(self._vocabulary, *sizes), SelfCheck(self.device)
         self._use(ops)
@@ -102,8 +101,7 @@ class TorchRunner:
         return peak + logits + peak * self._shapes.max_rows // self.max_rows
 
     def allocate(self, *page_counts: int) -> None:
-        """Allocates each cache group's pages, and then captures the graphs, which hold their
-        address."""
+        """Allocates each cache group's pages, and captures the graphs, which point to them."""
         self.program.cache.allocate(page_counts)
         self.page_count = page_counts[0]
         if self.device.is_gpu and self.device.kernels:
@@ -137,8 +135,7 @@ class TorchRunner:
         return handle()
 
     def assist(self, peers: Extent) -> None:
-        """Runs a pass with no rows of this rank's own, in which its experts serve the other
-        ranks."""
+        """Runs this rank's experts for the other ranks, in a pass in which it has no rows."""
         with self.device.current():
             if self.replays and (shape := self._shapes.find(peers)):
                 self.replays.run(NOTHING, shape)
@@ -157,15 +154,13 @@ class TorchRunner:
         self.device.release()
 
     def _launch(self, batch: Batch, extent: Extent) -> Logits:
-        """Runs a pass eagerly. The output layer runs later, a few rows at a time, to bound its
-        memory."""
+        """Runs a pass eagerly. The output layer runs later, a few rows at a time."""
         inputs = self._staging.put(batch, capacity=extent.rows)
         values = self.program.body(inputs)
         return lambda rows: self.program.head(inputs, values, inputs.wanted[rows])
 
     def _gather(self, states: States) -> None:
-        """Gathers an MTP layer's input states. Both runners use one stream, so they are ready in
-        time."""
+        """Gathers an MTP layer's input states, on the same CUDA stream that wrote them."""
         source = self._staging.states if states.own else self._model_states
         if source is None:
             raise ValueError("only an MTP layer takes hidden states")

@@ -44,8 +44,7 @@ class _Part:
 
 
 class TorchSampler:
-    """Samples on the device, and leaves the tokens in `sampled` for the next pass's
-    placeholders."""
+    """Samples on the device, and leaves the tokens in `sampled` for the next pass to read."""
 
     def __init__(self, device: Device, vocabulary: int, sampled: Tensor) -> None:
         self._device = device
@@ -57,8 +56,7 @@ class TorchSampler:
     def start(
         self, logits: Logits, inputs: Sequence[SamplerInput]
     ) -> Callable[[], list[SamplerOutput]]:
-        """Queues the sampling of input i from row i of the logits. Returns a function that waits
-        for it."""
+        """Queues sampling, input i from row i. Returns a function that waits for the tokens."""
         parts = []
         for start in range(0, len(inputs), ROWS_AT_ONCE):
             rows = slice(start, min(start + ROWS_AT_ONCE, len(inputs)))

@@ -77,8 +77,7 @@ class Matrix:
         return replace(self, **{name: part[index] for name, part in parts})
 
     def band_of(self, rows: Any) -> Any:
-        """Returns the row of `scales` that belongs to a row of weights, or to each in a tensor of
-        rows."""
+        """Returns the row of `scales` for a row of weights, or for each in a tensor of rows."""
         return rows // (self.encoding.block_rows * self.ways) * self.ways + rows % self.ways
 
     def pack(self, rows: Rows) -> list[NDArray[Any]]:
@@ -99,8 +98,7 @@ class Matrix:
         return [pad(rows.codes, 1, _FP8_ALIGNMENT), rows.scales[:: encoding.block_rows]]
 
     def fill(self, packed: list[NDArray[Any]], first: int = 0) -> None:
-        """Copies packed rows to the device, from row `first` on, stepping over any interleaved
-        rows."""
+        """Copies packed rows to the device from row `first` on, skipping interleaved rows."""
         starts = first, self.band_of(first), first
         for part, array, start in zip(self.parts, packed, starts, strict=False):
             # As bytes, since torch knows neither NumPy's bf16 nor its FP8.

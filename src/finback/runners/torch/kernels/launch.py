@@ -41,8 +41,7 @@ def pdl_wait():
 
 @cache
 def architecture() -> int | str | None:
-    """Returns NVIDIA's compute capability (90 for sm_90), AMD's name, or None in the
-    interpreter."""
+    """Returns NVIDIA's compute capability (90 for sm_90), AMD's name, or None if interpreted."""
     found: int | str | None = getattr(tl.target_info.current_target(), "arch", None)
     return found
 

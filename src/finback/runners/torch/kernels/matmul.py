@@ -53,8 +53,7 @@ def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def one_row_shape(matrix: Matrix, at_once: int = 1) -> dict[str, int]:
-    """Returns the GEMV's launch shape. A program takes few rows, so a small matrix fills the GPU
-    too."""
+    """Returns the GEMV's launch shape: few rows a program, so small matrices fill the GPU."""
     run, rows = run_of(matrix), len(matrix) * at_once
     if not matrix.encoding.quantized:
         return {"HEIGHT": 4, "RUN": run, "RUNS": 256, "num_warps": 8}
@@ -76,8 +75,7 @@ def tile_shape(x: Tensor, matrix: Matrix, tokens: int) -> dict[str, int]:
 
 
 def tile_inputs(x: Tensor, matrix: Matrix, rows_each: int) -> dict[str, Any]:
-    """Returns the kernel arguments that pass the input to `tile_sums`, quantised to FP8 if need
-    be."""
+    """Returns the arguments that pass the input to `tile_sums`, in FP8 if need be."""
     if not matrix.native:
         return {"x": x, "stride": x.stride(0), "x_scales": None, "TERMS": 1}
     codes, scales = rounding.rounded(x, matrix, rows_each)
@@ -154,8 +152,7 @@ def row_sums(
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     HEIGHT: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """GEMV over a strip of rows. Each thread takes a run of each row, and threads sum only at the
-    end."""
+    """GEMV over a strip of rows. Each thread takes a run of each row, and they sum at the end."""
     rows = tl.minimum(strip * HEIGHT + tl.arange(0, HEIGHT), height - 1)
     sums = tl.zeros((HEIGHT, RUNS), tl.float32)
     for tile in range(tl.cdiv(columns, RUNS * RUN)):

@@ -50,8 +50,7 @@ def _latent_rope_and_cache(
     HEADS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Applies RoPE to some query heads of one row. The row's first program also caches its
-    latent."""
+    """Applies RoPE to some query heads of a row. The row's first program caches its latent."""
     STEP: tl.constexpr = 2 if INTERLEAVED else 1
     GAP: tl.constexpr = 1 if INTERLEAVED else HALF
     row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)[None, :]

@@ -45,8 +45,7 @@ def experts(
 def _product(
     x: Tensor, moe: MoeWeights, chosen: Tensor, lists: tuple[Tensor, Tensor] | None, *, gated: bool
 ) -> Tensor:
-    """Multiplies each pair by its expert's matrix. `x` has a row for each token or for each
-    pair."""
+    """Multiplies each pair by its expert's matrix. `x` has a row for each token or pair."""
     matrix, bias = (moe.gate_up if gated else moe.down), moe.biases[not gated]
     pairs, count, height = chosen.numel(), len(matrix.data), len(matrix)
     out = x.new_empty((pairs, height // (1 + gated)))
@@ -118,8 +117,7 @@ def _expert_tiles(
     TERMS: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
     COUNT: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Grouped GEMM. The experts' lists are cut into tiles, and each program first finds its
-    expert."""
+    """Grouped GEMM over tiles of the experts' lists. Each program first finds its expert."""
     pdl_wait()
     strips, lanes = tl.cdiv(height, HEIGHT), tl.arange(0, LANES)
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips

@@ -22,8 +22,7 @@ def block_for(matrix: Matrix) -> int:
 
 
 def rounded(x: Tensor, matrix: Matrix, rows_each: int) -> tuple[Tensor, Tensor]:
-    """Returns FP8 codes as [row, term, column] and scales as [row, block]. Term 1 is the
-    residual."""
+    """Returns FP8 codes as [row, value or residual, column], and scales as [row, block]."""
     block, terms = block_for(matrix), 2 if rows_each <= FEW_ROWS else 1
     blocks = cdiv(x.shape[1], block)
     kind = matrix.data.dtype if matrix.encoding.bits == 8 else torch.float8_e4m3fn

@@ -109,8 +109,7 @@ def _rope_and_cache(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     PAGE: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Applies RoPE to one row's KV head and its group of query heads, and caches the key and
-    value."""
+    """Applies RoPE to one row's KV head and its query heads, and caches the key and value."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pairs, heads = tl.arange(0, PAIRS)[None, :], tl.arange(0, HEADS)[:, None]
     real, grouped = pairs < SIZE // 2, (pairs < SIZE // 2) & (heads < GROUP)

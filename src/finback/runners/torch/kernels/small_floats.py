@@ -10,8 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def from_e4m3(codes):
-    """Converts e4m3 to fp32: with the GPU's own conversion, unless the codes come as plain
-    bytes."""
+    """Converts e4m3 to fp32, in hardware unless the codes come as plain bytes."""
     if codes.dtype == tl.uint8:
         halves = (codes.to(tl.int32) << 24 >> 17 & 0xBF80).to(tl.uint16)
         values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8

@@ -41,15 +41,13 @@ def lay_out(tiles, count, programs, WINDOW: tl.constexpr, KEYS: tl.constexpr, TI
 
 @triton.jit
 def part_of(program, is_first, kv_head, lanes, WIDTH: tl.constexpr):
-    """Returns where a program stores a partial result: for a tile that it starts, or that it
-    continues."""
+    """Returns where a program stores its partial result of a tile that it starts or continues."""
     return ((2 * program + is_first) * tl.num_programs(2) + kv_head).to(tl.int64) * WIDTH + lanes
 
 
 @triton.jit
 def heads_of(row, kv_head, lanes, GROUP: tl.constexpr):
-    """Returns the (token, head) index of each lane. Lanes go token by token, through one GQA
-    group."""
+    """Returns each lane's (token, head) index. Lanes go through one GQA group, token by token."""
     tokens = (row + lanes // GROUP).to(tl.int64)
     return (tokens * tl.num_programs(2) + kv_head) * GROUP + lanes % GROUP
 
@@ -82,8 +80,7 @@ def merge_parts(
     KEYS: tl.constexpr, TILES: tl.constexpr, COLUMNS: tl.constexpr,
     QUERIES: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """Merges the partial results for some queries of the nth split tile, if there is such a
-    tile."""
+    """Merges the partial results for some queries of the nth split tile, if there is one."""
     starts, ends, span = lay_out(tiles, count, programs, WINDOW, KEYS, TILES)
     is_split, index = ends > (starts // span + 1) * span, tl.arange(0, TILES)
     tile = tl.sum((tl.cumsum(is_split.to(tl.int32), 0) <= tl.program_id(0)).to(tl.int32))

@@ -19,8 +19,7 @@ _WHOLE_ROW = 1 << 20  # a block that no row outgrows
 
 
 def run_of(matrix: Matrix) -> int:
-    """Returns how many columns a thread reads at once: a word of eight codes, or 16 bytes of
-    floats."""
+    """Returns the columns that a thread reads at once: eight codes, or 16 bytes of floats."""
     return min(8, 128 // matrix.encoding.bits)
 
 
@@ -45,8 +44,7 @@ def read_runs(
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """Reads one tile of RUNS runs of some rows. Returns [row, run, column] in fp32, and the
-    scales."""
+    """Reads RUNS runs of some rows. Returns [row, run, column] in fp32, and each run's scale."""
     if scales is None:
         values = read_tile(data, None, None, columns, rows, tile, BITS, BLOCK, 1, 1, RUNS * RUN)
         values, scale = tl.reshape(values.to(tl.float32), (rows.shape[0], RUNS, RUN)), 1.0
@@ -79,8 +77,7 @@ def read_tile(
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Reads one tile of COLUMNS columns of some rows: floats as stored, or codes dequantised to
-    fp32."""
+    """Reads COLUMNS columns of some rows: floats as stored, or codes dequantised to fp32."""
     PER_ITEM: tl.constexpr = 2 if BITS == 4 else 1
     at = tile * (COLUMNS // PER_ITEM) + tl.arange(0, COLUMNS // PER_ITEM)[None, :]
     weights = tl.load(data + rows.to(tl.int64)[:, None] * width + at, at < width, 0.0)

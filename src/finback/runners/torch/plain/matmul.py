@@ -13,8 +13,7 @@ _DECODED_AT_ONCE = 1 << 22  # weights
 def linear(
     x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
 ) -> Tensor:
-    """Multiplies x by a matrix. With `gated`, its rows alternate gate and up, and SwiGLU is
-    applied."""
+    """Multiplies x by a matrix. If `gated`, its rows alternate gate and up for a SwiGLU."""
     if matrix.data.dtype == x.dtype == dtype:
         y = x @ matrix.data.T
     else:

@@ -52,8 +52,7 @@ def latent_attention(
 
 
 def by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiplies [row, head, in] by [head, in, out]. The BLAS takes strides, so nothing is
-    copied."""
+    """Multiplies [row, head, in] by [head, in, out], without copying either."""
     out = x.new_empty((*x.shape[:2], matrices.shape[2]))
     torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
     return out

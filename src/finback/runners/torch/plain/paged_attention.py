@@ -51,8 +51,7 @@ def apply_rope(x: Tensor, frequencies: Tensor, gain: float, inputs: Inputs) -> T
 
 
 def write(cache: Tensor, entries: Tensor, inputs: Inputs) -> None:
-    """Writes each row's entries to its slot, in pages whose last two axes are position and
-    column."""
+    """Writes each row's entries to its slot. The cache's last axes are position and column."""
     if cache.itemsize == 1:
         most = torch.finfo(_E4M3).max
         codes = entries.clamp(-most, most).to(_E4M3).view(torch.uint8)

@@ -21,8 +21,7 @@ def from_fp8(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def to_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns e2m1 codes, two to a byte, and an exponent for each block, chosen as AMD's Quark
-    does."""
+    """Returns e2m1 codes, two to a byte, and each block's exponent, as AMD's Quark picks it."""
     blocks = _blocks(x, _FP4_BLOCK)
     exponents = ((blocks.abs().amax(2).view(torch.int32) + (1 << 21) >> 23) - 2).clamp(1, 254)
     size = blocks.abs() / torch.exp2(exponents - 127.0)[..., None]
