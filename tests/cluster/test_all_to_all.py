@@ -1,4 +1,4 @@
-"""The exchange at R1's width, in a group of one, whose every row still crosses the collective."""
+"""The MoE all-to-all at R1's width, with one rank, whose rows still go through the collective."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from finback.runners.torch.all_to_all import dispatch_and_combine
 
 @pytest.fixture
 def sent(tmp_path, monkeypatch):
-    """Gains the bytes of each collective."""
+    """Returns a list to which each collective adds the bytes that it sent."""
     sizes = []
     for name in ("gather_rows", "all_to_all_rows"):
         real = getattr(collectives, name)

@@ -1,4 +1,4 @@
-"""Real processes on gloo, beside one process."""
+"""Ranks in real processes on gloo give what one process gives."""
 
 from dataclasses import replace
 from unittest.mock import patch
@@ -82,7 +82,7 @@ def test_guides_beams_penalties_and_a_cancelled_stream(splittable, layout):
 
 
 def test_the_context_is_what_the_ranks_find_room_for(tiny_model):
-    """As on GPUs, they are not told the context that the parent estimated."""
+    """As on GPUs, the ranks are not told the context that the parent estimated."""
     with LLM(tiny_model("qwen2"), data_parallel_size=2, threads=1, lazy=True) as llm:
         room = 96 * llm.plan.size.kv_per_token
         options = replace(llm.plan.options, kv_cache_memory=room, ray_address="stand-in")

@@ -1,4 +1,4 @@
-"""Who gets what, with no processes."""
+"""Which shard of the weights each rank gets, tested without processes."""
 
 import math
 import tracemalloc

@@ -18,8 +18,8 @@ def wide(rows):
 
 
 def settle(cost, streams, chances, guessing=0.0):
-    """The drafts for each stream that it settles on, and the speed of that over the best possible.
-    The machine's speed wanders, and each step is noisy."""
+    """Returns the drafts a stream that the cost model settles on, and its speed over the best
+    possible. The simulated machine's speed drifts, and each step is noisy."""
     model, noise, chosen, pace = CostModel(), random.Random(0), [], 1.0
     for _ in range(1000):
         break_even = model.break_even(streams, len(chances))

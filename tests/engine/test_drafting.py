@@ -1,4 +1,4 @@
-"""Whatever drafts, and however well, the text stays what it would have been."""
+"""Speculative decoding changes no text, whichever drafter is used and however good it is."""
 
 from functools import cache
 
@@ -46,7 +46,7 @@ def plain(folder, runner):
 
 @pytest.fixture(scope="module")
 def draft_model(tiny_model, tmp_path_factory):
-    """The tiny Qwen2, a little spoilt, and with fewer rows of padding."""
+    """The tiny Qwen2, slightly perturbed, and with fewer padding tokens."""
 
     def spoil(tensors):
         tensors["model.layers.1.mlp.up_proj.weight"] *= 0.7

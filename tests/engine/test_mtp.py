@@ -88,7 +88,7 @@ def trained(tmp_path_factory):
 
 
 def acceptance(llm):
-    """Of three drafts a step: cold, and then after a prefix hit."""
+    """Yields the acceptance rate at three drafts a step: cold, and then after a prefix hit."""
     prompts = texts(np.random.default_rng(1), 8, 22).tolist()
     params = SamplingParams(max_tokens=20, temperature=0.6, seed=1)
     for cached in (False, True):

@@ -1,4 +1,4 @@
-"""Prompts that stay computed on disk."""
+"""The prompt cache on disk."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ PROMPT = tiny.tokens(400)
 
 @pytest.fixture
 def run(folder, tmp_path):
-    """In an engine of its own. Gives how many tokens were cached, and the reply."""
+    """Generates in a new engine. Returns each prompt's cached tokens and its reply's logprobs."""
 
     def once(*prompts, model=folder, salt=None, **options):
         options = {"prompt_cache": tmp_path / "cache", "max_num_batched_tokens": 100} | options
@@ -32,7 +32,7 @@ def run(folder, tmp_path):
 
 
 def pages(tmp_path):
-    """In the order of their prompt."""
+    """Returns the cache's files, in the order of their pages in the prompt."""
     return sorted(tmp_path.glob("cache/*/*"), key=lambda path: -path.stat().st_mtime_ns)
 
 

@@ -46,7 +46,7 @@ engines = st.fixed_dictionaries(
 
 @cache
 def alone(folder, runner, precision):
-    """Nothing is shared, cached or overlapped."""
+    """Returns a reference LLM with no prefix caching, speculation or overlap."""
     options = {
         "threads": 1,
         "enable_prefix_caching": False,

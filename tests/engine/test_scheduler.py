@@ -181,7 +181,7 @@ def test_every_step_is_submitted_before_the_last_token_is_read(needs):
         frequency_penalty=needs == "penalties", no_repeat_ngram_size=2 * (needs == "n-grams")
     )
     rig.run(request)
-    assert (len(rig.runner.steps), rig.runner.stand_ins) == (10, 9)
+    assert (len(rig.runner.steps), rig.runner.placeholders) == (10, 9)
 
 
 def test_a_listener_hears_once_of_all_the_tokens_of_a_step(eager_drafts):
@@ -221,7 +221,7 @@ def test_a_guide_masks_and_stops_and_its_failure_is_its_own(fail):
 
 
 class Late(Guide):
-    """Allows only 9, once it has heard so many tokens."""
+    """Allows only token 9, after `free` unconstrained tokens."""
 
     def __init__(self, free):
         self.free = free

@@ -1,4 +1,4 @@
-"""GenAI's search options, beside GenAI."""
+"""GenAI's search options, compared with onnxruntime_genai itself."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ PROMPT = tiny.tokens(40)
 
 @pytest.fixture(scope="module")
 def folder(stock, tmp_path_factory):
-    """With an end token that the model says often, so that beams end at different lengths."""
+    """A model with an end token that it says often, so that beams end at different lengths."""
     copy = tiny.copy(stock(), tmp_path_factory.mktemp("search") / "out")
     common = np.bincount(genai.greedy(copy, PROMPT, 60)[0][4:]).argmax()
     text = (copy / "genai_config.json").read_text(encoding="utf-8")

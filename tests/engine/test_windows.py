@@ -1,4 +1,4 @@
-"""Sliding layers' own pages: first with a runner that only stores tokens, then with models."""
+"""The sliding-window cache group: on a runner that only stores tokens, and then on models."""
 
 import numpy as np
 import pytest

@@ -68,7 +68,7 @@ def test_generators(stock, program):
 
 
 def test_appending_in_mid_reply_equals_a_fresh_start(stock):
-    """Beside a fresh GenAI generator: one that is appended to strays from its graph's logits."""
+    """The reference is a fresh GenAI generator, since appending to one gives wrong logits."""
     ours, fresh = start(finback.genai, stock()), start(onnxruntime_genai, stock())
     ours.append_tokens(PROMPT)
     finish(ours, 5)

@@ -1,4 +1,4 @@
-"""Each format's parser, on replies that are cut anywhere, and its grammar beside jsonschema."""
+"""Each format's parser on replies that are cut anywhere, and its grammar against jsonschema."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The loop check catches loops, and leaves honest repetition alone."""
+"""The loop detector catches loops, and ignores text that rightly repeats."""
 
 import json
 import random

@@ -21,7 +21,7 @@ overcommits = pytest.mark.skipif(
 
 
 def charged():
-    """The bytes of the mappings that Linux must find again for a fork."""
+    """Returns the bytes of mappings that Linux would have to commit again for a fork."""
     listing = Path("/proc/self/smaps").read_text("latin-1")
     mappings = re.findall(r"^Size: +(\d+) kB.*?^VmFlags:(.*?)$", listing, re.M | re.S)
     return sum(int(size) << 10 for size, flags in mappings if "ac" in flags.split())
@@ -77,6 +77,6 @@ for model in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="stands in for Windows by mprotect")
 def test_no_page_is_touched_before_it_is_committed(tiny_model, home):
-    """From calibration on, and with a sliding window."""
+    """Covers calibration too, and a model with a sliding window."""
     models = [tiny_model(name) for name in ("qwen2", "qwen2-sliding")]
     subprocess.run([sys.executable, "-c", AS_ON_WINDOWS, *models], check=True)

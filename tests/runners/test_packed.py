@@ -20,7 +20,7 @@ TOKENS = tiny.tokens(10)
 
 @pytest.fixture
 def packings(home, monkeypatch):
-    """The copies that have been written."""
+    """Returns a list that records each packed copy that is written."""
     written, write = [], CacheFile._write
 
     def noting(file, *rest):

@@ -14,7 +14,7 @@ LOGITS = np.random.default_rng(0).standard_normal(50).astype(np.float32) * 2
 
 
 def sample(logits, to_sample=1, *, history=(), prompt=0, mask=NO_INTS, vocabulary=None, **settings):
-    """One result for each position up to `to_sample`."""
+    """Samples the logits once for each position below `to_sample`."""
     width = -(-len(logits) // 32) * 32
     rows = np.zeros((to_sample, width), np.float32)
     rows[:, : len(logits)] = logits

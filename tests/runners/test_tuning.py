@@ -22,7 +22,7 @@ def times(rounds, seed, noise):
 
 @pytest.fixture
 def measurements(monkeypatch):
-    """What the next measurements will find."""
+    """Returns a list of the results that the next measurements will give."""
     queue = []
     monkeypatch.setattr(tuning, "_measure", lambda _: queue.pop(0))
     return queue

@@ -65,7 +65,7 @@ def pretend(target, left_out=()):
 
 
 def passes(device, name, precision, shapes, more=None):
-    """One layer of the model. A shape is (sequences, the rows of each).
+    """Runs passes through one layer of the model. A shape is (sequences, rows of each).
 
     After a colon, the name may have a form of DeepSeek's checkpoints; the layer then has experts.
     """

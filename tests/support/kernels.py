@@ -22,7 +22,7 @@ def check(got, wanted, dtype):
 
 
 def fill(matrix, encoding, seed=0):
-    """With random weights, each turn rounded by itself. Returns them as NumPy decodes them."""
+    """Fills a matrix with random weights, and returns them as NumPy decodes them."""
     shape = len(matrix), matrix.columns
     weights = np.random.default_rng(seed).normal(0.01, 0.05, shape).astype(np.float32)
     for turn in range(matrix.ways):
@@ -44,7 +44,7 @@ def staged(device, *sequences, padded_to=0, most=512, **options):
 
 
 def as_the_units_take(x, matrix):
-    """In fp32, after the rounding that many rows get before a matrix that is not widened."""
+    """Returns the input in fp32, after the FP8 rounding that the matrix units need."""
     from finback.runners.torch.kernels import rounding
 
     if not matrix.native or len(x) <= rounding.FEW_ROWS:
@@ -53,7 +53,7 @@ def as_the_units_take(x, matrix):
 
 
 def scattered(cache, lengths, entries):
-    """Sequences of (rows, tokens cached before them), on shuffled pages of the cache.
+    """Stages sequences of (rows, tokens cached before them) on shuffled pages of the cache.
 
     `entries(n)` makes what n tokens leave in a page. All else is NaN, in any type.
     """

@@ -21,7 +21,7 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 3
 
 
-class Recorder:
+class TokenRunner:
     overlaps = False
     next_token = staticmethod(next_token)
 
@@ -30,7 +30,7 @@ class Recorder:
         self.caches = [np.full((count, PAGE), -1) for count in page_counts]
         self.steps = []  # the rows of each sequence
         self.before_step = lambda: None
-        self.last, self.stand_ins, self.moves = [], 0, 0
+        self.last, self.placeholders, self.moves = [], 0, 0
 
     def submit(self, batch):
         self.before_step()
@@ -45,7 +45,7 @@ class Recorder:
             own, first = (table[:, None] * PAGE + np.arange(PAGE)).ravel().tolist(), len(seen)
             for row in range(*batch.row_starts[s : s + 2]):
                 if (token := batch.tokens[row]) < 0:
-                    token, self.stand_ins = self.last[~token], self.stand_ins + 1
+                    token, self.placeholders = self.last[~token], self.placeholders + 1
                 slot = own[batch.positions[first] + row - first]
                 parent = row - 1 if batch.parents is None else batch.parents[row]
                 seen.append([*(seen[parent] if row > first else own[: batch.positions[row]]), slot])
@@ -89,7 +89,7 @@ class Rig:
             replace(spec, page_count=spec.sequence_pages + spec.step_pages + extra)
             for spec in bounded_specs(Footprint(0, 1, window=window), PAGE, rows)
         ]
-        self.runner = Recorder([pages, *(spec.page_count for spec in specs)], window)
+        self.runner = TokenRunner([pages, *(spec.page_count for spec in specs)], window)
         self.pages = PagePool(pages, PAGE, keep, specs, reuse=keep > 0)
         self.engine = Engine(self.runner, Scheduler(self.pages, rows, requests), speculator)
         self.ended = queue.SimpleQueue()

@@ -11,7 +11,7 @@ from finback.runners.torch.weights import FLOAT_TYPES
 
 @pytest.fixture(scope="session")
 def device(pytestconfig):
-    """It widens small floats. The tests of the matrix units ask for those by name."""
+    """A device that dequantises FP8 and FP4. Tests of the matrix units turn those on."""
     pytest.importorskip("triton")
     if pytestconfig.getoption("--gpu"):
         card = open_device(gpu=True)

@@ -44,7 +44,7 @@ FP8_UNITS = {"sm_89": "e4m3.e4m3", "sm_90": "e4m3.e4m3", "gfx942": "fp8_fp8", "g
 
 
 def kernels(*modules):
-    """Those that these modules launch, or all."""
+    """Returns the names of the kernels that these modules launch, or that all modules do."""
     sources = (Path(package.__file__).parent / "kernels").glob("*.py")
     sources = [source for source in sources if source.stem in modules or not modules]
     text = "".join(source.read_text(encoding="utf-8") for source in sources)

@@ -1,4 +1,4 @@
-"""Latent attention and routed experts beside their plain forms."""
+"""The MLA and MoE kernels, compared with plain PyTorch."""
 
 import pytest
 import torch
@@ -127,7 +127,7 @@ def test_experts(device, floats, dtype, normal, monkeypatch, encoding, clamp, ro
 
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_batch_of_nothing_but_padding_reads_no_expert(device, normal, rows):
-    """As when a graph is captured."""
+    """Such a batch runs when a CUDA graph is captured."""
     gate_up, down = (Matrix.empty(MXFP4, (2, height, 32), device) for height in (64, 32))
     x, chosen = normal(rows, 32), torch.full((rows, 2), -1, dtype=torch.int32, device=device.place)
     assert torch.equal(

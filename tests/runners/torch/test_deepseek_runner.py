@@ -1,4 +1,4 @@
-"""DeepSeek through the kernels, and what its steps with drafts rest on."""
+"""DeepSeek on the torch runner: its kernels, its MTP layer and its CUDA graphs."""
 
 from dataclasses import replace
 
@@ -29,13 +29,13 @@ SMALL |= {"num_hidden_layers": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head
 
 @pytest.fixture
 def on_torch(pytestconfig):
-    """On the GPU if there is one, where replays are CUDA graphs. Else in the plain forms."""
+    """Options for the torch runner: on the GPU if there is one, and else in plain PyTorch."""
     device = "auto" if pytestconfig.getoption("--gpu") else "cpu"
     return {"runner": "torch", "device": device, "precision": "fp32", "max_num_seqs": 3}
 
 
 def hear(runner):
-    """Returns a list that gains the logits of each of the runner's draws."""
+    """Returns a list to which the runner adds the logits of each token that it samples."""
     heard, sample, collect = [], runner.sample, runner.collect
 
     def keeping_logits(inputs):

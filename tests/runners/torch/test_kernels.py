@@ -1,4 +1,4 @@
-"""Each kernel beside its plain form, which gets the same numbers in fp32."""
+"""Each kernel, compared with plain PyTorch on the same numbers in fp32."""
 
 from collections import Counter
 from unittest.mock import MagicMock

@@ -91,7 +91,7 @@ def test_the_kernels_pass_their_check(wide, deepseek, caplog):
 
 
 def greedy(folder, **options):
-    """With drafts, prompts of several lengths, and one that is too long for any graph."""
+    """Generates with drafts, from prompts of several lengths, one too long for a CUDA graph."""
     common = {"precision": "fp32", "max_model_len": 4096, "max_num_seqs": 4, "method": "mtp"}
     params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     with LLM(folder, **common | options) as llm:

@@ -1,4 +1,4 @@
-"""Whole models through the kernels, and what replay and overlap rest on."""
+"""Whole models on the torch runner: its kernels, CUDA graphs and overlapping passes."""
 
 import tracemalloc
 from collections import Counter
@@ -33,7 +33,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0
 
 @pytest.fixture
 def open_runner(tiny_model, pytestconfig):
-    """On the GPU if there is one, where replays are CUDA graphs. Else in the plain forms."""
+    """Opens a torch runner: on the GPU if there is one, and else in plain PyTorch."""
     options = {"runner": "torch", "precision": "fp32", "max_num_seqs": 8, "max_model_len": 128}
     options["device"] = "auto" if pytestconfig.getoption("--gpu") else "cpu"
     opened = []
@@ -62,7 +62,7 @@ def open_runner(tiny_model, pytestconfig):
 def test_a_model_generates_through_the_kernels(
     tiny_model, tmp_path, device, on_kernels, name, precision, bound
 ):
-    """Beside transformers on the same rounded weights. Three streams pad a batch of four."""
+    """The reference is transformers on the same rounded weights. Three streams pad to four."""
     rounding = {"quantizer": "rtn"} if precision.startswith("int") else {}
     options = on_kernels | rounding | {"precision": precision, "max_num_batched_tokens": 48}
     prompts = [TOKENS[:40], TOKENS[40:43], TOKENS[50:51]]

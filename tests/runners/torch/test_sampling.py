@@ -1,4 +1,4 @@
-"""Drawing on the device: the kernel beside the plain form, and both beside the C++ sampler."""
+"""Sampling on the device: the kernel, plain PyTorch and the C++ sampler all agree."""
 
 from dataclasses import replace
 

@@ -57,7 +57,7 @@ def test_a_card_gets_the_e4m3_that_it_has():
 
 
 def one_column(device, rows):
-    """What the plain form and both kernels make of the first column of these rows."""
+    """Returns the first column of these rows as plain PyTorch and both kernels decode it."""
     matrix = Matrix.empty(rows.encoding, rows.codes.shape, device)
     matrix.fill(matrix.pack(rows))
     x = torch.eye(1, matrix.columns, device=device.place)
@@ -97,7 +97,7 @@ def test_products(device, dtype, normal, encoding, count, rows, columns, gated):
 
 @pytest.fixture(params=[FP8, Fp8(32), FP8_ROWS, MXFP4], ids=str)
 def on_the_units(request, device):
-    """An encoding, and a device that does not widen it. Triton makes up for missing FP4 units."""
+    """An encoding, and a device whose matrix units take it. Triton emulates missing FP4 units."""
     if device.fp8 == torch.uint8 or (request.param == MXFP4 and not device.is_gpu):
         pytest.skip("the interpreter has no FP4 product, and older cards no FP8 one")
     return request.param, replace(device, units=frozenset({request.param.precision}))
