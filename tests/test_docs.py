@@ -11,14 +11,16 @@ from pathlib import Path
 import pytest
 import typer
 from markdown_it import MarkdownIt
+from support import options_page
 from support.server import serve
 from support.shell import COMMAND
 
+from finback.api.presets import preset_for, preset_names
 from finback.cli.main import app
 from finback.hub.catalog import CATALOG
 
 ROOT = Path(__file__).parents[1]
-README = ROOT / "README.md"
+README, OPTIONS = ROOT / "README.md", ROOT / "docs/options.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 
 # Examples that need the network, a GPU, a server or minutes. They are only parsed.
@@ -147,3 +149,19 @@ def test_source_files_that_are_named_exist(page):
     ]
     for name in (s for s in spans(page) if re.fullmatch(r"[\w/]+\.(pyi?|cpp|h|sh)", s)):
         assert any(file.endswith(f"/{name}") for file in files), name
+
+
+def test_the_page_of_options_is_up_to_date():
+    assert OPTIONS.read_text(encoding="utf-8") == options_page.page(), "run this file with Python"
+
+
+def test_the_examples_of_presets_can_be_read(tmp_path, monkeypatch):
+    (tmp_path / "p.toml").write_text(
+        "".join(code(ROOT / "docs/presets.md", "toml")), encoding="utf-8"
+    )
+    monkeypatch.setenv("FINBACK_PRESETS", str(tmp_path / "p.toml"))
+    assert [preset_for(name).model for name in preset_names()] == ["r1-7b", "r1-7b", "r1-1.5b"]
+
+
+if __name__ == "__main__":
+    OPTIONS.write_text(options_page.page(), encoding="utf-8")

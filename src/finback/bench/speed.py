@@ -56,7 +56,7 @@ class Workloads:
         return (length - reply.usage.cached_tokens) / reply.timings.total_time
 
     def decode(self, depth: int, count: int) -> float:
-        """Times decoding at a context depth. All depths share one prompt, whose prefill is cached."""
+        """Times decoding at a context depth. All depths share one cached prompt."""
         self._context += self._tokens(max(0, depth + 1 - len(self._context)))
         # A last token of its own, or the drafter would know the reply from the time before.
         prompt = self._context[: max(depth - 1, 0)] + self._tokens(1)

@@ -62,7 +62,7 @@ class Conventions:
 
     @cached_property
     def lists_tools(self) -> bool:
-        """Whether the template lists the tools, and asks for calls in a markup that can be parsed."""
+        """Whether the template lists the tools, with a call markup that can be parsed."""
         listed = self._render(_QUESTION, tools=[{"type": "function", "function": _TOOL}])
         if "probe_listed" not in listed:
             return False

@@ -30,7 +30,7 @@ def _printf(arguments: list[str]) -> str:
 
 
 def _as_list(operand: str) -> str:
-    """In Go, a tool parameter's .Type is a list even where its JSON holds one string."""
+    """Wraps a tool parameter's .Type in a list, as Go does even for one string."""
     return (
         f"([{operand}] if {operand} is string else {operand})"
         if operand.endswith('["type"]')
@@ -153,7 +153,7 @@ class _Block:
 
 
 class _Translator:
-    """Translates Go template actions. Unknown syntax raises LookupError, TypeError or ValueError."""
+    """Translates Go's actions. Unknown syntax raises LookupError, TypeError or ValueError."""
 
     def __init__(self) -> None:
         self.blocks, self._count = [_Block("root", "", {"$": "root"})], 0

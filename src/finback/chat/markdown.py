@@ -57,7 +57,7 @@ def _quote(state: StateBlock, first: int, end: int, silent: bool) -> bool:
 
 
 def _table(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """Parses a table, unless that would drop cells for which the header has no column."""
+    """Parses a table. One with more cells than its header has columns stays as source text."""
     begun = len(state.tokens)
     if not table(state, first, end, silent):
         return False
@@ -113,7 +113,7 @@ def _escape(state: StateInline, silent: bool) -> bool:
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
-    """Keeps asterisks and underscores as text where they are no emphasis, as in 2*r*h or __init__."""
+    """Keeps * and _ as text where they are not emphasis, as in 2*r*h or __init__."""
     text, start, end = state.src, state.pos, state.posMax
     if not (run := _RUN.match(text, start, end)):
         return False

@@ -43,7 +43,7 @@ class Openings:
         return f"={name}="
 
     def canonical(self, found: re.Match[str]) -> str:
-        """Returns the text from a call's start onwards, in the spelling that the grammar expects."""
+        """Returns the text from a call's start onwards, spelt as the grammar expects."""
         rest = found.string[found.end() :]
         opening = self.bare(found["name"]) if found["name"] else found[0].removeprefix(REAL)
         return opening + rest

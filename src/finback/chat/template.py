@@ -61,7 +61,7 @@ def _read(name: str) -> str:
 
 
 def repair_markers(source: str, tokenizer: Tokenizer) -> str:
-    """Restores the ｜ and ▁ in R1's special tokens, which people and model cards type as | and _."""
+    """Restores the ｜ and ▁ in R1's special tokens, which people type as | and _."""
     for marker in sorted(m for m in tokenizer.markers if "｜" in m or "▁" in m):
         lookalike = re.escape(marker).replace("｜", "[｜|]").replace("▁", "[▁_]")
         for typed in sorted(set(re.findall(lookalike, source)) - tokenizer.markers):

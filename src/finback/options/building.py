@@ -11,9 +11,11 @@ class BuildOptions(Options):
     """How an ONNX folder is laid out."""
 
     pipeline: bool = option("Write the four stages that NPU tools start from.", False)
-    filename: str = option("The graph's file.", "model.onnx", pattern=r"^\w[\w. -]*\.onnx$")
+    filename: str = option(
+        "The name of the graph's file.", "model.onnx", pattern=r"^\w[\w. -]*\.onnx$"
+    )
     accuracy_level: int | None = option(
-        "MatMulNBits' attribute. Default: 4 (int8 activations) on a CPU, else 0.", ge=0, le=4
+        "MatMulNBits' accuracy_level. Default: 4 (int8 activations) on a CPU, else 0.", ge=0, le=4
     )
     quantize_embedding: bool | None = option("Store the embedding at 8 bits.")
     nodes_to_exclude: Sequence[str] | None = option(

@@ -55,14 +55,14 @@ class ModelOptions(Options):
     calibration: str | None = option(
         "A file of text or JSON Lines for gptq. Default: text that the model writes."
     )
-    calibration_tokens: int = option("How much of that text gptq uses.", 16384, ge=2)
+    calibration_tokens: int = option("How many tokens of calibration text gptq uses.", 16384, ge=2)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(ModelOptions):
     """How a model is run: the keyword arguments of `LLM`."""
 
-    runner: RunnerName | None = option("What computes it. Default: by device.")
+    runner: RunnerName | None = option("What computes the model. Default: the best for the device.")
     genai_overlay: Mapping[str, Any] | None = option(
         "JSON to lay over an ONNX folder's genai_config.json."
     )
@@ -91,9 +91,11 @@ class LoadOptions(ModelOptions):
         "int8 (on a CPU) and fp8 halve the KV cache; int8 loses less. The others keep 16 bits.",
         "auto",
     )
-    enable_prefix_caching: bool = option("Reuse the cache of earlier prompts.", True)
+    enable_prefix_caching: bool = option("Reuse the KV cache of earlier prompts.", True)
     prompt_cache: str | None = option("A folder in which long prompts stay computed between runs.")
-    prompt_cache_size: int = option("The size limit of that folder.", 8 << 30, size=True, ge=1)
+    prompt_cache_size: int = option(
+        "The size limit of the prompt cache's folder.", 8 << 30, size=True, ge=1
+    )
     gpu_memory_utilization: float | None = option(
         "The share of a GPU's memory to fill. Default: 0.9.", gt=0, le=1
     )
@@ -106,11 +108,15 @@ class LoadOptions(ModelOptions):
     num_speculative_tokens: int | None = option(
         "The most drafts in a step; fewer are made if that is faster.", ge=1, le=32
     )
-    speculative_config: Mapping[str, Any] | None = option("The last three, in vLLM's JSON.")
+    speculative_config: Mapping[str, Any] | None = option(
+        "Speculative decoding's options, as vLLM's JSON."
+    )
     tensor_parallel_size: int = option(
         "Devices that share each layer; on a CPU, processes.", 1, short="-tp", ge=1, le=1024
     )
-    data_parallel_size: int = option("Whole replicas.", 1, short="-dp", ge=1, le=1024)
+    data_parallel_size: int = option(
+        "How many whole replicas of the model to run.", 1, short="-dp", ge=1, le=1024
+    )
     enable_expert_parallel: bool = option("Give each of -tp's ranks whole experts.", False)
     enable_dp_attention: bool = option(
         "Give each of -tp's ranks its own requests and cache; they share only experts.", False
@@ -119,10 +125,12 @@ class LoadOptions(ModelOptions):
         "How tokens travel to their experts. Default: $ATOM_MORI_FP4_DISPATCH."
     )
     moe_combine: Combine | None = option(
-        "How the results travel back. Default: $ATOM_MORI_COMBINE_QUANT."
+        "How the experts' results travel back. Default: $ATOM_MORI_COMBINE_QUANT."
     )
     ray_address: str | None = option("Place ranks and replicas on this Ray cluster.")
-    rank_timeout: float = option("Seconds for a rank's step, or it has hung.", 60.0, ge=1, le=1e6)
+    rank_timeout: float = option(
+        "The seconds after which a rank's step counts as hung.", 60.0, ge=1, le=1e6
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -32,8 +32,10 @@ class SamplingParams(Options):
     max_tokens: int | None = option(
         "The most tokens to generate, thinking included. Default: the context's rest.", ge=1
     )
-    min_tokens: int | None = option("Allow no end before so many tokens of reply.", ge=0)
-    temperature: float | None = option("0 always takes the likeliest token.", ge=0, le=100)
+    min_tokens: int | None = option("The fewest tokens that the reply may have.", ge=0)
+    temperature: float | None = option(
+        "How random sampling is. 0 always takes the likeliest token.", ge=0, le=100
+    )
     top_k: int | None = option("Sample from the k likeliest tokens; 0 or -1 is off.", ge=-1)
     top_p: float | None = option(
         "Sample from the likeliest tokens that make up this probability.", gt=0, le=1
@@ -45,50 +47,58 @@ class SamplingParams(Options):
         "Above 1, discourages tokens of the prompt and the reply.", ge=0.01, le=100
     )
     presence_penalty: float = option(
-        "Taken off the logit of each token already in the reply.", 0.0, ge=-2, le=2
+        "Subtracted from the logit of each token already in the reply.", 0.0, ge=-2, le=2
     )
-    frequency_penalty: float = option("The same, once for each occurrence.", 0.0, ge=-2, le=2)
+    frequency_penalty: float = option(
+        "Subtracted from a token's logit for each time that it is in the reply.", 0.0, ge=-2, le=2
+    )
     penalty_window: int | None = option(
-        "The three penalties count only so many last tokens; 0 is all of them.", ge=0
+        "How many of the last tokens the three penalties count; 0 is all of them.", ge=0
     )
     logit_bias: Mapping[_Id, _Bias] | None = option('Added to logits, by token id: {"1234": -100}.')
     logprobs: int | None = option(
-        "Report each token's log-probability, and so many of the likeliest.", ge=0, le=1000
+        "Report each token's log-probability, and this many of the likeliest tokens.", ge=0, le=1000
     )
     prompt_logprobs: int | None = option(
-        "The same for the prompt. If both are given, logprobs sets the number.", ge=0, le=1000
+        "Report logprobs for the prompt. If both are given, logprobs sets the number.",
+        ge=0,
+        le=1000,
     )
     seed: int | None = option("The same seed gives the same reply.")
     stop: _Text | Sequence[_Text] | None = option("End the answer before this text.")
     stop_token_ids: Sequence[_Id] | None = option("End the reply at this token.")
-    ignore_eos: bool = option("Go on past the model's end marker.", False)
+    ignore_eos: bool = option("Go on past the model's end-of-sequence token.", False)
     truncate_prompt_tokens: int | None = option(
-        "Keep only so many of the prompt's last tokens.", ge=1
+        "Keep only this many of the prompt's last tokens.", ge=1
     )
-    do_sample: bool | None = option("Off is temperature 0.")
-    min_length: int | None = option("Allow no end before so many tokens, prompt included.", ge=0)
+    do_sample: bool | None = option("Sample tokens. False is the same as temperature 0.")
+    min_length: int | None = option("The fewest tokens, prompt included.", ge=0)
     max_length: int | None = option("The most tokens, prompt included.", ge=1)
-    no_repeat_ngram_size: int | None = option("Let no run of so many tokens come twice.", ge=0)
-    num_beams: int | None = option("Above 1, search with so many beams.", ge=1, le=32)
+    no_repeat_ngram_size: int | None = option(
+        "Forbid repeating any n-gram of this many tokens.", ge=0
+    )
+    num_beams: int | None = option("Above 1, use beam search with this many beams.", ge=1, le=32)
     num_return_sequences: int | None = option("How many of the beams to return.", ge=1, le=32)
     length_penalty: float | None = option(
-        "A beam scores its log-probability over its length to this power.", ge=-10, le=10
+        "A beam's log-probability is divided by its length to this power.", ge=-10, le=10
     )
     early_stopping: bool | None = option("End the search once enough beams have ended.")
-    diversity_penalty: float | None = option("Has no effect, as in GenAI.", ge=-100, le=100)
+    diversity_penalty: float | None = option(
+        "Accepted and ignored, as in ONNX Runtime GenAI.", ge=-100, le=100
+    )
     think: Think = option(
         "Show the thinking, hide it, or have the model answer without any.", "show"
     )
     think_budget: int | None = option(
-        "Close the thought by so many tokens, at a sentence's end if one is near.", ge=0
+        "The most tokens of thinking. It stops at a sentence's end if one is near.", ge=0
     )
-    think_seconds: float | None = option("The same by the clock.", gt=0, le=1e6)
+    think_seconds: float | None = option("The most seconds of thinking.", gt=0, le=1e6)
     reasoning_effort: Effort | None = option(
-        "A budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or any. "
+        "A thinking budget by name: 0, 256, 1,024, 4,096, 16,384, 32,768 tokens, or no limit. "
         "gpt-oss is told the effort instead."
     )
-    reserve_answer: bool = option("Close the thought in time to answer within max_tokens.", True)
-    close_loops: bool = option("Close a thought that repeats itself, and end such an answer.", True)
+    reserve_answer: bool = option("End the thinking in time to answer within max_tokens.", True)
+    close_loops: bool = option("End a thought or an answer that keeps repeating itself.", True)
     json_schema: Any = option("Hold the answer to this JSON schema; the thought is free.")
     regex: str | None = option("Hold the answer to this regular expression.")
     choice: Sequence[_Text] | None = option("Hold the answer to one of these texts.", min_length=1)
@@ -113,7 +123,7 @@ class SamplingParams(Options):
     cache_salt: str | None = option(
         "Share cached prompts only with requests that have the same salt."
     )
-    votes: int = option("Sample so many replies, and give the commonest answer.", 1, ge=1, le=128)
+    votes: int = option("Sample this many replies, and give the commonest answer.", 1, ge=1, le=128)
 
     def __post_init__(self) -> None:
         super().__post_init__()

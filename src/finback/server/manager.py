@@ -42,7 +42,7 @@ class Manager:
     def __init__(
         self, budget: int, options: ServeOptions, metrics: Metrics, *, keeps_loaded: bool
     ) -> None:
-        """With `keeps_loaded`, a model is unloaded only to be replaced by a new version of it."""
+        """Starts with no model. With `keeps_loaded`, only a new version replaces a model."""
         self.budget, self._options, self._metrics = budget, options, metrics
         self.instances: list[Instance] = []  # that hold memory
         self._keeps_loaded = keeps_loaded

@@ -21,7 +21,7 @@ class Job:
 
 
 async def make_jobs(load: Load, vocabulary: Vocabulary, run: int = 0) -> list[Job]:
-    """Makes one run's requests. Each run has the same lengths but new prompts, to miss the cache."""
+    """Makes one run's requests. Runs share their lengths, but not their prompts."""
     sizes, words = np.random.default_rng(load.seed), np.random.default_rng([load.seed, 1 + run])
     inputs, outputs = (
         sizes.integers(max(1, int(most * load.random_range_ratio)), most + 1, load.num_prompts)
@@ -54,7 +54,7 @@ def arrival_times(load: Load, random: np.random.Generator) -> list[float]:
 
 
 async def _spell(tokens: list[int], vocabulary: Vocabulary, random: np.random.Generator) -> str:
-    """Returns text that tokenizes to as many tokens as `tokens`, though these may merge or split."""
+    """Returns text with as many tokens as `tokens`, which may merge or split when decoded."""
     length = len(tokens)
     for _ in range(_ROUNDS):
         # A character cut in two would grow back to its whole length in every round.

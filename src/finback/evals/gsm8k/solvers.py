@@ -3,7 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from finback.bench.endpoint import CHAT, COMPLETIONS, Endpoint, RequestError
@@ -52,6 +52,7 @@ class LocalSolver:
 
     async def __aenter__(self) -> dict[str, Any]:
         from finback.api.identity import identity
+        from finback.generation.defaults import Defaults
 
         llm, chosen = self._llm, self._llm.model.options
         return {
@@ -63,7 +64,7 @@ class LocalSolver:
             "chat_template": chosen.chat_template,
             "max_model_len": chosen.max_model_len,
             "identity": identity(llm.model),
-        }
+        } | ({} if llm.defaults == Defaults() else {"preset": asdict(llm.defaults)})
 
     async def __aexit__(self, *_: object) -> None:
         self._llm.close()  # first, since the threads wait for its replies

@@ -72,7 +72,7 @@ def _known_environment(match: re.Match[str]) -> str:
 
 
 def _is_whole(root: Element, latex: str) -> bool:
-    """Returns whether the MathML has all of the LaTeX. The converter skips what it does not know."""
+    """Returns whether the MathML has all of the LaTeX, as the converter may skip parts."""
     drawn = "".join(root.itertext())
     if re.search(rf"\\[a-zA-Z]|[{_RULE}{_SLASH}]", drawn):
         return False

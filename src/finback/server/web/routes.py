@@ -87,7 +87,7 @@ async def fit(body: ChatBody, service: Current, client: Client) -> dict[str, int
 
 @router.post("/render", summary="Markdown, maths and code as safe HTML")
 async def render(request: RenderRequest) -> RenderReply:
-    """For a text that is still growing, send next only what follows `consumed`."""
+    """Renders Markdown. While a text grows, send only what follows the last `consumed`."""
     if len(request.text) > MAX_CHARACTERS:
         raise InputError(
             f"text has {len(request.text):,} characters and the limit is {MAX_CHARACTERS:,}. "

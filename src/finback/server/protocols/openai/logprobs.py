@@ -28,7 +28,7 @@ def for_chat(tokenizer: Tokenizer, entries: Sequence[Logprobs]) -> ChatLogprobs:
 def for_text(
     tokenizer: Tokenizer, entries: Sequence[Logprobs | int], offsets: list[int]
 ) -> TextLogprobs:
-    """Formats logprobs for a completion. A plain id stands for the prompt's unscored first token."""
+    """Formats a completion's logprobs. A plain id is the prompt's first, unscored token."""
     table = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=offsets)
     for entry in entries:
         top: dict[str, float] | None
