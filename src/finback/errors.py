@@ -20,7 +20,7 @@ class InputError(FinbackError, ValueError):
 class PromptTooLongError(InputError):
     """The prompt leaves no room in the context. Clients that trim their history look for this."""
 
-    length = most = 0  # tokens, where they are known
+    length = limit = 0  # tokens, where they are known
 
 
 class ClosedError(FinbackError):

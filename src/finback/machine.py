@@ -89,9 +89,9 @@ def available_memory(root: Path = ROOT) -> int:
             # The rest of a group's usage is page cache, which the kernel gives back.
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             amounts.append(int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
-    if sys.platform == "linux" and (most := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+    if sys.platform == "linux" and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
         # `ulimit -v` also counts thread stacks and mapped files, and those come later.
-        room = most - psutil.Process().memory_info().vms
+        room = cap - psutil.Process().memory_info().vms
         amounts.append(room - min(room // 2, _ADDRESS_SPACE_RESERVE))
     return max(0, min(amounts))
 

@@ -8,14 +8,14 @@ from typing import TypeVar
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_MOST_THREADS = 16  # a disk keeps up with no more, and each holds a slab
+_MAX_THREADS = 16  # a disk keeps up with no more, and each holds a slab
 
 
 def ordered_map(
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int
 ) -> Iterator[Result]:
     """Works like `Executor.map`, but runs only a few jobs ahead of the reader."""
-    threads = min(threads, _MOST_THREADS)
+    threads = min(threads, _MAX_THREADS)
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as executor:
         for job in jobs:

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from finback import InputError, SamplingParams
-from finback.chat.schemas import MOST_PROPERTIES
+from finback.chat.schemas import MAX_PROPERTIES
 
 NUMBER = {"type": "integer", "minimum": 7, "maximum": 7}
 # What zod writes for an e-mail address, a record and a set of numbers.
@@ -121,6 +121,6 @@ def test_many_optional_properties_work_or_are_refused_at_once(llm):
         properties = {f"key{i}": {"type": "boolean"} for i in range(count)}
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
-    assert answer(llm, json_schema=schema(MOST_PROPERTIES)).text.startswith("{")
-    with pytest.raises(InputError, match=f"over {MOST_PROPERTIES} properties"):
-        prepare(llm, json_schema=schema(MOST_PROPERTIES + 1))
+    assert answer(llm, json_schema=schema(MAX_PROPERTIES)).text.startswith("{")
+    with pytest.raises(InputError, match=f"over {MAX_PROPERTIES} properties"):
+        prepare(llm, json_schema=schema(MAX_PROPERTIES + 1))

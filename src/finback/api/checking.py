@@ -12,8 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from finback.chat.messages import ToolCall
-from finback.chat.references import Schema
-from finback.chat.rewriting import normalized
+from finback.chat.rewriting import Schema, normalized
 from finback.chat.tools import Tools
 from finback.errors import first_problem
 from finback.generation.reply import Reply

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_TOKENIZED_AT_ONCE = 32  # texts; the tokenizer takes some 100 bytes for each token
 _LONGEST_TOKEN = 64  # characters; no more of a text is tokenized than its limit could take
 
 
@@ -88,8 +89,13 @@ class Embedder:
         if not all(isinstance(text, str) for text in given):
             raise InputError("An embedding is made of text. Give a string, or a list of them.")
         limit, (before, after) = self.context * _LONGEST_TOKEN, self._pooling.wrapping
-        encoded = self._tokenizer.encode_batch([valid_text(text[:limit]) for text in given])
-        cut = [i for i, each in enumerate(encoded) if each.overflowing or len(given[i]) > limit]
+        tokens, cut = [], []
+        for start in range(0, len(given), _TOKENIZED_AT_ONCE):
+            part = [valid_text(text[:limit]) for text in given[start : start + _TOKENIZED_AT_ONCE]]
+            for index, encoded in enumerate(self._tokenizer.encode_batch(part), start):
+                tokens.append([*before, *encoded.ids, *after])
+                if encoded.overflowing or len(given[index]) > limit:
+                    cut.append(index)
         if cut and not truncate:
             raise PromptTooLongError(
                 f"Text {cut[0]} is longer than the model's context of {self.context} tokens. "
@@ -97,7 +103,6 @@ class Embedder:
             )
         if cut:
             log.warning("%d texts were cut to the context of %d tokens.", len(cut), self.context)
-        tokens = [[*before, *each.ids, *after] for each in encoded]
         if not all(tokens):
             raise InputError(f"Text {tokens.index([])} is empty, and has no embedding.")
         return tokens

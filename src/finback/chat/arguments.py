@@ -9,11 +9,11 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from finback.chat.references import Schema, resolved, without_notes
+from finback.chat.rewriting import Schema, resolved, without_notes
 from finback.chat.schemas import compiles, lark_json
 from finback.errors import InputError
 
-_MOST_KEYS = 63  # a rule's parameter has a bit for each key that has been written
+_MAX_KEYS = 63  # a rule's parameter has a bit for each key that has been written
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _ARRAY = {"type", "items", "minItems", "maxItems"}
 _KEY = r'/"[^"\\\x00-\x1f]*"/'
@@ -68,7 +68,7 @@ class ArgumentRules:
         The rule `other` may come any number of times. Beyond 63 members, the order is fixed and
         there is no `separator`.
         """
-        if len(members) > _MOST_KEYS or not (members or other):
+        if len(members) > _MAX_KEYS or not (members or other):
             each = (f"({rule}){'' if key in required else '?'}" for key, rule in members.items())
             return self._define(" ".join(each) + (f" ({other})*" if other else ' ""'))
         following, rest = self._name(), self._name()
@@ -159,7 +159,7 @@ def _is_plain_object(schema: Schema) -> bool:
         schema.keys() <= _OBJECT
         and schema.get("type") == "object"
         and isinstance(properties, Mapping)
-        and 0 < len(properties) <= _MOST_KEYS
+        and 0 < len(properties) <= _MAX_KEYS
         and any(value is not False for value in properties.values())
         and isinstance(required, list | tuple)
         and all(

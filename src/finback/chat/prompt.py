@@ -41,19 +41,19 @@ class PromptBuilder:
         tokenizer: Tokenizer,
         own: str | None,
         given: str | os.PathLike[str] | None = None,
-        most: int | None = None,
+        max_tokenized: int | None = None,
         system: str | None = None,
         examples: Sequence[tuple[str, str]] = (),
     ) -> None:
         """Sets up the model's `own` chat template, or the one that the user has `given`.
 
-        A prompt of more than `most` tokens may lack its beginning, as in `Tokenizer.encode`.
+        A prompt of over `max_tokenized` tokens may lack its start, as in `Tokenizer.encode`.
         `system` is for a chat that has no system message. `examples` are the roles and texts of
         turns that go before every chat.
         """
         self._examples = [Message(*example) for example in examples]
-        self.tokenizer, self.most = tokenizer, most
-        self._encode = partial(tokenizer.encode, most=most)
+        self.tokenizer, self.max_tokenized = tokenizer, max_tokenized
+        self._encode = partial(tokenizer.encode, limit=max_tokenized)
         template: Template | None = None
         if given is not None:
             template = load_template(given, tokenizer, chat_format_of(tokenizer, own or ""))

@@ -1,13 +1,16 @@
-"""Rewrites JSON schemas into the standard form that their authors meant."""
+"""Resolves the references of JSON schemas, and rewrites them into what their authors meant."""
 
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
+from urllib.parse import unquote
 
-from finback.chat.references import Schema, resolved
+Schema = Mapping[str, Any]
 
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+_NOTES |= {"$defs", "definitions"}
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 SUBSCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", *_COMBINATIONS}
 NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -18,6 +21,26 @@ _ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedPr
 _ABOUT_OTHER_KEYS |= {"propertyNames", "minProperties"}
 _PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _PYTHON_TYPES |= {"dict": "object", "list": "array", "tuple": "array", "none": "null"}
+
+
+def without_notes(schema: Any) -> dict[str, Any] | None:
+    """Returns a schema without annotations such as its title, or None if it is not an object."""
+    if not isinstance(schema, Mapping):
+        return None
+    return {key: value for key, value in schema.items() if key not in _NOTES}
+
+
+def resolved(schema: Any, root: Schema) -> Any:
+    """Returns the target of a schema that is only a `$ref` into `root`, or else the schema."""
+    own = without_notes(schema) or {}
+    reference = own.pop("$ref", None)
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return schema
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        target = target.get(step) if isinstance(target, Mapping) else None
+    says_no_more = isinstance(target, Mapping) and all(target.get(k) == own[k] for k in own)
+    return target if says_no_more else schema
 
 
 def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 
 import llguidance
 
-from finback.chat.references import Schema
 from finback.chat.rewriting import (
     BOUNDS,
     NAMED_SUBSCHEMAS,
     SUBSCHEMAS,
+    Schema,
     normalized,
     rewritten,
     with_only_listed_keys,
@@ -18,9 +18,9 @@ from finback.chat.rewriting import (
 from finback.errors import InputError
 from finback.tokenizer.tokenizer import valid_text
 
-MOST_BYTES = 256 << 10  # of an answer's schema or grammar
+MAX_SCHEMA_BYTES = 256 << 10  # of an answer's schema or grammar
 MAX_TOOL_BYTES = 2 << 20  # of the schemas of all of a request's tools
-MOST_PROPERTIES = 1024  # of one object
+MAX_PROPERTIES = 1024  # of one object
 
 _ADVICE = "Take that out, or set strict to false."
 # With free white space, a model can pad its JSON for ever.
@@ -76,8 +76,8 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
     param = what if what == "json_schema" else "tools"
 
     def without_fragile(own: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(names := own.get("properties"), Mapping) and len(names) > MOST_PROPERTIES:
-            raise InputError(f"{what} has an object of over {MOST_PROPERTIES} properties.", param)
+        if isinstance(names := own.get("properties"), Mapping) and len(names) > MAX_PROPERTIES:
+            raise InputError(f"{what} has an object of over {MAX_PROPERTIES} properties.", param)
         for key in sorted(own.keys() & _FRAGILE.keys()):
             kind = "integer" if own.get("type") == "integer" else _FRAGILE[key]
             value = own[key]
@@ -103,7 +103,7 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
     return relaxed
 
 
-def check_size(schemas: Any, limit: int = MOST_BYTES) -> None:
+def check_size(schemas: Any, limit: int = MAX_SCHEMA_BYTES) -> None:
     if len(_dumped(schemas)) > limit:
         raise InputError(f"The schemas are larger than {limit >> 10} KiB. Simplify them.")
 

@@ -13,8 +13,7 @@ from finback.chat.escaping import Escaper
 from finback.chat.formats.markup import CallMarkup, Literals
 from finback.chat.messages import ToolCall
 from finback.chat.openings import Openings
-from finback.chat.references import Schema
-from finback.chat.rewriting import repaired
+from finback.chat.rewriting import Schema, repaired
 from finback.errors import InputError
 from finback.options import SamplingParams
 from finback.tokenizer.tokenizer import Tokenizer

@@ -56,10 +56,12 @@ class GeneratorParams:
         """Sets a grammar. `enable_ff_tokens` is ignored, since forced tokens are never skipped."""
         if type not in _GUIDANCE:
             raise InputError(f"Guidance is one of {', '.join(_GUIDANCE)}, not {type}.")
-        from finback.chat.schemas import MOST_BYTES
+        from finback.chat.schemas import MAX_SCHEMA_BYTES
 
-        if len(data) > MOST_BYTES:
-            raise InputError(f"The {type} is larger than {MOST_BYTES >> 10} KiB. Simplify it.")
+        if len(data) > MAX_SCHEMA_BYTES:
+            raise InputError(
+                f"The {type} is larger than {MAX_SCHEMA_BYTES >> 10} KiB. Simplify it."
+            )
         self.guidance = _GUIDANCE[type], data
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from finback.chat.formats.markup import ArgumentReader, JsonArguments
 from finback.chat.messages import CallDelta, ToolCall
 from finback.chat.openings import FENCE, Openings
-from finback.chat.references import Schema
+from finback.chat.rewriting import Schema
 
 
 class CallParser:

@@ -8,8 +8,8 @@ import numpy as np
 from llguidance.gbnf_to_lark import any_to_lark
 
 from finback.chat.schemas import (
+    MAX_PROPERTIES,
     MAX_TOOL_BYTES,
-    MOST_PROPERTIES,
     answer_schema,
     check_size,
     lark_json,
@@ -24,7 +24,7 @@ from finback.tokenizer.tokenizer import Tokenizer, valid_text
 _MAX_SOURCE_BYTES = 4 * MAX_TOOL_BYTES
 # These limits leave room for an object of the most properties allowed, all of them optional.
 _LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=16 * MOST_PROPERTIES, step_max_items=1_000_000, verbose_errors=False
+    max_items_in_row=16 * MAX_PROPERTIES, step_max_items=1_000_000, verbose_errors=False
 )
 
 

@@ -34,7 +34,7 @@ class RequestBuilder:
         ]
         self.steering = Steering(prompter, vocab_size, self._end_tokens)
         self.resolver = SamplingResolver(default_sampling(prompter, defaults), vocab_size)
-        self._max_tokenized = prompter.most or context
+        self._max_tokenized = prompter.max_tokenized or context
         self._stop, self._max_tokens = defaults.stop, defaults.max_tokens
 
     def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:

@@ -33,7 +33,7 @@ def check_prompt_length(length: int, limit: int, context: int, max_tokenized: in
             f"{format_length(length, max_tokenized)} tokens, but the context of {context} has room "
             f"for {limit}. Shorten it, or keep its end with truncate_prompt_tokens."
         )
-        error.length, error.most = length, limit
+        error.length, error.limit = length, limit
         raise error
 
 

@@ -27,14 +27,14 @@ class Model:
         self.context = longest_context(checkpoint, config, options)
         self.config = config.for_context(self.context)
         # Of a prompt with more tokens than this, only the end is tokenized.
-        self.most_read = max(2 * self.context, 1 << 15)
+        self.max_tokenized = max(2 * self.context, 1 << 15)
         files = self.checkpoint.tokenizer
         self.tokenizer = Tokenizer(files)
         self.prompter = PromptBuilder(
             self.tokenizer,
             files.chat_template,
             options.chat_template or modelfile_template(checkpoint, self.tokenizer),
-            self.most_read,
+            self.max_tokenized,
             checkpoint.generation.system,
             checkpoint.generation.examples,
         )

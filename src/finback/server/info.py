@@ -90,14 +90,14 @@ async def tokenize(body: TokenizeBody, service: Current, client: Client) -> Toke
 
 def _tokens(llm: LLM, offer: Offer, body: TokenizeBody) -> Tokens:
     given = body.text_or_messages()
-    most = llm.model.most_read
+    limit = llm.model.max_tokenized
     if not isinstance(given, str):
         tokens = offer.chat_prompt(llm, given, body.params()).tokens
     else:
-        tokens = llm.tokenizer.encode(valid_text(given), most := max(most, limits.TOKENIZED))
+        tokens = llm.tokenizer.encode(valid_text(given), limit := max(limit, limits.TOKENIZED))
         tokens = llm.tokenizer.with_bos(tokens) if body.add_special_tokens else tokens
-    if len(tokens) > most:
-        raise PromptTooLongError(f"The text has over {most} tokens. Send it in parts.")
+    if len(tokens) > limit:
+        raise PromptTooLongError(f"The text has over {limit} tokens. Send it in parts.")
     return Tokens(count=len(tokens), max_model_len=llm.context, tokens=tokens)
 
 

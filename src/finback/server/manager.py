@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from finback import machine
-from finback.errors import FinbackError, InputError
+from finback.errors import FinbackError
 from finback.hub.repo import no_downloads
 from finback.options import ServeOptions
 from finback.server import limits
@@ -29,6 +29,8 @@ from finback.server.offers import Offer
 from finback.server.threads import in_background
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 60
 
 
 @dataclass(eq=False)
@@ -48,7 +50,7 @@ class Manager:
         self._keeps_loaded = keeps_loaded
         self._waiters: list[_Waiter] = []
         self._is_serving_queue, self._changed = False, asyncio.Event()
-        self._damaged: dict[str, tuple[str, InputError]] = {}  # by key: the stamp, and the cause
+        self._failed_loads: dict[tuple[str, str], str] = {}  # causes, by key and stamp
         self._timers: dict[Instance, asyncio.TimerHandle] = {}
         self._unloading: set[Instance] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,16 +77,20 @@ class Manager:
             self._release(instance)
 
     def unload(self, offer: Offer) -> None:
-        """Unloads a model once its replies have ended."""
+        """Unloads a model as soon as it is idle."""
         for instance in () if self._keeps_loaded else self._instances_of(offer):
-            self._retire(instance)
+            instance.keep_alive = 0
+            self._review(instance)
 
     def _instances_of(self, offer: Offer) -> list[Instance]:
         return [each for each in self.instances if each.offer.key == offer.key]
 
     def _usable(self, offer: Offer, stamp: str) -> Instance | None:
         for instance in self._instances_of(offer):
-            is_current = stamp in ("", instance.stamp)  # it goes on working if its files are gone
+            # It goes on working if its files are gone, and its first download is no change.
+            is_current = stamp == instance.stamp or not (
+                stamp and instance.stamp and instance.is_loaded
+            )
             works = self._keeps_loaded or not instance.failure
             if is_current and works and not (instance.is_draining or instance.is_retired):
                 return instance
@@ -148,8 +154,8 @@ class Manager:
 
     async def _load(self, offer: Offer, stamp: str) -> None:
         """Checks all that it can before it evicts anything, and undoes that if the load fails."""
-        if (damaged := self._damaged.get(offer.key)) and damaged[0] == stamp:
-            raise InputError(str(damaged[1]))
+        if cause := self._failed_loads.get((offer.key, stamp)):
+            raise FinbackError(cause)
         began = time.perf_counter()
         instance = await in_background(partial(self._open, offer, stamp))
         for outdated in self._instances_of(offer):
@@ -160,8 +166,11 @@ class Manager:
         try:
             await in_background(no_downloads()(instance.load))
         except Exception as error:
-            if isinstance(error, InputError):
-                self._damaged[offer.key] = stamp, InputError(str(error))
+            if evicted:  # so that a client that retries does not evict them again and again
+                self._failed_loads[failed := (offer.key, stamp)] = str(error)
+                asyncio.get_running_loop().call_later(
+                    _RETRY_SECONDS, self._failed_loads.pop, failed
+                )
             for each in evicted:
                 self._start(self._restore(each.offer, each.keep_alive))
             raise

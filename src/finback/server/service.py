@@ -62,6 +62,7 @@ class Service:
         for flag, given in {
             "--served-model-name": options.served_model_name,
             "--draft-model": load.draft_model,
+            "--lora": load.lora,
             "--revision": load.revision,
         }.items():
             if given:

@@ -53,14 +53,14 @@ class Tokenizer:
             by_default = self._inner.encode("").ids[:1] == [self.bos]
         self.adds_bos = by_default if (asked := files.config.add_bos_token) is None else asked
 
-    def encode(self, text: str, most: int | None = None) -> list[int]:
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenizes text without adding BOS or EOS. A special token marked with TYPED stays text.
 
-        If the text has more than `most` tokens, its beginning may be skipped, since tokenizing
-        takes over a hundred bytes for each character. The result is then still longer than `most`.
+        If the text has more than `limit` tokens, its beginning may be skipped, since tokenizing
+        takes over a hundred bytes for each character. The result is then still longer than `limit`.
         """
-        if most is not None and len(text) > max(most, _PIECE):
-            text = self._end(text, most)
+        if limit is not None and len(text) > max(limit, _PIECE):
+            text = self._end(text, limit)
         if TYPED not in text:
             return self._encode(self._inner, text)
         tokens = []
@@ -79,9 +79,9 @@ class Tokenizer:
         """Returns the ids of the texts that are single tokens of the vocabulary."""
         return [i for i in map(self._inner.token_to_id, texts) if i is not None]
 
-    def encode_prompt(self, text: str, most: int | None = None) -> list[int]:
+    def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenizes a raw prompt, with one BOS if the model wants one."""
-        return self.with_bos(self.encode(valid_text(text), most))
+        return self.with_bos(self.encode(valid_text(text), limit))
 
     def with_bos(self, tokens: list[int]) -> list[int]:
         if self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
@@ -118,11 +118,11 @@ class Tokenizer:
             after = None
         return Decoder(self._inner, hidden, after)
 
-    def _end(self, text: str, most: int) -> str:
+    def _end(self, text: str, limit: int) -> str:
         count = 0
         for stop in range(len(text), _PIECE, -_PIECE):
             count += len(self.encode(text[stop - _PIECE : stop])) - _SEAM
-            if count > most:
+            if count > limit:
                 return text[stop - _PIECE :]
         return text
 

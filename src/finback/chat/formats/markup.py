@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from finback.chat.messages import ToolCall
-from finback.chat.references import Schema
+from finback.chat.rewriting import Schema
 from finback.tokenizer.tokenizer import Tokenizer, any_of
 
 if TYPE_CHECKING:

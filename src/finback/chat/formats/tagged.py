@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from finback.chat.formats.base import ChatFormat
 from finback.chat.formats.markup import CallMarkup, JsonStrings, Literals
 from finback.chat.messages import ToolCall, Turn
-from finback.chat.references import Schema, resolved, without_notes
+from finback.chat.rewriting import Schema, resolved, without_notes
 from finback.tokenizer.tokenizer import partial_match
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY = frozenset({"string", "null", *_TYPES.values()})
 _LENGTHS = {"minLength", "maxLength"}
-_MOST_DEPTH = 8  # of choices within choices, which references can make endless
+_MAX_DEPTH = 8  # of choices within choices, which references can make endless
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Values:
 
 def _values(schema: Any, root: Schema, depth: int = 0) -> _Values | None:
     own = without_notes(resolved({} if schema is True else schema, root))
-    if own is None or depth > _MOST_DEPTH:
+    if own is None or depth > _MAX_DEPTH:
         return None
     if own.keys() == {"anyOf"}:
         found = [_values(each, root, depth + 1) for each in own["anyOf"]]

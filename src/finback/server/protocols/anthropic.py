@@ -98,7 +98,8 @@ class MessagesBody(Open):
 
     def as_chat(self) -> Chat:
         system = _BILLING.sub("", _text(self.system or ()))
-        messages = [Message("system", system)] if system else []
+        attached = _attachments(self.system or ())
+        messages = [Message("system", system, attachments=attached)] if system or attached else []
         messages += (message for turn in self.messages for message in _messages(turn))
         output, choice = self.output_config or OutputConfig(), self.tool_choice
         form = output.format or self.output_format
@@ -177,7 +178,7 @@ class _Message(TranslatedResponse):
             return super().prepare()
         except PromptTooLongError as error:  # in the words by which Claude Code knows it
             raise ApiError(
-                400, f"prompt is too long: {error.length} tokens > {error.most} maximum"
+                400, f"prompt is too long: {error.length} tokens > {error.limit} maximum"
             ) from None
 
     def document(self) -> Json:

@@ -249,16 +249,16 @@ class _Generate(_Chat):
         if not self._asked.context:
             return super().prompt()
         earlier = self.llm.requests.token_ids(self._asked.context, "context")
-        end = self.llm.prompter.turn_end
-        if end is None:
-            prompt = super().prompt()
-            return replace(prompt, tokens=earlier + prompt.tokens)
-        # The template is asked what follows an answer, by a chat with a stand-in for the context.
-        question, answer = Message("user", "Hi"), Message("assistant", "Hello")
-        ends_before = self.chat_prompt([question]).tokens.count(end)
-        prompt = self.chat_prompt([question, answer, *self.chat.messages])
-        ends = [index for index, token in enumerate(prompt.tokens) if token == end]
-        return replace(prompt, tokens=earlier + prompt.tokens[ends[ends_before] :])
+        # What the template writes after an answer is the end that two such prompts have in common.
+        prompt, other = (
+            self.chat_prompt(
+                [Message("user", "Hi"), Message("assistant", answer), *self.chat.messages]
+            )
+            for answer in ("Hello", "7")
+        )
+        pairs = zip(reversed(prompt.tokens), reversed(other.tokens), strict=False)
+        shared = next((i for i, (a, b) in enumerate(pairs) if a != b), len(prompt.tokens))
+        return replace(prompt, tokens=earlier + prompt.tokens[-shared:])
 
     def said(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
         return {"response": text} | ({"thinking": thinking} if thinking else {})

@@ -92,9 +92,9 @@ class _Completion(OpenAiResponse):
 
     def choices(self) -> list[_Choice]:
         choices: list[_Choice] = []
-        tokenizer, most = self.llm.tokenizer, self.llm.model.most_read
+        tokenizer, limit = self.llm.tokenizer, self.llm.model.max_tokenized
         for given in self._asked.prompts:
-            own = tokenizer.encode(valid_text(given), most) if isinstance(given, str) else given
+            own = tokenizer.encode(valid_text(given), limit) if isinstance(given, str) else given
             adds = isinstance(given, str) and self._asked.add_special_tokens is not False
             prompt = Prompt(tokenizer.with_bos(own) if adds else own)
             for generation in self.generations(prompt, self.n, prompt_only=self._only_echo):
