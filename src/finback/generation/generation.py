@@ -7,7 +7,7 @@ from dataclasses import replace
 from finback.chat.prompt import Prompt
 from finback.engine.request import FinishReason, Hypothesis, Request, Update, ignore
 from finback.generation.calls import joined
-from finback.generation.events import End, Event, Failed, Listener, Start, Token
+from finback.generation.events import Delta, End, Event, Failed, Listener, Start, Token
 from finback.generation.guide import ReplyGuide
 from finback.generation.parser import ReplyParser
 from finback.generation.reply import Reply, Timings, Usage
@@ -52,6 +52,7 @@ class SingleGeneration(Generation):
         self._request, self._new_parser, self._parser = request, new_parser, new_parser()
         self._guide = request.guide = new_guide(self._parser)
         self._logprobs: list[Logprobs] = []
+        self._deltas: list[Delta] = []
         self._sent_logprobs = 0
         self._first: float | None = None  # the times of the first token and of the last
         self._last: float | None = None
@@ -105,7 +106,7 @@ class SingleGeneration(Generation):
         else:
             self._parser.flush()
         self._add_content(events, last=True)
-        reply = self._reply(tokens, self._parser, update.finish_reason, update.time)
+        reply = self._reply(tokens, self._parser, self._deltas, update.finish_reason, update.time)
         others = [self._alternative(beam, update.time) for beam in update.hypotheses[1:]]
         self.reply = replace(reply, alternatives=others or None)
         return [
@@ -120,7 +121,7 @@ class SingleGeneration(Generation):
     def _add_content(self, events: list[Event], *, last: bool) -> list[Event]:
         """Adds the deltas and logprobs that have become certain to `events`, and returns those."""
         parser, hides = self._parser, self.params.think == "hide"
-        deltas = parser.take()
+        self._deltas += (deltas := parser.take())
         events += [delta for delta in deltas if not delta.reasoning] if hides else deltas
         if self._logprobs and (last or not (hides and parser.undecided)):
             hidden = parser.reasoning_tokens if hides else 0
@@ -130,7 +131,7 @@ class SingleGeneration(Generation):
 
     def _alternative(self, beam: Hypothesis, now: float) -> Reply:
         self._parse(beam.tokens, parser := self._new_parser())
-        return self._reply(beam.tokens, parser, beam.finish_reason, now)
+        return self._reply(beam.tokens, parser, parser.take(), beam.finish_reason, now)
 
     def _parse(self, tokens: Sequence[int], parser: ReplyParser) -> None:
         for token in tokens:
@@ -139,16 +140,21 @@ class SingleGeneration(Generation):
         parser.flush()
 
     def _reply(
-        self, tokens: Sequence[int], parser: ReplyParser, reason: FinishReason, now: float
+        self,
+        tokens: Sequence[int],
+        parser: ReplyParser,
+        deltas: list[Delta],
+        reason: FinishReason,
+        now: float,
     ) -> Reply:
         request, guide = self._request, self._guide
         reason = "length" if guide and guide.looped else "stop" if parser.stop else reason
-        calls = joined(parser.call_deltas)
+        calls = joined(delta.call for delta in deltas if delta.call)
         arrival, decoding = request.arrival or now, (self._last or 0) - (self._first or 0)
         has_thought = parser.reasoning_tokens and not parser.thinking
         return Reply(
-            reasoning="" if self.params.think == "hide" else "".join(parser.reasoning),
-            text="".join(parser.answer),
+            reasoning="" if self.params.think == "hide" else "".join(d.reasoning for d in deltas),
+            text="".join(delta.text for delta in deltas),
             finish_reason="tool_calls"
             if calls and reason == "stop" and not parser.stop
             else reason,

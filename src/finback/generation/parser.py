@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from finback.chat.formats.base import Parts, Phase
-from finback.chat.messages import CallDelta
 from finback.chat.prompt import Prompt, PromptBuilder
 from finback.generation.calls import CallParser
 from finback.generation.events import Delta
@@ -35,8 +34,6 @@ class ReplyParser:
         self._decode = prompter.tokenizer.decode
         self._end_token = prompter.tokenizer.marker_ids.get(format.end_think)
         self._deltas: list[Delta] = []
-        # The whole reply so far, as strings, which the garbage collector need not visit.
-        self.reasoning, self.answer, self.call_deltas = list[str](), list[str](), list[CallDelta]()
         own = format.reader(prompt.phase, has_tools=bool(tools)) if prompt.is_chat else None
         self.calls: CallParser | None = None  # set if calls are found within the answer's text
         if tools and not own:
@@ -103,10 +100,7 @@ class ReplyParser:
             self.stop = stops.stopped
         if reasoning:
             self._deltas.append(Delta(reasoning))
-            self.reasoning.append(reasoning)
         if answer:
             self._deltas.append(Delta("", answer))
-            self.answer.append(answer)
         if calls and not self.stop:
             self._deltas += [Delta(call=call) for call in calls]
-            self.call_deltas += calls
