@@ -13,7 +13,7 @@ from finback.generation.events import End, Event, Failed, Token
 from finback.generation.generation import Generation
 from finback.server.metrics import ModelMetrics
 
-_BACKLOG = 1024  # steps that a client may lag behind, beside a few for each sequence
+_BACKLOG = 1024  # tokens that a client may lag behind, beside a few for each sequence
 
 
 class Job:
@@ -27,7 +27,7 @@ class Job:
         self._requests = [request for each in generations for request in each.requests]
         self._queue: deque[tuple[int, Sequence[Event]]] = deque()
         self._parked: deque[Request] = deque()
-        self._backlog = _BACKLOG + 8 * len(self._requests)
+        self._unread_tokens, self._backlog = 0, _BACKLOG + 8 * len(self._requests)
         self._loop, self._ready, self._woken = asyncio.get_running_loop(), asyncio.Event(), False
 
     def __enter__(self) -> Self:
@@ -53,7 +53,7 @@ class Job:
     def events(self) -> Iterator[tuple[int, list[Event]]]:
         """Yields each step's new events, with the index of their reply."""
         self._ready.clear()
-        self._woken = False
+        self._woken, self._unread_tokens = False, 0
         for _ in range(len(self._queue)):
             index, events = self._queue.popleft()
             for event in events:
@@ -72,10 +72,12 @@ class Job:
     def _on_events(self, index: int, events: Sequence[Event]) -> None:
         """Queues a step's events, and pauses a reply whose client lags. Runs on the engine's
         thread."""
-        for event in events if len(self._queue) > self._backlog else ():
+        for event in events:
             if isinstance(event, Token):
-                self._engine.park(event.request)
-                self._parked.append(event.request)
+                self._unread_tokens += 1
+                if self._unread_tokens > self._backlog:
+                    self._engine.park(event.request)
+                    self._parked.append(event.request)
         self._queue.append((index, events))
         if not self._woken:
             self._woken = True
