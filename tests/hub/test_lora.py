@@ -99,6 +99,18 @@ def test_a_quantised_model_holds_the_changed_matrices_in_8_bits(
     assert oracle.median_kl(wanted, llm.logits(TOKENS)) < 0.004
 
 
+def test_the_default_quantiser_calibrates_on_the_merged_weights(tuned, tmp_path, runner):
+    import peft
+
+    base, adapter, *_ = tuned
+    merged = tiny.copy(base, tmp_path / "merged")
+    adapted = peft.PeftModel.from_pretrained(oracle.model(base), adapter)
+    adapted.merge_and_unload().save_pretrained(merged)
+    LLM(base, runner=runner).close()  # leaves the base model's imatrix in the cache
+    ours, theirs = LLM(base, lora=adapter, runner=runner), LLM(merged, runner=runner)
+    assert oracle.mean_kl(theirs.logits(TOKENS), ours.logits(TOKENS)) < 1e-3
+
+
 def test_an_fp8_model(tuned, tmp_path, runner):
     folder, exact = deepseek.quantize(tuned[0], tmp_path / "fp8", "fp8", block=32)
     wanted = train(exact, tmp_path / "lora", target_modules=["k_proj", "gate_proj"])
