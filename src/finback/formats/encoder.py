@@ -17,6 +17,8 @@ _GRAPHS = ("onnx/model.onnx", "model.onnx")
 
 
 def holds(source: Source, selection: Selection) -> bool:
+    if selection.within not in ("", "onnx") and not selection.within.endswith(".onnx"):
+        return False  # a subfolder holds another model than the one that the root describes
     if MODULES not in source.files and not _graph_name(source, selection):
         return False
     return read_object(fetch_optional(source, "config.json")).get("model_type") in _MODEL_TYPES
