@@ -1,1 +1,4 @@
-"""Finback beside its peers. Run from the repository's root; docs/performance.md has the method."""
+"""Compares Finback with other engines. Run from the repository's root.
+
+docs/performance.md describes the method.
+"""

@@ -1,4 +1,4 @@
-"""What `make bench` measures beside its table: starting, memory, overheads and a busy machine."""
+"""Measures start-up, memory, overheads and speed on a busy machine, for `make bench`."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ _STORY = SamplingParams(temperature=0.6, top_p=0.95, max_tokens=STORY_TOKENS, ig
 
 
 def tell_a_story(llm: LLM) -> float:
-    """Tokens per second as the reader of a stream sees them."""
+    """Returns the tokens per second that the reader of a stream sees."""
     stream = llm.stream("Tell me a long story.", _STORY)
     next(stream)
     start = time.perf_counter()

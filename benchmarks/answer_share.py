@@ -1,4 +1,4 @@
-"""Answers within max_tokens: how much to keep for the answer, and whether each reply has one."""
+"""Compares shares of max_tokens to reserve for the answer, counting the replies that have one."""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""`finback build` beside GenAI's own builder: time, memory, bytes, and speed in stock GenAI."""
+"""Compares `finback build` with GenAI's builder: time, memory, size, and speed in stock GenAI."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Decode speed against the depth of the context."""
+"""Charts decode speed against context depth."""
 
 import statistics
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ COLOURS = {"Finback": "#0b6bcb", "llama.cpp": "#c2570c", "onnxruntime-genai": "#
 
 
 def draw(rates: Mapping[int, Mapping[str, list[float]]], file: Path) -> None:
-    """Medians, within a band from the slowest turn to the fastest."""
+    """Draws the median rates, with a band from the slowest round to the fastest."""
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes, depths = figure.subplots(), sorted(rates)
     for name, colour in COLOURS.items():

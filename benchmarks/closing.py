@@ -1,4 +1,4 @@
-"""What to write into a thought that a budget cuts short: the same thoughts, closed in each way."""
+"""Compares phrases for closing a thought that a budget cuts short, on the same thoughts."""
 
 import argparse
 import re

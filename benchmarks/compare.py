@@ -1,4 +1,4 @@
-"""`make bench`: Finback, llama.cpp and onnxruntime-genai on the same shapes, taking turns."""
+"""Times Finback, llama.cpp and onnxruntime-genai in turns on the same shapes, for `make bench`."""
 
 import argparse
 import os
@@ -55,7 +55,7 @@ class Row:
 
 
 class Field:
-    """The engines, on one model."""
+    """The engines that are compared on one model."""
 
     def __init__(
         self, llm: LLM, model: str, files: Mapping[str, Path], genai: GenAI | None, how: Choices
@@ -99,7 +99,7 @@ class Field:
         return Row(title, rates, str(self._llama.settings), depth, share)
 
     def _tuned(self, title: str, trial: Work, work: Work) -> dict[str, Callable[[], float]]:
-        """Tunes every llama.cpp, and returns the turns of the further ones."""
+        """Tunes every llama.cpp build, and returns a timing function for each additional build."""
         for peer in (self._llama, *self._further):
             peer.tune(title, trial)
         return {peer.name: partial(work, peer) for peer in self._further}
@@ -144,7 +144,8 @@ def large(how: Choices) -> Iterator[Row]:
 
 
 def tiny(how: Choices) -> Iterator[Row]:
-    """Finback samples and streams text, while the peers do neither."""
+    """Yields the tiny model's rows. Finback samples and streams text, while the peers do
+    neither."""
     llm = LLM(TINY, threads=how.threads, method="none")
     llm.load()  # which fetches its weights
     source = resolve(TINY).cached(None).root
@@ -155,7 +156,7 @@ def tiny(how: Choices) -> Iterator[Row]:
 
 
 def gguf(how: Choices) -> Iterator[Row]:
-    """All engines read one file."""
+    """Yields the rows in which all engines run the same GGUF file."""
     file = converted(THINKER, resolve(THINKER).cached(None).root, "Q4_K_M")
     llm = LLM(file, threads=how.threads, method="none")
     with Field(llm, THINKER, {"Q4_K_M": file}, None, how) as field:

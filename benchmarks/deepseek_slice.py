@@ -1,4 +1,4 @@
-"""A few layers of a model with experts, at true width with random weights, beside llama.cpp."""
+"""Times a few layers of an MoE model against llama.cpp, at real width with random weights."""
 
 import argparse
 import os
@@ -48,8 +48,11 @@ SLICES = {
 
 
 class Sampled(Workloads):
-    """Greedy decoding of random weights soon repeats a token, whose experts would stay in the CPU's
-    cache. llama.cpp is fed random tokens, so Finback draws its own from all of them."""
+    """Workloads that sample from the whole vocabulary, to match the random tokens fed to llama.cpp.
+
+    Greedy decoding of random weights soon repeats a token, whose experts would stay in the CPU's
+    cache.
+    """
 
     def __init__(self, llm: LLM) -> None:
         super().__init__(llm)

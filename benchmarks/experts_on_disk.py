@@ -1,4 +1,4 @@
-"""Decoding a slice of Qwen3-30B-A3B whose experts do not fit in memory. Linux only.
+"""Times decoding of a Qwen3-30B-A3B slice whose experts do not fit in memory. Linux only.
 
 Run it once to pack the slice, and again under a cap of half the size that it prints:
 systemd-run --user --scope -p MemoryMax=1400M python -m benchmarks.experts_on_disk
@@ -21,8 +21,10 @@ REPLIES, TOKENS = 12, 4
 
 
 def turn(llm: LLM, random: np.random.Generator) -> float:
-    """Tokens per second. A long reply of random weights keeps to a few experts, which would all
-    stay in memory, so the replies are short and each has a prompt of its own."""
+    """Returns the tokens per second of several short replies, each to its own prompt.
+
+    A long reply from random weights uses only a few experts, which would all stay in memory.
+    """
     began = time.perf_counter()
     for token in random.integers(llm.config.vocab_size, size=REPLIES).tolist():
         params = SamplingParams(max_tokens=TOKENS, temperature=2, seed=token, ignore_eos=True)

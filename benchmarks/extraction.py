@@ -1,4 +1,4 @@
-"""Extracting records under a schema: by default, with the schema pasted in, and with it hidden.
+"""Scores record extraction with the schema shown by default, pasted into the prompt, or hidden.
 
 A model wrote the messages and their labels, before any was measured.
 """

@@ -1,4 +1,4 @@
-"""onnxruntime-genai, on its own builder's int4 folder."""
+"""Times onnxruntime-genai on an int4 folder from its own builder."""
 
 import json
 import sys
@@ -28,7 +28,7 @@ print(generator.get_next_tokens(), flush=True)
 
 
 def stock_folder(model: Path, name: str = "") -> Path:
-    """With int8 activations, and logits for the last position only: its fastest form."""
+    """Builds GenAI's fastest folder: int8 activations, and logits for the last position only."""
 
     def write(folder: Path) -> None:
         options = ["--extra_options", "accuracy_level=4", "prune_lm_head=true"]
@@ -39,7 +39,8 @@ def stock_folder(model: Path, name: str = "") -> Path:
 
 
 def like_stock_folder(name: str) -> Path:
-    """The same graph from Finback's builder, for shapes that GenAI's has not the memory for."""
+    """Builds the same graph with Finback, for shapes on which GenAI's builder runs out of
+    memory."""
 
     def write(folder: Path) -> None:
         build(name, folder, load_format="dummy", quantizer="rtn", prune_lm_head=True)
@@ -48,7 +49,7 @@ def like_stock_folder(name: str) -> Path:
 
 
 def first_token_command(folder: Path, threads: int) -> list[object]:
-    """The least that a script can do: it does not even load a tokenizer."""
+    """Returns the command of a minimal GenAI script, which does not even load a tokenizer."""
     return [sys.executable, "-c", _FIRST_TOKEN, folder, _overlay(threads)]
 
 
@@ -78,7 +79,8 @@ class GenAI:
         return length / seconds
 
     def decode(self, depth: int, count: int) -> float:
-        """A deep context goes on from the last, since it takes minutes to compute."""
+        """Times decoding. A deep context extends the previous one, since its prefill takes
+        minutes."""
         if not depth:
             return self.streams(1, count)
         generator = self._deep = self._deep or self._generator(self._deepest + _ROOM)

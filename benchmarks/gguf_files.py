@@ -1,4 +1,4 @@
-"""Models for llama.cpp."""
+"""Makes GGUF files for llama.cpp."""
 
 import json
 import sys
@@ -30,9 +30,10 @@ def quantized(model: Path, quantization: str) -> Path:
 
 
 def enlarged(name: str, small: Path, quantization: str) -> Path:
-    """A larger model's shapes, filled with the blocks of a small one that has as many layers.
+    """Makes a GGUF file in a larger model's shapes, from the blocks of a small one with as many
+    layers.
 
-    Each tensor so has the type that llama-quantize gives it, without a full-size float model.
+    Each tensor then has the type that llama-quantize gives it, without a full-size float model.
     """
 
     def make(folder: Path) -> None:
@@ -50,7 +51,7 @@ def enlarged(name: str, small: Path, quantization: str) -> Path:
 
 
 def converted(name: str, source: Path, quantization: str) -> Path:
-    """A real model, whose weights are bf16, through llama.cpp's own converter."""
+    """Converts a real bf16 model with llama.cpp's own converter."""
 
     def convert(folder: Path) -> None:
         converter = package() / "vendor/llama.cpp/convert_hf_to_gguf.py"
@@ -66,7 +67,7 @@ def converted(name: str, source: Path, quantization: str) -> Path:
 
 
 def _write_gguf(model: Path, file: Path) -> None:
-    """Written directly, since llama.cpp's converter refuses a tokenizer that it does not know."""
+    """Writes the GGUF file directly, since llama.cpp's converter refuses an unknown tokenizer."""
     checkpoint = open_checkpoint(model)
     weights = checkpoint.weights(read_config(checkpoint).graph().shapes)
 
@@ -103,7 +104,7 @@ def _write(checkpoint: Checkpoint, file: Path, tensor: Callable[..., Tensor]) ->
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, files: TokenizerFiles) -> None:
-    """The generated tokenizer: byte-level BPE that splits words as GPT-2 does."""
+    """Adds the generated tokenizer, a byte-level BPE that splits words as GPT-2 does."""
     tokenizer, bpe = Tokenizer(files), json.loads(files.definition())["model"]
     pieces = sorted(bpe["vocab"], key=bpe["vocab"].get)
     marker, normal = gguf.TokenType.CONTROL, gguf.TokenType.NORMAL

@@ -1,4 +1,4 @@
-"""Finback and transformers on one GPU, on the same shapes with random weights, taking turns."""
+"""Times Finback and transformers in turns on one GPU, on the same shapes with random weights."""
 
 import argparse
 import gc
@@ -24,7 +24,7 @@ PEER = "transformers"
 
 
 class Transformers:
-    """`generate` in bf16, with SDPA and its default cache."""
+    """Times transformers' `generate` in bf16, with SDPA and its default KV cache."""
 
     def __init__(self, model: str, device: Device) -> None:
         if model in CATALOG:
@@ -50,7 +50,7 @@ class Transformers:
 def compare(
     model: str, device: Device, bandwidth: float, work: argparse.Namespace
 ) -> Iterator[dict]:
-    """Tokens generated over the whole time, the prompts' included."""
+    """Compares the engines' generated tokens per second, with prefill included in the time."""
     with ExitStack() as opened:
         engines, sizes = {PEER: Transformers(model, device)}, {}
         for precision in PRECISIONS:

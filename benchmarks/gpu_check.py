@@ -1,4 +1,4 @@
-"""The GPU tests and then the GPU benchmark, from a plain checkout: python3 benchmarks/gpu_check.py
+"""Runs the GPU tests and benchmark from a plain checkout: python3 benchmarks/gpu_check.py
 
 It installs and downloads nothing, and needs no C++ core. docs/gpu.md lists what it imports.
 """
@@ -25,7 +25,8 @@ def python(*arguments: object, capture: bool = True) -> subprocess.CompletedProc
 
 
 def run_tests(options: list[str], count: int) -> dict:
-    """Most of their time is Triton's compiling, so several processes share them."""
+    """Runs the GPU tests in several processes, since Triton's compiling takes most of their
+    time."""
 
     def pytest(*chosen: str) -> subprocess.CompletedProcess[str]:
         plain = ["-q", "--tb=short", "-p", "no:cacheprovider"]

@@ -1,7 +1,7 @@
-"""A dense layer and an expert layer of the 671B model at their true width, on the torch runner.
+"""Times one dense and one MoE layer of the 671B model at real width, on the torch runner.
 
-The weights are random, so nothing drafts. The card's logits are held against those of the plain
-forms in fp32 on the CPU, which the tests hold against transformers.
+The weights are random, so there is no speculative decoding. The GPU's logits are checked against
+the plain PyTorch operations in fp32 on the CPU, which the tests check against transformers.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What a grammar costs in decode speed: SmolLM2-135M, one stream, drafting off."""
+"""Measures a grammar's cost in decode speed: SmolLM2-135M, one stream, no speculative decoding."""
 
 import statistics
 

@@ -1,6 +1,6 @@
-"""The kernels' hottest loops as a compiler leaves them: their spills, and llvm-mca's estimate.
+"""Reports the register spills and llvm-mca's estimate for the kernels' hottest compiled loops.
 
-This is all that can be said of an instruction set without a CPU that has it.
+This needs no CPU with the instruction set.
 """
 
 import argparse
@@ -42,7 +42,7 @@ LOOPS = {
 
 
 def blocks_of(assembly: str, name: str) -> list[list[str]]:
-    """The runs of instructions between one label or jump and the next."""
+    """Returns the basic blocks of the functions that match `name`."""
     blocks: list[list[str]] = [[]]
     for function in re.split(r"\n(?=_Z\w+[\w.]*:)", assembly):
         if re.search(name, function.partition("\n")[0]):

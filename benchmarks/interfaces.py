@@ -1,6 +1,6 @@
-"""The same work through each interface and option, on a short and a long input.
+"""Times the same work through each interface and option, on a short and a long input.
 
-The model is SmolLM2-135M, which is so fast that whatever Finback adds to it shows.
+The model is SmolLM2-135M, which is so fast that any overhead in Finback shows.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def over_http(url: str, route: str, chat: list[dict[str, str]], tokens: int) -> 
 
 
 def endless_chat(characters: int) -> list[dict[str, str]]:
-    """One that greedy decoding never ends, as no protocol but OpenAI's can ignore the end token."""
+    """Returns a chat whose greedy reply never ends, since only OpenAI's protocol can ignore EOS."""
     text = CORPUS.read_text(encoding="utf-8")[:characters]
     counting = ", ".join(map(str, range(1, 40)))
     return [{"role": "user", "content": f"{text}\n\nGo on counting to 5000: {counting},"}]

@@ -1,4 +1,4 @@
-"""A further build of llama.cpp or a fork of it, such as ik_llama.cpp, through its llama-bench."""
+"""Times another build or fork of llama.cpp, such as ik_llama.cpp, through its llama-bench."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ from benchmarks.workspace import run
 
 
 class LlamaBench:
-    """Each method is one process, which loads the model and warms up before it is timed."""
+    """Runs llama-bench. Each method starts one process, which loads and warms up before timing."""
 
     def __init__(
         self, name: str, program: Path, model: str, files: Mapping[str, Path], threads: int
@@ -32,7 +32,7 @@ class LlamaBench:
         self.settings = fastest(self._saved, row, self._files, rate, passes=2)
 
     def prefill(self, length: int, depth: int = 0) -> float:
-        """A fork that cannot start at a depth is timed on the whole prompt."""
+        """Times prefill. A fork that cannot start at a depth is timed on the whole prompt."""
         if self._has_depth:
             return self._rate("-p", length, "-n", 0, "-d", depth)
         return self._rate("-p", depth + length, "-n", 0)
@@ -52,7 +52,7 @@ class LlamaBench:
 
 
 def named_program(given: str) -> tuple[str, Path]:
-    """From NAME=PATH, or from a PATH in a checkout's build folder, which is then its name."""
+    """Parses NAME=PATH, or a bare PATH that is named after the checkout it was built in."""
     name, _, path = given.rpartition("=")
     program = Path(path).expanduser().resolve()
     if not program.is_file():

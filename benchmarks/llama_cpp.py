@@ -1,4 +1,4 @@
-"""llama.cpp, timed as its llama-bench does it, but in this process, so that turns can be short."""
+"""Times llama.cpp as llama-bench does, but in this process, so that rounds can be short."""
 
 import ctypes
 import itertools
@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 class LlamaCpp:
-    """Each method runs once, draws no tokens, and returns tokens per second."""
+    """Times llama.cpp. Each method runs once without sampling, and returns tokens per second."""
 
     name = "llama.cpp"
 
@@ -106,7 +106,8 @@ class LlamaCpp:
             api.llama_free(context)
 
     def _state(self, depth: int) -> Any:
-        """A cache of zeros, which costs as much to read as one that takes minutes to compute."""
+        """Returns a KV cache of zeros, which costs as much to read as one that takes minutes to
+        compute."""
         api, key = self._api, (depth, self.settings.flash)
         if key not in self._states:
             stop_at_once = api.ggml_backend_sched_eval_callback(lambda _, asking, __: asking)
@@ -123,7 +124,7 @@ class LlamaCpp:
             self._step(context, positions[start : start + _BATCH], 1)
 
     def _step(self, context: Any, rows: list[tuple[int, int]], wanted: int) -> None:
-        """Each row is a position and its stream. The last few have their logits computed."""
+        """Decodes one batch of (position, stream) rows, with logits for the last `wanted` rows."""
         batch = self._api.llama_batch_init(len(rows), 0, 1)
         batch.n_tokens = len(rows)
         for i, token in enumerate(self._random.integers(1000, 4000, len(rows)).tolist()):
@@ -143,7 +144,7 @@ def fastest(
     rate: Callable[[Settings], float],
     passes: int = _PASSES,
 ) -> Settings:
-    """The settings with the best rate, which are sought once on each machine."""
+    """Returns the fastest settings, which are searched for once on each machine."""
     known = json.loads(saved.read_bytes()) if saved.exists() else {}
     if row not in known:
         choices = itertools.product(quantizations, (True, False), (True, False))
@@ -157,6 +158,6 @@ def fastest(
 
 
 def settings_file(model: str, threads: int, purpose: str) -> Path:
-    """Where the settings that proved fastest on this machine are kept."""
+    """Returns the file that stores the fastest settings for this machine."""
     name = f"{machine.cpu_name()}-{threads}-{model}-{purpose}"
     return ROOT / f"settings-{re.sub(r'[^A-Za-z0-9_.]+', '-', name)}.json"

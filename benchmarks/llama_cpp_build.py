@@ -1,4 +1,4 @@
-"""llama.cpp, built for this very CPU."""
+"""Builds llama.cpp for this machine's CPU."""
 
 import importlib
 import os
@@ -25,7 +25,7 @@ def bindings() -> ModuleType:
 
 
 def tool(name: str) -> Path:
-    """Each program is built when it is first wanted."""
+    """Returns the path of a llama.cpp program, building it on first use."""
     source, build = package() / "vendor/llama.cpp", package().parent / "build"
     if not (build / "bin" / name).exists():
         say(f"Building {name}")

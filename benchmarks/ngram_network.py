@@ -1,6 +1,7 @@
-"""Fits the n-gram drafter's network to the built-in corpus. Run it when that or a feature changes.
+"""Fits the n-gram drafter's network to the built-in corpus.
 
-Each reply is guessed from all the others, as a new one would be.
+Run it when the corpus or a feature changes. Each reply is predicted from all the others, as a new
+reply would be.
 """
 
 import argparse
@@ -18,7 +19,7 @@ _BATCH, _EPOCHS = 128, 6
 
 
 def examples(model: str) -> tuple[torch.Tensor, ...]:
-    """For each token of the corpus: the candidates, their features, and which was right, if any."""
+    """Returns each corpus token's draft candidates, their features, and which was right, if any."""
     tokenizer = (llm := LLM(model, lazy=True)).tokenizer
     kind, untrained = (
         kinds(tokenizer, llm.config.vocab_size),

@@ -1,4 +1,4 @@
-"""The stock builder's int4 folder on both of Finback's runners, beside onnxruntime-genai."""
+"""Times GenAI's own int4 folder on both of Finback's runners and on onnxruntime-genai."""
 
 import argparse
 from functools import partial

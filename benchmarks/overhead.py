@@ -1,4 +1,4 @@
-"""The Python that the engine spends on each token, on a runner that computes nothing.
+"""Measures the engine's Python time for each token, on a runner that computes nothing.
 
 That time caps a GPU's throughput. Each stream replays a part of the drafting corpus as its thought
 or its answer, so the tokenizer, the parser, the loop check and the events all do their real work.

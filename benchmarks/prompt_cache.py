@@ -1,4 +1,4 @@
-"""The first token of a long prompt: computed, and after a restart with --prompt-cache."""
+"""Times a long prompt's first token, both uncached and after a restart with --prompt-cache."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""What each quantiser costs a real model: natively, in a built folder, and beside llama.cpp."""
+"""Measures each quantiser's quality loss on a real model: natively, in ONNX, and in llama.cpp."""
 
 import argparse
 import json
@@ -43,7 +43,8 @@ def in_onnxruntime(folder: Path) -> Logits:
 
 
 def read_per_token(file: Path) -> int:
-    """The embedding counts only where it is also the output layer."""
+    """Returns the bytes read for each token. The embedding counts only if it is the output
+    layer."""
     sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors}
     return sum(sizes.values()) - sizes["token_embd.weight"] * ("output.weight" in sizes)
 
@@ -65,7 +66,7 @@ def worked_problems(llm: LLM, problems: list[dict[str, str]]) -> list[list[int]]
 
 
 def own_thoughts(llm: LLM, problems: list[dict[str, str]]) -> list[list[int]]:
-    """Each window is a question, and the beginning of the unquantised model's reply to it."""
+    """Returns windows that each hold a question and the start of the unquantised model's reply."""
     # Without the template's long system prompt, which would be half of each window.
     system = {"role": "system", "content": "Think step by step."}
     chats = ([system, {"role": "user", "content": p["question"]}] for p in problems[:WINDOWS])
@@ -79,7 +80,7 @@ def general_text(llm: LLM, _: object) -> list[list[int]]:
 
 
 def reference(model: str, gsm8k: Path) -> Path:
-    """A folder with the windows of tokens and their exact logits, which are made once."""
+    """Returns a cached folder with the windows of tokens and their exact logits."""
 
     def make(folder: Path) -> None:
         text = {SMALL: worked_problems, MEDIUM: general_text, THINKER: own_thoughts}[model]
@@ -95,7 +96,7 @@ def reference(model: str, gsm8k: Path) -> Path:
 
 @contextmanager
 def opened(model: str, row: str, calibration: dict[str, Any]) -> Iterator[tuple[Logits, int]]:
-    """What a row names, and the bytes that it reads for a token."""
+    """Opens the model that a row names, and yields its logits function and bytes read per token."""
     if row.startswith("Q"):  # through llama.cpp's own converter, quantiser and Python bindings
         file = converted(Path(model).name, resolve(model).cached(None).root, row)
         yield in_llama_cpp(file), read_per_token(file)

@@ -1,4 +1,4 @@
-"""A distill's true shapes with random weights, on disk as the Hub would serve it."""
+"""Writes a distill's real shapes with random weights, laid out as the Hub would serve it."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""What a step of one stream costs as its tree of drafts grows, and where the time goes."""
+"""Times one stream's step as its tree of draft tokens grows, and shows where the time goes."""
 
 import argparse
 import statistics
@@ -14,7 +14,8 @@ ROWS, DEPTHS = (1, 2, 3, 4, 8, 16), (500, 8000)
 
 
 def timed(runner: Runner, request: Request, rows: int) -> list[float]:
-    """Returns the milliseconds in Python, in the pass and in the sampler, for a binary tree."""
+    """Returns the milliseconds in Python, the forward pass and the sampler, for a binary draft
+    tree."""
     clock = [time.perf_counter()]
     tree = DraftTree(range(1, rows), [draft // 2 - 1 for draft in range(rows - 1)])
     batch = assemble([Span([5], request.computed, request.pages, 1, tree)])
@@ -30,7 +31,7 @@ def timed(runner: Runner, request: Request, rows: int) -> list[float]:
 
 
 def at_depth(runner: Runner, depth: int) -> Request:
-    """Returns a request whose pages are copies of its first, which cost as much to read."""
+    """Returns a request whose KV pages are copies of its first, and cost as much to read as any."""
     request = Request([5] * (depth + 1), Sampling(0.6, top_p=0.95), max_tokens=99)
     request.pages.extend(range(depth // runner.page_size + 2))
     request.computed = depth

@@ -1,4 +1,4 @@
-"""Concurrent streams: `finback serve`, llama-server and the engine without HTTP, taking turns."""
+"""Times concurrent streams in turns: `finback serve`, llama-server and the engine without HTTP."""
 
 import argparse
 import asyncio
@@ -93,7 +93,7 @@ def over_http(url: str, model: Path, load: Load, timeout: float = 3600) -> Resul
 
 
 def in_process(llm: LLM, model: Path, load: Load) -> Result:
-    """The very prompts that the client sends."""
+    """Times the engine without HTTP, on the same prompts that the client sends."""
     jobs = asyncio.run(make_jobs(load, LocalVocabulary(str(model))))
     params = SamplingParams(max_tokens=load.random_output_len, temperature=0, ignore_eos=True)
     start = time.perf_counter()
@@ -108,7 +108,7 @@ def in_process(llm: LLM, model: Path, load: Load) -> Result:
 
 
 def checked(result: Result, load: Load) -> Result:
-    """A turn counts only if all of the work was done, and none of it was found in a cache."""
+    """Returns the result, or exits if any output tokens are missing or any prompt was cached."""
     wanted, made = load.num_prompts * load.random_output_len, result["total_output_tokens"]
     if made != wanted or result["total_cached_tokens"]:
         sys.exit(f"{wanted} output tokens were wanted, and none cached, but: {result}")
@@ -120,7 +120,8 @@ def warm_up(load: Load) -> Load:
 
 
 def fastest_settings(model: Path, threads: int, load: Load) -> str:
-    """Once on each machine, flips each switch in turn on shorter replies, and keeps gains."""
+    """Finds llama-server's fastest settings once per machine, trying each switch on short
+    replies."""
     load = replace(load, random_output_len=max(1, load.random_output_len // 4))
     work = f"{load.num_prompts} streams, {load.random_input_len} in, {load.random_output_len} out"
     file = settings_file(model.name, threads, "server")

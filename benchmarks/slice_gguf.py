@@ -1,4 +1,4 @@
-"""A slice of a model with experts, as a GGUF file of random weights for llama.cpp."""
+"""Writes a slice of an MoE model as a GGUF file of random weights, for llama.cpp."""
 
 import math
 from pathlib import Path
@@ -15,8 +15,8 @@ ARCHITECTURES = {"deepseek_v3": "deepseek2", "qwen3_moe": "qwen3moe", "gpt_oss":
 
 
 def write_gguf(config: Llama, file: Path, matrices: Type, experts: Type) -> None:
-    """Every matrix but the routers has one of two types: fewer bytes than llama.cpp's own quantiser
-    would leave."""
+    """Writes the GGUF file. Every matrix but the routers has one of the two types, so the file is
+    smaller than llama.cpp's own quantiser would make it."""
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(file, architecture, use_temp_file=True)
     for key, value in _settings(config).items():
@@ -38,7 +38,8 @@ def write_gguf(config: Llama, file: Path, matrices: Type, experts: Type) -> None
 
 
 def _shapes(config: Llama, architecture: str) -> dict[str, tuple[int, ...]]:
-    """Experts are stacked, and latent attention is absorbed, which is llama.cpp's fastest form."""
+    """Returns the GGUF tensor shapes. Experts are stacked and MLA is absorbed, which is llama.cpp's
+    fastest layout."""
     kind = gguf.MODEL_ARCH[architecture.upper().replace("-", "_")]
     names, found = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
     for name, shape in config.graph().shapes.items():

@@ -1,4 +1,4 @@
-"""From the command to the first token, and peak memory, on one GGUF file beside llama-server."""
+"""Compares start-up time to the first token and peak memory with llama-server, on one GGUF file."""
 
 import argparse
 import time

@@ -1,5 +1,8 @@
-"""Right calls under `tool_choice: "auto"`: through Finback's chat route, and through the prompt
-that transformers renders from the model's own template, sent to /v1/completions."""
+"""Counts correct tool calls under `tool_choice: "auto"`, by two routes.
+
+One is Finback's chat route. The other sends /v1/completions the prompt that transformers renders
+from the model's own template.
+"""
 
 import argparse
 import json
@@ -19,7 +22,7 @@ Call = tuple[str, Any]
 
 
 def function(name: str, description: str, optional: int = 0, **types: str) -> dict[str, Any]:
-    """The last `optional` arguments may be left out."""
+    """Returns a tool definition whose last `optional` arguments may be left out."""
     properties = {key: {"type": kind} for key, kind in types.items()}
     required = list(types)[: len(types) - optional]
     parameters = {"type": "object", "properties": properties, "required": required}

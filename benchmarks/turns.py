@@ -1,4 +1,4 @@
-"""Timing engines in turns, since a shared machine's speed drifts from one minute to the next."""
+"""Times engines in turns, since a shared machine's speed drifts from one minute to the next."""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -23,5 +23,5 @@ def take_turns(
 
 
 def ratio(values: list[float], others: list[float]) -> float:
-    """The median of each turn's."""
+    """Returns the median of the ratios in each round."""
     return statistics.median(a / b for a, b in zip(values, others, strict=True))

@@ -1,4 +1,4 @@
-"""Where the benchmarks keep their peers and models, all of them made once."""
+"""The folder in which the benchmarks cache their peers and models."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ def say(text: str) -> None:
 
 
 def made(name: str, make: Callable[[Path], None]) -> Path:
-    """A folder, which `make` fills unless an earlier run has finished doing so."""
+    """Returns a folder, which `make` fills unless an earlier run has finished doing so."""
     folder, stamp = ROOT / name, ROOT / f"{name}.done"
     if not (stamp.exists() and folder.exists()):
         say(f"Making {folder}")
@@ -37,7 +37,7 @@ def run(*command: object, stdin: str = "") -> str:
 
 
 def peak_memory(module: str, *arguments: object, stdin: str = "") -> int:
-    """Runs `python -m module`, and returns the most bytes that it had resident."""
+    """Runs `python -m module`, and returns its peak resident memory in bytes."""
     script = (
         "import atexit, runpy, sys; from finback.machine import peak_memory; "
         "atexit.register(lambda: print('\\n', peak_memory())); "

@@ -1,4 +1,5 @@
-"""Checking a finished answer or call against its schema, since a grammar cannot hold every rule."""
+"""Checks a finished answer or tool call against its schema, since a grammar cannot enforce every
+rule."""
 
 import json
 import re
@@ -64,7 +65,7 @@ def _validate(schema: Schema, text: str) -> None:
     import jsonschema
     import referencing
 
-    # In decimals, or 0.3 would be no multiple of 0.1.
+    # Parse numbers as decimals, since in floats 0.3 is not a multiple of 0.1.
     read = partial(json.loads, parse_float=Decimal)
     exact = read(json.dumps(normalized(schema)))
     exact.pop("$schema", None)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TOKENIZED_AT_ONCE = 32  # texts; the tokenizer takes some 100 bytes for each token
-_LONGEST_TOKEN = 64  # characters; no more of a text is tokenized than its limit could take
+_LONGEST_TOKEN = 64  # characters; bounds how much of a long text is tokenized
 
 
 class Embedder:
@@ -56,7 +56,7 @@ class Embedder:
         self.plan, self._pooling = plan.fitting(), planned.checkpoint.pooling
         self.context, self.dimensions = plan.context, plan.vocabulary
         self._checked_tokenizer = Tokenizer(planned.checkpoint.tokenizer)
-        # A copy that adds its markers and truncates, as an embedding model was trained with.
+        # A copy that adds special tokens and truncates, as the model was trained to expect.
         self._tokenizer = tokenizers.Tokenizer.from_str(planned.checkpoint.tokenizer.definition())
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self.context - sum(map(len, self._pooling.wrapping)))

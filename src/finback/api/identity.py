@@ -7,12 +7,13 @@ from pathlib import Path
 from finback.formats.base import fingerprint
 from finback.loading.model import Model
 
-# Options that change what a model says. Threads, drafting and the cache's size do not.
+# Options that change a model's output. Threads, speculative decoding and the KV cache's size do
+# not.
 _OPTIONS = (
     *("load_format", "quantizer", "quant_block_size", "quant_asymmetric", "calibration"),
     *("calibration_tokens", "genai_overlay", "max_model_len", "moe_dispatch", "moe_combine"),
 )
-# Stored results were hashed without these, and must still be resumed.
+# Existing results files were hashed without these, and must remain resumable.
 _UNHASHED = ("penalty_window", "max_tokens", "seed")
 _FILES = ("*.safetensors", "*.onnx*", "*config.json", "tokenizer.json", "tiktoken.model")
 
@@ -22,7 +23,7 @@ def identity(model: Model) -> str:
     options = model.options
     chosen = {name: value for name, value in options.given().items() if name in _OPTIONS}
     cache = getattr(options, "eight_bit_cache", None)
-    # Stored results have hashed FP8 and 16 bits as true and false.
+    # Existing results files hash an FP8 KV cache as true, and a 16-bit one as false.
     parts = [
         _files(model),
         model.prompter.source,
@@ -38,7 +39,7 @@ def _files(model: Model) -> str:
     """Returns a Hub model's commit, or the sizes and times of a local model's files."""
     origin = Path(model.checkpoint.tokenizer.origin)
     if model.checkpoint.format == "gguf" and "snapshots" not in origin.parts:
-        generation = model.checkpoint.generation  # which Ollama keeps apart from the file
+        generation = model.checkpoint.generation  # Ollama stores this outside the GGUF file
         sampling = {k: v for k, v in generation.sampling.given().items() if k not in _UNHASHED}
         settings = sampling, generation.stop, generation.system, *generation.examples
         return " ".join([fingerprint([origin]), *map(str, settings)])

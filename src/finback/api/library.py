@@ -25,12 +25,12 @@ _ANYWHERE = Hardware("", UNLIMITED, 1)
 class LocalModel:
     source: str
     short_name: str | None = None
-    memory: int | None = None  # bytes that it needs in int4, or as its GGUF file is
+    memory: int | None = None  # bytes needed in int4, or in its GGUF file's own types
     downloaded: int = 0
     packed: dict[str, int] = field(default_factory=dict)  # bytes, by variant
     store: str | None = None  # where its download is: "Hub", "Ollama" or "LM Studio"
-    runs: bool | None = None  # if it is downloaded
-    refusal: str | None = None  # why not
+    runs: bool | None = None  # whether it can run; known once it is downloaded
+    refusal: str | None = None  # why it cannot run
 
 
 def list_models() -> list[LocalModel]:
@@ -72,7 +72,7 @@ def pull_model(model: str, revision: str | None) -> str:
     checkpoint = open_checkpoint(model, ModelOptions(revision=revision), refresh=True)
     if checkpoint.pooling:
         checkpoint = plan_any(checkpoint, LoadOptions(pooling="last"), _ANYWHERE).checkpoint
-    if not checkpoint.onnx_only_reason:  # or else all its files have come already
+    if not checkpoint.onnx_only_reason:  # an ONNX-only model is fully downloaded by now
         config = read_config(checkpoint)
         checkpoint.weights(config.graph().shapes, config.mtp_modules)
     return checkpoint.name
@@ -82,7 +82,7 @@ def remove_model(model: str, *, packed_only: bool) -> int:
     """Removes a model's packed copies and its download, and returns the bytes freed."""
     try:
         place = resolve(model)
-    except InputError:  # a folder may be gone and still have its copies
+    except InputError:  # a deleted folder may still have packed copies
         place = Path(model).expanduser().resolve()
     names = [str(place)]
     if isinstance(place, HubId) and place.tag:

@@ -72,7 +72,7 @@ class LLM:
         return self.plan.context
 
     def load(self) -> Dispatcher:
-        """Loads the weights, unless that is done, and returns the engine that runs them."""
+        """Loads the weights if they are not loaded yet, and returns the engine that runs them."""
         with self._lock:
             if self._closed:
                 raise ClosedError
@@ -86,7 +86,7 @@ class LLM:
             return self._engine
 
     def chat(self, messages: Messages, params: SamplingParams | None = None) -> Reply:
-        """Answers a question, or the last of some messages."""
+        """Answers a question, or the last message of a chat."""
         with self.stream(messages, params) as stream:
             return stream.result()
 
@@ -121,7 +121,7 @@ class LLM:
             return [stream.result() for stream in streams]
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
-        """The logits after each of the tokens, as [tokens, vocabulary]."""
+        """Returns the logits after each of the tokens, as [tokens, vocabulary]."""
         tokens = list(token_ids) if isinstance(token_ids, Iterator) else token_ids
         request, engine = self._valid(lambda: self.requests.scoring(tokens))
         logits = np.empty((request.prompt_length, self.config.vocab_size), np.float32)
@@ -135,7 +135,7 @@ class LLM:
         return logits
 
     def close(self) -> None:
-        """Ends all requests, and gives back the threads and the memory."""
+        """Ends all requests, and frees the threads and the memory."""
         with self._lock:
             self._closed = True
         if self._engine:

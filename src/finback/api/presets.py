@@ -40,7 +40,7 @@ class Preset:
 
 
 def presets_file() -> Path:
-    import platformdirs  # which a machine that only runs the GPU check may lack
+    import platformdirs  # imported late, since the GPU check runs without it
 
     chosen = os.environ.get("FINBACK_PRESETS")
     usual = platformdirs.user_config_path("finback", False) / "presets.toml"
@@ -52,7 +52,7 @@ def preset_names() -> list[str]:
 
 
 def preset_for(model: str | os.PathLike[str]) -> Preset:
-    """Returns the preset of this name in any letter case, or else an empty one for the model."""
+    """Returns the preset of this name in any letter case, or an empty preset if there is none."""
     path = presets_file()
     for name, table in _read_tables(path).items() if isinstance(model, str) else ():
         if name.casefold() == str(model).casefold():
@@ -74,7 +74,7 @@ def _read_tables(path: Path) -> dict[str, Mapping[str, Any]]:
 
 
 def _flattened(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields each preset by its full name, since TOML reads [r1-1.5b] as 5b within r1-1."""
+    """Yields each preset by its full name, since TOML reads [r1-1.5b] as a table 5b in r1-1."""
     for name, table in tables.items():
         inner = {k: v for k, v in table.items() if isinstance(v, dict) and not _is_option(k)}
         if len(inner) < len(table) or not table:

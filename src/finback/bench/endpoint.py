@@ -36,7 +36,8 @@ class Endpoint:
         self._timeout = timeout
 
     async def __aenter__(self) -> Self:
-        # Idle connections go before the server's own limit can close one under a request.
+        # Close idle connections early, so that the server's timeout cannot close one during a
+        # request.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
         self._session = aiohttp.ClientSession(
             connector=connector, headers=self._headers, read_bufsize=1 << 22

@@ -13,14 +13,14 @@ from finback.loading.plan import draft_options, plan, plan_draft
 from finback.options import LoadOptions
 from finback.runners.plan import UNLIMITED, Gpu, Hardware, Plan
 
-_CPU_SHARE = 0.8  # of a described machine's memory; the system has the rest
+_CPU_SHARE = 0.8  # of a described machine's memory; the rest is left for the system
 
 
 @dataclass(frozen=True)
 class Bound:
     streams: int
     depth: int
-    tokens_per_second: float | None  # of all streams; None if their cache does not fit
+    tokens_per_second: float | None  # of all streams together; None if their KV cache does not fit
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Estimate:
     precision: str
     hardware: str
     devices: int
-    memory: int  # that may be used
+    memory: int  # the memory that may be used
     bandwidth: float
     weights: int
     read_per_token: int
@@ -91,12 +91,12 @@ def estimate(
 ) -> Estimate:
     chosen, name, bandwidth = plan_for(model, options, sheet)
     size, fits, tokens = chosen.size, not chosen.refusal, chosen.cache_tokens
-    # How many have requests and a cache of their own, and how many of those share experts.
+    # `engines` each have their own requests and KV cache, and groups of `sharers` share experts.
     sharers = options.tensor_parallel_size if options.dp_attention else 1
     engines, advice = sharers * options.data_parallel_size, chosen.advice
     if fits and size.weights + size.overhead > chosen.memory:
         advice = "Not all experts stay in memory, so the disk will set the speed, not these bounds."
-    rows = 1 + (chosen.most_drafts if chosen.method == "mtp" else 0)  # were all drafts accepted
+    rows = 1 + (chosen.most_drafts if chosen.method == "mtp" else 0)  # if all are accepted
 
     def bound(count: int) -> Bound:
         own = -(-count // engines)  # on the busiest device

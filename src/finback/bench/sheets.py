@@ -9,8 +9,8 @@ class Sheet(NamedTuple):
     name: str
     gigabytes: float  # of memory, in 2**30 bytes; where it is sold in several sizes, the largest
     bandwidth: float  # in 10**9 bytes a second
-    has_gpu: bool = True  # one that Finback can use
-    has_cpu: bool = False  # on the same memory
+    has_gpu: bool = True  # a GPU that Finback can use
+    has_cpu: bool = False  # a CPU that shares the same memory
 
 
 def _apple(chip: str, gigabytes: int, bandwidth: int) -> Sheet:

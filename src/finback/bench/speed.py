@@ -32,7 +32,7 @@ class Row:
 class Report:
     model: str
     precision: str
-    method: str  # of drafting
+    method: str  # the method of speculative decoding
     cpu: str
     instruction_set: str  # or the GPU
     threads: int
@@ -42,7 +42,8 @@ class Report:
 
 
 class Workloads:
-    """Each method runs once and returns tokens per second. Prompts are random tokens."""
+    """The timed workloads. Each method runs once on random tokens, and returns tokens per
+    second."""
 
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
@@ -58,7 +59,7 @@ class Workloads:
     def decode(self, depth: int, count: int) -> float:
         """Times decoding at a context depth. All depths share one cached prompt."""
         self._context += self._tokens(max(0, depth + 1 - len(self._context)))
-        # A last token of its own, or the drafter would know the reply from the time before.
+        # A fresh last token, so that the n-gram drafter cannot recall the previous run's reply.
         prompt = self._context[: max(depth - 1, 0)] + self._tokens(1)
         [reply] = self._llm.generate([prompt], _exactly(count + 1))
         return reply.timings.tokens_per_second or 0.0

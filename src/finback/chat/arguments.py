@@ -1,8 +1,8 @@
 """Builds the grammar of a tool call's arguments, in which keys may come in any order.
 
-llguidance holds keys to the schema's order, so a model that writes a later optional key first can
-no longer write an earlier one. Here objects, and what leads to them, get rules of their own, and
-llguidance compiles all else.
+llguidance forces keys into the schema's order, so a model that writes a later optional key first
+can no longer write an earlier one. Here objects, and the schemas that contain them, get their own
+rules. llguidance compiles everything else.
 """
 
 import json
@@ -28,7 +28,7 @@ class ArgumentRules:
         self._count = 0
         self._leaves: dict[str, str] = {}  # rules, by their source
         self._root: Schema = {}
-        self._references: dict[str, str] = {}  # the rules of the present root's
+        self._references: dict[str, str] = {}  # rules, by `$ref` into the current root schema
 
     def add(self, parameters: Schema | None) -> str:
         """Returns the name of a rule for a function's arguments, as one JSON object."""
@@ -126,11 +126,12 @@ class ArgumentRules:
         schema = {} if schema is True else schema
         if not isinstance(schema, Mapping):
             schema = {"allOf": [schema]}
-        if _mentions(schema, "$ref"):  # which must still lead into the function's schema
+        if _mentions(schema, "$ref"):  # references must still resolve in the function's schema
             schema = {**_rebased(schema), "$defs": {"root": _rebased(self._root)}}
         source = lark_json(schema, compact=self._compact)
         if source not in self._leaves:
-            # An optional argument that no value fits, such as an empty enum, would fail all tools.
+            # An optional argument that no value fits, such as an empty enum, would otherwise break
+            # the grammar of every tool.
             self._leaves[source] = self._define(source if compiles(schema) else lark_json({}))
         return self._leaves[source]
 

@@ -41,7 +41,7 @@ class Conventions:
 
     @cached_property
     def turn_end(self) -> str | None:
-        """The marker that follows an assistant's answer."""
+        """The special token that follows an assistant's answer."""
         after = self._render(_QUESTION, _ANSWER, _NEXT).partition(_ANSWER["content"])[2]
         found = any_of(self._tokenizer.markers).match(after.lstrip())
         return found[0] if found else None
@@ -94,7 +94,7 @@ class Conventions:
 
     @cached_property
     def has_trigger_token(self) -> bool:
-        """Whether the model was trained to begin a call with a token of its own."""
+        """Whether the model was trained to begin a tool call with a special token."""
         return self.is_trained and self.markup.trigger in self._tokenizer.markers
 
     @cached_property
@@ -111,7 +111,8 @@ class Conventions:
             if (one := self._around_calls(1, as_text)) and self._is_parsable(CallMarkup(*one)):
                 two = self._around_calls(2, as_text)
                 return Calls(CallMarkup(*(two or one)), as_text)
-        # Ollama's gpt-oss template orders a call's header otherwise, which the format also reads.
+        # Ollama's gpt-oss template orders a call's header differently, and the format parses both
+        # orders.
         if self._format.lists_tools and _ARGUMENTS["probe_key"] in self._with_calls(1, False):
             return Calls(self._format.calls, as_text=False)
         return None

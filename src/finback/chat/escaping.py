@@ -13,7 +13,7 @@ class Escaper:
     """Marks special tokens that a user typed with TYPED, so they are tokenized as plain text."""
 
     def __init__(self, tokenizer: Tokenizer, format: ChatFormat) -> None:
-        # A tag that is made of markers is escaped by escaping each of those.
+        # A tag that is made of special tokens is escaped by escaping each of those tokens.
         own = any_of(tokenizer.markers)
         tags = {tag for tag in (format.think, format.end_think) if not own.search(tag)}
         markers = tokenizer.markers | tags

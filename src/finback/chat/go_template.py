@@ -1,7 +1,7 @@
-"""Translating one of Ollama's Go templates into Jinja, so that it runs in the same sandbox.
+"""Translates one of Ollama's Go templates into Jinja, so that it runs in the same sandbox.
 
 Go's fields become the keys of OpenAI's messages and tools. Its variables become attributes of one
-namespace, since Jinja would else forget what a loop assigns to them.
+namespace, since Jinja would otherwise forget what a loop assigns to them.
 """
 
 import json
@@ -55,7 +55,7 @@ _FUNCTIONS: dict[str, _Function] = {
     **{name: f" {sign} ".join for name, sign in _COMPARISONS.items()},
 }
 
-# Like Ollama, it joins the turns of one speaker, and all system messages.
+# Like Ollama, this merges consecutive turns of the same role, and all system messages.
 _PRELUDE = """\
 {%- set v = namespace(messages=[], calls=[], system='', prompt='', response='') -%}
 {%- macro show(x) -%}
@@ -85,7 +85,8 @@ _WHOLE_CHAT = """\
 {%- set systems = messages | selectattr('role', '==', 'system') | map(attribute='content') -%}
 {{- body(dict(shared, messages=v.messages, tools=tools or [], system=systems | join('\\n\\n'))) -}}
 """
-# A template with no .Messages is one exchange. The last stops where its response would be.
+# A template with no .Messages renders one exchange. The last exchange stops where its response
+# would begin.
 _EXCHANGES = """\
 {%- for m in v.messages -%}
   {%- if (m.role == 'system' and v.prompt) or (m.role != 'assistant' and v.response) -%}

@@ -1,7 +1,7 @@
 """Renders a chat as text, through its template.
 
-The template gets messages and tools as transformers would pass them. What it has no place for is
-written into a turn's text, so that none of it is lost.
+The template gets messages and tools as transformers would pass them. Anything that it cannot
+express is written into a turn's text, so that nothing is lost.
 """
 
 import json
@@ -43,7 +43,7 @@ class ChatWriter:
             described = self._escaped_tags(tools.description(self.escaper))
         turns = self._turns(chat, described, inline_thoughts=True)
         text = self._template.render(turns, **variables)
-        # A template that closes each turn's thought itself would leave those turns with two.
+        # If the template closes each turn's thought itself, inline thoughts would be closed twice.
         has_thoughts = (self._format.end_think in turn["content"] for turn in turns)
         if self._format.ends_closed(text) and any(has_thoughts):
             turns = self._turns(chat, described, inline_thoughts=False)
@@ -86,7 +86,7 @@ class ChatWriter:
         conventions = self.conventions
         order: dict[str, int] = {}
         for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
-            if is_result:  # most models can match them to their calls only by their order
+            if is_result:  # most models can match results to calls only by their order
                 results = sorted(run, key=lambda result: order.get(result.tool_call_id, len(order)))
                 yield from results if conventions.takes_results else [self._as_text(results)]
                 continue
@@ -99,7 +99,8 @@ class ChatWriter:
                     )
                     message = replace(message, content=text, tool_calls=())
                     if message.reasoning and inline_thoughts and conventions.lists_tools:
-                        # Without its plan, SmolLM3 takes a result for an example and starts again.
+                        # Without its reasoning, SmolLM3 mistakes a result for an example and starts
+                        # again.
                         thought = self._format.closed_thought(message.reasoning)
                         message = replace(message, content=thought + text, reasoning="")
                 yield message
@@ -150,7 +151,7 @@ class ChatWriter:
         arguments: Any = call.arguments
         if (calls := self.conventions.calls) and not calls.as_text:
             with suppress(ValueError, RecursionError):  # a call that was cut short stays text
-                # Escaped anew once it is parsed, since JSON has other spellings for a marker.
+                # Escape again after parsing, since JSON escapes can also spell a special token.
                 arguments = self.escaper.data(json.loads(Escaper.undo(arguments)), "A tool call")
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}

@@ -1,4 +1,4 @@
-"""Adds an instruction to a question, so that the model knows what form its answer must have."""
+"""Adds an instruction to a question, so that the model knows the required format of its answer."""
 
 import json
 from dataclasses import replace
@@ -11,9 +11,9 @@ from finback.options import SamplingParams
 def with_instruction(
     chat: list[Message], params: SamplingParams, tools: Tools | None
 ) -> list[Message]:
-    """Returns the chat with the answer's required form added to the last user message.
+    """Returns the chat with the answer's required format added to the last user message.
 
-    It goes there so that all before it stays in the prefix cache.
+    The instruction goes there so that everything before it stays in the prefix cache.
     """
     questions = [index for index, message in enumerate(chat) if message.role == "user"]
     if not questions or (tools and tools.required):
@@ -21,7 +21,7 @@ def with_instruction(
     question = chat[questions[-1]]
     if params.formats:
         instruction = _describing_the_form(params) if params.show_schema else ""
-    else:  # votes can be counted only if each states its answer in one form
+    else:  # votes can be counted only if all replies mark their answer the same way
         needs_box = params.votes > 1 and not tools and "\\boxed" not in question.content
         instruction = "End with your final answer, as short as it can be, in \\boxed{}." * needs_box
     if not instruction:

@@ -21,7 +21,8 @@ _CLOSES = re.compile(
 _RUN = re.compile(r"\*+|_+")
 _ESCAPE = re.compile(r"\\(?:([*`$|])|\\)")
 
-# A row's cells may end at every bar, at those outside code, maths and brackets, or at spaced ones.
+# Ways to split a table row: at every bar, at bars outside code, maths and brackets, or at bars with
+# spaces around them.
 _SPANS = r"\\\(.*?\\\)|`[^`]*`|\$[^$]*\$(?!\d)|\([^()]*\)|\{[^{}]*\}"
 _BARS = [
     re.compile(pattern)
@@ -30,8 +31,8 @@ _BARS = [
 
 
 def plugin(parser: MarkdownIt) -> None:
-    # A reference could change a link in a block that is shown already, and a line under a text
-    # is as often that of a sum.
+    # A reference could change a link in a block that is already shown. A line under some text is as
+    # often part of a written sum as a heading.
     parser.disable(["entity", "reference", "lheading"])
     blocks = ["paragraph", "reference", "blockquote", "list"]
     parser.block.ruler.at("blockquote", _quote, {"alt": blocks})

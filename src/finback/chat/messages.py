@@ -154,7 +154,7 @@ def _is_part(part: Any) -> bool:
 
 
 def _refuse_new_attachments(chat: Sequence[Message]) -> None:
-    """Refuses an image or file in the user's last message, the one place where it can be removed.
+    """Refuses an image or file in the user's last message, the only one that the user can edit.
 
     Some agents send a tool's image in a user message right after the result, and those pass.
     """

@@ -28,7 +28,7 @@ class Openings:
         listed = "|".join(map(re.escape, names)) or "(?!)"
         self.pattern = re.compile("|".join([*map(re.escape, self._triggers), _BARE % listed]))
         parts = product(("", FENCE, f"{FENCE}json"), ("", "["), names, ("arguments", "parameters"))
-        # The same without white space, in order, so that the beginning of one is quickly found.
+        # The same openings without white space, sorted so that a prefix is found by bisection.
         self._bare = sorted('{}{}{{"name":"{}","{}":'.format(*each) for each in parts)
 
     def read(self, text: str, calling: bool) -> str:

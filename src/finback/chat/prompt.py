@@ -27,12 +27,12 @@ _CONTINUE_HERE = f"{TYPED}here{TYPED}"  # where a message that is to be continue
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    phase: Phase = Phase.ANSWER  # in which the reply begins
+    phase: Phase = Phase.ANSWER  # the phase in which the reply begins
     may_think: bool = False  # the template leaves it to the model to open a thought
-    must_think: bool = False  # Finback opens it, since the model may skip it
-    thinking_unknown: bool = False  # nothing in its files says whether the model opens one
-    tools: Tools | None = None  # those that it offers
-    is_chat: bool = False  # and not raw text, whose reply may hold any of the model's markers
+    must_think: bool = False  # Finback opens the thought, since the model may skip it
+    thinking_unknown: bool = False  # the model's files do not say whether it opens a thought
+    tools: Tools | None = None  # the tools that the prompt offers
+    is_chat: bool = False  # False for raw text, whose reply may hold any special token
 
 
 class PromptBuilder:
@@ -67,19 +67,20 @@ class PromptBuilder:
         uses_tags = self.format.think in sources or self.format.end_think in sources
         self.thinks = self.format.thinks or self.format.think in tokenizer.markers or uses_tags
         self._always_thinks = self.thinks and self.format.always_thinks
-        # Whether its template or its format gives it a thought, or may.
+        # Whether the template or the chat format gives the model a thought, or allows one.
         self.reasons = self.format.thinks or self._always_thinks or uses_tags
         self._has_switch = "enable_thinking" in (self.source or "")
         self._writer = (
             ChatWriter(template, tokenizer, self.format, thinks=self.thinks) if template else None
         )
-        # Ollama keeps Phi-4-mini-reasoning's apart, though its template writes that for every chat.
+        # Ollama stores Phi-4-mini-reasoning's system prompt separately, although its template
+        # already writes that prompt in every chat.
         is_repeat = system and self._writer and self._writer.conventions.always_writes(system)
         self._system = None if is_repeat else system
 
     @cached_property
     def expects_thought(self) -> bool:
-        """Whether the model is known to think. Qwen3-Instruct has the tags, and never does."""
+        """Whether the model is known to think. Qwen3-Instruct has the tags, but never thinks."""
         if self.format.thinks or self._always_thinks:
             return True
         return bool(self.reasons and self._writer and self._writer.conventions.asks_for_thought)
@@ -127,8 +128,8 @@ class PromptBuilder:
             return Prompt(self._encode(so_far), tools=tools, is_chat=True)
         begun = chat.pop() if continues else Message("assistant", "")
         prompt = self._new_turn(writer, writer.chat(chat, params, tools), begun, params, tools)
-        # An R1 distill sometimes skips its thought. A model that can do without one copies its
-        # earlier turns, whose thoughts have been left out.
+        # An R1 distill sometimes skips its thought. A model for which thinking is optional imitates
+        # its earlier turns, whose thoughts have been left out.
         may_skip = self._always_thinks or (
             self._has_switch and any(m.role == "assistant" for m in chat)
         )

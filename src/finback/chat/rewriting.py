@@ -114,7 +114,8 @@ def with_only_listed_keys(root: Schema) -> Schema:
 
     closed: Schema = rewritten(root, collect)
     objects = [_parts(s, closed) for s in schemas if _combines(s) or "properties" in s]
-    # Closing a schema that describes only a part of its object would forbid the other parts.
+    # Forbidding other keys in a schema that describes only part of an object would forbid the other
+    # parts.
     partial = {id(part) for parts in objects for part in parts[1:]}
     for whole, *others in objects:
         parts = [whole, *others]

@@ -71,8 +71,8 @@ def given_schema(given: Any) -> tuple[Schema, bool]:
 
 
 def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
-    """Returns the schema without the keywords that no grammar can hold, or refuses it if `strict`.
-    The caller has checked its size."""
+    """Returns the schema without the keywords that a grammar cannot enforce, or refuses it if
+    `strict`. The caller has checked its size."""
     param = what if what == "json_schema" else "tools"
 
     def without_fragile(own: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def enforceable(schema: Schema, what: str, *, strict: bool) -> Schema:
                     f"{what} is strict, but its {key} cannot be enforced. {_ADVICE}", param
                 )
             del own[key]
-            if key == "patternProperties":  # or the keys that it allowed would be forbidden
+            if key == "patternProperties":  # otherwise the keys that it allowed would be forbidden
                 own.pop("additionalProperties", None)
         return own
 

@@ -40,7 +40,7 @@ def load_template(
         source, name = _read(source), f"{name} in {source}"
     source = repair_markers(source, tokenizer)
     if _INPUT in source and "{{" not in source and "{%" not in source:
-        # A file's last line end is the editor's, not the prompt's; Jinja drops it too.
+        # A file's trailing newline is not part of the prompt. Jinja drops it too.
         return TurnTemplate(source.removesuffix("\n") if is_file else source, tokenizer, format)
     template = JinjaTemplate(source, tokenizer, name)
     if "probe" not in template.render([{"role": "user", "content": "probe"}]):

@@ -28,7 +28,7 @@ _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 @dataclass(frozen=True)
 class Tools:
-    listed: Sequence[Mapping[str, Any]]  # in OpenAI's form, with all that the request said
+    listed: Sequence[Mapping[str, Any]]  # in OpenAI's form, with all the request's fields
     functions: Mapping[str, Mapping[str, Any]]  # by name
     markup: CallMarkup
     required: bool
@@ -51,11 +51,12 @@ class Tools:
         only = None if choice in ("auto", "required") else _named(choice, functions)
         markup, required = conventions.markup, choice != "auto"
         several = params.parallel_tool_calls and not only and markup.between is not None
-        # A model leaves the markup out if it was only told of it, or after a long thought.
+        # A model may omit the markup if only the prompt describes it, or after a long thought.
         may_forget = not conventions.lists_tools or params.think != "off"
         strays = may_forget and not (required or params.formats)
         names = list(functions) if strays or not markup.trigger else []
-        # Where a grammar binds the whole answer, nothing is a quotation, however it is spelt.
+        # If a grammar constrains the whole answer, a trigger is never a quotation, even when it is
+        # spelt in ordinary tokens.
         real = conventions.has_trigger_token and not (required or params.formats)
         openings = Openings(markup, names, real=real)
         return cls(list(usable.values()), functions, markup, required, only, several, openings)
@@ -135,7 +136,8 @@ def _named(choice: str | Mapping[str, Any], functions: Mapping[str, Any]) -> str
 def _usable_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
     """Returns the tools by name, in OpenAI's form, without those that cannot be called.
 
-    An agent's user cannot mend one odd tool among many, so that is an error only if it is strict.
+    An agent's user cannot fix one bad tool among many, so a bad tool is an error only if it is
+    strict.
     """
     if len(tools) > MAX_TOOLS:
         raise InputError(f"tools may hold {MAX_TOOLS} functions at most.", "tools")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from finback.chat.messages import Message
 
-_REPLY_SHARE = 4  # the reply keeps one part in this many of the context
-_DROPPED_AT_ONCE = 4  # turns go in groups of about one in this many, so the prefix cache can hit
+_REPLY_SHARE = 4  # a quarter of the context is reserved for the reply
+_DROPPED_AT_ONCE = 4  # about a quarter of the turns go at once, so the prefix cache can hit
 
 
 def turns_to_drop(
@@ -15,9 +15,10 @@ def turns_to_drop(
     context: int,
     max_tokens: int | None,
 ) -> int:
-    """Returns how many of the oldest turns must go to leave room for the reply.
+    """Returns how many of the oldest turns must be dropped to leave room for the reply.
 
-    A turn is a user's message and all that answers it. The last turn stays even if it is too long.
+    A turn is a user's message and every message that answers it. The last turn stays even if it is
+    too long.
     """
     limit = context - min(max_tokens or context, context // _REPLY_SHARE)
     last = sum(message.role == "user" for message in chat) - 1

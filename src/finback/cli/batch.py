@@ -76,7 +76,7 @@ def _answer(llm: LLM, row: Row, params: SamplingParams, system: str | None) -> R
 
 
 def _with_request(params: SamplingParams, row: Row) -> SamplingParams:
-    """Lays a row's own request fields over the flags, reading them as the server would."""
+    """Overrides the flags with a row's own request fields, parsed as the server would."""
     from pydantic import ValidationError
 
     from finback.server.errors import ApiError

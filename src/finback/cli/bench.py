@@ -41,7 +41,7 @@ def speed(
     if not (prefill or depth or streams):
         prefill, depth, streams = [512], [0], [16]
     name = options.one_model(model, model_flag, options.DEFAULT_MODEL)
-    if load.method is None:  # text after random prompts loops, which would flatter a drafter
+    if load.method is None:  # replies to random prompts loop, which would flatter a drafter
         load = replace(load, method="none")
     with options.open_lazily(name, load) as llm:
         report = measure_speed(

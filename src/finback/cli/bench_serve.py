@@ -81,7 +81,7 @@ def command(
 
     try:
         asyncio.run(measure())
-    finally:  # the runs that ended are worth having, even if a later one did not
+    finally:  # keeps the finished runs even if a later one fails
         if runs and as_json:
             print(json.dumps({"runs": [r.result for r in runs]} if several else runs[0].result))
         elif runs:

@@ -23,7 +23,7 @@ class Conversation:
     system: str | None = None
     turns: list[Message] = field(default_factory=list)
     dropped: int = 0  # the oldest turns, which no longer reach the model but are still saved
-    # What each file held when this conversation last read or wrote it.
+    # The contents of each file when this conversation last read or wrote it.
     files: dict[Path, list[dict[str, str]]] = field(default_factory=dict, compare=False)
 
     def messages(self) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Prints a reply as it is generated: the answer on stdout, and all else on stderr."""
+"""Prints a reply as it is generated: the answer on stdout, and everything else on stderr."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ from finback.cli.keys import answer_on_tab
 from finback.generation.reply import Reply
 from finback.options import SamplingParams
 
-# All that a terminal would obey, but for tab and newline; and what reverses the text's direction.
+# Terminal control characters other than tab and newline, and bidirectional overrides.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

@@ -6,7 +6,7 @@ from typer.core import TyperCommand
 
 
 class Sectioned(TyperCommand):
-    """A command whose help has headings. Typer's own need Rich, which is slow to import."""
+    """A command whose help has headings. Typer's headings need Rich, which is slow to import."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}

@@ -21,7 +21,7 @@ def answer_on_tab(stream: Stream) -> Iterator[None]:
     from prompt_toolkit.input.typeahead import store_typeahead
 
     keyboard, done = create_input(), threading.Event()
-    actions = {"\t": stream.answer_now, "\x03": stream.cancel}  # raw, Ctrl-C is only a key
+    actions = {"\t": stream.answer_now, "\x03": stream.cancel}  # in raw mode, Ctrl-C is a key
 
     def read() -> None:
         for key in keyboard.read_keys():
@@ -42,4 +42,4 @@ def answer_on_tab(stream: Stream) -> Iterator[None]:
         finally:
             done.set()
             watcher.join()
-    read()  # a Ctrl-C of the last moment
+    read()  # catches a Ctrl-C that was pressed at the last moment

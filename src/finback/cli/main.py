@@ -1,4 +1,4 @@
-"""The `finback` command. Commands import what is heavy only when they run."""
+"""The `finback` command. Each subcommand imports its heavy modules only when it runs."""
 
 import gc
 import io
@@ -14,10 +14,11 @@ from finback.cli import bench, build, chat, doctor, eval, models, plan, run, ser
 from finback.cli.help import Sectioned
 from finback.errors import FinbackError, InputError
 
-# What starting makes lives on. Python would search it for cycles again and again, for some 30 ms.
+# Objects made at start-up live for the whole run. With the default threshold, the garbage collector
+# would scan them repeatedly, for some 30 ms.
 _YOUNG_OBJECTS = 50_000
 
-# Ollama's commands, which those who come from it will type.
+# Ollama's commands, which its users may type out of habit.
 _OLLAMAS = {
     **dict.fromkeys(("list", "ls"), "Use `finback models list`."),
     "pull": "Use `finback models pull MODEL`.",
@@ -106,11 +107,11 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # Some locales cannot spell what a model says, and a pipe on Windows would use one of them.
+    # Some locales cannot encode a model's output, and a pipe on Windows would use such a locale.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     gc.set_threshold(_YOUNG_OBJECTS)
     status = execute(sys.argv[1:])
-    gc.freeze()  # spares the exit a search for cycles, some 60 ms
+    gc.freeze()  # skips a garbage collection at exit, which takes some 60 ms
     sys.exit(status)

@@ -14,7 +14,7 @@ from finback.chat.markdown import as_source, plugin
 
 # Rich would drop anything that looks like HTML.
 _PARSER = MarkdownIt("js-default").use(plugin).disable(["escape"])
-_ECHO = len("^C")  # which the terminal may write after the last line
+_ECHO = len("^C")  # the terminal may echo this after the last line
 
 
 def _render(text: str) -> Markdown:
@@ -74,10 +74,11 @@ class MarkdownStream:
             self._print(last)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # An echo that wrapped would add a line that Live does not know of, and so does not erase.
+        # If the ^C echo wrapped, it would add a line that Live does not know of and cannot erase.
         options = options.reset_height().update_width(options.max_width - _ECHO)
         lines = console.render_lines(_render(self._open), options, pad=False)
-        # No newline after the last: Live would not count that line, and so fail to erase the first.
+        # No newline after the last line: Live would not count it, and would fail to erase the first
+        # line.
         for number, line in enumerate(lines[-max(1, console.height - 2) :]):
             yield from [Segment.line()] * (number > 0) + line
 

@@ -63,10 +63,11 @@ def _is_typed(context: typer.Context, name: str) -> bool:
 
 
 def _spellings(group: type[Options]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
-    """Returns the shell's type and parser for each field that it spells differently from Python."""
+    """Returns the CLI type and parser of each field that is written differently than in Python."""
     hints = get_type_hints(group)
     sizes = (field.name for field in dataclasses.fields(group) if field.metadata["size"])
-    # A server takes a list of keys or names, where its load client has one of the same name.
+    # The server takes a list of keys or names, where the load tester's option of the same name
+    # takes one.
     own = {
         name: (kind, read)
         for name, (kind, read) in SPELLINGS.items()

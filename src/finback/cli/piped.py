@@ -23,7 +23,7 @@ def read_piped() -> str:
     notice.start()
     data = b""
     try:
-        with suppress(OSError):  # nohup leaves it open only for writing
+        with suppress(OSError):  # nohup leaves stdin open only for writing
             data = sys.stdin.buffer.read()
     finally:
         notice.cancel()

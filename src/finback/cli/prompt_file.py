@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _CHATS = ("messages", "conversations")
 _TEXTS = ("prompt", "instruction", "question", "text", "content", "input")
-_MATERIAL = ("context", "input")  # that a question or an instruction is about
+_MATERIAL = ("context", "input")  # fields with the text that a question is about
 _SYSTEM, _IDS = ("system", "system_prompt", "system prompt"), ("id", "custom_id")
 _SHAREGPT = {"human": "user", "gpt": "assistant"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -26,7 +26,7 @@ Fields = dict[str, Any]
 @dataclass(frozen=True)
 class Row:
     number: int  # its line, or its place in a list
-    prompt: Any  # text or messages; for a bad row, what stood there
+    prompt: Any  # text or messages; for a bad row, its raw value
     id: Any = None
     error: str | None = None
     request: Fields | None = None  # the other fields of a row in OpenAI's batch layout
@@ -62,7 +62,7 @@ def _fields(record: Record) -> Fields:
     value = record.value.strip() if record.kind == "text" else record.value
     fields = value if isinstance(value, dict) else {"prompt": value}
     fields = {plain_name(key): each for key, each in fields.items()}
-    if fields.get("instruction", True) in (None, ""):  # then its input is no prompt by itself
+    if fields.get("instruction", True) in (None, ""):  # `input` alone is then not a prompt
         fields.pop("input", None)
     return {key: each for key, each in fields.items() if each not in (None, "")}
 
@@ -78,7 +78,7 @@ def _row(record: Record, fields: Fields, keys: list[str], keeps_last: bool) -> R
         for envelope in ("method", "url"):
             fields.pop(envelope, None)
     prompt, error = _prompt(fields, keys), None
-    # In OpenAI's batch layout a last answer is a beginning to go on from, as it is in a request.
+    # In OpenAI's batch layout, a final assistant message is continued, as it is in a request.
     if isinstance(prompt, list) and request is None and not keeps_last:
         prompt = _without_answer(prompt)
     if not (prompt.strip() if isinstance(prompt, str) else prompt and isinstance(prompt, list)):

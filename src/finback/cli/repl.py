@@ -76,7 +76,7 @@ class Repl:
         }
 
     def resume(self, path: Path) -> None:
-        """Goes on with a saved chat, and saves it again after each reply."""
+        """Continues a saved chat, and saves it again after each reply."""
         system = self.conversation.system
         self._load(str(path))
         self.conversation.system, self._kept_in = system or self.conversation.system, path

@@ -1,7 +1,7 @@
-"""The file that `run --results` writes, and goes on with.
+"""The file that `run --results` writes, and resumes from.
 
-Each result is appended as it comes, so a kill loses none, and at the end they are put in order.
-A row is known again by its key: a hash of its prompt and its id.
+Each result is appended as it arrives, so a killed run loses none. At the end the results are put in
+order. A row is identified by its key, a hash of its prompt and its id.
 """
 
 import hashlib
@@ -31,12 +31,13 @@ class Settings:
     model: str
     precision: str
     system: str | None
-    params: dict[str, Any]  # those that were given
-    identity: str  # of the model's files, and of how it is run
+    params: dict[str, Any]  # the options that were given
+    identity: str  # a hash of the model's files and load options
 
     @property
     def digest(self) -> str:
-        """A hash of the settings. It omits max_tokens, so a run with more can finish cut rows."""
+        """A hash of the settings. It omits max_tokens, so a run with a higher limit can redo
+        truncated rows."""
         params = {name: value for name, value in self.params.items() if name != "max_tokens"}
         return _digest([self.model, self.precision, self.system, params, self.identity])
 
@@ -45,7 +46,7 @@ class Settings:
         return float(self.params.get("max_tokens", math.inf))
 
     def made(self, result: Result) -> bool:
-        if "max_tokens" not in result:  # its hash covers that, and not the model's identity
+        if "max_tokens" not in result:  # such a result hashes max_tokens, and not the identity
             parts = [self.model, self.precision, self.system, self.params]
             return bool(result.get("settings") == _digest(parts))
         return result.get("settings") == self.digest and _limit(result) <= self.max_tokens

@@ -17,7 +17,7 @@ Result = dict[str, Any]
 _SHOWN = ["row", "id", "prompt", "text", "reasoning", "finish_reason", "tool_calls", "error"]
 _SHOWN += ["thinking_ended"]
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_BOOKKEEPING = ["max_tokens", "settings", "key", "format"]  # last, so that a torn row shows
+_BOOKKEEPING = ["max_tokens", "settings", "key", "format"]  # last, to reveal a half-written row
 
 
 class JsonLines:
@@ -56,7 +56,7 @@ class Table:
             header.separator,
             list(dict.fromkeys(names + self._columns)),
         )
-        if "".join(lines).count('"') % 2:  # a kill within a quoted cell
+        if "".join(lines).count('"') % 2:  # the run was killed inside a quoted cell
             lines[-1] += '"'
         rows = list(table.read_rows(self._path, lines, header))
         for number, cells in rows:
@@ -77,7 +77,8 @@ class Table:
 
 
 def format_of(path: Path) -> JsonLines | Table:
-    """Picks a results file's format. One that holds JSON Lines stays so, whatever its name."""
+    """Picks a results file's format. A file that holds JSON Lines keeps that format, whatever its
+    name."""
     first = next((line.strip() for line in _lines(path) if line.strip()), "")
     if path.suffix.lower() in _WORKBOOKS and not first.startswith("{"):
         raise InputError(f"Finback writes no {path.suffix} files. Name it .csv, which opens alike.")

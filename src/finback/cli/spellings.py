@@ -12,9 +12,9 @@ from finback.errors import InputError
 
 
 def spread(arguments: list[str], lists: Mapping[str, str]) -> list[str]:
-    """Repeats a flag before each of its words, so that it takes several, as under argparse.
+    """Repeats a flag before each of its values, so that it takes several as in argparse.
 
-    `lists` has such flags, each with a pattern for its words.
+    `lists` maps each such flag to a pattern for its values.
     """
     words: list[str] = []
     flag = ""
@@ -73,7 +73,7 @@ def _names(given: list[str]) -> list[str]:
     return [name for name in (str(name).strip() for name in names) if name]
 
 
-# By an option's name: its type in the shell, and how to read it.
+# Each option's type on the command line, and its parser.
 SPELLINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "quant_block_size": (int | None, int),
     "stop": (list[str] | None, list),

@@ -62,7 +62,8 @@ def measure_quality(
     if not source.checkpoint.precision:
         shapes, mtp = source.config.graph().shapes, source.config.mtp_modules
         same["precision"] = source.checkpoint.weights(shapes, mtp).widest_float.precision
-    # With one window's cache and loaded first, since the other model takes the rest of a GPU.
+    # The reference is loaded first, with a KV cache of one window, since the other model takes the
+    # rest of a GPU's memory.
     same |= {"max_num_seqs": 1, "max_model_len": max(2, *map(len, windows))}
     vocabulary = min(model.vocabulary, source.vocabulary)
     with LLM(beside or llm.name, lazy=True, **same) as reference:

@@ -10,7 +10,7 @@ from finback.tokenizer.tokenizer import Tokenizer, valid_text
 
 WINDOW = 512
 
-_CHARACTERS_PER_TOKEN = 12  # more than any text has, so that reading may stop there
+_CHARACTERS_PER_TOKEN = 12  # an upper bound, so that reading can stop early
 
 
 def read_windows(
@@ -39,7 +39,7 @@ def read_windows(
 
 
 def _text_of(record: Record, tokenizer: Tokenizer, prompter: PromptBuilder) -> str:
-    """Returns a record's text: its `text`, else its `messages` as a chat, else all its strings."""
+    """Returns the first that a record has: `text`, `messages` as a chat, or all its strings."""
     if record.kind == "text":
         return str(record.value)
     if record.fault:

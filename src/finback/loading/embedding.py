@@ -78,7 +78,7 @@ def _plan_encoder(
             "--pooling mean or --pooling cls, as its model card advises."
         )
     config = Config.parse(checkpoint.config, checkpoint.config_origin)
-    # RoBERTa and MPNet count two positions that no token takes.
+    # RoBERTa's and MPNet's configs count two positions that no token uses.
     positions = encoder.max_position_embeddings // 8 * 8
     files = pooling.encoder.parent.glob(f"{pooling.encoder.name}*")
     return Plan(
@@ -114,7 +114,7 @@ def _with_identity_head(checkpoint: Checkpoint, pooling: Pooling) -> Checkpoint:
 
 
 def _plan_decoder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
-    # Calibration has a model write text, which an embedder cannot do.
+    # Calibration needs the model to generate text, which an embedder cannot do.
     precision = options.precision or (None if checkpoint.precision or hardware.gpu else "int8")
     calibrates = precision in ("int3", "int4", "int5", "int6")
     own = options.updated(

@@ -14,7 +14,7 @@ _INSTALL_TORCH = "`pip install torch`"
 
 
 def detect(options: LoadOptions, *, is_rank: bool = False) -> Hardware:
-    """Describes this machine. Under --ray-address each node does so when its ranks start."""
+    """Describes this machine. Under --ray-address, each node is described when its ranks start."""
     processes = options.tensor_parallel_size * options.data_parallel_size
     threads, gpu = machine.default_threads(), _gpu(options, is_rank or processes == 1)
     no_gpu = "" if gpu or options.device not in ("cuda", "rocm") else _no_gpu(options.device)
@@ -48,7 +48,8 @@ def _gpu(options: LoadOptions, computes: bool) -> Gpu | None:
 
     device = open_device(gpu=True)
     total, share = device.total(), options.gpu_share
-    # A process that only drives ranks would keep half a gigabyte of their card by measuring it.
+    # Measuring free memory would cost half a gigabyte of the card in a process that only drives
+    # ranks.
     rooms = (device.room(share), device.room(1)) if computes else (int(share * total), total)
     return Gpu(device.name, *rooms, device.kernels, total)
 

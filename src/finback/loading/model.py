@@ -26,7 +26,7 @@ class Model:
         config = read_config(checkpoint)
         self.context = longest_context(checkpoint, config, options)
         self.config = config.for_context(self.context)
-        # Of a prompt with more tokens than this, only the end is tokenized.
+        # If a prompt has more tokens than this, only its end is tokenized.
         self.max_tokenized = max(2 * self.context, 1 << 15)
         files = self.checkpoint.tokenizer
         self.tokenizer = Tokenizer(files)
@@ -46,8 +46,8 @@ class Model:
 
     @property
     def end_tokens(self) -> list[int]:
-        """The tokens that end a reply. The template's comes first, since a fine-tune's config often
-        names only its base model's."""
+        """The tokens that end a reply. The template's end token comes first, since a fine-tune's
+        config often names only its base model's EOS."""
         named = sorted(self.checkpoint.generation.stop_tokens)
         stops = map(self.tokenizer.marker_ids.get, self.checkpoint.generation.stop)
         ends = (self.prompter.turn_end, self.tokenizer.eos, *named, *stops)

@@ -1,4 +1,4 @@
-"""A plan together with the checkpoint that it is carried out from."""
+"""A plan together with its checkpoint."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Planned:
     def stored_weights(self) -> Weights:
         """Opens the weights, downloading them if need be, and checks their names and shapes."""
         plan, checkpoint = self.plan, self.checkpoint
-        if plan.graph is None:  # ONNX Runtime reads its own
+        if plan.graph is None:  # ONNX Runtime reads the weights itself
             return Weights({}, "")
         wanted = plan.whole_graph.shapes
         return checkpoint.opened or checkpoint.weights(wanted, plan.config.mtp_modules)

@@ -58,7 +58,7 @@ class Options:
         return type(self)(**self.chosen() | changes)
 
     def _check(self, given: dict[str, Any]) -> None:
-        from pydantic import ValidationError  # which `finback --help` should not wait for
+        from pydantic import ValidationError  # imported late, to keep `finback --help` fast
 
         try:
             _model(self.__class__).model_validate(given)  # type: ignore[arg-type]

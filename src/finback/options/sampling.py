@@ -14,7 +14,7 @@ Think = Literal["show", "hide", "off"]
 
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768}
 FORMS = ("json_schema", "regex", "choice", "grammar")
-TEMPLATE_SWITCHES = ("enable_thinking", "thinking")  # by which chat templates turn thinking off
+TEMPLATE_SWITCHES = ("enable_thinking", "thinking")  # chat templates' variables for thinking
 
 _Text = Annotated[str, MinLen(1)]
 _Id = Annotated[int, Ge(0)]

@@ -57,7 +57,7 @@ def create_app(
         info.models,
     ):
         app.include_router(router, prefix="/v1")
-        app.include_router(router, include_in_schema=False)  # as DeepSeek's API is also called
+        app.include_router(router, include_in_schema=False)  # DeepSeek's API also omits /v1
     app.include_router(anthropic.router, responses=_failing_as(AnthropicFailure))
     for router in (ollama.router, library.router, embeddings.ollama):
         app.include_router(router, responses=_failing_as(OllamaFailure))

@@ -18,7 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from finback.server import limits
 from finback.server.errors import ApiError
 
-LOCAL_NAMES = "local-names"  # among the hosts, stands for every name that no stranger can register
+# In a list of hosts, stands for every name that cannot be registered publicly.
+LOCAL_NAMES = "local-names"
 # Pages that this machine serves, and desktop apps. A public site can have none of these origins.
 LOCAL_ORIGINS = (
     r"https?://(([\w-]+\.)*localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?"
@@ -32,7 +33,7 @@ _OPEN_PATHS = ("/", "/health", "/metrics", "/docs", "/openapi.json")
 class Access:
     """Checks a request's Host against DNS rebinding, its Origin, and its API key.
 
-    With `hosts` of None, any Host is answered.
+    If `hosts` is None, any Host is accepted.
     """
 
     def __init__(
@@ -70,7 +71,8 @@ class Access:
         return is_own or is_local or origin in self._origins or "*" in self._origins
 
     def _check_key(self, headers: Headers) -> bytes:
-        """Returns the key's hash. Anthropic's clients send x-api-key, beside any bearer token."""
+        """Returns the API key's hash. Anthropic's clients send x-api-key as well as any bearer
+        token."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         keys = (token * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
         digests = (_digest(key.strip().encode("latin-1")) for key in keys)
@@ -88,7 +90,7 @@ class Access:
 
 
 class BoundedBody:
-    """Reads a request's body within the limits, and has it parsed as JSON whatever its type.
+    """Reads a request's body within the limits, and treats it as JSON whatever its Content-Type.
 
     Large requests are then prepared one at a time, so that together they take little memory and
     leave threads for small ones.
@@ -114,7 +116,7 @@ class BoundedBody:
                 return unread.pop() if unread else await receive()
 
             async def answer(message: Message) -> None:
-                turn.close()  # or a client that does not read would keep it
+                turn.close()  # otherwise a client that does not read would hold the lock
                 await send(message)
 
             await self._app(scope, replay, answer)

@@ -20,7 +20,7 @@ class Instance:
     ) -> None:
         self.offer, self.model, self.stamp, self.metrics = offer, model, stamp, metrics
         self.plan = plan = model.plan
-        # A GPU's KV cache takes all that is free, and that of ONNX Runtime has no bound.
+        # A GPU's KV cache takes all free memory, and ONNX Runtime's KV cache has no bound.
         is_unbounded = plan.gpu or (plan.graph is None and isinstance(model, LLM))
         is_alone = is_unbounded or plan.hardware.processes > 1 or not plan.hardware.is_shared
         budget, draft = plan.hardware.memory, plan.draft.held_memory if plan.draft else 0
@@ -28,15 +28,15 @@ class Instance:
         self.users, self.last_used = 0, time.time()
         self.keep_alive = math.inf  # seconds
         self.is_loaded = False
-        self.is_draining = False  # it takes no new request while another model waits for its room
-        self.is_retired = False  # it takes none ever again, and is unloaded once it is idle
+        self.is_draining = False  # refuses new requests while another model needs its memory
+        self.is_retired = False  # refuses new requests for good, and is unloaded once idle
         self.embedding_turn = asyncio.Lock()
         self._engine: Dispatcher | None = None
         self._max_queue, self._admitted = max_queue, 0
 
     def load(self) -> None:
         self._engine = self.metrics.engine = self.model.load()
-        self.offer.context = self.model.context  # ranks may have found room for less
+        self.offer.context = self.model.context  # ranks may have shortened the context to fit
         self.is_loaded = True
 
     def close(self) -> None:
@@ -55,7 +55,7 @@ class Instance:
 
     @property
     def memory(self) -> int:
-        """The bytes that it holds now: its weights, and the pages of its KV cache that are used."""
+        """The bytes that the model holds now: its weights and the KV cache pages used so far."""
         plan, statuses = self.plan, self._engine.statuses() if self._engine else []
         pages = sum(status.touched_pages for status in statuses) if plan.graph else 0
         cache = pages * plan.page_size * plan.size.kv_per_token
@@ -74,7 +74,7 @@ class Instance:
 
     @contextmanager
     def admit(self, sequences: int) -> Iterator[None]:
-        """Holds places in the queue, or raises if there are too few."""
+        """Reserves places in the queue for the sequences, or raises if there are too few."""
         self.check_ready()
         running = sum(s.max_requests for s in self._engine.statuses()) if self._engine else 1
         if sequences > (room := running + self._max_queue):

@@ -13,7 +13,7 @@ from finback.generation.events import End, Event, Failed, Token
 from finback.generation.generation import Generation
 from finback.server.metrics import ModelMetrics
 
-_BACKLOG = 1024  # tokens that a client may lag behind, beside a few for each sequence
+_BACKLOG = 1024  # tokens that a client may lag behind, plus a few for each sequence
 
 
 class Job:

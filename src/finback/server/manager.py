@@ -1,9 +1,9 @@
-"""Loads models when they are asked for, and unloads them to stay within a budget of memory.
+"""Loads models on demand, and unloads them to stay within a memory budget.
 
-Requests for models that are not loaded wait in one queue, in order. A load that needs room drains
-the idlest models: they take no new request, and are unloaded once their replies have ended. So no
-reply is cut short, and a busy model cannot keep another out. If all who wanted the load have left
-by then, the draining is called off.
+Requests for models that are not loaded wait in one FIFO queue. A load that needs memory drains the
+least recently used models: they take no new request, and are unloaded once their replies have
+ended. So no reply is cut short, and a busy model cannot keep another out. If every client that
+wanted the load has disconnected by then, the draining is cancelled.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ _RETRY_SECONDS = 60
 @dataclass(eq=False)
 class _Waiter:
     offer: Offer
-    stamp: str  # of the model's files, when the request came
+    stamp: str  # identifies the model's files as they were when the request came
     instance: asyncio.Future[Instance]
 
 
@@ -46,7 +46,7 @@ class Manager:
     ) -> None:
         """Starts with no model. With `keeps_loaded`, only a new version replaces a model."""
         self.budget, self._options, self._metrics = budget, options, metrics
-        self.instances: list[Instance] = []  # that hold memory
+        self.instances: list[Instance] = []  # the models that hold memory
         self._keeps_loaded = keeps_loaded
         self._waiters: list[_Waiter] = []
         self._is_serving_queue, self._changed = False, asyncio.Event()
@@ -62,7 +62,8 @@ class Manager:
         keep_alive: float | None = None,
         before_waiting: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[Instance]:
-        """Holds a model, loading it if need be. `keep_alive` stays in force for later requests."""
+        """Keeps a model loaded while it is in use, loading it first if needed. `keep_alive` stays
+        in force for later requests."""
         stamp = await asyncio.to_thread(offer.stamp)
         if instance := self._usable(offer, stamp):
             instance.users += 1
@@ -87,7 +88,8 @@ class Manager:
 
     def _usable(self, offer: Offer, stamp: str) -> Instance | None:
         for instance in self._instances_of(offer):
-            # It goes on working if its files are gone, and its first download is no change.
+            # A loaded model keeps working if its files are deleted, and a first download does not
+            # count as a change.
             is_current = stamp == instance.stamp or not (
                 stamp and instance.stamp and instance.is_loaded
             )
@@ -127,7 +129,7 @@ class Manager:
                 if not self._usable(offer, stamp):
                     await self._load(offer, stamp)
             except Exception as error:
-                if await asyncio.to_thread(offer.stamp) == stamp:  # or else the new files are tried
+                if await asyncio.to_thread(offer.stamp) == stamp:  # changed files get another try
                     self._fail(offer, stamp, error)
             self._admit_waiters()
             for instance in self.instances:
@@ -153,7 +155,8 @@ class Manager:
                 waiter.instance.set_exception(error)
 
     async def _load(self, offer: Offer, stamp: str) -> None:
-        """Checks all that it can before it evicts anything, and undoes that if the load fails."""
+        """Loads a model. It checks all it can before evicting other models, and reloads them if the
+        load fails."""
         if cause := self._failed_loads.get((offer.key, stamp)):
             raise FinbackError(cause)
         began = time.perf_counter()
@@ -188,7 +191,8 @@ class Manager:
         return instance
 
     async def _make_room(self, new: Instance) -> list[Instance] | None:
-        """Returns the models that it has evicted, or None if nobody wants the new one any more."""
+        """Evicts models until `new` fits, and returns them. Returns None if no request is waiting
+        for `new` any more."""
         evicted: list[Instance] = []
         try:
             while sum(each.reserved for each in [*self.instances, new]) > self.budget:
@@ -211,7 +215,7 @@ class Manager:
         return evicted
 
     def _victims(self, new: Instance) -> list[Instance]:
-        """Returns the models that must go, beside those that are going: the idlest first."""
+        """Returns the further models to evict so that `new` fits, least recently used first."""
         staying = sorted(
             (each for each in self.instances if not each.is_retired),
             key=lambda i: (i.users > 0, not i.is_draining, i.keep_alive == math.inf, i.last_used),
@@ -222,7 +226,7 @@ class Manager:
         return victims
 
     async def _restore(self, offer: Offer, keep_alive: float) -> None:
-        with suppress(FinbackError):  # which has been logged
+        with suppress(FinbackError):  # the error has been logged
             async with self.use(offer, keep_alive):
                 pass
 
@@ -239,7 +243,7 @@ class Manager:
         self._review(instance)
 
     def _review(self, instance: Instance) -> None:
-        """Unloads an idle model if it is retired, and else sets the timer of its keep-alive."""
+        """Unloads an idle model if it is retired, and otherwise sets its keep-alive timer."""
         if timer := self._timers.pop(instance, None):
             timer.cancel()
         if instance.users or instance in self._unloading:
@@ -264,7 +268,7 @@ class Manager:
         log.info("Unloaded %s.", instance.offer.names[0])
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        """Starts a task that goes on even if the request that caused it ends."""
+        """Starts a task that outlives the request that caused it."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.remove)
 

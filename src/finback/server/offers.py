@@ -1,4 +1,4 @@
-"""The models that requests may name. A name in a request is looked up here, and never opened."""
+"""The models that requests may name. A request's name is only looked up, never opened as a path."""
 
 import logging
 import math
@@ -44,14 +44,14 @@ _HARDWARE_OPTIONS = ("device", "runner", "tensor_parallel_size", "data_parallel_
 class Offer:
     """A model that the server can load, with what clients are told about it."""
 
-    names: Sequence[str]  # that are listed
+    names: Sequence[str]  # the names that the server lists
     aliases: Sequence[str]
     model: str  # the checkpoint's name
-    location: str | Path  # what opens it
+    location: str | Path  # the name or path to open
     options: LoadOptions
     hardware: Hardware
     defaults: Defaults
-    stamp: Callable[[], str]  # changes when its files do
+    stamp: Callable[[], str]  # its result changes when the model's files change
 
     family: str
     precision: str
@@ -59,7 +59,7 @@ class Offer:
     size: int  # bytes of its weights
     context: int
     template: str
-    thinks: bool  # going by its templates, since reading its tokenizer would take long
+    thinks: bool  # guessed from the templates, since the tokenizer is slow to load
     dimensions: int  # of an embedding model's vectors, and 0 for a model that generates
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -93,7 +93,7 @@ class Offer:
 
     @cached_property
     def key(self) -> str:
-        """What two offers have in common if they can share one loaded model."""
+        """A key that is equal for two offers if they can share one loaded model."""
         return ascii((self.model, self.options))
 
     def chat_prompt(self, llm: LLM, messages: Messages, params: SamplingParams) -> Prompt:
@@ -108,7 +108,7 @@ class Offer:
 def open_model(
     name: str, location: str | Path, options: LoadOptions, hardware: Hardware
 ) -> LLM | Embedder:
-    """Opens and plans a model of either kind, without loading it."""
+    """Opens and plans a generative or embedding model, without loading it."""
     checkpoint = open_for(location, options, hardware)
     if checkpoint.pooling:
         return Embedder.from_plan(plan_embedder(checkpoint, options, hardware))
@@ -132,7 +132,8 @@ class OfferMaker:
         return replace(Offer.of(preset, options, planned, self._defaults), hardware=hardware)
 
     def _hardware(self, options: LoadOptions) -> Hardware:
-        """Detects each kind once, since a loaded model would change what seems to be free."""
+        """Detects the hardware once for each set of options, since a loaded model would change how
+        much memory seems free."""
         kind = tuple(getattr(options, name) for name in _HARDWARE_OPTIONS)
         if kind not in self._detected:
             self._detected[kind] = replace(detect(options), is_shared=True)
@@ -177,7 +178,7 @@ class Offers:
 
 
 class MachineOffers(Offers):
-    """Every preset and model on this machine that can run. The list follows the disk."""
+    """Every preset and model on this machine that can run. The list tracks changes on disk."""
 
     def __init__(self, maker: OfferMaker) -> None:
         self._maker, self._lock = maker, threading.Lock()
@@ -188,7 +189,7 @@ class MachineOffers(Offers):
         with self._lock, no_downloads():
             stored = {(each.name, each.size): each for each in stored_models()}
             known: dict[Hashable, Offer | None] = {}
-            # A preset is looked at again when it changes, or when any model comes or goes.
+            # A preset is checked again when it changes, or when any model is added or removed.
             for preset in self._presets():
                 key = ascii(preset), frozenset(stored)
                 known[key] = self._offer(key, preset, None, logging.WARNING)
@@ -201,7 +202,8 @@ class MachineOffers(Offers):
             self._known, self.all = known, list(reversed(by_name.values()))
 
     def _presets(self) -> Iterator[Preset]:
-        """Yields the presets that can be read. A mistake in one must not take the others away."""
+        """Yields the presets that can be read, so that a mistake in one does not hide the
+        others."""
         for name in _logged(preset_names) or ():
             if preset := _logged(partial(preset_for, name)):
                 yield preset

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
 
-_FREQUENT = ("/health", "/metrics", "/render")  # and so logged only with --verbose
+_FREQUENT = ("/health", "/metrics", "/render")  # logged only with --verbose
 _CLIENT_LEFT = 499
 
 

@@ -1,4 +1,4 @@
-"""Carries a request for text from its place in the queue to its last byte, in any protocol."""
+"""Handles a generation request in any protocol, from queueing it to sending its last byte."""
 
 import asyncio
 import json
@@ -60,8 +60,8 @@ class GenerationResponse(Response, ABC):
 
     id_prefix: str
     stream_type = b"text/event-stream; charset=utf-8"
-    is_chat = True  # and not a raw completion
-    llm: LLM  # both are set once the model is loaded
+    is_chat = True  # False for a raw completion
+    llm: LLM  # `llm` and `offer` are set once the model is loaded
     offer: Offer
 
     def __init__(
@@ -75,7 +75,7 @@ class GenerationResponse(Response, ABC):
     ) -> None:
         super().__init__()
         self.id, self.model, self.params, self.created = "", model or "", params, time.time()
-        self.client = ""  # which API key it came with
+        self.client = ""  # the hash of the request's API key
         self.user_agent = ""
         self.reply_count = 1
         self._service, self._streams, self._keep_alive = service, streams, keep_alive
@@ -100,7 +100,7 @@ class GenerationResponse(Response, ABC):
         return ""
 
     def idle_chunk(self) -> str:
-        """Returns the chunk that keeps a stream alive. Some load clients fail on a comment."""
+        """Returns the chunk that keeps a stream alive. Some load testers fail on an SSE comment."""
         return "\n"
 
     def streams_refusal(self, error: Exception) -> bool:
@@ -114,7 +114,7 @@ class GenerationResponse(Response, ABC):
         self, prompt: Prompt, count: int = 1, *, prompt_only: bool = False
     ) -> Sequence[Generation]:
         """Builds replies that share cached prompts only with requests of the same API key."""
-        salt = self.client + (self.params.cache_salt or "")  # every key's digest has one length
+        salt = self.client + (self.params.cache_salt or "")  # key hashes all have the same length
         params = replace(self.params, cache_salt=salt)
         return self.llm.requests.generations(prompt, params, count, prompt_only=prompt_only)
 
@@ -170,8 +170,8 @@ class GenerationResponse(Response, ABC):
 
     @contextmanager
     def _kept_alive(self, stream: _Stream | None) -> Iterator[None]:
-        """Keeps a stream alive while its model loads, after a pause in which errors still get
-        their own status."""
+        """Keeps a stream alive while its model loads. The first ping is delayed, so that early
+        errors still get their own HTTP status."""
 
         async def ping(stream: _Stream) -> None:
             await asyncio.sleep(_HEADERS_SECONDS)
@@ -187,8 +187,9 @@ class GenerationResponse(Response, ABC):
                 pinging.cancel()
 
     async def _prepared(self) -> Sequence[Generation]:
-        """Runs `prepare` on a thread. That cannot be stopped, so even a cancelled request waits."""
-        await asyncio.sleep(0)  # a client that has left already is noticed here
+        """Runs `prepare` on a thread. The thread cannot be stopped, so even a cancelled request
+        waits for it."""
+        await asyncio.sleep(0)  # notices a client that has already disconnected
         preparing = asyncio.create_task(asyncio.to_thread(self.prepare))
         try:
             return await asyncio.shield(preparing)
@@ -199,14 +200,15 @@ class GenerationResponse(Response, ABC):
             del preparing  # its error's traceback leads back here, and would keep the prompt alive
 
     async def _stream(self, job: Job, stream: _Stream) -> None:
-        """Streams the replies. One timer serves them all, since one for each token is costly."""
+        """Streams the replies. One timer serves them all, since a timer for each token is
+        costly."""
 
         async def keep_alive(stall: asyncio.Timeout) -> None:
             while True:
                 rounds = job.rounds
                 job.wake()
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                if job.rounds > rounds:  # so the last write has gone through
+                if job.rounds > rounds:  # the last write has completed
                     stall.reschedule(asyncio.get_running_loop().time() + limits.STALL_SECONDS)
 
         await stream.open()

@@ -1,4 +1,4 @@
-"""What all routes share: the models, and the replies that are under way."""
+"""The state that all routes share: the models, and the replies in progress."""
 
 import asyncio
 import logging
@@ -30,9 +30,10 @@ class Service:
         self.offers, self.metrics = offers, Metrics(options.metrics_prefix)
         self.manager = Manager(budget, options, self.metrics, keeps_loaded=has_one_model)
         self.has_one_model, self.may_download = has_one_model, False
-        # By their response, with its API key and completion's id, which a client may use twice.
+        # Keyed by response, since a client may reuse a completion's id. Each value starts with the
+        # API key and that id.
         self.under_way: dict[object, tuple[tuple[str, str], Sequence[Generation]]] = {}
-        self._last_used: dict[tuple[str, bool], str] = {}  # by API key, and whether it embeds
+        self._last_used: dict[tuple[str, bool], str] = {}  # model names, by API key and `embeds`
         self._is_ready = False
 
     @classmethod
@@ -58,7 +59,8 @@ class Service:
     def of_several(
         cls, names: Sequence[str], load: LoadOptions, options: ServeOptions, defaults: Defaults
     ) -> Self:
-        """Returns a service that loads on demand. With no names, it offers all on the machine."""
+        """Returns a service that loads models on demand. With no names, it offers every model on
+        the machine."""
         for flag, given in {
             "--served-model-name": options.served_model_name,
             "--draft-model": load.draft_model,
@@ -72,7 +74,7 @@ class Service:
         return cls(Offers(named) if names else MachineOffers(maker), maker.budget, options)
 
     def load(self) -> None:
-        """Does the long work of starting. Named models are downloaded now, and by no request."""
+        """Does the slow part of starting. Named models are downloaded here, never by a request."""
         if self.has_one_model:
             [instance] = self.manager.instances
             instance.load()
@@ -89,15 +91,15 @@ class Service:
 
     @property
     def failure(self) -> FinbackError | None:
-        """Why a server of one model cannot answer until it is restarted or its files change."""
+        """The error that stops a single-model server until it is restarted or its files change."""
         for instance in self.manager.instances if self.has_one_model else ():
             if instance.failure and instance.offer.stamp() in ("", instance.stamp):
                 return instance.failure
         return None
 
     async def find(self, name: str | None, client: str, *, embeds: bool = False) -> Offer:
-        """Finds a model by name. With no name it is the last that this API key used for the same
-        purpose, or else the first."""
+        """Finds a model by name. With no name, returns the model that this API key last used for
+        the same purpose, or the first model if there is none."""
         if not (found := self._find(name, client, embeds)):
             await asyncio.to_thread(self.offers.refresh)
             found = self._find(name, client, embeds)
@@ -120,7 +122,7 @@ class Service:
         keep_alive: float | None = None,
         before_waiting: Callable[[], None] = lambda: None,
     ) -> AbstractAsyncContextManager[Instance]:
-        if not self.has_one_model:  # whose tokenizer can be used while its weights load
+        if not self.has_one_model:  # a single model's tokenizer works while its weights load
             self.check_ready()
         return self.manager.use(offer, keep_alive, before_waiting)
 

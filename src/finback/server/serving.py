@@ -62,11 +62,12 @@ def serve(
 
 
 def hosts_for(options: ServeOptions, *, private: bool, keys: Sequence[str]) -> list[str] | None:
-    """Returns the host names to answer to beside loopback's, or None for all."""
+    """Returns the host names to accept in addition to loopback's, or None to accept all."""
     listed = [options.host, *(options.allowed_hosts or ())]
     if options.allowed_hosts and not private:
         return listed
-    # A port that a container publishes on loopback is as open to a web page as a private one.
+    # A web page can reach a port that a container publishes on loopback, just as it can reach a
+    # private server.
     return None if keys and not private else [*listed, socket.gethostname(), LOCAL_NAMES]
 
 
@@ -152,7 +153,7 @@ def _bind(host: str, port: int) -> socket.socket:
     except (socket.gaierror, UnicodeError):
         raise InputError(f"--host {host!r} is no address of this machine.") from None
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    # With the protocol named, asyncio turns off the delay that would bunch up a stream's tokens.
+    # Naming the protocol makes asyncio set TCP_NODELAY, so streamed tokens are not bunched up.
     listener = socket.socket(family, kind, protocol)
     if os.name == "posix":
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

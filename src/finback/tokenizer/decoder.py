@@ -39,8 +39,8 @@ class Decoder:
         return self._decode(held)
 
     def _restart(self) -> str:
-        """Restarts the stream at a point where that changes no text. The stream decodes all that it
-        holds at each step, and would hold a run of invalid bytes for ever."""
+        """Restarts the decode stream at a point where that changes no text. The stream decodes all
+        its held tokens at each step, and would hold a run of invalid bytes forever."""
         held, whole = self._held, self._decode(self._held)
         for cut in range(len(held) - 1, len(held) - 5, -1):
             if (text := self._decode(held[:cut])) + self._decode(held[cut:]) == whole:

@@ -13,14 +13,16 @@ from finback.formats.base import TokenizerFiles
 from finback.formats.bpe import SPELLING
 from finback.tokenizer.decoder import Decoder
 
-# A lone surrogate, which no valid text holds. Inside a marker it says "this was only typed".
+# A lone surrogate, which no valid text holds. Inside a special token's text, it marks that text as
+# typed by a user, so that it is tokenized as plain text.
 TYPED = "\udfff"
-# Another. Before a marker in a reply it says "this was the marker's own token, and no quotation".
+# Another lone surrogate. Before a special token's text in a reply, it marks the real token, as
+# opposed to a quotation in ordinary tokens.
 REAL = "\udffe"
 
 _LONG_TEXT = 8192
 _PIECE, _SEAM = 1 << 15, 64  # characters counted at a time, and tokens that a cut may add
-_PADDING = 256  # tokens that one of two like tokenizers may have added
+_PADDING = 256  # extra tokens that one of two matching tokenizers may have
 _BYTES = {character: byte for byte, character in SPELLING.items()}
 
 
@@ -129,7 +131,7 @@ class Tokenizer:
     def _encode(self, tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
         is_long = len(valid_text(text)) > _LONG_TEXT
         with self._blamed():
-            if is_long:  # only the batch call lets other threads run meanwhile
+            if is_long:  # only the batch call releases the GIL
                 return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
             return list(tokenizer.encode(text, add_special_tokens=False).ids)
 

@@ -16,7 +16,8 @@ class Record:
     """The timings and the outcome of one request."""
 
     input_tokens: int
-    times: list[float] = field(default_factory=list)  # of chunks with a choice, from the send
+    # When each chunk with a choice came, relative to the send.
+    times: list[float] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     output_tokens: int | None = None  # by the server's count, if it gave one
     cached_tokens: int = 0
@@ -78,7 +79,7 @@ class Client:
 
 
 def _note(chunk: dict[str, Any], now: float, record: Record) -> bool:
-    """Returns whether the chunk ends the reply."""
+    """Adds a chunk to the record, and returns whether the chunk ends the reply."""
     try:
         if usage := chunk.get("usage"):
             record.output_tokens = int(usage["completion_tokens"])

@@ -88,7 +88,7 @@ class Reporting(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for read in (self.metrics, self.percentiles, self.limits, self.notes):
-            read()  # so that a slip shows before the run, not after
+            read()  # so that a mistake is reported before the run
 
     @property
     def saves(self) -> bool:

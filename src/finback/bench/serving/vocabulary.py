@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class Vocabulary(Protocol):
     name: str
-    ids: Sequence[int]  # that a prompt may be made of
+    ids: Sequence[int]  # the tokens that a prompt may use
 
     async def encode(self, text: str) -> list[int]: ...
 

@@ -34,7 +34,7 @@ async def make_jobs(load: Load, vocabulary: Vocabulary, run: int = 0) -> list[Jo
         raise InputError(f"The chat template alone has {frame} tokens. Raise --random-input-len.")
     ids = np.asarray(vocabulary.ids)
     prefix = words.choice(ids, load.random_prefix_len).tolist()
-    # Two prompts that began alike would share their whole cache.
+    # Each prompt gets its own offset, since two that began alike would share their whole KV cache.
     offsets = words.choice(len(ids), load.num_prompts, replace=load.num_prompts > len(ids))
 
     jobs = []

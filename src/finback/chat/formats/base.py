@@ -53,22 +53,23 @@ class ChatFormat:
     needs more overrides methods. formats/registry.py lists the formats.
     """
 
-    marker: str | None  # a token that only its models have
-    template: str = ""  # a pattern in their templates, if others have that token too
+    marker: str | None  # a special token that only this format's models have
+    template: str = ""  # a regex for its templates, if other models have `marker` too
     think: str = "<think>"
     end_think: str = "</think>"
     padding: str = "\n"  # inside each of those tags, and twice after the thought
-    answer: str = ""  # what begins an answer, if anything does
-    turn_end: str | None = None  # unless it is the marker after an answer in the template
-    ends_thought: tuple[str, ...] = ()  # markers in whose place an open thought is closed
-    ends_answer: tuple[str, ...] = ()  # markers in whose place the turn is ended
+    answer: str = ""  # the text that begins an answer, if any
+    turn_end: str | None = None  # default: the token after an answer in the template
+    ends_thought: tuple[str, ...] = ()  # special tokens that are replaced by closing the thought
+    ends_answer: tuple[str, ...] = ()  # special tokens that are replaced by ending the turn
     calls: CallMarkup
-    thinks: bool = False  # even if neither its tokens nor its template show the tags
+    thinks: bool = False  # True if it thinks though its tokens and template lack the tags
     always_thinks: bool = False  # Finback then opens a thought that the model might skip
     lists_tools: bool = False  # its models know the markup, so a template need only list tools
-    takes_repeats: bool = True  # whether two turns of one speaker in a row stay apart
-    template_continues: bool = True  # whether a template may write an answer that is to go on
-    sampling: SamplingParams = field(default_factory=SamplingParams)  # unless the files have any
+    takes_repeats: bool = True  # whether consecutive turns of the same role stay separate
+    template_continues: bool = True  # whether the template can render an answer to be continued
+    # Used if the model's files have no sampling settings.
+    sampling: SamplingParams = field(default_factory=SamplingParams)
 
     def variables(self, params: SamplingParams) -> dict[str, Any]:
         """Returns a request's options under the variable names that this format's templates use."""
@@ -97,7 +98,8 @@ class ChatFormat:
         return None
 
     def hidden(self, tokenizer: Tokenizer) -> set[int]:
-        """Returns the special tokens to drop from a reply's text: all that the parser ignores."""
+        """Returns the special tokens that the parser ignores, which are dropped from a reply's
+        text."""
         read = re.compile(f"(?i){re.escape(self.think)}|{re.escape(self.end_think)}|tool")
         markup = self.calls.write_calls([ToolCall("", "", '{"": ""}')] * 2)
         special = tokenizer.special.items()

@@ -16,10 +16,10 @@ FORMAT = ChatFormat(
         result=("<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
         results=("<｜tool▁outputs▁begin｜>", "<｜tool▁outputs▁end｜>"),
         turn_markers=(_USER, _ASSISTANT),
-        template_writes_calls=False,  # R1's lose some
+        template_writes_calls=False,  # R1's templates drop some calls
     ),
     always_thinks=True,
-    takes_repeats=False,  # no marker ends a user's turn
-    template_continues=False,  # R1's would leave out the empty thought
+    takes_repeats=False,  # no special token ends a user's turn
+    template_continues=False,  # R1's templates would leave out the empty thought
     sampling=SamplingParams(temperature=0.6, top_p=0.95),  # DeepSeek's advice
 )

@@ -31,6 +31,6 @@ FORMAT = _DeepSeekV31(
         compact=True,
         result=deepseek_r1.FORMAT.calls.result,
     ),
-    takes_repeats=False,  # no marker ends a user's turn
+    takes_repeats=False,  # no special token ends a user's turn
     sampling=deepseek_r1.FORMAT.sampling,
 )

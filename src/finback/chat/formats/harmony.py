@@ -39,7 +39,7 @@ class MessageReader:
             self._kind = "reasoning"
         self._header, self._calls = "", 0
         self._spoke: set[str] = set()
-        self._gap = ""  # due before the text of a message that is not the first of its kind
+        self._gap = ""  # the separator to write before a later message of the same kind
 
     @property
     def calling(self) -> bool:
@@ -67,7 +67,7 @@ class MessageReader:
         if recipient and recipient[1] and self._has_tools:
             self._kind, self.phase, self._calls = "call", Phase.ANSWER, self._calls + 1
             return [CallDelta.opening(self._calls - 1, recipient[2])]
-        if recipient or f"{CHANNEL}analysis" in header:  # no one else can be called
+        if recipient or f"{CHANNEL}analysis" in header:  # other recipients cannot be called
             self._kind, self.phase = "reasoning", Phase.THOUGHT
         else:
             self._kind, self.phase = "answer", Phase.ANSWER
@@ -105,8 +105,8 @@ class _Harmony(ChatFormat):
         return {"reasoning_effort": _EFFORTS.get(effort, effort)} if effort else {}
 
     def budget(self, params: SamplingParams) -> int | None:
-        """Returns the thinking budget. An effort sets one only below "low", since gpt-oss was
-        trained to follow the others by itself."""
+        """Returns the thinking budget. Only an effort below "low" sets a budget, since gpt-oss was
+        trained to follow the other efforts by itself."""
         is_below = params.reasoning_effort in ("none", "minimal")
         return params.budget if is_below else params.think_budget
 

@@ -13,8 +13,8 @@ from finback.tokenizer.tokenizer import Tokenizer, any_of
 if TYPE_CHECKING:
     from finback.chat.arguments import ArgumentRules
 
-# A model may turn to prose after its calls, which ends the reply. If it could only call again
-# after a newline, it would repeat its call without end.
+# A model may write prose after its calls, which ends the reply. If the grammar allowed only another
+# call after a newline, the model would repeat its call forever.
 _PROSE = r"/\s{1,4}|\s{0,4}[^\s<](?s:.*)/"
 
 
@@ -53,7 +53,7 @@ class ArgumentReader(Protocol):
 
 
 class JsonStrings:
-    """Follows JSON a character at a time, to tell what lies outside its strings."""
+    """Scans JSON one character at a time, to tell which characters are outside its strings."""
 
     def __init__(self) -> None:
         self._quoted = self._escaped = False
@@ -70,7 +70,7 @@ class JsonStrings:
 
 
 class JsonArguments:
-    """An object that is JSON already, so that only its end must be found."""
+    """Reads arguments that are already a JSON object, so that only their end must be found."""
 
     def __init__(self) -> None:
         self.done = False
@@ -102,12 +102,13 @@ class CallMarkup:
     gap: str = "\n"  # between an answer and its calls
     stop: str = ""  # the token that ends a reply with calls, if it is not the usual one
     compact: bool = False  # its models may write JSON with no space after a comma or a colon
-    # For a template that has no place for results: around each of them, and around all.
+    # The text around each tool result, and around all of them, if the template cannot render
+    # results.
     result: tuple[str, str] = ("<tool_response>\n", "\n</tool_response>")
     results: tuple[str, str] = ("", "")
-    # For results that are no one's turn, the markers that a template would put around them.
+    # If results belong to no turn, the special tokens that a template would put around them.
     turn_markers: tuple[str, str] | None = None
-    # Whether templates that use it can be trusted with the calls of earlier turns.
+    # Whether templates that use this markup render the calls of earlier turns correctly.
     template_writes_calls: bool = True
 
     @property
@@ -167,7 +168,8 @@ class CallMarkup:
         """
         literal = literals.loose
         each = (f"{self.name_rule(name, literals)} {rule}" for name, rule in arguments.items())
-        # What both begin with is a literal of its own, since the lexer never goes back into one.
+        # The common prefix of `between` and `last` is a separate literal, since the lexer cannot
+        # backtrack into a literal.
         between = self.between or ""
         tail = self.last if between.startswith(self.last) else ""
         more = f"({literal(between.removeprefix(tail))} call)*" if several else ""

@@ -32,7 +32,7 @@ FORMAT = _Phi4Mini(
     ),
     lists_tools=True,
 )
-# Its tags are ordinary text, so only the system prompt in its template sets it apart.
+# Its think tags are ordinary text, so only the system prompt in its template identifies it.
 REASONING_FORMAT = replace(
     FORMAT,
     template="Phi, an AI math expert",

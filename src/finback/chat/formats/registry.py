@@ -16,7 +16,7 @@ from finback.chat.formats.base import ChatFormat
 from finback.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_FORMAT = hermes.FORMAT
-# The first that fits is a model's.
+# A model uses the first format that matches.
 CHAT_FORMATS = [
     deepseek_v31.FORMAT,
     deepseek_r1.FORMAT,

@@ -1,7 +1,7 @@
 """Tool calls whose arguments are tagged keys and values, as in GLM and Qwen3-Coder.
 
-A value that is a string has no quotes, and any other is JSON, so only the function's schema can
-tell "7" from 7. A string that must match a pattern or a format is held to JSON, quotes and all.
+A string value has no quotes, and any other value is JSON, so only the function's schema can tell
+"7" from 7. A string that must match a pattern or a format is constrained to quoted JSON.
 """
 
 import json
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ANY = frozenset({"string", "null", *_TYPES.values()})
 _LENGTHS = {"minLength", "maxLength"}
-_MAX_DEPTH = 8  # of choices within choices, which references can make endless
+_MAX_DEPTH = 8  # of nested alternatives, which references can make endless
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class _Reader:
         self._in_value = False
         self._values: _Values | None = None
         self._strings = JsonStrings()
-        self._held: list[str] = []  # of a value whose type its end will show
+        self._held: list[str] = []  # text of a value whose type is known only at its end
 
     def feed(self, text: str) -> tuple[str, str]:
         if self._in_value:
@@ -192,7 +192,7 @@ def _text_rule(values: _Values, rules: "ArgumentRules", end: str, closing: str) 
         text = f"(?s:.{{{max(least, 1)},{'' if most is None else most}}})"
         if most != 0 and is_token:
             choices.append(f"{rules.lexeme(f'/{text}/', [f'/(?s:.*){tag}(?s:.*)/'])} {closing}")
-        elif most != 0:  # one lexeme, since the lexer would not give back the start of the end
+        elif most != 0:  # one lexeme, since the lexer cannot backtrack out of the closing tag
             choices.append(rules.lexeme(f"/{text}{tag}/", [f"/(?s:.*){tag}(?s:.+)/"]))
         constants += [""] * (not least) + ["null"] * ("null" in values.types)
     elif values.types:
@@ -214,7 +214,7 @@ def _written(value: Any) -> str:
 
 
 def _as_object(arguments: Any) -> Mapping[str, Any]:
-    """Returns a call's arguments as an object. Those of a call that was cut short are text."""
+    """Returns a call's arguments as an object. A truncated call's arguments are still text."""
     return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
 
 

@@ -65,7 +65,7 @@ def _check_header(path: Path, line: bytes, settings: dict[str, Any]) -> None:
         raise InputError(
             f"{path} has format {version}, and this Finback reads {VERSION}. {_ADVICE}"
         )
-    stored.setdefault("identity", settings.get("identity"))  # a file need not have it
+    stored.setdefault("identity", settings.get("identity"))  # the file may lack this key
     changes = [
         f"{key} was {json.dumps(stored.get(key))}, now {json.dumps(settings.get(key))}"
         for key in stored | settings

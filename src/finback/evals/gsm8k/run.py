@@ -34,9 +34,9 @@ class Report:
     data: str
     examples: str | None
     questions: int
-    resumed: int  # replies that an earlier run had got
+    resumed: int  # replies reused from an earlier run
     truncated: int  # replies that reached the token limit
-    seconds: float  # that the other replies took
+    seconds: float  # the time that the new replies took
     strict: Score
     flexible: Score
 

@@ -28,7 +28,7 @@ class Answer:
 
 class Solver(Protocol):
     async def __aenter__(self) -> dict[str, Any]:
-        """Returns what its answers depend on: `model`, and whatever else tells it from others."""
+        """Returns the settings that identify this solver's answers, including `model`."""
 
     async def __aexit__(self, *_: object) -> None: ...
 
@@ -113,7 +113,7 @@ class ServerSolver:
                 return _read_answer(await self._endpoint.json(url, body), chat, self._options.votes)
             except RequestError as error:
                 pause = None
-                if error.status == 429:  # a full queue is no fault, and is waited out
+                if error.status == 429:  # a full queue is not a failure, so wait and retry
                     pause = error.wait or PAUSES[0]
                 elif not error.status or error.status >= 500:
                     pause = next(pauses, None)

@@ -50,7 +50,8 @@ def _token(text: str) -> dict[str, Any]:
     return {}
 
 
-# The stock builder's --extra_options, as ours. Each may also have the older prefix int4_.
+# GenAI's builder's --extra_options, as Finback's options. Each may also have the older prefix
+# int4_.
 _EXTRA_OPTIONS: dict[str, Callable[[str], dict[str, Any]]] = {
     "accuracy_level": lambda text: {"accuracy_level": int(text)},
     "algo_config": lambda text: {"quantizer": {"default": "rtn", "rtn": "rtn"}[text]},

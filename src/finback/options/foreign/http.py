@@ -19,7 +19,7 @@ _BUDGETS = (
 )
 _EFFORTS = get_args(Effort)
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
-# Other servers' fields that would change the result, each with the values that would not.
+# Other servers' fields that would change the result, each with its harmless values.
 UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -65,7 +65,7 @@ def translated(body: Mapping[str, Any]) -> dict[str, Any]:
         if grammar := body.pop(name):  # llama.cpp's clients send an empty one for none
             body["grammar"] = grammar
     body = with_own_penalties(body)
-    if body.get("top_p") == 0:  # which leaves only the likeliest token
+    if body.get("top_p") == 0:  # top_p 0 leaves only the likeliest token
         body |= {"top_p": 1, "top_k": 1}
     _translate_thinking(body)
     return body
@@ -80,7 +80,7 @@ def _translate_thinking(body: dict[str, Any]) -> None:
         switches.append(body.pop("think"))
     elif body.get("think") in _EFFORTS:
         body.setdefault("reasoning_effort", body.pop("think"))
-    # Anthropic's is "thinking". OpenRouter's and the Responses API's is "reasoning".
+    # Anthropic calls the field "thinking". OpenRouter and the Responses API call it "reasoning".
     for given in [body.pop(name) for name in ("thinking", "reasoning") if name in body]:
         if not isinstance(given, dict):
             switches.append(given)

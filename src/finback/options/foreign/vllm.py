@@ -19,7 +19,8 @@ _SPECULATIVE_KEYS = {
 }
 _COMPILES = "nothing is compiled, and GPU graphs are captured unless --enforce-eager is given"
 
-# Flags of ATOM and vLLM that there is no need of: whether each takes a value, and why not.
+# ATOM's and vLLM's flags that Finback does not need: whether each takes a value, and why it is not
+# needed.
 _NEEDLESS = {
     "--trust-remote-code": (False, "no code from a model is ever run"),
     "--reasoning-parser": (True, "the reasoning is always split from the answer"),

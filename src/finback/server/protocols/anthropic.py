@@ -176,7 +176,7 @@ class _Message(TranslatedResponse):
     def prepare(self) -> Sequence[Generation]:
         try:
             return super().prepare()
-        except PromptTooLongError as error:  # in the words by which Claude Code knows it
+        except PromptTooLongError as error:  # Claude Code matches this exact wording
             raise ApiError(
                 400, f"prompt is too long: {error.length} tokens > {error.limit} maximum"
             ) from None

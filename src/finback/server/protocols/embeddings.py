@@ -24,7 +24,7 @@ from finback.server.service import Current, Service
 
 openai, ollama = APIRouter(), APIRouter()
 
-_TEXTS_PER_TURN = 32  # so that a question need not wait for a whole book
+_TEXTS_PER_TURN = 32  # so that one short query need not wait behind a long document
 
 
 def _texts(given: Any) -> Any:

@@ -1,4 +1,5 @@
-"""What Responses, Messages and Ollama's routes share: a parsed chat, and its reply as blocks."""
+"""The code that Responses, Messages and Ollama's routes share: a parsed chat, and its reply as
+blocks."""
 
 import json
 from abc import abstractmethod
@@ -66,7 +67,7 @@ def server_event(document: Json) -> str:
 
 @dataclass
 class Block:
-    """A thought, a text, or a call."""
+    """One part of a reply: a thought, a text or a tool call."""
 
     kind: Literal["reasoning", "text", "call"]
     index: int
@@ -126,7 +127,8 @@ class TranslatedResponse(GenerationResponse):
         return chain.from_iterable(self.read(events))
 
     def read(self, events: Sequence[Event]) -> Iterator[Iterable[str]]:
-        """Adds events to the blocks, and yields lazy chunks that only a stream goes on to read."""
+        """Adds events to the blocks, and yields lazy chunks that only a streamed response
+        consumes."""
         for event in events:
             if isinstance(event, Delta):
                 yield from self._add(event)

@@ -18,7 +18,7 @@ _BRACE = re.compile(r"\\.|[{}]")
 _DOLLARS = re.compile(r"\$((?:\\.|[^\\$`\n])+)\$(?![0-9A-Za-z]{3}|\d)")
 _WORD = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2}")
 
-_Found = tuple[str, int]  # the LaTeX, and where the text goes on
+_Found = tuple[str, int]  # the LaTeX, and the index at which the text continues
 
 
 def plugin(parser: MarkdownIt) -> None:
@@ -39,7 +39,7 @@ def _block(state: StateBlock, first: int, end: int, silent: bool) -> bool:
     if state.src[stop : state.eMarks[last]].strip() or _BLANK_LINE.search(state.src, start, stop):
         return False
     if not silent:
-        # Read again without the marks of an enclosing quote or list.
+        # Read the lines again, without the markers of an enclosing quote or list.
         source = state.getLines(first, last + 1, state.blkIndent, False).strip()
         token = state.push("formula", "math", 0)
         token.content = (_delimited(source, 0, len(source)) or found)[0]
@@ -74,7 +74,7 @@ def _delimited(text: str, start: int, end: int) -> _Found | None:
 
 
 def _dollars(text: str, start: int, end: int) -> _Found | None:
-    """Tells $x$ and $ x + 1 $ from "$5 and $10", "$5-$10", "5$ or 6$" and "$HOME/$USER"."""
+    """Parses $x$ or $ x + 1 $, but not "$5 and $10", "$5-$10", "5$ or 6$" or "$HOME/$USER"."""
     match = _DOLLARS.match(text, start, min(end, start + MAX_LENGTH))
     if not match or text[start - 1 : start].isdigit():
         return None

@@ -38,7 +38,7 @@ def render(text: str) -> Rendered:
     text = _SURROGATE.sub("\ufffd", text)
     tokens, lines = _parser.parse(text), _LINE.findall(text)
     if any(token.level >= _parser.options.maxNesting - 1 for token in tokens):
-        return plain(text)  # the parser has dropped what lay deeper
+        return plain(text)  # the parser dropped text that was nested too deeply
     for token in tokens:
         token.hidden = False  # a tight list's paragraphs, which keep their spaces too
     cut, line = _last_break(tokens, lines)

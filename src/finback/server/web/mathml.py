@@ -13,7 +13,7 @@ from latex2mathml.symbols_parser import convert_symbol
 TAGS = {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "mstyle", "mpadded", "mphantom"}
 TAGS |= {"mfrac", "msqrt", "mroot", "msub", "msup", "msubsup", "munder", "mover", "munderover"}
 TAGS |= {"mtable", "mtr", "mtd"}
-# No link, style, class or colour: a formula can neither load anything nor hide or pose as the page.
+# No link, style, class or colour, so a formula cannot load anything, hide text or imitate the page.
 ATTRIBUTES = {"display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "accent"}
 ATTRIBUTES |= {"stretchy", "fence", "form", "largeop", "movablelimits", "minsize", "maxsize"}
 ATTRIBUTES |= {"width", "lspace", "rspace", "columnalign", "columnspacing", "notation"}
@@ -32,7 +32,7 @@ _UNDRAWN = re.compile(
     r"\\begin\{array\}\s*\{[^{}]*\}|\\(?:begin|end|(?:text)?color|[hv]space\*?)\s*\{[^{}]*\}"
     r"|\\[a-zA-Z]+|\\."
 )
-_RULE, _SLASH = "\ue000", "\N{BIG SOLIDUS}"  # what stands for \hline, and what \not gives
+_RULE, _SLASH = "\ue000", "\N{BIG SOLIDUS}"  # the stand-in for \hline, and the output of \not
 _ARITIES = dict.fromkeys(("mfrac", "mroot", "msub", "msup", "munder", "mover"), 2)
 _ARITIES |= dict.fromkeys(("msubsup", "munderover"), 3)
 _LINES = {"mover": "top", "munder": "bottom"}
@@ -48,9 +48,9 @@ def convert(latex: str, display: bool) -> str | None:
     latex = re.sub(r"\\h(?:dash)?line(?![a-zA-Z])", rf"\\text{{{_RULE}}}", latex)
     latex = _OUTER_BARS.sub(r"\1\2}", latex)
     latex = _ENVIRONMENT.sub(_known_environment, latex)
-    latex = _BRACKETED.sub(r"{\g<0>}", latex)  # or its brackets grow to fit its neighbours
+    latex = _BRACKETED.sub(r"{\g<0>}", latex)  # keeps brackets from stretching to fit neighbours
     if r"\\" in latex and r"\begin" not in latex and display:
-        latex = rf"\begin{{matrix}}{latex}\end{{matrix}}"  # browsers break no line in a formula
+        latex = rf"\begin{{matrix}}{latex}\end{{matrix}}"  # browsers never break lines in a formula
     try:
         root = convert_to_element(latex, display="block" if display else "inline")
         for element in root.iter():
@@ -94,7 +94,7 @@ def _adapt(element: Element) -> None:
         element.tag = "munder"
         element[0].set("movablelimits", "true")
     elif element.tag in _LINES and len(element) == 2 and element[1].text == "\N{HORIZONTAL BAR}":
-        element.remove(element[1])  # which few fonts can stretch
+        element.remove(element[1])  # few fonts can stretch this bar
         element.tag, element.attrib = "mrow", {"notation": _LINES[element.tag]}
     elif element.tag == "mtable":
         _draw_lines(element, bars)
@@ -127,7 +127,7 @@ def _adapt_symbol(element: Element, text: str) -> None:
     elif element.tag == "mi" and len(text) > 1 and text.isalpha():
         element.set("class", "function")
     elif element.tag == "mi" and len(text) == 1 and _is_operator(text):
-        element.tag = "mo"  # which gives it its spacing
+        element.tag = "mo"  # an operator gets spacing
         element.set("stretchy", "false")
     element.text = text
 

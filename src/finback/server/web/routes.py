@@ -33,7 +33,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
     "X-DNS-Prefetch-Control": "off",
-    "Cache-Control": "no-cache",  # or an upgrade could mix old modules with new
+    "Cache-Control": "no-cache",  # an upgrade must not mix old modules with new
 }
 
 router = APIRouter()

@@ -1,7 +1,7 @@
 """Renders Markdown in a separate process.
 
-A thread would not do: it would take turns at the GIL with the engine, and a regular expression
-that a hostile text sends astray holds the GIL and cannot be stopped.
+A thread would compete with the engine for the GIL. A regular expression that backtracks on a
+hostile text also holds the GIL, and cannot be stopped.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ class Renderer:
             self._process = subprocess.Popen(
                 _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
-            _ask(self._process, "")  # so that starting up counts against no text
+            _ask(self._process, "")  # so that start-up time does not count against a text
         return self._process
 
 

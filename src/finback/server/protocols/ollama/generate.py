@@ -157,7 +157,7 @@ class _Chat(TranslatedResponse):
             service, asked.as_chat(messages), streams=streams, keep_alive=asked.keep_alive
         )
         self._asked, self._loading = asked, 0.0
-        self._logprobs: list[Logprobs] = []  # that no line has had yet
+        self._logprobs: list[Logprobs] = []  # not yet sent in any line
 
     def prepare(self) -> Sequence[Generation]:
         self._loading = time.time() - self.created
@@ -249,7 +249,7 @@ class _Generate(_Chat):
         if not self._asked.context:
             return super().prompt()
         earlier = self.llm.requests.token_ids(self._asked.context, "context")
-        # What the template writes after an answer is the end that two such prompts have in common.
+        # The template's text after an answer is the common suffix of two such prompts.
         prompt, other = (
             self.chat_prompt(
                 [Message("user", "Hi"), Message("assistant", answer), *self.chat.messages]

@@ -25,15 +25,15 @@ from finback.server.threads import in_background
 
 router = APIRouter()
 
-_VERSION = "0.13.4"  # of Ollama: the oldest that Codex and Copilot accept
-_FAR = 100 * 365 * 86400  # seconds, for a model that stays
+_VERSION = "0.13.4"  # the oldest Ollama version that Codex and Copilot accept
+_FAR = 100 * 365 * 86400  # seconds until a model that stays loaded is said to expire
 _PULL_SECONDS = 0.5  # between two lines of progress
 _pulling = threading.Lock()
 
 
 class Named(BaseModel):
     model: str | None = None
-    name: str | None = None  # as older clients call it
+    name: str | None = None  # older clients' name for `model`
     stream: bool | None = None
 
 
@@ -129,7 +129,7 @@ def _to_download(name: str, service: Service) -> str:
     if short := bare if bare in (*CATALOG, *ENCODERS) else short_name_for(name):
         return short
     if (place := HubId.parse(name)) and not place.subfolder:
-        return f"https://hf.co/{place}"  # which cannot be taken for a folder
+        return f"https://hf.co/{place}"  # a URL cannot be mistaken for a folder
     raise ApiError(
         404, f"{name!r:.200} is not a short name or a Hub id. Ollama's registry is not used."
     )

@@ -46,7 +46,8 @@ class StreamOptions(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")  # as llama.cpp also takes it
+    # llama.cpp also accepts the schema here.
+    definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
 class StructuredOutputs(BaseModel):
@@ -85,7 +86,7 @@ class Body(_Sampling):
         """Returns the fields of `SamplingParams` that chats and completions spell alike."""
         self._refuse_unsupported()
         given = {field.name: getattr(self, field.name) for field in _SHARED}
-        stop = given["stop"]  # in which clients send empty strings for none
+        stop = given["stop"]  # clients send empty strings to mean no stop string
         given["stop"] = list(filter(None, stop)) if isinstance(stop, list) else stop or None
         for name, value in self._forms():
             if value is not None and given[name] is not None:
@@ -94,7 +95,7 @@ class Body(_Sampling):
         return {name: value for name, value in given.items() if value is not None}
 
     def _forms(self) -> Iterator[tuple[str, Any]]:
-        """Yields the answer's form from each field in which clients can ask for one."""
+        """Yields the structured-output constraint from each field in which clients can set one."""
         form, vllm = self.response_format, self.structured_outputs or StructuredOutputs(json=None)
         if form and form.type != "text" and form.definition is not None:
             yield "json_schema", form.definition

@@ -62,7 +62,7 @@ class _Choice:
         self.generation, self._index, self._tokenizer = generation, index, tokenizer
 
     def pieces(self, events: Sequence[Event]) -> Iterator[ChatChoice]:
-        # The role waits for the first token, as load clients time the first chunk.
+        # The role is held back until the first token, since load testers time the first chunk.
         messages = [Message(role="assistant", content="") for e in events if isinstance(e, Start)]
         messages += [self._message(event) for event in events if isinstance(event, Delta)]
         scores, reply = self._logprobs(events), reply_in(events)
@@ -126,6 +126,6 @@ class _Chat(OpenAiResponse):
 
     def choices(self) -> list[_Choice]:
         generations = self.generations(self.chat_prompt(self._messages), self.n)
-        # Zed shows both fields, and so each token twice. Other clients read one or the other.
+        # Zed shows both fields, so it would show each token twice. Other clients read only one.
         fields = _REASONING_FIELDS[:1] if self.user_agent.startswith("Zed/") else _REASONING_FIELDS
         return [_Choice(i, each, self.llm.tokenizer, fields) for i, each in enumerate(generations)]

@@ -31,7 +31,7 @@ async def completion(body: TextBody, service: Current) -> Response:
 
 
 class _Choice:
-    """One completion. `echoed` are the prompt's last tokens, which `echo` puts before it."""
+    """One completion. `echoed` holds the prompt's last tokens, which `echo` puts before it."""
 
     def __init__(
         self, index: int, generation: Generation, prompter: PromptBuilder, echoed: Sequence[int]
@@ -98,7 +98,8 @@ class _Completion(OpenAiResponse):
             adds = isinstance(given, str) and self._asked.add_special_tokens is not False
             prompt = Prompt(tokenizer.with_bos(own) if adds else own)
             for generation in self.generations(prompt, self.n, prompt_only=self._only_echo):
-                # Not a BOS that was added: clients find their tokens by counting from the start.
+                # An added BOS is not echoed, since clients find their tokens by counting from the
+                # start.
                 echoed = own[-len(generation.prompt.tokens) :] if self._asked.echo else ()
                 choices.append(_Choice(len(choices), generation, self.llm.prompter, echoed))
         return choices

@@ -37,7 +37,7 @@ def for_text(
         else:
             token, logprob, top = entry.token, max(entry.logprob, _IMPOSSIBLE), {}
             for other, score in (*entry.top.items(), (token, logprob)):
-                # Of two tokens with one name, the likelier is kept.
+                # If two tokens have the same text, the likelier is kept.
                 top.setdefault(_name(tokenizer.token_bytes(other)), max(score, _IMPOSSIBLE))
         table["tokens"].append(_name(tokenizer.token_bytes(token)))
         table["token_logprobs"].append(logprob)

@@ -133,5 +133,5 @@ class DraftStats(TypedDict):
     total_accepted_tokens: int
     acceptance_rate: float
     average_tokens_per_forward: float
-    distribution: dict[str, int]  # steps, by how many drafts they accepted
+    distribution: dict[str, int]  # the count of steps for each number of accepted draft tokens
     distribution_percent: dict[str, float]

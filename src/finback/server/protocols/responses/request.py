@@ -147,7 +147,7 @@ def as_chat(body: ResponsesBody, items: Sequence[Item]) -> Chat:
 
 
 def _messages(items: Sequence[Item]) -> list[Message]:
-    """Converts items to messages. A thought, an answer and calls in a row are one message."""
+    """Converts items to messages. A consecutive thought, answer and tool calls form one message."""
     messages: list[Message] = []
     for item in items:
         if item.kind in _HOSTED_ITEMS:

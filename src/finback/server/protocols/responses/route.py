@@ -64,7 +64,8 @@ def _conversation(body: ResponsesBody, store: ResponseStore, client: str) -> lis
     def resolved(item: Item) -> Item:
         if item.kind != "item_reference":
             return item
-        _, response, *_ = [*(item.id or "").split("_"), ""]  # an item's id holds its response's
+        # An item's id contains its response's id.
+        _, response, *_ = [*(item.id or "").split("_"), ""]
         if item.id not in (own := output(f"resp_{response}")):
             raise InputError(f"There is no item {item.id!r:.100}.", "input")
         return Item.model_validate(own[item.id])
@@ -140,7 +141,8 @@ class _Response(TranslatedResponse):
             yield self._part_event(block, "added")
 
     def grown(self, block: Block, piece: str) -> Iterator[str]:
-        if not self._is_custom(block):  # whose text is known only once its JSON is whole
+        # A custom tool's text is known only once its JSON is complete.
+        if not self._is_custom(block):
             yield self._text_event(block, "delta", delta=piece)
 
     def closed(self, block: Block) -> Iterator[str]:

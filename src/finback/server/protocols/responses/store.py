@@ -10,7 +10,7 @@ from finback.server.errors import ApiError
 
 @dataclass(frozen=True)
 class Stored:
-    # As JSON, which takes a known amount of memory.
+    # Stored as JSON text, whose size in memory is known.
     items: str  # all of the conversation, its output included
     document: str
 

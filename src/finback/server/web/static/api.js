@@ -1,4 +1,4 @@
-// The server. Addresses are relative, so the page also works under a proxy's prefix.
+// Calls the server. URLs are relative, so the page also works under a proxy's prefix.
 
 import { attempt } from "./dom.js";
 
@@ -12,7 +12,7 @@ export class ApiError extends Error {
   }
 }
 
-// The key lasts as long as the tab, or as the page where storage is switched off.
+// The API key lasts until the tab closes, or until the page unloads if storage is disabled.
 let key = attempt(() => sessionStorage.getItem(KEY)) ?? "";
 
 export const hasKey = () => key !== "";
@@ -24,7 +24,7 @@ export function setKey(value) {
 
 async function call(path, body, signal) {
   const headers = body ? { "Content-Type": "application/json" } : {};
-  // A header is bytes.
+  // Headers hold bytes, so the key is encoded as UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(path, options).catch(() => {
@@ -53,7 +53,7 @@ export async function render(text) {
   return (await call("render", { text })).json();
 }
 
-/** Yields the chunks of a chat completion. A lost connection ends them early, with no finish reason. */
+/** Yields a chat completion's chunks. A lost connection ends them with no finish reason. */
 export async function* chatChunks(request, signal) {
   const body = { ...request, stream: true, stream_options: { include_usage: true } };
   const response = await call("v1/chat/completions", body, signal);

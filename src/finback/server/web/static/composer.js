@@ -1,4 +1,4 @@
-// Where the user types, attaches, sends and stops. Each chat has its own unsent text.
+// The message box, with its attach, send and stop buttons. Each chat has its own unsent text.
 
 import { $, fromTemplate } from "./dom.js";
 import { pickOnClick, readText } from "./files.js";
@@ -7,7 +7,7 @@ import { notify, withdraw } from "./notices.js";
 const box = $("#prompt");
 const touch = matchMedia("(pointer: coarse)");
 
-/** A phone has no Shift+Enter, and an input method uses Enter to pick a word. */
+/** Submits on Enter, except on a phone (no Shift+Enter) or while an IME is picking a word. */
 export function submitOnEnter(area) {
   area.onkeydown = (event) => {
     const composing = event.isComposing || event.keyCode === 229;
@@ -63,7 +63,7 @@ export class Composer {
     if (focused?.hidden) this.focus();
   }
 
-  /** Not on a phone, whose keyboard would cover the reply. */
+  /** Focuses the box, except on a phone, whose keyboard would cover the reply. */
   focus() {
     if (!touch.matches) box.focus();
   }

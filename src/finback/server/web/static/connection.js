@@ -1,4 +1,4 @@
-// Finds the models: waits while the server is away or loading, and asks for the key.
+// Lists the models, waits while the server is down or loading, and asks for the API key.
 
 import { hasKey, listModels, render, setKey } from "./api.js";
 import { $ } from "./dom.js";
@@ -10,19 +10,19 @@ const dialog = $("#unlock");
 let timer;
 let connected = null;
 
-/** Sends "change" when it has asked the server, and "restored" when that answers again. */
+/** Fires "change" after each check of the server, and "restored" when the server is back. */
 export const connection = Object.assign(new EventTarget(), { models: [], trouble: "Connecting…" });
 
-/** The model of that name, or else the server's first. */
+/** Returns the model of that name, or the server's first model if there is none. */
 export const findModel = (name) => connection.models.find(({ id }) => id === name) ?? connection.models[0];
 
-/** The models are asked for each time, as a restart may have changed them. */
+/** Connects and lists the models again, since a restart may have changed them. */
 export async function connect(signal) {
   try {
     connection.models = await listModels(signal);
     if (!connection.models.length) throw new Error("No model is here. Run: finback models pull r1-1.5b");
     connection.trouble = null;
-    // The server starts its renderer on first use; better now than in mid-reply.
+    // The server starts its renderer on first use, so start it now rather than in mid-reply.
     if (!connected) render("").catch(() => {});
     const restored = connected === false;
     connected = true;

@@ -1,4 +1,4 @@
-// What every part of the page needs.
+// DOM helpers that the whole page shares.
 
 export const $ = (selector, root = document) => root.querySelector(selector);
 
@@ -10,7 +10,7 @@ export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ?
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** Reaching a store throws where the browser forbids it, and writing where it is full. */
+/** Returns `otherwise` if `action` throws, as storage does when it is forbidden or full. */
 export function attempt(action, otherwise) {
   try {
     return action();
@@ -39,7 +39,7 @@ async function copy(text) {
     await navigator.clipboard.writeText(text);
     return true;
   } catch {
-    // Over plain HTTP, from another machine, only the older way exists.
+    // Over plain HTTP from another machine, only the legacy clipboard API exists.
     const fill = (event) => {
       event.clipboardData.setData("text/plain", text);
       event.preventDefault();

@@ -1,11 +1,11 @@
-// Text files that the user picks or drops, and the one that the page hands back.
+// Reads the text files that the user picks or drops, and offers a file for download.
 
 const LARGEST = { attachment: 1 << 20, download: 64 << 20 }; // bytes
 
-/** Throws an error that names the file. */
+/** Reads a file as text. Its errors name the file. */
 export async function readText(file, kind) {
   if (file.size > LARGEST[kind]) throw new Error(`${file.name} is over ${LARGEST[kind] >> 20} MiB.`);
-  const reader = new FileReader(); // which, unlike file.text(), knows UTF-16 by its mark
+  const reader = new FileReader(); // unlike file.text(), this detects UTF-16 by its BOM
   await new Promise((resolve) => {
     reader.onloadend = resolve;
     reader.readAsText(file, "utf-8");

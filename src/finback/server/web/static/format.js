@@ -14,7 +14,7 @@ export const DEFAULT_SETTINGS = {
   theme: "system",
 };
 
-/** Its turns are a tree, in the order in which they were asked. tree.js walks it. */
+/** Returns a new chat. Its turns form a tree, stored in the order asked. tree.js walks it. */
 export const newChat = () => ({
   version: VERSIONS.chat,
   updated: Date.now(),
@@ -39,7 +39,7 @@ export const newTurn = ({ text, files }, follows) => ({
 export const newReply = () => ({
   reasoning: "",
   content: "",
-  // "stop" or "length" from the server, "stopped" by the user, "too_long", "error", or still this.
+  // "stop" or "length" from the server, "stopped" by the user, "too_long", "error" or "unfinished".
   finish: "unfinished",
   error: null,
   thinking_seconds: null,
@@ -47,7 +47,7 @@ export const newReply = () => ({
   tokens: null,
   tokens_per_second: null,
   model: null,
-  left_out: 0, // of the turns before it, for want of room
+  left_out: 0, // earlier turns that were dropped to fit the context
   context_used: null,
 });
 
@@ -71,7 +71,7 @@ const isTurn = (turn, index, turns) =>
   (turn.follows === null ||
     (turn.follows[0] < index && turn.follows[1] in turns[turn.follows[0]].replies));
 
-// These may also throw at what is not valid.
+// These checks may also throw on invalid data.
 const CHECKS = {
   chat: (chat) =>
     Number.isFinite(new Date(chat.updated).getTime()) &&
@@ -86,7 +86,7 @@ const CHECKS = {
   draft: ({ text, files }) => isText(text) && areFiles(files),
 };
 
-/** Version 1 was a list, in which each turn went on from the reply shown before it. */
+/** Converts version 1, a list in which each turn followed the reply shown before it. */
 const chatFromVersion1 = ({ updated, turns }) => ({
   ...newChat(),
   updated,
@@ -96,7 +96,7 @@ const chatFromVersion1 = ({ updated, turns }) => ({
   })),
 });
 
-/** Gives `{value}` of that kind, or `{fault}` with "newer" or "damaged". */
+/** Returns `{value}` of that kind, or `{fault}` with "newer" or "damaged". */
 export function parse(text, kind) {
   try {
     let value = JSON.parse(text);

@@ -1,13 +1,13 @@
-// Asks for a reply and writes it down as it comes.
+// Requests a reply and records it as it streams.
 
 import { answerNow, chatChunks } from "./api.js";
 
 const underWay = new WeakMap(); // each reply's id on the server
 
-/** Closes a reply's thought. If that has just ended by itself, there is nothing to say. */
+/** Closes a reply's thought. Errors are ignored, since the thought may have just ended. */
 export const hurry = (reply) => answerNow(underWay.get(reply)).catch(() => {});
 
-/** Fills `reply`, calling `onChange` as it grows. Times run from the first token. */
+/** Fills `reply`, calling `onChange` as it grows. Times are measured from the first token. */
 export async function generate(reply, request, signal, onChange) {
   let first = null;
   let seconds = 0;
@@ -25,9 +25,9 @@ export async function generate(reply, request, signal, onChange) {
     if (thinking_ended) reply.thinking_ended = thinking_ended;
     if (usage) {
       reply.tokens = usage.completion_tokens;
-      const thought = usage.completion_tokens_details?.reasoning_tokens ?? 0; // is not sent again
+      const thought = usage.completion_tokens_details?.reasoning_tokens ?? 0; // never resent
       reply.context_used = (usage.prompt_tokens ?? 0) + reply.tokens - thought;
-      // Over less time than this, the figure would be the network's and not the model's.
+      // Over a shorter time, the rate would measure the network rather than the model.
       if (seconds >= 0.1) reply.tokens_per_second = (reply.tokens - 1) / seconds;
     }
     onChange();

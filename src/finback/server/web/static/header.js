@@ -1,4 +1,4 @@
-// Above the conversation: the model, a picker if there are several, and how full its context is.
+// The header above the conversation: the model, a model picker, and how full the context is.
 
 import { connection } from "./connection.js";
 import { $, figure } from "./dom.js";

@@ -33,8 +33,8 @@ const transcript = new Transcript({
   onChoose: (turn, index) => alter(() => (turn.shown = index)),
   onVersion: (turn) => alter(() => tree.choose(open.data.turns, turn)),
 });
-const deleted = []; // that Undo can bring back, each with its unsent text
-const awaitingKey = new Set(); // chats whose last reply was refused for want of one
+const deleted = []; // chats that Undo can restore, each with its unsent text
+const awaitingKey = new Set(); // chats whose last reply was refused for lack of an API key
 let open = new Chat();
 let lastReply = null; // of the branch that is shown
 let frame = null;
@@ -113,7 +113,7 @@ function send(message, edited) {
   answer(open, tree.ask(open.data.turns, message, edited));
 }
 
-/** Adds a reply to a turn. It goes on being written if the user opens another chat. */
+/** Adds a reply to a turn. The reply keeps streaming if the user opens another chat. */
 async function answer(chat, turn) {
   const reply = tree.addReply(chat.data.turns, turn);
   chat.data.updated = Date.now();

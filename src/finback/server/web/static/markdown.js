@@ -1,4 +1,4 @@
-// Shows a growing text as the server renders it, for work in proportion to its length.
+// Shows a growing text as the server renders it, in time linear in its length.
 //
 //   0 ......... #settled ......... #rendered ......... #text.length
 //     never sent again    the tail           shown plain, at once
@@ -6,13 +6,13 @@
 import { render } from "./api.js";
 import { $, copyOnClick, fromTemplate, sleep } from "./dom.js";
 
-const WINDOW = 32_000; // characters a request, within the server's limit
+const WINDOW = 32_000; // characters per request, within the server's limit
 const PAUSE_MS = 150;
 const PAUSE_AFTER_FAILURE_MS = 3000;
 const SHORT_TAIL = 1000;
 const HOLDS_TEXT = "p, ul, ol, li, li > div, blockquote, figure, pre, pre > code";
 
-// The page's policy lets only this make HTML of a string, and only /render's output comes here.
+// The page's CSP lets only this policy turn a string into HTML. Only /render's output comes here.
 const rules = { createHTML: (html) => html };
 const policy = globalThis.trustedTypes?.createPolicy("rendered", rules) ?? rules;
 
@@ -31,7 +31,7 @@ export class MarkdownView {
     root.replaceChildren(this.#plain);
   }
 
-  /** `text` starts with the text of the last call. `whole` says that no more will come. */
+  /** Shows `text`, which must extend the last call's text. `whole` means that it is complete. */
   update(text, whole) {
     if (text.length > this.#text.length) this.#plain.append(text.slice(this.#text.length));
     this.#text = text;
@@ -78,7 +78,7 @@ export class MarkdownView {
       this.#tail = [];
     }
 
-    // Rendering drops white space at the end, which the next words need before them.
+    // Rendering drops trailing white space, which must still separate the next words.
     const rest = this.#text.slice(start + piece.trimEnd().length);
     this.#plain.textContent = this.#whole && !rest.trim() ? "" : rest;
     let last = this.#root;
@@ -88,8 +88,8 @@ export class MarkdownView {
 }
 
 /**
- * Makes `old`, the last children of `parent`, like `fresh`, and returns them. Nodes stay where they
- * can, so that a click, a selection or a scrolled block outlasts the next words.
+ * Patches `old`, the last children of `parent`, to match `fresh`, and returns the resulting nodes.
+ * Nodes are reused where possible, so that a click, a selection or a scroll survives the update.
  */
 function patch(parent, old, fresh) {
   for (const node of old.slice(fresh.length)) node.remove();

@@ -1,10 +1,10 @@
-// What the model gets: the turns that are shown, but for those that the page marks as left out.
+// Builds the request from the turns that are shown, except those marked as left out.
 
 import { turnsToDrop } from "./api.js";
 import { SAMPLING } from "./format.js";
 import { shownReply } from "./tree.js";
 
-/** Returns the request that answers the last turn, and how many of the first turns had no room. */
+/** Returns the request that answers the last turn, and how many early turns did not fit. */
 export async function fittedRequest(turns, settings, model, signal) {
   const whole = chatRequest(turns, settings, model);
   const bytes = new Blob([JSON.stringify(whole.messages)]).size; // no token is shorter than a byte
@@ -14,7 +14,7 @@ export async function fittedRequest(turns, settings, model, signal) {
   return [chatRequest(turns.slice(first), settings, model), first];
 }
 
-/** Earlier thoughts stay out, as R1 expects. */
+/** Builds a chat request without earlier thoughts, as R1 expects. */
 function chatRequest(turns, settings, model) {
   const messages = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
   for (const turn of turns) {

@@ -11,7 +11,7 @@ const form = $("form", dialog);
 const fields = [...form.querySelectorAll("input, textarea, select")];
 let opened;
 
-/** A number field is text, since a browser's own would drop the k of "2k" without a word. */
+/** Parses a field. Numbers use text inputs, since type=number silently drops the k of "2k". */
 function valueOf({ inputMode, value }) {
   const text = value.trim().toLowerCase();
   if (!inputMode) return value;
@@ -28,7 +28,7 @@ function check(field) {
   field.setCustomValidity(isValid ? "" : `Write a ${kind} from ${min} to ${max}, or nothing.`);
 }
 
-/** The Think switch is off for a model that cannot. */
+/** Disables the Think switch for a model that cannot think. */
 export function allowThinking(allowed) {
   $("#think").disabled = !allowed;
   $("#think").title = allowed ? "Think before answering" : "This model does not think";
@@ -58,7 +58,7 @@ $("#open-settings").onclick = () => {
 form.oninput = ({ target }) => check(target);
 form.onreset = () => fields.forEach((field) => field.setCustomValidity(""));
 form.onsubmit = () => {
-  // Only what was edited, so that another tab's changes stay.
+  // Save only the edited fields, so that another tab's changes are kept.
   const edited = fields.filter((field) => valueOf(field) !== opened[field.name]);
   changeSettings(Object.fromEntries(edited.map((field) => [field.name, valueOf(field)])));
 };

@@ -10,14 +10,14 @@ const sidebar = $("#sidebar");
 const isDrawerOpen = () => sidebar.matches(":popover-open");
 const closeDrawer = () => isDrawerOpen() && sidebar.hidePopover();
 
-// A popover that closes by itself lets that tap through to the page.
+// A tap that dismisses the popover would otherwise also reach the page behind it.
 sidebar.onbeforetoggle = ({ newState }) => ($("main").inert = newState === "open");
 sidebar.ontoggle = ({ newState }) => newState === "open" && $("#new-chat").focus();
 sidebar.addEventListener("click", ({ target }) => target.closest("a, button") && closeDrawer(), true);
 $("#scrim").onclick = closeDrawer;
 document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || !isDrawerOpen()) return;
-  event.stopPropagation(); // or it would stop the reply
+  event.stopPropagation(); // otherwise the key would also stop the reply
   closeDrawer();
 });
 matchMedia("(width > 48rem)").onchange = closeDrawer;
@@ -76,7 +76,7 @@ function askForName(title, onName) {
   form.elements.title.select();
 }
 
-/** In its title, or in a question, a file's name or an answer of any branch. */
+/** Searches a chat's title, and the questions, file names and answers of every branch. */
 function says({ title, data }, words) {
   const said = ({ prompt, files, replies }) => [
     prompt,

@@ -38,12 +38,12 @@ export class Chat {
     return [...text.slice(0, 160)].slice(0, 80).join("");
   }
 
-  /** Whether another tab has deleted it. */
+  /** Whether another tab has deleted this chat. */
   get gone() {
     return this.stored !== null && read(CHAT + this.id) === null;
   }
 
-  /** Whether this tab holds something that the store lacks. */
+  /** Whether this tab has changes to this chat that are not stored. */
   get ahead() {
     return this.unsaved || this.running !== null;
   }
@@ -51,7 +51,7 @@ export class Chat {
 
 export class Chats {
   #byId = new Map();
-  /** How many stored chats are damaged or newer. */
+  /** How many stored chats are damaged or from a newer version. */
   unreadable = 0;
 
   get(id) {
@@ -62,7 +62,7 @@ export class Chats {
     return [...this.#byId.values()].sort((a, b) => b.data.updated - a.data.updated);
   }
 
-  /** Takes in what other tabs wrote. */
+  /** Loads what other tabs have written. */
   load() {
     const found = new Map();
     this.unreadable = 0;
@@ -87,7 +87,9 @@ export class Chats {
     this.#byId = found;
   }
 
-  /** If another tab changed the chat meanwhile, both stay: this one takes a new id. */
+  /**
+   * Saves a chat. If another tab changed it meanwhile, both are kept and this one gets a new id.
+   */
   save(chat) {
     if (chat.gone) {
       this.load();
@@ -107,15 +109,15 @@ export class Chats {
     return { forked };
   }
 
-  /** Saving it afterwards brings it back. */
+  /** Deletes a chat. Saving it afterwards restores it. */
   remove(chat) {
-    this.load(); // so that what comes back has what another tab last wrote
+    this.load(); // so that a restored chat has another tab's latest changes
     this.#byId.delete(chat.id);
     if (parse(read(CHAT + chat.id), "chat").value) erase(CHAT + chat.id);
     chat.stored = null;
   }
 
-  /** Adds the chats of a download that are not here yet, and its settings if there are none. */
+  /** Imports a download's chats that this browser lacks, and its settings if there are none. */
   restore(download) {
     const here = new Set(this.all.map((chat) => JSON.stringify(chat.data)));
     const counts = { added: 0, known: 0, unreadable: 0 };
@@ -133,7 +135,7 @@ export class Chats {
     return counts;
   }
 
-  /** Everything as JSON, by key: also what did not fit, and as text what is not JSON. */
+  /** Returns all data as JSON by key, including unsaved data. Invalid JSON is kept as text. */
   dump() {
     const entries = keys().map((key) => [key, attempt(() => JSON.parse(read(key)), read(key))]);
     for (const chat of this.all) if (chat.ahead) entries.push([UNSAVED + chat.id, chat.data]);
@@ -141,7 +143,7 @@ export class Chats {
   }
 }
 
-/** What is typed and attached but not yet sent, by the id of its chat. */
+/** The unsent text and attachments of each chat, by its id. */
 export class Drafts {
   #unsaved = new Map();
 
@@ -163,14 +165,14 @@ export class Drafts {
 }
 
 export class Settings {
-  /** Changes that the store did not take. */
+  /** Changes that could not be stored. */
   #unsaved = {};
 
   get values() {
     return { ...DEFAULT_SETTINGS, ...parse(read(SETTINGS), "settings").value, ...this.#unsaved };
   }
 
-  /** Returns whether the change will outlast this page. */
+  /** Applies changes, and returns whether they were stored. */
   change(changes) {
     Object.assign(this.#unsaved, changes);
     const old = read(SETTINGS);

@@ -18,11 +18,11 @@ export class Transcript {
     this.#actions = actions;
     this.#scroller.onscroll = () => this.#scrolled();
     $("#to-end").onclick = () => this.follow();
-    // Opening a thought is a wish to read it from its start.
+    // A reader who opens a thought wants to read it from the start, so stop following.
     $("#turns").addEventListener("click", ({ target }) => {
       if (target.closest("details:not([open]) > summary")) this.#following = false;
     });
-    // A button that scrolled on under the pointer would miss its click.
+    // A button that scrolled away under the pointer would miss its click.
     $("#turns").onpointerover = ({ target }) => (this.#held = !!target.closest("figcaption button"));
     $("#turns").onpointerout = () => (this.#held = false);
     const observer = new ResizeObserver(() =>
@@ -55,7 +55,7 @@ export class Transcript {
     this.#views.at(-1).showReply(true, this.#following);
   }
 
-  /** For replies that could not be rendered while the server was away. */
+  /** Retries the replies that could not be rendered while the server was down. */
   rerender() {
     for (const view of this.#views) view.forgetReply();
   }

@@ -8,10 +8,10 @@ const turnsAt = (turns, place) => turns.filter(({ follows }) => `${follows}` ===
 
 export const shownReply = (turn) => turn.replies[turn.shown];
 
-/** The ways in which a question was put. */
+/** Returns the versions of a question. */
 export const versions = (turns, turn) => turnsAt(turns, turn.follows);
 
-/** The turns that are shown, in order. */
+/** Returns the turns that are shown, in order. */
 export function branch(turns) {
   const shown = [];
   for (let next; (next = turnsAt(turns, placeAfter(turns, shown.at(-1)))).length; ) {
@@ -27,7 +27,7 @@ export function choose(turns, turn) {
 /** Adds a question at the end, or as another version of `edited`. */
 export function ask(turns, message, edited) {
   const last = branch(turns).at(-1);
-  // After a retry that gave nothing, the chat goes on from the reply before it.
+  // After a retry that gave nothing, the chat continues from the previous reply.
   if (!edited && last?.replies.length > 1) dropEmptyReply(turns, last);
   const turn = newTurn(message, edited ? edited.follows : placeAfter(turns, last));
   turns.push(turn);

@@ -20,7 +20,7 @@ const CUTS = {
   max_tokens: "until the answer needed the remaining tokens",
 };
 
-/** Why a reply ended, if not in the ordinary way. */
+/** Describes why a reply ended, unless it ended normally. */
 export const outcome = ({ error, finish, content }) =>
   error ?? OUTCOMES[finish] ?? (content.trim() ? "" : "The model ended without an answer.");
 
@@ -46,7 +46,7 @@ export class TurnView {
     copyOnClick(this.#part(".copy"), () => this.#reply.content);
   }
 
-  /** No branch can be changed while it is `locked`, as a reply is being written on it. */
+  /** Shows the question. Its branch cannot change while `locked`, as a reply is streaming on it. */
   showQuestion(versions, { number, last, leftOut, locked }) {
     const { turn } = this;
     const { onVersion, onChoose } = this.#actions;
@@ -64,7 +64,8 @@ export class TurnView {
     if (reply !== this.#reply) this.#start(reply);
 
     const panel = this.#part(".thinking");
-    // Open until there is an answer, unless the reader has chosen or may be reading.
+    // The thought stays open until there is an answer, unless the reader toggled it or may be
+    // reading.
     const mayBeRead = () => !following || panel.matches(":hover") || holdsSelection(panel);
     if (this.#thinking && reply.content && mayBeRead()) this.#panelChosen = true;
     this.#thinking = running && !reply.content;
@@ -122,7 +123,7 @@ export class TurnView {
   #start(reply) {
     this.#reply = reply;
     this.#panelChosen = this.#thinking = false;
-    // New elements, which a render still under way for the old reply cannot reach.
+    // Use new elements, so that a pending render of the old reply cannot write to them.
     [this.#thought, this.#answer] = [".thought", ".answer"].map((selector) => {
       const fresh = this.#part(selector).cloneNode(false);
       this.#part(selector).replaceWith(fresh);
@@ -130,7 +131,7 @@ export class TurnView {
     });
   }
 
-  /** A thought that nobody opens is never rendered. */
+  /** Renders lazily, so a thought that nobody opens is never rendered. */
   #showThought() {
     if (this.#part(".thinking").open) this.#thought.update(this.#reply.reasoning, !this.#thinking);
   }
