@@ -64,7 +64,7 @@ def main() -> int:
 
     start, report, failed = time.perf_counter(), {}, False
     with tempfile.TemporaryDirectory() as home:
-        os.environ["FINBACK_HOME"] = home
+        os.environ |= {"FINBACK_HOME": home, "FINBACK_PRESETS": os.devnull}
         if arguments.only != "benchmark":
             report["tests"] = run_tests(["-m", "not slow"] if arguments.cpu else ["--gpu"], shards)
             failed = not report["tests"]["passed"]

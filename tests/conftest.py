@@ -64,6 +64,7 @@ def instruction_sets():
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
     os.environ["FINBACK_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ["FINBACK_PRESETS"] = os.devnull
 
 
 @pytest.fixture(scope="session", autouse=True)

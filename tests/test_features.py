@@ -45,7 +45,7 @@ def tables():
         yield [dict(zip(head, row, strict=True)) for row in rows]
 
 
-GRID, _, _pairs, _refusals = tables()
+_, GRID, _, _pairs, _refusals = tables()
 PAIRS = {
     (row["This"], other): row["Refusal"]
     for row in _pairs

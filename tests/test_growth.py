@@ -22,7 +22,7 @@ from support.rig import service_of
 
 from finback import LLM, SamplingParams, build
 from finback.chat.messages import Message
-from finback.cli.conversation import Conversation
+from finback.chat.truncation import turns_to_drop
 from finback.server.app import create_app
 
 SHORT = SamplingParams(max_tokens=3)
@@ -157,7 +157,7 @@ def test_a_long_chat_is_cut_to_the_context_in_a_few_tries():
         lengths.append(len(messages))
         return len(messages)
 
-    assert Conversation(None, turns(1000)).fit(length, 21) == 990
+    assert turns_to_drop(turns(1000), length, 22, max_tokens=1) == 990
     assert sum(lengths) < 5 * 2001
 
 

@@ -200,10 +200,14 @@ def test_the_answer_is_held_to_its_form_against_the_models_will(script, settings
         ({"votes": 2, "temperature": 0}, "temperature above 0"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": [{"name": "f"}], "tool_choice": "g"}, "one of auto, none, required, f"),
-        ({"tools": [{"name": "f"}, {"name": "f"}]}, "name of its own"),
+        ({"tools": [{"name": "f"}, {"name": "f", "strict": True}]}, "name of its own"),
         ({"tools": [{"type": "web_search"}]}, "not a function"),
         (
-            {"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": 3}}}}]},
+            {
+                "tools": [
+                    {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": 3}}}}
+                ]
+            },
             "The tool f is not valid",
         ),
     ],

@@ -86,7 +86,7 @@ def test_the_context_is_what_the_ranks_find_room_for(tiny_model):
     with LLM(tiny_model("qwen2"), data_parallel_size=2, threads=1, lazy=True) as llm:
         room = 96 * llm.plan.size.kv_per_token
         options = replace(llm.plan.options, kv_cache_memory=room, ray_address="stand-in")
-        llm.plan = replace(llm.plan, options=options)
+        llm.planned = replace(llm.planned, plan=replace(llm.plan, options=options))
         with patch("finback.cluster.on_ray.RayCluster", lambda *_, **__: ThisMachine()):
             [reply] = llm.generate([TOKENS], SamplingParams(ignore_eos=True))
         assert llm.context == reply.usage.total_tokens == 96

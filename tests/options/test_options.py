@@ -1,3 +1,7 @@
+import copy
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 
@@ -37,3 +41,11 @@ def test_none_means_the_default():
 
 def test_numpy_numbers_are_numbers():
     assert SamplingParams(max_tokens=np.int64(3), top_p=np.float32(0.5)).max_tokens == 3
+
+
+def test_a_copy_keeps_what_the_user_chose():
+    params = SamplingParams(think="show", seed=1)
+    for copied in (pickle.loads(pickle.dumps(params)), copy.deepcopy(params), params.updated()):
+        assert copied == params and copied.chosen() == {"think": "show", "seed": 1}
+    assert SamplingParams(**vars(params)) == params
+    assert dataclasses.replace(SamplingParams(), seed=1).chosen() == {"seed": 1}

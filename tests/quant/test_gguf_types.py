@@ -64,7 +64,7 @@ def test_the_kernels_read_the_same_weights_in_about_the_same_bytes(kind, isa):
         None,
     )
     ends = np.array([0, COLUMNS], np.int32)
-    plan.run(every, every, ends, every, ends, every)
+    plan.run(every, every, ends, [every], ends, every)
     peaks = abs(exact).reshape(ROWS, -1, block).max(2).repeat(block, 1)
     assert (abs(out.rows.T - exact) <= 4e-6 * peaks).all()
 

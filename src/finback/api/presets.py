@@ -40,11 +40,11 @@ class Preset:
 
 
 def presets_file() -> Path:
+    if chosen := os.environ.get("FINBACK_PRESETS"):
+        return Path(chosen).expanduser()
     import platformdirs  # imported late, since the GPU check runs without it
 
-    chosen = os.environ.get("FINBACK_PRESETS")
-    usual = platformdirs.user_config_path("finback", False) / "presets.toml"
-    return Path(chosen).expanduser() if chosen else usual
+    return platformdirs.user_config_path("finback", False) / "presets.toml"
 
 
 def preset_names() -> list[str]:

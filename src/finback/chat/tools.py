@@ -88,7 +88,7 @@ class Tools:
                 continue
             strict = function.get("strict") is True
             try:
-                whole = schema and {"type": "object", **schema}
+                whole = schema and (schema if "$ref" in schema else {"type": "object", **schema})
                 found[name] = whole and enforceable(whole, f"The tool {name}", strict=strict)
             except InputError:
                 if strict:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import cache
+from functools import cache, partial
 from numbers import Number
 from typing import Any, Self, get_type_hints
 
@@ -20,16 +20,27 @@ def option(
     return field(default=default, metadata=metadata)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """A group of options, checked when it is made. None stands for a field's default."""
+class _RemembersKeywords:
+    """Keeps the names of the keywords that an object was made with, out of sight of `vars`."""
 
-    def __new__(cls, **passed: Any) -> Self:
+    __slots__ = ("_passed",)
+    _passed: tuple[str, ...]
+
+    def __new__(cls, **keywords: Any) -> Self:
         self = super().__new__(cls)
+        passed = tuple(name for name, value in keywords.items() if value is not None)
         # dataclasses.replace passes every field, which says nothing about the user's choices.
-        is_copy = len(passed) == len(fields(cls))
-        vars(self)["_passed"] = () if is_copy else [k for k, v in passed.items() if v is not None]
+        is_copy = len(keywords) == len(fields(cls))  # type: ignore[arg-type]
+        object.__setattr__(self, "_passed", () if is_copy else passed)
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(self.__new__, **dict.fromkeys(self._passed, True)), (type(self),), vars(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(_RemembersKeywords):
+    """A group of options, checked when it is made. None stands for a field's default."""
 
     def __post_init__(self) -> None:
         given = {}
@@ -51,7 +62,7 @@ class Options:
 
     def chosen(self) -> dict[str, Any]:
         """Returns the fields that the user set, even to their defaults. These override a preset."""
-        return {name: getattr(self, name) for name in vars(self)["_passed"]} | self.given()
+        return {name: getattr(self, name) for name in self._passed} | self.given()
 
     def updated(self, **changes: Any) -> Self:
         """Returns a copy with `changes`, which count as chosen. None unsets a field."""

@@ -48,7 +48,7 @@ def visit(browser, server):
         context = browser.new_context(**options)
         context.add_init_script(RECORD)
         contexts.append(context)
-        own = re.compile(rf"{at.url}/(static/.*|docs|render|tokenize|v1/.*)?$")
+        own = re.compile(rf"{at.url}/(static/.*|docs|render|fit|v1/.*)?$")
         context.on("request", lambda request: own.match(request.url) or faults.append(request.url))
         context.on("weberror", lambda event: faults.append(event.error))
         context.on("dialog", lambda dialog: (faults.append(dialog.type), dialog.dismiss()))
