@@ -23,6 +23,7 @@ from support.rig import service_of
 from finback import LLM, SamplingParams, build
 from finback.chat.messages import Message
 from finback.chat.truncation import turns_to_drop
+from finback.cli.conversation import Conversation
 from finback.server.app import create_app
 
 SHORT = SamplingParams(max_tokens=3)

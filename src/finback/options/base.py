@@ -35,7 +35,11 @@ class _RemembersKeywords:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(self.__new__, **dict.fromkeys(self._passed, True)), (type(self),), vars(self)
+        return (
+            partial(self.__new__, type(self), **dict.fromkeys(self._passed, True)),
+            (),
+            vars(self),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
