@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from finback.chat.messages import CallDelta
 from finback.chat.prompt import Prompt
 from finback.engine.request import FinishReason, Hypothesis, Request, Update, ignore
 from finback.generation.calls import joined
@@ -37,6 +38,22 @@ class Generation(ABC):
         """The token counts so far."""
 
 
+class _Content:
+    """A reply so far, as strings: an object for each token would slow the garbage collector."""
+
+    def __init__(self) -> None:
+        self.reasoning, self.text, self.calls = list[str](), list[str](), list[CallDelta]()
+
+    def add(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if delta.call:
+                self.calls.append(delta.call)
+            elif delta.reasoning:
+                self.reasoning.append(delta.reasoning)
+            else:
+                self.text.append(delta.text)
+
+
 class SingleGeneration(Generation):
     def __init__(
         self,
@@ -52,7 +69,7 @@ class SingleGeneration(Generation):
         self._request, self._new_parser, self._parser = request, new_parser, new_parser()
         self._guide = request.guide = new_guide(self._parser)
         self._logprobs: list[Logprobs] = []
-        self._deltas: list[Delta] = []
+        self._content = _Content()
         self._sent_logprobs = 0
         self._first: float | None = None  # the times of the first token and of the last
         self._last: float | None = None
@@ -106,7 +123,7 @@ class SingleGeneration(Generation):
         else:
             self._parser.flush()
         self._add_content(events, last=True)
-        reply = self._reply(tokens, self._parser, self._deltas, update.finish_reason, update.time)
+        reply = self._reply(tokens, self._parser, self._content, update.finish_reason, update.time)
         others = [self._alternative(beam, update.time) for beam in update.hypotheses[1:]]
         self.reply = replace(reply, alternatives=others or None)
         return [
@@ -121,7 +138,7 @@ class SingleGeneration(Generation):
     def _add_content(self, events: list[Event], *, last: bool) -> list[Event]:
         """Adds the deltas and logprobs that have become certain to `events`, and returns those."""
         parser, hides = self._parser, self.params.think == "hide"
-        self._deltas += (deltas := parser.take())
+        self._content.add(deltas := parser.take())
         events += [delta for delta in deltas if not delta.reasoning] if hides else deltas
         if self._logprobs and (last or not (hides and parser.undecided)):
             hidden = parser.reasoning_tokens if hides else 0
@@ -131,7 +148,8 @@ class SingleGeneration(Generation):
 
     def _alternative(self, beam: Hypothesis, now: float) -> Reply:
         self._parse(beam.tokens, parser := self._new_parser())
-        return self._reply(beam.tokens, parser, parser.take(), beam.finish_reason, now)
+        (content := _Content()).add(parser.take())
+        return self._reply(beam.tokens, parser, content, beam.finish_reason, now)
 
     def _parse(self, tokens: Sequence[int], parser: ReplyParser) -> None:
         for token in tokens:
@@ -143,18 +161,18 @@ class SingleGeneration(Generation):
         self,
         tokens: Sequence[int],
         parser: ReplyParser,
-        deltas: list[Delta],
+        content: _Content,
         reason: FinishReason,
         now: float,
     ) -> Reply:
         request, guide = self._request, self._guide
         reason = "length" if guide and guide.looped else "stop" if parser.stop else reason
-        calls = joined(delta.call for delta in deltas if delta.call)
+        calls = joined(content.calls)
         arrival, decoding = request.arrival or now, (self._last or 0) - (self._first or 0)
         has_thought = parser.reasoning_tokens and not parser.thinking
         return Reply(
-            reasoning="" if self.params.think == "hide" else "".join(d.reasoning for d in deltas),
-            text="".join(delta.text for delta in deltas),
+            reasoning="" if self.params.think == "hide" else "".join(content.reasoning),
+            text="".join(content.text),
             finish_reason="tool_calls"
             if calls and reason == "stop" and not parser.stop
             else reason,

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from finback.engine.request import Request, Update
 from finback.errors import FinbackError
-from finback.generation.events import End, Event, Failed
+from finback.generation.events import End, Event, Failed, Token
 from finback.runners.base import SamplerOutput
 
 T = TypeVar("T")
@@ -34,7 +34,9 @@ class EventInbox:
         self._events, self._wakes, self._until_end = deque[Event](), Inbox[None](), False
 
     def put(self, events: Sequence[Event]) -> None:
-        self._events.extend(events)
+        for event in events:
+            if type(event) is not Token:  # only the server's metrics read those
+                self._events.append(event)
         if not self._until_end or isinstance(events[-1], _LAST):
             self._wakes.put(None)
 
