@@ -5,6 +5,7 @@ reply would be.
 """
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,8 +19,8 @@ CANDIDATES, FEATURES, HIDDEN = _core.NGRAM_NETWORK_SHAPE
 _BATCH, _EPOCHS = 128, 6
 
 
-def examples(model: str) -> tuple[torch.Tensor, ...]:
-    """Returns each corpus token's draft candidates, their features, and which was right, if any."""
+def examples(model: str) -> tuple[np.ndarray, ...]:
+    """Returns each corpus token's draft candidates, their features, and the token itself."""
     tokenizer = (llm := LLM(model, lazy=True)).tokenizer
     kind, untrained = (
         kinds(tokenizer, llm.config.vocab_size),
@@ -40,32 +41,34 @@ def examples(model: str) -> tuple[torch.Tensor, ...]:
             proposer.describe([others], candidates[row], features[row])
             proposer.text.extend(tokens[row : row + 1], kind)
             row += 1
+    return candidates, features, tokens
+
+
+def fit_network(candidates: np.ndarray, features: np.ndarray, tokens: np.ndarray, path: Path):
+    """Fits a network to pick each token from its candidates, or none, and writes its weights."""
     hits = candidates == tokens[:, None]
-    right = np.where(hits.any(1), hits.argmax(1), CANDIDATES)
-    return tuple(map(torch.from_numpy, (candidates, features, right)))
-
-
-def fit(candidates: torch.Tensor, features: torch.Tensor, right: torch.Tensor) -> nn.Sequential:
+    right = torch.from_numpy(np.where(hits.any(1), hits.argmax(1), candidates.shape[1]))
+    absent, features = torch.from_numpy(candidates < 0), torch.from_numpy(features)
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Linear(FEATURES, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1))
+    first, second = nn.Linear(features.shape[2], HIDDEN), nn.Linear(HIDDEN, 1)
+    network = nn.Sequential(first, nn.ReLU(), second)
     optimizer, steps = torch.optim.AdamW(network.parameters()), _EPOCHS * len(right) // _BATCH
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=steps)
     for rows in torch.randint(len(right), (steps, _BATCH)):
-        scores = network(features[rows])[..., 0].masked_fill(candidates[rows] < 0, -1e9)
+        scores = network(features[rows])[..., 0].masked_fill(absent[rows], -1e9)
         optimizer.zero_grad()
         nn.functional.cross_entropy(nn.functional.pad(scores, (0, 1)), right[rows]).backward()
         optimizer.step()
         schedule.step()
-    return network
+    weights = [*first.weight.T, first.bias, *second.weight, second.bias]
+    lines = (" ".join(f"{number:.3f}" for number in row.tolist()) + "\n" for row in weights)
+    path.write_text("".join(lines), encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="smollm3-3b", help="the model whose tokens are used")
-    first, _, second = fit(*examples(parser.parse_args().tokenizer))
-    rows = [*first.weight.T, first.bias, *second.weight, second.bias]
-    lines = (" ".join(f"{number:.3f}" for number in row.tolist()) + "\n" for row in rows)
-    NETWORK.write_text("".join(lines), encoding="utf-8")
+    fit_network(*examples(parser.parse_args().tokenizer), NETWORK)
 
 
 if __name__ == "__main__":

@@ -54,13 +54,13 @@ IK_SPECULATION = [
     "--spec-type ngram-mod:n_max=3,n_min=1,ngram_size_n=4",
     "--spec-type suffix:n_max=3,n_min=1,suffix_min_match_len=3",
 ]
-FINBACK, ON_GGUF = "Finback", f"Finback on {QUANTIZATION}"
+FINBACK, NO_HEAD, ON_GGUF = "Finback", "Finback without a head", f"Finback on {QUANTIZATION}"
 _PLAIN_TOKENS = 96
 _CONTEXT = 16384
 
 
 class Work(NamedTuple):
-    """Of one reply or several, from the first token on."""
+    """The decoding of one reply or several, from the first token on."""
 
     tokens: int
     steps: int
@@ -75,9 +75,10 @@ class Work(NamedTuple):
         return self.tokens / self.seconds
 
 
-def in_finback(llm: LLM, question: str, seed: int) -> tuple[Work, list[int]]:
-    """With a salt of its own, so that it learns nothing from the replies before."""
-    reply = llm.chat(question, SamplingParams(seed=seed, cache_salt=question))
+def in_finback(llm: LLM, question: str, seed: int, limit: int | None) -> tuple[Work, list[int]]:
+    """Times a reply. Its own cache salt keeps n-grams from learning across replies."""
+    params = SamplingParams(seed=seed, cache_salt=question, max_tokens=limit, reserve_answer=False)
+    reply = llm.chat(question, params)
     tokens, timings = len(reply.token_ids) - 1, reply.timings
     seconds = timings.total_time - timings.time_to_first_token
     return Work(tokens, tokens - timings.accepted_tokens, seconds), reply.token_ids
@@ -180,7 +181,7 @@ def print_table(kinds: list[str], works: dict[str, list[Work]], guessed: list[Wo
     for title in (MATHS, OTHER):
         total = Work.total(w for kind, w in zip(kinds, guessed, strict=True) if kind == title)
         print(
-            f"\n{title}, at 7 drafts: {total.tokens / total.steps:.2f} tokens a step, "
+            f"\n{title}, at 7 drafts from n-grams: {total.tokens / total.steps:.2f} tokens a step, "
             f"each guessed in {total.seconds / total.steps * 1e3:.2f} ms"
         )
 
@@ -190,12 +191,15 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=machine.default_threads())
     parser.add_argument("--questions", type=int, choices=[2, 4, 6, 8], default=8)
     parser.add_argument("--ik", type=Path, help="the llama-server of ik_llama.cpp")
+    parser.add_argument("--max-tokens", type=int, help="cut every engine's replies here")
     arguments = parser.parse_args()
     ROOT.mkdir(parents=True, exist_ok=True)
     threads, questions = arguments.threads, QUESTIONS[: arguments.questions]
     llm = LLM(MODEL, threads=threads)
     file = converted(MODEL, resolve(MODEL).cached(None).root, QUANTIZATION)
     commands, on_gguf = peers(llm, file, threads, arguments.ik), LLM(file, threads=threads)
+    limit = arguments.max_tokens
+    others = {NO_HEAD: LLM(MODEL, threads=threads, method="ngram")} if llm.plan.head else {}
     usual = llm.requests.resolver.sampling(SamplingParams())
 
     works, guessed, bandwidths = defaultdict(list), [], []
@@ -207,16 +211,17 @@ def main() -> None:
         for seed, (_, question) in enumerate(questions):
             prompt, (work, reply) = (
                 llm.prompter.prompt(question).tokens,
-                in_finback(llm, question, seed),
+                in_finback(llm, question, seed, limit),
             )
             works[FINBACK].append(work)
-            works[ON_GGUF].append(in_finback(on_gguf, question, seed)[0])
+            for name, other in (others | {ON_GGUF: on_gguf}).items():
+                works[name].append(in_finback(other, question, seed, limit)[0])
             for name, url in urls.items():
                 peer = partial(
                     in_llama_cpp, url, temperature=usual.temperature, top_p=usual.top_p, seed=seed
                 )
                 if "--spec" in commands[name][1]:
-                    works[name].append(peer(prompt))
+                    works[name].append(peer(prompt, n_predict=limit or -1))
                 else:  # its rate depends only on the depth, so the reply's middle will do
                     works[name].append(
                         peer(

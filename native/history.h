@@ -19,6 +19,11 @@ class History {
     int32_t token, kind;
   };
 
+  // Tokens past the end of `kinds` are each a kind of their own.
+  static Entry entry_of(int32_t token, std::span<const int32_t> kinds) {
+    return {token, token < std::ssize(kinds) ? kinds[token] : token};
+  }
+
   History();
 
   void append(Entry entry);

@@ -97,7 +97,7 @@ Choice Sampler::choose(const SamplerInput& input, int row, Workspace& work) cons
   if (token < 0) return {{kNothingAllowed, 0}, {}};
   if (s.temperature >= 1e-5f && scores.highest().score < INFINITY) {
     scores.weigh(1 / s.temperature);
-    token = scores.sample(mix(mix(s.seed) + input.position), s.top_k, s.top_p, s.min_p);
+    token = scores.sample(noise_key(s.seed, input.position), s.top_k, s.top_p, s.min_p);
     if (token < 0) return {{kNotFinite, 0}, {}};
   }
   if (s.logprobs < 0) return choice;

@@ -13,7 +13,7 @@ constexpr Scored kNoToken{-1, -INFINITY};
 Scored gumbel_max(std::span<const Scored> candidates, uint64_t key) {
   Scored winner = kNoToken;
   for (const Scored& c : candidates) {
-    const float uniform = (static_cast<float>(mix(key + c.token) >> 41) + 0.5f) * 0x1p-23f;
+    const float uniform = uniform_noise(key, c.token);
     if (c.score < winner.score * (1 - uniform)) continue;  // -log(u) >= 1 - u, so it cannot win
     const float perturbed = c.score / -std::log(uniform);
     if (perturbed > winner.score) winner = {c.token, perturbed};

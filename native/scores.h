@@ -86,4 +86,10 @@ constexpr uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
+// The sampler's noise depends only on a request's seed, the position and the token.
+constexpr uint64_t noise_key(uint64_t seed, int position) { return mix(mix(seed) + position); }
+constexpr float uniform_noise(uint64_t key, int32_t token) {
+  return (static_cast<float>(mix(key + token) >> 41) + 0.5f) * 0x1p-23f;
+}
+
 }  // namespace finback

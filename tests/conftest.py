@@ -107,6 +107,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def leapfrog(tmp_path_factory):
+    """Returns a tiny model that was trained to write text which a draft head can guess."""
+    return import_module("support.heads").train_leapfrog(tmp_path_factory.mktemp("leapfrog"))
+
+
+@pytest.fixture(scope="session")
 def deepseek(tmp_path_factory):
     """Returns a shared tiny DeepSeek-V3: a variant, or a quantised form of the plain one.
 
@@ -142,6 +148,10 @@ def eager_drafts(monkeypatch):
 
     monkeypatch.setattr(CostModel, "choose", all_that_fit)
     monkeypatch.setattr(CostModel, "break_even", lambda _, rows, most: [0.0] * most)
+    if machine.has_core():
+        from finback.engine.speculation.head_tree import PassCosts
+
+        monkeypatch.setattr(PassCosts, "share", lambda *_: 0.0)
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ inline const Kernels& kernels_named(const std::string& name) {
 void bind_data(nb::module_& m);
 void bind_plan(nb::module_& m);
 void bind_sampler(nb::module_& m);
-void bind_ngram_proposer(nb::module_& m);
+void bind_drafting(nb::module_& m);
 void bind_weights(nb::module_& m);
 
 }  // namespace finback

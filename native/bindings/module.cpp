@@ -6,7 +6,7 @@ NB_MODULE(_core, m) {
   bind_data(m);
   bind_plan(m);
   bind_sampler(m);
-  bind_ngram_proposer(m);
+  bind_drafting(m);
   bind_weights(m);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import scripted, tiny
+from support import heads, scripted, tiny
 from support.server import serve
 from support.shell import finback
 from tokenizers import Tokenizer
@@ -59,22 +59,33 @@ def draft_model(tiny_model, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft", "mtp"])
-def test_drafting_changes_no_token(tiny_model, deepseek, draft_model, eager_drafts, runner, method):
+@pytest.mark.parametrize("method", ["ngram", "draft", "mtp", "trained head", "EAGLE-3"])
+def test_drafting_changes_no_token(
+    tiny_model, deepseek, draft_model, eager_drafts, tmp_path, runner, method
+):
     folder = deepseek() if method == "mtp" else tiny_model("qwen2")
     reference, tallies = plain(folder, runner), []
 
-    @settings(max_examples=25 if runner == "native" else 8)
+    drafter = draft_model if method == "draft" else None
+    if method == "trained head":
+        method, drafter = "head", heads.random_head(reference, tmp_path / "head.safetensors")[0]
+    elif method == "EAGLE-3":
+        eagle = heads.Eagle3(reference.config.hidden_size, [0, 1], list(range(60, 90)))
+        method, drafter = "head", eagle.save(tmp_path, "original", reference.config.vocab_size)
+
+    @settings(max_examples=(25 if runner == "native" else 8) // (2 if method == "head" else 1))
     @given(
         requests=st.lists(st.tuples(prompts, params), min_size=1, max_size=5),
-        most=st.sampled_from([1, 3, 15 if method == "ngram" else 5]),
+        most=st.sampled_from(
+            [1, 3, 5 if method == "draft" or (runner == "torch" and method != "ngram") else 15]
+        ),
         rows=st.sampled_from([5, 16, 200]),
         pages=st.sampled_from([6, 100]),
     )
     def check(requests, most, rows, pages):
         wanted = [reference.generate([prompt], each)[0] for prompt, each in requests]
         options = {"method": method, "num_speculative_tokens": most, "max_num_batched_tokens": rows}
-        options["draft_model"] = draft_model if method == "draft" else None
+        options["draft_model"] = drafter
         options["kv_cache_memory"] = pages * 32 * reference.plan.size.kv_per_token * 4 // 3
         with LLM(folder, runner=runner, precision="fp32", threads=2, **options) as llm:
             for _ in range(2):  # cold, and then from the cache
@@ -89,7 +100,8 @@ def test_drafting_changes_no_token(tiny_model, deepseek, draft_model, eager_draf
     check()
     accepted, drafted = (sum(getattr(t, key) for t in tallies) for key in ("accepted", "drafted"))
     assert accepted < drafted
-    assert accepted > 0 or method == "mtp"  # a random layer; test_mtp.py has one that predicts
+    # A random head's chain is never right. Other tests have heads that predict.
+    assert accepted > 0 or (runner == "torch" and method in ("mtp", "head"))
 
 
 def test_a_grammar_holds_inside_a_run_of_drafts(tiny_model, eager_drafts, runner):
@@ -145,7 +157,8 @@ def test_vllms_speculative_config_is_read():
         ({"method": "mtp"}, "has no MTP layer"),
         ({"method": "draft"}, "needs a --draft-model"),
         ({"method": "ngram", "draft_model": "x"}, "takes no draft model"),
-        ({"speculative_config": {"method": "eagle3"}}, "'ngram', 'mtp'"),
+        ({"speculative_config": {"method": "medusa"}}, "'ngram', 'mtp'"),
+        ({"speculative_config": {"method": "eagle3"}}, "has no trained head"),
         ({"speculative_config": {"tree": 1}}, "has 'tree'"),
         ({"method": "none", "speculative_config": {"method": "mtp"}}, "given twice"),
     ],

@@ -4,50 +4,72 @@ import numpy as np
 import pytest
 import torch
 from support import deepseek as tiny_deepseek
-from support import oracle, tiny
+from support import gguf_files, oracle, tiny
+from support.heads import hear_drafts
 from support.mtp import ahead, published_mtp
 
 from finback import LLM, InputError, SamplingParams
-from finback.engine.speculation import mtp as drafter
 from finback.runners.base import Batch
 from finback.runners.torch.runner import TorchRunner
 
 PERIOD = 5
+F32 = gguf_files.Type.F32
+
+
+def check_draft_logits(llm, exact, monkeypatch, *, rounded=False):
+    """Compares the logits of drafts at several depths with those of transformers' MTP layer."""
+    prompt, params = tiny.tokens(70), SamplingParams(max_tokens=7, temperature=0, ignore_eos=True)
+    # Another text leaves the first 40 positions cached, with another token after them.
+    llm.generate([[*prompt[:40], 7]], SamplingParams(max_tokens=1))
+    heard = hear_drafts(llm, monkeypatch)
+    [reply] = llm.generate([prompt], params)
+    assert reply.usage.cached_tokens == 39
+    assert max(len(drafts) for _, drafts, _ in heard) > 0
+
+    model, mtp = published_mtp(exact)
+    # Rounding errors grow with each draft, so only exact runs are followed to any depth.
+    for text, drafts, logits in heard[:3] if rounded else heard[:: 1 + len(heard) // 8]:
+        with torch.no_grad():
+            states = model.model(torch.tensor([text[:-1]])).last_hidden_state
+            for depth in range(1 + len(drafts)):  # each draft goes on from the one before
+                own = ahead(mtp, states, torch.tensor([text[1:] + drafts[:depth]]))[:, -1:]
+                states = torch.cat([states, own], 1)
+            wanted = model.lm_head(own)[0, 0].numpy()
+        if rounded:
+            assert oracle.mean_kl(wanted, logits) < 0.01
+        else:
+            assert oracle.relative_error(logits, wanted) < 1e-4
 
 
 @pytest.mark.parametrize("form", ["plain", "fp8", "override"])
 def test_draft_logits_are_those_of_transformers(deepseek, eager_drafts, monkeypatch, runner, form):
-    heard, draft_sampler_input = [], drafter.draft_sampler_input
-
-    def keeping_logits(*arguments):
-        draw = draft_sampler_input(*arguments)
-        draw.keep_logits = True
-        return draw
-
-    monkeypatch.setattr(drafter, "draft_sampler_input", keeping_logits)
     options = {"method": "mtp", "precision": "fp32", "max_num_batched_tokens": 24}
-    prompt, params = tiny.tokens(70), SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
+    rounded = runner == "native" and form == "override"  # with activations at 8 bits
     with LLM(deepseek(form), runner=runner, **options) as llm:
-        layer = llm.load().speculator.drafter._runner
-        collect = layer.collect
-        layer.collect = lambda *arguments: heard.extend(sampled := collect(*arguments)) or sampled
-        # Another text leaves the first 40 positions cached, with another token after them.
-        llm.generate([[*prompt[:40], 7]], SamplingParams(max_tokens=1))
-        [reply] = llm.generate([prompt], params)
-    assert reply.usage.cached_tokens == 39
+        check_draft_logits(llm, deepseek(form, exact=form != "plain"), monkeypatch, rounded=rounded)
 
-    model, mtp = published_mtp(deepseek(form, exact=form != "plain"))
-    following = [*prompt[1:], reply.token_ids[0]]
-    with torch.no_grad():
-        states = model.model(torch.tensor([prompt])).last_hidden_state
-        for sampled in heard[:3]:  # each draft goes on from the one before
-            own = ahead(mtp, states, torch.tensor([following]))[:, -1:]
-            wanted = model.lm_head(own)[0, 0].numpy()
-            if runner == "native" and form == "override":  # with activations at 8 bits
-                assert oracle.mean_kl(wanted, sampled.logits) < 0.01
-            else:
-                assert oracle.relative_error(sampled.logits, wanted) < 1e-4
-            states, following = torch.cat([states, own], 1), [*following, sampled.token]
+
+@pytest.mark.parametrize("old_latents", [False, True])
+def test_a_gguf_file_that_kept_the_layer_drafts_with_it(
+    deepseek, eager_drafts, monkeypatch, tmp_path, old_latents
+):
+    kept, dropped = (
+        gguf_files.write(deepseek(), tmp_path / f"{n}.gguf", F32, old_latents=old_latents, mtp=n)
+        for n in (1, 0)
+    )
+    with LLM(kept) as llm:
+        check_draft_logits(llm, deepseek(), monkeypatch)
+    assert LLM(dropped, lazy=True).plan.method == "ngram"
+    with pytest.raises(InputError, match="has no MTP layer"):
+        LLM(dropped, method="mtp")
+
+
+def test_the_layer_drafts_by_default_where_it_can(deepseek, tmp_path):
+    def method(**options):
+        return LLM(deepseek(), lazy=True, **options).plan.method
+
+    assert (method(), method(method="ngram"), method(runner="torch")) == ("mtp", "ngram", "none")
+    assert method(prompt_cache=str(tmp_path)) == "ngram"
 
 
 def texts(rng, count, length):
@@ -99,7 +121,11 @@ def acceptance(llm):
 
 
 def states_of(*runners):
-    return [r._staging.states if isinstance(r, TorchRunner) else r._states for r in runners]
+    for runner in runners:
+        if isinstance(runner, TorchRunner):
+            yield from (runner._staging.states, runner._slots)
+        else:
+            yield runner._head_states._slots if runner._head_states else runner._states.values
 
 
 def caches_of(runner):
@@ -111,7 +137,8 @@ def caches_of(runner):
 def test_a_layer_that_predicts_is_accepted_unless_it_is_blinded(
     trained, eager_drafts, runner, fault
 ):
-    with LLM(trained, method="mtp", precision="fp32", runner=runner) as llm:
+    options = {"method": "mtp", "num_speculative_tokens": 3, "precision": "fp32"}
+    with LLM(trained, runner=runner, **options) as llm:
         model, layer = llm.load().runner, llm.load().speculator.drafter._runner
         submit = layer.submit
 
@@ -134,3 +161,4 @@ def test_a_checkpoint_that_dropped_the_layer_says_so(deepseek, tmp_path):
     tiny.edit_weights(folder := tiny.copy(deepseek(), tmp_path / "model"), drop)
     with pytest.raises(InputError, match="has no MTP layer"):
         LLM(folder, method="mtp")
+    assert LLM(folder, lazy=True).plan.method == "ngram"

@@ -13,7 +13,8 @@ TOKENS = tiny.tokens(300)
 def test_logits_match_through_prefill_decode_and_cache_hits(deepseek, variant, runner):
     folder = deepseek(variant)
     wanted = oracle.logits(folder, TOKENS)
-    with LLM(folder, precision="fp32", runner=runner, max_num_batched_tokens=70) as llm:
+    options = {"precision": "fp32", "method": "ngram", "max_num_batched_tokens": 70}
+    with LLM(folder, runner=runner, **options) as llm:
         assert oracle.relative_error(llm.logits(TOKENS), wanted) < 1e-4
         params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
         [reply] = llm.generate([TOKENS[:250]], params)

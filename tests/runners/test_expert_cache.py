@@ -40,7 +40,7 @@ def test_the_cache_is_used_only_where_memory_is_short_and_stays_within_it(deepse
     monkeypatch.setattr(
         Program, "cache_experts", lambda *given: sizes.append(given[-1]) or cache_experts(*given)
     )
-    with LLM(deepseek(), precision="fp32") as whole:
+    with LLM(deepseek(), precision="fp32", method="ngram") as whole:
         wanted, size = replies(whole), whole.plan.size
     assert not sizes
     memory = size.weights + size.overhead - size.experts // 8

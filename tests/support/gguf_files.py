@@ -27,7 +27,7 @@ def random_records(kind, rows, blocks, seed=0):
     return data[finite][: rows * blocks].reshape(rows, -1)
 
 
-def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_tensors=0):
+def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_tensors=0, mtp=0):
     """A tiny model, laid out as llama.cpp's converter does it. `edit` may change the keys and the
     tensors. Returns the file, or its first shard."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
@@ -35,12 +35,14 @@ def write(folder, path, kind=Type.Q8_0, *, old_latents=False, edit=None, shard_t
     name = {"deepseekv3": "deepseek2", "glm4moelite": "deepseek2", "gptoss": "gpt-oss"}.get(
         name, name
     )
+    config["num_hidden_layers"] += mtp  # the converter counts an MTP layer that it keeps
     tensors = _their_tensors(load_file(folder / "model.safetensors"), config, name, old_latents)
     keys = {f"{name}.{key}": value for key, value in _keys(config, old_latents).items()}
     for own in (
         ("short", "long") if "long_factor" in (rope := config.get("rope_parameters", {})) else ()
     ):
         tensors[f"rope_factors_{own}.weight"] = np.array(rope[f"{own}_factor"], np.float32)
+    keys |= {f"{name}.nextn_predict_layers": mtp} if mtp else {}
     keys = {"general.architecture": name} | keys | _vocabulary(folder, config)
     if edit:
         edit(keys, tensors)
@@ -144,6 +146,9 @@ def _vocabulary(folder, config):
 
 
 def their_name(name, architecture, layers):
+    if own := re.search(r"(\d+)\.(eh_proj|enorm|hnorm|shared_head\.norm)", name):
+        is_kept = int(own[1]) < layers
+        return f"blk.{own[1]}.nextn.{own[2].replace('.', '_')}.weight" if is_kept else None
     names = gguf.get_tensor_name_map(
         gguf.MODEL_ARCH[architecture.upper().replace("-", "_")], layers
     )

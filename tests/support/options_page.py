@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from finback.options import BuildOptions, LoadOptions, ModelOptions, SamplingParams, ServeOptions
+from finback.options.training import TrainOptions
 
 INTRODUCTION = """\
 # Options
@@ -30,6 +31,7 @@ GROUPS = [
         "Building",
         "These are flags of `finback build`, and keywords of `finback.build`.",
     ),
+    (TrainOptions, "Training a head", "These are flags of `finback train-head`."),
 ]
 
 

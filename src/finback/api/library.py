@@ -5,12 +5,14 @@ from pathlib import Path
 
 from finback.errors import FinbackError, InputError
 from finback.formats import cache
+from finback.formats.base import Checkpoint
 from finback.hub import dummy
 from finback.hub.catalog import CATALOG
 from finback.hub.locate import open_checkpoint, resolve
 from finback.hub.ollama import OllamaModel
 from finback.hub.repo import HubId
 from finback.hub.stores import stored_models
+from finback.loading import heads
 from finback.loading.embedding import plan_any
 from finback.loading.hardware import detect
 from finback.loading.plan import plan
@@ -31,6 +33,7 @@ class LocalModel:
     store: str | None = None  # where its download is: "Hub", "Ollama" or "LM Studio"
     runs: bool | None = None  # whether it can run; known once it is downloaded
     refusal: str | None = None  # why it cannot run
+    head: str | None = None  # its draft head: "trained" or "MTP"
 
 
 def list_models() -> list[LocalModel]:
@@ -44,6 +47,7 @@ def list_models() -> list[LocalModel]:
             ).size
             needs[id(entry.config)] = replace(size, mapped=False).least_memory
         found[entry.repo] = LocalModel(entry.repo, name, needs[id(entry.config)])
+        found[entry.repo].head = "MTP" if entry.config.get("num_nextn_predict_layers") else None
     hardware, copies = detect(LoadOptions()), cache.list_files()
     by_checkpoint = dict(found)
     for stored in stored_models():
@@ -54,6 +58,7 @@ def list_models() -> list[LocalModel]:
             chosen = plan_any(checkpoint := stored.open(), LoadOptions(), hardware).plan
             by_checkpoint[checkpoint.cache_name], holding.refusal = holding, chosen.refusal or None
             holding.memory = holding.memory or replace(chosen.size, mapped=False).least_memory
+            holding.head = _head_of(checkpoint)
         except FinbackError as error:
             holding.refusal = str(error)
         holding.runs = holding.refusal is None
@@ -66,6 +71,15 @@ def list_models() -> list[LocalModel]:
         if not holding.store and (hub_id := HubId.parse(holding.source)):
             holding.downloaded = hub_id.downloaded_bytes()
     return list(found.values())
+
+
+def _head_of(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.pooling:
+        return None
+    config = read_config(checkpoint)
+    if heads.stored_head(checkpoint, config):
+        return "trained"
+    return "MTP" if heads.has_mtp(checkpoint, config) else None
 
 
 def pull_model(model: str, revision: str | None) -> str:

@@ -96,7 +96,7 @@ def estimate(
     engines, advice = sharers * options.data_parallel_size, chosen.advice
     if fits and size.weights + size.overhead > chosen.memory:
         advice = "Not all experts stay in memory, so the disk will set the speed, not these bounds."
-    rows = 1 + (chosen.most_drafts if chosen.method == "mtp" else 0)  # if all are accepted
+    rows = 1 + options.most_drafts_for("mtp") * (chosen.method == "mtp")  # if all are accepted
 
     def bound(count: int) -> Bound:
         own = -(-count // engines)  # on the busiest device

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from finback.cli import bench, build, chat, doctor, eval, models, plan, run, serve
+from finback.cli import bench, build, chat, doctor, eval, models, plan, run, serve, train_head
 from finback.cli.help import Sectioned
 from finback.errors import FinbackError, InputError
 
@@ -48,6 +48,7 @@ app.command("run", cls=Sectioned)(run.command)
 app.command("chat", cls=Sectioned)(chat.command)
 app.command("serve", cls=serve.Command)(serve.command)
 app.command("build", cls=build.Command)(build.command)
+app.command("train-head", cls=Sectioned)(train_head.command)
 app.add_typer(bench.app, name="bench")
 app.add_typer(eval.app, name="eval")
 app.add_typer(models.app, name="models")

@@ -31,11 +31,12 @@ def list_(as_json: options.JsonFlag = False) -> None:
             format_size(model.downloaded) if model.downloaded else "",
             model.store or "",
             {True: "yes", False: "no", None: ""}[model.runs],
+            model.head or "",
             ", ".join(f"{variant} {format_size(size)}" for variant, size in model.packed.items()),
         )
         for model in found
     ]
-    print_table(("Name", "Source", "Memory", "Download", "In", "Runs", "Packed"), rows)
+    print_table(("Name", "Source", "Memory", "Download", "In", "Runs", "Head", "Packed"), rows)
     for model in found:
         if model.refusal:
             note(f"{model.source} does not run: {model.refusal}")

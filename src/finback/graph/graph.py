@@ -1,13 +1,15 @@
 """A model's graph. It names its weights but holds none, so it is cheap to build and rewrite."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from finback.graph.ops import Node, Value
+from finback.graph.ops import Cached, Concat, Node, Value
 
 N = TypeVar("N", bound=Node)
+
+FINAL = -1  # the tap of the last hidden state, after the final norm
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,34 @@ class Graph:
     def rewritten(self, change: Callable[[Node], Node]) -> "Graph":
         return self.with_nodes(map(change, self.nodes))
 
-    def with_states(self) -> "Graph":
-        """Returns a graph that also outputs each token's final hidden state, for an MTP layer."""
-        return Graph(self.nodes, {**self.outputs, "states": self.head.inputs[0]})
+    def with_states(self, taps: Sequence[int] = (FINAL,), *, every_row: bool = True) -> "Graph":
+        """Returns a graph that also outputs hidden states for a draft head, side by side.
+
+        Tap i is the residual stream that enters layer i, and FINAL is the output layer's input.
+        Without `every_row`, only rows whose logits are wanted have states, which spares a prompt
+        the rest of the last layer.
+        """
+        values = {node.out.name: node.out for node in self.nodes}
+        values["model.layers.-1"] = self.nodes[0].out
+        states, *others = (
+            self.head.inputs[0] if tap == FINAL else values[f"model.layers.{tap - 1}"]
+            for tap in taps
+        )
+        joins = []
+        for index, value in enumerate(others):
+            joined = Value(f"states.{index}", states.width + value.width)
+            joins.append(Concat(joined, (states, value)))
+            states = joined
+        # Neither place lies between nodes that a runner fuses, which would change the logits.
+        late = FINAL in taps or not every_row
+        cut = self.nodes.index(self.head if late else [*self.of_kind(Cached)][-1])
+        nodes = (*self.nodes[:cut], *joins, *self.nodes[cut:])
+        return Graph(nodes, {**self.outputs, "states" if every_row else "logit_states": states})
+
+    @property
+    def states(self) -> Value | None:
+        """The hidden states that this graph outputs for a draft head, if any."""
+        return self.outputs.get("states") or self.outputs.get("logit_states")
 
     def joined(self, other: "Graph | None") -> "Graph":
         """Returns the union of two graphs' nodes, to list their weights. It cannot be run."""

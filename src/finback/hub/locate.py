@@ -72,7 +72,7 @@ def open_config(model: str | os.PathLike[str], options: ModelOptions) -> Checkpo
     if is_config and isinstance(place, Path):
         file = place
     else:
-        source = _source_of(place, options.revision)
+        source = source_of(place, options.revision)
         if source is None or ("config.json" not in source.files and shards.models_in(source.files)):
             return open_checkpoint(model, options)  # which reads only a GGUF file's header
         if not (file := fetch_optional(source, "config.json")):
@@ -157,7 +157,9 @@ def _copy_here(place: HubId) -> Path | OllamaModel | None:
     return lm_studio.find(place.repo, place.tag) or OllamaModel.find(f"hf.co/{place}")
 
 
-def _source_of(place: HubId | Path | OllamaModel, revision: str | None) -> Source | None:
+def source_of(
+    place: HubId | Path | OllamaModel, revision: str | None, *, refresh: bool = False
+) -> Source | None:
     """Returns the folder that should hold config.json, or None if the model must be GGUF."""
     if isinstance(place, Path):
         return None if shards.is_gguf_file(place) else Folder(place)
@@ -168,7 +170,8 @@ def _source_of(place: HubId | Path | OllamaModel, revision: str | None) -> Sourc
         or _copy_here(place)
     ):
         return None
-    return Subfolder(place.cached(revision) or HubRepo(place, revision), place.subfolder)
+    cached = None if refresh else place.cached(revision)
+    return Subfolder(cached or HubRepo(place, revision), place.subfolder)
 
 
 def _open_local(path: Path, selection: Selection) -> Checkpoint:

@@ -8,6 +8,7 @@ from finback.files.storage import format_size
 from finback.formats.base import Checkpoint
 from finback.graph.passes.precision import Recipe
 from finback.models.base import Config
+from finback.models.heads.base import Head, mtp_head
 from finback.models.registry import read_config
 from finback.options.loading import LoadOptions, Method, ModelOptions, RunnerName
 from finback.quant.registry import ENCODINGS
@@ -30,16 +31,24 @@ def plan(
     hardware: Hardware,
     draft: Plan | None = None,
     *,
+    head: Head | None = None,
     is_draft: bool = False,
 ) -> Plan:
     """Plans a model. Impossible options raise, and a lack of memory sets the plan's `refusal`."""
     config, runner = read_config(checkpoint), choose_runner(checkpoint, options, hardware)
     backend = backend_of(runner)
     if options.prompt_cache:
-        _check_prompt_cache(options, runner)
+        _check_prompt_cache(options, runner, head)
     context = longest_context(checkpoint, config, options)
     # Random weights loop, which would flatter speculation.
     usual: Method = "none" if options.load_format == "dummy" else backend.default_method
+    method = _method(checkpoint, config, options, runner) or usual
+    if head:
+        method = "head" if head.fingerprint else "mtp"
+    elif method == "mtp" and not backend.needs_onnx:
+        head = mtp_head(config)
+    # A head's drafts are merged with n-grams into one tree, where the runner verifies trees.
+    sized_as = "ngram" if head and backend.verifies_trees else method
     chosen = backend.sized(
         Plan(
             model=ModelInfo.of(checkpoint),
@@ -48,7 +57,9 @@ def plan(
             hardware=hardware,
             runner=runner,
             recipe=_recipe(checkpoint, options, backend.default_recipe(checkpoint, hardware)),
-            method=_method(checkpoint, config, options, runner) or usual,
+            method=method,
+            head=head,
+            most_drafts=options.most_drafts_for(sized_as),
             draft=draft,
             threads=options.threads or max(1, hardware.threads // hardware.processes),
             context=context,
@@ -83,7 +94,7 @@ def plan_draft(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware)
 def draft_options(options: LoadOptions) -> LoadOptions:
     # It catches up on the accepted drafts, so a GPU must capture steps of that size for it too.
     shared = {name: getattr(options, name) for name in _SHARED_WITH_DRAFT}
-    most = options.most_drafts
+    most = options.most_drafts_for("draft")
     return LoadOptions(**shared, draft_model=options.draft_model, num_speculative_tokens=most)
 
 
@@ -116,27 +127,24 @@ def _method(
 ) -> Method | None:
     if backend_of(runner).needs_onnx:  # which refuses them all itself
         return options.method
-    if options.method == "mtp" and checkpoint.format == "gguf":
-        raise InputError(
-            f"{checkpoint.name} has no MTP layer: GGUF leaves it out. Use --method ngram."
-        )
     if options.method == "mtp" and not config.mtp_modules:
         raise InputError(
-            f"{checkpoint.name} has no MTP layer; of the R1 family, only the 671B model "
-            "does. Use --method ngram, or --method draft with a smaller model."
+            f"{checkpoint.name} has no MTP layer: of the R1 family only the 671B model has one, "
+            "and many GGUF files leave it out. Drop --method, or run `finback train-head`."
         )
-    if options.method == "draft" and options.tensor_parallel_size > 1:
-        raise InputError("A draft model cannot be split by -tp. Use --method mtp or ngram.")
+    if options.method in ("draft", "head") and options.tensor_parallel_size > 1:
+        raise InputError("A draft model or head cannot be split by -tp. Use --method mtp or ngram.")
     if options.method == "draft" and not options.draft_model:
         raise InputError("--method draft needs a --draft-model, such as r1-1.5b for r1-7b.")
     return options.method
 
 
-def _check_prompt_cache(options: LoadOptions, runner: RunnerName) -> None:
+def _check_prompt_cache(options: LoadOptions, runner: RunnerName, head: Head | None) -> None:
     obstacles = {
         f"the {runner} runner": not backend_of(runner).has_prompt_cache,
         "-dp or Ray": options.data_parallel_size > 1 or options.ray_address,
         "--method mtp": options.method == "mtp",
+        "a head that has a KV cache": head and head.has_cache,
         "--no-enable-prefix-caching": not options.enable_prefix_caching,
     }
     for obstacle in filter(obstacles.get, obstacles):

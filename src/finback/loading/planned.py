@@ -1,8 +1,9 @@
 """A plan together with its checkpoint."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from finback.formats.base import Checkpoint, Weights
+from finback.formats.base import Checkpoint, Weight, Weights
 from finback.runners.plan import Plan
 
 
@@ -11,6 +12,7 @@ class Planned:
     plan: Plan
     checkpoint: Checkpoint
     draft: "Planned | None" = None
+    head_tensors: Mapping[str, Weight] = field(default_factory=dict)
 
     def stored_weights(self) -> Weights:
         """Opens the weights, downloading them if need be, and checks their names and shapes."""

@@ -14,16 +14,20 @@ from finback.hub.catalog import CATALOG
 from finback.hub.dummy import dummy_checkpoint
 from finback.hub.locate import open_checkpoint
 from finback.hub.repo import HubId
+from finback.loading import heads
 from finback.loading.hardware import with_providers
 from finback.loading.model import Model
 from finback.loading.plan import draft_options, longest_context, plan, plan_draft
 from finback.loading.planned import Planned
+from finback.models.heads.base import OpenHead
 from finback.options.loading import LoadOptions
 from finback.runners.backend import GraphBackend, backend_of
 from finback.runners.choice import needed_format
 from finback.runners.plan import Hardware, Plan
 
 log = logging.getLogger(__name__)
+
+_CONTEXT_KEPT = 0.9  # a default head may take the rest of the context that memory would hold
 
 
 def prepare(
@@ -48,7 +52,11 @@ def prepare_checkpoint(
 ) -> tuple[Model, Planned]:
     model, hardware = Model(checkpoint, options), with_providers(hardware, checkpoint)
     chosen = fitted(model, partial(plan, options=options, hardware=hardware))
-    if options.draft_model:  # only now, as it may have to be downloaded
+    if opened := _head_for(chosen):  # only now, as it may have to be downloaded
+        planner = partial(plan, chosen.checkpoint, options, hardware, head=opened.head)
+        if options.method or _has_room(planner, chosen.plan):
+            chosen = Planned(_checked(planner(), model), chosen.checkpoint, None, opened.tensors)
+    elif options.draft_model:
         draft = _prepare_draft(options.draft_model, draft_options(options), hardware, model)
         beside = _checked(plan(chosen.checkpoint, options, hardware, draft.plan), model)
         chosen = Planned(beside, chosen.checkpoint, draft)
@@ -127,6 +135,36 @@ def _announce_gguf(chosen: Plan) -> None:
         for param in node.matrices
     ):
         log.info("Its %s weights are widened, and take %s of memory.", chosen.model.label, size)
+
+
+def _head_for(planned: Planned) -> OpenHead | None:
+    options, checkpoint, config = planned.plan.options, planned.checkpoint, planned.plan.config
+    if options.draft_model:
+        opened = heads.named_head(os.fspath(options.draft_model), checkpoint, config)
+        if not opened and options.method == "head":
+            raise InputError(f"{options.draft_model} is not a draft head. Drop --method.")
+        return opened
+    if options.method == "head":
+        if not (opened := heads.trained_head(checkpoint, config)):
+            raise InputError(
+                f"{checkpoint.name} has no trained head. Make one with `finback train-head`, or "
+                "name one with --draft-model."
+            )
+        return opened
+    # A head joins in where n-grams draft by default. With Ray, each rank finds its own.
+    if options.method or planned.plan.method != "ngram" or options.ray_address:
+        return None
+    return heads.default_head(checkpoint, config, may_cache=not options.prompt_cache)
+
+
+def _has_room(planner: Callable[[], Plan], without: Plan) -> bool:
+    """Returns whether memory has room for a head that was not asked for."""
+    try:
+        with_head = planner()
+    except InputError:  # the KV cache was given a size that leaves none for the head
+        return False
+    keeps_context = with_head.context >= _CONTEXT_KEPT * without.context
+    return keeps_context and not (with_head.refusal or with_head.experts_on_disk)
 
 
 def _prepare_draft(name: str, options: LoadOptions, hardware: Hardware, target: Model) -> Planned:

@@ -1,8 +1,11 @@
 """Loads a plan's runners, and builds an engine around them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from finback import machine
 from finback.engine.engine import Assemble, Engine
@@ -12,7 +15,7 @@ from finback.engine.prompt_cache import PromptCache
 from finback.engine.scheduler import Scheduler
 from finback.engine.speculation.base import Drafter
 from finback.engine.speculation.draft_model import ModelDrafter
-from finback.engine.speculation.mtp import MtpDrafter
+from finback.engine.speculation.head_chain import HeadChainDrafter
 from finback.engine.speculation.speculator import Speculator
 from finback.formats.base import Weights, fingerprint
 from finback.loading.planned import Planned
@@ -29,13 +32,7 @@ def load_runners(
     That function can be pickled, for a process that drives remote runners."""
     plan, runners = planned.plan, dict[str, Runner]()
     backend = backend_of(plan.runner)
-    drafter: Callable[..., Drafter] | None = None
-    if plan.method == "ngram":
-        from finback.engine.speculation.ngram import NgramDrafter
-        from finback.loading.drafting import corpus_for
-
-        corpus, learns = corpus_for(tokenizer, plan.vocabulary), plan.options.enable_prefix_caching
-        drafter = partial(NgramDrafter, corpus, branches=backend.verifies_trees, learns=learns)
+    drafter = _drafter(plan, tokenizer)
     if small := planned.draft:  # first, since the main model takes the rest of a GPU
         own = small.plan
         draft = backend_of(own.runner).load(own, small.checkpoint, weights_of(small), rank)
@@ -44,12 +41,13 @@ def load_runners(
             ModelDrafter, pages=_pages(own, draft), vocabulary=vocabulary, context=own.context
         )
     weights = weights_of(planned)
+    weights = replace(weights, tensors={**weights.tensors, **planned.head_tensors})
     loaded, source = backend.load(plan, planned.checkpoint, weights, rank), weights.fingerprint
     del weights
     machine.release_free_memory()
     runners["model"], pages = loaded.runner, _pages(plan, loaded)
-    if loaded.mtp:
-        runners["drafter"], drafter = loaded.mtp, MtpDrafter
+    if loaded.head:
+        runners["drafter"] = loaded.head
     scheduler = Scheduler(pages, loaded.runner.max_rows, loaded.max_sequences)
     store = _prompt_cache(planned, source, pages)
     return runners, partial(_engine, scheduler, drafter, plan.most_drafts, store)
@@ -62,10 +60,32 @@ def start_engine(
     return assemble(runners)
 
 
+def _drafter(plan: Plan, tokenizer: Tokenizer) -> Callable[..., Drafter] | None:
+    """Returns the maker of a drafter that uses n-grams, a head or both."""
+    head, branches = plan.head, backend_of(plan.runner).verifies_trees
+    if head and not branches:
+        return partial(HeadChainDrafter, has_cache=head.has_cache, noise=head.noise)
+    if not head and plan.method != "ngram":
+        return None
+    # These need the C++ core, which a machine that runs only a GPU may lack.
+    from finback.engine.speculation.head_tree import HeadTreeDrafter
+    from finback.engine.speculation.ngram import NgramDrafter
+    from finback.loading.drafting import corpus_for
+
+    corpus, learns = corpus_for(tokenizer, plan.vocabulary), plan.options.enable_prefix_caching
+    if not head:
+        return partial(NgramDrafter, corpus, branches=branches, learns=learns)
+    tokens = np.array(head.tokens or range(plan.vocabulary), np.int32)
+    return partial(
+        HeadTreeDrafter, corpus=corpus, learns=learns, has_cache=head.has_cache, vocabulary=tokens
+    )
+
+
 def _pages(plan: Plan, loaded: Loaded) -> PagePool:
     runner, reuse = loaded.runner, plan.options.enable_prefix_caching
     sizes = runner.page_count, runner.page_size, loaded.kept_pages
-    return PagePool(*sizes, loaded.cache_specs, reuse=reuse, mtp=loaded.mtp is not None)
+    head_cache = plan.head is not None and plan.head.has_cache
+    return PagePool(*sizes, loaded.cache_specs, reuse=reuse, mtp=head_cache)
 
 
 def _prompt_cache(

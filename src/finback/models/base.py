@@ -49,7 +49,7 @@ class Config(Document):
         raise NotImplementedError
 
     def mtp_graph(self) -> Graph:
-        """Builds the MTP layer, which predicts token n + 2 from token n + 1 and hidden state n."""
+        """Builds the MTP layer as a draft head, as `finback.models.heads.base.Head` describes."""
         raise NotImplementedError
 
     def sanitize(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:

@@ -44,6 +44,8 @@ class DeepSeekV3(Llama):
         "attn_kv_a_norm": "self_attn.kv_a_layernorm",
         "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
         **{f"ffn_{p}_shexp": f"mlp.shared_experts.{p}_proj" for p in ("gate", "up", "down")},
+        **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm")},
+        "nextn.shared_head_norm": "shared_head.norm",
         "ffn_gate_inp": "mlp.gate",
         "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     }
@@ -105,12 +107,14 @@ class DeepSeekV3(Llama):
     def mtp_graph(self) -> Graph:
         # The MTP layer's own copies of the embedding and the output layer are not read.
         g, name, epsilon = Builder(), f"model.layers.{self.num_hidden_layers}", self.rms_norm_eps
-        hidden = g.norm(f"{name}.hnorm", g.input("hidden", self.hidden_size), epsilon)
+        states = [g.input(f"{name}.{whose}", self.hidden_size) for whose in ("tap", "own")]
         token = g.embed(EMBEDDING, self.vocab_size, self.hidden_size)
+        hidden = g.norm(f"{name}.hnorm", g.add(f"{name}.state", *states), epsilon)
         pair = g.concat(f"{name}.pair", g.norm(f"{name}.enorm", token, epsilon), hidden)
         x = g.linear(f"{name}.eh_proj", pair, self.hidden_size)
         x = self.layer(g, self.num_hidden_layers, x)
-        return g.finish(logits=self.head(g, g.norm(f"{name}.shared_head.norm", x, epsilon)))
+        x = g.norm(f"{name}.shared_head.norm", x, epsilon)
+        return g.finish(logits=self.head(g, x), logit_states=x)
 
     def has_experts(self, index: int) -> bool:
         return index >= self.first_k_dense_replace
@@ -159,6 +163,7 @@ class DeepSeekV3(Llama):
         layers = keys.get("block_count", int) - keys.get("nextn_predict_layers", int, 0)
         return gguf.read_config(file, cls.gguf_keys) | {
             "num_hidden_layers": layers,
+            "num_nextn_predict_layers": int(f"blk.{layers}.nextn.eh_proj.weight" in file.tensors),
             "qk_nope_head_dim": head_size("key") - keys.get("rope.dimension_count", int),
             "v_head_dim": head_size("value"),
             "first_k_dense_replace": keys.get("leading_dense_block_count", int, 0),
@@ -171,7 +176,7 @@ class DeepSeekV3(Llama):
 
     def weights_from_gguf(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
         weights = super().weights_from_gguf(gguf.unstack_experts(tensors, self.n_routed_experts))
-        for index in range(self.num_hidden_layers):
+        for index in range(self.num_hidden_layers + len(self.mtp_modules)):
             self._add_kv_b_proj(weights, f"model.layers.{index}.")
         return weights
 

@@ -72,7 +72,7 @@ def rope_scaling(file: GgufModel, default_type: str = "linear") -> dict[str, Any
 def rename(
     tensors: Mapping[str, Weight], names: Mapping[str, str], layers: int
 ) -> dict[str, Weight]:
-    """Gives tensors their Hugging Face names, and drops the MTP layer that follows the `layers`.
+    """Gives tensors their Hugging Face names, and drops any that follow the `layers`.
 
     `names` maps either a module, which keeps its .weight or .bias, or a whole tensor name. Names
     inside a layer are given without the prefixes `blk.N.` and `model.layers.N.`.

@@ -119,8 +119,12 @@ class Llama(Config):
     def head(self, g: Builder, x: Value) -> Value:
         if self.is_embedder:
             return g.linear(IDENTITY_HEAD, x, x.width)
-        tied_to = EMBEDDING if self.tie_word_embeddings else None
-        return g.linear("lm_head", x, self.vocab_size, tied_to=tied_to)
+        return g.linear("lm_head", x, self.vocab_size, tied_to=self.output_module)
+
+    @property
+    def output_module(self) -> str:
+        """The module whose weight the output layer multiplies by."""
+        return EMBEDDING if self.tie_word_embeddings else "lm_head"
 
     def has_bias(self, projection: str) -> bool:
         in_mlp = projection in ("gate_proj", "up_proj", "down_proj")
@@ -222,7 +226,8 @@ class Llama(Config):
         }
 
     def weights_from_gguf(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
-        weights = self._split_fused(gguf.rename(tensors, self.gguf_names, self.num_hidden_layers))
+        layers = self.num_hidden_layers + len(self.mtp_modules)
+        weights = self._split_fused(gguf.rename(tensors, self.gguf_names, layers))
         size = self.head_size
         for name, weight in weights.items() if self.gguf_permutes_qk else ():
             if (".q_proj." in name or ".k_proj." in name) and weight.shape[0] % size == 0:

@@ -15,12 +15,12 @@ LoadFormat = Literal["auto", "dummy"]
 Quantizer = Literal["imatrix", "lookup", "search", "rtn", "gptq"]
 CacheType = Literal["auto", "bf16", "fp16", "bfloat16", "float16", "fp8", "fp8_e4m3", "int8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
-Method = Literal["ngram", "mtp", "draft", "none"]
+Method = Literal["ngram", "mtp", "head", "draft", "none"]
 PoolingKind = Literal["mean", "cls", "last"]
 Dispatch = Literal["bf16", "fp4"]
 Combine = Literal["bf16", "none", "fp8_blockwise"]
 
-_USUAL_DRAFTS = {"ngram": 15, "mtp": 3, "draft": 4}
+_USUAL_DRAFTS = {"ngram": 15, "mtp": 3, "head": 3, "draft": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,10 +101,14 @@ class LoadOptions(ModelOptions):
     )
     enforce_eager: bool = option("On a GPU, replay no graphs and overlap no steps.", False)
     method: Method | None = option(
-        "What drafts tokens for the model to check: n-grams of earlier text, R1's MTP layer, or "
-        "--draft-model. The reply stays the same. Default: ngram on a CPU."
+        "What drafts tokens for the model to check: n-grams of earlier text, its MTP layer, a "
+        "draft head, or a draft model. The reply stays the same. Default: on a CPU the model's "
+        "trained head or MTP layer, or else ngram."
     )
-    draft_model: str | None = option("A smaller model with the same tokenizer.")
+    draft_model: str | None = option(
+        "A file from `finback train-head`, an EAGLE-3 head, or a smaller model with the same "
+        "tokenizer."
+    )
     num_speculative_tokens: int | None = option(
         "The most drafts in a step; fewer are made if that is faster.", ge=1, le=32
     )
@@ -153,10 +157,9 @@ class LoadOptions(ModelOptions):
             return "int8"
         return "fp8" if self.kv_cache_dtype.startswith("fp8") else None
 
-    @property
-    def most_drafts(self) -> int:
-        """The most draft tokens for one sequence in one step of speculative decoding."""
-        usual = _USUAL_DRAFTS.get(self.method or "none", 0)
+    def most_drafts_for(self, method: Method) -> int:
+        """Returns the most draft tokens for one sequence in one step of speculative decoding."""
+        usual = _USUAL_DRAFTS.get(method, 0)
         return usual and (self.num_speculative_tokens or usual)
 
     def _settle_ranks(self) -> None:
@@ -178,6 +181,6 @@ class LoadOptions(ModelOptions):
                 raise InputError(f"{name} is given twice, and differently. Keep one.")
             object.__setattr__(self, name, value)
         if self.draft_model is not None:
-            if self.method not in (None, "draft"):
+            if self.method not in (None, "draft", "head"):
                 raise InputError(f"The method {self.method} takes no draft model. Drop one.")
-            object.__setattr__(self, "method", "draft")
+            object.__setattr__(self, "method", self.method or "draft")

@@ -11,7 +11,7 @@ from finback.errors import InputError
 from finback.formats.base import Checkpoint, Weights
 from finback.graph.footprint import Footprint
 from finback.graph.graph import Graph
-from finback.graph.ops import Experts, LatentAttention, Linear
+from finback.graph.ops import Embed, Experts, LatentAttention, Linear, Node
 from finback.graph.passes import kv_cache, precision
 from finback.graph.passes.precision import PORTABLE_BITS, Recipe
 from finback.graph.passes.sharding import Parallelism, shard
@@ -33,7 +33,7 @@ class Loaded(NamedTuple):
     runner: Runner
     kept_pages: int  # that finished requests may hold on to
     max_sequences: int
-    mtp: Runner | None = None
+    head: Runner | None = None
     cache_specs: Sequence[BoundedSpec] = ()
 
 
@@ -100,12 +100,14 @@ class GraphBackend(Backend):
             plan, recipe=plan.recipe and self._feasible(plan.recipe, graph, plan, checkpoint)
         )
         plan = replace(plan, rotates=bool(self.rotates and plan.recipe and plan.recipe.calibrates))
-        graph, mtp = self._encoded(graph, plan, checkpoint), None
-        if plan.method == "mtp":
-            graph = graph.with_states()
-            mtp = self._encoded(plan.config.mtp_graph(), plan, checkpoint).with_states()
+        graph, head = self._encoded(graph, plan, checkpoint), plan.head
+        if head and plan.method == "mtp":
+            head = replace(head, graph=self._encoded(plan.config.mtp_graph(), plan, checkpoint))
+        elif head:
+            head = replace(head, graph=self._encoded_head(head.graph, graph, plan))
         split = Parallelism.of(plan.options)
-        size = self.footprint(shard(graph, 0, split).joined(mtp and shard(mtp, 0, split)), plan)
+        drafting = shard(head.graph, 0, split) if head else None
+        size = self.footprint(shard(graph, 0, split).joined(drafting), plan)
         main = plan.recipe or precision.main_encoding(graph)
         label = checkpoint.label if self.has_records and not plan.recipe else None
         return replace(
@@ -113,7 +115,7 @@ class GraphBackend(Backend):
             device=self.device(plan),
             precision=label or "+".join([*precision.small_floats_in(graph), str(main)]),
             graph=graph,
-            mtp=mtp,
+            head=head,
             size=size,
             memory=memory_for(size, plan),
             page_size=self.page_size,
@@ -189,6 +191,21 @@ class GraphBackend(Backend):
             )
         is_usual = self.has_lookup and recipe.encoding == INT4
         return replace(recipe, quantizer="lookup" if is_usual else "search")
+
+    def _encoded_head(self, head: Graph, model: Graph, plan: Plan) -> Graph:
+        """Chooses encodings for a head from a file of its own. Its errors change no reply, so
+        beside a quantised model it is always in int4, with no finer output layer."""
+        main = precision.main_encoding(model)
+        recipe = Recipe(INT4 if main.quantized else main)
+        table = next(model.of_kind(Embed)).table
+
+        def finish(node: Node) -> Node:
+            if isinstance(node, Embed) and node.table.name == table.name:
+                return replace(node, table=table)
+            return replace(node, finer=None) if isinstance(node, Linear) else node
+
+        head = precision.with_precision(head, recipe, self.widths).rewritten(finish)
+        return self.adapted(head, replace(plan, recipe=Recipe.usual(recipe.encoding)))
 
     def _encoded(self, graph: Graph, plan: Plan, checkpoint: Checkpoint) -> Graph:
         stored = checkpoint.encoding_of or (lambda _: None)

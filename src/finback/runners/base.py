@@ -70,10 +70,10 @@ class SamplerInput:
 
 
 class States(NamedTuple):
-    """The hidden states that an MTP layer takes as input, one for each row of its batch."""
+    """The hidden states that a draft head takes as input, and where it keeps those it outputs."""
 
-    rows: Ints  # of the last forward pass
-    own: bool  # whether that is the MTP layer's own last pass, or the model's
+    rows: Ints  # for each row of the batch: a row of the model's last pass, or ~slot for its own
+    first_slot: int = 0  # the states of the rows with logits go into the slots from this one on
 
 
 @dataclass(slots=True)
@@ -159,6 +159,13 @@ class PageAccess(Protocol):
 
     def page(self, group: int, page: int) -> list[Bytes]:
         """Returns a page's bytes in each layer of its cache group, to read or to write."""
+
+
+class StateAccess(Protocol):
+    """Direct access to the hidden states that a runner's graph outputs."""
+
+    def states(self, count: int) -> Floats:
+        """Returns the states of the last pass's first `count` rows with logits."""
 
 
 Runners: TypeAlias = Mapping[str, Runner]  # "model", and "drafter" if there is one

@@ -1,6 +1,6 @@
 """How a checkpoint will run, and on what. Both are plain data; loading/plan.py decides them."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Self
 
 from finback.errors import FinbackError
@@ -9,6 +9,7 @@ from finback.graph.footprint import Footprint
 from finback.graph.graph import Graph
 from finback.graph.passes.precision import Recipe
 from finback.models.base import Config
+from finback.models.heads.base import Head
 from finback.options.loading import LoadOptions, Method, RunnerName
 from finback.quant.encoding import Encoding
 from finback.runners.cache_specs import BoundedSpec
@@ -71,6 +72,9 @@ class Plan:
     threads: int
     context: int
     vocabulary: int  # tokens that can be sampled; the output layer may have more rows
+    head: Head | None = None  # the backend gives its graph the encodings that it will run in
+    recorded_taps: tuple[int, ...] = ()  # hidden states that are output for training a head
+    most_drafts: int = 0  # for one sequence in one step
     is_draft: bool = False
 
     # What the runner's backend adds.
@@ -79,7 +83,6 @@ class Plan:
     device: str = ""  # the instruction set, the GPU or the execution provider
     precision: str = ""  # with the quantiser and its options, unless they are the usual ones
     graph: Graph | None = None  # of all ranks; None for one that ONNX Runtime runs as it is
-    mtp: Graph | None = None
     size: Footprint = Footprint(0, 1)
     memory: int = 0  # bytes that it may use
     cache_tokens: int = 0  # that this has room for
@@ -120,13 +123,16 @@ class Plan:
 
     @property
     def whole_graph(self) -> Graph:
-        """All that needs weights."""
+        """The model's graph, joined with its MTP layer's if that is used."""
         assert self.graph
-        return self.graph.joined(self.mtp)
+        return self.graph.joined(self.head.graph if self.head and self.method == "mtp" else None)
 
-    @property
-    def most_drafts(self) -> int:
-        return replace(self.options, method=self.method).most_drafts
+    def tapped(self, graph: Graph) -> Graph:
+        """Returns the model's graph with the hidden states that a head or its training reads."""
+        if self.head:
+            return graph.with_states(self.head.taps, every_row=self.head.has_cache)
+        taps = self.recorded_taps
+        return graph.with_states(taps, every_row=False) if taps else graph
 
     def cache_bytes(self, tokens: int) -> int:
         """Returns the size of a KV cache for this many tokens, with all its bounded groups."""

@@ -120,7 +120,7 @@ def test_a_replayed_check_of_drafts_is_the_eager_one(deepseek, on_torch):
             check = batches.batch(([1, 2, 3, 4], 30, [2, 0]), ([5], 10, [1]))
             for batch in (prompts, check):
                 sampled = batches.run(model, batch)
-                batch.states = States(batches.ints(range(len(batch.tokens))), own=False)
+                batch.states = States(batches.ints(range(len(batch.tokens))))
                 sampled += batches.run(layer, batch)
             batch.states.rows[0] = layer.max_rows
             with pytest.raises(ValueError, match="no hidden state"):

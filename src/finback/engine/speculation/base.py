@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from finback.engine.request import Request
 from finback.engine.step import Step
 from finback.runners.base import SamplerInput, Sampling
+
+# Allocates a request's pages for a number of draft tokens, and returns whether there was room.
+Reserve = Callable[[Request, int], bool]
 
 _DECAY = 0.99  # of older evidence, at each step
 _PRIOR_WEIGHT = 2.0  # in drafts
@@ -29,6 +32,12 @@ class Drafter(ABC):
     def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
         """Returns drafts of the next tokens, likeliest first. There may be one for each entry of
         `break_even`, which is the probability below which that draft would not pay."""
+
+    def propose_all(
+        self, break_evens: Mapping[Request, Sequence[float]], step_seconds: float, reserve: Reserve
+    ) -> dict[Request, list[DraftToken]]:
+        """Proposes for every request of a step, which would take `step_seconds` with no drafts."""
+        return {request: self.propose(request, own) for request, own in break_evens.items()}
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:  # noqa: B027
         """Computes the tokens of the chosen drafts. It may leave a request's last ones empty."""
@@ -71,8 +80,8 @@ class ChainDrafter(Drafter):
                 self._tried[depth] += 1
 
 
-def draft_sampler_input(request: Request, position: int) -> SamplerInput:
+def draft_sampler_input(request: Request, position: int, noise: float = 1.0) -> SamplerInput:
     """Returns an input with the model's own seeded noise, so that drafter and model often agree."""
     own = request.sampling
-    sampling = Sampling(own.temperature, own.top_k, own.top_p, own.min_p, seed=own.seed)
+    sampling = Sampling(own.temperature * noise, own.top_k, own.top_p, own.min_p, seed=own.seed)
     return SamplerInput(position, sampling)

@@ -84,6 +84,9 @@ class CostModel:
         self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)  # by the batch's size
         self._drafting_seconds = 0.0  # the drafter's seconds for each token of depth
 
+    def step_seconds(self, rows: int) -> float:
+        return self._times[rows.bit_length()].at(rows)
+
     def break_even(self, rows: int, max_drafts: int) -> list[float]:
         """Returns the break-even acceptance probability of each further draft token."""
         if not (times := self._times[rows.bit_length()]).steps:

@@ -1,7 +1,7 @@
 """N-gram drafting, which needs no model: it proposes what followed the same tokens before.
 
 It searches the request's own tokens, a built-in corpus, and earlier replies with the same cache
-salt. native/ngram_proposer.h finds and scores the drafts.
+salt. native/ngram_proposer.h scores the candidates, and native/draft_search.h grows the tree.
 """
 
 from collections import OrderedDict
@@ -18,9 +18,7 @@ from finback.engine.speculation.base import Drafter, DraftToken
 from finback.quant.encoding import Floats
 from finback.runners.base import NO_INTS, Ints
 
-NETWORK = Path(__file__).with_name(
-    "network.txt"
-)  # benchmarks/ngram_network.py fits it to the corpus
+NETWORK = Path(__file__).with_name("network.txt")  # from benchmarks/ngram_network.py
 
 _SALTS = 16  # cache salts whose replies are remembered
 _GENERATION = 60_000  # tokens of replies; a salt keeps its current generation and the last
@@ -38,8 +36,8 @@ NO_CORPUS = Corpus(NO_INTS, NO_INTS)
 
 
 @cache
-def network() -> Floats:
-    return np.array(NETWORK.read_text(encoding="utf-8").split(), np.float32)
+def network(path: Path) -> Floats:
+    return np.array(path.read_text(encoding="utf-8").split(), np.float32)
 
 
 class NgramDrafter(Drafter):
@@ -53,13 +51,21 @@ class NgramDrafter(Drafter):
         self._replies: OrderedDict[str, list[_core.History]] = OrderedDict()  # the newest first
 
     def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
-        if not break_even:
-            return []
+        return self.drafts(request, self.search(request, break_even)) if break_even else []
+
+    def search(self, request: Request, break_even: Sequence[float]) -> _core.DraftSearch:
+        """Starts the search for a request's drafts, with the tree that n-grams alone give."""
         if (text := self._texts.get(request)) is None:
             text = self._texts[request] = _Text(request.prompt_length)
         text.extend(np.asarray(request.tokens[len(text.proposer.text) :]), self._kinds)
         others = [*self._replies.get(request.salt, ()), self._corpus]
-        return text.propose(others, break_even, self._branches)
+        return _core.DraftSearch(text.proposer, others, break_even, text.trust, self._branches)
+
+    def drafts(self, request: Request, search: _core.DraftSearch) -> list[DraftToken]:
+        """Ends a search, and notes its guesses so that they can be compared with what follows."""
+        text, drafts = self._texts[request], search.drafts()
+        text.guesses = {token: p / text.trust for p, token, parent in drafts if parent == ROOT}
+        return [DraftToken(*draft) for draft in drafts]
 
     def forget(self, request: Request) -> None:
         self._texts.pop(request, None)
@@ -81,20 +87,16 @@ class _Text:
     are right less often than the network expects, and its probabilities are lowered to match."""
 
     def __init__(self, prompt_length: int) -> None:
-        self.proposer = _core.NgramProposer(network(), prompt_length)
-        self._guesses: dict[int, float] = {}  # for the next token, with the network's probabilities
+        self.proposer = _core.NgramProposer(network(NETWORK), prompt_length)
+        self.guesses: dict[int, float] = {}  # for the next token, with the network's probabilities
         self._right = self._expected = 0.0
 
     def extend(self, tokens: Ints, kinds: Ints) -> None:
         if len(tokens):
-            self._right = self._right * _DECAY + (tokens[0] in self._guesses)
-            self._expected = self._expected * _DECAY + sum(self._guesses.values())
+            self._right = self._right * _DECAY + (tokens[0] in self.guesses)
+            self._expected = self._expected * _DECAY + sum(self.guesses.values())
             self.proposer.text.extend(tokens, kinds)
 
-    def propose(
-        self, others: Sequence[_core.History], break_even: Sequence[float], branches: bool
-    ) -> list[DraftToken]:
-        trust = min(1, (self._right + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT))
-        drafts = self.proposer.propose(others, break_even, trust, branches)
-        self._guesses = {token: p / trust for p, token, parent in drafts if parent == ROOT}
-        return [DraftToken(*draft) for draft in drafts]
+    @property
+    def trust(self) -> float:
+        return min(1, (self._right + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT))

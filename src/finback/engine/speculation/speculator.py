@@ -43,12 +43,14 @@ class Speculator:
         if not (rows := sum(counts.values())):
             return {}
         break_even = self._costs.break_even(rows, self._max_drafts)
-        proposals = {
-            request: self.drafter.propose(request, break_even[:room])
+        break_evens = {
+            request: break_even[:room]
             for request, count in counts.items()
             if count == request.length - request.computed == 1
             and (room := request.max_tokens - request.generated - 1) > 0
         }
+        seconds, reserve = self._costs.step_seconds(rows), scheduler.make_room_for_drafts
+        proposals = self.drafter.propose_all(break_evens, seconds, reserve)
         self._known.update(proposals)
         chosen = self._costs.choose(list(proposals.values()), rows, scheduler.max_rows - rows)
         self.needs_tokens = any(chosen) or self.drafter.reads_hidden_states
@@ -56,7 +58,7 @@ class Speculator:
         wanted = {
             request: proposed[:count]
             for (request, proposed), count in zip(proposals.items(), chosen, strict=True)
-            if count and not request.placeholder and scheduler.make_room_for_drafts(request, count)
+            if count and not request.placeholder and reserve(request, count)
         }
         if wanted:
             began = time.perf_counter()

@@ -19,6 +19,7 @@ from finback.quant.gguf import RECORD_TYPES
 
 MAGIC = b"GGUF"
 
+INT64 = 27  # the one tensor type that is not a weight
 _FLOATS = {0: FP32, 1: FP16, 30: BF16}
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -72,6 +73,8 @@ class TensorInfo:
     def row_bytes(self) -> int:
         """The size of one row in bytes. Each element of a vector counts as a row."""
         columns = self.shape[-1] if len(self.shape) > 1 else 1
+        if self.type == INT64:
+            return columns * 8
         if self.type in _FLOATS:
             return columns * self.encoding.bits // 8
         block_bytes = (CODEBOOKS.get(self.type) or RECORD_TYPES[self.type]).record
@@ -182,6 +185,8 @@ class _Reader:
         if not (1 <= rank <= 4 and 0 < math.prod(shape) <= _MAX_VALUES):
             raise self.damaged(f"{name!r:.80} has no possible shape")
         tensor = TensorInfo(name, shape, self._number("I"), self._number("Q"))
+        if (tensor.type, name, rank) == (INT64, "d2t", 1):  # an EAGLE-3 head's vocabulary
+            return tensor
         if tensor.type not in _FLOATS.keys() | RECORD_TYPES.keys() | CODEBOOKS.keys():
             raise InputError(
                 f"{self._origin}: {name!r:.80} has the tensor type {tensor.type}, which Finback "

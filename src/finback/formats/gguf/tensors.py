@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from finback.errors import FinbackError
-from finback.formats.gguf.container import TensorInfo
+from finback.errors import FinbackError, InputError
+from finback.formats.gguf.container import INT64, TensorInfo
 from finback.quant.codebooks import CODEBOOKS
 from finback.quant.encoding import Bytes, Encoding, Rows
 from finback.quant.records import Records, RecordType
@@ -56,6 +56,13 @@ class Tensor:
     @property
     def encoding(self) -> Encoding:
         return self.info.encoding
+
+    def integers(self) -> list[int]:
+        """Reads a vector of 64-bit integers."""
+        if self.info.type != INT64:
+            raise InputError(f"{self.shard.name}: {self.info.name} is not a list of integers.")
+        data = self.shard.read(self.info.start, self.info.stop - self.info.start)
+        return list(map(int, data.view("<i8")))
 
     def rows(self, start: int, stop: int) -> Rows:
         size = self.info.row_bytes

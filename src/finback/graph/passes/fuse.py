@@ -140,10 +140,14 @@ def select_rows(graph: Graph) -> Graph:
     """Drops the tokens whose logits are not needed once the last attention has run.
 
     Prefill then skips most of the last layer's matmuls. No token is dropped before the hidden
-    states that an MTP layer reads.
+    states that a draft head reads for every row.
     """
     nodes, states = graph.nodes, graph.outputs.get("states")
-    whole = (i for i, node in enumerate(nodes) if node.needs_all_rows or states in node.outputs)
+    whole = (
+        i
+        for i, node in enumerate(nodes)
+        if node.needs_all_rows or not node.inputs or states in node.outputs
+    )
     cut = 1 + max(whole, default=0)
     earlier = {value for node in nodes[:cut] for value in node.outputs}
     live = tuple(dict.fromkeys(v for node in nodes[cut:] for v in node.inputs if v in earlier))

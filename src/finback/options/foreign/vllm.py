@@ -9,7 +9,7 @@ from finback.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_METHODS = {"deepseek_mtp": "mtp", "draft_model": "draft"}
+_METHODS = {"deepseek_mtp": "mtp", "draft_model": "draft", "eagle3": "head"}
 _SPECULATIVE_KEYS = {
     "method": "method",
     "model": "draft_model",

@@ -8,7 +8,7 @@ from finback.formats.base import Checkpoint, Weights
 from finback.formats.cache import CacheFile
 from finback.graph.footprint import Footprint, footprint, kv_bytes
 from finback.graph.graph import Graph
-from finback.graph.ops import Input
+from finback.graph.ops import Embed, Input, Param
 from finback.graph.passes.kv_cache import with_int16_cache
 from finback.graph.passes.precision import Recipe, with_stepped_int4
 from finback.graph.passes.rotate import RotatedLinear, rotated
@@ -62,10 +62,10 @@ class NativeBackend(GraphBackend):
 
         assert plan.graph
         graph, embedding = rotated(plan.graph) if plan.rotates else plan.graph, None
+        graph = plan.tapped(graph)
+        table = next(graph.of_kind(Embed)).table
         if _keeps_records(plan):  # its rows are read from the file, and never packed
-            embed, *rest = graph.nodes
-            embedding = weights[embed.params[0].name]
-            graph = graph.with_nodes([Input(embed.out, ()), *rest])
+            graph, embedding = _without_table(graph, table), weights[table.name]
         name, variant = (
             plan.model.cache_name,
             plan.precision + ("" if plan.recipe else "-stored"),
@@ -80,22 +80,42 @@ class NativeBackend(GraphBackend):
             page_count=plan.page_count,
             cache_specs=plan.cache_specs,
         )
-        mtp = None
         if plan.size.mapped:
             packed = open_packed(CacheFile(name, variant), graph, weights, plan.threads)
-            cached = _expert_cache_bytes(plan)
+            arrays, cached = packed.arrays, _expert_cache_bytes(plan)
             runner = new_runner(graph, packed, embedding=embedding, expert_cache_bytes=cached)
         else:
             with progress.track("Loading", plan.size.weights) as advance:
                 arrays = pack_in_memory(graph, weights, plan.threads, advance)
             runner = new_runner(graph, arrays, embedding=embedding)
-        if plan.mtp:  # in a file of its own, so that turning it on does not repack the model
-            file = CacheFile(name, f"{variant}-mtp")
-            packed = open_packed(file, plan.mtp, weights, plan.threads, beside=packed)
-            mtp = new_runner(plan.mtp, packed, drafts_for=runner)
+        drafter = None
+        if head := plan.head:
+            graph = _without_table(head.graph, table) if embedding else head.graph
+            if plan.size.mapped or head.fingerprint:  # apart, so that the model is not repacked
+                file = CacheFile(name, f"{variant}-{plan.method}")
+                source = f"{weights.fingerprint} {head.fingerprint or ''}".strip()
+                weights = replace(weights, fingerprint=source)
+                arrays = open_packed(file, graph, weights, plan.threads, arrays).arrays
+            else:
+                arrays = pack_in_memory(graph, weights, plan.threads, shared=arrays)
+            drafter = new_runner(
+                graph,
+                arrays,
+                vocabulary=len(head.tokens) or plan.vocabulary,
+                cache_specs=(),
+                drafts_for=runner,
+                embedding=None if any(graph.of_kind(Embed)) else embedding,
+            )
         if len(nodes := machine.numa_nodes()) > 1 and plan.size.weights < plan.memory:
             runner.place(nodes)
-        return Loaded(runner, kept_pages(plan), plan.max_sequences, mtp, plan.cache_specs)
+        return Loaded(runner, kept_pages(plan), plan.max_sequences, drafter, plan.cache_specs)
+
+
+def _without_table(graph: Graph, table: Param) -> Graph:
+    """Returns a graph that takes the rows of this embedding table as an input."""
+    return graph.rewritten(
+        lambda n: Input(n.out, ()) if isinstance(n, Embed) and n.table == table else n
+    )
 
 
 def _expert_cache_bytes(plan: Plan) -> int:

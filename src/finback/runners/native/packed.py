@@ -6,7 +6,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -26,6 +26,7 @@ from finback.runners.native.absorbed import with_absorbed
 from finback.runners.native.packing import Packed, packed_weights
 
 _LINE = 64  # bytes
+_NOTHING: Mapping[Packed, Bytes] = {}
 _Slab = tuple[Packed, int, int]
 
 
@@ -83,9 +84,14 @@ def _pack(weights: Weights, slab: _Slab) -> Bytes:
 
 
 def pack_in_memory(
-    graph: Graph, weights: Weights, threads: int, advance: Callable[[int], None] = lambda _: None
+    graph: Graph,
+    weights: Weights,
+    threads: int,
+    advance: Callable[[int], None] = lambda _: None,
+    shared: Mapping[Packed, Bytes] = _NOTHING,
 ) -> dict[Packed, Bytes]:
-    contents, weights = packed_weights(graph), with_absorbed(weights, graph)
+    contents = [packed for packed in packed_weights(graph) if packed not in shared]
+    weights = with_absorbed(weights, graph)
     sizes = [math.prod(packed.shape) for packed in contents]
     starts = [0, *accumulate(size + -size % _LINE for size in sizes)]
     memory = reserve((starts[-1],), np.uint8, huge_pages=True)
@@ -102,15 +108,19 @@ def pack_in_memory(
 
     for size in ordered_map(fill, _slabs(contents), threads):
         advance(size)
-    return arrays
+    return {**arrays, **shared}
 
 
 def open_packed(
-    file: CacheFile, graph: Graph, weights: Weights, threads: int, beside: PackedCopy | None = None
+    file: CacheFile,
+    graph: Graph,
+    weights: Weights,
+    threads: int,
+    shared: Mapping[Packed, Bytes] = _NOTHING,
 ) -> PackedCopy:
     """Opens the packed copy of a graph's weights, and writes it first if need be. Weights that
-    `beside` already holds are shared."""
-    shared, weights = beside.arrays if beside else {}, with_absorbed(weights, graph)
+    `shared` already holds are not packed again."""
+    weights = with_absorbed(weights, graph)
     contents = [packed for packed in packed_weights(graph) if packed not in shared]
 
     def make() -> Iterator[Bytes]:

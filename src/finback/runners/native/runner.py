@@ -12,6 +12,7 @@ from finback.quant.encoding import Bytes, Floats, to_floats
 from finback.runners.base import Batch, Copy, SamplerInput, SamplerOutput
 from finback.runners.cache_specs import BoundedSpec
 from finback.runners.memory import commit
+from finback.runners.native.head_states import HeadStates, OutputStates
 from finback.runners.native.lowering import Program
 from finback.runners.native.packed import PackedCopy
 from finback.runners.native.packing import Packed
@@ -43,7 +44,7 @@ class NativeRunner:
         drafts_for: "NativeRunner | None" = None,
         embedding: Weight | None = None,
     ) -> None:
-        """`drafts_for` is set for an MTP layer, and is the model whose hidden states it reads.
+        """`drafts_for` is set for a draft head, and is the model whose hidden states it reads.
 
         `embedding` gives the input rows of a graph that has no embedding of its own.
         `expert_cache_bytes` limits the memory for experts, which are then read from disk as needed.
@@ -70,8 +71,17 @@ class NativeRunner:
         logits, hidden = program.buffers[head.out], program.buffers[head.inputs[0]]
         finer = (program.table(head.finer), hidden.activation) if head.finer else None
         self._sampler = CpuSampler(self.pool, logits, vocabulary, finer)
-        self._states = program.all_rows[head.inputs[0]].rows if "states" in graph.outputs else None
-        self._drafts_for = drafts_for
+        self._states: OutputStates | None = None
+        self._head_states: HeadStates | None = None
+        if graph.states:
+            every_row = "states" in graph.outputs
+            buffers = program.buffers | (program.all_rows if every_row else {})
+            self._states = OutputStates(buffers[graph.states].rows, every_row=every_row)
+        inputs = list(program.inputs.values())
+        self._embedded = inputs.pop() if embedding else None
+        if drafts_for:
+            assert drafts_for._states and self._states
+            self._head_states = HeadStates(drafts_for._states, self._states, inputs)
         self._embed = embedding and lru_cache(_KEPT_ROWS)(partial(_row_of, embedding))
 
     def submit(self, batch: Batch) -> None:
@@ -82,20 +92,20 @@ class NativeRunner:
         self._steps += 1
         if self._steps % _STEPS_PER_RELEASE == 0 and isinstance(self._weights, PackedCopy):
             self._weights.release_tables()
-        if batch.states:
-            source = self if batch.states.own else self._drafts_for
-            assert source and source._states is not None
-            [given] = self._program.inputs.values()
-            given[: len(batch.tokens)] = source._states[batch.states.rows]
-        if self._embed:
-            [given] = self._program.inputs.values()
+        if self._head_states and batch.states:
+            self._head_states.gather(batch.states)
+        if self._embed and self._embedded is not None:
             for row, token in enumerate(batch.tokens.tolist()):
-                given[row] = self._embed(token)
+                self._embedded[row] = self._embed(token)
         sequences = batch.row_starts, batch.page_tables, batch.page_starts
         with self._threads:
             self._program.plan.run(
                 batch.tokens, batch.positions, *sequences, batch.logit_rows, batch.parents
             )
+        if self._states:
+            self._states.logit_rows = batch.logit_rows
+        if self._head_states and batch.states:
+            self._head_states.keep(batch.states)
 
     def sample(self, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
         with self._threads:
@@ -103,6 +113,10 @@ class NativeRunner:
 
     def collect(self, handle: list[SamplerOutput]) -> list[SamplerOutput]:
         return handle
+
+    def states(self, count: int) -> Floats:
+        assert self._states
+        return self._states.values[:count]
 
     def rearrange(self, moves: Sequence[Copy], copies: Sequence[Copy]) -> None:
         for group in {move[0] for move in moves}:
@@ -138,6 +152,8 @@ class NativeRunner:
             self._program,
             self._weights,
             self._states,
+            self._head_states,
+            self._embedded,
             self._embed,
             self._threads,
             self.pool,

@@ -43,7 +43,7 @@ class Inputs:
     pages: Tensor
     other_groups: Sequence[tuple[Tensor, Tensor]]  # `slots` and `pages` of cache groups 1 and up
     sampled: Tensor  # the tokens sampled from the previous pass
-    given: Tensor  # for an MTP layer, each row's hidden state
+    given: Tensor  # for a draft head, each row's inputs side by side
     states: Tensor  # where the pass writes its own hidden states
     longest: int
     capacity: int  # the rows that each rank sends in an all-to-all
@@ -71,6 +71,7 @@ class Staging:
         longest: int = 1,
         latent: bool = False,
         groups: int = 1,
+        given_size: int = 0,
         state_size: int = 0,
     ) -> None:
         """`longest` is the most rows of a decoding sequence. One with more counts as a prefill."""
@@ -83,8 +84,8 @@ class Staging:
         self._groups = [self._buffer.new_zeros(self._room + max_pages) for _ in range(1, groups)]
         self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
         self.given, self.states = (
-            torch.zeros((max_rows, state_size), dtype=torch.float32, device=device.place)
-            for _ in range(2)
+            torch.zeros((max_rows, width), dtype=torch.float32, device=device.place)
+            for width in (given_size, state_size)
         )
 
     def put(self, batch: Batch, shape: Shape | None = None, capacity: int = 0) -> Inputs:
@@ -167,5 +168,5 @@ def check(batch: Batch, vocabulary: int, page_count: int, last_draws: int, max_r
         raise ValueError("a position has no page")
     if batch.states:
         rows = batch.states.rows
-        if len(rows) != len(batch.tokens) or rows.min() < 0 or rows.max() >= max_rows:
+        if len(rows) != len(batch.tokens) or rows.min() < -max_rows or rows.max() >= max_rows:
             raise ValueError("a row has no hidden state")

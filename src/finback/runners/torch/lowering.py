@@ -53,7 +53,7 @@ class Lowering:
         device: Device,
         cache_specs: Sequence[BoundedSpec],
     ) -> None:
-        self._cache_specs = cache_specs
+        self._cache_specs, self._given_width = cache_specs, 0
         self._floats = cached = floats
         self._wire = FLOAT_TYPES[cached.precision]
         if not (device.is_gpu or device.kernels):
@@ -86,7 +86,9 @@ class Lowering:
                     zip(outs, self.ops.norm(x, branch, weight, epsilon, dtype), strict=True)
                 )
             case Input(out):
-                return lambda inputs: {out: inputs.given}
+                columns = slice(self._given_width, self._given_width + out.width)
+                self._given_width += out.width
+                return lambda inputs: {out: inputs.given[:, columns].to(dtype).contiguous()}
             case Add(out):
                 return lambda _, x, branch: {out: x + branch}
             case Concat(out):

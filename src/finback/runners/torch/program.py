@@ -34,7 +34,10 @@ class Program:
     ) -> None:
         self.lowering = lowering = Lowering(graph, floats, loader, device, cache_specs)
         self.cache, self.logits = lowering.cache, graph.outputs["logits"]
-        self._states, graph = graph.outputs.get("states"), fused(graph)
+        self._states = graph.states
+        if graph.states:  # of every row, since a CUDA graph's rows are not known in advance
+            graph = Graph(graph.nodes, {"logits": self.logits, "states": graph.states})
+        graph = fused(graph)
         cut = next(i for i, node in enumerate(graph.nodes) if isinstance(node, SelectRows))
         steps = [
             (node, lowering.call(node), dead)
@@ -45,7 +48,7 @@ class Program:
 
     def body(self, inputs: Inputs) -> Values:
         values = _run(self._body, inputs, {})
-        if self._states:  # padding rows keep the old states, which MTP may still read
+        if self._states:  # padding rows keep the old states, which a head may still read
             real = inputs.positions[:, None] >= 0
             inputs.states.copy_(torch.where(real, values[self._states], inputs.states))
         return values

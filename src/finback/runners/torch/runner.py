@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from finback.graph.graph import Graph
-from finback.graph.ops import Embed, LatentAttention
-from finback.quant.encoding import Encoding
-from finback.runners.base import Batch, SamplerInput, SamplerOutput, States
+from finback.graph.ops import Embed, Input, LatentAttention
+from finback.quant.encoding import Encoding, Floats
+from finback.runners.base import NO_INTS, Batch, Ints, SamplerInput, SamplerOutput, States
 from finback.runners.cache_specs import BoundedSpec
 from finback.runners.extent import Extent
 from finback.runners.torch import dummy_batches
@@ -21,6 +21,8 @@ from finback.runners.torch.queries import PAGE
 from finback.runners.torch.replay import Replays, Shapes
 from finback.runners.torch.sampler import Logits, TorchSampler
 from finback.runners.torch.self_check import SelfCheck
+
+_NEVER = -1e4  # the logit of a token outside a head's vocabulary, which must be finite
 
 
 class TorchRunner:
@@ -46,10 +48,11 @@ class TorchRunner:
         cache_specs: Sequence[BoundedSpec] = (),
         drafts: int = 0,
         drafts_for: "TorchRunner | None" = None,
+        tokens: Sequence[int] = (),
     ) -> None:
         """The loader must be filled before any pass. `drafts` is the most draft tokens of a
-        sequence in a step. `drafts_for` is set for an MTP layer, and is the model whose states it
-        reads."""
+        sequence in a step. `drafts_for` is set for a draft head, and is the model whose states it
+        reads. `tokens` lists a head's reduced vocabulary."""
         self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
         self._sequences, self._vocabulary = min(max_sequences, max_rows), vocabulary
         self._shapes = Shapes(max_rows, self._sequences, 1 + drafts)
@@ -57,7 +60,6 @@ class TorchRunner:
         table = next(graph.of_kind(Embed)).table
         self._embedded_tokens = graph.shapes[table.name][0]
         self._groups = 1 + len(cache_specs)
-        states = graph.outputs.get("states")
         self._staging = Staging(
             device,
             max_rows,
@@ -65,12 +67,16 @@ class TorchRunner:
             longest=1 + drafts,
             latent=any(graph.of_kind(LatentAttention)),
             groups=self._groups,
-            state_size=states.width if states else 0,
+            given_size=sum(node.out.width for node in graph.of_kind(Input)),
+            state_size=graph.states.width if graph.states else 0,
         )
         self._model_states = drafts_for._staging.states if drafts_for else None
+        self._slots = torch.zeros_like(self._staging.states[: max_rows if drafts_for else 0])
+        self._tokens = torch.tensor(tokens, device=device.place) if tokens else None
         self._sampler = TorchSampler(device, vocabulary, self._staging.sampled)
         self._logits: Logits | None = None  # of the last pass, until they are sampled
         self._last_sampled = 0  # how many tokens the next batch's placeholders can refer to
+        self._logit_rows = NO_INTS  # of the last pass
         self.replays: Replays | None = None
 
     def kernel_fault(self) -> str | None:
@@ -114,7 +120,7 @@ class TorchRunner:
 
     def submit(self, batch: Batch, peers: Extent | None = None) -> None:
         """Queues a forward pass. Under DP attention, `peers` is the extent of all ranks."""
-        extent = peers or Extent.of(batch)
+        extent, self._logit_rows = peers or Extent.of(batch), batch.logit_rows
         check(batch, self._embedded_tokens, self.page_count, self._last_sampled, self.max_rows)
         with self.device.current():
             self.program.cache.copy(batch.copies)
@@ -124,15 +130,22 @@ class TorchRunner:
                 self._logits = self.replays.run(batch, shape).__getitem__
             else:
                 self._logits = self._launch(batch, extent)
+            if batch.states and len(batch.logit_rows):
+                self._keep(batch.states, batch.logit_rows)
 
     def sample(self, inputs: Sequence[SamplerInput]) -> Callable[[], list[SamplerOutput]]:
         logits, self._logits, self._last_sampled = self._logits, None, len(inputs)
         assert logits, "each pass is sampled once"
         with self.device.current():
-            return self._sampler.start(logits, inputs)
+            return self._sampler.start(self._widened(logits), inputs)
 
     def collect(self, handle: Callable[[], list[SamplerOutput]]) -> list[SamplerOutput]:
         return handle()
+
+    def states(self, count: int) -> Floats:
+        rows = self.device.send(self._logit_rows[:count])
+        states: Floats = self._staging.states[rows].cpu().numpy()
+        return states
 
     def assist(self, peers: Extent) -> None:
         """Runs this rank's experts for the other ranks, in a pass in which it has no rows."""
@@ -150,7 +163,7 @@ class TorchRunner:
             self.replays.close()
         self.program.cache.pools.clear()
         del self.replays, self.program, self._sampler, self._staging, self._logits
-        del self._model_states
+        del self._model_states, self._slots, self._tokens
         self.device.release()
 
     def _launch(self, batch: Batch, extent: Extent) -> Logits:
@@ -160,12 +173,30 @@ class TorchRunner:
         return lambda rows: self.program.head(inputs, values, inputs.wanted[rows])
 
     def _gather(self, states: States) -> None:
-        """Gathers an MTP layer's input states, on the same CUDA stream that wrote them."""
-        source = self._staging.states if states.own else self._model_states
-        if source is None:
-            raise ValueError("only an MTP layer takes hidden states")
-        rows = self.device.send(states.rows)
-        torch.index_select(source, 0, rows, out=self._staging.given[: len(rows)])
+        """Fills a head's inputs. Both runners use one stream, so the states are ready in time."""
+        if self._model_states is None:
+            raise ValueError("only a draft head takes hidden states")
+        rows, width = self.device.send(states.rows), self._model_states.shape[1]
+        given, is_own = self._staging.given[: len(rows)], (rows < 0)[:, None]
+        given[:, :width] = self._model_states[rows.clamp(min=0)].masked_fill(is_own, 0)
+        given[:, width:] = self._slots[(~rows).clamp(min=0)].masked_fill(~is_own, 0)
+
+    def _keep(self, states: States, logit_rows: Ints) -> None:
+        """Copies a head's output states to their slots."""
+        slots = self._slots[states.first_slot : states.first_slot + len(logit_rows)]
+        torch.index_select(self._staging.states, 0, self.device.send(logit_rows), out=slots)
+
+    def _widened(self, logits: Logits) -> Logits:
+        """Puts the logits of a head's reduced vocabulary at their tokens, whose noise they need."""
+        if (tokens := self._tokens) is None:
+            return logits
+
+        def widened(rows: slice) -> torch.Tensor:
+            own = logits(rows)
+            whole = own.new_full((len(own), self._embedded_tokens), _NEVER)
+            return whole.index_copy_(1, tokens, own)
+
+        return widened
 
     def _use(self, ops: object) -> None:
         self.program.lowering.ops = self._sampler.ops = ops

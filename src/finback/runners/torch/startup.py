@@ -28,8 +28,10 @@ log = logging.getLogger(__name__)
 
 def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
     options, split, name = plan.options, Parallelism.of(plan.options), plan.model.name
-    graphs = [shard(graph, rank, split) for graph in (plan.graph, plan.mtp) if graph]
-    joined = graphs[0].joined(graphs[-1])
+    assert plan.graph
+    whole = [plan.tapped(plan.graph), *([plan.head.graph] if plan.head else [])]
+    graphs = [shard(graph, rank, split) for graph in whole]
+    joined = graphs[0].joined(graphs[-1] if plan.method == "mtp" else None)
     weights = sliced(weights, joined)  # only now, as they are checked and calibrated whole
     if (
         plan.recipe
@@ -37,24 +39,24 @@ def load(plan: Plan, weights: Weights, rank: int) -> Loaded:
         and options.load_format != "dummy"
     ):
         wanted = {(param.name, param.encoding) for node in joined.nodes for param in node.params}
-        variant = f"{plan.precision}-torch{'-mtp' * bool(plan.mtp)}{split.name(rank)}"
+        variant = f"{plan.precision}-torch{'-mtp' * (plan.method == 'mtp')}{split.name(rank)}"
         file = CacheFile(plan.model.cache_name, variant)
         weights = quantized_once(file, weights, wanted, plan.threads)
     try:
-        (runner, *mtp), specs = _runners(plan, weights, graphs)
+        (runner, *drafter), specs = _runners(plan, weights, graphs)
     except torch.OutOfMemoryError:
         raise FinbackError(
             f"{plan.device} ran out of memory while {name} was loading. Free some, "
             "or lower --gpu-memory-utilization or --max-num-batched-tokens."
         ) from None
     keep = runner.page_count if plan.gpu else kept_pages(plan)
-    return Loaded(runner, keep, plan.max_sequences, next(iter(mtp), None), specs)
+    return Loaded(runner, keep, plan.max_sequences, next(iter(drafter), None), specs)
 
 
 def _runners(
     plan: Plan, weights: Weights, graphs: list[Graph]
 ) -> tuple[list[TorchRunner], list[BoundedSpec]]:
-    """Returns the runners of the model and of its MTP layer, and their bounded cache groups."""
+    """Returns the runners of the model and of its draft head, and their bounded cache groups."""
     options, device = plan.options, devices.open_device(gpu=plan.gpu is not None)
     if not plan.gpu:
         torch.set_num_threads(plan.threads)
@@ -72,10 +74,12 @@ def _runners(
         max_sequences=plan.max_sequences,
         eager=options.enforce_eager,
         cache_specs=plan.cache_specs,
-        drafts=options.most_drafts,
+        drafts=plan.most_drafts,
     )
     runners = [new_runner(graphs[0])]
-    runners += [new_runner(mtp, drafts_for=runners[0]) for mtp in graphs[1:]]
+    if head := plan.head:
+        own = partial(new_runner, cache_specs=(), drafts_for=runners[0], tokens=head.tokens)
+        runners.append(own(graphs[1]))
     loader.fill(plan.threads)
     if plan.gpu and device.kernels:
         check_kernels(runners)
@@ -90,8 +94,9 @@ def _runners(
         replace(spec, page_count=collectives.all_reduce_min(spec.page_count, device.place))
         for spec in plan.cache_specs
     ]
-    for runner in runners:
-        runner.allocate(count, *(spec.page_count for spec in specs))
+    runners[0].allocate(count, *(spec.page_count for spec in specs))
+    for runner in runners[1:]:
+        runner.allocate(count)
     return runners, specs
 
 
