@@ -85,7 +85,7 @@ def passes(device, name, precision, shapes, more=None):
     program = Program(graph, floats, Loader(sliced(weights, graph), device), device)
     program.cache.allocate([100])
     latent, width = any(graph.of_kind(LatentAttention)), graph.outputs["states"].width
-    longest = 1 + chosen.most_drafts
+    longest = 1 + chosen.max_drafts
     staging = Staging(device, 4096, 4096, longest=longest, latent=latent, state_size=width)
     for sequences, rows in shapes:
         inputs = staging.put(batches.batch(*[([0] * rows, 0, range(-(-rows // 32)))] * sequences))

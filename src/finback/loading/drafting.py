@@ -1,4 +1,4 @@
-"""The corpus that n-gram drafting goes by, in a model's own tokens.
+"""Tokenizes the built-in corpus from which n-gram speculative decoding drafts.
 
 reasoning.txt is model-written: SmolLM3-3B wrote two thirds of it. Its facts are not checked, and
 need not be, since a draft counts only where the model agrees.
@@ -21,7 +21,7 @@ _NUMBERS = [f"{n:0{digits}}" for digits in (1, 2, 3) for n in range(10**digits)]
 
 
 def exchanges(tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    """Each question and its reply, as this model would mark it. Some end in mid-thought."""
+    """Yields each question of the corpus, and its reply with this model's think tags."""
     marks = chat_format_of(tokenizer)
     end = tokenizer.special_tokens.get("eos_token", "")
     for entry in read_text(CORPUS).split("@@ question\n")[1:]:
@@ -32,7 +32,7 @@ def exchanges(tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
 
 
 def kinds(tokenizer: Tokenizer, vocabulary: int) -> Ints:
-    """Numbers are all of one kind, so that a calculation is recognised with other figures."""
+    """Maps every number token to one id, so that n-grams match across different figures."""
     numbers = [token for token in tokenizer.ids_of(_NUMBERS) if token < vocabulary]
     found = np.arange(max(numbers, default=-1) + 1, dtype=np.int32)
     found[numbers] = min(numbers, default=0)

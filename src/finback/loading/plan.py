@@ -59,7 +59,7 @@ def plan(
             recipe=_recipe(checkpoint, options, backend.default_recipe(checkpoint, hardware)),
             method=method,
             head=head,
-            most_drafts=options.most_drafts_for(sized_as),
+            max_drafts=options.most_drafts_for(sized_as),
             draft=draft,
             threads=options.threads or max(1, hardware.threads // hardware.processes),
             context=context,

@@ -50,7 +50,7 @@ def load_runners(
         runners["drafter"] = loaded.head
     scheduler = Scheduler(pages, loaded.runner.max_rows, loaded.max_sequences)
     store = _prompt_cache(planned, source, pages)
-    return runners, partial(_engine, scheduler, drafter, plan.most_drafts, store)
+    return runners, partial(_engine, scheduler, drafter, plan.max_drafts, store)
 
 
 def start_engine(

@@ -1,4 +1,4 @@
-"""What a runner supports and what it needs, which can be asked without importing the runner."""
+"""Describes what a runner supports and needs, without importing the runner itself."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -38,7 +38,7 @@ class Loaded(NamedTuple):
 
 
 class Backend(ABC):
-    """Each runners/NAME/backend.py has one, as BACKEND."""
+    """Plans for one runner and loads it. Each runners/NAME/backend.py defines a BACKEND."""
 
     devices: Collection[Device] = get_args(Device)
     default_method: Method = "none"
@@ -49,24 +49,23 @@ class Backend(ABC):
 
     @abstractmethod
     def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
-        """With its device, precision, graphs, size, memory and page size. It raises for what the
-        runner does not support."""
+        """Fills in a plan's device, precision, graphs and sizes, or raises if unsupported."""
 
     @abstractmethod
     def advice(self, plan: Plan, checkpoint: Checkpoint) -> str:
-        """For a plan that does not fit."""
+        """Returns what the user can do about a plan that does not fit."""
 
     @abstractmethod
     def load(self, plan: Plan, checkpoint: Checkpoint, weights: Weights, rank: int) -> Loaded: ...
 
     def default_recipe(self, checkpoint: Checkpoint, hardware: Hardware) -> Recipe:
-        """A quantised source loses as little more as can be."""
+        """Returns the default precision: int8 for FP8 and MXFP4 checkpoints, else int4."""
         return (
             Recipe(INT8) if checkpoint.encoding_of and not checkpoint.precision else Recipe.usual()
         )
 
     def paged(self, plan: Plan) -> Plan:
-        """With the pages that its memory has room for, as far as its requests could fill them."""
+        """Gives a plan as many KV cache pages as fit and as its requests could fill."""
         pages = plan.cache_tokens // plan.page_size
         context = min(plan.context, pages * plan.page_size)
         if not plan.options.kv_cache_memory:
@@ -75,7 +74,7 @@ class Backend(ABC):
 
 
 class GraphBackend(Backend):
-    """Of a runner that lowers Finback's own graph."""
+    """The base of the backends that run Finback's own graph, and not an ONNX one."""
 
     page_size = 32
     widths: Collection[int] = PORTABLE_BITS  # of the integers that it has kernels for
@@ -88,7 +87,7 @@ class GraphBackend(Backend):
     def footprint(self, graph: Graph, plan: Plan) -> Footprint: ...
 
     def kept_encodings(self, recipe: Recipe) -> type[SmallFloat]:
-        """Those that it runs as they are stored, whatever the precision."""
+        """Returns the FP8 or MXFP4 encodings that run as stored, whatever the precision."""
         return Mxfp4
 
     def adapted(self, graph: Graph, plan: Plan) -> Graph:
@@ -165,7 +164,7 @@ class GraphBackend(Backend):
         return "Free some memory, or pick a smaller model from `finback models list`."
 
     def _feasible(self, recipe: Recipe, graph: Graph, plan: Plan, checkpoint: Checkpoint) -> Recipe:
-        """The default quantiser gives way where it cannot calibrate."""
+        """Checks a recipe, and replaces the default quantiser where it cannot calibrate."""
         if recipe.encoding.quantized and recipe.encoding.bits not in self.widths:
             raise InputError(
                 f"Only the native runner has {recipe.encoding.precision}. Use -p int4 or -p int8, "
@@ -231,7 +230,7 @@ def backend_of(runner: RunnerName) -> Backend:
 
 
 def memory_for(size: Footprint, plan: Plan) -> int:
-    """One process's share, beside a draft model. A mapped file is in memory once for all."""
+    """Returns one process's share of the memory. Mapped weights count once for all."""
     memory, reserved = plan.hardware.memory, plan.draft.held_memory if plan.draft else 0
     if plan.gpu:
         return plan.gpu.memory - reserved
@@ -241,7 +240,7 @@ def memory_for(size: Footprint, plan: Plan) -> int:
 
 
 def kept_pages(plan: Plan) -> int:
-    """Where a page takes memory only once it is used."""
+    """Returns how many pages of finished requests to keep for prefix caching."""
     if plan.options.kv_cache_memory:
         return max([plan.page_count, *(spec.page_count for spec in plan.cache_specs)])
     memory = max(_KEPT_BYTES, min(_KEPT_TOKENS, 2 * plan.context) * plan.size.kv_per_token)

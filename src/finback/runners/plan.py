@@ -1,4 +1,4 @@
-"""How a checkpoint will run, and on what. Both are plain data; loading/plan.py decides them."""
+"""The plain data that describes the hardware, and how a model will run on it."""
 
 from dataclasses import dataclass, fields
 from typing import Self
@@ -59,7 +59,7 @@ class ModelInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Sizes are those of one rank."""
+    """How one model will run, as loading/plan.py decides it. Sizes are for one rank."""
 
     model: ModelInfo
     config: Config
@@ -74,7 +74,7 @@ class Plan:
     vocabulary: int  # tokens that can be sampled; the output layer may have more rows
     head: Head | None = None  # the backend gives its graph the encodings that it will run in
     recorded_taps: tuple[int, ...] = ()  # hidden states that are output for training a head
-    most_drafts: int = 0  # for one sequence in one step
+    max_drafts: int = 0  # for one sequence in one step
     is_draft: bool = False
 
     # What the runner's backend adds.
@@ -118,7 +118,7 @@ class Plan:
 
     @property
     def experts_on_disk(self) -> bool:
-        """Whether memory is too small for all its experts, which are then read as needed."""
+        """Whether the MoE experts do not all fit in memory, and are read from disk."""
         return self.size.weights + self.size.overhead > self.memory
 
     @property
@@ -142,6 +142,6 @@ class Plan:
 
     @property
     def held_memory(self) -> int:
-        """With its cache full."""
+        """The bytes that the model holds when its KV cache is full."""
         cache = self.cache_bytes(self.page_count * self.page_size)
         return self.size.weights + self.size.overhead + cache

@@ -1,4 +1,4 @@
-"""What the native runner supports and needs, and how it is loaded."""
+"""Plans for the native runner, and loads it."""
 
 from dataclasses import replace
 from functools import partial
@@ -119,7 +119,7 @@ def _without_table(graph: Graph, table: Param) -> Graph:
 
 
 def _expert_cache_bytes(plan: Plan) -> int:
-    """0 where the experts stay mapped: if all fit, or if replicas share them."""
+    """Returns the expert cache's size, or 0 if all experts fit or replicas share them."""
     if not plan.experts_on_disk or plan.options.data_parallel_size > 1:
         return 0
     size = plan.size

@@ -1,4 +1,4 @@
-"""What the onnxruntime runner supports and needs, and how it is loaded."""
+"""Plans for the onnxruntime runner, and loads it."""
 
 import math
 from dataclasses import replace
@@ -51,7 +51,7 @@ class OnnxRuntimeBackend(Backend):
         return "Free some, or pick a smaller variant."
 
     def paged(self, plan: Plan) -> Plan:
-        """A page is a whole sequence's cache, which grows as it is used."""
+        """Sets the pages, each of which is one whole sequence's growing KV cache."""
         context = min(plan.context, plan.cache_tokens)
         return replace(plan, context=context, page_size=plan.config.context, page_count=_PAGES)
 
@@ -87,7 +87,7 @@ class OnnxRuntimeBackend(Backend):
 
 
 def _providers(plan: Plan, checkpoint: Checkpoint) -> dict[str, Providers]:
-    """By stage."""
+    """Returns the execution providers for each stage of the model."""
     onnx, device, available = (
         onnx_model(checkpoint),
         plan.options.device,

@@ -1,4 +1,4 @@
-"""What the torch runner supports and needs. A plan for it can be made without PyTorch."""
+"""Plans for the torch runner without importing PyTorch, and loads it."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ class TorchBackend(GraphBackend):
         return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe.usual()
 
     def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
-        """A model that nearly fills its card takes smaller steps, unless their size was given."""
+        """Sizes a plan, with smaller batches if only those let the model fit its GPU."""
         plan = replace(plan, gpu=plan.hardware.gpu)
         usual = super().sized(plan, checkpoint)
         if usual.size.fits(usual.memory) or not plan.gpu or plan.options.max_num_batched_tokens:

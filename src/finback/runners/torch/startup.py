@@ -74,7 +74,7 @@ def _runners(
         max_sequences=plan.max_sequences,
         eager=options.enforce_eager,
         cache_specs=plan.cache_specs,
-        drafts=plan.most_drafts,
+        drafts=plan.max_drafts,
     )
     runners = [new_runner(graphs[0])]
     if head := plan.head:
