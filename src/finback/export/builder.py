@@ -44,7 +44,10 @@ class OnnxBuilder:
     def multiple(
         self, scope: str, kind: str, wanted: Sequence[bool], *inputs: Operand, **attributes: Any
     ) -> Sequence[ir.Value]:
-        """Adds a node with several outputs, leaving unnamed each one that is not `wanted`."""
+        """Adds a node with several outputs, and returns the outputs.
+
+        `wanted` has a flag for each output. An output whose flag is false is left unnamed.
+        """
         name = f"{scope}/{kind}"
         outputs = [ir.val(f"{name}/output_{i}" if used else "") for i, used in enumerate(wanted)]
         domain = MICROSOFT if kind in _CONTRIBUTED else ""

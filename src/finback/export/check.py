@@ -23,7 +23,10 @@ _PIECE_BYTES = 48 << 20
 
 
 def next_logits(folder: Path, decoder: Mapping[str, Any], tokens: Sequence[int]) -> Floats:
-    """Returns the logits that follow `tokens`. `decoder` is that section of genai_config.json."""
+    """Runs the exported model on `tokens`, and returns the logits of the next token.
+
+    `decoder` is the "decoder" section of genai_config.json.
+    """
     stages = decoder["pipeline"][0].values() if "pipeline" in decoder else [decoder]
     length = decoder.get("sliding_window", {}).get("window_size", len(tokens))
     tensors: Tensors = {

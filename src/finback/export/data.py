@@ -42,7 +42,10 @@ class Slot:
         return self.offset + start * (self.size // self.shape[0]), self._cast(values)
 
     def columns(self, start: int, values: NDArray[Any]) -> list[Piece]:
-        """Returns the pieces that write `values` transposed, as the columns from `start` on."""
+        """Returns the (file offset, data) writes that store `values` as columns of this tensor.
+
+        Row i of `values` becomes column `start` + i.
+        """
         first, step = self.offset + start * self.dtype.itemsize, self.size // self.shape[0]
         return [(first + i * step, stretch) for i, stretch in enumerate(self._cast(values.T))]
 

@@ -28,7 +28,7 @@ def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
 
 
 def check_replaceable(folder: Path) -> list[Path]:
-    """Returns the files of an earlier build in `folder`, and refuses if it holds any other."""
+    """Checks that `folder` holds nothing but an earlier build, and returns that build's files."""
     if not folder.exists():
         return []
     if not folder.is_dir():
@@ -76,7 +76,10 @@ def staged(folder: Path, size: int, manifest: Mapping[str, Any]) -> Iterator[Pat
 
 
 def _publish(staging: Path, folder: Path, fixed: bool) -> None:
-    """Moves the staged files in, so that no config or graph ever appears without its data."""
+    """Moves a finished build from `staging` into `folder`, replacing any earlier build.
+
+    No config or graph ever appears there without its data.
+    """
     for path in sorted(check_replaceable(folder), key=_rank, reverse=True):
         path.unlink()
     if fixed:

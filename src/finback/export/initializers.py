@@ -18,7 +18,10 @@ _Place = Callable[[int, Rows], list[Piece]]
 
 
 class Initializers:
-    """Reserves each tensor's slot and queues its writes, once however many graphs use it."""
+    """Reserves space in the external data file for each initializer, and queues its writes.
+
+    A tensor is written only once, however many graphs use it.
+    """
 
     def __init__(self, data: DataFile, weights: Weights, floats: Encoding, context: int) -> None:
         self._data, self._weights, self._floats, self._context = data, weights, floats, context

@@ -118,7 +118,10 @@ def decoder(
 def pipeline(
     graph: Graph, initializers: Initializers, target: Target, options: BuildOptions
 ) -> Layout:
-    """Builds the embedding, prefill, decode and head stages. The middle two share their weights."""
+    """Builds the pipeline layout, whose stages are the embedding, prefill, decode and LM head.
+
+    The prefill and decode stages share their weights.
+    """
     into, out_of = "input_hidden_states", "output_hidden_states"
     stages = {}
 

@@ -69,7 +69,10 @@ def _records(path: Path, text: Iterable[str], *, plain: bool) -> Iterator[Record
 def read_rows(
     path: Path, columns: Sequence[str], *, plain: bool = True, lenient: bool = False
 ) -> Iterator[Record]:
-    """Yields records like `read_records`, or the rows of a table that has one of the `columns`."""
+    """Yields the rows of a CSV or TSV table, or the records of any other text file.
+
+    A table's header must include a name from `columns`. Other files are read as by `read_records`.
+    """
     suffix = path.suffix.lower()
     if suffix in _SPREADSHEETS:
         raise InputError(f"{path} is not text. Save it as CSV in UTF-8.")
@@ -88,7 +91,10 @@ def read_rows(
 
 
 def _is_table(lines: Sequence[str], header: table.Header) -> bool:
-    """Whether a file without a table's suffix is a table, or a prompt only resembles a header."""
+    """Guesses whether a file is a table, when its suffix does not say so.
+
+    The line that was taken for the header may only be a prompt that resembles one.
+    """
     is_first = not any(line.strip() for line in lines[: header.line])
     are_names = all(len(name.split()) <= 2 for name in header.names)
     return len(header.names) > 1 and (header.separator == "\t" or (is_first and are_names))

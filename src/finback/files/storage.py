@@ -69,7 +69,10 @@ def sole_writer(path: Path, refusal: FinbackError) -> Iterator[None]:
 
 
 def json_line(document: Any, indent: int | None = None) -> bytes:
-    """Encodes JSON as UTF-8 with a final newline, escaping the lone surrogates of file names."""
+    """Encodes a document as UTF-8 JSON with a final newline.
+
+    Lone surrogates, which can occur in file names, are escaped.
+    """
     text = json.dumps(document, ensure_ascii=False, indent=indent)
     return text.encode(errors="backslashreplace") + b"\n"
 

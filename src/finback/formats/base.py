@@ -152,7 +152,10 @@ class Checkpoint:
 
     @property
     def cache_name(self) -> str:
-        """The name of its packed copies and other cache files, which differs for each adapter."""
+        """The name under which this checkpoint's cache files, such as its packed copy, are kept.
+
+        Each LoRA adapter gives the checkpoint a different name.
+        """
         if not self.adapter_files:
             return self.name
         digest = hashlib.sha256(ascii(self.adapter_files).encode()).hexdigest()
@@ -184,7 +187,10 @@ class Checkpoint:
         return replace(weights, origin=self.name)
 
     def _check_unused(self, weights: Weights, wanted: Shapes, mtp: tuple[str, ...]) -> None:
-        """Refuses an unused tensor inside a layer, and warns about one anywhere else."""
+        """Checks for tensors that the model does not use.
+
+        An unused tensor inside one of the model's layers is an error. Any other causes a warning.
+        """
         unused = [
             name
             for name in weights.tensors

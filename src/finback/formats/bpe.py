@@ -41,7 +41,7 @@ KIMI_WORDS = r"\p{Han}+|" + _cased_words(r"&&[^\p{Han}]", r"\r\n")
 
 
 def merges_of(ranked: Iterable[str], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Derives BPE merges from a vocabulary whose tokens are `ranked` from best to worst.
+    """Derives BPE merges from a vocabulary, in the order of `ranked` (best token first).
 
     tiktoken and SentencePiece list no merges: they merge whichever pair makes the best token.
     Listing every way to make each token, best token first, makes BPE do the same.

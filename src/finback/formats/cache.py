@@ -51,9 +51,10 @@ class CacheFile:
     def ensure(
         self, source: str, shapes: Shapes, make: Callable[[], Iterable[Bytes]], verb: str
     ) -> Path:
-        """Returns the file's path, after writing what `make` yields if no valid copy exists.
+        """Writes the cache file unless a valid copy exists, and returns its path.
 
-        `source` is the fingerprint of the inputs, and `verb` titles the progress bar.
+        `make` yields the tensors' bytes. `source` is the fingerprint of the inputs, and `verb`
+        titles the progress bar.
         """
         metadata = {"format": "finback-packed", "version": FORMAT_VERSION, "source": source}
         texts = {key: _as_unicode(text) for key, text in (metadata | vars(self)).items()}

@@ -52,7 +52,10 @@ def with_codes(
 def quantized_once(
     file: CacheFile, weights: Weights, wanted: Collection[tuple[str, Encoding]], threads: int
 ) -> Weights:
-    """Caches each tensor that `wanted` lists in an integer encoding and in no second one."""
+    """Returns `weights` with its integer-quantised tensors read from a cache file on disk.
+
+    A tensor is cached only if `wanted` lists it exactly once, with an integer encoding.
+    """
     uses = Counter(name for name, _ in wanted)
     integers = [(name, e) for name, e in wanted if isinstance(e, Integer)]
     encodings = dict(sorted((name, e) for name, e in integers if uses[name] == 1))

@@ -80,7 +80,10 @@ class PackedWeight:
         return Blocks(encoding, padded, scales[:, blocks], zeros[:, blocks], columns)
 
     def _read(self, start: int, stop: int) -> tuple[NDArray[Any], ...]:
-        """Returns the codes, scales and zero points of some rows. `start` is a multiple of 8."""
+        """Returns the codes, scales and zero points of the rows from `start` to `stop`.
+
+        `start` must be a multiple of 8.
+        """
         read = self._read_int8 if self.layout.packing == "int8" else self._read_words
         codes, scales, zeros = read(start, stop)
         if zeros is None:
@@ -89,7 +92,10 @@ class PackedWeight:
 
     def _read_int8(self, start: int, stop: int) -> _Parts:
         def by_row(tensor: StoredTensor) -> Bytes:
-            """A per-tensor scale or zero point is repeated for every row."""
+            """Returns the bytes of the scales or zero points of each requested row.
+
+            A per-tensor value is repeated for every row.
+            """
             if len(tensor.shape) < 2:
                 return np.tile(tensor.bytes(0, 1), (stop - start, 1))
             return tensor.bytes(start, stop).reshape(stop - start, -1)
@@ -153,7 +159,10 @@ def join_packed(stored: Mapping[str, StoredTensor], layout: Layout) -> dict[str,
 def _matrix_shape(
     layout: Layout, codes: StoredTensor, recorded: StoredTensor | None
 ) -> tuple[int, int]:
-    """Returns [out, in]. compressed-tensors records it, since it pads a row's last word."""
+    """Returns the [out, in] shape of a packed matrix.
+
+    `recorded` is the shape that compressed-tensors stores, since it pads a row's last word.
+    """
     (height, width), per_word = codes.shape, 32 // layout.bits
     if recorded and recorded.shape == (2,) and recorded.dtype in ("I64", "I32"):
         return height, max(

@@ -48,7 +48,10 @@ class _TextConfig(Document):
 
 
 def read_pooling(source: Source) -> Pooling | None:
-    """Reads the files of sentence-transformers, and returns None for a model that has none."""
+    """Reads a model's pooling settings from its sentence-transformers files.
+
+    Returns None if the model has no such files.
+    """
     if not (path := fetch_optional(source, MODULES)):
         return None
     listed = _Modules.parse({"modules": read_json(path)}, path).modules

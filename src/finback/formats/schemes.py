@@ -112,7 +112,10 @@ class Quark(Document):
 
     @cached_property
     def _excluded(self) -> tuple[set[str], list[str]]:
-        """The entries of `exclude` as a set, as there may be hundreds, and the few patterns."""
+        """Returns all entries of `exclude` as a set, and a list of the entries that are patterns.
+
+        The set keeps lookups fast, as there may be hundreds of entries but few patterns.
+        """
         return set(self.exclude), [name for name in self.exclude if re.search(r"[*?[:]", name)]
 
     def _weight_settings(self, module: str) -> dict[str, Any]:
@@ -122,7 +125,10 @@ class Quark(Document):
 
 
 class PackedIntegers(Document):
-    """A scheme of integer weights. Finback rounds the matrices that it skips to int8."""
+    """The base class of quantisation configs with integer weights, such as AWQ's and GPTQ's.
+
+    Finback rounds to int8 any matrix that the checkpoint leaves unquantised.
+    """
 
     @property
     def layout(self) -> Layout:
@@ -203,7 +209,10 @@ class _CompressedGroup(Document, Generic[_Weights]):
 
 
 class _CompressedTensors(Document, Generic[_Weights]):
-    """llm-compressor's config. Its settings for activations are ignored, as those stay wider."""
+    """The quantization_config of a compressed-tensors checkpoint, as llm-compressor writes it.
+
+    Its settings for activations are ignored, as Finback keeps activations at a higher precision.
+    """
 
     config_groups: dict[str, _CompressedGroup[_Weights]] = Field(min_length=1, max_length=1)
     ignore: _Modules
@@ -270,7 +279,7 @@ _SCHEMES: dict[str, type[Scheme]] = {
 
 
 def stored_precision(scheme: Scheme | None) -> Precision | None:
-    """Returns the value of -p that runs an integer checkpoint without requantising it."""
+    """Returns the --precision value that runs an integer checkpoint without requantising it."""
     if not isinstance(scheme, PackedIntegers):
         return None
     return "int4" if scheme.layout.bits == 4 and not scheme.layout.reordered else "int8"

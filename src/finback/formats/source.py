@@ -27,7 +27,10 @@ class Source(Protocol):
         """Returns the local path that a file has, or will have once it is downloaded."""
 
     def peek(self, name: str, start: int, count: int, /) -> tuple[bytes, int]:
-        """Returns up to `count` bytes from `start` and the file's size, without a full download."""
+        """Reads part of a file without downloading all of it.
+
+        Returns up to `count` bytes from the offset `start`, and the size of the whole file.
+        """
 
 
 def peek_file(path: Path, start: int, count: int) -> tuple[bytes, int]:

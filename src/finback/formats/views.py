@@ -39,7 +39,10 @@ class RowRange:
 
 @dataclass(frozen=True)
 class GatheredRows:
-    """The rows `indices` of each group of `group` rows, for floats and GGUF types.
+    """A view of a weight that selects the same rows from each group of consecutive rows.
+
+    `group` is the number of rows in a group, and `indices` lists the rows to take from it. The
+    weight must hold floats or a GGUF type.
 
     With a head as the group, this undoes a permutation of its rows. With a group of two, it
     separates interleaved gate and up projections.
@@ -108,7 +111,10 @@ class Transposed:
 
 @dataclass(frozen=True)
 class Dequantized:
-    """A weight's values as floats, which a runner is to hold in `encoding`."""
+    """A view that reads a weight as floats.
+
+    `encoding` is the encoding in which a runner should hold the values.
+    """
 
     whole: Weight
     encoding: Encoding

@@ -67,7 +67,7 @@ class Footprint:
 
 
 def kv_bytes(graph: Graph) -> int:
-    """Returns the bytes of a float in the KV cache: 4 if the model runs in fp32, otherwise 2."""
+    """Returns the size in bytes of one float in the KV cache: 4 for an fp32 model, otherwise 2."""
     encodings = {node.weight.encoding for node in graph.of_kind(Linear)}
     return (
         4

@@ -47,7 +47,7 @@ class Graph:
         return self.with_nodes(map(change, self.nodes))
 
     def with_states(self, taps: Sequence[int] = (FINAL,), *, every_row: bool = True) -> "Graph":
-        """Returns a graph that also outputs hidden states for a draft head, side by side.
+        """Returns a graph that also outputs the concatenated hidden states that a draft head reads.
 
         Tap i is the residual stream that enters layer i, and FINAL is the output layer's input.
         Without `every_row`, only rows whose logits are wanted have states, which spares a prompt

@@ -208,10 +208,11 @@ class Attention(Cached):
 
 @dataclass(frozen=True)
 class LatentAttention(Cached):
-    """Multi-head latent attention (MLA): all heads' keys and values are `up` times one latent.
+    """Multi-head latent attention (MLA), which derives all keys and values from one latent vector.
 
     The inputs are the queries and the latent. Each query head, and the latent, ends in a part that
-    RoPE rotates. Only the latent is cached, after its norm and RoPE.
+    RoPE rotates. Only the latent is cached, after its norm and RoPE. Every head's key and value are
+    `up` times that latent.
     """
 
     norm: Param
@@ -252,7 +253,7 @@ class Clamp(NamedTuple):
 
 
 class AllToAll(NamedTuple):
-    """Whether expert parallelism quantises tokens for its all-to-all dispatch and combine."""
+    """The settings that say whether tokens are quantised in expert parallelism's all-to-all."""
 
     fp4_dispatch: bool = False
     fp8_combine: bool = False
@@ -280,7 +281,10 @@ class Experts(Node):
 
     @property
     def needs_all_rows(self) -> bool:
-        """True with an all-to-all, which every rank must join even if it needs no logits."""
+        """Whether the node must also run for tokens whose logits are not needed.
+
+        It must if it has an all-to-all, which every rank has to join.
+        """
         return self.all_to_all is not None
 
     @property

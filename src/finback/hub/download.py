@@ -50,7 +50,7 @@ class Download:
 
     @property
     def partial(self) -> Path:
-        """The part file that holds the start of the download. The others are appended to it."""
+        """The path of the first part file, to which the later parts are appended."""
         return self.blob.with_name(f"{self.blob.name}.finback.incomplete")
 
     @property
@@ -76,7 +76,10 @@ class Download:
         self.partial.replace(self.blob)
 
     def _parts(self) -> list[_Part]:
-        """Cuts the file into parts. The first is longer if others were already appended to it."""
+        """Divides the download into byte ranges, each with its own part file.
+
+        The first range is longer if later parts were already appended to its file.
+        """
         first = _Part(self.partial, 0, self.size)
         stop = min(max(1, -(-first.received // PART_BYTES)) * PART_BYTES, self.size)
         return [first._replace(stop=stop)] + [

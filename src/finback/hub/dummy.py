@@ -94,7 +94,10 @@ def dummy_checkpoint(entry: Entry) -> Checkpoint:
 
 
 def byte_tokenizer(markers: Markers, size: int) -> str:
-    """Builds a tokenizer.json of bytes and made-up words, with R1's special tokens at `markers`."""
+    """Builds the tokenizer.json of a dummy model, whose tokens are bytes and made-up words.
+
+    `markers` gives the ids of DeepSeek-R1's special tokens.
+    """
     merges = (
         ("Ġ" + "".join(letters[:-1]), letters[-1])
         for length in itertools.count(1)

@@ -30,7 +30,10 @@ FORMATS = {
 
 
 def read_checkpoint(source: Source, selection: Selection) -> Checkpoint:
-    """Reads the first format that the source holds, or raises an error that says what it lacks."""
+    """Reads a checkpoint from `source`, in the first file format that is found there.
+
+    The selected format is tried first. If none is found, the error says what the source lacks.
+    """
     names = sorted(FORMATS, key=lambda name: name != selection.format)
     held = (FORMATS[name] for name in names if FORMATS[name].holds(source, selection))
     return next(held, FORMATS["safetensors"]).read(source, selection)

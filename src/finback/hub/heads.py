@@ -46,7 +46,10 @@ def open_head(name: str, model: Llama) -> HeadFile | OpenHead | None:
 
 
 def stored_path(model: str, config: Llama, digest: str) -> Path:
-    """Returns where a model's trained head is kept. Models that share a digest keep apart."""
+    """Returns the path at which a model's trained draft head is stored.
+
+    The path includes the model's name, so models with the same digest get separate files.
+    """
     name = re.sub(r"[^A-Za-z0-9.]+", "-", Path(model).name)[:60].strip("-.")
     return _folder() / f"{name}-{digest}-{_shape_tag(config)}.safetensors"
 

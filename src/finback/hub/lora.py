@@ -100,7 +100,10 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     unties = bool(changed & {_TABLE, _HEAD}) and _HEAD not in read_config(base).graph().shapes
 
     def is_stale(name: str) -> bool:
-        """Whether a tensor is a stored half of a changed matrix, such as kv_b_proj.weight:keys."""
+        """Whether a tensor is a separately stored half of a matrix that the adapter changes.
+
+        An example is kv_b_proj.weight:keys.
+        """
         return ":" in name and name.partition(":")[0] in changed
 
     def open_weights(wanted: Shapes) -> Weights:

@@ -60,7 +60,10 @@ class _Layer(Document):
 
 
 class _Manifest(Document):
-    """A model's layers, or a list of manifests for different runners, or an entry of that list."""
+    """An Ollama manifest, which lists the layers (blobs) of a model.
+
+    The class also describes a list of manifests for different runners, and each entry of that list.
+    """
 
     layers: list[_Layer] = Field(default=[])
     manifests: list["_Manifest"] = Field(default=[])
@@ -181,7 +184,10 @@ class OllamaModel:
 
 
 def _with_default_host(parts: Sequence[str]) -> tuple[str, ...]:
-    """Maps ollama.com, which manifests-v2 uses, to the older name of the same registry."""
+    """Replaces the host ollama.com in a model's name by the same registry's older host name.
+
+    Ollama's manifests-v2 folder uses ollama.com.
+    """
     return (_DEFAULTS[0] if parts[0] == "ollama.com" else parts[0], *parts[1:])
 
 

@@ -20,7 +20,11 @@ def read_windows(
     tokens: int,
     context: int,
 ) -> list[list[int]]:
-    """Reads up to `tokens` tokens of a file, split into windows that each begin like a prompt."""
+    """Tokenises a text file, and splits the result into windows that fit the context.
+
+    `tokens` limits how many of the file's tokens are used. Each window starts with the tokens that
+    begin every prompt, such as BOS.
+    """
     path, pieces, length = Path(file).expanduser(), [], 0
     for record in read_records(path):
         try:
@@ -39,7 +43,11 @@ def read_windows(
 
 
 def _text_of(record: Record, tokenizer: Tokenizer, prompter: PromptBuilder) -> str:
-    """Returns the first that a record has: `text`, `messages` as a chat, or all its strings."""
+    """Returns the text of one record of a corpus file.
+
+    That is the record's `text` field if it has one, or else its `messages` rendered as a chat, or
+    else all its strings joined.
+    """
     if record.kind == "text":
         return str(record.value)
     if record.fault:

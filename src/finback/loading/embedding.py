@@ -50,7 +50,11 @@ def plan_any(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -
 
 
 def plan_embedder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Planned:
-    """Plans an embedder. `context` is its longest text, and `vocabulary` its vectors' width."""
+    """Plans how an embedding model will run.
+
+    The plan's `context` is the longest text that the model accepts, and its `vocabulary` is the
+    width of the vectors.
+    """
     if not (pooling := checkpoint.pooling):
         raise InputError(
             f"{checkpoint.name} generates text, and is no embedding model. Try nomic-embed-text."
@@ -128,7 +132,11 @@ def _plan_decoder(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardwa
 
 
 def _decoder_weights(checkpoint: Checkpoint, wanted: Shapes) -> Weights:
-    """Adds the identity head, and the prefix that a model saved without its lm_head lacks."""
+    """Opens the weights of a decoder that is used as an embedding model.
+
+    An identity matrix is added as the output layer. Names get the prefix `model.` where they lack
+    it, as they do in a model that was saved without its lm_head.
+    """
     weights, head = checkpoint.open_weights(wanted), f"{IDENTITY_HEAD}.weight"
     tensors: dict[str, Weight] = {
         f"model.{name}" if f"model.{name}" in wanted else name: weight

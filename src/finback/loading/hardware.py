@@ -14,7 +14,10 @@ _INSTALL_TORCH = "`pip install torch`"
 
 
 def detect(options: LoadOptions, *, is_rank: bool = False) -> Hardware:
-    """Describes this machine. Under --ray-address, each node is described when its ranks start."""
+    """Detects this machine's CPU, memory and GPU.
+
+    With --ray-address, each node's hardware is detected later, when its ranks start.
+    """
     processes = options.tensor_parallel_size * options.data_parallel_size
     threads, gpu = machine.default_threads(), _gpu(options, is_rank or processes == 1)
     no_gpu = "" if gpu or options.device not in ("cuda", "rocm") else _no_gpu(options.device)

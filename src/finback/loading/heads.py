@@ -37,7 +37,10 @@ def trained_head(checkpoint: Checkpoint, config: Config) -> OpenHead | None:
 
 
 def stored_head(checkpoint: Checkpoint, config: Config) -> Path | None:
-    """Returns the file of a model's trained head. Its weights are opened only if one may fit."""
+    """Returns the path of a model's trained draft head, or None if it has none.
+
+    The model's weights are opened only if a head of the right shape is stored.
+    """
     if not (isinstance(config, Llama) and heads.stored_paths(config)):
         return None
     paths = heads.stored_paths(config, own := digest(checkpoint, config))
@@ -46,7 +49,11 @@ def stored_head(checkpoint: Checkpoint, config: Config) -> Path | None:
 
 
 def default_head(checkpoint: Checkpoint, config: Config, *, may_cache: bool) -> OpenHead | None:
-    """Returns a model's trained head, or else its MTP layer if the checkpoint has kept that."""
+    """Returns the draft head to use when none is named, or None if there is none.
+
+    A trained head is preferred. Otherwise the checkpoint's MTP layer is used, if `may_cache` is
+    set.
+    """
     try:
         if trained := trained_head(checkpoint, config):
             return trained
@@ -57,7 +64,10 @@ def default_head(checkpoint: Checkpoint, config: Config, *, may_cache: bool) -> 
 
 
 def has_mtp(checkpoint: Checkpoint, config: Config) -> bool:
-    """Returns whether a checkpoint has an MTP layer. Many count one that they have dropped."""
+    """Returns whether a checkpoint holds the weights of an MTP layer.
+
+    Many checkpoints declare an MTP layer in their config but omit its weights.
+    """
     if not config.mtp_modules:
         return False
     stored, wanted = _weights(checkpoint, config).tensors, config.mtp_graph().shapes

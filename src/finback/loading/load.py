@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 
 def load(planned: Planned, tokenizer: Tokenizer) -> tuple[Dispatcher, int]:
-    """Loads a model, and returns its engine and its context, which ranks may have to shorten."""
+    """Loads a planned model, and returns its engine and its context length.
+
+    The context may be shorter than planned if the ranks have to reduce it.
+    """
     plan, options = planned.plan, planned.plan.options
     if plan.hardware.processes == 1 and not options.ray_address:
         return start_engine(planned, _weights, tokenizer), plan.context

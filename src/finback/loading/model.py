@@ -41,13 +41,19 @@ class Model:
 
     @property
     def vocabulary(self) -> int:
-        """How many tokens can be sampled: the output layer may have more rows, as padding."""
+        """The number of tokens that can be sampled.
+
+        The output layer may have more rows than this, as padding.
+        """
         return min(self.tokenizer.size, self.config.vocab_size)
 
     @property
     def end_tokens(self) -> list[int]:
-        """The tokens that end a reply. The template's end token comes first, since a fine-tune's
-        config often names only its base model's EOS."""
+        """The ids of the tokens that end a reply.
+
+        The chat template's end token comes first, since a fine-tune's config often names only its
+        base model's EOS.
+        """
         named = sorted(self.checkpoint.generation.stop_tokens)
         stops = map(self.tokenizer.marker_ids.get, self.checkpoint.generation.stop)
         ends = (self.prompter.turn_end, self.tokenizer.eos, *named, *stops)

@@ -42,6 +42,9 @@ def modelfile_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | No
 
 
 def _skeleton(template: JinjaTemplate, tokenizer: Tokenizer) -> str:
-    """Renders a probe chat, without the white space and think tags that Ollama's ports alter."""
+    """Renders a sample chat without white space or think tags, for comparing two templates.
+
+    Ollama's versions of a template may differ from the original in just those.
+    """
     text = template.render(_PROBE).removeprefix(tokenizer.special_tokens.get("bos_token", ""))
     return re.sub(r"</?think>|\s", "", text)

@@ -34,7 +34,10 @@ def plan(
     head: Head | None = None,
     is_draft: bool = False,
 ) -> Plan:
-    """Plans a model. Impossible options raise, and a lack of memory sets the plan's `refusal`."""
+    """Decides how a model will run on the given hardware.
+
+    Impossible options raise an error. A lack of memory sets the plan's `refusal` instead.
+    """
     config, runner = read_config(checkpoint), choose_runner(checkpoint, options, hardware)
     backend = backend_of(runner)
     if options.prompt_cache:
@@ -80,7 +83,10 @@ def plan(
 
 
 def plan_draft(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardware) -> Plan:
-    """Plans a draft model from its `draft_options`, leaving most of the memory to its target."""
+    """Plans a draft model, leaving most of the memory to the target model.
+
+    `options` should come from `draft_options`.
+    """
     if checkpoint.onnx_only_reason:
         raise InputError(f"{checkpoint.name} runs only in ONNX Runtime, so it cannot draft.")
     if (alone := plan(checkpoint, options, hardware, is_draft=True)).refusal:

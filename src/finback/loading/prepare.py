@@ -84,7 +84,7 @@ def fitted(model: Model, planner: Callable[[Checkpoint], Plan]) -> Planned:
 
 
 def announce(planned: Planned) -> None:
-    """Logs where a plan falls short of what the user may expect."""
+    """Logs the limits of a plan that may surprise the user, such as a shortened context."""
     chosen, checkpoint = planned.plan, planned.checkpoint
     options, size, provider = chosen.options, chosen.size, checkpoint.provider
     runs_onnx = backend_of(chosen.runner).needs_onnx
@@ -158,7 +158,10 @@ def _head_for(planned: Planned) -> OpenHead | None:
 
 
 def _has_room(planner: Callable[[], Plan], without: Plan) -> bool:
-    """Returns whether memory has room for a head that was not asked for."""
+    """Returns whether a default draft head fits in memory without costing too much context.
+
+    `planner` makes the plan with the head, and `without` is the plan that has no head.
+    """
     try:
         with_head = planner()
     except InputError:  # the KV cache was given a size that leaves none for the head

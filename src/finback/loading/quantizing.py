@@ -71,7 +71,10 @@ def with_quantizer(
 
 
 def _with_default_rope(graph: Graph, checkpoint: Checkpoint) -> Graph:
-    """Restores the default RoPE, since loads with any context length share one calibration."""
+    """Returns the graph with the RoPE frequencies of the model's default context length.
+
+    This lets loads with any context length share one calibration.
+    """
     if (config := read_config(checkpoint)).default_context == config.context:  # no LongRoPE
         return graph
     ropes = {node.out: node.rope for node in config.graph().of_kind(Attention)}
@@ -83,7 +86,10 @@ def _with_default_rope(graph: Graph, checkpoint: Checkpoint) -> Graph:
 def _calibrated(
     codes: CacheFile, stored: Callable[[], Weights], model: Model, graph: Graph, threads: int
 ) -> Weights:
-    """Returns GPTQ's weights. The text is read first, so a bad file fails before any download."""
+    """Returns the model's weights quantised by GPTQ, cached in the file `codes`.
+
+    The calibration text is read first, so that a bad file fails before any download.
+    """
     from finback.loading.calibration.gptq import calibrated_weights
     from finback.loading.calibration.text import own_text
 

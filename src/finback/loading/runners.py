@@ -61,7 +61,7 @@ def start_engine(
 
 
 def _drafter(plan: Plan, tokenizer: Tokenizer) -> Callable[..., Drafter] | None:
-    """Returns the maker of a drafter that uses n-grams, a head or both."""
+    """Returns a factory for the plan's drafter, or None if it uses neither n-grams nor a head."""
     head, branches = plan.head, backend_of(plan.runner).verifies_trees
     if head and not branches:
         return partial(HeadChainDrafter, has_cache=head.has_cache, noise=head.noise)

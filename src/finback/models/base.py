@@ -33,7 +33,10 @@ class Config(Document):
 
     @property
     def default_context(self) -> int:
-        """The longest context that leaves replies to short prompts unchanged (see LongRoPE)."""
+        """The default context length, in tokens.
+
+        It is the longest context that leaves replies to short prompts unchanged (see LongRoPE).
+        """
         return self.context
 
     def for_context(self, context: int) -> Self:
@@ -73,7 +76,10 @@ class Config(Document):
         raise NotImplementedError
 
     def weights_from_gguf(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
-        """Does for the tensors of a GGUF file what `sanitize` does for safetensors."""
+        """Turns the tensors of a GGUF file into the weights that the graph names.
+
+        This is the GGUF counterpart of `sanitize`.
+        """
         raise NotImplementedError
 
     @classmethod

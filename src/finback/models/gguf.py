@@ -26,7 +26,11 @@ _LONGROPE = {f"{length}_factor": f"rope_factors_{length}.weight" for length in (
 
 
 def read_config(file: GgufModel, keys: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the config.json fields that `keys` maps to GGUF keys, with RoPE's and the head's."""
+    """Translates a GGUF file's metadata into config.json fields.
+
+    `keys` maps each field to its GGUF key. The vocabulary size, tie_word_embeddings and the RoPE
+    settings are always added.
+    """
     if "token_embd.weight" not in file.tensors:
         raise InputError(f"{file.origin} has no token_embd.weight, so it is not a whole model.")
     if file.keys.get("expert_count", int, 0) and "expert_count" not in keys.values():
@@ -43,7 +47,10 @@ def read_config(file: GgufModel, keys: Mapping[str, str]) -> dict[str, Any]:
 
 
 def rope_scaling(file: GgufModel, default_type: str = "linear") -> dict[str, Any] | None:
-    """Returns config.json's rope_scaling. `default_type` applies to a factor that has no type."""
+    """Translates a GGUF file's RoPE scaling into the rope_scaling field of config.json.
+
+    `default_type` is used if the file gives a scaling factor but no scaling type.
+    """
     keys = file.keys
     if factors := {k: file.vector(v).tolist() for k, v in _LONGROPE.items() if v in file.tensors}:
         gain = keys.renamed({"attention_factor": "rope.scaling.attn_factor"})
@@ -72,10 +79,11 @@ def rope_scaling(file: GgufModel, default_type: str = "linear") -> dict[str, Any
 def rename(
     tensors: Mapping[str, Weight], names: Mapping[str, str], layers: int
 ) -> dict[str, Weight]:
-    """Gives tensors their Hugging Face names, and drops any that follow the `layers`.
+    """Gives GGUF tensors their Hugging Face names.
 
-    `names` maps either a module, which keeps its .weight or .bias, or a whole tensor name. Names
-    inside a layer are given without the prefixes `blk.N.` and `model.layers.N.`.
+    Tensors whose layer index is `layers` or higher are dropped. `names` maps either a module, which
+    keeps its .weight or .bias, or a whole tensor name. Names inside a layer are given without the
+    prefixes `blk.N.` and `model.layers.N.`.
     """
     weights = {}
     for name, tensor in tensors.items():

@@ -102,10 +102,11 @@ class GptOss(Llama):
         out: int,
         inputs: int,
     ) -> dict[str, Weight]:
-        """Removes one stack from `weights`, and returns its experts' [out, inputs] matrices.
+        """Splits one stacked projection into a matrix and a bias for each expert.
 
-        The rows of the `parts` alternate. A float stack holds each matrix transposed. An MXFP4
-        stack does not, and is two tensors, `_blocks` and `_scales`.
+        The stack is removed from `weights`. Each matrix has the shape [out, inputs]. `parts` names
+        the projections in the stack, whose rows alternate. A float stack holds each matrix
+        transposed. An MXFP4 stack does not, and is two tensors, `_blocks` and `_scales`.
         """
         stack, step = f"{experts}.{'_'.join(parts)}_proj", len(parts)
         rows, blocks = step * out, -(-inputs // MXFP4.block)

@@ -144,10 +144,11 @@ class Llama(Config):
 
     @property
     def default_context(self) -> int:
-        """The original context if LongRoPE has two sets of factors, and otherwise the whole one.
+        """The default context length, which for LongRoPE is the length before extension.
 
-        transformers switches sets when a sequence outgrows the original context. That would
-        invalidate the KV cache, so Finback uses one set for each load: by default the short one.
+        That limit applies only if LongRoPE's short and long factors differ. transformers switches
+        sets when a sequence outgrows the original context. That would invalidate the KV cache, so
+        Finback uses one set for each load: by default the short one.
         """
         scaling = self.scaling
         differ = scaling.short_factor != scaling.long_factor

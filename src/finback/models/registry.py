@@ -73,7 +73,7 @@ def with_family(stored: Checkpoint) -> Checkpoint:
 
 
 def from_gguf(file: GgufModel) -> Checkpoint:
-    """Has the family of a GGUF model translate its keys, tensors and vocabulary."""
+    """Converts a GGUF model into a Checkpoint, using the hooks of its model family."""
     if "adapter.type" in file.header.keys:
         raise InputError(f"{file.origin} is a LoRA adapter. Open its base model, with --lora.")
     if not (family := GGUF_FAMILIES.get(file.architecture)):

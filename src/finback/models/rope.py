@@ -76,7 +76,11 @@ class RopeParameters(Document, extra="allow"):
         return Rope(tuple((frequencies * (1 - slowed + slowed / self.factor)).tolist()), gain)
 
     def longrope(self, theta: float, original: int, context: int, *, long: bool) -> Rope:
-        """Returns LongRoPE's frequencies for `long` sequences, or those within `original`."""
+        """Computes LongRoPE's frequencies and attention factor.
+
+        `long` selects the long factors instead of the short ones. `original` is the context length
+        before extension.
+        """
         divisors = np.array(self.long_factor if long else self.short_factor)
         frequencies = theta ** -(np.arange(len(divisors)) / len(divisors)) / divisors
         stretch = self.factor if "factor" in self.model_fields_set else context / original

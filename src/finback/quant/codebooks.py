@@ -38,7 +38,10 @@ class Codebook:
 
     @cached_property
     def widened(self) -> RecordType:
-        """The widened type: a byte for each code, 16 bytes of steps, and the fp16 factor."""
+        """The record type to which this codebook type is losslessly converted.
+
+        A record holds a byte for each code, 16 bytes of sub-block scales, and the fp16 factor.
+        """
         bits = len(self.values).bit_length() - 1
         return RecordType(
             precision=self.name,

@@ -133,7 +133,7 @@ def to_floats(rows: Rows) -> Floats:
 
 
 def pad(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
-    """Appends zeros until each leading axis is a multiple of its number."""
+    """Zero-pads an array so that the length of axis i is a multiple of `multiples[i]`."""
     widths = [(0, -size % n) for size, n in zip(array.shape, multiples, strict=False)]
     if not any(after for _, after in widths):
         return array

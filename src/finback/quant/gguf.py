@@ -17,14 +17,21 @@ def half(byte: int, flip: int = 0) -> Field:
 
 
 def _nibbles(byte: int, weights: np.ndarray = _J, run: int = 16) -> np.ndarray:
-    """Returns the bit positions of 4-bit codes: each `run` bytes' low nibbles, then the high."""
+    """Returns the bit position of each weight's 4-bit code in a GGUF block.
+
+    The codes start at the offset `byte`. Within each group of `run` bytes, the low nibbles come
+    first and the high nibbles follow.
+    """
     return np.asarray(
         8 * (byte + weights // (2 * run) * run + weights % run) + weights // run % 2 * 4
     )
 
 
 def _pairs(byte: int) -> np.ndarray:
-    """Returns bit positions of 2-bit fields, where each 32 bytes serve 128 weights."""
+    """Returns the bit position of each weight's 2-bit field in a GGUF block.
+
+    The fields start at the offset `byte`. Every 32 bytes hold the fields of 128 weights.
+    """
     return np.asarray(8 * (byte + _I // 128 * 32 + _I % 32) + _I // 32 % 4 * 2)
 
 
@@ -42,7 +49,10 @@ def _six_bits(byte: int, nibble: int) -> Field:
 
 
 def _less_32(low: np.ndarray, high: np.ndarray) -> Field:
-    """Describes a 6-bit field minus 32 as a signed byte, by inverting and extending its top bit."""
+    """Describes a 6-bit field that is stored with an offset of 32, so that it reads as an int8.
+
+    Inverting and extending the top bit subtracts the 32.
+    """
     return at(low, 4, Part(high, 2), Part(high + 1, 1), Part(high + 1, 1), flip=0xE0)
 
 

@@ -67,7 +67,10 @@ def gptq(weights: Floats, encoding: Encoding, statistics: Statistics) -> Blocks:
 
 
 def _cholesky(matrix: Floats) -> Floats:
-    """Computes the Cholesky factor in place in fp32, as NumPy's makes three copies in fp64."""
+    """Computes the Cholesky factor of a matrix in place, in fp32.
+
+    NumPy's own routine would make three copies in fp64.
+    """
     for start in range(0, len(matrix), _TILE):
         tile, size = slice(start, start + _TILE), min(_TILE, len(matrix) - start)
         panel = matrix[start:, tile] - matrix[start:, :start] @ matrix[tile, :start].T

@@ -37,7 +37,10 @@ class Moments(NamedTuple):
 
     @property
     def scales(self) -> Floats:
-        """The column scales to use without a rotation, where half the exponent works best."""
+        """The AWQ-style scale of each column, for weights that are not rotated.
+
+        Without a rotation, half of the usual exponent works best.
+        """
         return np.asarray(self.importance ** np.float32(_POWER / 2))
 
 
@@ -58,7 +61,10 @@ class Rotation:
         return _rotated(rows, self.factors)
 
     def mean_error(self, exact: Floats, rounded: Blocks) -> Floats:
-        """Returns how much rounding lowers each row's mean output, for a bias to add back."""
+        """Returns the mean output of each exact row minus that of its quantised row.
+
+        Adding the result to the layer's bias cancels the mean rounding error.
+        """
         mean = pad(self.mean, rounded.encoding.block).reshape(rounded.codes.shape[1:])
         sums = np.einsum("rbc,bc->rb", rounded.codes, mean) - rounded.zeros * mean.sum(1)
         return np.asarray(np.einsum("rc,c->r", exact, self.mean) - (sums * rounded.scales).sum(1))

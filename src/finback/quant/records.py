@@ -22,7 +22,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """An array of values in a record. Each value joins the bits of `parts`, lowest bits first."""
+    """The bit layout of one array of values, such as the codes, in a GGUF block's record.
+
+    Each value is the concatenation of its bits from `parts`, lowest bits first.
+    """
 
     parts: tuple[Part, ...]
     flip: int = 0  # a mask of the bits to invert afterwards
@@ -54,11 +57,12 @@ def at(first: Any, width: int, *higher: Part, flip: int = 0) -> Field:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RecordType(Encoding):
-    """A GGUF tensor type: weight = gain * factor * step * value + minimum factor * minimum step.
+    """A quantised GGUF tensor type, described by the bit layout of its blocks.
 
-    Steps are the signed 8-bit scales of a block's groups, and are 1 if absent. A code's value is
-    its entry in `table` if there is one, the code itself if the type has a minimum, and otherwise
-    the code minus the middle code.
+    A weight is gain * factor * step * value + minimum factor * minimum step. Steps are the signed
+    8-bit scales of a block's groups, and are 1 if absent. A code's value is its entry in `table` if
+    there is one, the code itself if the type has a minimum, and otherwise the code minus the middle
+    code.
     """
 
     precision: str
@@ -80,9 +84,9 @@ class RecordType(Encoding):
 
     @property
     def scale_bits(self) -> int:
-        """The bits of a block's scales in the native runner's tiles, where each step takes a byte.
+        """The number of bits that one block's scales take in the native runner's layout.
 
-        In Q2_K, a step and its minimum step share one byte.
+        Each step takes a byte there. In Q2_K, a step and its minimum step share one byte.
         """
         steps = (self.steps, self.minimum_steps if self.bits > 2 else None)
         factors = (self.factor, self.minimum_factor)

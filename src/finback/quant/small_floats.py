@@ -108,5 +108,8 @@ class SmallFloats(Quantized):
         return values
 
     def as_fnuz(self) -> Self:
-        """Converts to MI300's e4m3fnuz, where the same bits mean half the value and -0 is NaN."""
+        """Converts FP8 e4m3 rows to e4m3fnuz, the FP8 type of AMD's MI300.
+
+        In e4m3fnuz the same bits mean half the value, and the code of -0 is NaN.
+        """
         return replace(self, codes=self.codes * (self.codes != 0x80), scales=self.scales * 2)

@@ -100,7 +100,10 @@ class Keys:
         self.origin, self._keys, self._prefix = header.origin, header.keys, prefix
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
-        """Returns a key's value, which must be a `kind`. A key without a default is required."""
+        """Returns the value of a metadata key, after checking that its type is `kind`.
+
+        A missing key is an error unless `default` is given.
+        """
         value = self._keys.get(self._prefix + name, default)
         if not isinstance(value, kind):
             fault = "is missing" if value is None else "has the wrong type"
@@ -110,13 +113,20 @@ class Keys:
         return value
 
     def renamed(self, keys: Mapping[str, str]) -> dict[str, Any]:
-        """Maps each name in `keys` to its key's value as JSON data, skipping absent keys."""
+        """Returns metadata values as JSON data, under new names.
+
+        `keys` maps each new name to a GGUF key. Keys that the header lacks are skipped.
+        """
         found = {name: self._keys.get(self._prefix + key) for name, key in keys.items()}
         return {name: _as_json(value) for name, value in found.items() if value is not None}
 
 
 def _as_json(value: Any) -> Any:
-    """Turns an array into a list. One that no config has becomes a word for the error message."""
+    """Converts a GGUF metadata value to JSON data.
+
+    An array of integers or booleans becomes a list of at most 4096 integers. No config holds any
+    other array, so that becomes the text "an array", for an error message to show.
+    """
     if isinstance(value, np.ndarray):
         return value[:4096].astype(int).tolist() if value.dtype.kind in "biu" else "an array"
     return value if isinstance(value, int | float | str) else "an array"

@@ -110,7 +110,10 @@ class GgufModel:
     def checkpoint(
         self, config: Mapping[str, Any], weights: Mapping[str, Weight], tokenizer: TokenizerFiles
     ) -> Checkpoint:
-        """Combines a family's translation of this model with what every GGUF file says alike."""
+        """Builds this model's Checkpoint from its translated config, weights and tokenizer.
+
+        The rest, such as the sampling defaults, is read the same way for every model family.
+        """
         main = self._main_encoding()
         precision = f"int{max(main.bits, 3)}" if main.quantized else main.precision
         return Checkpoint(

@@ -8,7 +8,7 @@ _NONE, _LAST = 0, 3  # of llama.cpp's pooling types
 
 
 def read_pooling(header: Header) -> Pooling | None:
-    """Returns None for a model that generates text."""
+    """Returns an embedding model's pooling settings, or None for a model that generates text."""
     own = Keys(header, Keys(header).get("general.architecture", str, "") + ".")
     if (kind := own.get("pooling_type", int, _NONE)) == _NONE:
         return None

@@ -53,14 +53,17 @@ def quantisation(name: str) -> str:
 
 
 def matching(models: list[str], tag: str) -> list[str]:
-    """Returns the models with `tag` as their whole file name or their whole quantisation."""
+    """Returns the models whose file name or quantisation, such as Q4_K_M, equals `tag`."""
     named = [n for n in models if tag.upper() in (n.upper(), n.upper().rpartition("/")[2])]
     exact = [n for n in models if quantisation(n) == _canonical(tag)]
     return named or exact or [n for n in models if quantisation(n) == f"UD-{_canonical(tag)}"]
 
 
 def _canonical(tag: str) -> str:
-    """Ollama and Qwen write fp16 where llama.cpp writes F16."""
+    """Normalises a quantisation tag to llama.cpp's spelling, so fp16 becomes F16.
+
+    Ollama and Qwen use the spelling fp16.
+    """
     return re.sub(r"^FP(?=16|32)", "F", tag.upper())
 
 

@@ -100,7 +100,10 @@ def _settings(here: Source, variant: Variant, overlay: Mapping[str, Any] | None)
 
 
 def _graphs(here: Source, settings: Settings) -> tuple[dict[str, GraphFile], list[Path]]:
-    """Fetches and parses the graphs. Also returns all their files, checked for completeness."""
+    """Fetches and parses each stage's graph, and returns the graphs and their files' paths.
+
+    The paths include the external data files, which are checked for truncation.
+    """
 
     def fetched(names: list[str], user: str) -> list[Path]:
         for name in names:

@@ -10,7 +10,10 @@ def holds(source: Source, selection: Selection) -> bool:
 
 
 def is_whole(source: Source, selection: Selection) -> bool:
-    """Whether a cached variant suits the selection well enough not to ask the Hub for others."""
+    """Whether `source` holds an ONNX variant that suits the selected device and precision.
+
+    If a cached source does, the Hub need not be asked for other variants.
+    """
     found = variants.find_variants(source.files, selection.within)
     return any(variant.suits(selection.device, selection.precision) for variant in found)
 

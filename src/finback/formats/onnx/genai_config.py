@@ -26,7 +26,10 @@ _MAX_ROWS = 1 << 16  # tokens in one call of a graph
 
 
 def _inside(path: str) -> str:
-    """Refuses a path outside the folder, since options can name libraries and files to write."""
+    """Returns `path` after checking that it stays inside the model's folder.
+
+    The check is needed because options can name libraries to load and files to write.
+    """
     if leaves_folder(path):
         raise ValueError(f"is {path!r}, which leads outside the model's folder")
     return path

@@ -199,7 +199,10 @@ def _parse(path: Path) -> onnx.ModelProto:
 def _merge_except(
     message: Any, data: mmap.mmap, at: int, stop: int, held: int
 ) -> list[tuple[int, int]]:
-    """Parses data[at:stop] into `message`, except the field `held`, whose ranges it returns."""
+    """Parses the protobuf bytes data[at:stop] into `message`, skipping field number `held`.
+
+    Returns the byte range of each occurrence of the skipped field.
+    """
     parts, kept = [], []
     while at < stop:
         start = at

@@ -79,7 +79,10 @@ def _head(walker: Walker, logits: str) -> tuple[Projection, Norm]:
 
 
 def _layer(walker: Walker, attention: AttentionReader, following: Norm) -> tuple[_Layer, Norm]:
-    """Recognises the decoder layer before the norm `following`. Also returns its input norm."""
+    """Recognises one decoder layer, and returns it with its input norm.
+
+    `following` is the norm that comes after the layer.
+    """
     residual, branch = following.terms
     down = operators.projection(walker, branch)
     silu, up_value = _factors(walker, down.x, "Mul")
@@ -107,7 +110,10 @@ def _layer(walker: Walker, attention: AttentionReader, following: Norm) -> tuple
 
 
 def _factors(walker: Walker, value: str, kind: str) -> list[str]:
-    """Returns the two inputs of a Mul, starting with the one that a `kind` node outputs."""
+    """Returns the two inputs of the Mul node that outputs `value`.
+
+    An input that comes from a node whose op_type is `kind` is listed first.
+    """
     return sorted(walker.take(value, "Mul", 2)[0], key=lambda name: walker.kind(name) != kind)
 
 
@@ -152,7 +158,10 @@ def _config(layers: list[_Layer], table: Weight, epsilon: float) -> dict[str, An
 
 
 def _family(biased: set[str], head_norms: bool, all_have_rope: bool) -> dict[str, Any]:
-    """Returns the model_type, and its bias settings, whose layers have these features."""
+    """Returns the config fields of the model family whose layers have the given features.
+
+    The fields are model_type and any bias settings. `biased` names the projections with a bias.
+    """
     qkv, mlp = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj", "down_proj"}
     if biased == qkv and all_have_rope and not head_norms:
         return {"model_type": "qwen2"}

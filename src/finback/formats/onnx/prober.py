@@ -33,7 +33,10 @@ class Prober:
         return int(self._value(positions, 1, length).item()) - (length - 1)
 
     def check_positions(self, name: str, context: int, shift: int) -> None:
-        """Checks that `name` holds positions, offset by `shift` once a sequence exceeds that."""
+        """Checks that the graph value called `name` evaluates to the tokens' position ids.
+
+        In a sequence of more than `shift` tokens, every position must be offset by `shift`.
+        """
         for rows, length, got in self._probe(name, context, shift):
             wanted = np.arange(length - rows, length)[None] + shift * (length > shift)
             require(np.array_equal(got, wanted), f"{name} is not the positions")
@@ -51,7 +54,10 @@ class Prober:
             require(is_causal, f"{name} is not a causal mask")
 
     def trace_repeat(self, name: str, heads: int, size: int) -> tuple[str, str, str]:
-        """Verifies GQA's repetition of KV heads, and returns its new, past and present tensors."""
+        """Verifies that the graph value called `name` is the KV heads, repeated for GQA.
+
+        Returns the names of the new tokens' keys or values, the past input and the present output.
+        """
         nodes, sources = self._walker.ancestors(name, _MOVES | _SHAPES)
         inputs, outputs = self._walker.file.inputs, self._walker.file.outputs
         sources -= self._walker.file.initializers.keys()

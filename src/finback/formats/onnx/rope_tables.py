@@ -66,7 +66,10 @@ class TableReader:
         self._found: dict[tuple[str, str, str], RopeTables] = {}
 
     def read(self, cos: str, sin: str, positions: str = "") -> RopeTables:
-        """Reads a pair of tables. `positions` is empty if the attention node computes them."""
+        """Reads RoPE's cosine and sine tables from the graph values with the given names.
+
+        `positions` names the position ids. It is empty if the attention node computes them.
+        """
         if (key := (cos, sin, positions)) not in self._found:
             is_picked = self._walker.kind(cos) == "If"
             tables = self._picked(cos, sin) if is_picked else self._stored(cos, sin, positions)

@@ -52,10 +52,10 @@ class Walker:
     def take(
         self, value: str, kind: str, inputs: int, /, *, output: int | None = 0, **allowed: Any
     ) -> tuple[list[str], dict[str, Any], list[str]]:
-        """Recognises the `kind` node that outputs `value`: returns its inputs, attributes, outputs.
+        """Matches the node that outputs `value`, and returns its inputs, attributes and outputs.
 
-        The node may have at most `inputs` inputs. `allowed` maps each permitted attribute to its
-        permitted values.
+        The node's op_type must be `kind`, and `inputs` is the most inputs that it may have.
+        `allowed` maps each permitted attribute to its permitted values.
         """
         require(value in self._makers, f"{value or 'an input'} comes from no {kind}")
         node = self._nodes[self._makers[value]]
@@ -93,7 +93,10 @@ class Walker:
         return tensor.flat().reshape(tensor.shape)
 
     def ancestors(self, value: str, through: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-        """Returns the subgraph of `through` operators that computes `value`, and its inputs."""
+        """Returns the nodes and the inputs of the subgraph that computes `value`.
+
+        The subgraph extends backwards only across nodes whose op_type is in `through`.
+        """
         found, sources, pending = set[int](), set[str](), [value]
         while pending:
             name = pending.pop()

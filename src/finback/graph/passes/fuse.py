@@ -117,7 +117,10 @@ def fuse_add_norms(graph: Graph) -> Graph:
 
 
 def split_norms(graph: Graph) -> Graph:
-    """Folds each norm between two matmuls into them, so that no single thread has to compute it."""
+    """Fuses each RMSNorm that lies between two matmuls into those matmuls.
+
+    No single thread then has to compute the norm alone.
+    """
     readers, nodes = graph.readers, [graph.nodes[0]]
     for node, following in zip(graph.nodes[1:], [*graph.nodes[2:], None], strict=True):
         match nodes[-1], node, following:
@@ -156,13 +159,16 @@ def select_rows(graph: Graph) -> Graph:
 
 
 def _read_once(graph: Graph) -> dict[Value, Linear]:
-    """Returns the linear layers whose output has only one use, and so can be fused into it."""
+    """Returns the linear layers whose output has exactly one use, keyed by that output."""
     readers = graph.readers
     return {node.out: node for node in graph.of_kind(Linear) if readers[node.out] == 1}
 
 
 def _with_fused(graph: Graph, fused: Mapping[Value, Node]) -> Graph:
-    """Replaces nodes by the `fused` nodes with the same outputs, and removes absorbed linears."""
+    """Returns the graph with each node in `fused` replacing the node that has the same output.
+
+    The linear layers that a fused node has absorbed are removed.
+    """
     inside = (node for node in fused.values() if isinstance(node, Matmul | GatedMatmul))
     gone = {linear.out for node in inside for linear in node.linears}
     return graph.with_nodes(fused.get(n.out, n) for n in graph.nodes if n.out not in gone)

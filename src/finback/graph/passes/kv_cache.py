@@ -25,14 +25,20 @@ ReadVector = Callable[[Param], Floats]
 
 
 def with_int16_cache(graph: Graph) -> Graph:
-    """Gives attention layers an int16 KV cache. MLA keeps floats: its latent is key and value."""
+    """Gives each MHA or GQA layer an int16 KV cache.
+
+    MLA layers keep floats, since their latent serves as both key and value.
+    """
     return graph.rewritten(
         lambda node: replace(node, dtype="int16") if isinstance(node, Attention) else node
     )
 
 
 def with_8_bit_cache(graph: Graph, dtype: Literal["fp8", "int8"], weights: Weights | None) -> Graph:
-    """Gives an 8-bit KV cache to each layer that tolerates it, or to all if `weights` is None."""
+    """Gives an 8-bit KV cache to each layer whose estimated rounding error is small enough.
+
+    If `weights` is None, nothing is estimated and every layer gets an 8-bit cache.
+    """
     makers = {node.out: node for node in graph.nodes}
 
     def read(param: Param) -> Floats:
@@ -90,7 +96,10 @@ def _balancing(q: Floats, k: Floats) -> Floats:
 def _sizes(
     node: Attention, makers: Mapping[Value, Node], read: ReadVector
 ) -> tuple[Floats, Floats]:
-    """Returns expected magnitudes: of queries [KV head, head, pair] and keys [KV head, pair]."""
+    """Returns the expected norms of the queries and the keys, for each RoPE pair of channels.
+
+    Their shapes are [KV head, head, pair] and [KV head, pair].
+    """
     q, k = (_pair_sizes(makers[x], node, read) for x in node.inputs[:2])
     return q.reshape(node.kv_heads, -1, q.shape[1]), k
 

@@ -54,7 +54,7 @@ class Recipe:
 
     @classmethod
     def chosen(cls, options: ModelOptions) -> Self | None:
-        """Returns the recipe that the options ask for, or None if they leave it to the runner."""
+        """Returns the recipe that the options ask for, or None if the runner should choose one."""
         recipe = cls.of(options)
         return recipe if options.precision or options.quantizer or recipe != cls.usual() else None
 
@@ -103,9 +103,10 @@ def with_precision(graph: Graph, recipe: Recipe, widths: Collection[int] = PORTA
 def with_small_floats(
     graph: Graph, stored: Callable[[str], Encoding | None], kept: type[SmallFloat]
 ) -> Graph:
-    """Keeps the FP8 or MXFP4 matrices whose stored encoding is a `kept` in that encoding.
+    """Makes matrices that are stored in FP8 or MXFP4 run in their stored encoding.
 
-    MLA's up-projection is excluded, since its key half is used transposed, across its blocks.
+    `kept` is the class of the encodings to keep. MLA's up-projection is excluded, since its key
+    half is used transposed, across its blocks.
     """
 
     def keep(param: Param) -> Encoding:
@@ -158,7 +159,11 @@ def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
 
 
 def without_records(graph: Graph) -> Graph:
-    """Replaces GGUF types, for a runner that lacks them, by an exact equivalent or else int8."""
+    """Replaces each GGUF quantisation type in a graph, for a runner that does not support them.
+
+    A type becomes an exactly equivalent encoding if there is one, and otherwise int8. Embedding
+    tables always become int8.
+    """
 
     def plain(param: Param) -> Param:
         if not isinstance(param.encoding, RecordType):
@@ -171,7 +176,10 @@ def without_records(graph: Graph) -> Graph:
 
 
 def with_one_output_layer(graph: Graph) -> Graph:
-    """Keeps only the output layer's 8-bit copy. On a GPU, rescoring costs what it saves."""
+    """Makes an output layer that has two quantised copies use only the 8-bit copy.
+
+    On a GPU, rescoring the coarser copy's logits costs as much as that copy saves.
+    """
 
     def choose(node: Node) -> Node:
         if isinstance(node, Linear) and node.finer:

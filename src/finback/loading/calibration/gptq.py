@@ -24,7 +24,10 @@ _SHRINKAGE = 2  # halves SmolLM2-135M's quality loss when it calibrates on 1,024
 
 
 def targets_of(graph: Graph, encoding: Encoding) -> dict[Value, Linear]:
-    """Returns the linear layers that GPTQ quantises: those below 8 bits or in `encoding`."""
+    """Returns the linear layers that GPTQ should quantise.
+
+    These are the integer layers that have fewer than 8 bits or that use `encoding`.
+    """
     linears = (node for each in sections.sections(graph) for node in integer_linears(each))
     return {
         n.out: n for n in linears if n.weight.encoding.bits < 8 or n.weight.encoding == encoding
@@ -40,7 +43,10 @@ def calibrated_weights(
     text_identity: str,
     threads: int,
 ) -> Weights:
-    """Returns `weights` with each target, or its rotated form, replaced by GPTQ's result."""
+    """Returns `weights` with the linear layers quantised by GPTQ, cached in `file`.
+
+    `targets_of` chooses the layers. A layer's rotated matrix is quantised if `weights` has one.
+    """
     targets: dict[Value, Param] = {}
     for out, node in targets_of(graph, encoding).items():
         own = rotated_linear(node).weight

@@ -21,10 +21,11 @@ from finback.quant.quantize import search
 def with_rotations(
     weights: Weights, graph: Graph, imatrix: Imatrix, replaced: Collection[Value] = ()
 ) -> Weights:
-    """Adds the rotated matrices, biases and input factors that `rotated(graph)` names.
+    """Returns `weights` plus the tensors that the graph's Hadamard-rotated layers need.
 
-    Each bias also corrects its matrix's mean rounding error, except in the `replaced` layers, whose
-    matrices another quantiser will produce.
+    These are the matrices, biases and input factors that `rotated(graph)` names. Each bias also
+    corrects its matrix's mean rounding error, except for the layers in `replaced`, whose matrices
+    another quantiser will produce.
     """
     rotation_of = cache(lambda value: Rotation(imatrix(value)))
     tensors: dict[str, Weight] = {}
@@ -79,7 +80,10 @@ class RotatedMatrix:
         return rounded
 
     def mean_errors(self) -> Floats:
-        """Returns each row's mean output error, quantising only the rows that were not yet read."""
+        """Returns the mean error that quantisation causes in each row's output.
+
+        Only the rows that have not been read yet are quantised to find it.
+        """
         for start, stop in slabs(self.shape):
             if np.isnan(self._errors[start:stop]).any():
                 self.rows(start, stop)

@@ -14,7 +14,7 @@ PREFIX = "head."  # of the weights and values of a head that is not part of its 
 
 @dataclass(frozen=True)
 class Head:
-    """A head predicts token n + 2 from token n + 1 and a hidden state at position n.
+    """A draft head, which predicts token n + 2 from token n + 1 and the hidden state at n.
 
     For the first draft that state is the model's, and for later ones it is the head's own
     "logit_states" output. The graph's inputs are the model's taps and then its own states, and
@@ -31,7 +31,7 @@ class Head:
 
     @property
     def has_cache(self) -> bool:
-        """Whether it attends to earlier positions, and so must see every token."""
+        """Whether the head has a KV cache, and so must see every token."""
         return any(self.graph.of_kind(Cached))
 
 

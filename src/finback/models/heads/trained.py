@@ -126,13 +126,18 @@ class HeadFile:
 
 
 def shape_of(model: Llama) -> list[int]:
-    """Returns the sizes that tell most other models from this one without opening any weights."""
+    """Returns a model's hidden size, layer count and vocabulary size.
+
+    These tell most models apart without opening any weights.
+    """
     return [model.hidden_size, model.num_hidden_layers, model.vocab_size]
 
 
 def digest_of(model: Llama, weights: Weights) -> str:
-    """Returns a hash of a model's norm weights, which fine-tuning changes and quantisation and
-    conversion to GGUF do not."""
+    """Returns a hash of a model's norm weights.
+
+    Fine-tuning changes the hash, but quantisation and conversion to GGUF do not.
+    """
     digest = hashlib.sha256()
     for norm in model.graph().of_kind(Norm):
         digest.update(weights.floats(norm.weight.name).astype(BF16.dtype).tobytes())
