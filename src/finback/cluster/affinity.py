@@ -1,4 +1,7 @@
-"""Prefix affinity: routes a request to the engine with its prefix, unless that is much busier."""
+"""Prefix affinity: routes a request to the engine that has probably cached its prefix.
+
+An engine that is much busier than the others is passed over.
+"""
 
 from array import array
 from collections import OrderedDict

@@ -1,4 +1,7 @@
-"""The ranks of one replica. If any fails, all are killed, since the others would wait for ever."""
+"""Manages the processes (ranks) that together run one replica of a model.
+
+If any rank fails, all are killed, since the others would wait for ever.
+"""
 
 import threading
 import time
@@ -78,7 +81,10 @@ class Group:
 
 
 class RemoteRunner:
-    """A proxy for the runner of one name on several ranks, which all compute every batch."""
+    """A runner that forwards each call to several ranks, which all compute every batch.
+
+    `name` selects one of the runners that each rank holds.
+    """
 
     def __init__(self, group: Group, ranks: Sequence[int], name: str, info: RunnerInfo) -> None:
         self.page_size, self.page_count, self.max_rows, self.overlaps = info

@@ -82,7 +82,10 @@ class Host:
         self._runners[name].submit(batch, *peers)
 
     def sample(self, name: str, inputs: Sequence[SamplerInput]) -> None:
-        """Samples on every rank alike, so that each has the next step's tokens on its device."""
+        """Starts sampling on the runner called `name`.
+
+        Every rank samples the same tokens, so that each has the next step's input on its device.
+        """
         self._handles[name].append(self._runners[name].sample(inputs))
 
     def collect(self, name: str, wanted: bool) -> list[SamplerOutput]:
@@ -90,7 +93,7 @@ class Host:
         return outputs if wanted else []
 
     def assist(self, name: str, peers: Extent) -> None:
-        """Runs this rank's experts for the other ranks, in a pass in which it has no rows."""
+        """Computes this rank's experts for the other ranks when it has no batch of its own."""
         self._runners[name].assist(peers)  # type: ignore[attr-defined]
 
 

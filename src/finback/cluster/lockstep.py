@@ -1,8 +1,8 @@
-"""Data-parallel attention: keeps ranks in step that have their own requests but share experts.
+"""Synchronises the forward passes of ranks under data-parallel attention.
 
-Each rank has its own engine. A round runs the passes that are ready, and every other rank runs its
-experts for them. A round first waits briefly for the ranks of the last round, which are likely to
-have another pass.
+The ranks share their experts, but each has its own engine and requests. A round runs the passes
+that are ready, and every other rank runs its experts for them. A round first waits briefly for the
+ranks of the last round, which are likely to have another pass.
 """
 
 import math

@@ -6,10 +6,11 @@ from collections import Counter, OrderedDict
 
 
 class Allocator:
-    """A page is held by requests, idle (held by none, but kept for prefix caching) or free.
+    """Allocates the page numbers of a KV cache, and counts the references to each page.
 
-    A page that has never been used takes no memory. So once `keep` pages have been touched, idle
-    ones are evicted before new ones are taken.
+    A page is in one of three states: held by requests, idle (kept only for prefix caching), or
+    free. A page that has never been used takes no memory. So once `keep` pages have been touched,
+    idle ones are evicted before new ones are taken.
     """
 
     def __init__(self, count: int, keep: int) -> None:
@@ -19,7 +20,10 @@ class Allocator:
         self._free: list[int] = []
 
     def take(self, keeps_since: float | None) -> int:
-        """Returns a page to hold. Pages that went idle after `keeps_since` are evicted last."""
+        """Returns an unused page, evicting an idle one if need be.
+
+        Pages that went idle after the time `keeps_since` are evicted only as a last resort.
+        """
         if self._free:
             return self._free.pop()
         oldest = next(iter(self.idle.values()), math.inf)

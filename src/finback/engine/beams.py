@@ -22,7 +22,10 @@ class _Beam:
 
 
 class BeamSearch:
-    """Starts searching at once, on the engine's thread. The request gets one update, at the end."""
+    """The beam search of one request, which runs on the engine's thread.
+
+    It starts as soon as it is created. The request gets a single update, when the search ends.
+    """
 
     def __init__(
         self,

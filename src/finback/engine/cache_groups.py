@@ -20,7 +20,10 @@ _TRAIL = 8
 
 
 class CacheGroup:
-    """The methods of every group. Their defaults suit one that has no pages of its own."""
+    """The base class of KV cache groups, each of which manages the pages of one kind of layer.
+
+    The default methods suit a group that has no pages of its own.
+    """
 
     spare: float = math.inf  # pages that no request has reserved
     usage = 0.0  # the share of its pages that requests hold
@@ -29,26 +32,35 @@ class CacheGroup:
         self.page_size = page_size
 
     def locate(self, pages: Any) -> Any:
-        """Returns the group's page for one page or for an array of them, or -1 if it has none."""
+        """Maps page numbers from `Request.pages` to this group's own page numbers.
+
+        `pages` is one number or an array. A page that has no counterpart here maps to -1.
+        """
         return pages
 
     def first_needed(self, computed: int) -> int:
-        """Returns the index of the first page that is read to go on after `computed` tokens."""
+        """Returns the index of the first page that attention reads after `computed` tokens."""
         return 0
 
     def resumable(self, match: Match) -> Match:
-        """Returns the longest part of a matched prefix that a sequence can go on from."""
+        """Shortens a prefix cache match to the part that this group can reuse."""
         return match
 
     def reserve(self, request: Request, pages: int) -> bool:
-        """Sets memory aside for a sequence of this many pages, and returns whether there is any."""
+        """Reserves memory for a request that is `pages` pages long. Returns whether it fitted."""
         return True
 
     def prepare(self, rows: Mapping[Request, int]) -> None:
-        """Gives each request what a step of this many rows reads and writes, and frees the rest."""
+        """Allocates the pages that the next step needs, and releases those no longer needed.
+
+        `rows` maps each request to its number of tokens in the step.
+        """
 
     def accept_draft(self, request: Request, slot: int) -> tuple[int, int] | None:
-        """Returns the (source, target) move, if any, that commits a draft computed at `slot`."""
+        """Returns the KV cache move that puts an accepted draft token at its final position.
+
+        The draft was computed at `slot`. The move is (source, target), or None if it is in place.
+        """
         if slot == request.computed:
             return None
         size, pages = self.page_size, request.pages
@@ -58,13 +70,19 @@ class CacheGroup:
         return source, target
 
     def replace(self, request: Request, index: int, page: int) -> None:
-        """Is called before the request swaps its page at `index` for an equal, cached `page`."""
+        """Updates this group before a request's page at `index` is replaced by a cached duplicate.
+
+        `page` is the duplicate.
+        """
 
     def release(self, request: Request) -> None:
-        """Lets go of all that the request holds. What is worth reusing stays cached."""
+        """Releases all of a request's pages in this group. Reusable ones stay cached."""
 
     def evict(self, page: int) -> None:
-        """Frees the state that goes with a page, unless a request holds it."""
+        """Frees this group's own page for `page`, a page number as in `Request.pages`.
+
+        Does nothing if a request still holds the group's page.
+        """
 
 
 class FullAttention(CacheGroup):
@@ -72,7 +90,11 @@ class FullAttention(CacheGroup):
 
 
 class FullAttentionWithMtp(FullAttention):
-    """An MTP layer's entry depends on the next token too, so a prefix's last one is recomputed."""
+    """The full-attention KV cache of a model with a multi-token prediction (MTP) layer.
+
+    That layer's entry also depends on the next token, so the last token of a cached prefix is
+    recomputed.
+    """
 
     def resumable(self, match: Match) -> Match:
         pages = match.all_pages

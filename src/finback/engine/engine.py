@@ -73,7 +73,7 @@ class Engine:
         self._command(self._abort, request)
 
     def park(self, request: Request) -> None:
-        """Pauses a request until `resume`. Its text will be the same."""
+        """Pauses a request until `resume` is called. Pausing does not change its output."""
         if not request.beams:  # a beam search reports nothing until it is over
             self._command(self.scheduler.park, request)
 
@@ -149,7 +149,10 @@ class Engine:
                 self._changed.notify()
 
     def _receive(self) -> bool:
-        """Takes new requests and commands, waiting if idle. Returns whether to go on."""
+        """Takes in new requests and commands. Returns False if the engine must stop.
+
+        If the engine is idle, this waits until something arrives.
+        """
         with self._changed:
             if not (self.scheduler.busy or self._in_flight):
                 self._changed.wait_for(lambda: self._arrivals or self._commands or self.failure)

@@ -48,7 +48,10 @@ class PageFiles:
         return None
 
     def keep(self, name: str, index: int, data: bytes | None) -> None:
-        """Writes page `index` of a prompt in the background or, with no data, marks it as used."""
+        """Queues a write of one page's file, where `index` is the page's place in its prompt.
+
+        If `data` is None, the existing file is only marked as recently used.
+        """
         self._jobs.put((name, index, data))
 
     def close(self) -> None:

@@ -11,9 +11,10 @@ from finback.runners.cache_specs import BoundedSpec
 
 
 class PagePool:
-    """Hands out pages, and keeps about `keep` of them for prefix caching.
+    """Assigns KV cache pages to requests, and keeps released pages for prefix caching.
 
-    Without `reuse`, only beams share prefixes. With `mtp`, the pages hold an MTP layer's cache too.
+    About `keep` pages are kept. Without `reuse`, only beams share prefixes. With `mtp`, the pages
+    hold an MTP layer's cache too.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class PagePool:
 
     @property
     def spare(self) -> float:
-        """The number of further pages that any request could be given."""
+        """The number of pages that can still be allocated, in the cache group with the fewest."""
         return min(self.page_count - self.held, *(group.spare for group in self.groups))
 
     @property
@@ -93,13 +94,16 @@ class PagePool:
         return [int(group.locate(page)) for group in self.groups]
 
     def complete(self, batch: Batch) -> Batch:
-        """Adds each cache group's page table to a batch, and the moves and copies that are due."""
+        """Fills in a batch's page table for each cache group, and its pending moves and copies."""
         batch.page_tables = [group.locate(batch.page_tables[0]) for group in self.groups]
         batch.moves, batch.copies = self.take_moves_and_copies()
         return batch
 
     def take_moves_and_copies(self) -> tuple[list[Copy], list[Copy]]:
-        """Returns what the runner must carry out before anything else reads or writes its cache."""
+        """Returns the pending KV cache moves and page copies, and clears both lists.
+
+        The runner must carry them out before anything else reads or writes its cache.
+        """
         due, self._moves, self._copies = (self._moves, self._copies), [], []
         return due
 
@@ -112,7 +116,10 @@ class PagePool:
             index += 1
 
     def accept_draft(self, request: Request, slot: int) -> None:
-        """Counts the request's last token as computed, as it was a draft verified at `slot`."""
+        """Marks an accepted draft token, which is now the request's last token, as computed.
+
+        If its keys and values at `slot` are not at their final position, a move is queued.
+        """
         for number, group in enumerate(self.groups):
             if move := group.accept_draft(request, slot):
                 self._moves.append((number, *move))

@@ -23,7 +23,10 @@ class Match(NamedTuple):
 
 
 class PrefixTree:
-    """Each page is a child of the page before it. Tokens are compared, never only hashed."""
+    """A trie of cached KV pages, keyed by the tokens that each page holds.
+
+    Each page is a child of the page before it. Tokens are compared, never only hashed.
+    """
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size

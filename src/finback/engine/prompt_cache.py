@@ -23,8 +23,11 @@ class _Prompt:
 
 
 class PromptCache:
-    """Each page of each cache group is a file, named by a hash of the model's `identity`, the
-    cache salt, and all tokens up to the page's end."""
+    """Saves the KV cache pages of long prompts to disk, and loads them for later requests.
+
+    Each page of each cache group is a file. Its name is a hash of the model's `identity`, the cache
+    salt, and all tokens up to the page's end.
+    """
 
     def __init__(
         self, runner: PageAccess, pages: PagePool, files: PageFiles, identity: str
@@ -34,7 +37,11 @@ class PromptCache:
         self.close = files.close
 
     def restore(self, counts: dict[Request, int]) -> None:
-        """Loads the pages of each new prompt that memory lacked, and lowers its count to match."""
+        """Loads the saved pages of new long prompts from disk, where they are not in memory.
+
+        `counts` maps each request to its tokens in the next step, and is lowered in place where
+        fewer are left to compute.
+        """
         for request, count in counts.items():
             is_long_prompt = request.length == request.prompt_length >= _SHORTEST
             if is_long_prompt and request not in self._prompts:
@@ -46,7 +53,10 @@ class PromptCache:
                 self._pages.prepare({request: counts[request]})
 
     def save(self, requests: Iterable[Request]) -> None:
-        """Writes the prompt pages that a step has filled, before their requests can end."""
+        """Saves the prompt pages that the last step filled to disk.
+
+        It must be called before the requests can end.
+        """
         for request in requests:
             if (prompt := self._prompts.get(request)) is None:
                 continue

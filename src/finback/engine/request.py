@@ -17,7 +17,10 @@ ROOT = -1  # the parent of a draft that follows the sequence's last token
 
 @dataclass(frozen=True, slots=True)
 class DraftTree:
-    """A request's draft tokens in one step. Each follows ROOT or an earlier draft."""
+    """The tree of draft tokens that one step verifies for a request.
+
+    Each token's parent is an earlier draft, or ROOT for the request's last token.
+    """
 
     tokens: Sequence[int] = ()  # siblings differ
     parents: Sequence[int] = ()
@@ -38,7 +41,7 @@ NO_DRAFTS = DraftTree()
 
 
 class Guide:
-    """The hook for what depends on a reply's text: grammars, stop strings, limits on thinking.
+    """A hook that steers a reply by its text, for grammars, stop strings and thinking limits.
 
     It runs on the engine's thread and advances only by accepted tokens, so it needs no rollback.
     """
@@ -47,7 +50,10 @@ class Guide:
     banned: Ints = NO_INTS  # may change only when it forces a token
 
     def masks(self, drafts: DraftTree) -> Mapping[int, Mask]:
-        """Returns the tokens that may follow ROOT, and each draft that the grammar allows."""
+        """Returns masks of the allowed next tokens, keyed by ROOT or by a draft's index.
+
+        Drafts that the grammar forbids have no mask.
+        """
         return {}
 
     def steer(self, sampled: int) -> int | None:
@@ -76,7 +82,7 @@ class Hypothesis:
 
 @dataclass(slots=True)
 class Update:
-    """All that one step did for a request."""
+    """The result of one engine step for one request: its new tokens, and whether it ended."""
 
     time: float  # by time.perf_counter
     outputs: list[SamplerOutput]
@@ -91,7 +97,10 @@ def ignore(update: Update) -> None:
 
 
 class Request:
-    """A sequence to generate. Prefill and decode both compute `tokens` from `computed` onwards."""
+    """A sequence for the engine to generate, with its settings and its progress.
+
+    Prefill and decode are alike: both compute `tokens` from index `computed` onwards.
+    """
 
     def __init__(
         self,
@@ -137,11 +146,17 @@ class Request:
         return twin
 
     def follow(self, leader: "Request") -> None:
-        """Lets another request with the same prompt do the prefill and score the prompt."""
+        """Makes this request wait for the prefill of `leader`, which has the same prompt.
+
+        Only the leader scores the prompt.
+        """
         self.leader, self.scores_prompt, self.unscored = leader, False, 0
 
     def history(self) -> Ints:
-        """Returns `tokens` as a view of a persistent array, to which only new ones are copied."""
+        """Returns the request's tokens as a NumPy array.
+
+        The array's buffer is reused, so each call copies only the new tokens.
+        """
         if (length := len(self.tokens)) > len(self._history):
             self._history, self._copied = np.empty(2 * length, np.int32), 0
         if length == self._copied + 1:  # as in decoding, and several times as fast as a slice
@@ -153,12 +168,15 @@ class Request:
 
     @property
     def length(self) -> int:
-        """The number of its tokens, with the one that is in flight."""
+        """The request's number of tokens, counting one that the step in flight is sampling."""
         return len(self.tokens) + (self.placeholder < 0)
 
     @property
     def first_wanted(self) -> int:
-        """The first position whose logits are needed, and which so cannot come from the cache."""
+        """The first position whose logits are needed.
+
+        It must be computed even if it is in the prefix cache.
+        """
         return self.length - 1 - self.unscored
 
     @property

@@ -8,7 +8,10 @@ from finback.engine.request import Request, Update
 
 
 class Scheduler:
-    """Requests that are decoding go first, so that a long prefill never stalls them."""
+    """Chooses which requests run in each step, and how many tokens each of them computes.
+
+    Requests that are decoding go first, so that a long prefill never stalls them.
+    """
 
     def __init__(self, pages: PagePool, max_rows: int, max_requests: int) -> None:
         self.pages = pages
@@ -23,7 +26,7 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def report(self, request: Request, update: Update) -> None:
-        """Hands an update to the request's listener, and frees the request if it is the last."""
+        """Passes an update to a request's listener. A final update also removes the request."""
         if request.finished:
             return
         if update.finish_reason:
@@ -35,7 +38,7 @@ class Scheduler:
         self.report(request, Update(time.perf_counter(), [], "abort", error))
 
     def park(self, request: Request) -> None:
-        """Pauses a request. It holds no pages meanwhile, but they stay in the prefix cache."""
+        """Pauses a request and releases its pages, which stay in the prefix cache."""
         if not request.finished:
             self._remove(request)
             self.parked.add(request)

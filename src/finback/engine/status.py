@@ -22,7 +22,7 @@ class Status:
 
 
 class Dispatcher(Protocol):
-    """An engine, or several replicas behind the same methods."""
+    """The interface for submitting requests, to one engine or to a set of replicas."""
 
     @property
     def failure(self) -> FinbackError | None: ...

@@ -21,9 +21,10 @@ _UNUSED = SamplerInput(0, Sampling())  # for a row whose token will be thrown aw
 
 
 class Step:
-    """Submits a forward pass as it is made. Then `sample` and `record` are called, once each.
+    """One step of the engine: a forward pass, and the sampling of its tokens.
 
-    An error in one request's guide or logits ends only that request.
+    Creating it submits the pass. Then `sample` and `record` are called, once each. An error in one
+    request's guide or logits ends only that request.
     """
 
     def __init__(
@@ -50,8 +51,11 @@ class Step:
         self._handle: Any = None
 
     def sample(self, stale: Collection[Request]) -> None:
-        """Starts sampling. The previous step is recorded by now, so penalties and grammars know
-        every token. The rows of `stale` requests went on from a token that was then replaced."""
+        """Starts sampling this step's tokens.
+
+        The previous step is recorded by now, so penalties and grammars know every token. `stale`
+        holds the requests whose input token was replaced after this pass was submitted.
+        """
         inputs = self._inputs
         for request, span in self.spans.items():
             first = len(inputs)

@@ -181,7 +181,10 @@ class Generator:
             row.grammar = Grammar(self._llm.requests.steering.vocabulary(), *self._guidance)
 
     def _requests(self) -> dict[int, Request]:
-        """Returns a one-token request for each unfinished row, or for all if none is."""
+        """Returns a one-token request for each unfinished sequence, keyed by its index.
+
+        If all sequences have finished, each of them gets a request.
+        """
         requests = {}
         params = replace(self._params, max_tokens=1, num_beams=1, num_return_sequences=1)
         for index, row in enumerate(self._rows):

@@ -40,7 +40,10 @@ class Quantity(NamedTuple):
 
 
 def marked(answer: str) -> str | None:
-    """Returns what is in the last LaTeX box and those next to it, or else what follows ####."""
+    """Returns the final answer that a reply marks with a LaTeX box or with ####, if any.
+
+    The last box wins. Boxes directly next to it are included, separated by commas.
+    """
     if boxes := list(_BOXES.finditer(answer)):
         return ", ".join(dict.fromkeys(re.findall(_BOX, boxes[-1][0])))
     return next(iter(_AFTER_HASHES.findall(answer)[-1:]), None)

@@ -24,7 +24,11 @@ class CallParser:
         leading: bool = False,
         several: bool = True,
     ) -> None:
-        """`leading` accepts calls only at the answer's start, as JSON may quote one."""
+        """Creates a parser for the tool calls that start with one of the `openings`.
+
+        If `leading` is true, a call counts only at the start of the answer, since JSON output may
+        quote one.
+        """
         self.calling = False
         self.opened: str | None = None  # if a call began in the last piece: its text so far
         self._openings, self._leading, self._several = openings, leading, several
@@ -36,7 +40,11 @@ class CallParser:
 
     @property
     def done(self) -> bool:
-        """Whether the one allowed call is complete, or prose follows the marked calls."""
+        """Whether the reply should end because its tool calls are over.
+
+        They are over once the one allowed call is complete, or once prose follows calls in the
+        model's own markup.
+        """
         if self._closing or self._arguments or not (self.calling and self._count):
             return self._closing and not self._several
         markup = self._openings.markup

@@ -1,4 +1,4 @@
-"""Defaults that a preset or a server lays under each request."""
+"""The default options that a preset or a server supplies where a request sets none."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,7 +25,10 @@ _ONLY_FOR_CHATS = ("think", "think_seconds", *_THINKING_LIMITS, *_TOOLS)
 
 @dataclass(frozen=True)
 class Defaults:
-    """One layer of defaults. The order is request, preset, server, and last the model's files."""
+    """The default request options from one source, such as a preset or the server.
+
+    A request overrides a preset, which overrides the server, which overrides the model's files.
+    """
 
     options: Mapping[str, Any] = field(default_factory=dict)  # fields of SamplingParams
     system: str | None = None  # for a chat that has no system message
@@ -40,7 +43,10 @@ class Defaults:
         )
 
     def for_chat(self, params: SamplingParams, *, thinks: bool) -> SamplingParams:
-        """Returns a chat's options with these defaults filled in. `thinks` is the model's trait."""
+        """Returns a chat's options with these defaults filled in.
+
+        `thinks` says whether the model is a reasoning model.
+        """
         if not self.options and self.max_think_budget is None:
             return params
         merged = SamplingParams(**_layered(params.chosen(), self.options))

@@ -40,7 +40,10 @@ class Failed:
 
 @dataclass(slots=True)
 class Token:
-    """A token has been generated. In a vote it may be any voter's, and so may come before Start."""
+    """The event that reports one generated token.
+
+    In a majority vote the token may belong to any voter, so this event may come before Start.
+    """
 
     request: Request
     time: float  # by time.perf_counter

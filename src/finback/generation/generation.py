@@ -39,7 +39,10 @@ class Generation(ABC):
 
 
 class _Content:
-    """A reply so far, as strings: an object for each token would slow the garbage collector."""
+    """The reasoning, answer text and tool calls of a reply so far.
+
+    Text is kept as strings, since an object for each token would slow the garbage collector.
+    """
 
     def __init__(self) -> None:
         self.reasoning, self.text, self.calls = list[str](), list[str](), list[CallDelta]()
@@ -136,7 +139,7 @@ class SingleGeneration(Generation):
         ]
 
     def _add_content(self, events: list[Event], *, last: bool) -> list[Event]:
-        """Adds the deltas and logprobs that have become certain to `events`, and returns those."""
+        """Appends the reply's new deltas and logprobs to `events`, and returns that list."""
         parser, hides = self._parser, self.params.think == "hide"
         self._content.add(deltas := parser.take())
         events += [delta for delta in deltas if not delta.reasoning] if hides else deltas

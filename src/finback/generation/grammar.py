@@ -68,7 +68,10 @@ class Grammar:
         return twin
 
     def masks(self, drafts: DraftTree, after: int = ROOT) -> dict[int, Mask]:
-        """Returns the next token's mask after `after`, and after each allowed draft below it."""
+        """Returns masks of the allowed next tokens, keyed by node of the draft tree.
+
+        There is one for the node `after`, and one for each descendant that the grammar allows.
+        """
         masks = {after: self._mask()}
         for token, draft in drafts.children(after).items():
             if token != self._eos and masks[after][token // 32] >> token % 32 & 1:

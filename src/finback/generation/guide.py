@@ -135,7 +135,10 @@ class ReplyGuide(Guide):
             self._ban_tags()
 
     def _phrase(self, following: str) -> str:
-        """Returns the closing phrase, unless the sentence is complete or few tokens are left."""
+        """Returns the phrase to append to a thought that is being cut off in mid-sentence.
+
+        The result is empty if the sentence is complete, or if few tokens are left.
+        """
         room = self._max_tokens - self._parser.reasoning_tokens
         has_room = room >= 4 * len(self._tokenizer.encode(CLOSING_PHRASE))
         tail = self._parser.tail
@@ -143,7 +146,11 @@ class ReplyGuide(Guide):
         return CLOSING_PHRASE if has_room and is_cut else ""
 
     def _stop_at_opening(self, sampled: int, grammar: "Grammar", openings: Openings) -> None:
-        """Cuts short a token that would run past a call's opening and break the grammar."""
+        """Shortens a sampled token that runs past the opening of a tool call.
+
+        Only the text up to the end of the opening is forced. The token is left alone if the grammar
+        allows it.
+        """
         before = self._parser.tail
         text = before + self._tokenizer.decode([sampled])
         for found in openings.pattern.finditer(text):
@@ -157,7 +164,10 @@ class ReplyGuide(Guide):
         self._forced.extend(self._tokenizer.encode(text))
 
     def _ban_tags(self) -> None:
-        """Bans the thought's tags, since a model that was cut short tends to close it again."""
+        """Bans the tokens that open and close a thought.
+
+        A model whose thought was cut short tends to close it a second time.
+        """
         tags = (self._tokenizer.encode(tag) for tag in (self._format.think, self._format.end_think))
         single = (tokens[0] for tokens in tags if len(tokens) == 1)
         self.banned = np.array([t for t in single if t not in self._ends_answer], np.int32)

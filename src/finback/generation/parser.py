@@ -24,7 +24,10 @@ class ReplyParser:
         *,
         formatted: bool = False,
     ) -> None:
-        """`formatted` means structured output, in which no text may come before a tool call."""
+        """Creates a parser for the reply to `prompt`.
+
+        `formatted` is true for structured output, in which no text may come before a tool call.
+        """
         continues = prompt.phase in (Phase.THOUGHT, Phase.ANSWER)
         self._decoder = prompter.tokenizer.decoder(
             prompt.tokens[-1] if continues else None, prompter.hidden
@@ -57,7 +60,7 @@ class ReplyParser:
 
     @property
     def at_boundary(self) -> bool:
-        """Whether the reply is in the middle of neither a character nor a closing tag."""
+        """Whether the text so far ends outside any multi-byte character or closing tag."""
         in_tag = self._end_token is None and partial_match(self.tail, [self._end_think])
         return not (self._decoder.holding or in_tag)
 
@@ -88,7 +91,7 @@ class ReplyParser:
         return deltas
 
     def _note_phase(self) -> None:
-        """Keeps as attributes what is asked several times for each token."""
+        """Caches the reader's phase in attributes, which are read several times for each token."""
         self._phase = phase = self._reader.phase
         self.thinking = phase in (Phase.OPENED, Phase.THOUGHT)
         self.undecided = phase is Phase.START  # its text so far may yet open a thought

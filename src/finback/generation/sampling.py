@@ -39,7 +39,9 @@ _VOTING_TEMPERATURE = 0.6  # for a model that is greedy by default
 
 
 def default_sampling(prompter: PromptBuilder, own: SamplingParams) -> SamplingParams:
-    """Returns a model's default sampling: what its files say, over what its chat format advises.
+    """Returns a model's default sampling settings.
+
+    The model's own files override what its chat format advises.
 
     Greedy thoughts loop, and the makers of thinking models all warn against them. So such a model
     samples even if its files say not to, which converters write when they know no better.

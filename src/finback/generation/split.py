@@ -13,7 +13,11 @@ class ThoughtSplitter:
     """Splits text at the thought's tags, of one token or several, and drops their newlines."""
 
     def __init__(self, phase: Phase, format: ChatFormat, real: Collection[str] = ()) -> None:
-        """`real` are the tags that have their own token. Those count only with REAL before them."""
+        """Creates a splitter that starts in the given phase of a reply.
+
+        `real` lists the tags that have a token of their own. Such a tag is recognised only if the
+        marker REAL comes before it.
+        """
         self.phase = phase
         self._open, self._close = (REAL * (t in real) + t for t in (format.think, format.end_think))
         self._held = ""

@@ -34,7 +34,10 @@ class Rules(NamedTuple):
 
 class Steering:
     def __init__(self, prompter: PromptBuilder, vocab_size: int, ends: Sequence[int]) -> None:
-        """`ends` are the model's end tokens. A grammar ends with the first."""
+        """Sets up steering for one model.
+
+        `ends` are the model's end tokens. A grammar ends with the first of them.
+        """
         self._prompter, self._tokenizer = prompter, prompter.tokenizer
         self._vocab_size, self._ends = vocab_size, ends
         self._vocabulary: Vocabulary | None = None

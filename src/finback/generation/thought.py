@@ -22,7 +22,10 @@ class ThinkingLimits:
     def __init__(
         self, tokens: dict[Ending, int], seconds: float | None, loops: LoopDetector | None
     ) -> None:
-        """`tokens` maps each reason for a limit in tokens to that limit."""
+        """Sets the limits of one thought.
+
+        `tokens` holds the limits on its length, keyed by the reason to report when each is reached.
+        """
         self._why: Ending = min(tokens, key=tokens.__getitem__, default="budget")
         self._tokens, self._seconds = tokens.get(self._why, math.inf), seconds
         self._near_tokens = max(_NEAR * self._tokens, self._tokens - _NEAR_TOKENS)

@@ -38,7 +38,10 @@ class Loaded(NamedTuple):
 
 
 class Backend(ABC):
-    """Plans for one runner and loads it. Each runners/NAME/backend.py defines a BACKEND."""
+    """Plans how a model will run on one kind of runner, and loads the model.
+
+    Each runners/NAME/backend.py defines a BACKEND.
+    """
 
     devices: Collection[Device] = get_args(Device)
     default_method: Method = "none"
@@ -65,7 +68,11 @@ class Backend(ABC):
         )
 
     def paged(self, plan: Plan) -> Plan:
-        """Gives a plan as many KV cache pages as fit and as its requests could fill."""
+        """Returns the plan with the number of KV cache pages set.
+
+        That is as many as fit in memory. Unless the user set the cache's size, it is no more than
+        the plan's sequences could fill.
+        """
         pages = plan.cache_tokens // plan.page_size
         context = min(plan.context, pages * plan.page_size)
         if not plan.options.kv_cache_memory:
@@ -87,7 +94,10 @@ class GraphBackend(Backend):
     def footprint(self, graph: Graph, plan: Plan) -> Footprint: ...
 
     def kept_encodings(self, recipe: Recipe) -> type[SmallFloat]:
-        """Returns the FP8 or MXFP4 encodings that run as stored, whatever the precision."""
+        """Returns the class of FP8 or MXFP4 encodings that are run without conversion.
+
+        Weights that are stored in one of them ignore the recipe's precision.
+        """
         return Mxfp4
 
     def adapted(self, graph: Graph, plan: Plan) -> Graph:
@@ -121,8 +131,11 @@ class GraphBackend(Backend):
         )
 
     def paged(self, plan: Plan) -> Plan:
-        """Splits the memory among the cache groups: first one sequence's state in each bounded
-        group, then that sequence's whole context, and then more sequences."""
+        """Returns the plan with the KV cache's memory divided among the cache groups.
+
+        Each bounded group first gets enough for one sequence. Full attention then gets enough for
+        one whole context. The rest goes to further sequences.
+        """
         size, page = plan.size, plan.page_size
         context, even = -(-plan.context // page), plan.cache_tokens // page
         # A group that would save no memory stays part of full attention, as all of a draft's do.
@@ -192,8 +205,11 @@ class GraphBackend(Backend):
         return replace(recipe, quantizer="lookup" if is_usual else "search")
 
     def _encoded_head(self, head: Graph, model: Graph, plan: Plan) -> Graph:
-        """Chooses encodings for a head from a file of its own. Its errors change no reply, so
-        beside a quantised model it is always in int4, with no finer output layer."""
+        """Returns a separate draft head's graph with an encoding chosen for each weight.
+
+        A head's errors change no reply. So the head of a quantised model is always in int4, with no
+        finer output layer.
+        """
         main = precision.main_encoding(model)
         recipe = Recipe(INT4 if main.quantized else main)
         table = next(model.of_kind(Embed)).table
@@ -230,7 +246,10 @@ def backend_of(runner: RunnerName) -> Backend:
 
 
 def memory_for(size: Footprint, plan: Plan) -> int:
-    """Returns one process's share of the memory. Mapped weights count once for all."""
+    """Returns the bytes of memory that one process may use for the model.
+
+    Memory-mapped weights are shared, so they count once for all processes.
+    """
     memory, reserved = plan.hardware.memory, plan.draft.held_memory if plan.draft else 0
     if plan.gpu:
         return plan.gpu.memory - reserved

@@ -70,7 +70,7 @@ class SamplerInput:
 
 
 class States(NamedTuple):
-    """The hidden states that a draft head takes as input, and where it keeps those it outputs."""
+    """Says where a draft head reads its input hidden states and stores its output states."""
 
     rows: Ints  # for each row of the batch: a row of the model's last pass, or ~slot for its own
     first_slot: int = 0  # the states of the rows with logits go into the slots from this one on
@@ -155,7 +155,7 @@ class PageAccess(Protocol):
     """Direct access to the KV cache of a runner that keeps it in this process's memory."""
 
     def rearrange(self, moves: Sequence[Copy], copies: Sequence[Copy]) -> None:
-        """Carries out moves and copies at once, as a batch would before its pass."""
+        """Applies a batch's KV cache moves and page copies now, without a forward pass."""
 
     def page(self, group: int, page: int) -> list[Bytes]:
         """Returns a page's bytes in each layer of its cache group, to read or to write."""

@@ -1,4 +1,7 @@
-"""Chooses the runner for a checkpoint. No other code outside a backend goes by a runner's name."""
+"""Chooses the runner for a checkpoint.
+
+Outside the backends, only this module may branch on a runner's name.
+"""
 
 from finback.errors import FinbackError, InputError
 from finback.formats.base import Checkpoint
@@ -35,7 +38,10 @@ def choose_runner(checkpoint: Checkpoint, options: LoadOptions, hardware: Hardwa
 
 
 def needed_format(options: LoadOptions, hardware: Hardware) -> str | None:
-    """Returns "onnx" if ONNX Runtime was asked for, or is the only way to the device."""
+    """Returns "onnx" if the options require an ONNX model, and None if any format will do.
+
+    They require one if they name the onnxruntime runner, or a device that only it can use.
+    """
     if options.runner:
         if options.device not in backend_of(options.runner).devices:
             raise InputError(

@@ -17,5 +17,8 @@ class Extent(NamedTuple):
 
     @classmethod
     def around(cls, batches: Iterable[Batch]) -> Self:
-        """Returns the smallest extent that holds each batch, which all ranks then pad to."""
+        """Returns the smallest extent that is at least as large as each of the batches.
+
+        All ranks pad their batches to this extent.
+        """
         return cls(*map(max, zip(*map(cls.of, batches), strict=True)))

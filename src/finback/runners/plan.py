@@ -94,7 +94,7 @@ class Plan:
     advice: str = ""  # and what could
 
     def fitting(self) -> "Plan":
-        """Returns this plan, or raises its refusal."""
+        """Returns this plan if its model and context fit in memory, or raises FinbackError."""
         if self.refusal:
             raise FinbackError(f"{self.refusal} {self.advice}")
         return self
@@ -123,12 +123,15 @@ class Plan:
 
     @property
     def whole_graph(self) -> Graph:
-        """The model's graph, joined with its MTP layer's if that is used."""
+        """The model's graph, including the multi-token prediction (MTP) layer if it is used."""
         assert self.graph
         return self.graph.joined(self.head.graph if self.head and self.method == "mtp" else None)
 
     def tapped(self, graph: Graph) -> Graph:
-        """Returns the model's graph with the hidden states that a head or its training reads."""
+        """Returns `graph` with extra outputs for the hidden states that a draft head needs.
+
+        If there is no head, these are the states that are recorded to train one, if any.
+        """
         if self.head:
             return graph.with_states(self.head.taps, every_row=self.head.has_cache)
         taps = self.recorded_taps

@@ -20,10 +20,11 @@ _TEMPERATURE = 0.8  # of the model's distribution that the head learns
 
 
 class Examples:
-    """Row i holds the hidden states at one position and the token that was sampled from them.
+    """The training examples of a draft head, as tensors.
 
-    The first state is that position's embedding, which needs no recording. All are normalised
-    and then scaled by channel, as the head's first norms will do.
+    Row i holds the hidden states at one position and the token that was sampled from them. The
+    first state is that position's embedding, which needs no recording. All are normalised and then
+    scaled by channel, as the head's first norms will do.
     """
 
     def __init__(

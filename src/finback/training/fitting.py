@@ -21,7 +21,10 @@ _COMMON, _SCORED = 1536, 3072
 
 
 def training_dtype(device: torch.device) -> torch.dtype:
-    """Returns bf16 where the hardware multiplies it, as emulating it is slower than fp32."""
+    """Returns bf16 if the device supports it in hardware, and fp32 otherwise.
+
+    Emulated bf16 is slower than fp32.
+    """
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -30,7 +33,10 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 class _Dropout:
-    """Slices its masks from one pool, as drawing new ones would take a CPU a tenth of each step."""
+    """Dropout whose masks are random slices of one precomputed tensor.
+
+    Drawing new masks would take a CPU a tenth of each step.
+    """
 
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self._pool = ((torch.rand(2 * size) > _DROPOUT) / (1 - _DROPOUT)).to(device, dtype)
@@ -41,8 +47,10 @@ class _Dropout:
 
 
 def fit(network: Network, examples: Examples, seconds: float, done: float = 0) -> Iterator[float]:
-    """Trains until `seconds` or _MAX_EPOCHS are used up, going on from the share that is `done`.
-    Yields the share that is done after each step."""
+    """Trains the network, and yields the progress from 0 to 1 after each step.
+
+    Training ends after `seconds` or _MAX_EPOCHS. `done` is the progress to resume from.
+    """
     device, dtype = network.logit_bias.device, examples.states.dtype
     groups = [
         {"params": [p for p in network.parameters() if (p.ndim > 1) == decays], "weight_decay": wd}
@@ -96,8 +104,11 @@ def _loss(
 
 
 def _scored_tokens(targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
-    """Returns the rows of the output layer that a step scores, and what to add to their logits so
-    that the sampled ones stand for all the rest."""
+    """Chooses the tokens for a sampled softmax, and returns them with an offset for each logit.
+
+    The targets and the first _COMMON tokens are taken first, and the others at random. The offsets
+    weight the random ones so that they stand for the rest of the vocabulary.
+    """
     needed = torch.arange(vocabulary, device=targets.device) < _COMMON
     needed[targets] = True
     scored = (torch.rand(vocabulary, device=needed.device) + needed).topk(min(_SCORED, vocabulary))

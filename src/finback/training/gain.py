@@ -14,7 +14,7 @@ _MAX_TOKENS = 256
 
 @dataclass
 class Speed:
-    """The decoding of some replies, from each one's first token on."""
+    """A measurement of decoding speed over several replies, which excludes their prefill."""
 
     replies: int = 0
     tokens: int = 0
@@ -22,7 +22,10 @@ class Speed:
     seconds: float = 0.0
 
     def add(self, llm: LLM, prompt: Messages) -> None:
-        """Times one more reply. Its own cache salt keeps n-grams from learning across replies."""
+        """Generates a reply to the prompt, and adds its tokens and time to the totals.
+
+        Each reply has its own cache salt, so that the n-gram drafter cannot learn across replies.
+        """
         params = SamplingParams(
             seed=self.replies,
             max_tokens=_MAX_TOKENS,

@@ -65,8 +65,10 @@ def record(
     seconds: float = math.inf,
     max_bytes: float = math.inf,
 ) -> Iterator[Recording | None]:
-    """Loads a lazy `llm` that drafts nothing, and returns its replies as they end, with a None in
-    each second that has none. Each request comes with its index.
+    """Runs the requests, and yields each reply with its hidden states as it ends.
+
+    `llm` must be lazy and draft nothing. Each request comes with its index. None is yielded for
+    each second in which no reply ends.
 
     Replies are cut short after `seconds`, once their states take `max_bytes`, or at Ctrl-C.
     """

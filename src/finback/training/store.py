@@ -24,8 +24,10 @@ class _Progress(Document):
 
 
 class Store:
-    """A file for each recorded reply, and one for the head as it is being fitted. Without a
-    folder, nothing is written."""
+    """Saves a training run's recorded replies and its unfinished head in a folder.
+
+    Each reply has a file, and so does the head. If `folder` is None, nothing is written.
+    """
 
     def __init__(self, folder: Path | None, identity: str) -> None:
         self._folder, self._progress = folder, _Progress(identity=identity)

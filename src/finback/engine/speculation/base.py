@@ -30,31 +30,43 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, request: Request, break_even: Sequence[float]) -> list[DraftToken]:
-        """Returns drafts of the next tokens, likeliest first. There may be one for each entry of
-        `break_even`, which is the probability below which that draft would not pay."""
+        """Returns draft tokens for a request, likeliest first.
+
+        There is at most one for each entry of `break_even`. An entry is the acceptance probability
+        below which that draft would cost more time than it saves.
+        """
 
     def propose_all(
         self, break_evens: Mapping[Request, Sequence[float]], step_seconds: float, reserve: Reserve
     ) -> dict[Request, list[DraftToken]]:
-        """Proposes for every request of a step, which would take `step_seconds` with no drafts."""
+        """Returns the draft tokens for each request of a step.
+
+        `step_seconds` is how long the step would take with no drafts.
+        """
         return {request: self.propose(request, own) for request, own in break_evens.items()}
 
     def fill(self, wanted: Mapping[Request, Sequence[DraftToken]]) -> None:  # noqa: B027
-        """Computes the tokens of the chosen drafts. It may leave a request's last ones empty."""
+        """Computes the token ids of the drafts that were chosen for verification.
+
+        A request's last drafts may be left without a token.
+        """
 
     def review(self, step: Step) -> None:  # noqa: B027
         """Learns from a step whose tokens have just been recorded."""
 
     def forget(self, request: Request) -> None:  # noqa: B027
-        """Drops what it keeps for a request that has ended or lost its pages."""
+        """Drops the drafter's state for a request that has ended or lost its pages."""
 
     def close(self) -> None:  # noqa: B027
         pass
 
 
 class ChainDrafter(Drafter):
-    """A model that drafts a chain. A draft's probability is the recent acceptance rate at its
-    depth. A rate that is no longer measured decays to an optimistic prior, and so is retried."""
+    """The base of drafters that run a model to propose one linear sequence of tokens.
+
+    A draft's probability is the recent acceptance rate at its depth. A rate that is no longer
+    measured decays to an optimistic prior, so that its depth is tried again.
+    """
 
     def __init__(self, prior: float) -> None:
         self._prior = prior
@@ -81,7 +93,11 @@ class ChainDrafter(Drafter):
 
 
 def draft_sampler_input(request: Request, position: int, noise: float = 1.0) -> SamplerInput:
-    """Returns an input with the model's own seeded noise, so that drafter and model often agree."""
+    """Returns the sampler's input for drafting a request's token at `position`.
+
+    It has the request's own seed, so that the drafter and the model often sample the same token.
+    `noise` scales the temperature.
+    """
     own = request.sampling
     sampling = Sampling(own.temperature * noise, own.top_k, own.top_p, own.min_p, seed=own.seed)
     return SamplerInput(position, sampling)

@@ -26,7 +26,10 @@ _TRIAL, _EARLY_TRIAL, _EARLY_STEPS = 32, 4, 48
 
 
 class _StepTimes:
-    """A least-squares fit of a step's time to its rows, both taken relative to recent steps."""
+    """Predicts a step's time from its number of rows, by a least-squares fit.
+
+    Both the time and the rows are taken relative to those of recent steps.
+    """
 
     def __init__(self) -> None:
         self.steps, self._intercept = 0, 0.0

@@ -10,11 +10,14 @@ from finback.runners.base import Runner, Sampling
 
 
 class ModelDrafter(ChainDrafter):
-    """The draft model has its own KV cache, whose pages a shadow of each request holds. A shadow
-    catches up only when drafts are wanted, so a batch too large to gain by them pays nothing."""
+    """A drafter that runs a smaller model with its own KV cache.
+
+    Each request has a shadow request, which holds its pages in that cache. A shadow catches up only
+    when drafts are wanted, so a batch too large to gain by them pays nothing.
+    """
 
     def __init__(self, runner: Runner, pages: PagePool, vocabulary: int, context: int) -> None:
-        """`vocabulary` is the number of tokens that both models have."""
+        """Creates the drafter. `vocabulary` is the number of token ids that both models have."""
         super().__init__(prior=0.75)
         self._runner, self._pages = runner, pages
         self._vocabulary, self._context = vocabulary, context
@@ -51,7 +54,10 @@ class ModelDrafter(ChainDrafter):
         self._runner.close()
 
     def _shadow(self, request: Request, drafts: int) -> Request | None:
-        """Returns the request's shadow with pages for its tokens and drafts, if there is room."""
+        """Returns the draft model's copy of a request, or None if its KV cache has no room.
+
+        The copy has pages for the request's tokens and for `drafts` more.
+        """
         shadow = self._shadows.get(request) or Request(
             [], Sampling(), max_tokens=0, salt=request.salt
         )

@@ -57,7 +57,10 @@ def accepted_rows(step: Step, *, has_cache: bool) -> dict[Request, HeadRows]:
 
 
 def head_batch(rows: Iterable[HeadRows], first_slot: int, copies: Sequence[Copy] = ()) -> Batch:
-    """Builds a head's batch. Of the model's page `copies`, only full attention's apply to it."""
+    """Builds the batch for one forward pass of a draft head.
+
+    `copies` are the model's page copies. Only those of full attention apply to the head.
+    """
     own = list(rows)
     batch = assemble(each.span for each in own)
     states = np.array([state for each in own for state in each.states], np.int32)

@@ -32,13 +32,16 @@ _RESCUE_PRIOR, _PRIOR_WEIGHT, _DECAY = 0.3, 2.0, 0.985
 
 
 class PassCosts:
-    """Keeps the recent seconds of a head's pass, by the number of requests that draft."""
+    """Tracks how long a draft head's forward pass takes, for each size of batch."""
 
     def __init__(self) -> None:
         self._seconds = defaultdict[int, float](float)
 
     def share(self, requests: int, step_seconds: float) -> float:
-        """Returns a pass's cost as a share of a step. A cost that is not measured again fades."""
+        """Returns the time of a draft head's pass, as a fraction of `step_seconds`.
+
+        Each call lowers the estimate slightly, so a cost that is not measured again fades.
+        """
         self._seconds[requests.bit_length()] *= 0.998
         return self._seconds[requests.bit_length()] / step_seconds
 
@@ -49,7 +52,7 @@ class PassCosts:
 
 
 class _Rescues:
-    """Counts how often the head has turned the n-grams' wrong first choice into a right one."""
+    """Tracks how often the draft head corrects a wrong first guess of the n-gram drafter."""
 
     def __init__(self) -> None:
         self._rescued = self._missed = 0.0
@@ -67,7 +70,10 @@ class _Rescues:
 
 @dataclass(slots=True)
 class _Growth:
-    """One request's search, and the nodes that the head has been given, starting with the root."""
+    """One request's draft tree search, with the nodes that were given to the draft head.
+
+    The first node is the root.
+    """
 
     search: _core.DraftSearch
     rescue_rate: float
@@ -83,7 +89,7 @@ class HeadTreeDrafter(NgramDrafter):
     def __init__(
         self, runner: Runner, *, corpus: Corpus, learns: bool, has_cache: bool, vocabulary: Ints
     ) -> None:
-        """`vocabulary` has the token of each row of the head's output layer."""
+        """Creates the drafter. `vocabulary` maps the head's output rows to token ids."""
         super().__init__(corpus, branches=True, learns=learns)
         self._runner, self._has_cache = runner, has_cache
         self._merger = _core.HeadMerger(network(MERGE_NETWORK), vocabulary, corpus.kinds)
@@ -92,7 +98,10 @@ class HeadTreeDrafter(NgramDrafter):
         self._copies: Sequence[Copy] = ()
 
     def review(self, step: Step) -> None:
-        """Notes the accepted rows. Their states last until the next step's drafts are made."""
+        """Saves the step's accepted rows, for the draft head to read in the next `propose_all`.
+
+        Their hidden states stay valid until then.
+        """
         self._accepted = accepted_rows(step, has_cache=self._has_cache)
         self._copies = step.batch.copies
 

@@ -83,8 +83,11 @@ class NgramDrafter(Drafter):
 
 
 class _Text:
-    """One request's tokens. If they are unlike the corpus, or sampled at a high temperature, drafts
-    are right less often than the network expects, and its probabilities are lowered to match."""
+    """One request's n-gram proposer, with a record of how often its guesses were right.
+
+    If the text is unlike the corpus, or sampled at a high temperature, drafts are right less often
+    than the network expects. Its probabilities are then lowered to match.
+    """
 
     def __init__(self, prompt_length: int) -> None:
         self.proposer = _core.NgramProposer(network(NETWORK), prompt_length)

@@ -26,8 +26,11 @@ class DraftCounts:
 
 
 class Speculator:
-    """Drafts follow a request's last token, which must be known. So steps overlap only while the
-    cost model finds no draft worth verifying, as in a large batch."""
+    """Runs speculative decoding for an engine, by choosing the drafts that each step verifies.
+
+    Drafts follow a request's last token, which must be known. So steps overlap only while the cost
+    model finds no draft worth verifying, as in a large batch.
+    """
 
     def __init__(self, drafter: Drafter, max_drafts: int) -> None:
         self.drafter, self._max_drafts = drafter, max_drafts

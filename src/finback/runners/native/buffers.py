@@ -30,7 +30,10 @@ def allocate(graph: Graph, rows: int) -> Iterator[tuple[Buffers, Buffers]]:
 
 
 def _forms(graph: Graph) -> list[dict[Value, Form]]:
-    """Returns the form of each step's outputs. Only a matmul can skip writing floats."""
+    """Returns, for each step, whether each output is stored as floats, int8 blocks or both.
+
+    Only a matmul can skip writing floats.
+    """
     as_blocks: dict[Value, set[bool]] = {value: {False} for value in graph.outputs.values()}
     found: list[dict[Value, Form]] = []
     for node in reversed(graph.nodes):

@@ -69,8 +69,11 @@ def _absorbed(node: Node) -> list[Node]:
 
 
 def _with_routers(graph: Graph) -> Graph:
-    """Makes each MoE router a linear node, and folds a following residual into the experts' step,
-    whose kernel starts from a given value anyway."""
+    """Returns the graph with each MoE node split into a linear router and the routed experts.
+
+    A residual addition that follows is folded into the experts' step, whose kernel starts from a
+    given value anyway.
+    """
     readers, nodes = graph.readers, list[Node]()
     for node, following in zip(graph.nodes, [*graph.nodes[1:], None], strict=True):
         if nodes and node.out == nodes[-1].out:  # the addition that was just folded in

@@ -1,5 +1,8 @@
-"""A model's weights in the kernels' layout. They are converted once and then mapped from disk or,
-if conversion only moves bits, converted in memory at each start."""
+"""A model's weights, converted to the layout that the CPU kernels read.
+
+They are converted once and then mapped from disk. If the conversion only rearranges bits, it is
+done in memory at each start instead.
+"""
 
 import math
 import mmap
@@ -64,8 +67,11 @@ class PackedCopy:
         return -1
 
     def release_tables(self) -> None:
-        """Unmaps the tables' pages. The system maps far more than the row that is read, and would
-        in time keep whole tables in memory."""
+        """Releases the memory pages of the mapped embedding tables.
+
+        The system maps far more than the row that is read, and would in time keep whole tables in
+        memory.
+        """
         self._advise("MADV_DONTNEED", self._tables)
 
     def _advise(self, advice: str, *span: int) -> None:

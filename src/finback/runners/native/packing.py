@@ -44,7 +44,10 @@ class Packed:
 
     @property
     def parts(self) -> int:
-        """The tiles for each 32 columns. A tile has one scale, so blocks of 16 need two."""
+        """The number of tiles that hold 32 columns of the weight.
+
+        A tile has one scale, so quantisation blocks of 16 need two tiles.
+        """
         return max(1, BLOCK // (self.param.encoding.block or BLOCK))
 
     @property

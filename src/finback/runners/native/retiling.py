@@ -16,7 +16,10 @@ from finback.quant.records import Field, Records, RecordType, at
 
 
 class _Element(NamedTuple):
-    """One row's field in a tile. The same field of the other 31 rows follows it."""
+    """Describes one field of a tile, and which bits of a GGUF record fill it.
+
+    A tile stores the field for each of its 32 rows, one after another.
+    """
 
     size: int
     bits: NDArray[np.intp]  # the record's bits that it is made of, lowest first

@@ -44,8 +44,9 @@ class NativeRunner:
         drafts_for: "NativeRunner | None" = None,
         embedding: Weight | None = None,
     ) -> None:
-        """`drafts_for` is set for a draft head, and is the model whose hidden states it reads.
+        """Creates a runner for a graph and its packed weights.
 
+        For a draft head, `drafts_for` is the runner of the model whose hidden states it reads.
         `embedding` gives the input rows of a graph that has no embedding of its own.
         `expert_cache_bytes` limits the memory for experts, which are then read from disk as needed.
         """
@@ -85,7 +86,10 @@ class NativeRunner:
         self._embed = embedding and lru_cache(_KEPT_ROWS)(partial(_row_of, embedding))
 
     def submit(self, batch: Batch) -> None:
-        """Runs the pass at once: it takes every core, so there is nothing to overlap it with."""
+        """Runs a forward pass, and returns when it has finished.
+
+        The pass takes every core, so there is nothing to overlap it with.
+        """
         for group, table in enumerate(batch.page_tables) if sys.platform == "win32" else ():
             self.page(group, int(table.max(initial=0)))  # commits every page up to that one
         self.rearrange(batch.moves, batch.copies)
@@ -136,8 +140,10 @@ class NativeRunner:
         return [cache[page] for cache in caches]
 
     def place(self, nodes: Mapping[int, Collection[int]]) -> int:
-        """Spreads the threads over NUMA nodes, given with their CPUs, and moves each thread's
-        weights to its node. Returns the bytes that are then on the right node."""
+        """Pins the threads to NUMA nodes, and moves each thread's weights to its node.
+
+        `nodes` gives each node's CPUs. Returns the bytes that are then on the right node.
+        """
         of_cpu = [node for node, cpus in nodes.items() for _ in cpus]
         count = self._threads.count
         homes = [of_cpu[thread * len(of_cpu) // count] for thread in range(count)]

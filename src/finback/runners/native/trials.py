@@ -34,7 +34,11 @@ class AccessPattern(NamedTuple):
 
 
 class Trials:
-    """Each public method times a kernel on the next slice of memory, and returns the seconds."""
+    """Microbenchmarks of the CPU kernels.
+
+    Each public method runs one kernel on the next slice of a large buffer, and returns the seconds
+    that it took.
+    """
 
     def __init__(self, pool: _core.Pool, threads: int) -> None:
         size = min(max(_MIN_BYTES, 16 * threads * _TRIAL_BYTES), _MAX_BYTES)

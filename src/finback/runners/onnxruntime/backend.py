@@ -51,7 +51,10 @@ class OnnxRuntimeBackend(Backend):
         return "Free some, or pick a smaller variant."
 
     def paged(self, plan: Plan) -> Plan:
-        """Sets the pages, each of which is one whole sequence's growing KV cache."""
+        """Returns the plan with its page size and page count set.
+
+        In this runner, one page is the whole KV cache of one sequence.
+        """
         context = min(plan.context, plan.cache_tokens)
         return replace(plan, context=context, page_size=plan.config.context, page_count=_PAGES)
 

@@ -52,7 +52,10 @@ def _qnn_devices() -> list[Any]:
 
 
 def on_device(providers: Providers, index: int) -> Providers:
-    """Returns the providers for replica `index`, which is added to the config's device_id."""
+    """Returns the execution providers with `index` added to each one's device_id.
+
+    This gives each replica its own device. Providers without numbered devices are unchanged.
+    """
     return {
         name: {**own, "device_id": str(int(own.get("device_id", 0)) + index)}
         if index and name in _NUMBERED

@@ -1,4 +1,7 @@
-"""The onnxruntime runner. A page here is a whole sequence's cache, and sequences take turns."""
+"""The runner that computes a model with ONNX Runtime, one sequence at a time.
+
+In this runner, one page is the whole KV cache of one sequence.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence

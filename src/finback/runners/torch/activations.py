@@ -7,8 +7,11 @@ from finback.runners.plan import Plan
 
 
 def activations(plan: Plan, graph: Graph) -> Encoding:
-    """Returns the activations' type. With integer weights it stays bf16 if the model was trained in
-    bf16, since R1 overflows fp16."""
+    """Returns the floating-point type to use for activations.
+
+    On a GPU, a quantised model that was trained in bf16 keeps bf16 unless fp16 was asked for, since
+    DeepSeek-R1 overflows fp16.
+    """
     floats, asked = precision.float_encoding(graph), plan.options.precision
     is_open = asked != "fp16" and precision.main_encoding(graph).quantized
     keeps_range = plan.gpu and is_open and plan.model.floats == BF16

@@ -26,7 +26,10 @@ class TorchBackend(GraphBackend):
         return Recipe(checkpoint.floats) if hardware.gpu or has_small_floats else Recipe.usual()
 
     def sized(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
-        """Sizes a plan, with smaller batches if only those let the model fit its GPU."""
+        """Fills in a plan's device, precision, graphs and sizes.
+
+        If the model fits its GPU only with smaller batches, the default batch size is lowered.
+        """
         plan = replace(plan, gpu=plan.hardware.gpu)
         usual = super().sized(plan, checkpoint)
         if usual.size.fits(usual.memory) or not plan.gpu or plan.options.max_num_batched_tokens:

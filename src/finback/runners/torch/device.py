@@ -37,11 +37,17 @@ class Device:
         return import_module(f"{__package__}.{'kernels' if self.kernels else 'plain'}")
 
     def current(self) -> AbstractContextManager[Any]:
-        """Makes this the thread's current GPU, which Triton and CUDA graphs always use."""
+        """Returns a context manager that makes this device the thread's current GPU.
+
+        Triton and CUDA graphs always use the current GPU.
+        """
         return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
 
     def send(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Queues a copy to the device, through pinned memory that torch keeps until it is done."""
+        """Starts an asynchronous copy of an array to the device, and returns the target tensor.
+
+        The copy goes through pinned memory, which torch keeps until the copy is done.
+        """
         staged = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_gpu:
             staged = staged.pin_memory()
@@ -50,7 +56,10 @@ class Device:
         return into.copy_(staged, non_blocking=True)
 
     def fetch(self, tensor: Tensor) -> Tensor:
-        """Queues a copy to the host, which must not be read before a later `mark` is reached."""
+        """Starts an asynchronous copy of a tensor to the host, and returns the host tensor.
+
+        Before reading the result, call `mark` and wait with the function that it returns.
+        """
         return tensor.to("cpu", non_blocking=True, copy=True)
 
     def mark(self) -> Callable[[], None]:
@@ -112,7 +121,10 @@ def open_device(*, gpu: bool) -> Device:
 
 
 def small_floats(architecture: str | int) -> tuple[torch.dtype, frozenset[str]]:
-    """Returns a GPU's `fp8` and `units`, by AMD's name or NVIDIA's compute capability."""
+    """Returns a GPU's dtype for FP8, and the FP8 and FP4 formats that it multiplies natively.
+
+    `architecture` is AMD's name for the GPU, or NVIDIA's compute capability.
+    """
     match architecture.partition(":")[0] if isinstance(architecture, str) else architecture >= 89:
         case "gfx950":
             return torch.float8_e4m3fn, frozenset({"fp8", "mxfp4"})

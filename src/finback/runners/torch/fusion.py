@@ -58,7 +58,10 @@ def _shared_encoding(linears: Sequence[Linear]) -> Encoding | None:
 
 
 def _aligned(node: Node) -> list[Node]:
-    """Splits a fused matmul so that only its last matrix may end inside a block of scales."""
+    """Splits a fused matmul where one of its matrices would end inside a block of scales.
+
+    Only the last matrix of a fused matmul may end there.
+    """
     if not isinstance(node, Matmul):
         return [node]
     ragged = [p for p in node.projections if p.out.width % p.linear.weight.encoding.block_rows]

@@ -20,8 +20,11 @@ NOTHING = Batch(NO_INTS, NO_INTS, _START, [NO_INTS], _START, NO_INTS)
 
 
 class Shape(NamedTuple):
-    """The sizes that a batch is padded to, which fix the address of each input. A CUDA graph that
-    was captured on one batch can so be replayed on any other of its shape."""
+    """The padded sizes of a batch.
+
+    They determine the address of each input. So a CUDA graph that was captured on one batch can be
+    replayed on any other batch of the same shape.
+    """
 
     rows: int
     streams: int  # tiles of a token and its drafts
@@ -74,7 +77,10 @@ class Staging:
         given_size: int = 0,
         state_size: int = 0,
     ) -> None:
-        """`longest` is the most rows of a decoding sequence. One with more counts as a prefill."""
+        """Allocates the device buffers that hold a batch's inputs.
+
+        A sequence with at most `longest` rows counts as decoding, and one with more as a prefill.
+        """
         self._device, self._max_rows, self._latent = device, max_rows, latent
         self.longest = longest
         tiles = max_rows + 2 * (max_rows + max_rows // PROMPT_TILE)

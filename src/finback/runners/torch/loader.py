@@ -62,7 +62,10 @@ class Loader:
         return replace(moe, biases=(torch.stack([gates, ups], 2).flatten(1), downs))
 
     def experts(self, params: Sequence[tuple[Param, ...]]) -> Matrix:
-        """Returns one tensor with a matrix for each expert, whose params are interleaved."""
+        """Allocates one tensor that holds a matrix for each expert.
+
+        `params` has a tuple of weights for each expert. Their rows are interleaved in its matrix.
+        """
         first = params[0][0]
         if odd := next((p for own in params for p in own if p.encoding != first.encoding), None):
             raise InputError(

@@ -18,7 +18,10 @@ _WORTH_EXPANDING = 256
 
 
 class Expansion(NamedTuple):
-    """MLA latents to expand into keys and values. TABLE and POSITION index into `slots`."""
+    """A chunk of cached MLA latents to expand into keys and values, with its query tiles.
+
+    The TABLE and POSITION fields of the tiles index into `slots`.
+    """
 
     slots: Ints
     tiles: Ints

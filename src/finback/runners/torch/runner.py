@@ -50,9 +50,11 @@ class TorchRunner:
         drafts_for: "TorchRunner | None" = None,
         tokens: Sequence[int] = (),
     ) -> None:
-        """The loader must be filled before any pass. `drafts` is the most draft tokens of a
-        sequence in a step. `drafts_for` is set for a draft head, and is the model whose states it
-        reads. `tokens` lists a head's reduced vocabulary."""
+        """Creates a runner for a graph. The `loader` must be filled before the first pass.
+
+        `drafts` is the most draft tokens of a sequence in a step. For a draft head, `drafts_for` is
+        the runner of the model whose states it reads, and `tokens` lists its reduced vocabulary.
+        """
         self.device, self.max_rows, self.page_count, self.overlaps = device, max_rows, 0, not eager
         self._sequences, self._vocabulary = min(max_sequences, max_rows), vocabulary
         self._shapes = Shapes(max_rows, self._sequences, 1 + drafts)
@@ -107,7 +109,7 @@ class TorchRunner:
         return peak + logits + peak * self._shapes.max_rows // self.max_rows
 
     def allocate(self, *page_counts: int) -> None:
-        """Allocates each cache group's pages, and captures the graphs, which point to them."""
+        """Allocates the KV cache, and then captures the CUDA graphs, which hold its addresses."""
         self.program.cache.allocate(page_counts)
         self.page_count = page_counts[0]
         if self.device.is_gpu and self.device.kernels:
@@ -119,7 +121,10 @@ class TorchRunner:
                 self.replays = Replays(self.program, self._staging, self.device, self._shapes)
 
     def submit(self, batch: Batch, peers: Extent | None = None) -> None:
-        """Queues a forward pass. Under DP attention, `peers` is the extent of all ranks."""
+        """Queues a forward pass.
+
+        Under data-parallel attention, `peers` is a size that covers the batches of all ranks.
+        """
         extent, self._logit_rows = peers or Extent.of(batch), batch.logit_rows
         check(batch, self._embedded_tokens, self.page_count, self._last_sampled, self.max_rows)
         with self.device.current():
@@ -148,7 +153,7 @@ class TorchRunner:
         return states
 
     def assist(self, peers: Extent) -> None:
-        """Runs this rank's experts for the other ranks, in a pass in which it has no rows."""
+        """Computes this rank's experts for the other ranks when it has no batch of its own."""
         with self.device.current():
             if self.replays and (shape := self._shapes.find(peers)):
                 self.replays.run(NOTHING, shape)
@@ -173,7 +178,10 @@ class TorchRunner:
         return lambda rows: self.program.head(inputs, values, inputs.wanted[rows])
 
     def _gather(self, states: States) -> None:
-        """Fills a head's inputs. Both runners use one stream, so the states are ready in time."""
+        """Copies the hidden states that a draft head reads into its input buffer.
+
+        The model and the head use one stream, so the states are ready in time.
+        """
         if self._model_states is None:
             raise ValueError("only a draft head takes hidden states")
         rows, width = self.device.send(states.rows), self._model_states.shape[1]
@@ -187,7 +195,10 @@ class TorchRunner:
         torch.index_select(self._staging.states, 0, self.device.send(logit_rows), out=slots)
 
     def _widened(self, logits: Logits) -> Logits:
-        """Puts the logits of a head's reduced vocabulary at their tokens, whose noise they need."""
+        """Expands logits over a draft head's reduced vocabulary to the full vocabulary.
+
+        The sampler's noise depends on the token id, so each logit must be at its token's index.
+        """
         if (tokens := self._tokens) is None:
             return logits
 

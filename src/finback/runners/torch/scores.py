@@ -12,7 +12,10 @@ from finback.runners.torch.device import Device
 
 
 def adjusted(logits: Tensor, inputs: Sequence[SamplerInput], device: Device) -> Tensor:
-    """Returns the logits with penalties, bias and masks applied, as a copy if any of those is."""
+    """Returns the logits with penalties, logit bias, bans and grammar masks applied.
+
+    `logits` is never changed. If there is nothing to apply, it is returned without a copy.
+    """
     width, numbered = logits.shape[1], list(enumerate(inputs))
     penalizes = any(len(each.history) for each in inputs)
     biases = {row * width + t: b for row, each in numbered for t, b in each.sampling.logit_bias}

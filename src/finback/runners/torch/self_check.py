@@ -18,9 +18,10 @@ _WRITES = {"rope_and_cache": 5, "latent_rope_and_cache": 5, "sample": 4}  # the 
 
 
 class SelfCheck:
-    """Replaces the module of kernels. The first call of each kind runs both ways and is compared.
+    """A stand-in for the module of Triton kernels that checks them against plain PyTorch.
 
-    After a fault it goes on in plain PyTorch, so that the ranks stay in step.
+    Only the first call of each kind is run both ways and compared. After a fault it goes on in
+    plain PyTorch, so that the ranks stay in step.
     """
 
     def __init__(self, device: Device) -> None:

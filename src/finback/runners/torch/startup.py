@@ -116,7 +116,10 @@ def check_kernels(runners: list[TorchRunner]) -> None:
 
 
 def _page_count(memory: int, plan: Plan) -> int:
-    """Returns how many pages fit in `memory` bytes, but never too few for the promised context."""
+    """Returns the number of KV cache pages to allocate, given `memory` free bytes.
+
+    There are always enough for one sequence of the plan's context length.
+    """
     options, bounded = plan.options, plan.cache_bytes(0)
     page, memory = plan.cache_bytes(plan.page_size) - bounded, memory - bounded
     if options.kv_cache_memory or not page:

@@ -77,12 +77,15 @@ class Matrix:
         return replace(self, **{name: part[index] for name, part in parts})
 
     def band_of(self, rows: Any) -> Any:
-        """Returns the row of `scales` for a row of weights, or for each in a tensor of rows."""
+        """Returns the index into `scales` for a row of weights, or for a tensor of such rows."""
         return rows // (self.encoding.block_rows * self.ways) * self.ways + rows % self.ways
 
     def pack(self, rows: Rows) -> list[NDArray[Any]]:
-        """Packs rows, which must begin a block of scales, into codes, scales and zero points. Codes
-        with fewer bits than this matrix's are widened."""
+        """Converts rows of weights to this matrix's arrays of codes, scales and zero points.
+
+        The first row must begin a block of scales. Codes with fewer bits than this matrix's are
+        widened.
+        """
         encoding = self.encoding
         if not encoding.quantized:
             return [np.asarray(convert(rows, encoding))]
@@ -98,7 +101,10 @@ class Matrix:
         return [pad(rows.codes, 1, _FP8_ALIGNMENT), rows.scales[:: encoding.block_rows]]
 
     def fill(self, packed: list[NDArray[Any]], first: int = 0) -> None:
-        """Copies packed rows to the device from row `first` on, skipping interleaved rows."""
+        """Copies the result of `pack` into this matrix on the device, starting at row `first`.
+
+        If several weights are interleaved, the rows of the others are left untouched.
+        """
         starts = first, self.band_of(first), first
         for part, array, start in zip(self.parts, packed, starts, strict=False):
             # As bytes, since torch knows neither NumPy's bf16 nor its FP8.

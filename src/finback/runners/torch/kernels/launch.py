@@ -33,7 +33,10 @@ def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
 
 @triton.jit
 def pdl_wait():
-    """Waits for the previous kernel. Until then, a kernel may only read weights and the batch."""
+    """Waits until the previous kernel has finished, under programmatic dependent launch.
+
+    Before this call, a kernel may read only the weights and the batch's inputs.
+    """
     if tl.target_info.cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()  # first, so a matmul can fetch across a short kernel
         tl.extra.cuda.gdc_wait()
@@ -55,7 +58,10 @@ def supports_pdl() -> bool:
 
 
 def has_large_smem() -> bool:
-    """Returns whether a program may have over 200 kB of shared memory, and not just 64 or 99."""
+    """Returns whether the GPU gives a thread block over 200 kB of shared memory.
+
+    The other GPUs give it 64 or 99 kB.
+    """
     return architecture() in (90, 100, 103)
 
 

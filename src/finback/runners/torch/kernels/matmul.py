@@ -53,7 +53,10 @@ def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def one_row_shape(matrix: Matrix, at_once: int = 1) -> dict[str, int]:
-    """Returns the GEMV's launch shape: few rows a program, so small matrices fill the GPU."""
+    """Returns the launch parameters of the GEMV kernel for a matrix.
+
+    Each program takes only a few rows, so that even a small matrix fills the GPU.
+    """
     run, rows = run_of(matrix), len(matrix) * at_once
     if not matrix.encoding.quantized:
         return {"HEIGHT": 4, "RUN": run, "RUNS": 256, "num_warps": 8}
@@ -152,7 +155,10 @@ def row_sums(
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     HEIGHT: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """GEMV over a strip of rows. Each thread takes a run of each row, and they sum at the end."""
+    """Returns the dot products of the vector `x` with HEIGHT consecutive rows of weights.
+
+    Each thread takes some columns of every row, and the threads' sums are added at the end.
+    """
     rows = tl.minimum(strip * HEIGHT + tl.arange(0, HEIGHT), height - 1)
     sums = tl.zeros((HEIGHT, RUNS), tl.float32)
     for tile in range(tl.cdiv(columns, RUNS * RUN)):
@@ -194,7 +200,7 @@ def tile_sums(
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     TERMS: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Returns one output tile of a GEMM.
+    """Computes one output tile of a GEMM.
 
     The weights are the left operand, which may stay in registers and lets the tokens be few. Past
     an edge the last row or token is read again, which keeps masks out of the loop.
@@ -244,7 +250,10 @@ def finish(
     sums, tokens, count, strip, bias, out, height,
     GATED: tl.constexpr, LIMIT: tl.constexpr = 0, SLOPE: tl.constexpr = 1,
 ):  # fmt: skip
-    """Adds the bias to a tile of [token, row], takes SwiGLU of its pairs if asked, and stores."""
+    """The matmul's epilogue: adds the bias, applies SwiGLU if GATED, and stores the tile.
+
+    `sums` is [token, row of weights]. If GATED, those rows alternate between gate and up.
+    """
     HEIGHT: tl.constexpr = sums.shape[1]
     if bias is not None:
         rows = strip * HEIGHT + tl.arange(0, HEIGHT)[None, :]

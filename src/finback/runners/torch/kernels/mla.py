@@ -50,7 +50,10 @@ def _latent_rope_and_cache(
     HEADS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Applies RoPE to some query heads of a row. The row's first program caches its latent."""
+    """Applies RoPE to a token's MLA queries, and writes the token's latent to the KV cache.
+
+    Each program rotates LANES heads. Only a token's first program writes its latent.
+    """
     STEP: tl.constexpr = 2 if INTERLEAVED else 1
     GAP: tl.constexpr = 1 if INTERLEAVED else HALF
     row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)[None, :]

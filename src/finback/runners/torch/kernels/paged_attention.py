@@ -75,7 +75,10 @@ def attend(
 
 
 def tile_shape(queries: int, columns: int, itemsize: int) -> tuple[dict[str, int], int]:
-    """Returns the tile shape for `queries` that share a read, and the programs to launch."""
+    """Returns the attention kernel's launch parameters, and the number of programs to launch.
+
+    `queries` is the number of queries that share one read of the KV cache.
+    """
     if (row_bytes := columns * itemsize) > 512:  # an MLA latent
         most = 64 if row_bytes <= 1024 and (launch.has_large_smem() or launch.is_amd()) else 16
         count, keys = power_of_two(queries, 16, most), 32 if row_bytes <= 1024 else 16

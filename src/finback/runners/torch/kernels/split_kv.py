@@ -30,7 +30,11 @@ def first_seen(position, WINDOW: tl.constexpr):
 
 @triton.jit
 def lay_out(tiles, count, programs, WINDOW: tl.constexpr, KEYS: tl.constexpr, TILES: tl.constexpr):
-    """Returns the key block at which each tile starts and ends, and how many each program takes."""
+    """Divides the key blocks of all query tiles equally among the programs.
+
+    With the blocks laid end to end, returns each tile's start, each tile's end, and the number of
+    blocks for each program.
+    """
     index = tl.arange(0, TILES)
     keys = tl.load(tiles + index * _FIELDS + _KEYS, index < count, 0)
     positions = tl.load(tiles + index * _FIELDS + _POSITION, index < count, 0)
@@ -41,13 +45,20 @@ def lay_out(tiles, count, programs, WINDOW: tl.constexpr, KEYS: tl.constexpr, TI
 
 @triton.jit
 def part_of(program, is_first, kv_head, lanes, WIDTH: tl.constexpr):
-    """Returns where a program stores its partial result of a tile that it starts or continues."""
+    """Returns the indices at which a program stores a partial attention result.
+
+    Each program has two places: one for a tile that it starts, and one for a tile that it
+    continues.
+    """
     return ((2 * program + is_first) * tl.num_programs(2) + kv_head).to(tl.int64) * WIDTH + lanes
 
 
 @triton.jit
 def heads_of(row, kv_head, lanes, GROUP: tl.constexpr):
-    """Returns each lane's (token, head) index. Lanes go through one GQA group, token by token."""
+    """Returns the flat [token, head] index of each query in a tile.
+
+    `lanes` numbers the queries: the first token's heads in one GQA group, then the next token's.
+    """
     tokens = (row + lanes // GROUP).to(tl.int64)
     return (tokens * tl.num_programs(2) + kv_head) * GROUP + lanes % GROUP
 
@@ -80,7 +91,11 @@ def merge_parts(
     KEYS: tl.constexpr, TILES: tl.constexpr, COLUMNS: tl.constexpr,
     QUERIES: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """Merges the partial results for some queries of the nth split tile, if there is one."""
+    """Merges the partial attention results of query tiles that were split among programs.
+
+    Program (n, i, head) merges the i-th QUERIES queries of the n-th split tile. It does nothing if
+    there are no such queries.
+    """
     starts, ends, span = lay_out(tiles, count, programs, WINDOW, KEYS, TILES)
     is_split, index = ends > (starts // span + 1) * span, tl.arange(0, TILES)
     tile = tl.sum((tl.cumsum(is_split.to(tl.int32), 0) <= tl.program_id(0)).to(tl.int32))

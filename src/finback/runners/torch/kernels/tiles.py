@@ -120,7 +120,10 @@ def read_codes(
 
 @triton.jit
 def _bands(rows, BAND: tl.constexpr, WAYS: tl.constexpr):
-    """Returns each row's row of scales, as `Matrix.band_of` does, in a column vector."""
+    """Returns, for each row of weights, the index of the row that holds its scales.
+
+    The result is a column vector, with the same values as `Matrix.band_of` gives.
+    """
     if BAND > 1:
         rows = rows // (BAND * WAYS) * WAYS + rows % WAYS
     return rows.to(tl.int64)[:, None]

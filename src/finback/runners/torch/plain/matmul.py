@@ -13,7 +13,10 @@ _DECODED_AT_ONCE = 1 << 22  # weights
 def linear(
     x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
 ) -> Tensor:
-    """Multiplies x by a matrix. If `gated`, its rows alternate gate and up for a SwiGLU."""
+    """Returns `x` times the transposed matrix, plus the bias.
+
+    If `gated`, the matrix's rows alternate between gate and up, and SwiGLU is applied.
+    """
     if matrix.data.dtype == x.dtype == dtype:
         y = x @ matrix.data.T
     else:

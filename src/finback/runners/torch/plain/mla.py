@@ -1,4 +1,7 @@
-"""Absorbed multi-head latent attention (MLA): one KV head, whose keys begin with its values."""
+"""Multi-head latent attention (MLA) in its absorbed form, in plain PyTorch.
+
+The form has a single KV head, whose value is the leading part of its key.
+"""
 
 import torch
 from torch import Tensor
