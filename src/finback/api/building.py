@@ -41,7 +41,10 @@ _SMALL_FILES = 32_000_000  # room for the tokenizer and the graphs
 
 
 def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> Path:
-    """Writes the folder and returns it. `options` are those of ModelOptions and BuildOptions."""
+    """Exports a model as an ONNX Runtime GenAI folder, and returns the folder's path.
+
+    The keyword arguments are the fields of `ModelOptions` and `BuildOptions`.
+    """
     own = {field.name: options.pop(field.name, None) for field in fields(BuildOptions)}
     how, what = BuildOptions(**own), ModelOptions(**options)
     target = Target.of(what.device, Recipe.of(what).encoding, how)
@@ -110,7 +113,10 @@ def _graph(checkpoint: Checkpoint, options: ModelOptions, layers: int | None) ->
 
 
 def _with_exceptions(graph: Graph, options: BuildOptions) -> Graph:
-    """Applies the options nodes_to_exclude, in GenAI's node names, and quantize_embedding."""
+    """Returns the graph with the `nodes_to_exclude` and `quantize_embedding` options applied.
+
+    Excluded matmuls are named as in GenAI, and stay in fp32.
+    """
     excluded = {name.rsplit("/MatMul", 1)[0] for name in options.nodes_to_exclude or ()}
 
     def names(node: Linear) -> set[str]:

@@ -130,7 +130,10 @@ class Embedder:
         self.close()
 
     def _last_states(self, texts: Sequence[Sequence[int]]) -> list[Floats]:
-        """Returns each text's last hidden state, which the identity head gives as its logits."""
+        """Runs tokenized texts through the engine, and returns each one's last hidden state.
+
+        The model's output layer is the identity, so the engine reports these states as logits.
+        """
         if not (engine := self._engine):
             raise ClosedError
         requests = [Request(text, Sampling(), max_tokens=1) for text in texts]

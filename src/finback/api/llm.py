@@ -155,8 +155,11 @@ class LLM:
         return streams
 
     def _valid(self, build: Callable[[], T]) -> tuple[T, Dispatcher]:
-        """Builds requests before loading, to refuse bad input early, and again afterwards if
-        loading has shortened the context."""
+        """Calls `build` to make requests, loads the model, and returns the requests and the engine.
+
+        Building comes first, so that bad input is refused early. It is repeated if loading has
+        shortened the context.
+        """
         context, built, engine = self.context, build(), self.load()
         return (built if context == self.context else build()), engine
 

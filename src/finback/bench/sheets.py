@@ -62,7 +62,10 @@ _MAKERS = ("nvidia", "geforce", "amd", "radeon", "instinct", "apple")
 
 
 def sheet_for(name: str | None, gigabytes: float | None, bandwidth: float | None) -> Sheet | None:
-    """Returns the named hardware with any given numbers in place, or None for this machine."""
+    """Returns the data sheet of the named hardware, or None if no hardware is named.
+
+    `gigabytes` and `bandwidth` override the sheet's figures.
+    """
     if name is None:
         if gigabytes is None and bandwidth is None:
             return None

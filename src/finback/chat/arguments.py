@@ -21,7 +21,10 @@ _KEY = r'/"[^"\\\x00-\x1f]*"/'
 
 class ArgumentRules:
     def __init__(self, *, compact: bool = False) -> None:
-        """Starts with no rules. With `compact`, the space after a comma or a colon is optional."""
+        """Creates an empty set of grammar rules.
+
+        If `compact` is true, the space after a comma or a colon is optional.
+        """
         self.lines: list[str] = []
         self._compact = compact
         self._comma, self._colon = ("/, ?/", "/: ?/") if compact else ('", "', '": "')

@@ -21,8 +21,10 @@ class Openings:
     def __init__(
         self, markup: CallMarkup, names: Sequence[str] = (), *, real: bool = False
     ) -> None:
-        """Builds the patterns. With `real`, a trigger counts only as its special token, not as
-        text."""
+        """Compiles the patterns that match the start of a call to any of the named tools.
+
+        If `real` is true, the markup's trigger matches only as a special token, not as plain text.
+        """
         self.markup, self._real = markup, real
         self._triggers = [REAL * real + markup.trigger] if markup.trigger else []
         listed = "|".join(map(re.escape, names)) or "(?!)"
@@ -32,7 +34,10 @@ class Openings:
         self._bare = sorted('{}{}{{"name":"{}","{}":'.format(*each) for each in parts)
 
     def read(self, text: str, calling: bool) -> str:
-        """Strips the REAL mark from a piece of a reply, except before a trigger that needs it."""
+        """Removes the REAL mark, which flags a special token, from a piece of a reply.
+
+        The mark is kept before a tool call's trigger, if that must be a special token.
+        """
         head, found, rest = text.rpartition(REAL)
         is_trigger = self._real and not calling and rest == self.markup.trigger
         return head + found * is_trigger + rest

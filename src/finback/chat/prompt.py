@@ -45,7 +45,7 @@ class PromptBuilder:
         system: str | None = None,
         examples: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """Sets up the model's `own` chat template, or the one that the user has `given`.
+        """Creates a prompt builder that uses the user's chat template, or else the model's.
 
         A prompt of over `max_tokenized` tokens may lack its start, as in `Tokenizer.encode`.
         `system` is for a chat that has no system message. `examples` are the roles and texts of

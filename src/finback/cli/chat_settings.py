@@ -23,7 +23,10 @@ THINKING = ["on", "off", "hide", *get_args(Effort)[1:]]
 
 
 def with_thinking(params: SamplingParams, word: str) -> SamplingParams:
-    """Returns `params` as `/think WORD` changes them. Only show and hide keep the limits."""
+    """Returns `params` updated by the chat command `/think WORD`.
+
+    Every word but "show" and "hide" clears the earlier thinking limits.
+    """
     if (word := word.lower()) in ("show", "hide"):
         return params.updated(think=word)
     if not (word in _SWITCHES or word in THINKING or word.isdecimal()):

@@ -151,7 +151,10 @@ def _spinner(stream: Stream) -> Iterator[None]:
 
 @contextmanager
 def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
-    """Runs `action` on Ctrl-C. A KeyboardInterrupt could lose a token that has just arrived."""
+    """Makes Ctrl-C call `action` instead of raising KeyboardInterrupt, within a `with` block.
+
+    The exception could lose a token that has just arrived.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -12,7 +12,7 @@ from finback.errors import InputError
 
 
 def spread(arguments: list[str], lists: Mapping[str, str]) -> list[str]:
-    """Repeats a flag before each of its values, so that it takes several as in argparse.
+    """Rewrites `--flag a b` as `--flag a --flag b`, so that a flag can take several values.
 
     `lists` maps each such flag to a pattern for its values.
     """

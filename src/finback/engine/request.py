@@ -1,4 +1,4 @@
-"""A request, its guide, and the updates that the engine reports about it."""
+"""An engine request, the hook that constrains its tokens, and its progress updates."""
 
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence

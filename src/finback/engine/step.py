@@ -73,8 +73,10 @@ class Step:
         self._handle = self._runner.sample(inputs)
 
     def record(self) -> set[Request]:
-        """Waits for the sampled tokens, and sends each request one update. Returns the requests
-        whose guide replaced a token."""
+        """Waits for the sampled tokens, and sends each request one update.
+
+        Returns the requests in which a forced token replaced a sampled one.
+        """
         outputs, now = self._runner.collect(self._handle), time.perf_counter()
         replaced = set()
         for request, indices in self._outputs_of.items():
@@ -109,8 +111,10 @@ class Step:
     def _accept(
         self, request: Request, outputs: list[SamplerOutput], indices: range, update: Update
     ) -> bool:
-        """Takes a request's outputs, following the drafts for as long as the model agrees with
-        them. Returns whether the guide replaced a token, which rejects the later drafts."""
+        """Appends a request's sampled tokens, for as long as they match its draft tokens.
+
+        Returns whether a forced token replaced a sampled one, which rejects the later drafts.
+        """
         root = indices.start
         while self._inputs[root].given is not None or not request.max_tokens:
             update.outputs.append(_checked(outputs[root]))
@@ -137,7 +141,7 @@ class Step:
 
 
 def _append(request: Request, output: SamplerOutput, update: Update) -> bool:
-    """Adds a sampled token to a request, and returns whether its guide forced another instead."""
+    """Appends a token to a request, and returns whether a forced token replaced the sampled one."""
     guide = request.guide
     if (forced := guide.steer(output.token) if guide else None) is not None:
         output = SamplerOutput(forced, output.logprobs and Logprobs(forced, 0.0, {forced: 0.0}))

@@ -42,7 +42,10 @@ class Report:
 def measure_quality(
     llm: LLM, data: str | os.PathLike[str] | None, tokens: int, beside: str | None = None
 ) -> Report:
-    """Compares a model's logits with a reference's: `beside`, or else its unquantised self."""
+    """Measures quantisation loss by comparing a model's logits with a reference model's.
+
+    The reference is `beside` if that is given, and otherwise the same model unquantised.
+    """
     model = llm.model
     windows = model.read_windows(data or SAMPLE, tokens)
     if model.checkpoint.precision and not beside:

@@ -1,4 +1,4 @@
-"""Builds the ONNX graphs of a folder's two layouts: one decoder, or a pipeline of four stages."""
+"""Builds a model's ONNX graphs, either as one decoder or as a pipeline of four stages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

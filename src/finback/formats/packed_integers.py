@@ -92,7 +92,7 @@ class PackedWeight:
 
     def _read_int8(self, start: int, stop: int) -> _Parts:
         def by_row(tensor: StoredTensor) -> Bytes:
-            """Returns the bytes of the scales or zero points of each requested row.
+            """Reads rows `start` to `stop` of a tensor of codes, scales or zero points, as bytes.
 
             A per-tensor value is repeated for every row.
             """

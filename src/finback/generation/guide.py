@@ -26,7 +26,7 @@ _MAX_WAITED = 8  # tokens that a cut may wait for a character or a tag to be com
 
 
 class ReplyGuide(Guide):
-    """The engine's guide for one reply, which also feeds the reply's parser.
+    """Applies a grammar, thinking limits and stop strings to one reply, and feeds its parser.
 
     The `grammar` applies from the start of the answer or, with `openings`, only inside tool calls.
     """

@@ -10,7 +10,10 @@ _THOUGHT, _ANSWER = Phase.THOUGHT, Phase.ANSWER  # an enum's attributes are slow
 
 
 class ThoughtSplitter:
-    """Splits text at the thought's tags, of one token or several, and drops their newlines."""
+    """Splits streamed text into reasoning and answer, at tags such as <think> and </think>.
+
+    A tag may be one token or several. The newlines that go with a tag are dropped.
+    """
 
     def __init__(self, phase: Phase, format: ChatFormat, real: Collection[str] = ()) -> None:
         """Creates a splitter that starts in the given phase of a reply.

@@ -1,4 +1,4 @@
-"""Builds a request's parser, grammar and guide from the user's parameters."""
+"""Builds the objects that parse a reply and apply its grammar, thinking limits and stop strings."""
 
 import threading
 from collections.abc import Sequence
@@ -65,7 +65,10 @@ class Steering:
         room: int,
         rules: Rules,
     ) -> ReplyGuide | None:
-        """Returns the guide of one reply. `room` is the number of tokens left in the context."""
+        """Builds the object that applies a request's grammar, thinking limits and stop strings.
+
+        Returns None for beam search. `room` is the number of tokens left in the context.
+        """
         if params.offers_tools and not prompt.tools:
             raise InputError("tools need a chat, in whose prompt they are described.", "tools")
         constrains, budget = params.formats or prompt.tools, self._prompter.format.budget(params)

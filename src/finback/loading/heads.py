@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def named_head(name: str, checkpoint: Checkpoint, config: Config) -> OpenHead | None:
-    """Opens the head that --draft-model names. Returns None if that is a whole model."""
+    """Opens the draft head that --draft-model names. Returns None if that is a whole model."""
     if not isinstance(config, Llama) or not (found := heads.open_head(name, config)):
         return None
     if isinstance(found, OpenHead):
@@ -30,7 +30,7 @@ def named_head(name: str, checkpoint: Checkpoint, config: Config) -> OpenHead | 
 
 
 def trained_head(checkpoint: Checkpoint, config: Config) -> OpenHead | None:
-    """Opens the head that `finback train-head` has stored for a model, if there is one."""
+    """Opens the draft head that `finback train-head` has stored for a model, if there is one."""
     if not isinstance(config, Llama) or not (path := stored_head(checkpoint, config)):
         return None
     return _checked(HeadFile(path).open(config), str(path), checkpoint, config)

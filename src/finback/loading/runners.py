@@ -61,7 +61,7 @@ def start_engine(
 
 
 def _drafter(plan: Plan, tokenizer: Tokenizer) -> Callable[..., Drafter] | None:
-    """Returns a factory for the plan's drafter, or None if it uses neither n-grams nor a head."""
+    """Returns a factory for the plan's drafter, or None if it uses no n-grams and no draft head."""
     head, branches = plan.head, backend_of(plan.runner).verifies_trees
     if head and not branches:
         return partial(HeadChainDrafter, has_cache=head.has_cache, noise=head.noise)

@@ -44,7 +44,10 @@ class Manager:
     def __init__(
         self, budget: int, options: ServeOptions, metrics: Metrics, *, keeps_loaded: bool
     ) -> None:
-        """Starts with no model. With `keeps_loaded`, only a new version replaces a model."""
+        """Creates a model manager with no model loaded.
+
+        If `keeps_loaded` is true, a loaded model is replaced only by a newer version of itself.
+        """
         self.budget, self._options, self._metrics = budget, options, metrics
         self.instances: list[Instance] = []  # the models that hold memory
         self._keeps_loaded = keeps_loaded
@@ -155,8 +158,11 @@ class Manager:
                 waiter.instance.set_exception(error)
 
     async def _load(self, offer: Offer, stamp: str) -> None:
-        """Loads a model. It checks all it can before evicting other models, and reloads them if the
-        load fails."""
+        """Loads a model, evicting other models if it needs their memory.
+
+        All possible checks come before any eviction. If the load fails, the evicted models are
+        reloaded.
+        """
         if cause := self._failed_loads.get((offer.key, stamp)):
             raise FinbackError(cause)
         began = time.perf_counter()
@@ -243,7 +249,7 @@ class Manager:
         self._review(instance)
 
     def _review(self, instance: Instance) -> None:
-        """Unloads an idle model if it is retired, and otherwise sets its keep-alive timer."""
+        """Unloads an idle model that is marked for unloading, or else sets its keep-alive timer."""
         if timer := self._timers.pop(instance, None):
             timer.cancel()
         if instance.users or instance in self._unloading:

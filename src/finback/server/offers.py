@@ -93,11 +93,11 @@ class Offer:
 
     @cached_property
     def key(self) -> str:
-        """A key that is equal for two offers if they can share one loaded model."""
+        """A key that is equal for two served models if they can share one loaded instance."""
         return ascii((self.model, self.options))
 
     def chat_prompt(self, llm: LLM, messages: Messages, params: SamplingParams) -> Prompt:
-        """Builds a chat's prompt under this offer's defaults."""
+        """Builds a chat's prompt, with this model's default options and system prompt."""
         params = self.defaults.for_chat(params, thinks=llm.prompter.thinks)
         return llm.prompter.prompt(messages, params, self.defaults.system)
 
@@ -116,7 +116,7 @@ def open_model(
 
 
 class OfferMaker:
-    """Makes the offers of a server whose models share one budget of memory."""
+    """Builds the `Offer` that describes each servable model, under one shared memory budget."""
 
     def __init__(self, load: LoadOptions, defaults: Defaults) -> None:
         self._defaults, self._detected = defaults, dict[Hashable, Hardware]()
@@ -145,7 +145,10 @@ class Offers:
         self.all = list(named)
 
     def refresh(self) -> None:
-        """Brings the list up to date. This may read files, so call it off the event loop."""
+        """Updates the list of models that the server can serve.
+
+        This may read files, so call it off the event loop.
+        """
 
     def find(self, name: str) -> Offer | None:
         """Finds a model as Ollama does: in any letter case, and with or without `:latest`."""
@@ -178,7 +181,7 @@ class Offers:
 
 
 class MachineOffers(Offers):
-    """Every preset and model on this machine that can run. The list tracks changes on disk."""
+    """The runnable presets and models on this machine, which `refresh` rereads from disk."""
 
     def __init__(self, maker: OfferMaker) -> None:
         self._maker, self._lock = maker, threading.Lock()

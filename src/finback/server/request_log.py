@@ -15,7 +15,11 @@ _CLIENT_LEFT = 499
 
 
 class RequestLog:
-    """Middleware that logs each request. It sets `state.id`, and appends `state.summary`."""
+    """Middleware that gives each request an id, and logs one line when the request ends.
+
+    The id is stored in the request's `state.id`. A route may set `state.summary` to add text to the
+    log line.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -142,7 +142,10 @@ class GenerationResponse(Response, ABC):
                 await response(scope, receive, send)
 
     async def _generate(self, stream: _Stream | None, end_turn: Callable[[], None]) -> Json | None:
-        """Writes the replies to `stream`, or returns them if there is none."""
+        """Generates the replies and writes them to `stream`.
+
+        If `stream` is None, the whole response body is returned instead.
+        """
         async with AsyncExitStack() as held:
             with self._kept_alive(stream):
                 using = self._service.use(self.offer, self._keep_alive, end_turn)
@@ -221,7 +224,7 @@ class GenerationResponse(Response, ABC):
                     ticking.cancel()
 
     async def _events(self, job: Job, stream: _Stream) -> str:
-        """Writes the chunks as they come, and returns the ones that end the stream."""
+        """Streams a job's chunks as they come, and returns the closing chunks unwritten."""
         chunks, written = [self.first_chunk()], -math.inf
         try:
             while job.unfinished:

@@ -59,8 +59,10 @@ class Service:
     def of_several(
         cls, names: Sequence[str], load: LoadOptions, options: ServeOptions, defaults: Defaults
     ) -> Self:
-        """Returns a service that loads models on demand. With no names, it offers every model on
-        the machine."""
+        """Returns a service that loads models on demand.
+
+        If `names` is empty, it serves every model on the machine.
+        """
         for flag, given in {
             "--served-model-name": options.served_model_name,
             "--draft-model": load.draft_model,
@@ -74,7 +76,10 @@ class Service:
         return cls(Offers(named) if names else MachineOffers(maker), maker.budget, options)
 
     def load(self) -> None:
-        """Does the slow part of starting. Named models are downloaded here, never by a request."""
+        """Loads the server's only model, or downloads its named models, and marks the server ready.
+
+        Named models are downloaded here, never by a request.
+        """
         if self.has_one_model:
             [instance] = self.manager.instances
             instance.load()
@@ -108,7 +113,10 @@ class Service:
         return found
 
     async def offer(self, name: str | None, client: str, *, embeds: bool = False) -> Offer:
-        """Finds a model that generates text, or with `embeds` one that makes embeddings."""
+        """Finds a model by name, and checks that it is of the kind that the request needs.
+
+        It must be an embedding model if `embeds` is true, and a generative model otherwise.
+        """
         offer = await self.find(name, client, embeds=embeds)
         if bool(offer.dimensions) != embeds:
             cause = "makes no embeddings" if embeds else "is an embedding model, and writes no text"

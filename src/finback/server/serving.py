@@ -97,7 +97,10 @@ class _Server(uvicorn.Server):
         self._service.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Drains on the first signal and exits on the second, with status 0 unlike uvicorn."""
+        """Starts a graceful shutdown on the first signal, and exits on the second.
+
+        The exit status is 0, unlike uvicorn's.
+        """
         if self.should_exit:
             os._exit(0)
         self.should_exit = True

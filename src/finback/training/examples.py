@@ -1,4 +1,4 @@
-"""Turns recorded replies into the tensors that a head is fitted to."""
+"""Converts recorded replies into training tensors for a draft head."""
 
 from collections.abc import Sequence
 

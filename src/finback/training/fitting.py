@@ -1,4 +1,4 @@
-"""Fits a head to a model's distributions and hidden states, in a given time."""
+"""Trains a draft head on a model's distributions and hidden states, within a time limit."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Measures what a head gains, on prompts that it was not trained on."""
+"""Measures the speedup from a draft head, on prompts that it was not trained on."""
 
 import time
 from collections.abc import Callable, Sequence

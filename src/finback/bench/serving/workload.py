@@ -54,7 +54,11 @@ def arrival_times(load: Load, random: np.random.Generator) -> list[float]:
 
 
 async def _spell(tokens: list[int], vocabulary: Vocabulary, random: np.random.Generator) -> str:
-    """Returns text with as many tokens as `tokens`, which may merge or split when decoded."""
+    """Decodes `tokens` to text, adjusted so that it encodes to the same number of tokens.
+
+    Tokens may merge or split when their text is encoded again. The number of adjustments is
+    limited, so the length may still differ.
+    """
     length = len(tokens)
     for _ in range(_ROUNDS):
         # A character cut in two would grow back to its whole length in every round.

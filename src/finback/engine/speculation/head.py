@@ -21,7 +21,7 @@ _NO_PAGES = array("i", [0])  # a batch needs a page table, even if no layer read
 
 @dataclass(slots=True)
 class HeadRows:
-    """One request's rows in a pass of a head."""
+    """One request's rows in a forward pass of a draft head."""
 
     span: Span
     states: Sequence[int]  # for each row, as in `States.rows`
@@ -33,8 +33,11 @@ def uncached(tokens: Sequence[int], states: Sequence[int]) -> HeadRows:
 
 
 def accepted_rows(step: Step, *, has_cache: bool) -> dict[Request, HeadRows]:
-    """Returns the rows that a head needs after a recorded step. Logits are wanted where a request
-    goes on decoding. Only a head with a KV cache needs any other row."""
+    """Returns the input rows that a draft head needs after an engine step.
+
+    Logits are wanted where a request goes on decoding. Only a head with a KV cache needs any other
+    row.
+    """
     batch, found = step.batch, dict[Request, HeadRows]()
     row_starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
     for i, (request, span) in enumerate(step.spans.items()):

@@ -1,4 +1,4 @@
-"""Drafts a chain of tokens with a head, for a runner that verifies no trees.
+"""Drafts a chain of tokens with a draft head, for a runner that cannot verify trees.
 
 On a GPU each pass reads the previous one's tokens on the device, so the host waits only once.
 """
@@ -27,7 +27,7 @@ class HeadChainDrafter(ChainDrafter):
         self._drafts = defaultdict[Request, list[int | None]](list)  # None where sampling failed
 
     def review(self, step: Step) -> None:
-        """Runs the head on the accepted positions, whose states the next step overwrites."""
+        """Runs the draft head on the accepted tokens, whose states the next step overwrites."""
         super().review(step)
         self._collect()
         self._drafts.clear()

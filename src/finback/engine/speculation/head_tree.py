@@ -1,4 +1,4 @@
-"""Drafts a tree of tokens with a head and n-grams together.
+"""Drafts a tree of tokens with a draft head and n-grams together.
 
 native/draft_search.h grows each request's tree, and picks the nodes that are worth a pass of the
 head. A pass serves several nodes of every request, so Python is visited once for each pass.

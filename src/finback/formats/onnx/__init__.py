@@ -1,1 +1,1 @@
-"""Reads ONNX models: picks a variant, parses its settings, and lifts its weights (see lift.py)."""
+"""Reads ONNX models: picks a variant, parses its settings, and extracts its weights."""

@@ -142,7 +142,7 @@ def _generation(settings: Settings, name: str) -> GenerationConfig:
 def _minimal_config(
     name: str, settings: Settings, graphs: Mapping[str, GraphFile], hints: _Hints
 ) -> tuple[dict[str, Any], CacheShape]:
-    """Returns the minimal config and the KV cache's shape for a graph that is not lifted."""
+    """Returns a minimal config and the KV cache's shape, for a graph that ONNX Runtime must run."""
     inputs = {n: port for graph in graphs.values() for n, port in graph.inputs.items()}
     outputs = {n: port for graph in graphs.values() for n, port in graph.outputs.items()}
     pattern, logits = settings.names["past_key_names"], outputs.get(settings.names["logits"])

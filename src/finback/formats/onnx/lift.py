@@ -1,8 +1,8 @@
-"""Lifting: recovers a config and weights from the ONNX graph of a Llama-like decoder.
+"""Recovers a config and weights from the ONNX graph of a Llama-like decoder.
 
-A lifted model runs on Finback's own runners. The graph is walked from the logits back to the
-tokens, by its edges and never by node names. Any node that is not recognised stops the walk, and
-the graph then runs in ONNX Runtime instead.
+This is called lifting, and a lifted model runs on Finback's own runners. The graph is walked from
+the logits back to the tokens, by its edges and never by node names. Any node that is not recognised
+stops the walk, and the graph then runs in ONNX Runtime instead.
 """
 
 from collections.abc import Mapping

@@ -24,7 +24,7 @@ _CONTRIBUTED = {
 
 
 class NotLiftable(Exception):
-    """Raised with the reason why a graph is not a decoder that Finback can lift."""
+    """Raised when an ONNX graph cannot be converted to a model for Finback's own runners."""
 
 
 def require(condition: object, reason: str) -> None:

@@ -122,7 +122,10 @@ def with_small_floats(
 
 
 def with_stepped_int4(graph: Graph) -> Graph:
-    """Uses stepped int4 for each int4 linear layer whose rows are a multiple of 256 columns."""
+    """Switches int4 linear layers to int4 with two levels of scales (see quant/stepped.py).
+
+    Only layers whose rows are a multiple of 256 columns are switched.
+    """
 
     def choose(node: Node) -> Node:
         if not isinstance(node, Linear) or node.weight.encoding != INT4:
@@ -176,7 +179,7 @@ def without_records(graph: Graph) -> Graph:
 
 
 def with_one_output_layer(graph: Graph) -> Graph:
-    """Makes an output layer that has two quantised copies use only the 8-bit copy.
+    """Returns the graph with only the 8-bit copy of the output layer's weights, if there are two.
 
     On a GPU, rescoring the coarser copy's logits costs as much as that copy saves.
     """

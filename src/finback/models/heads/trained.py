@@ -1,4 +1,4 @@
-"""The head that `finback train-head` makes, and its file.
+"""The draft head that `finback train-head` makes, and its file.
 
 It has no attention, so it needs no KV cache, costs a prompt nothing, and can be skipped in any
 step. It predicts the model's next final hidden state, and scores the commonest tokens from that.

@@ -32,7 +32,10 @@ def _flag(text: str) -> bool:
 
 
 def _always(value: bool) -> Callable[[str], dict[str, Any]]:
-    """Returns a parser for a flag that accepts only `value`, which is what Finback always does."""
+    """Returns a parser for a boolean flag that rejects every setting but `value`.
+
+    It is for flags whose behaviour is fixed in Finback.
+    """
 
     def read(text: str) -> dict[str, Any]:
         if _flag(text) != value:

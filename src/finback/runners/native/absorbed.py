@@ -14,7 +14,8 @@ from finback.quant.encoding import FP32, Encoding, Floats, pad, to_floats
 
 
 def absorbed(node: LatentAttention) -> tuple[Param, Param]:
-    """Returns the absorbed matrices for keys and for values, each head's padded to whole panels."""
+    """Returns MLA's absorbed key and value matrices, with each head padded to a multiple of 32
+    rows."""
 
     def stacked(half: str, rows: int, columns: int, own: Encoding | None) -> Param:
         shape = (node.heads * -(-rows // PANEL) * PANEL, columns)

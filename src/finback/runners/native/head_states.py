@@ -21,7 +21,7 @@ class OutputStates:
 
 
 class HeadStates:
-    """Fills a head's inputs before a pass, and keeps its output states afterwards."""
+    """Fills a draft head's inputs before a forward pass, and keeps its output states afterwards."""
 
     def __init__(self, model: OutputStates, own: OutputStates, inputs: Sequence[Floats]) -> None:
         self._model, self._own, self._inputs = model, own, inputs

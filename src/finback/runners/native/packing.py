@@ -26,7 +26,7 @@ Order = Literal["matrix", "vector", "table"]
 
 @dataclass(frozen=True)
 class Packed:
-    """A weight as the runner holds it: tiled for matmuls, or row by row."""
+    """A weight in the CPU kernels' layout: in groups of 32 rows for matmuls, or row by row."""
 
     param: Param
     order: Order
@@ -44,9 +44,9 @@ class Packed:
 
     @property
     def parts(self) -> int:
-        """The number of tiles that hold 32 columns of the weight.
+        """The number of separately scaled parts in which 32 columns of the weight are packed.
 
-        A tile has one scale, so quantisation blocks of 16 need two tiles.
+        Each part is a tile with one scale for each row, so quantisation blocks of 16 need two.
         """
         return max(1, BLOCK // (self.param.encoding.block or BLOCK))
 
@@ -72,7 +72,10 @@ class Packed:
         return _core.Matrix(tiles, self.format, self.parts, encoding.table, gain)
 
     def pack(self, rows: Rows) -> Bytes:
-        """Packs some rows into bytes. A matrix's rows must begin at a panel boundary."""
+        """Packs a range of the weight's rows into the bytes that the CPU kernels read.
+
+        For a matrix, the range must start at a multiple of 32 rows.
+        """
         if isinstance(rows, Records):
             return record_tiles(rows)
         if isinstance(rows, SmallFloats):

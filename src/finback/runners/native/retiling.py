@@ -1,5 +1,8 @@
-"""Converts GGUF records and float rows to tiles. The core moves the bits, and native/formats.h
-describes the layout."""
+"""Repacks GGUF blocks and rows of floats into the CPU kernels' layout.
+
+That layout is made of tiles of 32 rows, and native/formats.h describes it. The C++ core moves the
+bits.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ from finback.quant.records import Field, Records, RecordType, at
 
 
 class _Element(NamedTuple):
-    """Describes one field of a tile, and which bits of a GGUF record fill it.
+    """One field of the CPU kernels' weight layout, and the bits of a GGUF record that fill it.
 
     A tile stores the field for each of its 32 rows, one after another.
     """
@@ -31,7 +34,10 @@ def record_tiles(rows: Records) -> Bytes:
 
 
 def float_tiles(rows: NDArray[Any]) -> Bytes:
-    """Converts rows of floats, whose length is a whole number of blocks, to tiles."""
+    """Repacks rows of floats into the CPU kernels' layout.
+
+    The rows' length must be a whole number of blocks.
+    """
     records = (
         np.ascontiguousarray(rows).view(np.uint8).reshape(len(rows), -1, BLOCK * rows.itemsize)
     )
@@ -79,8 +85,11 @@ def _codes(kind: RecordType, block: int) -> Iterator[_Element]:
 
 
 def _moves(elements: list[_Element]) -> tuple[NDArray[np.int32], int]:
-    """Returns the bit moves that fill the elements, and the tile's size in bytes. Bits with the
-    same shift share a move."""
+    """Computes the shifts and masks that repack a GGUF record into the CPU kernels' layout.
+
+    Returns them with the size in bytes of one packed tile. Bits with the same shift are moved
+    together.
+    """
     moves, offset = [], 0
     for size, bits, flip in elements:
         masks: defaultdict[tuple[int, int], int] = defaultdict(int)

@@ -66,10 +66,10 @@ def tune(threads: int) -> Measurement:
 
 
 def fastest(seconds: NDArray[np.float64]) -> tuple[int, bool]:
-    """Takes times as [round, candidate]. Returns the fastest candidate, and whether that is
-    reliable.
+    """Returns the index of the fastest candidate, and whether that choice is reliable.
 
-    It is reliable if the medians are precise enough, and both halves of the rounds agree on it.
+    `seconds` has the shape [round, candidate]. The choice is reliable if the medians are precise
+    enough, and both halves of the rounds agree on it.
     """
     # The machine's speed drifts, so a time counts only against the others of its round.
     relative = seconds / np.median(seconds, axis=1, keepdims=True)

@@ -42,7 +42,7 @@ class Cache:
         return twin
 
     def prepare(self, position: int, rows: int) -> None:
-        """Resizes the buffers for computing `rows` rows from this position on."""
+        """Resizes the KV cache, if needed, for `rows` new tokens that start at `position`."""
         form, end = self.form, position + rows
         if not form.shared and self.length != position:
             self._resize(position)

@@ -44,7 +44,11 @@ class Pipeline:
     def call(
         self, cache: Cache, tokens: Sequence[int], position: int, *, logits: int
     ) -> NDArray[Any]:
-        """Computes the tokens from `position` on, and returns at least the last `logits` rows."""
+        """Runs a forward pass over `tokens`, which start at `position`, and returns their logits.
+
+        `logits` is the number of final tokens whose logits are needed. The result may have more
+        rows.
+        """
         cache.prepare(position, len(tokens))
         name = self._settings.names["logits"]
         self._stored |= self._managed(cache, tokens, position, logits)

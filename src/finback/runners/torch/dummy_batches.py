@@ -25,7 +25,10 @@ def largest(vocabulary: int, rows: int) -> Batch:
 
 
 def varied(vocabulary: int, max_rows: int, max_sequences: int, longest: int) -> list[Batch]:
-    """Returns batches that cover every kind of tile: a prefill in two chunks, and then decoding."""
+    """Returns dummy batches of varied shapes: a prefill in two chunks, and then decode steps.
+
+    Together they cover every kind of query tile.
+    """
     first, second = min(max_rows, 520), min(max_rows, 100)
     pages = list(range(-(-(first + second) // PAGE)))
     steps = [[(0, first, pages)], [(first, second, pages)]]

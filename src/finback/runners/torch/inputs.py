@@ -34,7 +34,10 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """The inputs of a forward pass. A padding row has position and slot -1, and no tile."""
+    """The input tensors of a forward pass.
+
+    A padding row has position and slot -1, and belongs to no query tile.
+    """
 
     tokens: Tensor  # ~i stands for sampled[i]
     positions: Tensor

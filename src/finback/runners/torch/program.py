@@ -22,7 +22,10 @@ _Step = tuple[Node, Call, set[Value]]  # with the values that it is the last to 
 
 
 class Program:
-    """A lowered model. Its body runs on every row, and its head on those that need logits."""
+    """A model's forward pass, as two lists of PyTorch calls.
+
+    The body runs on every row, and the head only on the rows that need logits.
+    """
 
     def __init__(
         self,

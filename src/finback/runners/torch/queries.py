@@ -28,7 +28,7 @@ class Expansion(NamedTuple):
 
 
 def sequences(batch: Batch) -> Ints:
-    """Returns one tile for each sequence of the batch."""
+    """Describes each sequence of a batch as one query tile: its rows, position and page table."""
     tiles = np.empty((len(batch.row_starts) - 1, len(FIELDS)), np.int32)
     tiles[:, ROW] = firsts = batch.row_starts[:-1]
     tiles[:, ROWS] = counts = batch.row_counts

@@ -190,7 +190,7 @@ class TorchRunner:
         given[:, width:] = self._slots[(~rows).clamp(min=0)].masked_fill(~is_own, 0)
 
     def _keep(self, states: States, logit_rows: Ints) -> None:
-        """Copies a head's output states to their slots."""
+        """Copies a draft head's output hidden states to their slots."""
         slots = self._slots[states.first_slot : states.first_slot + len(logit_rows)]
         torch.index_select(self._staging.states, 0, self.device.send(logit_rows), out=slots)
 

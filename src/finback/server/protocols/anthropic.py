@@ -144,7 +144,10 @@ def _messages(turn: Turn) -> Iterator[Message]:
 
 
 def _tool(tool: Json) -> Json:
-    """Drops a tool's caching hints, which move from turn to turn and would change the prompt."""
+    """Returns a tool definition without its caching hints.
+
+    The hints move from turn to turn, and would change the prompt.
+    """
     kept = ("name", "description", "input_schema", "strict")
     # Anthropic's own tools have a type in place of a schema, and cannot be called here.
     return {key: tool[key] for key in kept if key in tool} if "input_schema" in tool else tool

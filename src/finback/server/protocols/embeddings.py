@@ -116,7 +116,10 @@ async def embed_one(body: LegacyEmbedBody, service: Current) -> Response:
 
 
 def _as_list(vector: Floats) -> Any:
-    """Rounds off the digits that fp32 does not have, which would double the response."""
+    """Converts an embedding to a list of floats, rounded to nine decimal places.
+
+    Further digits are beyond fp32's precision, and would double the response's size.
+    """
     return vector.astype(np.float64).round(9).tolist()
 
 

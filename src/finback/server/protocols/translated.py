@@ -27,7 +27,7 @@ Json = dict[str, Any]
 
 
 class Open(BaseModel):
-    """A body that keeps unknown fields, which may be any of a chat completion's."""
+    """A request body that keeps unknown fields, so that it can take chat completion options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -40,7 +40,7 @@ class Chat(NamedTuple):
 
 
 def chat_params(extra: Mapping[str, Any] | None, **own: Any) -> SamplingParams:
-    """Returns a request's options, from its protocol's own fields and any others that it has."""
+    """Builds a request's `SamplingParams` from its protocol's fields and its `extra` fields."""
     given = {**(extra or {}), **{name: value for name, value in own.items() if value is not None}}
     try:
         options = ChatOptions.model_validate(given)

@@ -46,7 +46,7 @@ class RenderRequest(BaseModel):
 
 
 class RenderReply(BaseModel):
-    """`settled` and then `tail` are the whole text as HTML."""
+    """Markdown rendered as HTML, in two parts: finished blocks and blocks that may still grow."""
 
     settled: str = Field(description="The blocks that no further text can change.")
     tail: str = Field(description="The blocks that may still grow.")
@@ -87,7 +87,10 @@ async def fit(body: ChatBody, service: Current, client: Client) -> dict[str, int
 
 @router.post("/render", summary="Markdown, maths and code as safe HTML")
 async def render(request: RenderRequest) -> RenderReply:
-    """Renders Markdown. While a text grows, send only what follows the last `consumed`."""
+    """Renders Markdown as HTML for the web chat.
+
+    While a text grows, send only the part after the `consumed` offset of the previous response.
+    """
     if len(request.text) > MAX_CHARACTERS:
         raise InputError(
             f"text has {len(request.text):,} characters and the limit is {MAX_CHARACTERS:,}. "

@@ -45,7 +45,10 @@ def experts(
 def _product(
     x: Tensor, moe: MoeWeights, chosen: Tensor, lists: tuple[Tensor, Tensor] | None, *, gated: bool
 ) -> Tensor:
-    """Multiplies each pair by its expert's matrix. `x` has a row for each token or pair."""
+    """Runs one expert projection for each pair of a token and one of its chosen experts.
+
+    `x` has a row for each token, or for each such pair.
+    """
     matrix, bias = (moe.gate_up if gated else moe.down), moe.biases[not gated]
     pairs, count, height = chosen.numel(), len(matrix.data), len(matrix)
     out = x.new_empty((pairs, height // (1 + gated)))

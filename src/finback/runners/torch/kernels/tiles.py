@@ -44,7 +44,10 @@ def read_runs(
     BITS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, WAYS: tl.constexpr,
     RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """Reads RUNS runs of some rows. Returns [row, run, column] in fp32, and each run's scale."""
+    """Reads RUNS groups of RUN consecutive columns from the given rows of a weight matrix.
+
+    Returns the values as [row, group, column] in fp32, and each group's scale.
+    """
     if scales is None:
         values = read_tile(data, None, None, columns, rows, tile, BITS, BLOCK, 1, 1, RUNS * RUN)
         values, scale = tl.reshape(values.to(tl.float32), (rows.shape[0], RUNS, RUN)), 1.0

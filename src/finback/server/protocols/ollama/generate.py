@@ -109,7 +109,7 @@ async def chat(body: OllamaChat, service: Current, client: Client) -> Response:
 
 @router.post("/api/generate", response_model=Json, responses=_streamed)
 async def generate(body: OllamaGenerate, service: Current, client: Client) -> Response:
-    """Ollama's answer to one prompt. With none, it only loads or unloads the model."""
+    """Handles Ollama's /api/generate. A request with no prompt only loads or unloads the model."""
     extra = body.model_extra or {}
     for name in filter(extra.get, ("template", "suffix")):
         raise unsupported(name)
@@ -264,7 +264,10 @@ class _Generate(_Chat):
         return {"response": text} | ({"thinking": thinking} if thinking else {})
 
     def _ending(self) -> Json:
-        """Adds `context`: the tokens so far, without the one that ended the reply."""
+        """Returns the response's final fields, with Ollama's `context` unless the prompt is raw.
+
+        `context` holds the tokens of the prompt and the reply, without the reply's end token.
+        """
         assert self.end
         reply, markers = self.end.reply.token_ids, self.llm.tokenizer.marker_texts
         has_end = self.end.reply.finish_reason == "stop" and reply and reply[-1] in markers

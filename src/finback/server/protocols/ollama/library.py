@@ -45,7 +45,7 @@ async def version() -> dict[str, str]:
 
 @router.get("/api/tags")
 async def tags(service: Current) -> Json:
-    """Lists the models that are offered."""
+    """Lists the models that the server can serve."""
     await asyncio.to_thread(service.offers.refresh)
     offers = service.offers.all
     return {"models": [_entry(offer, name) for offer in offers for name in offer.names]}
@@ -90,7 +90,7 @@ async def show(body: Named, service: Current, client: Client) -> Json:
 
 @router.post("/api/pull", response_model=Json, responses={200: {"content": {NDJSON: {}}}})
 async def pull(body: Named, service: Current) -> Response:
-    """Downloads a short name or a Hub id, unless it is offered already."""
+    """Downloads a model by its short name or Hub id, unless the server already has it."""
     name = body.model or body.name or ""
     await asyncio.to_thread(service.offers.refresh)
     lines = _pulled(service, None if service.offers.find(name) else _to_download(name, service))

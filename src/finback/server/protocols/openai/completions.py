@@ -31,7 +31,10 @@ async def completion(body: TextBody, service: Current) -> Response:
 
 
 class _Choice:
-    """One completion. `echoed` holds the prompt's last tokens, which `echo` puts before it."""
+    """Formats one completion as an entry of the response's `choices`.
+
+    `echoed` holds the prompt tokens that the `echo` option puts before the completion.
+    """
 
     def __init__(
         self, index: int, generation: Generation, prompter: PromptBuilder, echoed: Sequence[int]

@@ -28,7 +28,10 @@ def for_chat(tokenizer: Tokenizer, entries: Sequence[Logprobs]) -> ChatLogprobs:
 def for_text(
     tokenizer: Tokenizer, entries: Sequence[Logprobs | int], offsets: list[int]
 ) -> TextLogprobs:
-    """Formats a completion's logprobs. A plain id is the prompt's first, unscored token."""
+    """Formats logprobs as /v1/completions returns them.
+
+    An entry that is only a token id is the prompt's first token, which has no logprob.
+    """
     table = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=offsets)
     for entry in entries:
         top: dict[str, float] | None
