@@ -25,6 +25,7 @@ MERGE_NETWORK = Path(__file__).with_name("merge_network.txt")  # from benchmarks
 
 _WIDTH = 4  # nodes of one request in a pass
 _MAX_NODES = 24  # of one request in a step
+_MARGIN = 2  # on a pass's cost: its gain is only an estimate, and its drafts need rows too
 _TOP_TOKENS = SamplerInput(0, Sampling(logprobs=_core.HEAD_CANDIDATES))
 # The share of the n-grams' misses that a head gets right is measured for each request. While the
 # head is not run, the evidence decays to this prior, and so the head is tried again.
@@ -43,7 +44,7 @@ class PassCosts:
         Each call lowers the estimate slightly, so a cost that is not measured again fades.
         """
         self._seconds[requests.bit_length()] *= 0.998
-        return self._seconds[requests.bit_length()] / step_seconds
+        return _MARGIN * self._seconds[requests.bit_length()] / step_seconds
 
     def record(self, requests: int, seconds: float, step_seconds: float) -> None:
         usual = self._seconds[size := requests.bit_length()]
