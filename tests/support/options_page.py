@@ -21,17 +21,17 @@ GROUPS = [
     (
         SamplingParams,
         "The reply",
-        "These are fields of `SamplingParams` and of a request. `serve` takes them as defaults.",
+        "The options below are fields of `SamplingParams` and of a request, and flags of `serve`.",
     ),
-    (ModelOptions, "The model", "These are keywords of `LLM` and `finback.build`."),
-    (LoadOptions, "How it runs", "These are keywords of `LLM`."),
-    (ServeOptions, "The server", "These are flags of `finback serve`."),
+    (ModelOptions, "The model", "The options below are keywords of `LLM` and `finback.build`."),
+    (LoadOptions, "How it runs", "The options below are keywords of `LLM`."),
+    (ServeOptions, "The server", "The options below are flags of `finback serve`."),
     (
         BuildOptions,
         "Building",
-        "These are flags of `finback build`, and keywords of `finback.build`.",
+        "The options below are flags of `finback build`, and keywords of `finback.build`.",
     ),
-    (TrainOptions, "Training a head", "These are flags of `finback train-head`."),
+    (TrainOptions, "Training a head", "The options below are flags of `finback train-head`."),
 ]
 
 

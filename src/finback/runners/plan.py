@@ -138,7 +138,7 @@ class Plan:
         return graph.with_states(taps, every_row=False) if taps else graph
 
     def cache_bytes(self, tokens: int) -> int:
-        """Returns the size of a KV cache for this many tokens, with all its bounded groups."""
+        """Returns the KV cache's bytes for this many tokens, sliding-window layers included."""
         specs = self.cache_specs
         full = self.size.kv_per_token - sum(spec.page_bytes for spec in specs) // self.page_size
         return tokens * full + sum(spec.page_count * spec.page_bytes for spec in specs)

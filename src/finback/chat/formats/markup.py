@@ -25,14 +25,14 @@ class Literals:
         self._markers, self._ids = any_of(tokenizer.markers), tokenizer.marker_ids
 
     def loose(self, text: str) -> str:
-        """Returns an expression for `text` in which special tokens may also be spelt as text."""
+        """Returns a Lark expression for `text`, whose special tokens may also be spelt out."""
         return " ".join(
             f"(<[{self._ids[piece]}]> | {quoted})" if piece in self._ids else quoted
             for piece, quoted in self._pieces(text)
         )
 
     def exact(self, text: str) -> str:
-        """Returns an expression for `text` in which special tokens must be the real tokens."""
+        """Returns a Lark expression for `text`, whose special tokens must be the real ones."""
         return " ".join(
             f"<[{self._ids[piece]}]>" if piece in self._ids else quoted
             for piece, quoted in self._pieces(text)

@@ -162,11 +162,7 @@ def as_stored(graph: Graph, stored: Callable[[str], Encoding | None]) -> Graph:
 
 
 def without_records(graph: Graph) -> Graph:
-    """Replaces each GGUF quantisation type in a graph, for a runner that does not support them.
-
-    A type becomes an exactly equivalent encoding if there is one, and otherwise int8. Embedding
-    tables always become int8.
-    """
+    """Widens a graph's GGUF quantisation types to plain integers, for a runner that lacks them."""
 
     def plain(param: Param) -> Param:
         if not isinstance(param.encoding, RecordType):

@@ -34,7 +34,7 @@ def _share(weight: Weight, param: Param) -> Weight:
 
 @dataclass(frozen=True)
 class _Columns:
-    """A range of columns of a weight that can be read only in whole rows."""
+    """A view of some columns of a weight. It reads whole rows, and then slices them."""
 
     whole: Weight
     shape: tuple[int, ...]

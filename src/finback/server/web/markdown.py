@@ -87,7 +87,7 @@ def _code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
 
 
 def _image(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """Renders an image as a link, since loading it would send text from the model to a stranger."""
+    """Renders an image as a link, since fetching its URL could leak the chat to another host."""
     address = str(tokens[index].attrs["src"])
     label = html.escape(tokens[index].content or address)
     return f'<a href="{html.escape(address)}">{label}</a>{_title(tokens[index])}'
