@@ -55,6 +55,7 @@ def plan(model, hardware, ranks, **options):
     return estimate(model, chosen, sheet_for(hardware, None, None), [1, 256], 1024)
 
 
+@pytest.mark.slow
 def test_plans_for_eight_gpus(tmp_path):
     done = finback(
         "plan", "r1-0528", "--hardware", "mi300x", "-tp", 8, "--kv_cache_dtype", "fp8", "--json"

@@ -85,6 +85,7 @@ def test_integer_caches_on_real_weights(smollm, text):
     assert share == 68 / 128
 
 
+@pytest.mark.slow
 def test_integer_caches_under_large_key_biases(biased, text, monkeypatch):
     kl, _, graph = cost(biased, text, "native", dtype="int8")
     assert [i for i, node in enumerate(graph.of_kind(Attention)) if node.dtype == "int16"] == [

@@ -42,7 +42,20 @@ def choices(response):
         return response.json["choices"]
     *events, done = (line.removeprefix("data: ") for line in response.text.split("\n") if line)
     assert done == "[DONE]"
-    return sorted((json.loads(e)["choices"][0] for e in events), key=lambda choice: choice["index"])
+    said = {}
+    for choice in (json.loads(event)["choices"][0] for event in events):
+        index = choice.pop("index")
+        said[index] = joined(said.get(index), choice)
+    return said
+
+
+def joined(earlier, later):
+    """Concatenates two chunks field by field. A chunk holds one step, whose size varies."""
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    if isinstance(earlier, dict):
+        return {key: joined(earlier.get(key), later.get(key)) for key in earlier | later}
+    return earlier + later
 
 
 def attempt(server, seed):

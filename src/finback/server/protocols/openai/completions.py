@@ -44,7 +44,7 @@ class _Choice:
         self._decoder = self._tokenizer.decoder(generation.prompt.tokens[-1], prompter.hidden)
 
     def pieces(self, events: Sequence[Event]) -> Iterator[TextChoice]:
-        """Yields a chunk for every token, even one that adds no text yet."""
+        """Yields a chunk for each engine step, even one that adds no text yet."""
         self._started |= any(isinstance(event, Start) for event in events)
         if self._started:
             yield self.whole(events)
