@@ -27,6 +27,9 @@ class _OwnKeys(Document):
     max_think_budget: int | None = Field(None, ge=0)
 
 
+_KEYS = {*_LOAD, *_SAMPLING, *_OwnKeys.model_fields}
+
+
 @dataclass(frozen=True)
 class Preset:
     name: str
@@ -86,7 +89,7 @@ def _parse(name: str, table: Mapping[str, Any], path: Path) -> Preset:
     origin, given = f"{path}, preset {name}", dict[str, Any]()
     for key, value in table.items():
         if not _is_option(key):
-            close = difflib.get_close_matches(key, [*_LOAD, *_SAMPLING, *_OwnKeys.model_fields], 1)
+            close = difflib.get_close_matches(key, _KEYS, 1)
             advice = f"Did you mean {close[0]}?" if close else "Its keys are the flags of `run`."
             raise InputError(f"{origin}: there is no option {key}. {advice}")
         if _option_name(key) in given:
@@ -112,4 +115,4 @@ def _option_name(key: str) -> str:
 
 
 def _is_option(key: str) -> bool:
-    return _option_name(key) in {*_LOAD, *_SAMPLING, *_OwnKeys.model_fields}
+    return _option_name(key) in _KEYS

@@ -67,7 +67,7 @@ class Offer:
     def of(cls, preset: Preset, options: LoadOptions, planned: Planned, defaults: Defaults) -> Self:
         chosen, checkpoint = planned.plan, planned.checkpoint
         repo, location = checkpoint.name.removesuffix(SUFFIX), checkpoint.location or preset.model
-        short = [name for name in _REPOS if _REPOS[name] == repo]
+        short = _short_names(repo)
         ollamas = [theirs for theirs, ours in SHORT_NAMES.items() if ours in short]
         has_aliases = preset.name == preset.model and not Path(repo).is_absolute()
         shapes = chosen.graph.shapes.values() if chosen.graph else ()
@@ -197,7 +197,7 @@ class MachineOffers(Offers):
                 key = ascii(preset), frozenset(stored)
                 known[key] = self._offer(key, preset, None, logging.WARNING)
             for each in stored.values():
-                name = next((name for name in _REPOS if _REPOS[name] == each.name), each.name)
+                name = next(iter(_short_names(each.name)), each.name)
                 known[name, each.size] = self._offer(
                     (name, each.size), Preset(name, name), each.open
                 )
@@ -225,6 +225,10 @@ class MachineOffers(Offers):
         except FinbackError as error:
             log.log(level, "%s is not offered. %s", preset.name, error)
             return None
+
+
+def _short_names(repo: str) -> list[str]:
+    return [name for name in _REPOS if _REPOS[name] == repo]
 
 
 def _logged(read: Callable[[], T]) -> T | None:
